@@ -1,0 +1,224 @@
+"""Gated residual, normalisation and modulation: one kernel, which leaves out whatever is None."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.launch import Plan, current_target, prepare
+from kinetrope.kernels.rows import (
+    add_pieces,
+    aligned,
+    alignment,
+    cast_pieces,
+    load_floats,
+    multiply_pieces,
+    scale_pieces,
+    store_pieces,
+    strides_of,
+    sum_channels,
+)
+from kinetrope.kernels.targets import Target
+from kinetrope.kernels.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
+
+
+@triton.jit
+def locate(
+    index: tl.tensor, index_stride: tl.tensor, length: tl.tensor, table_rows: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A program's sample and tokens, which of those exist, and the key by which each finds its conditioning."""
+    tiles = tl.cdiv(length, ROWS)
+    sample = (tl.program_id(0) // tiles).to(tl.int64)
+    token = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    valid = token < length
+    key = token
+    if index is not None:
+        key = tl.load(index + sample * index_stride + token, mask=valid, other=0).to(tl.int64)
+        key = tl.minimum(tl.maximum(key, 0), table_rows - 1)  # nobody has checked it on a GPU
+    return sample, token, valid, key
+
+
+@triton.jit
+def row_offsets(strides: tl.tuple, sample: tl.tensor, row: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return sample * aligned(strides[0], ALIGN) + row * aligned(strides[1], ALIGN)
+
+
+@triton.jit
+def load_conditioning(
+    table: tl.tensor,
+    layout: tl.tuple,
+    sample: tl.tensor,
+    key: tl.tensor,
+    valid: tl.tensor,
+    PIECES: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> tl.tuple:
+    """`layout` is the stride between samples, the stride between rows, and the keys that share a row."""
+    return load_floats(table + row_offsets(layout, sample, key // layout[2], ALIGN), valid, PIECES)
+
+
+@triton.jit
+def load_shared(vector: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    # Every row reads it for itself, from L1. Sharing one copy would go through shared memory.
+    return load_floats(vector + tl.zeros(valid.shape, tl.int32), valid, PIECES)
+
+
+@triton.jit
+def normalise(x: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
+    """The normalised rows, their means and their inverse deviations."""
+    if NORM == "layer":
+        # Two passes over registers: E[x²] − E[x]² would cancel when the mean is large.
+        mean = sum_channels(x, PIECES) / WIDTH
+        centred = ()
+        for i in tl.static_range(len(PIECES)):
+            centred += (tl.where(tl.arange(0, PIECES[i][2]) < PIECES[i][1], x[i] - mean, 0.0),)
+    else:
+        mean = tl.zeros((x[0].shape[0], 1), tl.float32)
+        centred = x
+    inverse_deviation = tl.rsqrt(sum_channels(multiply_pieces(centred, centred), PIECES) * (1.0 / WIDTH) + eps)
+    return scale_pieces(centred, inverse_deviation), mean, inverse_deviation
+
+
+@triton.jit(do_not_specialize=["index_stride", "length", "table_rows"], do_not_specialize_on_alignment=["index"])
+def adaln_kernel(
+    source: tl.tensor,
+    branch: tl.tensor,
+    gate: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    index: tl.tensor,
+    out_x: tl.tensor,
+    out_y: tl.tensor,
+    strides: tl.tuple,
+    branch_strides: tl.tuple,
+    gate_layout: tl.tuple,
+    scale_layout: tl.tuple,
+    shift_layout: tl.tuple,
+    index_stride: tl.tensor,
+    length: tl.tensor,
+    table_rows: tl.tensor,
+    eps: tl.float32,
+    NORM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    sample, token, valid, key = locate(index, index_stride, length, table_rows, ROWS)
+    out_rows = (sample * length + token) * WIDTH
+    x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+
+    if branch is not None:
+        update = load_floats(branch + row_offsets(branch_strides, sample, token, ALIGN), valid, PIECES)
+        if gate is not None:
+            update = multiply_pieces(update, load_conditioning(gate, gate_layout, sample, key, valid, PIECES, ALIGN))
+        rounded = cast_pieces(add_pieces(x, update), out_x.dtype.element_ty)
+        store_pieces(out_x + out_rows, rounded, valid, PIECES)
+        x = cast_pieces(rounded, tl.float32)  # as the two ops would see it, were they called apart
+
+    if NORM is not None:
+        y, _, _ = normalise(x, eps, NORM, WIDTH, PIECES)
+        if weight is not None:
+            y = multiply_pieces(y, load_shared(weight, valid, PIECES))
+        if bias is not None:
+            y = add_pieces(y, load_shared(bias, valid, PIECES))
+        if scale is not None:
+            y = times_one_plus(y, load_conditioning(scale, scale_layout, sample, key, valid, PIECES, ALIGN))
+        if shift is not None:
+            y = add_pieces(y, load_conditioning(shift, shift_layout, sample, key, valid, PIECES, ALIGN))
+        store_pieces(out_y + out_rows, y, valid, PIECES)
+
+
+@triton.jit
+def times_one_plus(y: tl.tuple, scale: tl.tuple) -> tl.tuple:
+    scaled = ()
+    for i in tl.static_range(len(y)):
+        scaled += (y[i] * (1.0 + scale[i]),)
+    return scaled
+
+
+def conditioning_grid(conditioning: Tensor, x: Tensor) -> tuple[int, int]:
+    """The samples and frames that un-indexed conditioning has rows for."""
+    if conditioning.dim() == 1:
+        return 1, 1
+    if conditioning.dim() == 2:
+        return (conditioning.shape[0], 1) if x.dim() == 3 else (1, conditioning.shape[0])
+    return conditioning.shape[0], conditioning.shape[1]
+
+
+def conditioning_layout(conditioning: Tensor | None, x: Tensor, indexed: bool) -> tuple[int, int, int]:
+    if conditioning is None:
+        return 0, 0, 1
+    if indexed:
+        return 0, strides_of(conditioning, 1)[0], 1
+    samples, frames = conditioning_grid(conditioning, x)
+    sample_stride = conditioning.stride(0) if samples > 1 else 0
+    if frames <= 1:
+        return sample_stride, 0, 1
+    return sample_stride, conditioning.stride(x.dim() - 2), x.shape[-2] // frames
+
+
+def row_arguments(
+    x: Tensor, index: Tensor | None, tables: tuple[Tensor | None, ...], tile: RowTile, target: Target
+) -> dict[str, Any]:
+    """What the forward and backward kernels share: the grid, the cut of a row, and the index."""
+    length, width = x.shape[-2], max(x.shape[-1], 1)
+    warp_span = target.warp_size * VECTOR
+    chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
+    pieces = tuple((start, min(chunk, width - start), chunk) for start in range(0, width, chunk))
+    rows = max(tile.warps * warp_span // chunk, power_of_2_below(tile.elements(target) // (chunk * len(pieces))))
+    rows = fit(rows, length, target)
+    samples = x.shape[0] if x.dim() == 3 else 1
+    return {
+        "programs": samples * ceil_div(length, rows) if x.numel() else 0,
+        "warps": max(tile.warps, min(chunk // warp_span, 16)),
+        "index_stride": strides_of(index, 1)[0],
+        "length": length,
+        "table_rows": next((len(table) for table in tables if table is not None and index is not None), 1),
+        "WIDTH": width,
+        "PIECES": pieces,
+        "ROWS": rows,
+    }
+
+
+def plan_adaln(
+    x: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor | None,
+    norm: str | None,
+    eps: float,
+) -> Plan:
+    """The plan returns the new x if there is a branch, then y if there is a norm."""
+    target = current_target(x.device)
+    strides, branch_strides = strides_of(x, 2), strides_of(branch, 2)
+    layouts = [conditioning_layout(table, x, index is not None) for table in (gate, scale, shift)]
+    launch = prepare(
+        adaln_kernel,
+        x.device,
+        **row_arguments(x, index, (gate, scale, shift), row_tile("adaln", target), target),
+        strides=strides,
+        branch_strides=branch_strides,
+        gate_layout=layouts[0],
+        scale_layout=layouts[1],
+        shift_layout=layouts[2],
+        eps=float(eps),
+        NORM=norm,
+        ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),
+    )
+
+    def run(x: Tensor, branch: Tensor | None, *others: Tensor | None) -> list[Tensor]:
+        out_x = None if branch is None else torch.empty_like(x, memory_format=torch.contiguous_format)
+        out_y = None if norm is None else torch.empty_like(x, memory_format=torch.contiguous_format)
+        launch(x, branch, *others, out_x, out_y)
+        return [out for out in (out_x, out_y) if out is not None]
+
+    return run

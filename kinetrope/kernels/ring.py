@@ -1,0 +1,173 @@
+"""Where a ring keeps its frames, and appending to it.
+
+Keys and values are [streams, kv_heads, slots · frame_tokens, head_dim]. Frame g < sink has slot g. After those,
+every frame that is a multiple of the dilation takes the next of `cycle` slots, round and round.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.launch import Plan, current_target, prepare
+from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, piece, store_pieces, strides_of
+from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above, row_tile
+
+
+class Geometry(NamedTuple):
+    streams: int
+    frame_tokens: int
+    sink: int
+    dilation: int
+    cycle: int
+
+    @classmethod
+    def of(cls, keys: Tensor, frame_tokens: int, sink: int, dilation: int) -> "Geometry":
+        return cls(len(keys), frame_tokens, sink, dilation, keys.shape[2] // frame_tokens - sink)
+
+
+@triton.jit
+def find_stream(stream_ids: tl.tensor, sample: tl.tensor, streams: tl.tensor) -> tl.tuple:
+    """A batch row's stream, and whether it has one. Any id out of range counts as padding."""
+    stream = sample.to(tl.int64)
+    if stream_ids is not None:
+        stream = tl.load(stream_ids + sample).to(tl.int64)
+    exists = (stream >= 0) & (stream < streams)
+    return tl.where(exists, stream, 0), exists
+
+
+@triton.jit
+def turns_before(frame: tl.tensor, ring: tl.tuple) -> tl.tensor:
+    """How many frames before this one have entered the cycle. Never negative, so `%` agrees on CPU and GPU."""
+    return tl.cdiv(tl.maximum(frame, ring.sink), ring.dilation) - (ring.sink + ring.dilation - 1) // ring.dilation
+
+
+@triton.jit
+def head_start(stream: tl.tensor, head: tl.tensor, ring: tl.tuple, KV_HEADS: tl.constexpr) -> tl.tensor:
+    """The storage row at which a stream's head begins."""
+    return (stream * KV_HEADS + head) * (ring.sink + ring.cycle) * ring.frame_tokens
+
+
+@triton.jit
+def visible_rows(now: tl.tensor, reach: tl.tensor, ring: tl.tuple) -> tl.tuple:
+    """The rows seen from frame `now`, looking `reach` frames back: the first `low`, and `high` from `high_start` on.
+
+    Attention ignores the order of keys, and the part of the cycle that has wrapped lies right after the sinks. So
+    two runs of rows cover every case, and no tile needs a modulo.
+    """
+    oldest = turns_before(now - reach, ring)
+    count = turns_before(now, ring) - oldest
+    start = oldest % ring.cycle
+    high = tl.minimum(count, ring.cycle - start)
+    low = tl.minimum(now, ring.sink) + count - high
+    return low * ring.frame_tokens, (ring.sink + start) * ring.frame_tokens, high * ring.frame_tokens
+
+
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["stream_ids"])
+def ring_append_kernel(
+    k: tl.tensor,
+    v: tl.tensor,
+    ring_k: tl.tensor,
+    ring_v: tl.tensor,
+    clock: tl.tensor,
+    stream_ids: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    ring: tl.tuple,
+    length: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(length.to(tl.int64) * KV_HEADS, ROWS)
+    sample = tl.program_id(0) // tiles
+    row = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    token = row // KV_HEADS
+    head = row % KV_HEADS
+    stream, exists = find_stream(stream_ids, sample, ring.streams)
+    now = tl.maximum(tl.load(clock + stream), 0)
+
+    frame = now + token // ring.frame_tokens
+    turn = turns_before(frame, ring)
+    # A frame that a later one of this call would evict is skipped, or the two would race for the slot.
+    lasts = turn >= turns_before(now + length // ring.frame_tokens, ring) - ring.cycle
+    kept = exists & (token < length) & ((frame < ring.sink) | ((frame % ring.dilation == 0) & lasts))
+    slot = tl.where(frame < ring.sink, frame, ring.sink + turn % ring.cycle)
+    place = (head_start(stream, head, ring, KV_HEADS) + slot * ring.frame_tokens + token % ring.frame_tokens) * HEAD_DIM
+
+    keys = load_pieces(k + head_offsets(k_strides, sample, token, head, ALIGN), kept, PIECES)
+    values = load_pieces(v + head_offsets(v_strides, sample, token, head, ALIGN), kept, PIECES)
+    store_pieces(ring_k + place, keys, kept, PIECES)
+    store_pieces(ring_v + place, values, kept, PIECES)
+
+
+@triton.jit(do_not_specialize=["samples", "streams", "frames"], do_not_specialize_on_alignment=["stream_ids"])
+def ring_advance_kernel(
+    clock: tl.tensor,
+    stream_ids: tl.tensor,
+    samples: tl.tensor,
+    streams: tl.tensor,
+    frames: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A launch of its own, since every program of the append reads the clock."""
+    sample = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    stream, exists = find_stream(stream_ids, tl.minimum(sample, samples - 1), streams)
+    exists &= sample < samples
+    tl.store(clock + stream, tl.load(clock + stream, mask=exists, other=0) + frames, mask=exists)
+
+
+def plan_append(
+    k: Tensor,
+    v: Tensor,
+    ring_k: Tensor,
+    ring_v: Tensor,
+    clock: Tensor,
+    stream_ids: Tensor | None,
+    frame_tokens: int,
+    sink: int,
+    dilation: int,
+) -> Plan:
+    target = current_target(k.device)
+    samples, length, kv_heads, head_dim = k.shape
+    tile = row_tile("ring_append", target)
+    rows = fit(max(tile.elements(target) // power_of_2_above(head_dim), 1), length * kv_heads, target)
+    k_strides, v_strides = strides_of(k, 3), strides_of(v, 3)
+    append = prepare(
+        ring_append_kernel,
+        k.device,
+        samples * ceil_div(length * kv_heads, rows),
+        tile.warps,
+        k_strides=k_strides,
+        v_strides=v_strides,
+        ring=Geometry.of(ring_k, frame_tokens, sink, dilation),
+        length=length,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        PIECES=piece(0, head_dim),
+        ROWS=rows,
+        ALIGN=alignment(*k_strides, *v_strides),
+    )
+    advance = prepare(
+        ring_advance_kernel,
+        k.device,
+        ceil_div(samples, 64),
+        warps=1,
+        samples=samples,
+        streams=len(clock),
+        frames=length // frame_tokens,
+        BLOCK=64,
+    )
+
+    def run(k: Tensor, v: Tensor, ring_k: Tensor, ring_v: Tensor, clock: Tensor, ids: Tensor | None) -> list[Tensor]:
+        append(k, v, ring_k, ring_v, clock, ids)
+        advance(clock, ids)
+        # So that a backward that would read the old past raises.
+        torch.autograd.graph.increment_version((ring_k, ring_v, clock))
+        return []
+
+    return run

@@ -1,0 +1,121 @@
+"""Rows held in registers as a tuple of pieces.
+
+Triton's blocks are powers of two, and widths such as 96 or 5120 are not. Cutting a row into pieces (64 + 32,
+5 × 1024) wastes no lanes. Widths are compile-time constants, or masking them would cost the 128-bit accesses.
+"""
+
+from math import gcd
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.tiles import VECTOR, power_of_2_above
+
+Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
+
+
+def piece(start: int, length: int) -> Pieces:
+    """Channels `start` to `start + length` as one piece, or as none if there are none."""
+    return ((start, length, power_of_2_above(length)),) if length else ()
+
+
+def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    """The strides of the `axes` axes before the last, with 0 for an axis that is absent or has one entry."""
+    if tensor is None:
+        return (0,) * axes
+    strides = [0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
+    return (0,) * (axes - len(strides)) + tuple(strides)
+
+
+def alignment(*strides: int) -> int:
+    """How many elements, up to one 128-bit access, every stride is a multiple of."""
+    common = gcd(VECTOR, *strides)
+    return common if common >= 4 else 1
+
+
+@triton.jit
+def aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`stride` as int64. Triton knows only "a multiple of 16 or not", which makes a stride of 72 load 16 bits."""
+    return tl.cast(stride // ALIGN, tl.int64) * ALIGN
+
+
+@triton.jit
+def head_offsets(
+    strides: tl.tuple, sample: tl.tensor, token: tl.tensor, head: tl.tensor, ALIGN: tl.constexpr
+) -> tl.tensor:
+    return sample * aligned(strides[0], ALIGN) + token * aligned(strides[1], ALIGN) + head * aligned(strides[2], ALIGN)
+
+
+@triton.jit
+def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """`rows` points at each row's first channel and, like `valid`, has a last axis of 1. Padding reads as 0."""
+    pieces = ()
+    for i in tl.static_range(len(PIECES)):
+        channel = tl.arange(0, PIECES[i][2])
+        mask = valid
+        if PIECES[i][1] < PIECES[i][2]:
+            mask = valid & (channel < PIECES[i][1])
+        pieces += (tl.load(rows + (PIECES[i][0] + channel), mask=mask, other=0.0),)
+    return pieces
+
+
+@triton.jit
+def load_floats(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    return cast_pieces(load_pieces(rows, valid, PIECES), tl.float32)
+
+
+@triton.jit
+def store_pieces(rows: tl.tensor, pieces: tl.tuple, valid: tl.tensor, PIECES: tl.constexpr) -> None:
+    for i in tl.static_range(len(PIECES)):
+        channel = tl.arange(0, PIECES[i][2])
+        mask = valid
+        if PIECES[i][1] < PIECES[i][2]:
+            mask = valid & (channel < PIECES[i][1])
+        tl.store(rows + (PIECES[i][0] + channel), pieces[i], mask=mask)
+
+
+@triton.jit
+def cast_pieces(pieces: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    cast = ()
+    for i in tl.static_range(len(pieces)):
+        cast += (pieces[i].to(DTYPE),)
+    return cast
+
+
+@triton.jit
+def add_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    sums = ()
+    for i in tl.static_range(len(a)):
+        sums += (a[i] + b[i],)
+    return sums
+
+
+@triton.jit
+def multiply_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    products = ()
+    for i in tl.static_range(len(a)):
+        products += (a[i] * b[i],)
+    return products
+
+
+@triton.jit
+def scale_pieces(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    scaled = ()
+    for i in tl.static_range(len(pieces)):
+        scaled += (pieces[i] * factor,)
+    return scaled
+
+
+@triton.jit
+def sum_channels(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
+    """Each row's sum, keeping the axis. Pieces of one size are added first: a reduction may cost a barrier."""
+    alike = pieces[0]
+    for i in tl.static_range(1, len(PIECES)):
+        if PIECES[i][2] == PIECES[0][2]:
+            alike += pieces[i]
+    total = tl.sum(alike, axis=-1, keep_dims=True)
+    for i in tl.static_range(1, len(PIECES)):
+        if PIECES[i][2] != PIECES[0][2]:
+            total += tl.sum(pieces[i], axis=-1, keep_dims=True)
+    return total

@@ -1,0 +1,42 @@
+"""The architectures that kernels are tiled for."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    processors: int  # SMs or compute units
+    shared_bytes: int  # the most that one program may use
+    warp_size: int = 32
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 108, 163 * 1024),  # A100
+        Target("sm_89", 128, 99 * 1024),  # RTX 4090
+        Target("sm_90", 132, 227 * 1024),  # H100 SXM
+        Target("sm_100", 148, 227 * 1024),  # B200
+        Target("sm_120", 170, 99 * 1024),  # RTX 5090
+        Target("gfx942", 304, 64 * 1024, warp_size=64),  # MI300X
+    )
+}
+INTERPRETER = Target("interpreter", processors=1, shared_bytes=0)
+
+_SAME_TILES = {(8, 0): "sm_80", (9, 0): "sm_90", (10, 0): "sm_100", (10, 3): "sm_100"}
+
+
+def target_of(device: torch.device) -> Target:
+    """The nearest known architecture, with the device's own processor count."""
+    if device.type != "cuda":
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        known = replace(TARGETS["gfx942"], warp_size=gpu.warp_size)
+    else:
+        # Any other card gets the tiles of one with the least shared memory.
+        known = TARGETS[_SAME_TILES.get((gpu.major, gpu.minor), "sm_120" if gpu.major >= 10 else "sm_89")]
+    return replace(known, processors=gpu.multi_processor_count)
