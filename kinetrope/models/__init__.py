@@ -1,0 +1,1 @@
+"""Thin model wrappers and patches, built from the ops alone."""

@@ -1,0 +1,31 @@
+"""The ops. Each runs a Triton kernel or its PyTorch twin, as `kinetrope.backend` chooses."""
+
+from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
+from kinetrope.ops._attention import attention, varlen_attention
+from kinetrope.ops._grids import PackedGrids
+from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
+from kinetrope.ops._ring import RingKV
+from kinetrope.ops._ring_attention import ring_attention
+from kinetrope.ops._rope import rope
+from kinetrope.ops._rope_tables import rope_table, rope_table_2d
+from kinetrope.ops._shuffle import pixel_shuffle, pixel_shuffle_downsample, pixel_unshuffle
+
+__all__ = [
+    "AdaLN",
+    "PackedGrids",
+    "PixelShuffleDownsample",
+    "RingKV",
+    "RotaryEmbedding",
+    "adaln",
+    "attention",
+    "gated_residual",
+    "pixel_shuffle",
+    "pixel_shuffle_downsample",
+    "pixel_unshuffle",
+    "residual_adaln",
+    "ring_attention",
+    "rope",
+    "rope_table",
+    "rope_table_2d",
+    "varlen_attention",
+]

@@ -1,0 +1,210 @@
+"""Attention over a dense batch and over packed spans."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.ops._backend import choice
+from kinetrope.ops._checks import INDICES, check_int, check_shape, check_tensor, is_readable
+from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._grids import runs_of
+from kinetrope.ops._sdpa import (
+    OPTIONS,
+    causal_mask,
+    check_attention,
+    dense_twin,
+    differentiate_by_recomputing,
+    sdpa_or_zeros,
+    uses_tf32,
+)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, causal_block: int | None = None
+) -> Tensor:
+    """`softmax(q · kᵀ · scale) · v`. A query with no keys gives zeros.
+
+    Products are in the inputs' dtype (float32 follows torch's TF32 setting) and accumulate in float32. The
+    probabilities are rounded to that dtype before they multiply v.
+
+    Args:
+        q: `[B,Sq,H,D]`, with D a multiple of 8 up to 256.
+        k, v: `[B,Sk,Hk,D]`. Query head h reads head `h // (H/Hk)`.
+        scale: `D**-0.5` by default.
+        causal_block: n lets query i see key j when `j // n <= (i + Sk − Sq) // n`. 1 is ordinary causal attention.
+    """
+    tensors, options = (q, k, v), (scale, causal_block, uses_tf32(q))
+    if causal_block is None and choice.name == "auto":
+        return _DENSE.twin(tensors, options)[0]  # SDPA has the vendors' kernels for this
+    return _DENSE(tensors, options)[0]
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    *,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_k: int | None = None,
+    scale: float | None = None,
+    causal_block: int | None = None,
+) -> Tensor:
+    """`attention` within each span of packed tokens. Tokens past the last span give zeros.
+
+    Args:
+        q: `[T,H,D]`.
+        k, v: `[Tk,Hk,D]`.
+        cu_seqlens: `[N+1]`, the spans' boundaries, rising from 0, on q's device.
+        max_seqlen: at least the longest span of `cu_seqlens`.
+        cu_seqlens_k: the keys' boundaries, if they differ.
+        max_seqlen_k: at least the longest span of those. Optional; it saves memory in the twin and the backward.
+    """
+    if cu_seqlens_k is None:
+        cu_seqlens_k, max_seqlen_k = cu_seqlens, max_seqlen if max_seqlen_k is None else max_seqlen_k
+    elif max_seqlen_k is None:
+        max_seqlen_k = 2**31 - 1
+    return _VARLEN((q, k, v, cu_seqlens, cu_seqlens_k), (scale, causal_block, uses_tf32(q), max_seqlen, max_seqlen_k))[
+        0
+    ]
+
+
+def _dense_twin(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None, tf32: bool
+) -> list[Tensor]:
+    return [dense_twin(q, k, v, scale, causal_block)]
+
+
+def _varlen_twin(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor,
+    scale: float | None,
+    causal_block: int | None,
+    tf32: bool,
+    max_seqlen: int,
+    max_seqlen_k: int,
+) -> list[Tensor]:
+    if len(cu_seqlens) == 1 or min(q.numel(), k.numel(), max_seqlen, max_seqlen_k) == 0:
+        return [dense_twin(q[None], k[None, :0], v[None, :0], scale, None)[0]]
+    if is_readable(cu_seqlens) and is_readable(cu_seqlens_k):
+        return [_attend_span_by_span(q, k, v, _lengths(cu_seqlens), _lengths(cu_seqlens_k), scale, causal_block)]
+
+    # The lengths cannot be read, so every span is padded to the longest.
+    padded_q, queries = _pad_spans(q, cu_seqlens, max_seqlen)
+    padded_k, keys = _pad_spans(k, cu_seqlens_k, max_seqlen_k)
+    padded_v, _ = _pad_spans(v, cu_seqlens_k, max_seqlen_k)
+    mask = torch.arange(padded_k.shape[1], device=q.device) < keys[:, None, None]
+    if causal_block is not None:
+        shift = (keys - queries)[:, None, None]
+        mask = mask & causal_mask(padded_q.shape[1], padded_k.shape[1], shift, causal_block, q.device)
+    padded = sdpa_or_zeros(padded_q, padded_k, padded_v, scale, mask)
+
+    token = torch.arange(len(q), device=q.device)
+    span = (torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1).clamp(0, len(padded) - 1)
+    out = padded[span, (token - cu_seqlens[span]).clamp(0, padded.shape[1] - 1)]
+    return [out.masked_fill((token >= cu_seqlens[-1])[:, None, None], 0)]
+
+
+def _lengths(cu_seqlens: Tensor) -> list[int]:
+    return [end - start for start, end in pairwise(cu_seqlens.tolist())]
+
+
+def _attend_span_by_span(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_lengths: list[int],
+    k_lengths: list[int],
+    scale: float | None,
+    causal_block: int | None,
+) -> Tensor:
+    """Neighbouring spans of equal lengths go as one batch."""
+    runs = runs_of(tuple(zip(q_lengths, k_lengths, strict=True)))
+
+    def batches(x: Tensor, side: int) -> list[Tensor]:
+        sizes = [run[0] * run[side] for run in runs]
+        parts = x.split([*sizes, len(x) - sum(sizes)])
+        return [part.unflatten(0, (run[0], run[side])) for part, run in zip(parts, runs, strict=False)]
+
+    outputs = [
+        dense_twin(*qkv, scale, causal_block).flatten(0, 1)
+        for qkv in zip(batches(q, 1), batches(k, 2), batches(v, 2), strict=True)
+    ]
+    if sum(q_lengths) < len(q):
+        outputs.append(q.new_zeros((len(q) - sum(q_lengths), *q.shape[1:])))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """The spans as a batch, padded with zeros, and their lengths."""
+    lengths = cu_seqlens[1:] - cu_seqlens[:-1]
+    offset = torch.arange(min(longest, len(x)), device=x.device)
+    padded = x[(cu_seqlens[:-1, None] + offset).clamp(0, len(x) - 1)]
+    return padded.masked_fill((offset >= lengths[:, None])[..., None, None], 0), lengths
+
+
+def _check_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor,
+    scale: float | None,
+    causal_block: int | None,
+    tf32: bool,
+    max_seqlen: int,
+    max_seqlen_k: int,
+) -> None:
+    check_attention(q, k, v, scale, causal_block, "T,H,D")
+    check_tensor("cu_seqlens", cu_seqlens, INDICES, "N+1", beside=("q", q))
+    if len(cu_seqlens) == 0:
+        raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, beside=("q", q))
+    check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens.shape, why="as cu_seqlens")
+    check_int("max_seqlen", max_seqlen, least=0)
+    check_int("max_seqlen_k", max_seqlen_k, least=0)
+
+
+def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor, *options: Any) -> None:
+    k_suffix = "" if cu_seqlens_k is cu_seqlens else "_k"
+    sides = (("", "q", q, cu_seqlens, options[-2]), (k_suffix, "k", k, cu_seqlens_k, options[-1]))
+    for suffix, name, x, boundaries, longest in sides:
+        if not is_readable(boundaries):
+            continue
+        lengths = _lengths(boundaries)
+        if boundaries[0] != 0 or min(lengths, default=0) < 0 or boundaries[-1] > len(x):
+            raise ValueError(
+                f"cu_seqlens{suffix} must rise from 0 to at most {name}'s {len(x)} tokens, got {boundaries.tolist()!s:.120}"
+            )
+        if max(lengths, default=0) > longest:
+            raise ValueError(f"max_seqlen{suffix} must be at least the longest span, {max(lengths)}, got {longest}")
+
+
+_DENSE = Op(
+    "attention",
+    "Tensor q, Tensor k, Tensor v",
+    OPTIONS,
+    planner=lambda: kernels.attention.plan_dense,
+    fake=lambda q, *rest: fresh_like(q),
+    twin=_dense_twin,
+    check=lambda q, k, v, scale, causal_block, tf32: check_attention(q, k, v, scale, causal_block, "B,S,H,D"),
+)
+_VARLEN = Op(
+    "varlen_attention",
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor cu_seqlens_k",
+    f"{OPTIONS}, SymInt max_seqlen, SymInt max_seqlen_k",
+    planner=lambda: kernels.attention.plan_varlen,
+    fake=lambda q, *rest: fresh_like(q),
+    twin=_varlen_twin,
+    check=_check_varlen,
+    check_values=_check_spans,
+)
+differentiate_by_recomputing(_DENSE, _dense_twin, tensors=3)
+differentiate_by_recomputing(_VARLEN, _varlen_twin, tensors=5)

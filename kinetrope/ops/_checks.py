@@ -1,0 +1,75 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDICES = (torch.int64, torch.int32)
+
+# A row stays in registers while it is normalised.
+WIDEST_ROW = 65_536
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values can be read at no cost: no wait for a GPU, and no break in a graph."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
+
+
+def check_tensor(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], *layouts: str, beside: tuple[str, Tensor] | None = None
+) -> None:
+    """`layouts` such as "B,S,C" give the ranks allowed; `beside` is a tensor whose device it must share."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
+        raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
+    if layouts and value.dim() not in [layout.count(",") + 1 for layout in layouts]:
+        expected = " or ".join(f"[{layout}]" for layout in layouts)
+        raise ValueError(f"{name} must have shape {expected}, got {list(value.shape)}")
+    if beside is not None and value.device != beside[1].device:
+        raise ValueError(f"{name} must be on {beside[1].device}, as {beside[0]} is, got {value.device}")
+
+
+def check_shape(name: str, tensor: Tensor, *shapes: Sequence[int], why: str) -> None:
+    if not any(tuple(tensor.shape) == tuple(shape) for shape in shapes):
+        expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{name} must have shape {expected} ({why}), got {list(tensor.shape)}")
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(repr(choice) for choice in choices)}, got {value!r}")
+
+
+def check_int(name: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
+
+
+def check_number(name: str, value: Any, least: float | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -1e38 < value < 1e38:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    if least is not None and value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_range(name: str, values: Tensor, least: int, end: int) -> None:
+    """For tensors that are `is_readable`."""
+    outside = values[(values < least) | (values >= end)]
+    if len(outside):
+        raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {int(outside[0])}")
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in the dtype that ops compute in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,141 @@
+"""One route from a public function to its twin, its kernel, or the operator that torch knows it by."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from kinetrope.kernels.launch import Plan, active
+from kinetrope.ops._backend import TRITON_INSTALLED, uses_kernels
+
+_MOST_PLANS = 4096
+
+Tensors = tuple[Any, ...]  # tensors or None, once checked
+Options = tuple[Any, ...]
+
+
+class Op:
+    """An op whose arguments are tensors and then options, and whose result is a list of tensors.
+
+    `check`, `twin`, `fake` and the planner all take those same arguments. `planner` returns the planner, so that
+    Triton is imported only when a kernel is first needed. `check_values` sees them too, on every call.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensors: str,
+        options: str,
+        *,
+        planner: Callable[[], Callable[..., Plan]],
+        fake: Callable[..., list[Tensor] | None],
+        twin: Callable[..., list[Tensor]] | None = None,
+        check: Callable[..., None] = lambda *arguments: None,
+        check_values: Callable[..., None] | None = None,
+        mutates: Sequence[str] = (),
+        any_layout: bool = False,
+    ) -> None:
+        self._planner, self._twin, self._check, self._check_values = planner, twin, check, check_values
+        self._any_layout = any_layout
+        count = tensors.count(",") + 1
+
+        def implementation(*arguments: Any) -> list[Tensor] | None:
+            outputs = self._launch(arguments[:count], arguments[count:])
+            return None if mutates else outputs
+
+        schema = f"({tensors}, {options}) -> {'()' if mutates else 'Tensor[]'}"
+        self.operator = torch.library.custom_op(
+            f"kinetrope::{name}", implementation, mutates_args=mutates, schema=schema
+        )
+        self.operator.register_fake(fake)
+
+    def __call__(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        if self._twin is None or uses_kernels(tensors[0]):
+            return self.kernel(tensors, options)
+        return self.twin(tensors, options)
+
+    def twin(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        assert self._twin is not None
+        self._check_all(tensors, options)
+        device = tensors[0].device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):  # which the kernels know nothing of
+                return self._twin(*tensors, *options)
+        return self._twin(*tensors, *options)
+
+    def kernel(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
+        if torch.compiler.is_compiling() or _is_watched(tensors):
+            self._check_all(tensors, options)
+            return self.operator(*tensors, *options)
+        return self._launch(tensors, options)
+
+    def _check_all(self, tensors: Tensors, options: Options) -> None:
+        self._check(*tensors, *options)
+        if self._check_values is not None:
+            self._check_values(*tensors, *options)
+
+    def _launch(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        """Checks and plans once for each combination of layouts and options."""
+        plans = active.scope.plans
+        try:
+            # 2.0 == 2 and True == 1, but only one of each would pass the check.
+            key = (
+                self,
+                options,
+                *map(type, options),
+                *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
+            )
+            plan = plans.get(key)
+        except (AttributeError, TypeError):
+            self._check(*tensors, *options)
+            raise
+        if plan is None:
+            self._check(*tensors, *options)
+            plan = self._plan(tensors, options)
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[key] = plan
+        if self._check_values is not None and tensors[0].is_cpu:
+            self._check_values(*tensors, *options)
+        return plan(*tensors)
+
+    def _plan(self, tensors: Tensors, options: Options) -> Plan:
+        if not TRITON_INSTALLED:
+            raise ImportError("the triton backend needs Triton 3.6 or later, which runs on Linux: pip install triton")
+        if tensors[0].dtype is torch.float64:
+            raise TypeError("the triton backend takes float32, float16 and bfloat16, got float64: use backend('torch')")
+        if self._any_layout or not any(map(_has_gaps, tensors)):
+            return self._planner()(*tensors, *options)
+        return lambda *given: self._launch(tuple(t.contiguous() if _has_gaps(t) else t for t in given), options)
+
+
+def _has_gaps(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.numel() > 0 and tensor.shape[-1] > 1 and tensor.stride(-1) != 1
+
+
+def _is_watched(tensors: Tensors) -> bool:
+    """Whether autograd, a tracer or a tensor subclass needs to see this call."""
+    if forward_ad._current_level >= 0:
+        if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+            raise NotImplementedError("the kernels have no forward-mode derivative: use backend('torch')")
+    if type(tensors[0]) is not Tensor or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+def fresh_like(*tensors: Tensor | None) -> list[Tensor]:
+    """A contiguous tensor like each one given: what most kernels return."""
+    return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
+
+
+def spread(values: Sequence[Tensor], places: Sequence[object]) -> list[Tensor | None]:
+    """`values` in order, with None wherever `places` has it. Operators cannot return None."""
+    remaining = iter(values)
+    return [None if place is None else next(remaining) for place in places]

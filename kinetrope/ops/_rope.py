@@ -1,0 +1,200 @@
+"""Rotary position embedding, with the QK norm that usually comes before it."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.ops._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor, widened
+from kinetrope.ops._dispatch import Op, fresh_like, spread
+
+OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
+
+
+def rope(
+    q: Tensor,
+    k: OptionalKeys,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    norm: str | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    q_mean_square: Tensor | None = None,
+    k_mean_square: Tensor | None = None,
+) -> tuple[Tensor, OptionalKeys]:
+    """Normalise and rotate q and k, in one launch.
+
+    Pair `(a, b)` becomes `(a·cos − b·sin, a·sin + b·cos)`. Pair j is channels `(j, j + P)`, or `(2j, 2j + 1)` if
+    `interleaved`; channels from 2P on pass through. Norm and rotation are in float32, rounded once at the end.
+
+    Args:
+        q: `[B,S,H,D]` or `[T,H,D]`.
+        k: alike with its own head count, or None, which comes back as None.
+        cos, sin: `[S,P]` or `[B,S,P]` (B may be 1), with 2P ≤ D. They get no gradient.
+        norm: first apply `x / sqrt(mean(x²) + eps) · weight`, over each `"head"` or over a whole `"token"`.
+        q_weight, k_weight: optional; `[D]` for `"head"`, `[H·D]` for `"token"`.
+        q_mean_square, k_mean_square: `[B,S]` or `[T]`, float32, to use as `mean(x²)` with `norm="token"` when
+            the heads are split across ranks. They get a gradient.
+    """
+    if torch.is_grad_enabled() and (getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)):
+        raise ValueError("cos and sin get no gradient, but one of them requires it: pass them detached")
+    rotated = _ROPE((q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square), (interleaved, norm, eps))
+    return rotated[0], k if k is None else rotated[1]
+
+
+def _twin(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    q_mean_square: Tensor | None,
+    k_mean_square: Tensor | None,
+    interleaved: bool,
+    norm: str | None,
+    eps: float,
+) -> list[Tensor]:
+    rotated = []
+    for given, weight, mean_square in ((q, q_weight, q_mean_square), (k, k_weight, k_mean_square)):
+        if given is None:
+            continue
+        x = widened(given)
+        if norm is not None:
+            x = _normalise(x, norm, weight, mean_square, eps)
+        x = _rotate(x, cos.to(x.dtype).unsqueeze(-2), sin.to(x.dtype).unsqueeze(-2), interleaved)
+        rotated.append(x.to(given.dtype).contiguous())
+    return rotated
+
+
+def _normalise(x: Tensor, norm: str, weight: Tensor | None, mean_square: Tensor | None, eps: float) -> Tensor:
+    if mean_square is None:
+        mean_square = x.square().mean(-1 if norm == "head" else (-2, -1), keepdim=True)
+    else:
+        mean_square = mean_square.to(x.dtype)[..., None, None]
+    x = x * torch.rsqrt(mean_square + eps)
+    return x if weight is None else x * weight.to(x.dtype).reshape(x.shape[-1 if norm == "head" else -2 :])
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[-1]
+    turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    a, b = turning.unflatten(-1, (pairs, 2)).unbind(-1) if interleaved else turning.unflatten(-1, (2, pairs)).unbind(-2)
+    if interleaved and not torch.compiler.is_compiling():
+        # One pass instead of four strided ones. Inductor has no code for complex numbers.
+        parts = [torch.view_as_real(torch.complex(a, b) * torch.complex(cos, sin)).flatten(-2)]
+    else:
+        parts = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(a * sin, b, cos)]
+        parts = [torch.stack(parts, -1).flatten(-2)] if interleaved else parts
+    parts += [rest] if rest.shape[-1] else []
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _check(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    q_mean_square: Tensor | None,
+    k_mean_square: Tensor | None,
+    interleaved: bool,
+    norm: str | None,
+    eps: float,
+) -> None:
+    check_tensor("q", q, FLOATS, "B,S,H,D", "T,H,D")
+    tokens, head_dim = q.shape[:-2], q.shape[-1]
+    if k is not None:
+        check_tensor("k", k, [q.dtype], "B,S,H,D" if q.dim() == 4 else "T,H,D", beside=("q", q))
+        check_shape("k", k, (*tokens, k.shape[-2], head_dim), why="q's, but for the heads")
+    check_tensor("cos", cos, FLOATS, *(("S,P", "B,S,P") if q.dim() == 4 else ("T,P",)), beside=("q", q))
+    check_tensor("sin", sin, FLOATS, beside=("q", q))
+    rows = (tokens[-1], cos.shape[-1])
+    check_shape("cos", cos, rows, *([(1, *rows), (len(q), *rows)] if q.dim() == 4 else []), why="a row for each token")
+    check_shape("sin", sin, cos.shape, why="as cos")
+    if 2 * cos.shape[-1] > head_dim:
+        raise ValueError(
+            f"cos must have at most {head_dim // 2} columns, one for each pair of channels, got {cos.shape[-1]}"
+        )
+    if not isinstance(interleaved, bool):
+        raise TypeError(f"interleaved must be a bool, got {type(interleaved).__name__}")
+    check_choice("norm", norm, (None, "head", "token"))
+    check_number("eps", eps, least=0)
+    _check_norm("q", q, q_weight, q_mean_square, norm)
+    _check_norm("k", k, k_weight, k_mean_square, norm)
+    if k is not None and (q_mean_square is None) != (k_mean_square is None):
+        raise ValueError("q_mean_square and k_mean_square must be given together, got only one")
+
+
+def _check_norm(
+    name: str, x: Tensor | None, weight: Tensor | None, mean_square: Tensor | None, norm: str | None
+) -> None:
+    if x is None:
+        if weight is not None or mean_square is not None:
+            raise ValueError(f"{name}_weight and {name}_mean_square must be None, as {name} is, got a tensor")
+        return
+    covered = x.shape[-1] * (x.shape[-2] if norm == "token" else 1)
+    if covered > WIDEST_ROW:
+        raise ValueError(f"{name} must have at most {WIDEST_ROW} channels to a head, or to a norm, got {covered}")
+    if weight is not None:
+        if norm is None:
+            raise ValueError(f"{name}_weight needs norm='head' or 'token', got norm=None")
+        check_tensor(f"{name}_weight", weight, FLOATS, beside=(name, x))
+        check_shape(f"{name}_weight", weight, (covered,), why=f"norm={norm!r}")
+    if mean_square is not None:
+        if norm != "token":
+            raise ValueError(f"{name}_mean_square needs norm='token', got norm={norm!r}")
+        check_tensor(
+            f"{name}_mean_square",
+            mean_square,
+            [torch.float32, torch.promote_types(x.dtype, torch.float32)],
+            beside=(name, x),
+        )
+        check_shape(f"{name}_mean_square", mean_square, x.shape[:-2], why="one for each token")
+
+
+_OPTIONS = "bool interleaved, str? norm, float eps"
+_ROPE = Op(
+    "rope",
+    "Tensor q, Tensor? k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, "
+    "Tensor? q_mean_square, Tensor? k_mean_square",
+    _OPTIONS,
+    planner=lambda: kernels.rope.plan_rope,
+    fake=lambda q, k, *rest: fresh_like(q, k),
+    twin=_twin,
+    check=_check,
+)
+_ROPE_BACKWARD = Op(
+    "rope_backward",
+    "Tensor grad, Tensor? x, Tensor cos, Tensor sin, Tensor? weight, Tensor? mean_square",
+    _OPTIONS,
+    planner=lambda: kernels.rope_backward.plan_rope_backward,
+    fake=lambda grad, x, cos, sin, weight, mean_square, *options: fresh_like(grad, weight, mean_square),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    q, k, *others, interleaved, norm, eps = inputs
+    ctx.options = (interleaved, norm, eps)
+    # A bare rotation is undone without its input.
+    ctx.save_for_backward(*((None, None) if norm is None else (q, k)), *others)
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square = ctx.saved_tensors
+    found: list[list[Tensor | None]] = [[None] * 3, [None] * 3]
+    for i, (x, weight, mean_square) in enumerate(
+        ((q, q_weight, q_mean_square), (k, k_weight, k_mean_square))[: len(grads)]
+    ):
+        values = _ROPE_BACKWARD.kernel((grads[i], x, cos, sin, weight, mean_square), ctx.options)
+        found[i] = spread(values, (grads[i], weight, mean_square))
+    inputs, weights, mean_squares = zip(*found, strict=True)
+    return *inputs, None, None, *weights, *mean_squares, None, None, None
+
+
+_ROPE.operator.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,100 @@
+"""What the attention ops share: their checks, their twins' call of SDPA, and gradients by recomputing with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor
+from kinetrope.ops._dispatch import Op
+
+OPTIONS = "float? scale, int? causal_block, bool tf32"
+
+
+def uses_tf32(q: object) -> bool:
+    if not isinstance(q, Tensor) or q.dtype is not torch.float32:
+        return False
+    if torch.compiler.is_compiling():
+        return torch.backends.cuda.matmul.allow_tf32  # the only spelling that torch.compile can read
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def check_head_dim(name: str, head_dim: int) -> None:
+    if head_dim % 8 or not 8 <= head_dim <= 256:
+        raise ValueError(f"{name} must be a multiple of 8 up to 256, got {head_dim}")
+
+
+def check_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None, layout: str
+) -> None:
+    check_tensor("q", q, FLOATS, layout)
+    check_tensor("k", k, [q.dtype], layout, beside=("q", q))
+    check_tensor("v", v, [q.dtype], layout, beside=("q", q))
+    check_head_dim("q's head size", q.shape[-1])
+    check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), why="q's batch and head size")
+    check_shape("v", v, k.shape, why="as k")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
+    if scale is not None:
+        check_number("scale", scale)
+    if causal_block is not None:
+        check_int("causal_block", causal_block, least=1)
+
+
+def causal_mask(queries: int, keys: int, shift: int | Tensor, causal_block: int, device: torch.device) -> Tensor:
+    """[..., queries, keys], where query i stands at key `i + shift`."""
+    position = torch.arange(queries, device=device)[:, None] + shift
+    return torch.arange(keys, device=device) // causal_block <= position // causal_block
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """SDPA on [B,S,H,D], with a mask [..., Sq, Sk] that leaves each query at least one key."""
+    if q.numel() == 0 or k.numel() == 0:
+        return q.new_zeros(q.shape) + (q[:0].sum() + k[:0].sum() + v[:0].sum())  # zeros that autograd can follow
+    if scale is not None and scale <= 0:
+        q, scale = q * (-1 if scale else 0), abs(scale) or 1.0  # some back ends take the scale's square root
+    heads_first = [x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v)]
+    mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
+    grouped = bool(q.shape[2] != k.shape[2])
+    out = F.scaled_dot_product_attention(
+        *heads_first, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+    return out.transpose(1, 2).contiguous()
+
+
+def sdpa_or_zeros(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor) -> Tensor:
+    """The same for any mask. SDPA's back ends disagree about a query with no keys, so none of them sees one."""
+    blind = ~mask.any(-1, keepdim=True)
+    return sdpa(q, k, v, scale, mask | blind).masked_fill(blind.unsqueeze(-1), 0)
+
+
+def dense_twin(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None) -> Tensor:
+    queries, keys = q.shape[1], k.shape[1]
+    if causal_block is None or queries <= 1:
+        return sdpa(q, k, v, scale)
+    if causal_block == 1 and queries == keys:
+        return sdpa(q, k, v, scale, causal=True)
+    mask = causal_mask(queries, keys, keys - queries, causal_block, q.device)
+    return sdpa(q, k, v, scale, mask) if queries <= keys else sdpa_or_zeros(q, k, v, scale, mask)
+
+
+def differentiate_by_recomputing(op: Op, twin: Callable[..., list[Tensor]], tensors: int) -> None:
+    """Give `op` its twin's gradient for q, k and v, which are the first of its `tensors` tensors."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:tensors])
+        ctx.options = inputs[tensors:]
+
+    def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        saved, second_order = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
+            # Views, so that one tensor passed as both k and v is told apart.
+            qkv = [x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_() for x in saved[:3]]
+            found = torch.autograd.grad(twin(*qkv, *saved[3:], *ctx.options), qkv, grads, create_graph=second_order)
+        return *found, *[None] * (tensors - 3 + len(ctx.options))
+
+    op.operator.register_autograd(backward, setup_context=save)
