@@ -95,7 +95,7 @@ def load_norm_weight(
 
 @triton.jit
 def locate(program: tl.tensor, length: tl.tensor, TILE: tl.constexpr, STEPS: tl.constexpr) -> tl.tuple:
-    """A program's sample, first token and heads. Neighbours take the heads of the same tokens, and share a table row."""
+    """A program's sample, first token and heads. Neighbours take the same tokens, and share table rows."""
     HEAD_TILES: tl.constexpr = (TILE.heads + TILE.head_block - 1) // TILE.head_block
     token_tiles = tl.cdiv(length, TILE.token_block * STEPS)
     head = program % HEAD_TILES * TILE.head_block + tl.arange(0, TILE.head_block)[None, :, None]

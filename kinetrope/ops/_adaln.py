@@ -52,7 +52,7 @@ def adaln(
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
     """`x + gate · branch` in float32, rounded once.
 
-    `branch` has x's shape, and may be 16-bit beside a float32 x. `gate` and `index` are as `adaln`'s `scale` and `index`.
+    `branch` has x's shape, and may be 16-bit beside a float32 x. `gate` takes the forms of `adaln`'s `scale`.
     """
     _require_branch(branch)
     return _ADALN((x, branch, gate, None, None, None, None, index), (None, 0.0))[0]

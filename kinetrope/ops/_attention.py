@@ -181,7 +181,8 @@ def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens
         lengths = _lengths(boundaries)
         if boundaries[0] != 0 or min(lengths, default=0) < 0 or boundaries[-1] > len(x):
             raise ValueError(
-                f"cu_seqlens{suffix} must rise from 0 to at most {name}'s {len(x)} tokens, got {boundaries.tolist()!s:.120}"
+                f"cu_seqlens{suffix} must rise from 0 to at most {name}'s {len(x)} tokens, "
+                f"got {boundaries.tolist()!s:.120}"
             )
         if max(lengths, default=0) > longest:
             raise ValueError(f"max_seqlen{suffix} must be at least the longest span, {max(lengths)}, got {longest}")

@@ -54,7 +54,7 @@ class AdaLN(nn.Module):
 
 
 class RotaryEmbedding(nn.Module):
-    """`rope` with its frequencies, one float64 tensor for each axis. Build a `table` once and pass it to every layer."""
+    """`rope` with its frequencies, one float64 tensor for each axis. Build one `table` for all layers."""
 
     _freq_bits: Tensor
 

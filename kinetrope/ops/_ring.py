@@ -155,7 +155,7 @@ class RingKV:
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
-        """Copy a `state`, from any device, into these streams, by default all. A state that does not fit changes nothing."""
+        """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing."""
         ids = self._stream_tensor(stream_ids, padding=False)
         self._check_state(state, len(ids))
         keys, values, clock = (state[name].detach().to(self.device) for name in ("keys", "values", "clock"))
