@@ -55,7 +55,8 @@ def adaln(
     index: Tensor | None = None,
 ) -> Tensor:
     if norm == "layer":
-        y = F.layer_norm(x, x.shape[-1:], *(t if t is None else t.to(x.dtype) for t in (weight, bias)), eps=eps)
+        weight, bias = (t if t is None else t.to(x.dtype) for t in (weight, bias))
+        y = F.layer_norm(x, x.shape[-1:], weight, bias, eps)
     else:
         y = rms(x, eps) if weight is None else rms(x, eps) * weight
         y = y if bias is None else y + bias

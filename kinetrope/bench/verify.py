@@ -26,7 +26,7 @@ class Check:
 
 
 def verify(workload: Workload, dtype: torch.dtype, device: torch.device) -> list[Check]:
-    """Run a workload's kernels, forward and, where it has such kernels, backward. Interpreted, they take an H100's tiles."""
+    """Run a workload's kernels, and its backward ones if any. Interpreted, they take an H100's tiles."""
     problem = workload.build(Filler(device, dtype))
     with kinetrope.backend("triton"), launching(target=TARGETS["sm_90"] if device.type == "cpu" else None):
         return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]

@@ -71,7 +71,7 @@ def normalise(x: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constex
     if NORM == "layer":
         # Two passes over registers: E[x²] − E[x]² would cancel when the mean is large.
         mean = sum_channels(x, PIECES) / WIDTH
-        centred = ()
+        centred: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             centred += (tl.where(tl.arange(0, PIECES[i][2]) < PIECES[i][1], x[i] - mean, 0.0),)
     else:
@@ -135,7 +135,7 @@ def adaln_kernel(
 
 @triton.jit
 def times_one_plus(y: tl.tuple, scale: tl.tuple) -> tl.tuple:
-    scaled = ()
+    scaled: tl.tuple = ()
     for i in tl.static_range(len(y)):
         scaled += (y[i] * (1.0 + scale[i]),)
     return scaled

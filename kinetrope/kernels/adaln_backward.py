@@ -81,7 +81,7 @@ def adaln_backward_kernel(
             g = multiply_pieces(g, load_shared(weight, valid, PIECES))
         along = sum_channels(multiply_pieces(g, normalised), PIECES) / WIDTH
         level = sum_channels(g, PIECES) / WIDTH if NORM == "layer" else 0.0
-        projected = ()
+        projected: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             projected += (g[i] - level - normalised[i] * along,)
         g = scale_pieces(projected, inverse_deviation)

@@ -42,7 +42,7 @@ def rotate(
         pair = tl.arange(0, BLOCK)
         c = _load_angles(cos + pair, valid & (pair < PAIRS))
         s = _load_angles(sin + pair, valid & (pair < PAIRS)) * DIRECTION
-        rotated = (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
+        rotated: tl.tuple = (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
         if len(x) == 3:
             rotated += (x[2],)
     elif PAIRING == "interleaved":

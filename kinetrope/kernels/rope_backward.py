@@ -53,7 +53,7 @@ def rope_backward_kernel(
 ) -> None:
     COVERED: tl.constexpr = HEAD_DIM * (TILE.heads if NORM == "token" else 1)
     sample, first_token, head = locate(tl.program_id(0), length, TILE, STEPS)
-    weight_sums = ()
+    weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.zeros((TILE.token_block, TILE.head_block, PIECES[i][2]), tl.float32),)
 
@@ -87,7 +87,7 @@ def rope_backward_kernel(
         store_pieces(out_grad + (row * TILE.heads + head) * HEAD_DIM, g, valid, PIECES)
 
     if weight is not None:
-        totals = ()
+        totals: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             totals += (tl.sum(weight_sums[i], axis=0, keep_dims=True),)
         part = sample * tl.cdiv(length, TILE.token_block * STEPS) + first_token // (TILE.token_block * STEPS)

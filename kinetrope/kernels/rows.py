@@ -50,7 +50,7 @@ def head_offsets(
 @triton.jit
 def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     """`rows` points at each row's first channel and, like `valid`, has a last axis of 1. Padding reads as 0."""
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         channel = tl.arange(0, PIECES[i][2])
         mask = valid
@@ -77,7 +77,7 @@ def store_pieces(rows: tl.tensor, pieces: tl.tuple, valid: tl.tensor, PIECES: tl
 
 @triton.jit
 def cast_pieces(pieces: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    cast = ()
+    cast: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         cast += (pieces[i].to(DTYPE),)
     return cast
@@ -85,7 +85,7 @@ def cast_pieces(pieces: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def add_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    sums = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(len(a)):
         sums += (a[i] + b[i],)
     return sums
@@ -93,7 +93,7 @@ def add_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def multiply_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    products = ()
+    products: tl.tuple = ()
     for i in tl.static_range(len(a)):
         products += (a[i] * b[i],)
     return products
@@ -101,7 +101,7 @@ def multiply_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def scale_pieces(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    scaled = ()
+    scaled: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         scaled += (pieces[i] * factor,)
     return scaled

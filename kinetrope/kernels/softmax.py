@@ -12,7 +12,7 @@ from kinetrope.kernels.rows import load_pieces, store_pieces
 @triton.jit
 def empty_state(QUERIES: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     """Each query's weighted values, its highest score and the sum of its weights, before any key."""
-    weighted = ()
+    weighted: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weighted += (tl.zeros((QUERIES, PIECES[i][2]), tl.float32),)
     return weighted, tl.full((QUERIES,), float("-inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
@@ -65,7 +65,7 @@ def attend(
 
         values = load_pieces(v_rows + first * v_stride, present, PIECES)
         rounded = weights.to(v.dtype.element_ty)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             updated += (tl.dot(rounded, values[i], weighted[i] * decay[:, None], input_precision=PRECISION),)
         weighted = updated

@@ -57,12 +57,10 @@ def sdpa(
         return q.new_zeros(q.shape) + (q[:0].sum() + k[:0].sum() + v[:0].sum())  # zeros that autograd can follow
     if scale is not None and scale <= 0:
         q, scale = q * (-1 if scale else 0), abs(scale) or 1.0  # some back ends take the scale's square root
-    heads_first = [x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v)]
+    q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
-    grouped = bool(q.shape[2] != k.shape[2])
-    out = F.scaled_dot_product_attention(
-        *heads_first, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped
-    )
+    grouped = bool(q.shape[1] != k.shape[1])
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out.transpose(1, 2).contiguous()
 
 

@@ -19,7 +19,7 @@ from kinetrope.ops._checks import (
     check_tensor,
     is_readable,
 )
-from kinetrope.ops._dispatch import Op
+from kinetrope.ops._dispatch import Op, Options
 from kinetrope.ops._grids import PackedGrids, runs_of
 
 ORDERS = ("channel", "cell")
@@ -48,7 +48,8 @@ def pixel_shuffle_downsample(
     if not isinstance(grids, PackedGrids):
         check_tensor("x", x, _MOVABLE)
         grids = PackedGrids(grids, x.device)
-    tensors, options = (x, grids._images, rows), (grids._width, factor, order, True)
+    tensors = (x, grids._images, rows)
+    options: Options = (grids._width, factor, order, True)
     if (
         not (isinstance(x, Tensor) and type(factor) is int and factor > 0 and x.shape[:1] == (grids.tokens,))
         or grids._common_side % factor

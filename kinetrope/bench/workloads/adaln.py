@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -47,7 +48,7 @@ class AdaLN:
         index = fill.integers(self.rows, self.tokens).sort().values if self.conditioning == "index" else None
 
         def call(library: ModuleType, *inputs: Tensor) -> list[Tensor]:
-            named = dict(zip(given, inputs, strict=True))
+            named: dict[str, Any] = dict(zip(given, inputs, strict=True))
             if self.residual and self.norm is not None and library is ops:
                 return list(ops.residual_adaln(**named, norm=self.norm, index=index))
             x, outputs = named.pop("x"), []
