@@ -1,0 +1,107 @@
+"""examples/caption.py, and the real SmolVLM-256M that it runs."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import ExifTags, Image
+
+import kinetrope
+from kinetrope.kernels.watch import recording
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "caption.py"
+CAPTION = "In this image we can see a cat."
+
+example = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+
+
+def run_example(*arguments):
+    return subprocess.run([sys.executable, SCRIPT, *arguments], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def stock():
+    model, processor = example.load_model()
+    photo = Image.fromarray(skimage.data.chelsea())
+    return model, processor, photo, example.caption(model, processor, photo)
+
+
+@pytest.mark.slow
+def test_the_real_model_captions_the_cat_as_stock_does(stock, backend):
+    model, processor, photo, expected = stock
+    summary = kinetrope.patch(model)
+    try:
+        with recording() as launched:
+            found = example.caption(model, processor, photo)
+    finally:
+        kinetrope.unpatch(model)
+    assert found == expected == CAPTION
+    assert not summary.fallbacks
+    kernels = {launch.name for launch in launched}
+    families = {"adaln_kernel", "rope_kernel", "attention_kernel", "ring_append_kernel", "packed_shuffle_kernel"}
+    assert kernels >= families if backend == "triton" else not kernels
+
+
+@pytest.mark.slow
+def test_the_script_captions_a_photo_stored_on_its_side(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(skimage.data.chelsea())).save(tmp_path / "cat.png", exif=exif)
+    result = run_example(tmp_path / "cat.png", "--backend", "torch")
+    assert (result.returncode, result.stdout) == (0, f"{CAPTION}\n"), result.stderr
+    assert "Calls sent to the original code: none" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [("missing.jpg", "No such file"), ("notes.jpg", "not an image"), ("cut.jpg", "truncated"), (".", "directory")],
+)
+def test_a_bad_file_gets_one_line(tmp_path, name, problem):
+    (tmp_path / "notes.jpg").write_text("no picture")
+    Image.fromarray(skimage.data.chelsea()).save(tmp_path / "cat.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cat.jpg").read_bytes()[:3000])
+    result = run_example(tmp_path / name)
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert line.startswith(f"error: cannot read {tmp_path / name}: ")
+    assert problem in line
+
+
+@pytest.mark.parametrize(
+    ("mode", "stored", "shown"),
+    [
+        ("1", 1, (255, 255, 255)),
+        ("L", 51, (51, 51, 51)),
+        ("LA", (0, 51), (204, 204, 204)),
+        ("P", (10, 20, 30), (10, 20, 30)),
+        ("RGBA", (10, 20, 30, 0), (255, 255, 255)),
+        ("CMYK", (255, 0, 0, 0), (0, 255, 255)),
+        ("I;16", 13107, (51, 51, 51)),
+        ("I;16B", 13107, (51, 51, 51)),
+        ("I", 13107, (51, 51, 51)),
+        ("F", 0.2, (51, 51, 51)),
+    ],
+)
+def test_every_mode_becomes_the_colour_that_it_shows(tmp_path, mode, stored, shown):
+    Image.new(mode, (3, 2), stored).save(tmp_path / "photo.tiff")
+    photo = example.read_photo(tmp_path / "photo.tiff")
+    assert (photo.mode, photo.getpixel((1, 1))) == ("RGB", shown)
+
+
+def test_lab_goes_through_pillows_colour_management(tmp_path):
+    Image.new("LAB", (3, 2), (138, 208, 198)).save(tmp_path / "red.tiff")
+    red, green, blue = example.read_photo(tmp_path / "red.tiff").getpixel((1, 1))
+    assert red > 10 * max(green, blue)
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    upright = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "photo.png", exif=exif)
+    assert np.array_equal(example.read_photo(tmp_path / "photo.png"), upright)
