@@ -2,26 +2,27 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, current_target, prepare
+from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
 from kinetrope.kernels.rows import (
     add_pieces,
-    aligned,
     alignment,
     cast_pieces,
+    chunks,
     load_floats,
     multiply_pieces,
+    row_offsets,
     scale_pieces,
     store_pieces,
     strides_of,
     sum_channels,
 )
 from kinetrope.kernels.targets import Target
-from kinetrope.kernels.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
+from kinetrope.kernels.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.kernels.tuning import row_tile
 
 
 @triton.jit
@@ -38,11 +39,6 @@ def locate(
         key = tl.load(index + sample * index_stride + token, mask=valid, other=0).to(tl.int64)
         key = tl.minimum(tl.maximum(key, 0), table_rows - 1)  # nobody has checked it on a GPU
     return sample, token, valid, key
-
-
-@triton.jit
-def row_offsets(strides: tl.tuple, sample: tl.tensor, row: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    return sample * aligned(strides[0], ALIGN) + row * aligned(strides[1], ALIGN)
 
 
 @triton.jit
@@ -169,7 +165,7 @@ def row_arguments(
     length, width = x.shape[-2], max(x.shape[-1], 1)
     warp_span = target.warp_size * VECTOR
     chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
-    pieces = tuple((start, min(chunk, width - start), chunk) for start in range(0, width, chunk))
+    pieces = chunks(0, width, chunk)
     rows = max(tile.warps * warp_span // chunk, power_of_2_below(tile.elements(target) // (chunk * len(pieces))))
     rows = fit(rows, length, target)
     samples = x.shape[0] if x.dim() == 3 else 1
@@ -201,10 +197,11 @@ def plan_adaln(
     target = current_target(x.device)
     strides, branch_strides = strides_of(x, 2), strides_of(branch, 2)
     layouts = [conditioning_layout(table, x, index is not None) for table in (gate, scale, shift)]
+    tile = row_tile("adaln", target, x.dtype, f"{x.shape[-1]}-{norm}{'' if branch is None else '-residual'}")
     launch = prepare(
         adaln_kernel,
         x.device,
-        **row_arguments(x, index, (gate, scale, shift), row_tile("adaln", target), target),
+        **row_arguments(x, index, (gate, scale, shift), tile, target),
         strides=strides,
         branch_strides=branch_strides,
         gate_layout=layouts[0],
@@ -215,9 +212,11 @@ def plan_adaln(
         ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),
     )
 
+    new_output = allocator(x)
+
     def run(x: Tensor, branch: Tensor | None, *others: Tensor | None) -> list[Tensor]:
-        out_x = None if branch is None else torch.empty_like(x, memory_format=torch.contiguous_format)
-        out_y = None if norm is None else torch.empty_like(x, memory_format=torch.contiguous_format)
+        out_x = None if branch is None else new_output()
+        out_y = None if norm is None else new_output()
         launch(x, branch, *others, out_x, out_y)
         return [out for out in (out_x, out_y) if out is not None]
 

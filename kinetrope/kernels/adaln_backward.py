@@ -19,7 +19,6 @@ from kinetrope.kernels.adaln import (
     locate,
     normalise,
     row_arguments,
-    row_offsets,
     times_one_plus,
 )
 from kinetrope.kernels.launch import Plan, current_target, prepare
@@ -28,12 +27,13 @@ from kinetrope.kernels.rows import (
     alignment,
     load_floats,
     multiply_pieces,
+    row_offsets,
     scale_pieces,
     store_pieces,
     strides_of,
     sum_channels,
 )
-from kinetrope.kernels.tiles import ceil_div, power_of_2_above, row_tile
+from kinetrope.kernels.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
 
 @triton.jit(do_not_specialize=["index_stride", "length", "table_rows"], do_not_specialize_on_alignment=["index"])
@@ -181,7 +181,7 @@ def plan_adaln_backward(
     launch = prepare(
         adaln_backward_kernel,
         x.device,
-        **row_arguments(x, index, (gate, scale, shift), row_tile("adaln_backward", target), target),
+        **row_arguments(x, index, (gate, scale, shift), builtin_row_tile("adaln_backward", target), target),
         x_grad_strides=strides[0],
         y_grad_strides=strides[1],
         strides=strides[2],

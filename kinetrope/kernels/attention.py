@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, Runner, current_target, prepare
+from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, prepare
 from kinetrope.kernels.ring import Geometry, find_stream, head_start, visible_rows
 from kinetrope.kernels.rows import (
     Pieces,
@@ -20,14 +20,15 @@ from kinetrope.kernels.rows import (
     cast_pieces,
     head_offsets,
     load_pieces,
-    piece,
     scale_pieces,
     store_pieces,
     strides_of,
+    whole,
 )
 from kinetrope.kernels.softmax import attend, attention_merge_kernel, empty_state
 from kinetrope.kernels.targets import Target
-from kinetrope.kernels.tiles import VECTOR, attention_tile, ceil_div, power_of_2_above, power_of_2_below
+from kinetrope.kernels.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
+from kinetrope.kernels.tuning import attention_tile
 
 _LEAST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16
@@ -85,7 +86,6 @@ def attention_kernel(
     clock: tl.tensor,
     stream_ids: tl.tensor,
     out: tl.tensor,
-    out_log_totals: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -104,6 +104,8 @@ def attention_kernel(
     PIECES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    MASKED_KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
     CAUSAL: tl.constexpr,
     NEGATE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -152,7 +154,7 @@ def attention_kernel(
         first_tile, end_tile = _share(tl.cdiv(seen, KEYS), split, splits)
         state = _attend_run(
             state, q_tile, k, v, k_stride, v_stride, first_tile, end_tile, shared, seen, limit, scale,
-            KEYS, PIECES, PRECISION,
+            KEYS, MASKED_KEYS, PIECES, PRECISION,
         )  # fmt: skip
     else:
         stream, exists = find_stream(stream_ids, sample, ring.streams)
@@ -169,7 +171,8 @@ def attention_kernel(
             state = _attend_run(
                 state, q_tile, tl.where(own, k, ring_k + place), tl.where(own, v, ring_v + place),
                 tl.where(own, k_stride, HEAD_DIM), tl.where(own, v_stride, HEAD_DIM), first_tile, end_tile,
-                tl.where(own, shared, stored), length, tl.where(own, limit, stored), scale, KEYS, PIECES, PRECISION,
+                tl.where(own, shared, stored), length, tl.where(own, limit, stored), scale,
+                KEYS, MASKED_KEYS, PIECES, PRECISION,
             )  # fmt: skip
             first_tile -= tl.cdiv(length, KEYS)
             end_tile -= tl.cdiv(length, KEYS)
@@ -178,8 +181,9 @@ def attention_kernel(
     out_row = (split * out_tokens + sample * q_tokens + first_query + token) * (KV_HEADS * GROUP) + head
     result = scale_pieces(weighted, (1.0 / tl.where(total == 0, 1.0, total))[:, None])
     store_pieces(out + out_row[:, None] * HEAD_DIM, result, valid[:, None], PIECES)
-    if out_log_totals is not None:
-        tl.store(out_log_totals + out_row, highest + tl.log2(total), mask=valid)
+    if SPLIT:
+        log_totals = out + splits * out_tokens * (KV_HEADS * GROUP * HEAD_DIM)
+        tl.store(log_totals + out_row, highest + tl.log2(total), mask=valid)
 
 
 @triton.jit
@@ -204,6 +208,7 @@ def _attend_run(
     limit: tl.tensor,
     scale: tl.tensor,
     KEYS: tl.constexpr,
+    MASKED_KEYS: tl.constexpr,
     PIECES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
@@ -212,7 +217,7 @@ def _attend_run(
     end = tl.minimum(end_tile * KEYS, length)
     middle = tl.maximum(start, tl.minimum(end_tile, shared // KEYS) * KEYS)
     state = attend(state, q, k, v, k_stride, v_stride, start, middle, limit, scale, KEYS, PIECES, PRECISION, False)
-    return attend(state, q, k, v, k_stride, v_stride, middle, end, limit, scale, KEYS, PIECES, PRECISION, True)
+    return attend(state, q, k, v, k_stride, v_stride, middle, end, limit, scale, MASKED_KEYS, PIECES, PRECISION, True)
 
 
 def _cut_head(head_dim: int) -> Pieces:
@@ -290,12 +295,16 @@ def _plan(
     kv_heads = k.shape[-2]
     group = heads // kv_heads
     scale = head_dim**-0.5 if scale is None else scale
-    tile = attention_tile(target, q.dtype, head_dim, most_queries * group)
+    kind = "ring" if ring is not None else "dense" if spans is None else "varlen"
+    tile = attention_tile(kind, target, q.dtype, head_dim, most_queries * group, q.shape[:-1].numel())
     batch = len(q) if spans is None else 1
     busy_tiles = ceil_div(q_tokens * group, tile.queries)
     tiles = busy_tiles if spans is None else q_tokens * group // tile.queries + spans + 1
     room = tile.waves * target.processors // max(batch * kv_heads * busy_tiles, 1)
     splits = max(1, min(room, ceil_div(most_keys, tile.keys) // _LEAST_TILES_PER_SPLIT))
+    pieces = _cut_head(head_dim)
+    # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
+    full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
     strides = [strides_of(x, 3) for x in (q, k, v)]
     launch = prepare(
         attention_kernel,
@@ -318,18 +327,22 @@ def _plan(
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
-        PIECES=_cut_head(head_dim),
+        PIECES=pieces,
         QUERIES=tile.queries,
         KEYS=tile.keys,
+        MASKED_KEYS=min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE)),
+        SPLIT=splits > 1,
         CAUSAL=causal_block is not None,
         NEGATE=scale < 0,
         PRECISION="tf32" if tf32 else "ieee",
         ALIGN=alignment(*(stride for triple in strides for stride in triple)),
     )
 
+    new_output = allocator(q)
+
     def run_whole(q: Tensor, *others: Tensor | None) -> list[Tensor]:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
-        launch(q, *others, out, None)
+        out = new_output()
+        launch(q, *others, out)
         return [out]
 
     return run_whole if splits == 1 else _plan_split(launch, q, splits, target)
@@ -346,17 +359,18 @@ def _plan_split(launch: Runner, q: Tensor, splits: int, target: Target) -> Plan:
         rows=rows,
         splits=splits,
         HEAD_DIM=head_dim,
-        PIECES=piece(0, head_dim),
+        PIECES=whole(head_dim),
         ROWS=rows_per_program,
         SPLITS=8,
     )
 
+    new_output = allocator(q)
+    new_parts = allocator(q, [splits * rows * (head_dim + 1)], dtype=torch.float32)
+
     def run(q: Tensor, *others: Tensor | None) -> list[Tensor]:
-        parts = q.new_empty(splits * rows * head_dim, dtype=torch.float32)
-        log_totals = parts.new_empty(splits * rows)
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
-        launch(q, *others, parts, log_totals)
-        merge(parts, log_totals, out)
+        parts, out = new_parts(), new_output()
+        launch(q, *others, parts)
+        merge(parts, out)
         return [out]
 
     return run

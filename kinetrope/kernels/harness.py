@@ -3,8 +3,8 @@
 This is the only module that touches Triton's private names. Each patch lasts for one call, under a lock.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ import triton.compiler.code_generator  # noqa: F401  (first imported while inter
 import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver, interpreter
 
 from kinetrope.kernels.launch import TRITON_LOCK, Launch
@@ -55,27 +56,43 @@ def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Obse
 
 def compile_for(target: Target, launch: Launch, tensors: tuple[Tensor | None, ...]) -> Any:
     """The binary that this launch would run on `target`. The tensors may be on any device, meta included."""
-    with TRITON_LOCK, ExitStack() as undo:
-        _set(undo, driver, _active=_AbsentGPU(target))
+    with absent_gpu(target):
         return launch.kernel.run(*tensors, grid=(launch.programs,), warmup=True, **launch.keywords)
 
 
-class _AbsentGPU:
-    """As much of a driver as compiling asks for."""
+@contextmanager
+def absent_gpu(target: Target) -> Iterator[list[Any]]:
+    """Let Triton compile and launch for `target`, all but the driver's call, whose latest arguments it yields."""
+    absent = _absent_driver(target)
+    with TRITON_LOCK, ExitStack() as undo:
+        _set(undo, driver, _active=absent)
+        _set(undo, CompiledKernel, _init_handles=lambda binary: setattr(binary, "_run", absent.launch))
+        yield absent.latest
+
+
+class _AbsentDriver:
+    """As much of a driver as Triton asks for."""
 
     def __init__(self, target: Target) -> None:
         amd = target.name.startswith("gfx")
         arch = target.name if amd else int(target.name.removeprefix("sm_"))
         self._target = GPUTarget("hip" if amd else "cuda", arch, target.warp_size)
+        self.latest: list[Any] = []
 
     def get_current_target(self) -> GPUTarget:
         return self._target
 
-    def get_current_device(self) -> GPUTarget:
-        return self._target  # Triton keeps one cache per device, and so one per target
+    def get_current_device(self) -> object:
+        return self  # Triton keeps one cache per device, and so one per target
 
     def get_current_stream(self, device: object) -> int:
         return 0
+
+    def launch(self, *arguments: Any) -> None:
+        self.latest[:] = arguments
+
+
+_absent_driver = cache(_AbsentDriver)
 
 
 @cache

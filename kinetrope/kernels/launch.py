@@ -1,9 +1,10 @@
 """Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope.kernels.targets import Target, target_of
+from kinetrope.kernels.tiles import Tile
 
 Runner = Callable[..., None]  # takes a kernel's tensors, in order
 Plan = Callable[..., list[Tensor]]  # takes an op's tensors and returns its outputs
@@ -47,6 +49,7 @@ class Launch:
 
 
 Wrapper = Callable[[Launch, Runner], Runner]
+TileChooser = Callable[[str, list[Tile]], Tile]  # takes a tuning key and its candidates, the built-in one first
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Scope:
 
     target: Target | None = None
     wrappers: tuple[Wrapper, ...] = ()
+    tiles: TileChooser | None = None
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
 
@@ -66,10 +70,13 @@ active = _Active()
 
 
 @contextmanager
-def launching(*, target: Target | None = None, wrapper: Wrapper | None = None) -> Iterator[None]:
-    """In this thread, tile kernels for `target`, and pass each launch through `wrapper`, the innermost first."""
+def launching(
+    *, target: Target | None = None, wrapper: Wrapper | None = None, tiles: TileChooser | None = None
+) -> Iterator[None]:
+    """In this thread: tile kernels for `target`, or as `tiles` says, and pass each launch through `wrapper`."""
     outer = active.scope
-    active.scope = Scope(target or outer.target, outer.wrappers if wrapper is None else (wrapper, *outer.wrappers))
+    wrappers = outer.wrappers if wrapper is None else (wrapper, *outer.wrappers)  # the innermost applies first
+    active.scope = Scope(target or outer.target, wrappers, tiles or outer.tiles)
     try:
         # Otherwise a GPU's backward kernels launch from another thread.
         with torch.autograd.set_multithreading_enabled(False):
@@ -99,6 +106,12 @@ def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages
     for wrapper in active.scope.wrappers:
         run = wrapper(launch, run)
     return run
+
+
+def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Callable[[], Tensor]:
+    """A function that makes an empty tensor, with `like`'s shape, dtype and device unless told otherwise."""
+    options = {"dtype": like.dtype, "device": like.device, **options}
+    return partial(torch.empty, *(like.shape if shape is None else shape), **options)
 
 
 def _launch_nothing(*tensors: Tensor | None) -> None:

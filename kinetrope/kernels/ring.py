@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.launch import Plan, current_target, prepare
-from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, piece, store_pieces, strides_of
-from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above, row_tile
+from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, store_pieces, strides_of, whole
+from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above
+from kinetrope.kernels.tuning import row_tile
 
 
 class Geometry(NamedTuple):
@@ -134,7 +135,7 @@ def plan_append(
 ) -> Plan:
     target = current_target(k.device)
     samples, length, kv_heads, head_dim = k.shape
-    tile = row_tile("ring_append", target)
+    tile = row_tile("ring_append", target, k.dtype, str(head_dim))
     rows = fit(max(tile.elements(target) // power_of_2_above(head_dim), 1), length * kv_heads, target)
     k_strides, v_strides = strides_of(k, 3), strides_of(v, 3)
     append = prepare(
@@ -148,7 +149,7 @@ def plan_append(
         length=length,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
-        PIECES=piece(0, head_dim),
+        PIECES=whole(head_dim),
         ROWS=rows,
         ALIGN=alignment(*k_strides, *v_strides),
     )

@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.launch import Plan, current_target, prepare
-from kinetrope.kernels.rope import cut_head, load_norm_weight, locate, rotate, sum_normalised, tile_heads
+from kinetrope.kernels.rotation import (
+    cut_head,
+    has_dense_heads,
+    load_norm_weight,
+    locate,
+    rotate,
+    sum_normalised,
+    table_rows,
+    tile_heads,
+)
 from kinetrope.kernels.rows import (
     add_pieces,
     alignment,
@@ -18,7 +27,7 @@ from kinetrope.kernels.rows import (
     strides_of,
 )
 from kinetrope.kernels.targets import INTERPRETER
-from kinetrope.kernels.tiles import ceil_div, row_tile
+from kinetrope.kernels.tiles import builtin_row_tile
 
 # Tiles of tokens that a program sums the weight's gradient over. Partial sums, unlike atomics, repeat bit for bit.
 _WEIGHT_STEPS = 8
@@ -55,16 +64,16 @@ def rope_backward_kernel(
     sample, first_token, head = locate(tl.program_id(0), length, TILE, STEPS)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
-        weight_sums += (tl.zeros((TILE.token_block, TILE.head_block, PIECES[i][2]), tl.float32),)
+        weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
 
     for step in range(STEPS):
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
         g = load_floats(grad + head_offsets(grad_strides, sample, token, head, ALIGN), valid, PIECES)
-        cos_rows = cos + head_offsets(cos_strides + (0,), sample, token, head, TABLE_ALIGN)
-        sin_rows = sin + head_offsets(sin_strides + (0,), sample, token, head, TABLE_ALIGN)
-        g = rotate(g, cos_rows, sin_rows, valid, PAIRS, PAIRING, -1.0)
+        cos_rows = table_rows(cos, cos_strides, sample, token, head, TABLE_ALIGN)
+        sin_rows = table_rows(sin, sin_strides, sample, token, head, TABLE_ALIGN)
+        g = rotate(g, cos_rows, sin_rows, valid, TILE, PAIRS, PAIRING, -1.0)
 
         if NORM is not None:
             x = load_floats(source + head_offsets(strides, sample, token, head, ALIGN), valid, PIECES)
@@ -77,7 +86,7 @@ def rope_backward_kernel(
             normalised = scale_pieces(x, inverse_rms)
             if weight is not None:
                 weight_sums = add_pieces(weight_sums, multiply_pieces(g, normalised))
-                g = multiply_pieces(g, load_norm_weight(weight, head, TILE.heads, HEAD_DIM, NORM, PIECES))
+                g = multiply_pieces(g, load_norm_weight(weight, head, valid, HEAD_DIM, NORM, PIECES))
             along = sum_normalised(multiply_pieces(g, normalised), NORM, PIECES)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
@@ -109,10 +118,12 @@ def plan_rope_backward(
     target = current_target(grad.device)
     *_, length, heads, head_dim = grad.shape
     pieces, pairing = cut_head(head_dim, cos.shape[-1], interleaved)
-    (tile,), warps = tile_heads([grad], pieces, norm == "token", row_tile("rope_backward", target), target)
+    (tile,), warps = tile_heads(
+        [grad], pieces, norm == "token", has_dense_heads(grad, x), builtin_row_tile("rope_backward", target), target
+    )
     steps = 1 if weight is None or target is INTERPRETER else _WEIGHT_STEPS
     programs = tile.programs(grad, steps)
-    parts = programs // ceil_div(tile.heads, tile.head_block)
+    parts = programs // tile.head_tiles
     grad_strides, strides = strides_of(grad, 3), strides_of(x, 3)
     cos_strides, sin_strides = strides_of(cos, 2), strides_of(sin, 2)
     launch = prepare(
@@ -129,7 +140,7 @@ def plan_rope_backward(
         TILE=tile,
         STEPS=steps,
         HEAD_DIM=head_dim,
-        PIECES=pieces,
+        PIECES=tile.repeat(pieces, head_dim),
         PAIRS=cos.shape[-1],
         PAIRING=pairing,
         NORM=norm,

@@ -15,9 +15,12 @@ from kinetrope.kernels.tiles import VECTOR, power_of_2_above
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
 
 
-def piece(start: int, length: int) -> Pieces:
-    """Channels `start` to `start + length` as one piece, or as none if there are none."""
-    return ((start, length, power_of_2_above(length)),) if length else ()
+def whole(width: int) -> Pieces:
+    return ((0, width, power_of_2_above(width)),)
+
+
+def chunks(start: int, end: int, block: int) -> Pieces:
+    return tuple((first, min(block, end - first), block) for first in range(start, end, block))
 
 
 def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
@@ -38,6 +41,11 @@ def alignment(*strides: int) -> int:
 def aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """`stride` as int64. Triton knows only "a multiple of 16 or not", which makes a stride of 72 load 16 bits."""
     return tl.cast(stride // ALIGN, tl.int64) * ALIGN
+
+
+@triton.jit
+def row_offsets(strides: tl.tuple, sample: tl.tensor, row: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return sample * aligned(strides[0], ALIGN) + row * aligned(strides[1], ALIGN)
 
 
 @triton.jit

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, Runner, current_target, prepare
+from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, prepare
 from kinetrope.kernels.rows import aligned, alignment, strides_of
-from kinetrope.kernels.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
+from kinetrope.kernels.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.kernels.tuning import row_tile
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
 _PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane
@@ -200,7 +201,7 @@ def narrow_shuffle_kernel(
 
 
 def _prepare_packed(
-    device: torch.device,
+    x: Tensor,
     cells: int,
     channels: int,
     stride: int,
@@ -210,8 +211,8 @@ def _prepare_packed(
     channel_major: bool,
     down: bool,
 ) -> Runner:
-    target = current_target(device)
-    tile = row_tile("shuffle", target)
+    target = current_target(x.device)
+    tile = row_tile("shuffle", target, x.dtype, f"packed-{channels}-{factor}")
     area_block = power_of_2_above(factor * factor)
     # The largest power of two that divides the channels leaves no lane idle, if it fills a cache line.
     block = channels & -channels if channels % 64 == 0 else power_of_2_above(channels)
@@ -219,7 +220,7 @@ def _prepare_packed(
     cell_block = fit(max(1, tile.elements(target) // (area_block * block)), cells, target)
     return prepare(
         packed_shuffle_kernel,
-        device,
+        x.device,
         ceil_div(cells, cell_block) * ceil_div(channels, block),
         tile.warps,
         stride=stride,
@@ -245,12 +246,12 @@ def plan_packed(
     cells, channels = (len(x) // area, x.shape[1]) if down else (len(x), x.shape[1] // area)
     shape = (cells, channels * area) if down else (cells * area, channels)
     count = 1 if images is None else len(images)
-    launch = _prepare_packed(
-        x.device, cells, channels, strides_of(x, 1)[0], count, width, factor, order == "channel", down
-    )
+    launch = _prepare_packed(x, cells, channels, strides_of(x, 1)[0], count, width, factor, order == "channel", down)
+
+    new_output = allocator(x, shape)
 
     def run(x: Tensor, images: Tensor | None, rows: Tensor | None) -> list[Tensor]:
-        out = x.new_empty(shape)
+        out = new_output()
         launch(x, images, rows, out)
         return [out]
 
@@ -260,7 +261,7 @@ def plan_packed(
 def plan_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> Plan:
     """x is [N, C, H, W]: dense if channels-last, and otherwise dense along W."""
     target = current_target(x.device)
-    tile = row_tile("shuffle", target)
+    tile = row_tile("shuffle", target, x.dtype, f"{'nhwc' if channels_last else 'nchw'}-{factor}")
     area = factor * factor
     images, channels, height, width = x.shape
     if down:
@@ -311,12 +312,14 @@ def plan_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> Plan:
         )
     else:
         launch = _prepare_packed(
-            x.device, images * height * width, channels, x.shape[1], 1, width * factor, factor, True, down
+            x, images * height * width, channels, x.shape[1], 1, width * factor, factor, True, down
         )
         no_tables = (None, None)
 
+    new_output = allocator(x, shape, memory_format=memory_format)
+
     def run(x: Tensor) -> list[Tensor]:
-        out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+        out = new_output()
         launch(x, *no_tables, out)
         return [out]
 

@@ -14,7 +14,7 @@ def empty_state(QUERIES: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     """Each query's weighted values, its highest score and the sum of its weights, before any key."""
     weighted: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
-        weighted += (tl.zeros((QUERIES, PIECES[i][2]), tl.float32),)
+        weighted += (tl.full((QUERIES, PIECES[i][2]), 0, tl.float32),)
     return weighted, tl.full((QUERIES,), float("-inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
 
 
@@ -41,16 +41,17 @@ def attend(
     key = tl.arange(0, KEYS)
     k_rows = k + key[:, None] * k_stride
     v_rows = v + key[:, None] * v_stride
+    # Pipelining the masked loop too makes ptxas serialise the wgmma of both.
     for first in tl.range(start, end, KEYS, num_stages=1 if MASKED else None):
         # Rows past the end are not loaded: a stale NaN would survive a weight of 0.
-        present = (first + key < end)[:, None] if MASKED else tl.full((KEYS, 1), True, tl.int1)
+        present = (key < end - first)[:, None] if MASKED else tl.full((KEYS, 1), True, tl.int1)
         keys = load_pieces(k_rows + first * k_stride, present, PIECES)
         scores = tl.dot(q[0], tl.trans(keys[0]), input_precision=PRECISION)
         for i in tl.static_range(1, len(PIECES)):
             scores = tl.dot(q[i], tl.trans(keys[i]), scores, input_precision=PRECISION)
 
         if MASKED:
-            scores = tl.where((first + key)[None, :] < tl.minimum(limit, end)[:, None], scores * scale, float("-inf"))
+            scores = tl.where(key[None, :] < (tl.minimum(limit, end) - first)[:, None], scores * scale, float("-inf"))
             new_highest = tl.maximum(highest, tl.max(scores, axis=1))
             base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
             weights = tl.exp2(scores - base[:, None])
@@ -75,7 +76,6 @@ def attend(
 @triton.jit(do_not_specialize=["rows", "splits"])
 def attention_merge_kernel(
     parts: tl.tensor,
-    log_totals: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
@@ -84,9 +84,13 @@ def attention_merge_kernel(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Average the splits' outputs, each weighted by its share of the softmax. A split with no keys has -inf."""
+    """Average the splits' outputs, each weighted by its share of the softmax.
+
+    `parts` holds those outputs, then the log of each one's total weight, which is -inf for a split with no keys.
+    """
+    log_totals = parts + splits.to(tl.int64) * rows * HEAD_DIM
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    weighted = tl.zeros((ROWS, PIECES[0][2]), tl.float32)
+    weighted = tl.full((ROWS, PIECES[0][2]), 0, tl.float32)
     highest = tl.full((ROWS, 1), float("-inf"), tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
     for first in range(0, splits, SPLITS):

@@ -11,6 +11,7 @@ class Target:
     processors: int  # SMs or compute units
     shared_bytes: int  # the most that one program may use
     warp_size: int = 32
+    gpu: str | None = None  # the card's name, where there is a real one
 
 
 TARGETS = {
@@ -39,4 +40,4 @@ def target_of(device: torch.device) -> Target:
     else:
         # Any other card gets the tiles of one with the least shared memory.
         known = TARGETS[_SAME_TILES.get((gpu.major, gpu.minor), "sm_120" if gpu.major >= 10 else "sm_89")]
-    return replace(known, processors=gpu.multi_processor_count)
+    return replace(known, processors=gpu.multi_processor_count, gpu=gpu.name)

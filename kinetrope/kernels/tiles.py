@@ -27,8 +27,10 @@ class AttentionTile(NamedTuple):
     waves: int = 1  # keys are split until there are this many programs per processor
 
 
+Tile = RowTile | AttentionTile
+
 _ROW_TILES = {
-    "rope": RowTile(4, 2),
+    "rope": RowTile(4, 4),
     "rope_backward": RowTile(4, 1),
     "adaln": RowTile(4, 4),
     "adaln_backward": RowTile(4, 3),
@@ -36,42 +38,51 @@ _ROW_TILES = {
     "shuffle": RowTile(4, 4),
 }
 
-# By the largest head size served: (many queries, few queries), for 16-bit inputs.
+# By the largest head size served: the tiles for many queries and for few, with 16-bit inputs. At head sizes 72 and 80
+# a tile has at least 16 keys for each warp, or the 16-channel piece would be read 64 bits at a time.
 _ATTENTION_TILES = {
     "sm_80": {
-        64: (AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)),
-        128: (AttentionTile(128, 64, 8, 3), AttentionTile(64, 32, 4, 3)),
-        256: (AttentionTile(64, 32, 8, 2), AttentionTile(32, 32, 4, 2)),
+        64: ((128, 64, 8, 3), (64, 64, 4, 3)),
+        80: ((64, 64, 4, 3), (64, 64, 4, 3)),
+        128: ((128, 64, 8, 3), (64, 32, 4, 3)),
+        256: ((64, 32, 8, 2), (32, 32, 4, 2)),
     },
     "sm_89": {
-        64: (AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)),
-        128: (AttentionTile(128, 32, 8, 3), AttentionTile(64, 32, 4, 3)),
-        256: (AttentionTile(64, 32, 8, 2), AttentionTile(32, 32, 4, 2)),
+        64: ((128, 64, 8, 3), (64, 64, 4, 3)),
+        80: ((64, 64, 4, 3), (64, 64, 4, 3)),
+        96: ((128, 64, 8, 3), (64, 32, 4, 3)),
+        128: ((128, 32, 8, 3), (64, 32, 4, 3)),
+        256: ((64, 32, 8, 2), (32, 32, 4, 2)),
     },
-    # wgmma needs 64 rows per group of 4 warps.
+    # wgmma needs 64 rows for each 4 warps. Small heads are bound by the softmax's instructions, and 128 keys at a
+    # time take a fifth fewer of those than 64.
     "sm_90": {
-        64: (AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)),
-        128: (AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)),
-        256: (AttentionTile(128, 32, 8, 2), AttentionTile(64, 32, 4, 2)),
+        96: ((128, 128, 8, 3), (64, 64, 4, 3)),
+        128: ((128, 64, 8, 3), (64, 64, 4, 3)),
+        256: ((128, 32, 8, 2), (64, 32, 4, 2)),
+    },
+    "sm_100": {
+        64: ((128, 64, 8, 3), (64, 64, 4, 3)),
+        80: ((64, 64, 4, 3), (64, 64, 4, 3)),
+        128: ((128, 64, 8, 3), (64, 32, 4, 3)),
+        256: ((128, 32, 8, 2), (64, 32, 4, 2)),
     },
     "gfx942": {
-        64: (AttentionTile(128, 64, 4, 1), AttentionTile(64, 64, 4, 1)),
-        128: (AttentionTile(128, 64, 4, 1), AttentionTile(64, 64, 4, 1)),
-        256: (AttentionTile(64, 32, 4, 1), AttentionTile(32, 32, 4, 1)),
+        128: ((128, 64, 4, 1), (64, 64, 4, 1)),
+        256: ((64, 32, 4, 1), (32, 32, 4, 1)),
     },
 }
-_ATTENTION_TILES["sm_100"] = _ATTENTION_TILES["sm_90"]
 _ATTENTION_TILES["sm_120"] = _ATTENTION_TILES["sm_89"]
 
 FEW_QUERIES = 128
 
 
-def row_tile(kernel: str, target: Target) -> RowTile:
+def builtin_row_tile(kernel: str, target: Target) -> RowTile:
     # The interpreter pays per operation, hardly per element.
     return RowTile(256, 1) if target is INTERPRETER else _ROW_TILES[kernel]
 
 
-def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, queries: int) -> AttentionTile:
+def builtin_attention_tile(target: Target, dtype: torch.dtype, head_dim: int, queries: int) -> AttentionTile:
     """`queries` counts the rows that share a key head: tokens times the group size."""
     if target is INTERPRETER:
         return AttentionTile(fit(512, queries, target, least=16), 256, 4, 1)
@@ -80,7 +91,7 @@ def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, queries: i
         return AttentionTile(32, 32 if head_dim <= 64 else 16, 4, 1 if target.name == "gfx942" else 2)
     table = _ATTENTION_TILES[target.name]
     many, few = table[min(size for size in table if size >= head_dim)]
-    return few if queries <= FEW_QUERIES else many
+    return AttentionTile(*(few if queries <= FEW_QUERIES else many))
 
 
 def fit(block: int, length: int, target: Target, least: int = 1) -> int:
