@@ -30,7 +30,7 @@ class Case:
         return f"{self.op}:{self.name}"
 
 
-def _case(op: str, name: str, real: Workload, medium: dict[str, Any], small: dict[str, Any]) -> Case:
+def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small: dict[str, Any]) -> Case:
     return Case(op, name, real, replace(real, **medium), replace(real, **small))
 
 
@@ -45,7 +45,7 @@ def _rope() -> Iterator[Case]:
         "qwen3-vl": Rope(10764, 16, 16, 72, 36),
     }.items():
         small = {"tokens": 3, "batch": 1 if real.weights else 2}
-        yield _case("rope", name, real, {"tokens": min(real.tokens, 512)}, small)
+        yield make_case("rope", name, real, {"tokens": min(real.tokens, 512)}, small)
 
 
 def _adaln() -> Iterator[Case]:
@@ -64,19 +64,19 @@ def _adaln() -> Iterator[Case]:
                 continue
             real = replace(real, residual=op != "adaln", norm=None if op == "gated_residual" else real.norm)
             rows = min(real.rows, 3)
-            yield _case(op, name, real, {"tokens": min(real.tokens, 513)}, {"tokens": 3, "batch": 2, "rows": rows})
+            yield make_case(op, name, real, {"tokens": min(real.tokens, 513)}, {"tokens": 3, "batch": 2, "rows": rows})
 
 
 def _attention() -> Iterator[Case]:
     two_heads = {"heads": 2, "kv_heads": 2}
-    yield _case(
+    yield make_case(
         "attention",
         "dreamzero/text",
         Dense(1785, 512, 40, 40, 128),
         {"queries": 512, "heads": 8, "kv_heads": 8},
         {"queries": 35, "keys": 70, **two_heads},
     )
-    yield _case(
+    yield make_case(
         "attention",
         "llada2/prompt",
         Dense(2048, 2048, 16, 4, 128, causal_block=32),
@@ -92,7 +92,7 @@ def _attention() -> Iterator[Case]:
         ("qwen3-vl", Varlen((10764,), 16, 72), (1024,)),
     ):
         small = (4, 132, 0, 30) if real.head_dim == 96 and max(real.lengths) == 1024 else (20, 70)
-        yield _case("varlen_attention", name, real, {"lengths": medium, "heads": 4}, {"lengths": small, "heads": 1})
+        yield make_case("varlen_attention", name, real, {"lengths": medium, "heads": 4}, {"lengths": small, "heads": 1})
 
 
 def _ring() -> Iterator[Case]:
@@ -123,24 +123,24 @@ def _ring() -> Iterator[Case]:
         ("llada2/4k", llada2, {"window": 128}, {"window": 16, "clock": 3, "frames": 2, "causal_block": 32, "group": 1}),
         ("llada2/32k", replace(llada2, clock=1023), {"clock": 511}, {"window": 16, "clock": 9, "group": 1}),
     ):
-        yield _case("ring_attention", name, real, medium, {"kv_heads": 1, **small})
+        yield make_case("ring_attention", name, real, medium, {"kv_heads": 1, **small})
     for name, append in (
         ("waypoint", RingAppend(16, 512, 16, 64, clock=41)),
         ("dreamzero", RingAppend(9, 880, 40, 128, clock=17, frames=2)),
     ):
         small = {"frame_tokens": 3, "kv_heads": 4, "streams": 2}
-        yield _case("ring_append", name, append, {"frame_tokens": append.frame_tokens // 8}, small)
+        yield make_case("ring_append", name, append, {"frame_tokens": append.frame_tokens // 8}, small)
 
 
 def _shuffle() -> Iterator[Case]:
-    yield _case(
+    yield make_case(
         "pixel_shuffle_downsample",
         "navit",
         Downsample(((78, 138), (74, 74), (34, 46)), 1536, permuted=True),
         {"grids": ((34, 46), (32, 32))},
         {"grids": ((2, 6), (2, 2), (4, 2))},
     )
-    yield _case(
+    yield make_case(
         "pixel_shuffle_downsample",
         "smolvlm",
         Downsample(((32, 32),) * 17, 768, factor=4, order="cell"),
@@ -153,22 +153,20 @@ def _shuffle() -> Iterator[Case]:
     ):
         for name, channels_last in (("waypoint/nchw", False), ("waypoint/channels-last", True)):
             small = {"batch": 2, "height": 4, "width": 144}
-            yield _case(op, name, replace(real, channels_last=channels_last), {"batch": 1}, small)
+            yield make_case(op, name, replace(real, channels_last=channels_last), {"batch": 1}, small)
 
 
 CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle())
-OPS = tuple(dict.fromkeys(case.op for case in CASES))
-MODELS = tuple(dict.fromkeys(case.model for case in CASES))
 
 
-def select(ops: Sequence[str] = (), shapes: Sequence[str] = ()) -> list[Case]:
-    """The cases of these ops and these models or case names; of all, where none is named."""
-    ops = [_known("op", op.lower().replace("-", "_"), OPS, OPS) for op in ops]
-    names = (*MODELS, *(case.name for case in CASES))
-    shapes = [_known("model", shape.lower(), names, MODELS) for shape in shapes]
-    chosen = [case for case in CASES if case.op in (ops or OPS) and {case.model, case.name} & {*(shapes or MODELS)}]
+def select(ops: Sequence[str] = (), shapes: Sequence[str] = (), among: Sequence[Case] = CASES) -> list[Case]:
+    """The cases of these ops, and of these models or case names; of all, where none is named."""
+    all_ops, models = list(dict.fromkeys(case.op for case in among)), list(dict.fromkeys(case.model for case in among))
+    ops = [_known("op", op.replace("-", "_"), all_ops, all_ops) for op in ops]
+    shapes = [_known("model", shape, [*models, *(case.name for case in among)], models) for shape in shapes]
+    chosen = [case for case in among if case.op in (ops or all_ops) and {case.model, case.name} & {*(shapes or models)}]
     if not chosen:
-        available = ", ".join(dict.fromkeys(case.model for case in CASES if case.op in ops))
+        available = ", ".join(dict.fromkeys(case.model for case in among if case.op in ops))
         raise ValueError(f"{', '.join(shapes)} has no case for {', '.join(ops)}; these do: {available}")
     return chosen
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,6 +67,13 @@ def adaln(
 
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
     return (x + (branch if gate is None else per_token(gate, x, index) * branch)).to(x.dtype)
+
+
+def residual_adaln(
+    x: Tensor, branch: Tensor, gate: Tensor | None = None, *modulation: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    x = gated_residual(x, branch, gate, index=options.get("index"))
+    return x, adaln(x, *modulation, **options)
 
 
 def block_causal(queries: int, keys: int, causal_block: int, device: torch.device, past: int = 0) -> Tensor:

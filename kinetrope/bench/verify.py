@@ -1,13 +1,17 @@
 """Checking a case's kernels against float64."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
 import kinetrope
+from kinetrope._files import to_json
 from kinetrope.bench.accuracy import Accuracy, compare, worst
+from kinetrope.bench.cases import Case
+from kinetrope.bench.machine import Machine
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 from kinetrope.kernels.launch import launching
 from kinetrope.kernels.targets import TARGETS
@@ -23,6 +27,64 @@ class Check:
     @property
     def passed(self) -> bool:
         return self.accuracy.passed and bool(self.kernels)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of `kinetrope verify`."""
+
+    id: str
+    dtype: str
+    direction: str
+    shape: str
+    ran_on: str  # "gpu" or "interpreter"
+    passed: bool = False
+    error: float | None = None  # None where it is not finite
+    allowed: float | None = None
+    kernels: tuple[str, ...] = ()
+    failure: str | None = None
+
+
+def verify_case(case: Case, dtype: torch.dtype, device: torch.device, real: bool = False) -> list[Row]:
+    """An error becomes a row that has not passed."""
+    workload = case.real if real else case.small
+    blank = blank_row(case, workload, dtype, device)
+    try:
+        checks = verify(workload, dtype, device)
+    except Exception as error:
+        return [replace(blank, failure=describe_failure(error))]
+    return [
+        replace(
+            blank,
+            direction=each.direction,
+            passed=each.passed,
+            error=each.accuracy.error if math.isfinite(each.accuracy.error) else None,
+            allowed=each.accuracy.allowed if math.isfinite(each.accuracy.allowed) else None,
+            kernels=each.kernels,
+            failure=None if each.kernels else "no kernel ran",
+        )
+        for each in checks
+    ]
+
+
+def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.device) -> Row:
+    return Row(case.id, dtype_name(dtype), "forward", workload.shape, "gpu" if device.type == "cuda" else "interpreter")
+
+
+def report_json(machine: Machine, rows: Sequence[Row]) -> str:
+    heading = {"format": "kinetrope-verify", "version": 1, "machine": asdict(machine)}
+    return to_json({**heading, "passed": all(row.passed for row in rows), "checks": [asdict(row) for row in rows]})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_failure(error: BaseException) -> str:
+    while error.__cause__ is not None:  # Triton wraps an error once for each function it passes through
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:200]}"
 
 
 def verify(workload: Workload, dtype: torch.dtype, device: torch.device) -> list[Check]:

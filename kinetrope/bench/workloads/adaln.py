@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any
-
-from torch import Tensor
 
 from kinetrope import ops
 from kinetrope.bench import formulas, peers
+from kinetrope.bench.accuracy import Function
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
 
 
@@ -39,31 +37,27 @@ class AdaLN:
             if self.conditioning not in leading:
                 raise ValueError(f"conditioning must be one of {', '.join(leading)} or none, got {self.conditioning!r}")
             table = fill.normal(*leading[self.conditioning], 6, self.width, std=0.5)  # as models hold it
-            names = ["gate"] * self.residual + ["scale", "shift"] * (self.norm is not None)
-            given.update(zip(names, table.unbind(-2), strict=False))
+            vectors = ["gate"] * self.residual + ["scale", "shift"] * (self.norm is not None)
+            given.update(zip(vectors, table.unbind(-2), strict=False))
         if self.norm is not None:
             given.update(
                 {name: fill.normal(self.width, mean=1, std=0.3) for name in ("weight", "bias") if getattr(self, name)}
             )
         index = fill.integers(self.rows, self.tokens).sort().values if self.conditioning == "index" else None
 
-        def call(library: ModuleType, *inputs: Tensor) -> list[Tensor]:
-            named: dict[str, Any] = dict(zip(given, inputs, strict=True))
-            if self.residual and self.norm is not None and library is ops:
-                return list(ops.residual_adaln(**named, norm=self.norm, index=index))
-            x, outputs = named.pop("x"), []
-            if self.residual:
-                x = library.gated_residual(x, named.pop("branch"), named.pop("gate", None), index=index)
-                outputs.append(x)
-            if self.norm is not None:
-                outputs.append(library.adaln(x, **named, norm=self.norm, index=index))
-            return outputs
+        function = "adaln" if not self.residual else "gated_residual" if self.norm is None else "residual_adaln"
+        options = {"index": index} if self.norm is None else {"index": index, "norm": self.norm}
+        names = tuple(given)
+
+        def calling(library: ModuleType) -> Function:
+            call = partial(getattr(library, function), **options)
+            return lambda *inputs: call(**{name: inputs[place] for place, name in enumerate(names)})
 
         outputs = self.residual + (self.norm is not None)
         return Problem(
             tuple(given.values()),
-            partial(call, ops),
-            partial(call, formulas),
+            calling(ops),
+            calling(formulas),
             least_bytes=bytes_of(*given.values(), index) + outputs * bytes_of(given["x"]),
             peers=peers.for_adaln(list(given), self.norm, given["x"]),
             backward_kernel=True,

@@ -25,6 +25,7 @@ class Problem:
     peers: dict[str, Callable[[], Function]] = field(default_factory=dict)  # each sets one up, or raises `Absent`
     backward_kernel: bool = False
     exact: bool = False
+    judged: bool = True  # against float64; a whole model need only agree with `eager`
 
 
 class Filler:

@@ -1,0 +1,3 @@
+from kinetrope.cli import main
+
+main()

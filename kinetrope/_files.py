@@ -1,0 +1,40 @@
+"""Writing files so that a crash or Ctrl-C leaves the old one or the new one, never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which takes the place of `path` if the block ends well."""
+    target = path.resolve()  # through a link, not over it
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def to_json(content: Any) -> str:
+    return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
+def check_writable(path: Path, overwrite: bool) -> None:
+    """To fail before a long run rather than after it."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not an ordinary file: name a file to write")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} already exists: choose another name, or pass --force to replace it")
+    folder = path.resolve().parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {path}: {folder} is not a folder that you can write to")

@@ -1,0 +1,57 @@
+"""Comparing two runs of the benchmarks."""
+
+from dataclasses import dataclass
+
+from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
+
+# Runs differ by more than the rounds of one run do.
+LEAST_NOISE = 0.05
+
+
+@dataclass(frozen=True)
+class Change:
+    old: CaseResult
+    new: CaseResult
+
+    def ratio(self, contender: str = OURS) -> float | None:
+        """New time ÷ old time."""
+        if contender not in self.old.timings or contender not in self.new.timings:
+            return None
+        return self.new.timings[contender].median_us / self.old.timings[contender].median_us
+
+    @property
+    def drift(self) -> float | None:
+        """The same for plain PyTorch, which shows how much the machine itself changed."""
+        return self.ratio(EAGER)
+
+    @property
+    def noise(self) -> float:
+        return max(LEAST_NOISE, sum(case.timings[OURS].spread for case in (self.old, self.new) if OURS in case.timings))
+
+    @property
+    def verdict(self) -> str:
+        ratio = self.ratio()
+        if ratio is None:
+            return "fixed" if OURS in self.new.timings else "fails"
+        return "slower" if ratio > 1 + self.noise else "faster" if ratio < 1 / (1 + self.noise) else "same"
+
+    @property
+    def is_regression(self) -> bool:
+        return self.verdict in ("slower", "fails")
+
+
+def compare_runs(old: Results, new: Results) -> tuple[list[Change], list[CaseResult], list[CaseResult]]:
+    """The cases that both have, those only in the old run, and those only in the new one."""
+    if old.machine.device != new.machine.device:
+        raise ValueError(
+            f"times from different devices cannot be compared: {old.machine.device} and {new.machine.device}"
+        )
+    before, after = ({case.key: case for case in run.cases} for run in (old, new))
+    changes = [Change(before[key], case) for key, case in after.items() if key in before]
+    if not changes:
+        raise ValueError("the two runs have no case with the same name, dtype and sizes")
+    return (
+        changes,
+        [before[key] for key in before if key not in after],
+        [after[key] for key in after if key not in before],
+    )

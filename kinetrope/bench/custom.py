@@ -1,0 +1,101 @@
+"""A user's own shapes: a case with some of its sizes replaced."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+import kinetrope
+from kinetrope.bench.cases import Case
+from kinetrope.bench.workloads.problem import Filler, Workload
+
+LARGEST_SIZE = 2**20
+LARGEST_BYTES = 2**36  # of a call's inputs and outputs in 16 bits
+
+_LARGEST_INTERPRETED = 2**22
+_LENGTHS = (
+    "batch",
+    "tokens",
+    "queries",
+    "keys",
+    "lengths",
+    "frame_tokens",
+    "clock",
+    "streams",
+    "grids",
+    "height",
+    "rows",
+)
+_MAY_BE_ZERO = ("clock", "extra", "sink", "pairs", "lengths")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def customise(case: Case, settings: Sequence[str]) -> Case:
+    """Apply settings such as `tokens=4096` to a case. Lengths too great to interpret leave its small form short."""
+    kinds = {each.name: each.type for each in fields(case.real)}
+    changes = {}
+    for setting in settings:
+        name, equals, text = (part.strip().lower() for part in setting.partition("="))
+        name = name.replace("-", "_")
+        if not equals or name not in kinds:
+            current = " ".join(f"{name}={_spell(getattr(case.real, name))}" for name in kinds)
+            raise ValueError(
+                f"--set takes NAME=VALUE with a size of {case.op}, got {setting!r}. {case.id} has {current}"
+            )
+        changes[name] = _parse(name, kinds[name], text)
+    real, medium = replace(case.real, **changes), replace(case.medium, **changes)
+    small = replace(case.small, **changes)
+    if _try_without_memory(case, small) > _LARGEST_INTERPRETED:
+        small = replace(case.small, **{name: value for name, value in changes.items() if name not in _LENGTHS})
+    for workload in (real, medium, small):
+        _try_without_memory(case, workload)
+    return Case(case.op, f"{case.name}+custom", real, medium, small)
+
+
+def _parse(name: str, kind: Any, text: str) -> Any:
+    if text == "none" and kind in (int | None, str | None):
+        return None
+    if kind in (str, str | None):
+        return text
+    if kind is bool:
+        if text not in _BOOLEANS:
+            raise ValueError(f"{name} must be true or false, got {text!r}")
+        return _BOOLEANS[text]
+    if kind == tuple[int, ...]:
+        return tuple(_size(name, part) for part in text.split(","))
+    if kind == tuple[tuple[int, int], ...]:
+        grids = [part.replace("×", "x").split("x") for part in text.split(",")]
+        if any(len(grid) != 2 for grid in grids):
+            raise ValueError(f"{name} must be HEIGHTxWIDTH, with commas between images, got {text!r}")
+        return tuple((_size(name, height), _size(name, width)) for height, width in grids)
+    return _size(name, text)
+
+
+def _size(name: str, text: str) -> int:
+    least = 0 if name in _MAY_BE_ZERO else 1
+    if not text.strip().isdecimal() or not least <= int(text) <= LARGEST_SIZE:
+        raise ValueError(f"{name} must be a whole number from {least} to {LARGEST_SIZE}, in plain digits, got {text!r}")
+    return int(text)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        parts = ["x".join(map(str, item)) if isinstance(item, tuple) else str(item) for item in value]
+        return ",".join(parts if len(parts) <= 4 else [*parts[:4], "…"])
+    return str(value).lower()
+
+
+def _try_without_memory(case: Case, workload: Workload) -> int:
+    """The bytes that it moves. Sizes that the op refuses are refused at once, in its own words."""
+    try:
+        problem = workload.build(Filler(torch.device("meta"), torch.bfloat16))
+        with kinetrope.backend("torch"):
+            problem.op(*problem.inputs)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{case.id} cannot take these sizes: {error}") from None
+    if problem.least_bytes > LARGEST_BYTES:
+        raise ValueError(
+            f"{case.id} would move {problem.least_bytes / 2**30:.0f} GiB; the limit is {LARGEST_BYTES // 2**30}"
+        )
+    return problem.least_bytes

@@ -1,0 +1,53 @@
+"""The speed that the kernels aim for on an H100 or H200 in bfloat16, judged on one run's ratios."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from kinetrope.bench.results import EAGER, CaseResult, Results
+
+_LARGE_BYTES = 64_000_000
+_STREAMING_OPS = ("rope", "adaln", "gated_residual", "residual_adaln", "pixel_")
+
+
+@dataclass(frozen=True)
+class Goal:
+    text: str
+    least: float
+    reached: float
+    case: str | None  # the worst one, unless the goal is for a mean
+
+    @property
+    def met(self) -> bool:
+        return self.reached >= self.least
+
+
+def goals(results: Results) -> Iterator[Goal]:
+    """Those goals that the run has the cases and peers for."""
+    cases = [case for case in results.timed if case.dtype == "bfloat16" and results.machine.gpu]
+    streaming = [case for case in cases if case.op.startswith(_STREAMING_OPS)]
+    waypoint = [case for case in cases if case.id.startswith("ring_attention:waypoint")]
+    large = [case for case in cases if case.id.startswith(("ring_attention:dreamzero", "varlen_attention:navit"))]
+
+    shares = {case.id: case.copy_share for case in streaming if case.least_bytes >= _LARGE_BYTES}
+    yield from _each("RoPE, AdaLN and shuffles of 64 MB or more ÷ a copy", 0.9, shares)
+    yield from _each("RoPE, AdaLN and shuffles ÷ torch.compile", 1.0, _speed_ups(streaming, "compile"))
+    for peer, label, least in (("compile", "torch.compile", 1.2), (EAGER, "eager", 4.0)):
+        if ratios := _speed_ups(streaming, peer):
+            yield Goal(f"their geometric mean ÷ {label}", least, geometric_mean(ratios.values()), None)
+    yield from _each("Waypoint's ring ÷ FlexAttention", 1.3, _speed_ups(waypoint, "flex"))
+    yield from _each("Waypoint's ring ÷ the best SDPA", 1.0, _speed_ups(waypoint, EAGER, "sdpa-cudnn", "sdpa-flash"))
+    yield from _each("DreamZero and NaViT ÷ FlashAttention-2", 1.0, _speed_ups(large, "flash-attn", "sdpa-flash"))
+    yield from _each("DreamZero and NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(large, "sdpa-cudnn"))
+
+
+def _speed_ups(cases: list[CaseResult], *peers: str) -> dict[str, float]:
+    """Over the fastest of these peers."""
+    ratios = {case.id: [ratio for ratio in map(case.speed_up, peers) if ratio is not None] for case in cases}
+    return {name: min(found) for name, found in ratios.items() if found}
+
+
+def _each(text: str, least: float, ratios: dict[str, float]) -> Iterator[Goal]:
+    if ratios:
+        worst = min(ratios, key=ratios.__getitem__)
+        yield Goal(text, least, ratios[worst], worst)

@@ -1,0 +1,71 @@
+"""What a case's kernels compile to, and how many bytes they ask for. Neither needs a GPU."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+import kinetrope
+from kinetrope.bench.accuracy import outputs_of
+from kinetrope.bench.cases import Case
+from kinetrope.bench.verify import dtype_name
+from kinetrope.bench.workloads.problem import Filler, Workload
+from kinetrope.kernels.binary import Report, compiling, read
+from kinetrope.kernels.launch import launching
+from kinetrope.kernels.targets import TARGETS, Target
+from kinetrope.kernels.tracer import Traffic, tracing
+
+
+@dataclass(frozen=True)
+class Bytes:
+    least: int  # each input read once and each output written once
+    requested: int  # by all programs; a repeat is likely to be served by a cache
+    distinct: int  # which memory must supply or take in any case
+    arguments: list[Traffic]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    id: str
+    dtype: str
+    launches: list[Report]
+    traced_shape: str
+    bytes: Bytes
+
+
+def choose_target(name: str) -> Target:
+    spelled = re.sub(r"^(sm_?)?(\d+)a?$", r"sm_\2", name.strip().lower())
+    if spelled not in TARGETS:
+        raise ValueError(f"unknown architecture {name!r}. The architectures are {', '.join(TARGETS)}")
+    return TARGETS[spelled]
+
+
+def inspect_case(case: Case, dtype: torch.dtype, target: Target, backward: bool) -> Inspection:
+    launches = compile_reports(case.real, dtype, target) + (
+        compile_reports(case.real, dtype, target, True) if backward else []
+    )
+    return Inspection(case.id, dtype_name(dtype), launches, case.small.shape, trace_bytes(case.small, dtype, target))
+
+
+def compile_reports(workload: Workload, dtype: torch.dtype, target: Target, backward: bool = False) -> list[Report]:
+    """One for each launch of the op or, with `backward`, of its backward kernels."""
+    problem = workload.build(Filler(torch.device("meta"), dtype))
+    if backward and not problem.backward_kernel:
+        return []
+    inputs = [x.detach().requires_grad_(backward) for x in problem.inputs]
+    with kinetrope.backend("triton"), compiling(target) as compiled:
+        outputs = outputs_of(problem.op(*inputs))
+        if backward:
+            compiled.clear()
+            torch.autograd.grad(outputs, inputs, [torch.empty_like(output) for output in outputs])
+    return [read(each) for each in compiled]
+
+
+def trace_bytes(workload: Workload, dtype: torch.dtype, target: Target) -> Bytes:
+    """Interpret the op with `target`'s tiles, counting every access."""
+    problem = workload.build(Filler(torch.device("cpu"), dtype))
+    with kinetrope.backend("triton"), launching(target=target), tracing() as traffic:
+        problem.op(*problem.inputs)
+    requested = sum(each.read + each.written for each in traffic)
+    distinct = sum(each.distinct_read + each.distinct_written for each in traffic)
+    return Bytes(problem.least_bytes, requested, distinct, traffic)

@@ -1,0 +1,68 @@
+"""What a result was measured on."""
+
+import platform
+import subprocess
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import kinetrope
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    gpu: bool
+    kinetrope: str
+    commit: str | None
+    torch: str
+    triton: str | None
+    python: str
+
+    def __str__(self) -> str:
+        commit = f" ({self.commit})" if self.commit else ""
+        triton = f"Triton {self.triton}" if self.triton else "no Triton"
+        return (
+            f"{self.device} · kinetrope {self.kinetrope}{commit} · torch {self.torch} · {triton} · Python {self.python}"
+        )
+
+
+def describe(device: torch.device) -> Machine:
+    gpu = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {torch.get_num_threads()} threads"
+    triton = import_module("triton").__version__ if find_spec("triton") else None
+    return Machine(
+        name, gpu, kinetrope.__version__, _commit(), str(torch.__version__), triton, platform.python_version()
+    )
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device that a user named, or else the GPU if there is one."""
+    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "cuda" and gpus:
+        name = gpus[torch.cuda.current_device()]
+    if name not in ("cpu", *gpus):
+        raise ValueError(f"there is no device {name!r} here; the devices are {', '.join(('cpu', *gpus))}")
+    if name != "cpu":
+        torch.cuda.set_device(name)  # for events, graphs and memory statistics
+    return torch.device(name)
+
+
+def _processor() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def _commit() -> str | None:
+    """Of the checkout that this package runs from, if it does."""
+    root = Path(kinetrope.__file__).parents[1]
+    if not (root / ".git").exists():
+        return None
+    try:
+        command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--exclude=*", "--abbrev=12"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    except OSError:
+        return None

@@ -1,0 +1,124 @@
+"""Benchmarking one case: check it, then time it beside its peers."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import kinetrope
+from kinetrope.bench.accuracy import Function, outputs_of
+from kinetrope.bench.cases import Case
+from kinetrope.bench.peers import Absent
+from kinetrope.bench.results import EAGER, OURS, CaseResult
+from kinetrope.bench.timing import ceilings, input_sets, race, stopwatch
+from kinetrope.bench.verify import check, describe_failure, dtype_name
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload
+
+PEERS = (EAGER, "compile", "sdpa-cudnn", "sdpa-flash", "flex", "flash-attn", "liger")
+COMPILED_PEERS = ("compile", "flex")
+
+_ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
+
+
+class Disagreement(Exception):
+    """Two implementations of one call give different results."""
+
+
+def choose_peers(names: Collection[str], device: torch.device) -> Collection[str]:
+    for name in names:
+        if name not in ("all", *PEERS):
+            raise ValueError(f"unknown peer {name!r}. The peers are {', '.join(PEERS)}, or all")
+    # Compiling for a CPU takes seconds a case, and says nothing about the kernels.
+    default = [peer for peer in PEERS if device.type == "cuda" or peer not in COMPILED_PEERS]
+    return PEERS if "all" in names else names or default
+
+
+def workload_for(case: Case, device: torch.device) -> Workload:
+    return case.real if device.type == "cuda" else case.medium
+
+
+def blank_result(case: Case, dtype: torch.dtype, device: torch.device) -> CaseResult:
+    workload = workload_for(case, device)
+    return CaseResult(case.id, dtype_name(dtype), workload.shape, repr(workload))
+
+
+def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
+    """The kernels on a GPU and the twins on a CPU. An error becomes the result's `failure`."""
+    result = blank_result(case, dtype, device)
+    try:
+        with _benchmarking(device):
+            return _measure(result, workload_for(case, device), dtype, device, peers)
+    except Exception as error:
+        return replace(result, failure=describe_failure(error))
+
+
+def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> None:
+    """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
+    with _benchmarking(device):
+        problem = workload_for(case, device).build(Filler(device, dtype))
+        for name, set_up in _contenders(problem).items():
+            if name == OURS or (name in peers and name in COMPILED_PEERS):
+                set_up()(*problem.inputs)
+
+
+@contextmanager
+def _benchmarking(device: torch.device) -> Iterator[None]:
+    try:
+        with (
+            kinetrope.backend("triton" if device.type == "cuda" else "torch"),
+            torch.no_grad(),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", module="torch")  # a back end that declines is listed as absent
+            yield
+    finally:
+        torch.compiler.reset()  # or the next case's shapes count against the limit on recompiling
+        torch.cuda.empty_cache()
+
+
+def _measure(
+    result: CaseResult, workload: Workload, dtype: torch.dtype, device: torch.device, peers: Collection[str]
+) -> CaseResult:
+    first = workload.build(Filler(device, dtype))
+    result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
+    if first.judged and not (accuracy := check(first).accuracy).passed:
+        return replace(result, failure=f"wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
+    others = range(1, input_sets(first.least_bytes, device))
+    problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
+    expected = outputs_of(first.op(*first.inputs))
+
+    stopwatches, absent = {}, {}
+    for name in _contenders(first):
+        if name not in (OURS, EAGER, *peers):
+            absent[name] = "not asked for (see --peers)"
+            continue
+        try:
+            calls = [partial(_contenders(problem)[name](), *problem.inputs) for problem in problems]
+            _check_agreement(outputs_of(calls[0]()), expected)
+            stopwatches[name] = stopwatch(calls, device)
+        except Exception as error:
+            if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
+                raise
+            absent[name] = str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
+    return replace(result, timings=race(stopwatches), absent=absent)
+
+
+def _contenders(problem: Problem) -> dict[str, Callable[[], Function]]:
+    eager = problem.eager or problem.formula
+    return {
+        OURS: lambda: problem.op,
+        EAGER: lambda: eager,
+        "compile": lambda: torch.compile(problem.compilable or eager, dynamic=False),
+        **problem.peers,
+    }
+
+
+def _check_agreement(outputs: list[Tensor], expected: list[Tensor]) -> None:
+    """An op that returns nothing leaves nothing to compare."""
+    for output, ours in zip(outputs, expected, strict=False):
+        if output.shape != ours.shape or not (output - ours).float().norm() <= _ANOTHER_FUNCTION * ours.float().norm():
+            raise Disagreement("its result is not ours")

@@ -1,0 +1,65 @@
+"""A picture of a run: each case's speed-up over its peers, and its share of the ceiling."""
+
+from io import BytesIO
+from pathlib import Path
+
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+
+from kinetrope._files import write_atomically
+from kinetrope.bench.measure import PEERS
+from kinetrope.bench.results import Results
+
+_MARKERS = "osD^vP*"
+
+
+def picture_format(path: Path) -> str:
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"cannot tell what kind of picture {path} should be: end its name in .png, .svg or .pdf")
+    return suffix
+
+
+def plot(results: Results, path: Path) -> None:
+    cases = results.timed
+    figure = Figure(figsize=(12, 1.9 + 0.24 * len(cases)), layout="constrained")
+    speed, share = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    several_dtypes = len({case.dtype for case in cases}) > 1
+    labels = [f"{case.op}  {case.name}{f'  {case.dtype}' * several_dtypes}" for case in cases]
+    speed.set_yticks(range(len(cases)), labels, fontsize=8)
+    speed.set_ylim(len(cases) - 0.4, -0.6)
+
+    for number, (peer, marker) in enumerate(zip(PEERS, _MARKERS, strict=True)):
+        points = [(ratio, row) for row, case in enumerate(cases) if (ratio := case.speed_up(peer)) is not None]
+        if points:
+            ratios, rows = zip(*points, strict=True)
+            speed.scatter(ratios, rows, s=28, marker=marker, color=f"C{number}", alpha=0.85, label=peer, zorder=3)
+    speed.axvline(1, color="black", linewidth=1)
+    speed.set_xscale("log")
+    speed.set_xlim(min(speed.get_xlim()[0], 0.45), max(speed.get_xlim()[1], 2.2))
+    speed.xaxis.set_major_locator(LogLocator(base=2))
+    speed.xaxis.set_minor_locator(NullLocator())
+    speed.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}×"))
+    speed.set_xlabel("speed-up over each peer (right of the line, Kinetrope is faster)")
+
+    for by_compute, label, colour in (
+        (False, "of a copy's bandwidth", "#9aa5b1"),
+        (True, "of a matrix product's rate", "#3e4c59"),
+    ):
+        if bars := {row: case.ceiling_share for row, case in enumerate(cases) if case.bound_by_compute == by_compute}:
+            share.barh(list(bars), list(bars.values()), height=0.65, color=colour, label=label, zorder=3)
+    share.axvline(1, color="black", linewidth=1, zorder=4)
+    share.xaxis.set_major_formatter(PercentFormatter(1))
+    share.set_xlabel("share of the ceiling measured in this run")
+    share.tick_params(left=False)
+
+    for axes in (speed, share):
+        axes.grid(color="#e4e7eb", zorder=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    what = "Triton kernels" if results.machine.gpu else "PyTorch twins on a CPU, at reduced shapes (not the kernels)"
+    figure.suptitle(f"{what}\n{results.machine}", fontsize=10, parse_math=False)
+    figure.legend(loc="outside lower center", ncols=9, frameon=False, fontsize=9)
+    picture = BytesIO()
+    figure.savefig(picture, format=picture_format(path), dpi=110)
+    write_atomically(path, picture.getvalue())

@@ -1,0 +1,128 @@
+"""Timing several implementations of one call against each other.
+
+Their rounds are interleaved, so that a drifting clock speed or a busy neighbour hits all alike.
+"""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import cycle, islice
+from typing import Protocol
+
+import torch
+
+from kinetrope.bench.results import Ceilings, Timing
+
+Call = Callable[[], object]
+
+_MOST_INPUT_SETS = 512
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
+
+
+class Stopwatch(Protocol):
+    """Times one implementation, given as the same call on each set of inputs."""
+
+    host_us: float | None
+    peak_bytes: int | None
+
+    def lap(self) -> float:
+        """Microseconds for one call, measured afresh."""
+
+
+class WallClock:
+    host_us: float | None = None
+    peak_bytes: int | None = None
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls, self._count = calls, len(calls)
+        self.lap()
+        self._count = max(1, int(2000 / self.lap()))  # laps of 2 ms rise above the clock's own noise
+
+    def lap(self) -> float:
+        start = time.perf_counter()
+        for call in islice(cycle(self._calls), self._count):
+            call()
+        return (time.perf_counter() - start) / self._count * 1e6
+
+
+class GraphClock:
+    """Device time from replays of a CUDA graph, which has no gaps for the host."""
+
+    host_us: float | None
+    peak_bytes: int | None
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        calls[0]()
+        self.peak_bytes = torch.cuda.max_memory_allocated() - before
+        self.host_us = statistics.median(self._enqueue(calls[0]) for _ in range(9))
+
+        self._count = max(len(calls), 4)
+        self._graph = torch.cuda.CUDAGraph()
+        # Each output lives until its inputs come round again, so that writes rotate too.
+        outputs: deque[object] = deque(maxlen=len(calls))
+        with torch.cuda.graph(self._graph):
+            outputs.extend(call() for call in islice(cycle(calls), self._count))
+
+    def lap(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._graph.replay()  # keeps the GPU busy while the host queues the timed one
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / self._count * 1e3
+
+    @staticmethod
+    def _enqueue(call: Call) -> float:
+        torch.cuda.synchronize()  # or a full queue would make the host wait for the device
+        start = time.perf_counter()
+        for _ in range(4):
+            call()
+        return (time.perf_counter() - start) / 4 * 1e6
+
+
+def stopwatch(calls: Sequence[Call], device: torch.device) -> Stopwatch:
+    return GraphClock(calls) if device.type == "cuda" else WallClock(calls)
+
+
+def input_sets(least_bytes: int, device: torch.device) -> int:
+    """How many sets of inputs to rotate through, so that none is still in the GPU's L2 when its turn comes."""
+    if device.type != "cuda":
+        return 1
+    return min(1 + 2 * torch.cuda.get_device_properties(device).L2_cache_size // max(least_bytes, 1), _MOST_INPUT_SETS)
+
+
+def race(stopwatches: dict[str, Stopwatch]) -> dict[str, Timing]:
+    laps: dict[str, list[float]] = {name: [] for name in stopwatches}
+    deadline = time.perf_counter() + _SECONDS_EACH * len(stopwatches)
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        for name, watch in stopwatches.items():
+            laps[name].append(watch.lap())
+        if rounds >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+    timings = {}
+    for name, watch in stopwatches.items():
+        low, median, high = statistics.quantiles(laps[name], n=4, method="inclusive")
+        timings[name] = Timing(median, low, high, watch.host_us, watch.peak_bytes)
+    return timings
+
+
+@cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    copied, side = (2**28, 8192) if device.type == "cuda" else (2**25, 1024 if dtype is torch.float32 else 512)
+    # Random, since a GPU multiplies zeros faster than real data.
+    source = torch.empty(copied, dtype=torch.float16, device=device).uniform_()
+    destination = torch.empty_like(source)
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    calls: dict[str, Call] = {"copy": lambda: destination.copy_(source), "product": lambda: a @ b}
+    timings = race({name: stopwatch([call], device) for name, call in calls.items()})
+    return Ceilings(
+        2 * source.nbytes / timings["copy"].median_us / 1e3, 2 * side**3 / timings["product"].median_us / 1e6
+    )

@@ -1,0 +1,117 @@
+"""Sweeping tile sizes on the GPU at hand."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+import kinetrope
+from kinetrope._files import to_json, write_atomically
+from kinetrope.bench.timing import Stopwatch, input_sets, race, stopwatch
+from kinetrope.bench.verify import check
+from kinetrope.bench.workloads.problem import Filler, Workload
+from kinetrope.kernels import tuning
+from kinetrope.kernels.launch import launching
+from kinetrope.kernels.targets import Target, target_of
+from kinetrope.kernels.tiles import Tile
+
+_DTYPE = torch.bfloat16  # float16 compiles alike, and takes the same tiles
+LEAST_GAIN = 1.02  # below it, a winner may be noise
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The tiles to try for one key of the tuning file, the built-in one first, and the workloads that use that key."""
+
+    key: str
+    candidates: list[Tile]
+    workloads: list[Workload]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    key: str
+    tile: Tile
+    gain: float  # over the built-in tile
+    rejected: dict[Tile, str]
+
+
+def prepare(device: torch.device) -> tuple[Target, Path]:
+    """The card to tune for, and its file, whose folder is made."""
+    target = target_of(device)
+    if target.gpu is None:
+        raise ValueError("tune times the kernels, so it needs a GPU")
+    path = tuning.path_for(target.gpu)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return target, path
+
+
+def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
+    sweeps: dict[str, Sweep] = {}
+
+    def note(workload: Workload, key: str, candidates: list[Tile]) -> Tile:
+        sweep = sweeps.setdefault(key, Sweep(key, candidates, []))
+        if workload not in sweep.workloads:
+            sweep.workloads.append(workload)
+        return candidates[0]
+
+    for workload in workloads:
+        problem = workload.build(Filler(torch.device("meta"), _DTYPE))
+        with kinetrope.backend("triton"), launching(target=target, tiles=partial(note, workload)):
+            problem.op(*problem.inputs)
+    return list(sweeps.values())
+
+
+def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -> Outcome:
+    """The fastest tile over the sweep's workloads that also verifies on all of them."""
+    builtin = sweep.candidates[0]
+    gains: dict[Tile, list[float]] = defaultdict(list)
+    rejected: dict[Tile, str] = {}
+    with kinetrope.backend("triton"), torch.no_grad():
+        for workload in sweep.workloads:
+            problems = [workload.build(Filler(device, _DTYPE))]
+            problems += [
+                workload.build(Filler(device, _DTYPE, seed))
+                for seed in range(1, input_sets(problems[0].least_bytes, device))
+            ]
+            calls = [partial(problem.op, *problem.inputs) for problem in problems]
+            reference = _stopwatch_with(builtin, calls, device)
+            for tile in sweep.candidates[1:]:
+                try:
+                    # In pairs, since each graph holds its own outputs.
+                    timings = race({"built-in": reference, "candidate": _stopwatch_with(tile, calls, device)})
+                    gains[tile].append(timings["built-in"].median_us / timings["candidate"].median_us)
+                except Exception as error:  # most often, it needs more shared memory or registers than there are
+                    rejected[tile] = type(error).__name__
+                advance()
+
+        means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
+        for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
+            with launching(tiles=partial(_always, tile)):
+                if all(check(workload.build(Filler(device, _DTYPE))).passed for workload in sweep.workloads):
+                    return Outcome(sweep.key, tile, means[tile], rejected)
+            rejected[tile] = "wrong result"
+    return Outcome(sweep.key, builtin, 1.0, rejected)
+
+
+def save(outcome: Outcome, target: Target) -> None:
+    """Add a winner to the card's tuning file, keeping its other tiles."""
+    gpu = str(target.gpu)
+    path = tuning.path_for(gpu)
+    tuning.saved_tiles.cache_clear()
+    content = tuning.file_content(gpu, {**tuning.saved_tiles(path, gpu), outcome.key: outcome.tile._asdict()})
+    write_atomically(path, to_json(content).encode())
+    tuning.saved_tiles.cache_clear()
+
+
+def _stopwatch_with(tile: Tile, calls: list[partial], device: torch.device) -> Stopwatch:
+    with launching(tiles=partial(_always, tile)):
+        return stopwatch(calls, device)
+
+
+def _always(tile: Tile, key: str, candidates: list[Tile]) -> Tile:
+    return tile

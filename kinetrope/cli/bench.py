@@ -1,0 +1,107 @@
+"""`kinetrope bench`."""
+
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kinetrope._files import check_writable
+from kinetrope.cli import options
+from kinetrope.cli.display import print_table, track
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinetrope.bench.cases import Case
+
+Peers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--peers",
+        metavar="PEER",
+        help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, flex, flash-attn, liger. "
+        "By default all on a GPU, and on a CPU those that need no compiling.",
+    ),
+]
+
+
+def bench(
+    ops: options.Ops = None,
+    shapes: options.Shapes = None,
+    settings: options.Settings = None,
+    dtypes: options.Dtypes = None,
+    device: options.Device = None,
+    peers: Peers = None,
+    models: Annotated[bool, typer.Option("--models", help="Time whole models and blocks instead of ops.")] = False,
+    host: Annotated[
+        bool, typer.Option("--host", help="Time only the host's work for each call. It needs no GPU.")
+    ] = False,
+    json: options.Json = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the JSON here, after each case.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results to a .png, .svg or .pdf.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that --out already holds.")] = False,
+    force: options.Force = False,
+) -> None:
+    """Check each case, then time it beside plain PyTorch and other peers."""
+    if host and (models or json or out or plot or peers or device):
+        raise ValueError(
+            "--host prints one table: it does not go with --models, --json, --out, --plot, --peers or --device"
+        )
+    if resume and out is None:
+        raise ValueError("--resume needs --out, the file to continue")
+    if out and plot and out.resolve() == plot.resolve():
+        raise ValueError(f"--out and --plot both name {out}")
+    for path in filter(None, (out, plot)):
+        check_writable(path, overwrite=force or resume)
+    cases = options.choose_cases(ops, shapes, settings, models)
+    if host:
+        return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))
+
+    from kinetrope.bench import results as stored
+    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.measure import blank_result, choose_peers, measure
+    from kinetrope.cli.bench_report import print_results
+
+    if plot is not None:
+        from kinetrope.bench import plot as plotting
+
+        plotting.picture_format(plot)
+    where = choose_device(device)
+    machine = describe(where)
+    if machine.gpu:
+        options.require_triton("bench on a GPU")
+    rivals = choose_peers(options.words(peers), where)
+    results = stored.resume(out, machine) if out and resume else stored.Results(machine)
+    jobs = product(cases, options.choose_dtypes(dtypes, ["bfloat16" if machine.gpu else "float32"]))
+    remaining = [job for job in jobs if not results.has(blank_result(*job, where).key)]
+    for case, dtype in track(remaining, lambda job: job[0].id):
+        results.add(measure(case, dtype, where, rivals))
+        if out is not None:
+            results.save(out)
+
+    if json:
+        print(results.to_json(), end="")
+    else:
+        print_results(results)
+    if plot is not None and results.timed:
+        plotting.plot(results, plot)
+    raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)
+
+
+def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
+    options.require_triton("bench --host")
+    from kinetrope.bench.host import GOAL_MICROSECONDS, host_microseconds
+    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.verify import dtype_name
+
+    jobs = list(product(cases, dtypes))
+    times = [host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
+    print(describe(choose_device("cpu")))
+    print("Host time for one eager call at the real shape, with the driver's launch stubbed out. No kernel ran.\n")
+    rows = [
+        [case.op, case.name, dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in zip(jobs, times, strict=True)
+    ]
+    print_table(("op", "case", "dtype", "µs"), rows, text_columns=3)
+    print(f"\nFrom {min(times):.1f} to {max(times):.1f} µs; the goal is at most {GOAL_MICROSECONDS}.")

@@ -1,0 +1,82 @@
+"""Printing benchmark results."""
+
+from kinetrope.bench.goals import goals
+from kinetrope.bench.measure import PEERS
+from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
+from kinetrope.cli.display import duration, print_table, size
+
+
+def print_results(results: Results) -> None:
+    gpu = results.machine.gpu
+    print(results.machine)
+    if gpu:
+        print("Timing the Triton kernels: device time from CUDA graphs over rotating inputs, with host time apart.")
+    else:
+        print("No GPU in use: timing the PyTorch twins on smaller shapes. This says nothing about the kernels' speed.")
+    print("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
+
+    peers = [peer for peer in PEERS if any(peer in case.timings for case in results.cases)]
+    headings = [
+        "op",
+        "case",
+        "dtype",
+        "shape",
+        "time",
+        "±",
+        "rate",
+        "ceiling",
+        *(("host", "memory", "eager's") if gpu else ()),
+        *peers,
+    ]
+    print_table(headings, [_row(case, gpu, peers) for case in results.timed], text_columns=4)
+    print()
+    for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
+        if ceilings is not None:
+            print(
+                f"Ceilings: a copy ran at {ceilings.gb_per_s:.0f} GB/s, "
+                f"a {dtype} matrix product at {ceilings.tflop_per_s:.3g} TFLOP/s."
+            )
+    _print_absent(results)
+    for goal in goals(results):
+        worst = f", at {goal.case}" if goal.case else ""
+        print(
+            f"Goal {'met' if goal.met else 'MISSED'}: {goal.text} is {goal.reached:.2f}{worst}; "
+            f"at least {goal.least:.2f} is wanted on an H100."
+        )
+    for case in results.cases:
+        if case.failure:
+            print(f"FAILED: {case.id}, {case.dtype}: {case.failure}")
+
+
+def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:
+    ours = case.timings[OURS]
+    rate = (
+        f"{case.tflop_per_s:.3g} TFLOP/s"
+        if case.bound_by_compute
+        else f"{case.gb_per_s:.{1 if case.gb_per_s < 100 else 0}f} GB/s"
+    )
+    row = [
+        case.op,
+        case.name,
+        case.dtype,
+        case.shape,
+        duration(ours.median_us),
+        f"{ours.spread / 2:.0%}",
+        rate,
+        f"{case.ceiling_share:.0%}",
+    ]
+    if gpu:
+        peaks = [case.timings[name].peak_bytes if name in case.timings else None for name in (OURS, EAGER)]
+        row += [duration(ours.host_us or 0), *("" if peak is None else size(peak) for peak in peaks)]
+    return row + [
+        f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent) for peer in peers
+    ]
+
+
+def _print_absent(results: Results) -> None:
+    absences: dict[tuple[str, str], list[str]] = {}
+    for case in results.cases:
+        for peer, reason in case.absent.items():
+            absences.setdefault((peer, reason), []).append(case.id)
+    for (peer, reason), cases in sorted(absences.items()):
+        print(f"Absent from {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {peer}, {reason}.")

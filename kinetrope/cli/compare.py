@@ -1,0 +1,48 @@
+"""`kinetrope compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kinetrope.cli.display import duration, print_table
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD.json", help="Saved by bench --out.", show_default=False)],
+    new: Annotated[Path, typer.Argument(metavar="NEW.json", show_default=False)],
+) -> None:
+    """Compare two saved runs of bench. Exits with 1 if a case is slower beyond the noise, or fails."""
+    from kinetrope.bench.compare import compare_runs
+    from kinetrope.bench.results import OURS, load
+
+    before, after = load(old), load(new)
+    changes, dropped, added = compare_runs(before, after)
+    print(f"old: {before.machine}\nnew: {after.machine}\n")
+    rows = [
+        [
+            change.new.op,
+            change.new.name,
+            change.new.dtype,
+            *(
+                duration(case.timings[OURS].median_us) if OURS in case.timings else "failed"
+                for case in (change.old, change.new)
+            ),
+            *("" if ratio is None else f"{ratio - 1:+.0%}" for ratio in (change.ratio(), change.drift)),
+            f"{change.noise:.0%}",
+            change.verdict.upper() if change.is_regression else change.verdict,
+        ]
+        for change in changes
+    ]
+    print_table(("op", "case", "dtype", "old", "new", "change", "eager's change", "noise", ""), rows, text_columns=3)
+    print()
+    for path, cases in ((old, dropped), (new, added)):
+        if cases:
+            print(f"Only in {path}: {', '.join(dict.fromkeys(case.id for case in cases))}")
+    worse = sum(change.is_regression for change in changes)
+    print(
+        f"{worse} of {len(changes)} cases got worse."
+        if worse
+        else f"None of {len(changes)} cases is slower beyond the noise."
+    )
+    raise typer.Exit(1 if worse else 0)

@@ -1,0 +1,62 @@
+"""Tables and progress bars. Results go to standard output, and progress to standard error."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
+    """Columns after the first `text_columns` hold numbers. No cell is wrapped or cut, however narrow the terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if place < text_columns else "right")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
+    """Yields a function that takes what is being worked on, and how many steps have just been finished."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # Drawn only when told to: a thread that redraws would disturb the timings.
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda label, steps: bar.update(task, description=label, advance=steps, refresh=True)
+
+
+def track(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:
+    with progress_bar(len(items)) as update:
+        for number, item in enumerate(items):
+            update(label(item), number > 0)
+            yield item
+
+
+def duration(microseconds: float) -> str:
+    value, unit = (
+        (microseconds, "µs")
+        if microseconds < 1e3
+        else (microseconds / 1e3, "ms")
+        if microseconds < 1e6
+        else (microseconds / 1e6, "s")
+    )
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,80 @@
+"""The options that several commands share."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinetrope.bench.cases import Case
+
+Ops = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OP]...", help="Such as rope or ring_attention; all by default.", show_default=False),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shapes", metavar="MODEL", help="Only this model's cases, such as waypoint or waypoint/360p. Repeatable."
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Your own size, such as tokens=4096. Repeatable."),
+]
+Dtypes = Annotated[
+    list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16. Repeatable.")
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N; the GPU by default, if there is one."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
+
+DTYPES = ("float32", "float16", "bfloat16")
+_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def words(values: Sequence[str] | None) -> list[str]:
+    """A repeatable option's values, whether it was repeated or took a list with commas."""
+    return list(dict.fromkeys(word for value in values or () for word in value.lower().replace(",", " ").split()))
+
+
+def choose_dtypes(names: Sequence[str] | None, default: Sequence[str]) -> "list[torch.dtype]":
+    chosen = dict.fromkeys(_SHORT_DTYPES.get(name, name.removeprefix("torch.")) for name in words(names) or default)
+    for name in chosen:
+        if name not in DTYPES:
+            raise ValueError(f"unknown dtype {name!r}. The dtypes are {', '.join(DTYPES)}")
+    import torch
+
+    return [getattr(torch, name) for name in chosen]
+
+
+def choose_cases(
+    ops: Sequence[str] | None, shapes: Sequence[str] | None, settings: Sequence[str] | None, models: bool = False
+) -> "list[Case]":
+    from kinetrope.bench.cases import CASES, select
+    from kinetrope.bench.custom import customise
+
+    if any(op.endswith(".json") for op in words(ops)):
+        raise ValueError("--json takes no file name: it prints to standard output, which you can redirect with >")
+    among = CASES
+    if models:
+        from kinetrope.bench.model_cases import MODEL_CASES as among
+    cases = select(words(ops), words(shapes), among)
+    if not settings:
+        return cases
+    if not ops:
+        raise ValueError("--set needs an op, as in: rope --set tokens=4096")
+    # With no model named, each op's first case is the starting point.
+    firsts = {case.op: case for case in reversed(cases)}
+    return [customise(case, settings) for case in cases if shapes or case is firsts[case.op]]
+
+
+def require_triton(command: str) -> None:
+    if find_spec("triton") is None:
+        raise ImportError(f"{command} runs the kernels, which need Triton 3.6 or later, on Linux: pip install triton")

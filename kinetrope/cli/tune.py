@@ -1,0 +1,43 @@
+"""`kinetrope tune`."""
+
+from functools import partial
+
+from kinetrope._files import check_writable
+from kinetrope.cli import options
+from kinetrope.cli.display import print_table, progress_bar
+
+
+def tune(
+    ops: options.Ops = None,
+    shapes: options.Shapes = None,
+    settings: options.Settings = None,
+    device: options.Device = None,
+) -> None:
+    """Try other tile sizes on your GPU, and save the verified winners for the 16-bit kernels to use."""
+    options.require_triton("tune")
+    cases = options.choose_cases(ops, shapes, settings)
+    from kinetrope.bench import tune as tuner
+    from kinetrope.bench.machine import choose_device, describe
+
+    where = choose_device(device)
+    target, path = tuner.prepare(where)
+    check_writable(path, overwrite=True)
+    sweeps = tuner.plan_sweeps([case.real for case in cases], target)
+    outcomes = []
+    with progress_bar(sum((len(sweep.candidates) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
+        for sweep in sweeps:
+            outcomes.append(tuner.run_sweep(sweep, where, partial(update, sweep.key, 1)))
+            tuner.save(outcomes[-1], target)
+
+    print(f"{describe(where)}\n")
+    rows = [
+        [
+            each.key,
+            " ".join(f"{name}={value}" for name, value in each.tile._asdict().items()),
+            f"{each.gain:.2f}×",
+            str(len(each.rejected)),
+        ]
+        for each in outcomes
+    ]
+    print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
+    print(f"\nSaved in {path}. Delete it to return to the built-in tiles.")
