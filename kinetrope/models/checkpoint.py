@@ -1,0 +1,213 @@
+"""Reading published checkpoints as they are, from a folder or the Hugging Face hub."""
+
+import json
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
+
+
+class Checkpoint:
+    """The files of one model. `revision` is a branch, tag or commit on the hub; a folder has none."""
+
+    def __init__(self, hub_name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(hub_name_or_folder)
+        self.revision = revision
+        folder = Path(self.name).expanduser()
+        self._folder = folder if self.name and folder.is_dir() else None
+        if self._folder is None and folder.is_file():
+            raise NotADirectoryError(f"{self.name} is a file: name the folder that holds it")
+        if self._folder is None and not _may_be_on_hub(hub_name_or_folder):
+            raise FileNotFoundError(f"there is no folder {self.name!r} (a name on the hub looks like owner/model)")
+
+    def config(self, filename: str) -> dict[str, Any]:
+        """The mapping in a JSON or YAML file of at most `MAX_CONFIG_BYTES`."""
+        return _read_mapping(self.path(filename), MAX_CONFIG_BYTES)
+
+    def tensors(self, filename: str = "model.safetensors") -> "Tensors":
+        """The tensors of a safetensors file, of the shards that its `.index.json` lists, or of a `.pth` file.
+
+        A shard is downloaded and opened when one of its tensors is first asked for.
+        """
+        if filename.endswith(".index.json"):
+            return _Sharded(self, filename)
+        if filename.endswith(".pth"):
+            return _Pickled(self.path(filename))
+        try:
+            return _Single(self.path(filename))
+        except FileNotFoundError as no_single_file:
+            try:
+                return _Sharded(self, f"{filename}.index.json")
+            except FileNotFoundError:
+                raise no_single_file from None
+
+    def path(self, filename: str) -> Path:
+        """Where one of the files is on disk, after downloading it if need be."""
+        # Judged by name, since the hub's cache is made of links that do lead elsewhere. Windows' rules cover POSIX's.
+        relative = PureWindowsPath(filename)
+        if relative.anchor or ".." in relative.parts:
+            raise ValueError(f"{self.name} refers to {filename}, which is outside the checkpoint's folder")
+        if self._folder is None:
+            return _download(self.name, filename, self.revision)
+        if not (self._folder / filename).is_file():
+            raise FileNotFoundError(f"{self.name} has no {filename}")
+        return self._folder / filename
+
+
+class Tensors(Mapping[str, Tensor]):
+    """CPU tensors by name, each read when asked for. `in`, `len` and iteration read none."""
+
+    def __init__(self, source: Path, entries: Mapping[str, Any]) -> None:
+        self._source = source
+        self._entries = entries
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self[name].shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+
+class _Single(Tensors):
+    def __init__(self, path: Path) -> None:
+        try:
+            # Read, not mapped: mapped pages count as a second copy, and change when the file does.
+            self._file = safe_open(path, "pt", backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"{path} is cut short or is not a safetensors file: download it again") from error
+        super().__init__(path, {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()})
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise KeyError(name)
+        return self._file.get_tensor(name)
+
+
+class _Sharded(Tensors):
+    def __init__(self, checkpoint: Checkpoint, filename: str) -> None:
+        path = checkpoint.path(filename)
+        shard_of = _read_mapping(path, MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise ValueError(f"{path} has no weight_map from tensor names to file names")
+        super().__init__(path, shard_of)
+        self._checkpoint = checkpoint
+        self._subfolder = Path(filename).parent
+        self._opened: dict[str, _Single] = {}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._shard(name).shape(name)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._shard(name)[name]
+
+    def _shard(self, name: str) -> _Single:
+        shard = self._entries[name]
+        if shard not in self._opened:
+            self._opened[shard] = _Single(self._checkpoint.path((self._subfolder / shard).as_posix()))
+        if name not in self._opened[shard]:
+            raise ValueError(f"{self._source} puts {name} in {shard}, which does not hold it")
+        return self._opened[shard]
+
+
+class _Pickled(Tensors):
+    def __init__(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            raise ValueError(f"{path} holds more than tensors, and is not loaded since it could run code") from error
+        except (RuntimeError, OSError) as error:
+            raise ValueError(f"{path} is cut short or is not a file of torch.save: download it again") from error
+        if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+            raise ValueError(f"{path} is not a flat mapping from names to tensors")
+        super().__init__(path, state)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._entries[name].clone()
+
+
+@torch.no_grad()
+def load_into(
+    module: nn.Module, fetch: Callable[[str], Tensor], *, device: torch.device | str | None, dtype: torch.dtype | None
+) -> None:
+    """Fill a module built on the meta device with copies of `fetch(name)`, one `state_dict` entry at a time.
+
+    Floating-point entries take `dtype`; the others, and all of them if it is None, keep the dtype they were built
+    with. Memory formats and `requires_grad` are kept. Tied entries are fetched once, by their first name.
+    """
+    device = torch.get_default_device() if device is None else device
+    filled: dict[Tensor, Tensor] = {}
+    for name, empty in module.state_dict(keep_vars=True).items():
+        if empty not in filled:
+            value = torch.empty_like(empty, device=device, dtype=dtype if empty.is_floating_point() else None)
+            value.copy_(_fetch_like(empty, name, fetch))
+            filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, filled[empty])
+
+
+def _fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tensor:
+    try:
+        stored = fetch(name)
+    except KeyError as error:
+        raise ValueError(f"the checkpoint has no tensor {error}: is it of another model?") from None
+    if stored.shape != empty.shape:
+        raise ValueError(f"{name} is {list(stored.shape)} in the checkpoint, but the config needs {list(empty.shape)}")
+    if stored.is_floating_point() != empty.is_floating_point():
+        raise ValueError(f"{name} is {stored.dtype} in the checkpoint, which cannot stand for {empty.dtype}")
+    return stored
+
+
+def _may_be_on_hub(name: str | os.PathLike[str]) -> bool:
+    return isinstance(name, str) and name.count("/") == 1 and name[0].isalnum() and not name.endswith("/")
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except errors.LocalEntryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} is not a folder, the hub cannot be reached, and its {filename} was not downloaded before"
+        ) from error
+    except errors.EntryNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no {filename}") from error
+    except errors.GatedRepoError as error:
+        raise PermissionError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model on the hub (a private one needs `hf auth login`)"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no revision {revision}") from error
+
+
+def _read_mapping(path: Path, limit: int) -> dict[str, Any]:
+    if path.stat().st_size > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    kind, parse = ("JSON", json.loads) if path.suffix == ".json" else ("YAML", yaml.safe_load)
+    try:
+        content = parse(path.read_bytes())
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid {kind}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a mapping of names to values")
+    return content
