@@ -1,0 +1,55 @@
+"""Reading a picture file, and cutting it to a frame's shape."""
+
+import os
+import warnings
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 160_000_000  # under the 179 million at which Pillow refuses
+
+
+def read_picture(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    """The picture as uint8 RGB `[height, width, 3]`: upright, and on white where it is transparent.
+
+    An animation gives its first frame. A picture of more than `MAX_PIXELS` is refused before it is decoded.
+    """
+    with open(path, "rb") as file:
+        try:
+            picture = _decode(file)
+        except UnidentifiedImageError:
+            raise ValueError(f"{path} is not a picture that can be read: save it as JPEG, PNG or WebP") from None
+        except Image.DecompressionBombError:
+            raise ValueError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels: scale it down") from None
+        except (OSError, ValueError, SyntaxError, RuntimeError) as error:  # each decoder has its own
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
+    if picture.mode.startswith(("I", "F")):
+        picture = _to_eight_bits(picture, path)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return np.array(picture.convert("RGB"))
+
+
+def fit_picture(pixels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
+    """The largest central part that has the aspect of `size`, (height, width), resized to it with antialiasing."""
+    return np.array(ImageOps.fit(Image.fromarray(pixels), size[::-1], Image.Resampling.LANCZOS))
+
+
+def _decode(file: BinaryIO) -> Image.Image:
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        picture = Image.open(file)
+        if picture.width * picture.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return ImageOps.exif_transpose(picture)
+
+
+def _to_eight_bits(grey: Image.Image, path: str | os.PathLike[str]) -> Image.Image:
+    """Pillow's own conversion clips at 255 instead of scaling."""
+    levels, white = np.asarray(grey, np.float32), 1 if grey.mode == "F" else 65535
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise ValueError(f"{path} has levels outside 0 to {white}, so its white is unknown: save it with 8 or 16 bits")
+    if "transparency" in grey.info:
+        levels = np.where(levels == grey.info["transparency"], white, levels)
+    return Image.fromarray((levels * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,94 @@
+"""Streaming frames to a video file that plays however the writing ends."""
+
+import os
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kinetrope._files import check_writable
+
+if TYPE_CHECKING:
+    from av.video.stream import VideoStream
+
+# Each frame is a fragment of its own, flushed at once. Closing turns them into an ordinary MP4, which seeks better.
+_MUXER = {"movflags": "hybrid_fragmented+frag_every_frame+empty_moov+default_base_moof", "flush_packets": "1"}
+# With zerolatency the encoder holds no frames back, for a kill to lose.
+_ENCODER = {"preset": "veryfast", "tune": "zerolatency", "crf": "18"}
+_BT709 = 1
+
+
+class VideoWriter:
+    """A context manager that writes H.264 in an MP4. Even a killed process leaves all but the last frame playable.
+
+    No file is made until the first frame. A file that exists is replaced only with `overwrite`, and only when the
+    block ends without an exception; until then the frames go to `NAME.partial.mp4`. `path` is where they are.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False, fps: int = 60) -> None:
+        self.path = Path(path)
+        self.fps = fps
+        self.frames = 0
+        if self.path.suffix.lower() != ".mp4":
+            raise ValueError(f"cannot write {path}: the name of a video must end in .mp4")
+        check_writable(self.path, overwrite)
+        if find_spec("av") is None:
+            raise ImportError("writing a video needs PyAV: pip install av")
+        self._target, self._overwrite = self.path.resolve(), overwrite
+        self._stream: VideoStream | None = None
+
+    def write(self, frames: NDArray[np.uint8]) -> None:
+        """Append uint8 RGB `[n, height, width, 3]`. The sides are even, and the same in every call."""
+        from av import VideoFrame
+
+        if frames.dtype != np.uint8 or frames.shape[3:] != (3,) or frames.shape[1] % 2 or frames.shape[2] % 2:
+            raise ValueError(f"frames must be uint8 [n, h, w, 3] with even sides, got {frames.dtype} {frames.shape}")
+        stream = self._stream or self._open(*frames.shape[1:3])
+        if frames.shape[1:3] != (stream.height, stream.width):
+            raise ValueError(f"frames must stay {stream.height} high and {stream.width} wide, got {frames.shape}")
+        for pixels in frames:
+            frame = VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            frame.pts = self.frames
+            stream.container.mux(stream.encode(frame))
+            self.frames += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        if self._stream is None:
+            return
+        with self._stream.container as container:
+            container.mux(self._stream.encode(None))
+        if self.frames == 0:
+            self.path.unlink()
+        elif kind is None and self._overwrite and self.path.resolve() != self._target:
+            self.path = self.path.replace(self._target)
+
+    def _open(self, height: int, width: int) -> "VideoStream":
+        import av
+
+        self.path = self._claim_name()
+        container = av.open(self.path.resolve(), "w", format="mp4", container_options=_MUXER)
+        stream = container.add_stream("libx264", self.fps, _ENCODER, height=height, width=width, pix_fmt="yuv420p")
+        # Untagged, a player guesses the colours from the frame's size.
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        self._stream = stream
+        return stream
+
+    def _claim_name(self) -> Path:
+        """Created exclusively, since another run may have taken the name while this one loaded its model."""
+        name, numbers = self.path, count(1)
+        while True:
+            try:
+                name.resolve().touch(exist_ok=False)
+                return name
+            except FileExistsError:
+                number = next(numbers)
+                name = self._target.with_stem(f"{self._target.stem}.partial{number if number > 1 else ''}")
