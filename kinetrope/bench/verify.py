@@ -106,9 +106,9 @@ def check(problem: Problem, backward: bool = False) -> Check:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """Or the plain formula would earn float32 kernels a thousand times the room."""
-    matmul = torch.backends.cuda.matmul
-    previous, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        matmul.fp32_precision = previous
+        torch.set_float32_matmul_precision(previous)

@@ -61,7 +61,8 @@ def attention_tile(
 
 
 def _choose(key: str, target: Target, builtin: SomeTile, others: list[SomeTile]) -> SomeTile:
-    candidates: list[SomeTile] = [builtin, *(tile for tile in others if tile != builtin)]
+    candidates: list[SomeTile] = [builtin]
+    candidates += [tile for tile in others if tile != builtin]
     if active.scope.tiles is not None:
         return cast(SomeTile, active.scope.tiles(key, [*candidates]))
     if target.gpu is None:

@@ -1,0 +1,39 @@
+"""The one list of cases, through the kernels with each architecture's tiles, and through the twins."""
+
+import pytest
+import torch
+
+import kinetrope
+from kinetrope.bench.cases import CASES
+from kinetrope.bench.verify import check, verify
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.kernels.launch import launching
+from kinetrope.kernels.targets import TARGETS
+
+CPU = torch.device("cpu")
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+
+
+@each_case
+def test_kernels(case):
+    checks = verify(case.small, torch.bfloat16, CPU)
+    assert all(each.passed for each in checks), checks
+    assert len(checks) == (1 if case.op.endswith(("attention", "append")) else 2)
+
+
+@each_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_twins(case, dtype):
+    with kinetrope.backend("torch"):
+        found = check(case.small.build(Filler(CPU, dtype)))
+    assert found.accuracy.passed
+    assert not found.kernels
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120", "gfx942"])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.model in ("navit", "dreamzero")], ids=lambda case: case.id
+)
+def test_other_architectures_tiles(case, arch):
+    with kinetrope.backend("triton"), launching(target=TARGETS[arch]):
+        assert check(case.small.build(Filler(CPU, torch.float16))).passed
