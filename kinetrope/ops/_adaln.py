@@ -236,6 +236,8 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     normalised, branch, *conditioning, index = ctx.saved_tensors
     x_grad, y_grad = spread(grads, (branch, normalised))
     wanted = any(ctx.needs_input_grad[2:7])
+    if all(table is None for table in conditioning[:3]):
+        index = None  # it has nothing to choose from
     tensors = (x_grad if normalised is None else normalised, x_grad, y_grad, branch, *conditioning, index)
     values = _ADALN_BACKWARD.kernel(tensors, (*ctx.options, wanted))
     return *spread(values, (grads[0], branch, *(conditioning if wanted else [None] * 5))), None, None, None

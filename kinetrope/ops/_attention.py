@@ -68,9 +68,8 @@ def varlen_attention(
         cu_seqlens_k, max_seqlen_k = cu_seqlens, max_seqlen if max_seqlen_k is None else max_seqlen_k
     elif max_seqlen_k is None:
         max_seqlen_k = 2**31 - 1
-    return _VARLEN((q, k, v, cu_seqlens, cu_seqlens_k), (scale, causal_block, uses_tf32(q), max_seqlen, max_seqlen_k))[
-        0
-    ]
+    options = (scale, causal_block, uses_tf32(q), max_seqlen, max_seqlen_k)
+    return _VARLEN((q, k, v, cu_seqlens, cu_seqlens_k), options)[0]
 
 
 def _dense_twin(
@@ -173,16 +172,15 @@ def _check_varlen(
 
 
 def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor, *options: Any) -> None:
-    k_suffix = "" if cu_seqlens_k is cu_seqlens else "_k"
-    sides = (("", "q", q, cu_seqlens, options[-2]), (k_suffix, "k", k, cu_seqlens_k, options[-1]))
+    sides = (("", "q", q, cu_seqlens, options[-2]), ("_k", "k", k, cu_seqlens_k, options[-1]))
     for suffix, name, x, boundaries, longest in sides:
         if not is_readable(boundaries):
             continue
         lengths = _lengths(boundaries)
         if boundaries[0] != 0 or min(lengths, default=0) < 0 or boundaries[-1] > len(x):
             raise ValueError(
-                f"cu_seqlens{suffix} must rise from 0 to at most {name}'s {len(x)} tokens, "
-                f"got {boundaries.tolist()!s:.120}"
+                f"cu_seqlens{'' if boundaries is cu_seqlens else suffix} must rise from 0 to at most "
+                f"{name}'s {len(x)} tokens, got {boundaries.tolist()!s:.120}"
             )
         if max(lengths, default=0) > longest:
             raise ValueError(f"max_seqlen{suffix} must be at least the longest span, {max(lengths)}, got {longest}")

@@ -14,8 +14,10 @@ WIDEST_ROW = 65_536
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether its values can be read at no cost: no wait for a GPU, and no break in a graph."""
-    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
+    """Whether its values can be read at no cost: no wait for a GPU, and no graph that would break or keep them."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def check_tensor(

@@ -1,6 +1,7 @@
 """One route from a public function to its twin, its kernel, or the operator that torch knows it by."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -59,11 +60,8 @@ class Op:
     def twin(self, tensors: Tensors, options: Options) -> list[Tensor]:
         assert self._twin is not None
         self._check_all(tensors, options)
-        device = tensors[0].device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):  # which the kernels know nothing of
-                return self._twin(*tensors, *options)
-        return self._twin(*tensors, *options)
+        with without_autocast(tensors[0]):
+            return self._twin(*tensors, *options)
 
     def kernel(self, tensors: Tensors, options: Options) -> list[Tensor]:
         # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
@@ -128,6 +126,14 @@ def _is_watched(tensors: Tensors) -> bool:
             if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """For the twins, since the kernels know nothing of autocast."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
 
 
 def fresh_like(*tensors: Tensor | None) -> list[Tensor]:

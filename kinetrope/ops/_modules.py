@@ -1,6 +1,7 @@
 """The ops as modules, for places where a model holds one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,11 @@ class AdaLN(nn.Module):
 
 
 class RotaryEmbedding(nn.Module):
-    """`rope` with its frequencies, one float64 tensor for each axis. Build one `table` for all layers."""
+    """`rope` with its frequencies, one float64 tensor for each axis. Build one `table` for all layers.
+
+    The frequencies follow the model's device, and survive casts and `to_empty`. So in a model that is built on the
+    meta device, make them on the CPU.
+    """
 
     _freq_bits: Tensor
 
@@ -63,8 +68,15 @@ class RotaryEmbedding(nn.Module):
         check_freqs(freqs)
         self.interleaved = interleaved
         self._pairs = [len(freq) for freq in freqs]
-        # Held as integers, so that they follow the model's device but `model.bfloat16()` cannot round them.
-        self.register_buffer("_freq_bits", torch.cat(list(freqs)).detach().view(torch.int64), persistent=False)
+        # Held as integers, which mixed-precision wrappers leave alone.
+        self._given = torch.cat(list(freqs)).detach().view(torch.int64)
+        self.register_buffer("_freq_bits", self._given.clone(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move or cast of a model comes through here. Only the move is kept."""
+        super()._apply(fn, recurse)
+        self._freq_bits = self._given.to(self._freq_bits.device, copy=True)
+        return self
 
     def table(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin for `positions`, which is `[..., axes]`."""

@@ -1,6 +1,7 @@
 """The ring-buffer KV cache. `kernels/ring.py` describes its storage."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -58,9 +59,10 @@ class RingKV:
         if tokens > _MOST_TOKENS:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
         self._geometry = (window, frame_tokens, sink, dilation)
-        self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=dtype, device=device)
-        self._values = torch.empty_like(self._keys)
-        self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
+        with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
+            self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=dtype, device=device)
+            self._values = torch.empty_like(self._keys)
+            self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
 
     @property
     def clock(self) -> Tensor:
@@ -188,6 +190,8 @@ class RingKV:
             return torch.arange(self.streams, device=self.device)
         ids: Any = stream_ids
         if isinstance(ids, (list, tuple, range)):
+            if not all(isinstance(stream, Integral) for stream in ids):
+                raise TypeError(f"stream_ids must hold integers, got {ids!r:.80}")
             ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
         check_tensor("stream_ids", ids, INDICES, "B")
         # Saving and loading are never part of a graph, so they can afford to look.

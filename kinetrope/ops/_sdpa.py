@@ -8,17 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor
-from kinetrope.ops._dispatch import Op
+from kinetrope.ops._dispatch import Op, without_autocast
 
 OPTIONS = "float? scale, int? causal_block, bool tf32"
 
 
 def uses_tf32(q: object) -> bool:
-    if not isinstance(q, Tensor) or q.dtype is not torch.float32:
-        return False
-    if torch.compiler.is_compiling():
-        return torch.backends.cuda.matmul.allow_tf32  # the only spelling that torch.compile can read
+    return isinstance(q, Tensor) and q.dtype is torch.float32 and _tf32_is_on()
+
+
+def _tf32_is_on() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+# torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
+# The mark is that of `torch.compiler.assume_constant_result`, which would import the whole compiler.
+_tf32_is_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def check_head_dim(name: str, head_dim: int) -> None:
@@ -59,7 +64,7 @@ def sdpa(
         q, scale = q * (-1 if scale else 0), abs(scale) or 1.0  # some back ends take the scale's square root
     q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
-    grouped = bool(q.shape[1] != k.shape[1])
+    grouped = True if q.shape[1] != k.shape[1] else False  # under torch.compile, bool() would stay symbolic
     out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out.transpose(1, 2).contiguous()
 
@@ -89,7 +94,7 @@ def differentiate_by_recomputing(op: Op, twin: Callable[..., list[Tensor]], tens
 
     def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
         saved, second_order = ctx.saved_tensors, torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
+        with torch.enable_grad(), without_autocast(saved[0]):
             # Views, so that one tensor passed as both k and v is told apart.
             qkv = [x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_() for x in saved[:3]]
             found = torch.autograd.grad(twin(*qkv, *saved[3:], *ctx.options), qkv, grads, create_graph=second_order)
