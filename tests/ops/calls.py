@@ -1,0 +1,164 @@
+"""One call of each form of each op, for the tests of what all ops promise. Lengths are multiples of `n`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kinetrope import ops
+from kinetrope.bench import formulas
+from kinetrope.bench.accuracy import outputs_of
+from tests.ops import oracles
+from tests.ops.support import Maker, assert_accurate
+
+
+class Call(NamedTuple):
+    function: Callable
+    formula: Callable
+    inputs: dict  # the tensors that get a gradient
+    others: dict
+    exact: bool = False
+
+    def arguments(self, tensors):
+        return {**dict(zip(self.inputs, tensors, strict=True)), **self.others}
+
+    @property
+    def tensors(self):
+        return list(self.inputs.values())
+
+    def op(self, *tensors):
+        return outputs_of(self.function(**self.arguments(tensors or self.tensors)))
+
+    def plain(self, *tensors):
+        return self.formula(**self.arguments(tensors))
+
+    def leaves(self):
+        return [x.detach().requires_grad_() for x in self.tensors]
+
+    def check(self, **options):
+        return assert_accurate(self.op, self.plain, self.tensors, exact=self.exact, **options)
+
+
+def _rope(make, n):
+    cos, sin = make.table(3 * n, 8)
+    inputs = {"q": make(3, 3 * n, 4, 16), "k": make(3, 3 * n, 3, 16)}
+    return Call(ops.rope, oracles.rope, inputs, {"cos": cos, "sin": sin})
+
+
+def _rope_head_norm(make, n):
+    cos, sin = make.table(3, 3 * n, 3)
+    inputs = {"q": make(3, 3 * n, 4, 24), "k": make(3, 3 * n, 3, 24), "q_weight": make(24), "k_weight": make(24)}
+    return Call(ops.rope, oracles.rope, inputs, {"cos": cos, "sin": sin, "norm": "head", "eps": 0.1})
+
+
+def _rope_token_norm(make, n):
+    cos, sin = make.table(5 * n, 6)
+    inputs = {"q": make(5 * n, 3, 16), "q_weight": make(48)}
+    return Call(
+        ops.rope, oracles.rope, inputs, {"k": None, "cos": cos, "sin": sin, "norm": "token", "interleaved": True}
+    )
+
+
+def _rope_mean_square(make, n):
+    cos, sin = make.table(1, 5 * n, 8)
+    inputs = {"q": make(3, 5 * n, 3, 24), "k": make(3, 5 * n, 1, 24), "k_weight": make(24)}
+    inputs |= {"q_mean_square": make.positive(3, 5 * n), "k_mean_square": make.positive(3, 5 * n)}
+    return Call(ops.rope, oracles.rope, inputs, {"cos": cos, "sin": sin, "norm": "token"})
+
+
+def _adaln(make, n):
+    inputs = {"x": make(3, 3 * n, 40), "scale": make(3, 40), "shift": make(3, 3, 1, 40)}
+    return Call(ops.adaln, formulas.adaln, inputs | {"weight": make(40), "bias": make(40)}, {"eps": 0.1})
+
+
+def _adaln_indexed(make, n):
+    inputs = {"x": make(5 * n, 24), "scale": make(4, 24), "shift": make(4, 24)}
+    return Call(ops.adaln, formulas.adaln, inputs, {"norm": "rms", "index": make.index(4, 5 * n)})
+
+
+def _gated_residual(make, n):
+    inputs = {"x": make(3, 3 * n, 40), "branch": make(3, 3 * n, 40), "gate": make(1, 3, 40)}
+    return Call(ops.gated_residual, formulas.gated_residual, inputs, {})
+
+
+def _residual_adaln(make, n):
+    inputs = {"x": make(3, 3 * n, 40), "branch": make(3, 3 * n, 40), "weight": make(40)}
+    inputs |= {name: make(4, 40) for name in ("gate", "scale", "shift")}
+    return Call(ops.residual_adaln, oracles.residual_adaln, inputs, {"index": make.index(4, 3, 3 * n)})
+
+
+def _attention(make, n, **options):
+    inputs = {"q": make(3, 3 * n, 6, 16), "k": make(3, 5 * n, 3, 16), "v": make(3, 5 * n, 3, 16)}
+    return Call(ops.attention, formulas.attention, inputs, options)
+
+
+def _varlen_attention(make, n):
+    bounds, k_bounds = [0, n, n, 4 * n], [0, 3 * n, 4 * n, 7 * n]
+    inputs = {"q": make(5 * n, 6, 16), "k": make(7 * n, 3, 16), "v": make(7 * n, 3, 16)}
+    others = {"cu_seqlens": make.integers(bounds, torch.int32), "cu_seqlens_k": make.integers(k_bounds)}
+
+    def formula(q, k, v, **_):
+        return formulas.varlen_attention(q, k, v, bounds, k_bounds, causal_block=2)
+
+    return Call(ops.varlen_attention, formula, inputs, others | {"max_seqlen": 3 * n, "causal_block": 2})
+
+
+def _ring_attention(make, n):
+    size, ids = max(n, 1), [2, -1, 0]
+    ring = oracles.stale_ring(7, size, 3, 16, streams=3, sink=1, dilation=2, dtype=make.dtype, device=make.device)
+    history = oracles.History(ring).fill(make, [2, 0, 11])
+    inputs = {"q": make(3, 3 * n, 3, 16), "k": make(3, 2 * size + 1, 3, 16), "v": make(3, 2 * size + 1, 3, 16)}
+    others = {"ring": ring, "extra": 1, "stream_ids": make.integers(ids)}
+    return Call(ops.ring_attention, lambda q, k, v, **_: history.attention(q, k, v, ids, extra=1), inputs, others)
+
+
+def _downsample(make, n):
+    others = {"grids": [(2 * n, 4), (2 * n, 2), (4 * n, 6)], "rows": make.permutation(36 * n)}
+    return Call(ops.pixel_shuffle_downsample, formulas.pixel_shuffle_downsample, {"x": make(36 * n, 24)}, others, True)
+
+
+def _downsample_cells(make, n):
+    others = {"grids": [(3 * n, 6)] * 2, "factor": 3, "order": "cell"}
+    return Call(ops.pixel_shuffle_downsample, formulas.pixel_shuffle_downsample, {"x": make(36 * n, 10)}, others, True)
+
+
+def _image(make, n, *, down, channels, channels_last=False):
+    x = make(3 * min(n, 1), 2 * n + 2, 6, channels) if channels_last else make(3 * min(n, 1), channels, 2 * n + 2, 6)
+
+    def formula(x, factor):
+        shuffle = F.pixel_unshuffle if down else F.pixel_shuffle
+        return shuffle(x, factor) if len(x) else shuffle(x.new_zeros(1, *x.shape[1:]), factor)[:0] + x.sum()
+
+    inputs = {"x": x.permute(0, 3, 1, 2) if channels_last else x}
+    return Call(ops.pixel_unshuffle if down else ops.pixel_shuffle, formula, inputs, {"factor": 2}, True)
+
+
+_BUILDERS = {
+    "rope": _rope,
+    "rope-head_norm": _rope_head_norm,
+    "rope-token_norm": _rope_token_norm,
+    "rope-mean_square": _rope_mean_square,
+    "adaln": _adaln,
+    "adaln-indexed": _adaln_indexed,
+    "gated_residual": _gated_residual,
+    "residual_adaln": _residual_adaln,
+    "attention": _attention,
+    "attention-causal": partial(_attention, causal_block=2, scale=0.15),
+    "varlen_attention": _varlen_attention,
+    "ring_attention": _ring_attention,
+    "downsample": _downsample,
+    "downsample-cells": _downsample_cells,
+    "pixel_shuffle": partial(_image, down=False, channels=12),
+    "pixel_unshuffle": partial(_image, down=True, channels=3),
+    "pixel_shuffle-channels_last": partial(_image, down=False, channels=32, channels_last=True),
+    "pixel_unshuffle-channels_last": partial(_image, down=True, channels=3, channels_last=True),
+}
+NAMES = tuple(_BUILDERS)
+every_call = pytest.mark.parametrize("name", NAMES)
+
+
+def build(name, n=2, **making):
+    return _BUILDERS[name](Maker(**making), n)
