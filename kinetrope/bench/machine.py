@@ -31,8 +31,8 @@ class Machine:
 
 
 def describe(device: torch.device) -> Machine:
-    gpu = device.type == "cuda"
-    name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {torch.get_num_threads()} threads"
+    gpu, threads = device.type == "cuda", torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
     triton = import_module("triton").__version__ if find_spec("triton") else None
     return Machine(
         name, gpu, kinetrope.__version__, _commit(), str(torch.__version__), triton, platform.python_version()

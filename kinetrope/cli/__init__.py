@@ -19,9 +19,13 @@ for _command in (verify.verify, bench.bench, compare.compare, inspect.inspect, t
 
 
 def main(arguments: list[str] | None = None) -> None:
+    run(app, "kinetrope", arguments)
+
+
+def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
     """Exits with 1 when a check fails, and with 2 and one line when the input is at fault."""
     try:
-        app(arguments, prog_name="kinetrope")
+        commands(arguments, prog_name=name)
     except (ValueError, OSError, ImportError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         print(f"kinetrope: {cause}", file=sys.stderr)

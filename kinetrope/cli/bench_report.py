@@ -36,6 +36,8 @@ def print_results(results: Results) -> None:
                 f"Ceilings: a copy ran at {ceilings.gb_per_s:.0f} GB/s, "
                 f"a {dtype} matrix product at {ceilings.tflop_per_s:.3g} TFLOP/s."
             )
+    if not gpu and any(case.ceiling_share > 1 for case in results.timed):
+        print("A case that fits in the CPU's cache can pass the copy, which does not.")
     _print_absent(results)
     for goal in goals(results):
         worst = f", at {goal.case}" if goal.case else ""

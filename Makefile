@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: bench test test-slow lint gpu pytest-benchmark
+
+bench: $(VENV)/installed
+	$(BIN)/kinetrope verify
+	$(BIN)/kinetrope bench $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(PYTEST) -m slow $(ARGS)
+
+# The kernel tests on another Triton, as in `make test-triton-3.6.0`.
+test-triton-%: $(VENV)/installed-dev
+	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) $(or $(ARGS),tests/kernels tests/ops -m "not slow")
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+pytest-benchmark: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q benchmarks $(ARGS)
+
+# Installs nothing: it takes the machine's own Python.
+gpu:
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -u scripts/gpu_run.py $(if $(OUT),--out "$(OUT)") $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ $(VENV)/installed

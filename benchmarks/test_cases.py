@@ -1,0 +1,35 @@
+"""The cases of `kinetrope bench` under pytest-benchmark: `make pytest-benchmark`.
+
+These are wall-clock times, host included. Without a GPU they are those of the PyTorch twins, on smaller shapes.
+"""
+
+import pytest
+import torch
+
+import kinetrope
+from kinetrope.bench.cases import CASES
+from kinetrope.bench.machine import choose_device
+from kinetrope.bench.measure import workload_for
+from kinetrope.bench.verify import check
+from kinetrope.bench.workloads.problem import Filler
+
+GPU = torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("contender", ["kernel" if GPU else "twin", "eager"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_case(benchmark, case, contender):
+    device = choose_device(None)
+    problem = workload_for(case, device).build(Filler(device, torch.bfloat16 if GPU else torch.float32))
+    function = (problem.eager or problem.formula) if contender == "eager" else problem.op
+
+    def call():
+        function(*problem.inputs)
+        if GPU:
+            torch.cuda.synchronize()
+
+    benchmark.group = case.id
+    with kinetrope.backend("triton" if GPU else "torch"), torch.no_grad():
+        if contender != "eager":
+            assert check(problem).accuracy.passed
+        benchmark.pedantic(call, rounds=100 if GPU else 7, warmup_rounds=2)

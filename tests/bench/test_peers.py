@@ -1,0 +1,78 @@
+"""A peer that computes something else would make a speed-up meaningless."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kinetrope.bench import formulas, measure, peers
+from kinetrope.bench.accuracy import compare
+from kinetrope.bench.cases import CASES
+from kinetrope.bench.workloads.problem import Filler
+
+CPU = torch.device("cpu")
+BY_ID = {case.id: case for case in CASES}
+
+
+def agrees(function, problem):
+    return all(each.passed for each in compare(lambda *inputs: function(*inputs), problem.formula, problem.inputs))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.op != "ring_append"], ids=lambda case: case.id)
+def test_what_the_models_run_today_is_the_formula(case):
+    problem = case.small.build(Filler(CPU, torch.float32))
+    assert agrees(problem.eager or problem.compilable or problem.op, problem)
+
+
+@pytest.mark.parametrize(
+    "name", ["rope:navit", "varlen_attention:navit/full", "ring_attention:dreamzero", "attention:dreamzero/text"]
+)
+def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
+    library = SimpleNamespace(
+        apply_rotary_emb=lambda x, cos, sin, interleaved=False: formulas.rotate(x, cos, sin, interleaved),
+        flash_attn_func=lambda q, k, v, causal=False: formulas.attention(q, k, v, causal_block=1 if causal else None),
+        flash_attn_varlen_func=lambda q, k, v, cu_q, cu_k, max_q, max_k: formulas.varlen_attention(
+            q, k, v, cu_q.tolist(), cu_k.tolist()
+        ),
+    )
+    monkeypatch.setattr(peers, "_need_gpu", lambda x: None)
+    workload = replace(BY_ID[name].small, batch=1) if name.startswith("rope") else BY_ID[name].small
+    problem = workload.build(Filler(CPU, torch.float32))
+    for module in ("flash_attn", "flash_attn.layers.rotary"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(peers.Absent, match="not installed"):
+        problem.peers["flash-attn"]()
+    for module in ("flash_attn", "flash_attn.layers.rotary"):
+        monkeypatch.setitem(sys.modules, module, library)
+    assert agrees(problem.peers["flash-attn"](), problem)
+
+
+def test_a_peer_that_disagrees_or_crashes_is_listed_and_not_timed(monkeypatch):
+    rivals = {"liger": lambda: lambda x, weight: x, "flash-attn": lambda: 1 / 0}
+    monkeypatch.setattr(peers, "for_adaln", lambda *arguments: rivals)
+    result = measure.measure(BY_ID["adaln:llada2"], torch.float32, CPU, rivals)
+    assert set(result.timings) == {"kinetrope", "eager"}
+    assert "its result is not ours" in result.absent["liger"]
+    assert "ZeroDivisionError" in result.absent["flash-attn"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rope:dreamzero",
+        "residual_adaln:h3",
+        "varlen_attention:navit/full",
+        "ring_attention:llada2/4k",
+        "ring_append:waypoint",
+    ],
+)
+def test_compiled_peers_run_on_rotating_inputs_without_recompiling(monkeypatch, name):
+    monkeypatch.setattr(measure, "input_sets", lambda least_bytes, device: 3)
+    case = replace(BY_ID[name], medium=BY_ID[name].small)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        result = measure.measure(case, torch.float32, CPU, measure.PEERS)
+    assert set(result.absent.values()) <= {"needs a GPU"}, result.absent
+    assert "compile" in result.timings and ("flex" in result.timings) == ("attention" in name)

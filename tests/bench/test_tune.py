@@ -1,0 +1,83 @@
+"""`kinetrope tune` from end to end, with the interpreter for a card and made-up times."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kinetrope
+from kinetrope import ops
+from kinetrope.bench import tune
+from kinetrope.bench.cases import CASES
+from kinetrope.cli import main
+from kinetrope.kernels import harness
+from kinetrope.kernels.launch import launching
+from kinetrope.kernels.targets import TARGETS
+from kinetrope.kernels.watch import recording
+
+CARD = replace(TARGETS["sm_90"], gpu="Some Card")
+KEY = "adaln/16-bit/256-rms"
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch, capsys):
+    """Runs the command where a launch takes `times[warps]`, and returns the saved tiles."""
+    monkeypatch.setenv("KINETROPE_TUNING", str(tmp_path / "new folder"))
+    monkeypatch.setattr(tune, "target_of", lambda device: CARD)
+
+    def run(times, width=256):
+        def stopwatch(calls, device):
+            with recording() as launches:
+                calls[0]()
+            return SimpleNamespace(lap=lambda time=times[launches[0].warps]: time, host_us=None, peak_bytes=None)
+
+        monkeypatch.setattr(tune, "stopwatch", stopwatch)
+        with launching(target=CARD), pytest.raises(SystemExit, match="0"):
+            main(
+                [
+                    "tune",
+                    "adaln",
+                    "--shapes",
+                    "llada2",
+                    "--set",
+                    f"width={width}",
+                    "--set",
+                    "tokens=2",
+                    "--device",
+                    "cpu",
+                ]
+            )
+        return json.loads((tmp_path / "new folder" / "some-card.json").read_text())["tiles"]
+
+    return run
+
+
+def test_the_fastest_tile_is_saved_and_then_used(tuned):
+    assert tuned({2: 9.0, 4: 10.0, 8: 5.0})[KEY]["warps"] == 8
+    with kinetrope.backend("triton"), launching(target=CARD), recording() as launches:
+        ops.adaln(torch.randn(2, 256).half(), norm="rms")
+    assert launches[0].warps == 8
+
+
+def test_a_gain_within_the_noise_keeps_the_built_in_tile(tuned):
+    assert tuned({2: 9.9, 4: 10.0, 8: 11.0})[KEY] == {"warps": 4, "vectors": 4}
+
+
+def test_a_tile_that_cannot_run_is_passed_over_and_earlier_winners_stay(tuned):
+    tuned({2: 9.0, 4: 10.0, 8: 5.0})
+    tiles = tuned({2: 9.0, 4: 10.0}, width=128)
+    assert {key: tile["warps"] for key, tile in tiles.items()} == {KEY: 8, "adaln/16-bit/128-rms": 2}
+
+
+def test_a_fast_but_wrong_tile_is_not_saved(tuned, monkeypatch):
+    interpret = harness.interpret
+    monkeypatch.setattr(harness, "interpret", lambda launch, tensors: launch.warps == 8 or interpret(launch, tensors))
+    assert tuned({2: 9.0, 4: 10.0, 8: 5.0})[KEY]["warps"] == 2
+
+
+def test_every_case_has_a_sweep():
+    sweeps = tune.plan_sweeps([case.real for case in CASES], CARD)
+    assert {workload for sweep in sweeps for workload in sweep.workloads} == {case.real for case in CASES}
+    assert all(len(sweep.candidates) > 10 for sweep in sweeps)

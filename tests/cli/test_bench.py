@@ -1,0 +1,128 @@
+import json
+
+import pytest
+from PIL import Image
+
+from kinetrope import ops
+from kinetrope.bench import measure, results
+
+SMALL = ("bench", "adaln", "rope", "--shapes", "llada2", "--device", "cpu")
+
+
+def test_on_a_cpu_it_says_that_it_times_the_twins_and_who_is_absent(cli):
+    ran = cli(*SMALL)
+    assert ran.status == 0
+    assert "timing the PyTorch twins on smaller shapes" in ran.out
+    assert "GB/s" in ran.out and "torch 2." in ran.out
+    assert "Absent from 2 cases: liger, needs a GPU." in ran.out
+
+
+def test_the_interpreter_is_never_timed(cli, monkeypatch):
+    import kinetrope
+    from kinetrope.kernels.watch import recording
+
+    with kinetrope.backend("triton"), recording() as launches:
+        assert cli(*SMALL).status == 0
+    assert not launches
+
+
+def test_json_file_and_plot(cli, tmp_path):
+    ran = cli(*SMALL, "--json", "--out", tmp_path / "run.json", "--plot", tmp_path / "run.PNG")
+    assert json.loads(ran.out) == json.loads((tmp_path / "run.json").read_text())
+    saved = results.load(tmp_path / "run.json")
+    assert [(case.id, set(case.timings)) for case in saved.cases] == [
+        (name, {"kinetrope", "eager"}) for name in ("rope:llada2", "adaln:llada2")
+    ]
+    assert saved.cases[1].least_bytes == (2 * 32 * 2048 + 2048) * 4
+    assert Image.open(tmp_path / "run.PNG").format == "PNG"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run.PNG", "run.json"]
+
+
+def test_an_interrupted_run_keeps_what_it_did_and_resumes(cli, tmp_path, monkeypatch):
+    out, real, asked = tmp_path / "run.json", measure.measure, []
+
+    def interrupted_once(case, *rest):
+        asked.append(case.op)
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return real(case, *rest)
+
+    monkeypatch.setattr(measure, "measure", interrupted_once)
+    assert cli(*SMALL, "--out", out).status == 130
+    first = results.load(out).cases
+    assert cli(*SMALL, "--out", out, "--resume").status == 0
+    assert asked == ["rope", "adaln", "adaln"]
+    assert results.load(out).cases[:1] == first
+
+
+def test_a_wrong_op_is_not_timed_and_the_rest_are(cli, monkeypatch):
+    rope = ops.rope
+    monkeypatch.setattr(ops, "rope", lambda q, k, cos, sin, **options: rope(q, k, cos, -sin, **options))
+    ran = cli(*SMALL, "--json")
+    wrong, right = json.loads(ran.out)["cases"]
+    assert ran.status == 1
+    assert wrong["failure"].startswith("wrong result") and not wrong["timings"]
+    assert right["timings"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [
+        (("rope", "--set", "tokens=7", "--set", "Head-Dim = 96", "--set", "norm=none"), "1×7×32+16×96"),
+        (("varlen_attention", "--set", "lengths=5, 0,9"), "14×4×96, 3 spans"),
+        (("pixel_shuffle_downsample", "--shapes", "smolvlm", "--set", "grids=4x8,8×4"), "64×768, 2 images"),
+    ],
+)
+def test_your_own_shapes(cli, arguments, shape):
+    (case,) = json.loads(cli("bench", *arguments, "--device", "cpu", "--json").out)["cases"]
+    assert (case["shape"], case["failure"]) == (shape, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--set", "tokens=4"), "--set needs an op"),
+        (("rope", "--set", "length=4"), "rope:waypoint has tokens=512 heads=32"),
+        (("rope", "--set", "tokens=4,096"), "tokens must be a whole number"),
+        (("rope", "--set", "tokens=-1"), "tokens must be a whole number"),
+        (("rope", "--set", "tokens=99999999999"), "from 1 to 1048576"),
+        (("rope", "--set", "tokens=1000000", "--set", "batch=1000"), "the limit is 64"),
+        (("rope", "--set", "interleaved=maybe"), "true or false"),
+        (("attention", "--set", "head_dim=100"), "multiple of 8"),
+        (("pixel_shuffle_downsample", "--set", "grids=3x3"), "3x3"),
+        (("--peers", "xformers"), "unknown peer 'xformers'"),
+        (("--resume",), "--resume needs --out"),
+        (("--plot", "speed.txt"), "end its name in .png"),
+        (("--out", "no/such/folder/run.json"), "is not a folder that you can write to"),
+        (("--out", "."), "not an ordinary file"),
+        (("--host", "--json"), "--host prints one table"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(cli, arguments, message):
+    ran = cli("bench", *arguments)
+    assert (ran.status, ran.out) == (2, "")
+    assert message in ran.err
+
+
+@pytest.mark.parametrize(("flags", "message"), [((), "already exists"), (("--resume",), "not valid JSON")])
+def test_an_existing_file_is_not_lost(cli, tmp_path, flags, message):
+    (tmp_path / "notes.json").write_text("mine")
+    assert message in cli(*SMALL, "--out", tmp_path / "notes.json", *flags).err
+    assert (tmp_path / "notes.json").read_text() == "mine"
+
+
+def test_host_time_needs_no_gpu(cli):
+    ran = cli("bench", "adaln", "--shapes", "llada2", "--host")
+    assert ran.status == 0
+    assert "No kernel ran" in ran.out and "the goal is at most 20" in ran.out
+
+
+def test_inspect(cli):
+    arguments = ("inspect", "ring_attention", "--shapes", "waypoint/360p", "--arch", "90")
+    table = cli(*arguments)
+    assert table.status == 0
+    assert all(word in table.out for word in ("sm_90", "HGMMA", "attention_merge", "requested"))
+    (case,) = json.loads(cli(*arguments, "--json").out)["cases"]
+    assert [launch["programs"] for launch in case["launches"]] == [128, 1024]
+    clock, split_results = 8, 2 * 36 * 65 * 4  # two splits of 36 rows, written and then read
+    assert case["bytes"]["distinct"] == case["bytes"]["least"] + clock + 2 * split_results

@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kinetrope import ops
+from kinetrope.kernels import harness
+
+ON_CPU = ("--device", "cpu")
+
+
+def test_it_prints_error_beside_allowance_and_where_it_ran(cli):
+    ran = cli("verify", "rope", "--shapes", "navit", *ON_CPU)
+    assert ran.status == 0
+    assert "interpreter, not on a GPU" in ran.out
+    rows = [line.split() for line in ran.out.splitlines() if line.startswith("rope")]
+    assert [row[2:5] for row in rows] == [
+        [dtype, direction, "interpreter"]
+        for dtype in ("float32", "float16", "bfloat16")
+        for direction in ("forward", "backward")
+    ]
+    assert all(0 < float(error) <= float(allowed) and verdict == "ok" for *_, error, allowed, verdict in rows)
+
+
+def test_json_names_the_kernels_and_takes_names_as_people_type_them(cli):
+    report = json.loads(
+        cli("verify", "Ring-Append", "--shapes", "Waypoint", "--dtype", "BF16,fp16", "--json", *ON_CPU).out
+    )
+    assert report["passed"]
+    assert [(row["dtype"], row["kernels"]) for row in report["checks"]] == [
+        (dtype, ["ring_append_kernel", "ring_advance_kernel"]) for dtype in ("bfloat16", "float16")
+    ]
+
+
+def skips_its_last_program(interpret):
+    from dataclasses import replace
+
+    return lambda launch, tensors: interpret(replace(launch, programs=launch.programs - 1), tensors)
+
+
+def crashes(interpret):
+    return lambda launch, tensors: 1 / 0
+
+
+@pytest.mark.parametrize(("fault", "message"), [(skips_its_last_program, "NaN"), (crashes, "ZeroDivisionError")])
+def test_a_faulty_kernel_fails_and_the_rest_still_run(cli, monkeypatch, fault, message):
+    monkeypatch.setattr(harness, "interpret", fault(harness.interpret))
+    arguments = ("verify", "adaln", "rope", "--shapes", "llada2", "--dtype", "float32", *ON_CPU)
+    ran = cli(*arguments)
+    assert ran.status == 1
+    assert message in ran.out and "adaln:llada2" in ran.out and "rope:llada2" in ran.out
+    assert json.loads(cli(*arguments, "--json").out)["passed"] is False
+
+
+def test_a_right_answer_from_no_kernel_fails(cli, monkeypatch):
+    import torch.nn.functional as F
+
+    monkeypatch.setattr(ops, "pixel_shuffle", lambda x, factor: F.pixel_shuffle(x, factor))
+    ran = cli("verify", "pixel_shuffle", "--dtype", "float32", *ON_CPU)
+    assert ran.status == 1
+    assert "no kernel ran" in ran.out
+
+
+def test_reading_an_unused_ring_slot_fails(cli, monkeypatch):
+    attend = ops.ring_attention
+
+    def one_frame_too_many(q, k, v, ring, **options):
+        ring.clock.add_(1)
+        return attend(q, k, v, ring, **options)
+
+    monkeypatch.setattr(ops, "ring_attention", one_frame_too_many)
+    ran = cli("verify", "ring_attention", "--shapes", "waypoint/360p", "--dtype", "float32", *ON_CPU)
+    assert ran.status == 1
+    assert "NaN" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("verify", "ropes"), "unknown op 'ropes'. Did you mean rope?"),
+        (("verify", "--shapes", "wayponit"), "Did you mean waypoint?"),
+        (
+            ("verify", "ring_append", "--shapes", "navit"),
+            "navit has no case for ring_append; these do: waypoint, dreamzero",
+        ),
+        (("verify", "--dtype", "float64"), "unknown dtype 'float64'"),
+        (("verify", "--device", "cuda:99"), "there is no device 'cuda:99'"),
+        (("verify", "--real", *ON_CPU), "--real needs a GPU"),
+        (("verify", "--json", "out.json"), "--json takes no file name"),
+        (("inspect", "--arch", "sm_75"), "unknown architecture 'sm_75'"),
+        (("tune", *ON_CPU), "needs a GPU"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, arguments, message):
+    ran = cli(*arguments)
+    assert (ran.status, ran.out, ran.err.count("\n")) == (2, "", 1)
+    assert message in ran.err
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; sys.modules['torch'] = None; from kinetrope.cli import main; main(['--help'])"
+    assert "verify" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_without_triton_bench_works_and_verify_says_what_to_install():
+    code = """
+import sys; sys.modules["triton"] = None
+from kinetrope.cli import main
+for command in ("bench", "verify"):
+    try: main([command, "adaln", "--shapes", "llada2", "--device", "cpu"])
+    except SystemExit as stop: print(command, "ended with", stop.code)
+"""
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "no Triton" in ran.stdout and "bench ended with 0" in ran.stdout and "verify ended with 2" in ran.stdout
+    assert "pip install triton" in ran.stderr
+
+
+@pytest.mark.slow
+def test_the_whole_suite_passes(cli):
+    assert cli("verify").status == 0
