@@ -138,7 +138,7 @@ class HeadTile(NamedTuple):
     repeats: int  # blocks of heads that one program holds, as further pieces: 40 heads are 5 × 8
 
     def repeat(self, pieces: Pieces, head_dim: int) -> Pieces:
-        steps = range(0, self.repeats * self.head_block * head_dim, self.head_block * head_dim)
+        steps = [repeat * self.head_block * head_dim for repeat in range(self.repeats)]
         return tuple((step + start, length, block) for step in steps for start, length, block in pieces)
 
     @property
