@@ -1,0 +1,28 @@
+"""Giving a module that was laid out on the meta device its memory and random weights."""
+
+import math
+
+import torch
+from torch import nn
+
+from kinetrope.ops._checks import FLOATS, check_choice
+
+Device = torch.device | str | None
+
+
+def placement(device: Device, dtype: torch.dtype | None) -> tuple[torch.device, torch.dtype]:
+    """By default torch's device, and bfloat16 on a GPU but torch's dtype elsewhere."""
+    check_choice("dtype", dtype, (None, *FLOATS))
+    device = torch.get_default_device() if device is None else torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, but torch finds no GPU: pass device='cpu'")
+    return device, dtype or (torch.bfloat16 if device.type == "cuda" else torch.get_default_dtype())
+
+
+def randomise(module: nn.Module, device: Device, dtype: torch.dtype | None) -> None:
+    """Matrices and kernels keep the variance of their input; all else is small. Nothing is made in a wider dtype."""
+    device, dtype = placement(device, dtype)
+    module.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+    for name, tensor in module.state_dict().items():
+        bound = math.sqrt(3 / math.prod(tensor.shape[1:])) if name.endswith("weight") else 0.25
+        tensor.uniform_(-bound, bound)

@@ -1,0 +1,150 @@
+"""Waypoint's sizes and settings, under the names that its `config.yaml` uses."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kinetrope.ops._checks import check_int, check_number
+
+# Key: the one value that is implemented, and the value that a file without the key means.
+_ARCHITECTURE = {
+    "model_type": ("waypoint-1.5", "waypoint-1"),
+    "rope_impl": ("ortho", "ortho"),
+    "noise_conditioning": ("wan", "wan"),
+    "value_residual": (True, False),
+    "causal": (True, True),
+    "ctrl_conditioning": (True, True),
+    "ctrl_cond_dropout": (0.0, 0.0),
+    "gated_attn": (False, False),
+    "moe": (False, False),
+    "prompt_conditioning": (None, None),
+    "taehv_ae": (True, False),
+}
+_OPTIONAL = ("n_frames", "ae_uri", "rope_theta", "rope_nyquist_frac", "auto_aspect_ratio", "exact_constants")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaypointConfig:
+    """The defaults are Waypoint-1.5-1B at 720p; 360p is `height=8, width=16`. Both count tokens, not pixels.
+
+    Upstream serves the model with its noise levels and its frequencies rounded to bfloat16, which moves phases by
+    radians. We do too, in every dtype, unless `exact_constants` is set.
+    """
+
+    n_layers: int = 24
+    d_model: int = 2048
+    mlp_ratio: int = 4
+    n_heads: int = 32
+    n_kv_heads: int = 16
+    channels: int = 32
+    patch: tuple[int, int] = (2, 2)
+    height: int = 16
+    width: int = 32
+    local_window: int = 16
+    global_window: int = 128
+    global_pinned_dilation: int = 8
+    global_attn_period: int = 4
+    global_attn_offset: int = -1
+    n_buttons: int = 256
+    ctrl_conditioning_period: int = 3
+    scheduler_sigmas: tuple[float, ...] = (1.0, 0.9, 0.75, 0.3, 0.0)
+    base_fps: float = 15
+    inference_fps: float = 60
+    temporal_compression: int = 4
+    n_frames: int = 512  # the training length, which is no limit
+    ae_uri: str = "Overworld-Models/taehv1_5"
+    rope_theta: float = 10000.0
+    rope_nyquist_frac: float = 0.8
+    auto_aspect_ratio: bool = True
+    exact_constants: bool = False
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], /, **overrides: Any) -> "WaypointConfig":
+        """Read a checkpoint's config, with `overrides` on top. Training settings in it are ignored."""
+        if not isinstance(values, Mapping):
+            raise TypeError(f"the config must be a mapping, got {type(values).__name__}")
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(set(overrides) - {*names, *_ARCHITECTURE, *values, "tokens_per_frame"}):
+            raise ValueError(f"cannot override {', '.join(unknown)}: Waypoint has no such setting")
+        values = {**values, **overrides}
+        for key, (covered, absent) in _ARCHITECTURE.items():
+            if values.get(key, absent) != covered:
+                got = repr(values[key]) if key in values else f"no such key, which means {absent!r}"
+                raise ValueError(f"this architecture is not supported: {key} must be {covered!r}, got {got}")
+        implied = {"n_kv_heads": values.get("n_heads"), "inference_fps": values.get("base_fps")}
+        values = {"patch": (1, 1), "temporal_compression": 1, **implied, **values}
+        if missing := [name for name in names if name not in values and name not in _OPTIONAL]:
+            raise ValueError(f"the config lacks {', '.join(missing)}")
+        config = cls(**{name: values[name] for name in names if name in values})
+        if values.get("tokens_per_frame", config.tokens_per_frame) != config.tokens_per_frame:
+            raise ValueError(
+                f"tokens_per_frame must be height × width, {config.tokens_per_frame}, got {values['tokens_per_frame']}"
+            )
+        return config
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        if self.d_model % (8 * self.n_heads) or self.head_dim > 256:
+            raise ValueError(
+                f"d_model / n_heads must be a multiple of 8 up to 256, got {self.d_model} / {self.n_heads}"
+            )
+        for part, whole in (("n_kv_heads", "n_heads"), ("global_pinned_dilation", "global_window")):
+            if getattr(self, whole) % getattr(self, part):
+                raise ValueError(f"{part} must divide {whole}, {getattr(self, whole)}, got {getattr(self, part)}")
+        sigmas = self.scheduler_sigmas
+        if len(sigmas) < 2 or sigmas[-1] != 0 or sorted(set(sigmas), reverse=True) != list(sigmas):
+            raise ValueError(f"scheduler_sigmas must be two or more levels that descend to 0, got {list(sigmas)}")
+        stride = self.base_fps * self.temporal_compression / self.inference_fps
+        if not math.isclose(stride, self.time_stride):
+            raise ValueError(f"base_fps × temporal_compression / inference_fps must be a whole number, got {stride:g}")
+
+    def _check_types(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is int:
+                check_int(name, value, least=-(2**31) if name == "global_attn_offset" else 1)
+            elif field.type is float:
+                check_number(name, value)
+                if value <= 0:
+                    raise ValueError(f"{name} must be positive, got {value}")
+            elif field.type is bool or field.type is str:
+                if not isinstance(value, field.type):
+                    raise TypeError(f"{name} must be a {field.type.__name__}, got {type(value).__name__}")
+            elif isinstance(value, (list, tuple)):
+                object.__setattr__(self, name, tuple(value))
+            else:
+                raise TypeError(f"{name} must be a list, got {type(value).__name__}")
+        if len(self.patch) != 2:
+            raise ValueError(f"patch must be a height and a width, got {list(self.patch)}")
+        for side in self.patch:
+            check_int("patch", side, least=1)
+        for sigma in self.scheduler_sigmas:
+            check_number("scheduler_sigmas", sigma)
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.n_heads
+
+    @property
+    def tokens_per_frame(self) -> int:
+        return self.height * self.width
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height * self.patch[0], self.width * self.patch[1]
+
+    @property
+    def time_stride(self) -> int:
+        """How far the rotary clock moves with each latent frame."""
+        return round(self.base_fps * self.temporal_compression / self.inference_fps)
+
+    @property
+    def controlled_layers(self) -> range:
+        return range(0, self.n_layers, self.ctrl_conditioning_period)
+
+    def window(self, layer: int) -> tuple[int, int]:
+        """The window and the dilation of a layer's ring."""
+        if (layer - self.global_attn_offset) % self.global_attn_period == 0:
+            return self.global_window, self.global_pinned_dilation
+        return self.local_window, 1

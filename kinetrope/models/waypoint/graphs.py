@@ -1,0 +1,51 @@
+"""Running functions of tensors as CUDA graphs, each captured the first time that it meets a shape."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from kinetrope.ops._backend import choice
+
+# Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
+Function = Callable[..., tuple[Tensor, ...]]
+
+
+class Graphs:
+    """The graphs of one pool of worlds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._replays: dict[Hashable, Function] = {}
+        # The graphs can share their working memory, since each one's outputs are copied before another runs.
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+
+    def get(self, function: Function, *inputs: Tensor) -> Function:
+        """A stand-in for `function` on inputs like these. Getting it changes no stream."""
+        key = (function.__name__, choice.name, *((x.shape, x.dtype) for x in inputs))
+        if key not in self._replays:
+            with torch.cuda.device(self._device):
+                self._replays[key] = self._capture(function, [x.clone() for x in inputs])
+        return self._replays[key]
+
+    def _capture(self, function: Function, fixed: list[Tensor]) -> Function:
+        # Kernels compile and libraries choose algorithms on a first run, which cannot be captured. It runs on padding.
+        fixed[0].fill_(-1)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function(*fixed)
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+        graph = torch.cuda.CUDAGraph()
+        # Another thread, say one that encodes video, may go on using the GPU meanwhile.
+        with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
+            outputs = function(*fixed)
+
+        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
+            for place, x in zip(fixed, inputs, strict=True):
+                place.copy_(x)
+            graph.replay()
+            return tuple(output.clone() for output in outputs)
+
+        return replay

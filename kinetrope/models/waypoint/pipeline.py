@@ -1,0 +1,54 @@
+"""The transformer and the autoencoder joined, as functions of tensors that a graph can hold."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
+from kinetrope.models.waypoint.transformer import Waypoint
+
+
+class Pipeline:
+    """Two models and the state of `streams` worlds, all at fixed addresses.
+
+    `step`, `generate`, `prime` and `decode` take the stream of each batch row first. They read nothing back to the
+    host, and do the same work whatever the clocks say.
+    """
+
+    def __init__(self, model: Waypoint, taehv: TAEHV, streams: int, frame_size: tuple[int, int]) -> None:
+        self.model, self.taehv, self.frame_size = model, taehv, frame_size
+        _, height, width = model.config.latent_shape
+        self.inner_size = (SPACE * height, SPACE * width)
+        self.state = model.new_state(streams)
+        self.histories = taehv.new_state((height, width), streams)
+
+    def step(self, stream_ids: Tensor, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        """The next latents, and their RGB frames."""
+        (latents,) = self.generate(stream_ids, controls, noise)
+        return latents, *self.decode(stream_ids, latents)
+
+    def generate(self, stream_ids: Tensor, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        """The next latents alone."""
+        return (self.model.generate(noise, controls, state=self.state, stream_ids=stream_ids),)
+
+    def prime(self, stream_ids: Tensor, controls: Tensor, clips: Tensor) -> tuple[Tensor, ...]:
+        """Commit clips from `shrink` as the next frames. Gives their latents, and those decoded."""
+        latents = self.taehv.encode(clips, state=self.histories, stream_ids=stream_ids)[:, 0]
+        self.model(latents, 0.0, controls, state=self.state, stream_ids=stream_ids, commit=True)
+        return latents, *self.decode(stream_ids, latents)
+
+    def decode(self, stream_ids: Tensor, latents: Tensor) -> tuple[Tensor, ...]:
+        """uint8 `[B, 4, *frame_size, 3]`."""
+        rgb = self.taehv.decode(latents[:, None], state=self.histories, stream_ids=stream_ids)
+        rgb = _resize(rgb.flatten(0, 1).float() * 255, self.frame_size).round_()
+        return (rgb.to(torch.uint8).permute(0, 2, 3, 1).contiguous().unflatten(0, (-1, TIME)),)
+
+    def shrink(self, frames: Tensor) -> Tensor:
+        """uint8 `[1 or 4, h, w, 3]` as the encoder's 4 frames. Done outside `prime`, so one graph serves any size."""
+        rgb = frames.to(self.taehv.device).contiguous().permute(0, 3, 1, 2).float() / 255
+        return _resize(rgb, self.inner_size).to(self.taehv.dtype).expand(TIME, -1, -1, -1)
+
+
+def _resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    # No antialiasing, as upstream.
+    return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", align_corners=False)

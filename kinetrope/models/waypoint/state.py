@@ -1,0 +1,82 @@
+"""What the transformer remembers of each stream: a ring for every layer, and with them a clock."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from kinetrope.models.waypoint.config import WaypointConfig
+from kinetrope.models.waypoint.constants import rotary_freqs
+from kinetrope.ops import RingKV, rope_table
+from kinetrope.ops._checks import INDICES, check_shape, check_tensor
+from kinetrope.ops._ring import StreamIds, check_stream_values, locate_streams
+
+
+class WaypointState:
+    """The past of `streams` independent rollouts. `Waypoint.new_state` makes one."""
+
+    def __init__(self, config: WaypointConfig, streams: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.config = config
+        sizes = (config.tokens_per_frame, config.n_kv_heads, config.head_dim)
+        self.rings = [
+            RingKV(window, *sizes, streams=streams, dilation=dilation, dtype=dtype, device=device)
+            for window, dilation in map(config.window, range(config.n_layers))
+        ]
+        # These are not buffers of the model, where `model.to(dtype)` would round them.
+        self._freqs = [freqs.to(device) for freqs in rotary_freqs(config)]
+        y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
+        self._centres = torch.cartesian_prod(y, x).flip(-1)
+
+    @property
+    def clock(self) -> Tensor:
+        """int64 `[streams]`, on the device: the frames committed so far."""
+        return self.rings[0].clock
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self.rings)
+
+    def reset(self, stream_ids: StreamIds = None) -> None:
+        """Make these streams, by default all, as good as new."""
+        for ring in self.rings:
+            ring.reset(stream_ids)
+
+    def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+        """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
+        check_streams(stream_ids, batch, len(self.clock), self.clock)
+        _, frames, _ = locate_streams(self.clock, stream_ids, batch)
+        times = (frames * self.config.time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
+        return rope_table(torch.cat([self._centres.expand(batch, -1, -1), times], -1), self._freqs)
+
+    def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor that `read` gives."""
+        return {
+            f"rings.{layer}.{part}": (
+                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, ring.head_dim),
+                ring.dtype,
+            )
+            for layer, ring in enumerate(self.rings)
+            for part in ("keys", "values")
+        }
+
+    def read(self, stream: int) -> dict[str, Tensor]:
+        """A copy of a stream's keys and values, oldest frame first."""
+        held = (ring.state([stream]) for ring in self.rings)
+        return {f"rings.{i}.{part}": ring[part][0] for i, ring in enumerate(held) for part in ("keys", "values")}
+
+    def write(self, stream: int, tensors: Mapping[str, Tensor], clock: int) -> None:
+        """Put back, in place, what `read` gave at that clock."""
+        for layer, ring in enumerate(self.rings):
+            held = {part: tensors[f"rings.{layer}.{part}"][None] for part in ("keys", "values")}
+            geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
+            ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
+
+
+def check_streams(stream_ids: Tensor | None, batch: int, streams: int, held: Tensor) -> None:
+    """That a batch has a stream for each row, in a state that has the tensor `held`."""
+    if stream_ids is not None:
+        check_tensor("stream_ids", stream_ids, INDICES, beside=("the state", held))
+        check_shape("stream_ids", stream_ids, (batch,), why="one for each batch row")
+        check_stream_values(stream_ids, streams)
+    elif batch > streams:
+        raise ValueError(f"the batch must have at most the state's {streams} streams, got {batch}")

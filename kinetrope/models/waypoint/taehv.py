@@ -1,0 +1,204 @@
+"""TAEHV, the small video autoencoder: 16× in space and 4× in time, made of 2-D layers that remember one step.
+
+Inside, a clip is `[B·steps, C, H, W]`, channels-last.
+"""
+
+import os
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.waypoint.building import Device, placement, randomise
+from kinetrope.models.waypoint.histories import Histories, TAEHVState
+from kinetrope.models.waypoint.weights import check_names
+from kinetrope.ops import pixel_shuffle, pixel_unshuffle
+from kinetrope.ops._checks import FLOATS, check_int, check_tensor
+
+SPACE, TIME = 16, 4
+
+
+def conv(inputs: int, outputs: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=bias)
+
+
+class Mem(nn.Module):
+    """A residual block that also sees its input of one step ago."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(
+            conv(2 * width, width), nn.ReLU(True), conv(width, width), nn.ReLU(True), conv(width, width)
+        )
+
+    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
+        return (self.conv(torch.cat([x, previous], 1)) + x).relu_()
+
+
+class Pool(nn.Module):
+    """Merges `steps` consecutive steps into one."""
+
+    def __init__(self, width: int, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.conv = nn.Conv2d(steps * width, width, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = x.unflatten(0, (-1, self.steps)).permute(0, 3, 4, 1, 2).flatten(3)
+        return self.conv(joined.permute(0, 3, 1, 2))
+
+
+class Grow(nn.Module):
+    """Splits a step into `steps`, and then doubles the sides: the two commute, and this order costs a quarter."""
+
+    def __init__(self, width: int, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.conv = nn.Conv2d(width, steps * width, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        split = self.conv(x).unflatten(1, (self.steps, -1)).permute(0, 1, 3, 4, 2).flatten(0, 1)
+        return F.interpolate(split.permute(0, 3, 1, 2), scale_factor=2.0)
+
+
+class SoftClamp(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return 3 * torch.tanh(x / 3)
+
+
+class TAEHV(nn.Module):
+    """`taehv1_5`, with random weights unless it comes `from_pretrained`. Other sizes make small models for tests.
+
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    """
+
+    def __init__(
+        self, *, latent_channels: int = 32, width: int = 64, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        check_int("latent_channels", latent_channels, least=1)
+        check_int("width", width, least=1)
+        self.latent_channels, self.width = latent_channels, width
+        with torch.device("meta"):
+            self.encoder = nn.Sequential(conv(12, width), nn.ReLU(True))
+            for steps in (2, 2, 1):
+                self.encoder.extend([Pool(width, steps), conv(width, width, stride=2, bias=False)])
+                self.encoder.extend(Mem(width) for _ in range(3))
+            self.encoder.append(conv(width, latent_channels))
+
+            self.decoder = nn.Sequential(SoftClamp(), conv(latent_channels, 4 * width), nn.ReLU(True))
+            for wide, narrow, steps in ((4 * width, 2 * width, 1), (2 * width, width, 2), (width, width, 2)):
+                self.decoder.extend(Mem(wide) for _ in range(3))
+                # The identity stands where the file's numbering has the upsampling.
+                self.decoder.extend([nn.Identity(), Grow(wide, steps), conv(wide, narrow, bias=False)])
+            self.decoder.extend([nn.ReLU(True), conv(width, 12)])
+        randomise(self, device, dtype)
+        self._lay_channels_last()
+        # So that random pixels lie around mid-grey, where the clamp hides nothing.
+        self.get_parameter("decoder.22.weight").mul_(0.125)
+        self.get_parameter("decoder.22.bias").add_(0.5)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+    ) -> "TAEHV":
+        """Load `taehv1_5.pth` from a hub repository or a folder."""
+        device, dtype = placement(device, dtype)
+        tensors = Checkpoint(name, revision).tensors("taehv1_5.pth")
+        names = cls(device="meta").state_dict().keys()
+        check_names("TAEHV", names - set(tensors), set(tensors) - names)
+        latent_channels, width = tensors.shape("encoder.17.weight")[:2]
+        model = cls(latent_channels=latent_channels, width=width, device="meta", dtype=dtype)
+        # A file made for more steps than a Grow takes has extra rows in front.
+        rows = {f"{n}.conv.weight": m.conv.out_channels for n, m in model.named_modules() if isinstance(m, Grow)}
+        load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device, dtype=dtype)
+        model._lay_channels_last()
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self._first_weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._first_weight.dtype
+
+    def new_state(self, latent_size: tuple[int, int], streams: int = 1) -> TAEHVState:
+        """Zero histories for `streams` videos whose latents have this height and width."""
+        height, width = latent_size
+        for name, size in (("latent_size", height), ("latent_size", width), ("streams", streams)):
+            check_int(name, size, least=1)
+        encoder = [(zoom * height, zoom * width, self.width) for zoom in (4, 2, 1) for _ in range(3)]
+        decoder = [(zoom * height, zoom * width, 4 * self.width // zoom) for zoom in (1, 2, 4) for _ in range(3)]
+        return TAEHVState(*(Histories(shapes, streams, self.device, self.dtype) for shapes in (encoder, decoder)))
+
+    def encode(self, frames: Tensor, *, state: TAEHVState | None = None, stream_ids: Tensor | None = None) -> Tensor:
+        """RGB in [0, 1], `[B, 4n, 3, 16h, 16w]`, to latents `[B, n, latent_channels, h, w]`.
+
+        With a `state` the frames continue its streams, whose histories advance. Without one they are a whole clip,
+        whose last frame is repeated up to a multiple of 4.
+        """
+        self._check_clip("frames", frames, 3, state, stream_ids)
+        if frames.shape[3] % SPACE or frames.shape[4] % SPACE:
+            raise ValueError(f"frames must have sides that are multiples of {SPACE}, got {list(frames.shape[3:])}")
+        size = (frames.shape[3] // SPACE, frames.shape[4] // SPACE)
+        if lacking := -frames.shape[1] % TIME:
+            if state is not None:
+                raise ValueError(f"frames must continue a stream {TIME} at a time, got {frames.shape[1]}")
+            frames = torch.cat([frames, *[frames[:, -1:]] * lacking], 1)
+        state = self.new_state(size, len(frames)) if state is None else state
+        rows = state.locate(size, len(frames), stream_ids, self._first_weight)
+        x = _run(self.encoder, pixel_unshuffle(self._fold(frames), 2), state.encoder, rows)
+        return x.unflatten(0, (len(frames), -1))
+
+    def decode(self, latents: Tensor, *, state: TAEHVState | None = None, stream_ids: Tensor | None = None) -> Tensor:
+        """Latents `[B, n, latent_channels, h, w]` to RGB in [0, 1], `[B, 4n, 3, 16h, 16w]`.
+
+        With a `state` the latents continue its streams, whose histories advance. Without one they are a whole clip,
+        and its first 3 frames, which the decoder makes with no past, are dropped.
+        """
+        self._check_clip("latents", latents, self.latent_channels, state, stream_ids)
+        size = (latents.shape[3], latents.shape[4])
+        if state is None:
+            return self.decode(latents, state=self.new_state(size, len(latents)))[:, TIME - 1 :]
+        rows = state.locate(size, len(latents), stream_ids, self._first_weight)
+        x = _run(self.decoder, self._fold(latents), state.decoder, rows)
+        return pixel_shuffle(x, 2).clamp(0, 1).unflatten(0, (len(latents), -1))
+
+    @property
+    def _first_weight(self) -> Tensor:
+        return next(self.encoder[0].parameters())
+
+    def _lay_channels_last(self) -> None:
+        for weight in self.parameters():
+            if weight.dim() == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    def _fold(self, clip: Tensor) -> Tensor:
+        return clip.flatten(0, 1).to(self.dtype).contiguous(memory_format=torch.channels_last)
+
+    def _check_clip(
+        self, name: str, clip: Tensor, channels: int, state: TAEHVState | None, stream_ids: Tensor | None
+    ) -> None:
+        check_tensor(name, clip, FLOATS, "B,steps,C,H,W", beside=("the model", self._first_weight))
+        if clip.shape[2] != channels or clip.numel() == 0:
+            raise ValueError(f"{name} must have {channels} channels and no empty axis, got shape {list(clip.shape)}")
+        if not isinstance(state, TAEHVState) and (state is not None or stream_ids is not None):
+            raise TypeError(f"state must come from TAEHV.new_state, got {type(state).__name__}")
+
+
+def _run(layers: nn.Sequential, x: Tensor, histories: Histories, rows: Tensor) -> Tensor:
+    index = 0
+    for layer in layers:
+        if isinstance(layer, Mem):
+            x = layer(x, histories.delay(index, x, rows))
+            index += 1
+        else:
+            x = layer(x)
+    return x

@@ -1,0 +1,218 @@
+"""Waypoint's diffusion transformer: one latent frame from noise, a controller state and the frames before it."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.waypoint.building import Device, placement, randomise
+from kinetrope.models.waypoint.config import WaypointConfig
+from kinetrope.models.waypoint.constants import noise_levels
+from kinetrope.models.waypoint.state import WaypointState
+from kinetrope.models.waypoint.weights import PublishedWeights
+from kinetrope.ops import RingKV, adaln, residual_adaln, ring_attention, rope
+from kinetrope.ops._checks import FLOATS, check_choice, check_shape, check_tensor
+
+EPS = 2.0**-23  # float32's machine epsilon, in every dtype
+RMS: dict[str, Any] = {"norm": "rms", "eps": EPS}
+
+
+class Conditioning(NamedTuple):
+    """What all the passes of one frame share."""
+
+    cos: Tensor
+    sin: Tensor
+    controls: Tensor  # [controlled layers, B, 1, D]
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(inputs, hidden, bias=False)
+        self.fc2 = nn.Linear(hidden, outputs, bias=False)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.fc2(F.silu(self.fc1(x) if bias is None else self.fc1(x) + bias))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: WaypointConfig) -> None:
+        super().__init__()
+        self.heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
+        self.qkv_proj = nn.Linear(config.d_model, sum(self.heads) * config.head_dim, bias=False)
+        self.out_proj = nn.Linear(config.d_model, config.d_model, bias=False)
+        self.v_lamb = nn.Parameter(torch.empty(()))
+
+    def project(self, x: Tensor, frame: Conditioning, first_v: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.qkv_proj(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
+        q, k = rope(q, k, frame.cos, frame.sin, interleaved=True, norm="head", eps=EPS)
+        return q, k, v if first_v is None else torch.lerp(v, first_v, self.v_lamb.to(v.dtype))
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, ring: RingKV, stream_ids: Tensor | None) -> Tensor:
+        return self.out_proj(ring_attention(q, k, v, ring, stream_ids=stream_ids).flatten(-2))
+
+
+class Block(nn.Module):
+    """A layer's weights. `Waypoint.forward` joins them, since each residual add is fused with the next norm."""
+
+    def __init__(self, config: WaypointConfig, controlled: bool) -> None:
+        super().__init__()
+        width = config.d_model
+        self.attn = Attention(config)
+        self.fusion = MLP(width, width, width) if controlled else None
+        self.mlp = MLP(width, width * config.mlp_ratio, width)
+
+
+class Waypoint(nn.Module):
+    """Waypoint-1.5, with random weights unless it comes `from_pretrained`.
+
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    """
+
+    # Scales, shifts and gates depend on the noise level alone, so tables stand in for the layers that make them.
+    modulation: Tensor  # [levels, layers, 6, D]
+    head_modulation: Tensor  # [levels, 2, D]
+
+    def __init__(
+        self, config: WaypointConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        config = WaypointConfig() if config is None else config
+        if not isinstance(config, WaypointConfig):
+            raise TypeError(f"config must be a WaypointConfig (see its from_dict), got {type(config).__name__}")
+        self.config = config
+        self.step_sizes: list[float] = noise_levels(config).diff().tolist()
+        width, levels = config.d_model, len(config.scheduler_sigmas)
+        patch_values = config.channels * config.patch[0] * config.patch[1]
+        with torch.device("meta"):
+            self.patchify = nn.Linear(patch_values, width, bias=False)
+            self.ctrl_emb = MLP(config.n_buttons + 3, width * config.mlp_ratio, width)
+            self.ctrl_proj = nn.Linear(width, len(config.controlled_layers) * width, bias=False)
+            self.blocks: Any = nn.ModuleList(
+                Block(config, layer in config.controlled_layers) for layer in range(config.n_layers)
+            )
+            self.unpatchify = nn.Linear(width, patch_values)
+            self.register_buffer("modulation", torch.empty(levels, config.n_layers, 6, width))
+            self.register_buffer("head_modulation", torch.empty(levels, 2, width))
+        randomise(self, device, dtype)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        **overrides: Any,
+    ) -> "Waypoint":
+        """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
+        device, dtype = placement(device, dtype)
+        checkpoint = Checkpoint(name, revision)
+        config = WaypointConfig.from_dict(checkpoint.config("config.yaml"), **overrides)
+        model = cls(config, device="meta", dtype=dtype)
+        load_into(model, PublishedWeights(checkpoint.tensors(), config).fetch, device=device, dtype=dtype)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.patchify.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.patchify.weight.dtype
+
+    def new_state(self, streams: int = 1) -> WaypointState:
+        return WaypointState(self.config, streams, self.device, self.dtype)
+
+    def condition(self, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None) -> Conditioning:
+        """The rotary table and controller terms of these streams' next frame. They hold until it is committed."""
+        self._check_state(state)
+        check_tensor("controls", controls, FLOATS, "B,n_buttons+3", beside=("the model", self.modulation))
+        check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
+        terms = self.ctrl_proj(adaln(self.ctrl_emb(controls.to(self.dtype)), **RMS))
+        terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
+        return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
+
+    def forward(
+        self,
+        latents: Tensor,
+        sigma: float,
+        controls: Tensor | Conditioning,
+        *,
+        state: WaypointState,
+        stream_ids: Tensor | None = None,
+        commit: bool = False,
+    ) -> Tensor | None:
+        """The velocity of each stream's next frame; or with `commit` nothing, but the frame joins the stream's past.
+
+        Args:
+            latents: `[B, *config.latent_shape]`.
+            sigma: their noise level, one of `config.scheduler_sigmas`. Finished frames are committed at 0.
+            controls: `[B, n_buttons + 3]` (mouse x and y, a flag for each button, scroll), or `condition`'s result.
+            stream_ids: `[B]`, each row's stream, by default `0…B−1`. Rows with −1 are padding.
+        """
+        config = self.config
+        check_choice("sigma", sigma, config.scheduler_sigmas)
+        level = config.scheduler_sigmas.index(sigma)
+        frame = controls
+        if not isinstance(frame, Conditioning):
+            frame = self.condition(frame, state=state, stream_ids=stream_ids)
+        self._check_state(state)
+        self._check_latents("latents", latents, frame)
+
+        patches = latents.to(self.dtype).unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1))
+        h = self.patchify(patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2))
+        table = self.modulation[level]
+        x = adaln(h, table[0, 0], table[0, 1], **RMS)
+        first_v = None
+        for i, (block, ring) in enumerate(zip(self.blocks, state.rings, strict=True)):
+            last = i == config.n_layers - 1
+            attn_gate, mlp_scale, mlp_shift, mlp_gate = table[i, 2:].unbind()
+            next_scale, next_shift = (self.head_modulation[level] if last else table[i + 1, :2]).unbind()
+
+            q, k, v = block.attn.project(x, frame, first_v)
+            first_v = v if first_v is None else first_v
+            if commit and last:  # nothing after these keys and values reaches a ring
+                ring.append(k, v, stream_ids=stream_ids)
+                return None
+            attended = block.attn(q, k, v, ring, stream_ids)
+            if commit:
+                ring.append(k, v, stream_ids=stream_ids)
+
+            if block.fusion is None:
+                h, x = residual_adaln(h, attended, attn_gate, mlp_scale, mlp_shift, **RMS)
+            else:
+                h, x = residual_adaln(h, attended, attn_gate, **RMS)
+                fused = block.fusion(x, frame.controls[i // config.ctrl_conditioning_period])
+                h, x = residual_adaln(h, fused, None, mlp_scale, mlp_shift, **RMS)
+            h, x = residual_adaln(h, block.mlp(x), mlp_gate, next_scale, next_shift, **RMS)
+
+        patches = self.unpatchify(F.silu(x)).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
+        return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
+
+    def generate(
+        self, noise: Tensor, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None
+    ) -> Tensor:
+        """Denoise each stream's next frame with Euler steps, commit it and return it."""
+        frame = self.condition(controls, state=state, stream_ids=stream_ids)
+        self._check_latents("noise", noise, frame)
+        x = noise.to(torch.promote_types(self.dtype, torch.float32))
+        for sigma, step in zip(self.config.scheduler_sigmas, self.step_sizes, strict=False):
+            x = x.add(self(x, sigma, frame, state=state, stream_ids=stream_ids), alpha=step)
+        x = x.to(self.dtype)
+        self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
+        return x
+
+    def _check_state(self, state: WaypointState) -> None:
+        if not isinstance(state, WaypointState):
+            raise TypeError(f"state must come from Waypoint.new_state, got {type(state).__name__}")
+        if state.config is not self.config and state.config != self.config:
+            raise ValueError("state must come from this model's new_state, got one made for another config")
+
+    def _check_latents(self, name: str, latents: Tensor, frame: Conditioning) -> None:
+        check_tensor(name, latents, FLOATS, beside=("the model", self.modulation))
+        check_shape(name, latents, (len(frame.cos), *self.config.latent_shape), why="a latent for each row of controls")
