@@ -11,28 +11,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 import kinetrope
+from kinetrope.media import read_picture
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Describe this image briefly."
-
-
-def read_photo(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
-    with Image.open(path) as file:
-        photo = ImageOps.exif_transpose(file)
-    if photo.mode.startswith(("I", "F")):
-        # Pillow would clip these at 255. Only the 16-bit modes state their range, so for the others it is inferred.
-        levels = np.nan_to_num(np.asarray(photo, dtype=np.float64), posinf=0, neginf=0).clip(min=0)
-        whites = (65535,) if photo.mode.startswith("I;16") else (1, 255, 65535)
-        white = next((white for white in whites if levels.max() <= white), levels.max())
-        photo = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
-    if photo.has_transparency_data:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
 
 
 def load_model() -> tuple[Any, Any]:
@@ -65,11 +50,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     try:
-        photo = read_photo(arguments.photo)
-    except UnidentifiedImageError:
-        sys.exit(f"error: cannot read {arguments.photo}: not an image")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        sys.exit(f"error: cannot read {arguments.photo}: {getattr(error, 'strerror', None) or error}")
+        photo = Image.fromarray(read_picture(arguments.photo))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
 
     model, processor = load_model()
     summary = kinetrope.patch(model)
