@@ -59,7 +59,7 @@ def roll(model, case, frames, prefix=""):
         commit_seed(model, case, state)
     noise, controls = case[f"{prefix}noise"][:frames].to(model.device), controls_of(case, prefix).to(model.device)
     made = [model.generate(noise[i, None], controls[i, None], state=state) for i in range(len(noise))]
-    return torch.cat([latent.cpu() for latent in made]) if made else None, state
+    return torch.cat(made).cpu()
 
 
 def assert_matches(latents, expected):
@@ -78,13 +78,13 @@ def assert_matches(latents, expected):
 )
 def test_waypoint_rollout(backend, frames, expected, dtype, folder, case):
     options = {"exact_constants": True} if expected == "latents" else {}
-    latents, _ = roll(Waypoint.from_pretrained(folder, dtype=dtype, **options), case, frames)
+    latents = roll(Waypoint.from_pretrained(folder, dtype=dtype, **options), case, frames)
     assert_matches(latents, case[expected][:frames])
 
 
 @EXTENTS
 def test_waypoint_wide_rollout(backend, frames, wide_folder, case):
-    latents, _ = roll(Waypoint.from_pretrained(wide_folder), case, frames, "wide.")
+    latents = roll(Waypoint.from_pretrained(wide_folder), case, frames, "wide.")
     assert_matches(latents, case["wide.latents_served"][:frames])
 
 
@@ -92,7 +92,7 @@ def test_waypoint_wide_rollout(backend, frames, wide_folder, case):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_waypoint_rollouts_on_a_gpu(backend, dtype, folder, wide_folder, case):
     for source, prefix in ((folder, ""), (wide_folder, "wide.")):
-        latents, _ = roll(Waypoint.from_pretrained(source, device="cuda", dtype=dtype), case, None, prefix)
+        latents = roll(Waypoint.from_pretrained(source, device="cuda", dtype=dtype), case, None, prefix)
         assert_matches(latents, case[f"{prefix}latents_served"])
 
 

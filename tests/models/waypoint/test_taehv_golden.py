@@ -84,6 +84,15 @@ def test_taehv_raw_frames(backend, dtype, at_once, case, folder):
     assert_close(raw[12:].float(), case["decode.raw"], rtol=0, atol=ABSOLUTE[dtype])
 
 
+@pytest.mark.gpu
+@DTYPES
+def test_taehv_raw_frames_on_a_gpu(backend, dtype, case, folder):
+    taehv, latents = TAEHV.from_pretrained(folder, device="cuda", dtype=dtype), case["decode.latents"].cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        raw = taehv.decode(torch.cat([*[latents[:1]] * 3, latents])[None], state=taehv.new_state(latents.shape[2:]))
+    assert_close(raw[0, 12:].float().cpu(), case["decode.raw"], rtol=0, atol=ABSOLUTE[dtype])
+
+
 def test_taehv_alone_drops_its_first_frames(backend, case, folder):
     expected = case["decode.plain"]
     frames = TAEHV.from_pretrained(folder).decode(case["decode.latents"][None, : (len(expected) + 3) // 4])
