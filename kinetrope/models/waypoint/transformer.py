@@ -4,10 +4,10 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.waypoint.activation import silu
 from kinetrope.models.waypoint.building import Device, placement, randomise
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import noise_levels
@@ -35,7 +35,7 @@ class MLP(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs, bias=False)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.fc2(F.silu(self.fc1(x) if bias is None else self.fc1(x) + bias))
+        return self.fc2(silu(self.fc1(x) if bias is None else self.fc1(x) + bias))
 
 
 class Attention(nn.Module):
@@ -191,7 +191,7 @@ class Waypoint(nn.Module):
                 h, x = residual_adaln(h, fused, None, mlp_scale, mlp_shift, **RMS)
             h, x = residual_adaln(h, block.mlp(x), mlp_gate, next_scale, next_shift, **RMS)
 
-        patches = self.unpatchify(F.silu(x)).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
+        patches = self.unpatchify(silu(x)).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 
     def generate(

@@ -122,7 +122,7 @@ def test_taehv_runs_channels_last_on_our_shuffles_and_grows_before_it_upsamples(
             module.conv.register_forward_hook(lambda conv, args, out: grown.append(out.shape[2]))
     taehv.decode(taehv.encode(torch.rand(2, 4, 3, 32, 48)))
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in seen) and len(seen) == 3 * 70
-    assert grown == [2, 4, 8] and len(launches) == 2
+    assert grown == [2, 4, 8] and [launch.name for launch in launches] == ["narrow_shuffle_kernel"] * 2
 
 
 def test_taehv_encodes_a_clip_as_a_stream_and_repeats_its_last_frame():

@@ -13,7 +13,7 @@ from tests.models.waypoint.tiny import assert_equal
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_world_depends_on_neither_its_mates_nor_its_slot_nor_its_row(dtype):
     def frames(mates_seed, head_start, row):
-        pool = tiny.pool(4, dtype=dtype)
+        pool = tiny.pool(4, dtype=dtype, d_model=48, n_heads=3, mlp_ratio=3, width=3)  # rows end mid-vector
         earlier = [pool.open() for _ in range(row)]
         world = pool.open(7)
         for other in earlier:
