@@ -1,6 +1,7 @@
 """Streaming frames to a video file that plays however the writing ends."""
 
 import os
+from fractions import Fraction
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -29,9 +30,9 @@ class VideoWriter:
     block ends without an exception; until then the frames go to `NAME.partial.mp4`. `path` is where they are.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False, fps: int = 60) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False, fps: float = 60) -> None:
         self.path = Path(path)
-        self.fps = fps
+        self._rate = Fraction(fps).limit_denominator(1001)
         self.frames = 0
         if self.path.suffix.lower() != ".mp4":
             raise ValueError(f"cannot write {path}: the name of a video must end in .mp4")
@@ -75,7 +76,7 @@ class VideoWriter:
 
         self.path = self._claim_name()
         container = av.open(self.path.resolve(), "w", format="mp4", container_options=_MUXER)
-        stream = container.add_stream("libx264", self.fps, _ENCODER, height=height, width=width, pix_fmt="yuv420p")
+        stream = container.add_stream("libx264", self._rate, _ENCODER, height=height, width=width, pix_fmt="yuv420p")
         # Untagged, a player guesses the colours from the frame's size.
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709

@@ -1,0 +1,154 @@
+"""`kinetrope rollout`."""
+
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kinetrope.cli import options
+from kinetrope.cli.display import progress_bar
+
+if TYPE_CHECKING:
+    from kinetrope.media import VideoWriter
+
+
+def rollout(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, or a hub name such as Overworld/Waypoint-1.5-1B.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
+    image: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The picture to start from. Its centre is cut to 16:9.")
+    ] = None,
+    controls: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help='A line for each step, such as {"button": ["W"], "mouse": [0.2, 0]}.'),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=10**9, help="Of 4 frames each; by default as many as --controls has."),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
+    ] = 0,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
+    ] = False,
+    taehv: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The autoencoder's folder or hub name; by default the config's ae_uri."),
+    ] = None,
+    device: options.Device = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            "--dtype", metavar="DTYPE", help="float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32."
+        ),
+    ] = None,
+    force: options.Force = False,
+) -> None:
+    """Play a Waypoint world from a picture and a file of controls, and save it as a video."""
+    if steps is None and controls is None:
+        raise ValueError("say how long to run, with --steps or --controls")
+    if random_weights and taehv:
+        raise ValueError("--random-weights loads no autoencoder, so it does not go with --taehv")
+    from kinetrope.media import VideoWriter, read_picture
+
+    picture = None if image is None else read_picture(image)
+
+    from kinetrope.bench.machine import choose_device
+    from kinetrope.models.controls import Controls, read_controls
+    from kinetrope.models.rollout import pretrained_pool, random_pool, read_config, roll_out
+
+    moves = Controls() if controls is None else read_controls(controls)
+    where = choose_device(device)
+    precision, *others = options.choose_dtypes([dtype or ""], ["bfloat16" if where.type == "cuda" else "float32"])
+    if others:
+        raise ValueError(f"--dtype takes one dtype here, got {dtype}")
+    config = read_config(model, random_weights)
+    moves.check_buttons(config.n_buttons)
+    video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
+    steps = steps or moves.steps
+    if 0 < moves.steps < steps:
+        print(f"{controls} ends after step {moves.steps} of {steps}: the rest are idle.", file=sys.stderr)
+
+    with _exiting_on_sigterm(), progress_bar(steps) as update:
+        update("loading", 0)
+        if random_weights:
+            pool = random_pool(config, seed, where, precision)
+        else:
+            pool = pretrained_pool(model, taehv or config.ae_uri, where, precision)
+        update("first step", 0)
+        speed = _Speed()
+        with _reporting_a_stop(video), video:
+            for frames in roll_out(pool, picture, islice(moves, steps), seed):
+                speed.made(len(frames))
+                video.write(frames)
+                speed.written()
+                update(f"{speed.overall:.2f} frames per second", 1)
+    height, width = pool.frame_size
+    print(f"Wrote {video.frames} frames of {width}×{height} to {video.path}.")
+    print(speed)
+
+
+class _Speed:
+    """Frames per second. The first step primes the world and compiles, so it counts only while it is the only one."""
+
+    def __init__(self) -> None:
+        self._steps = self._frames = 0
+        self._making = self._writing = 0.0
+        self._last = time.perf_counter()
+
+    def made(self, frames: int) -> None:
+        self._steps += 1
+        if self._steps == 2:
+            self._frames, self._making, self._writing = 0, 0.0, 0.0
+        self._frames += frames
+        self._making += self._lap()
+
+    def written(self) -> None:
+        self._writing += self._lap()
+
+    @property
+    def overall(self) -> float:
+        return self._frames / (self._making + self._writing)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.overall:.2f} frames per second {'after the first step' if self._steps > 1 else 'with start-up'}; "
+            f"{self._frames / self._making:.2f} without writing the video."
+        )
+
+    def _lap(self) -> float:
+        start, self._last = self._last, time.perf_counter()
+        return self._last - start
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By an exception, as Ctrl-C does, so that the video is closed."""
+
+    def leave(number: int, frame: Any) -> None:
+        sys.exit(128 + number)
+
+    earlier = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+@contextmanager
+def _reporting_a_stop(video: "VideoWriter") -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if video.frames:
+            print(f"Stopped early. The frames so far are in {video.path}.", file=sys.stderr)
+        raise
