@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from kinetrope.bench.results import EAGER, CaseResult, Results
+from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
 
 _LARGE_BYTES = 64_000_000
 _STREAMING_OPS = ("rope", "adaln", "gated_residual", "residual_adaln", "pixel_")
@@ -39,6 +39,11 @@ def goals(results: Results) -> Iterator[Goal]:
     yield from _each("Waypoint's ring ÷ the best SDPA", 1.0, _speed_ups(waypoint, EAGER, "sdpa-cudnn", "sdpa-flash"))
     yield from _each("DreamZero and NaViT ÷ FlashAttention-2", 1.0, _speed_ups(large, "flash-attn", "sdpa-flash"))
     yield from _each("DreamZero and NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(large, "sdpa-cudnn"))
+
+    steps = [case for case in cases if case.id == "step:waypoint/720p"]
+    rates = {case.id: 4e6 / case.timings[OURS].median_us for case in steps}
+    yield from _each("Waypoint's RGB frames a second (160 is 25 ms a step)", 160, rates)
+    yield from _each("Waypoint's step ÷ torch.compile", 1.3, _speed_ups(steps, "compile"))
 
 
 def _speed_ups(cases: list[CaseResult], *peers: str) -> dict[str, float]:

@@ -120,5 +120,6 @@ def _contenders(problem: Problem) -> dict[str, Callable[[], Function]]:
 def _check_agreement(outputs: list[Tensor], expected: list[Tensor]) -> None:
     """An op that returns nothing leaves nothing to compare."""
     for output, ours in zip(outputs, expected, strict=False):
-        if output.shape != ours.shape or not (output - ours).float().norm() <= _ANOTHER_FUNCTION * ours.float().norm():
+        ours = ours.float()  # a difference of uint8 frames would wrap around
+        if output.shape != ours.shape or not (output - ours).norm() <= _ANOTHER_FUNCTION * ours.norm():
             raise Disagreement("its result is not ours")
