@@ -72,11 +72,10 @@ def assert_matches(latents, expected):
 
 @EXTENTS
 @pytest.mark.parametrize(
-    ("expected", "dtype"),
-    [("latents", torch.float32), ("latents_served", torch.float32), ("latents_served", torch.bfloat16)],
-    ids=["exact", "served", "bfloat16"],
+    ("expected", "dtype"), [("latents", torch.float32), ("latents_served", torch.bfloat16)], ids=["exact", "bfloat16"]
 )
 def test_waypoint_rollout(backend, frames, expected, dtype, folder, case):
+    """The served latents in float32 are those of the worlds started at different times, below."""
     options = {"exact_constants": True} if expected == "latents" else {}
     latents = roll(Waypoint.from_pretrained(folder, dtype=dtype, **options), case, frames)
     assert_matches(latents, case[expected][:frames])
