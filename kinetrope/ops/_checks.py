@@ -67,9 +67,9 @@ def check_number(name: str, value: Any, least: float | None = None) -> None:
 
 def check_range(name: str, values: Tensor, least: int, end: int) -> None:
     """For tensors that are `is_readable`."""
-    outside = values[(values < least) | (values >= end)]
-    if len(outside):
-        raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {int(outside[0])}")
+    for extreme in map(int, values.aminmax() if values.numel() else ()):
+        if not least <= extreme < end:
+            raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {extreme}")
 
 
 def widened(x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """One route from a public function to its twin, its kernel, or the operator that torch knows it by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from torch.autograd import forward_ad
 from kinetrope.kernels.launch import Plan, active
 from kinetrope.ops._backend import TRITON_INSTALLED, uses_kernels
 
-_MOST_PLANS = 4096
+_MOST_REMEMBERED = 4096
+_checked: dict[Hashable, bool] = {}
 
 Tensors = tuple[Any, ...]  # tensors or None, once checked
 Options = tuple[Any, ...]
+Made = TypeVar("Made")
 
 
 class Op:
@@ -59,7 +61,10 @@ class Op:
 
     def twin(self, tensors: Tensors, options: Options) -> list[Tensor]:
         assert self._twin is not None
-        self._check_all(tensors, options)
+        if torch.compiler.is_compiling() or type(tensors[0]) is not Tensor:
+            self._check_all(tensors, options)  # symbolic sizes make no key
+        else:
+            self._remembered(_checked, lambda *_: True, tensors, options)
         with without_autocast(tensors[0]):
             return self._twin(*tensors, *options)
 
@@ -76,29 +81,27 @@ class Op:
             self._check_values(*tensors, *options)
 
     def _launch(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        """Checks and plans once for each combination of layouts and options."""
-        plans = active.scope.plans
+        return self._remembered(active.scope.plans, self._plan, tensors, options)(*tensors)
+
+    def _remembered(
+        self, known: dict[Hashable, Made], make: Callable[[Tensors, Options], Made], tensors: Tensors, options: Options
+    ) -> Made:
+        """Check a call, and `make` something for it, once for each combination of layouts and options."""
         try:
-            # 2.0 == 2 and True == 1, but only one of each would pass the check.
-            key = (
-                self,
-                options,
-                *map(type, options),
-                *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
-            )
-            plan = plans.get(key)
+            layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            key = (self, options, *map(type, options), *layouts)  # 2.0 == 2 and True == 1, but only one would pass
+            made = known.get(key)
         except (AttributeError, TypeError):
             self._check(*tensors, *options)
             raise
-        if plan is None:
+        if made is None:
             self._check(*tensors, *options)
-            plan = self._plan(tensors, options)
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            plans[key] = plan
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            made = known[key] = make(tensors, options)
         if self._check_values is not None and tensors[0].is_cpu:
             self._check_values(*tensors, *options)
-        return plan(*tensors)
+        return made
 
     def _plan(self, tensors: Tensors, options: Options) -> Plan:
         if not TRITON_INSTALLED:

@@ -1,4 +1,4 @@
-"""The ring-buffer KV cache. `kernels/ring.py` describes its storage."""
+"""The ring-buffer KV cache."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope import kernels
 from kinetrope.ops._checks import (
     FLOATS,
     INDICES,
@@ -16,9 +15,9 @@ from kinetrope.ops._checks import (
     check_range,
     check_shape,
     check_tensor,
-    is_readable,
 )
-from kinetrope.ops._dispatch import Op
+from kinetrope.ops._ring_append import APPEND, check_stream_values
+from kinetrope.ops._ring_slots import frames_by_slot
 from kinetrope.ops._sdpa import check_head_dim
 
 StreamIds = Tensor | Sequence[int] | None
@@ -121,7 +120,7 @@ class RingKV:
         """
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
             k, v = k.detach(), v.detach()
-        _APPEND((k, v, self._keys, self._values, self._clock, stream_ids), self._geometry[1:])
+        APPEND((k, v, self._keys, self._values, self._clock, stream_ids), self._geometry[1:])
 
     def reset(self, stream_ids: StreamIds = None) -> None:
         """Make these streams, by default all, as good as new. No memory is cleared."""
@@ -206,106 +205,3 @@ class RingKV:
         frames = frames_by_slot(clock, self._keys.shape[2] // self.frame_tokens, self.sink, self.dilation)
         slots = torch.where(frames < 0, clock[:, None], frames).argsort(dim=1, stable=True)
         return frames.gather(1, slots), slots
-
-
-def frames_by_slot(clock: Tensor, slots: int, sink: int, dilation: int) -> Tensor:
-    """[len(clock), slots]: the number of the frame in each slot, or −1."""
-    slot, now = torch.arange(slots, device=clock.device), clock[:, None]
-    first, newest = (sink + dilation - 1) // dilation, (now - 1) // dilation  # counting in steps of the dilation
-    step = newest - (newest - first - (slot - sink)) % (slots - sink)
-    frame = torch.where(slot < sink, slot, torch.where(step >= first, step * dilation, -1))
-    return torch.where(frame < now, frame, -1)
-
-
-def locate_streams(clock: Tensor, stream_ids: Tensor | None, batch: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each batch row's stream and clock, and whether it has one. Padding borrows stream 0, at clock 0."""
-    ids = torch.arange(batch, device=clock.device) if stream_ids is None else stream_ids.long()
-    exists = (ids >= 0) & (ids < len(clock))
-    ids = ids * exists
-    return ids, clock[ids] * exists, exists
-
-
-def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
-    """That k and v suit a ring with this storage."""
-    check_tensor("k", k, [keys.dtype], "B,S,Hk,D", beside=("the ring", keys))
-    check_tensor("v", v, [keys.dtype], beside=("the ring", keys))
-    check_shape("k", k, (*k.shape[:2], keys.shape[1], keys.shape[3]), why="the ring's kv_heads and head_dim")
-    check_shape("v", v, k.shape, why="as k")
-    if stream_ids is not None:
-        check_tensor("stream_ids", stream_ids, INDICES, beside=("the ring", keys))
-        check_shape("stream_ids", stream_ids, k.shape[:1], why="one for each batch row")
-    elif len(k) > len(keys):
-        raise ValueError(f"k must have a batch of at most the ring's {len(keys)} streams, got {len(k)}")
-
-
-def check_stream_values(stream_ids: Tensor | None, streams: int, padding: bool = True) -> None:
-    if stream_ids is not None and is_readable(stream_ids):
-        check_range("stream_ids", stream_ids, -1 if padding else 0, streams)
-        named = stream_ids[stream_ids >= 0]
-        if len(named.unique()) < len(named):
-            raise ValueError(f"stream_ids must name each stream once, got {stream_ids.tolist()!s:.120}")
-
-
-def _check_append(
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    frame_tokens: int,
-    *rest: int,
-) -> None:
-    check_frames(k, v, keys, stream_ids)
-    if k.shape[1] % frame_tokens:
-        raise ValueError(f"k must hold whole frames of {frame_tokens} tokens, got {k.shape[1]} tokens")
-
-
-def _append_twin(
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    frame_tokens: int,
-    sink: int,
-    dilation: int,
-) -> list[Tensor]:
-    if k.numel() == 0:
-        return []
-    count, cycle = k.shape[1] // frame_tokens, keys.shape[2] // frame_tokens - sink
-    ids, now, exists = locate_streams(clock, stream_ids, len(k))
-    frame = now[:, None] + torch.arange(count, device=k.device)
-    turn = frame // dilation - (sink + dilation - 1) // dilation
-    lasts = frame // dilation + cycle > frame[:, -1:] // dilation  # or a later frame of this call takes its slot
-    kept = (exists[:, None] & ((frame < sink) | ((frame % dilation == 0) & lasts))).flatten()
-    slots = torch.where(frame < sink, frame, sink + turn % cycle).flatten()
-
-    # A graph cannot drop writes. There a skipped frame repeats the write of a kept one or, if none is, changes nothing.
-    readable = is_readable(kept)
-    chosen = (
-        kept.nonzero()[:, 0]
-        if readable
-        else torch.where(kept, torch.arange(len(kept), device=k.device), kept.int().argmax())
-    )
-    row, slot = chosen // count, slots[chosen]
-    for storage, new in ((keys, k), (values, v)):
-        by_slot = storage.view(*storage.shape[:2], -1, frame_tokens, storage.shape[3])
-        frames = new.unflatten(1, (count, frame_tokens))[row, chosen % count].transpose(1, 2)
-        by_slot[ids[row], :, slot] = frames if readable else torch.where(kept.any(), frames, by_slot[ids[row], :, slot])
-    clock.index_add_(0, ids, exists * count)
-    return []
-
-
-_APPEND = Op(
-    "ring_append",
-    "Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) clock, Tensor? stream_ids",
-    "int frame_tokens, int sink, int dilation",
-    planner=lambda: kernels.ring.plan_append,
-    fake=lambda *arguments: None,
-    twin=_append_twin,
-    check=_check_append,
-    check_values=lambda k, v, keys, values, clock, stream_ids, *options: check_stream_values(stream_ids, len(clock)),
-    mutates=("keys", "values", "clock"),
-)

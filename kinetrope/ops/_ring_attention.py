@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.ops._checks import check_int, is_readable
+from kinetrope.ops._checks import check_int
 from kinetrope.ops._dispatch import Op, fresh_like
-from kinetrope.ops._ring import RingKV, check_frames, check_stream_values, frames_by_slot, locate_streams
+from kinetrope.ops._ring import RingKV
+from kinetrope.ops._ring_append import check_frames, check_stream_values
+from kinetrope.ops._ring_slots import frames_by_slot, locate_streams, read_streams, slot_runs
 from kinetrope.ops._sdpa import (
     OPTIONS,
     causal_mask,
@@ -64,33 +66,38 @@ def _twin(
     sink: int,
     dilation: int,
 ) -> list[Tensor]:
-    ids, now, _ = locate_streams(clock, stream_ids, len(q))
-    frames = frames_by_slot(now, keys.shape[2] // frame_tokens, sink, dilation)
-    oldest = now[:, None] + ((k.shape[1] - extra) // frame_tokens - (window - sink))
-    visible = (frames >= 0) & ((frames < sink) | (frames >= oldest))
+    slots, reach = keys.shape[2] // frame_tokens, window - sink - (k.shape[1] - extra) // frame_tokens
     own = None
     if causal_block is not None and q.shape[1] > 1:
         own = causal_mask(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], causal_block, q.device)
 
-    if is_readable(visible) and len(q):
+    if runs := read_streams(clock, stream_ids, len(q)):
         outputs = []
-        for row, stream in enumerate(ids.tolist()):
-            edges = (F.pad(visible[row], (1, 1)).diff().nonzero().view(-1, 2) * frame_tokens).tolist()
+        for row, stream, rows, now in runs:
+            sinks = slot_runs(0, min(now, sink), slots, sink, dilation)
+            spans = [
+                (first * frame_tokens, end * frame_tokens)
+                for _, first, end in (*sinks, *slot_runs(max(now - reach, sink), now, slots, sink, dilation))
+            ]
             # Joined with the heads outermost, as the ring lies and as SDPA reads best.
             all_k, all_v = (
                 torch.cat(
-                    [*(past[stream, :, start:end] for start, end in edges), new[row].transpose(0, 1)], 1
-                ).transpose(0, 1)[None]
+                    [*(past[stream : stream + rows, :, a:b] for a, b in spans), new[row : row + rows].transpose(1, 2)],
+                    2,
+                ).transpose(1, 2)
                 for past, new in ((keys, k), (values, v))
             )
             if own is None:
-                outputs.append(sdpa(q[row, None], all_k, all_v, scale))
+                outputs.append(sdpa(q[row : row + rows], all_k, all_v, scale))
             else:
                 mask = F.pad(own, (all_k.shape[1] - k.shape[1], 0), value=True)
-                outputs.append(sdpa_or_zeros(q[row, None], all_k, all_v, scale, mask))
+                outputs.append(sdpa_or_zeros(q[row : row + rows], all_k, all_v, scale, mask))
         return [outputs[0] if len(outputs) == 1 else torch.cat(outputs)]
 
     # The clocks cannot be read, so all slots take part, masked. Stale ones are zeroed too, since 0 × NaN is NaN.
+    ids, clocks, _ = locate_streams(clock, stream_ids, len(q))
+    frames = frames_by_slot(clocks, slots, sink, dilation)
+    visible = (frames >= 0) & ((frames < sink) | (frames >= clocks[:, None] - reach))
     seen = visible[:, :, None].expand(-1, -1, frame_tokens).flatten(1)
     all_k, all_v = (
         torch.cat([past[ids].masked_fill(~seen[:, None, :, None], 0), new.transpose(1, 2)], 2).transpose(1, 2)

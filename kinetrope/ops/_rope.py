@@ -81,17 +81,13 @@ def _normalise(x: Tensor, norm: str, weight: Tensor | None, mean_square: Tensor 
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    pairs = cos.shape[-1]
-    turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = turning.unflatten(-1, (pairs, 2)).unbind(-1) if interleaved else turning.unflatten(-1, (2, pairs)).unbind(-2)
-    if interleaved and not torch.compiler.is_compiling():
-        # One pass instead of four strided ones. Inductor has no code for complex numbers.
-        parts = [torch.view_as_real(torch.complex(a, b) * torch.complex(cos, sin)).flatten(-2)]
-    else:
-        parts = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(a * sin, b, cos)]
-        parts = [torch.stack(parts, -1).flatten(-2)] if interleaved else parts
-    parts += [rest] if rest.shape[-1] else []
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    """Plain products and sums only. A CPU fuses others differently at a vector's tail, so equal rows would differ."""
+    pairs, side = cos.shape[-1], -1 if interleaved else -2
+    turning = x[..., : 2 * pairs]
+    a, b = turning.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(side)
+    partners, cos, sin = (torch.stack(both, side).flatten(-2) for both in ((b, a), (cos, cos), (-sin, sin)))
+    turned = (turning * cos).add_(partners.mul_(sin))
+    return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
 
 
 def _check(

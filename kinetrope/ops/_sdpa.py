@@ -62,6 +62,10 @@ def sdpa(
         return q.new_zeros(q.shape) + (q[:0].sum() + k[:0].sum() + v[:0].sum())  # zeros that autograd can follow
     if scale is not None and scale <= 0:
         q, scale = q * (-1 if scale else 0), abs(scale) or 1.0  # some back ends take the scale's square root
+    if mask is None and not causal and q.is_cpu and q.shape[2] > k.shape[2] and not torch.compiler.is_compiling():
+        # A CPU multiplies a few tall matrices faster than many short ones, so grouped heads become more queries.
+        folded = q.unflatten(2, (k.shape[2], -1)).transpose(2, 3).flatten(1, 2)
+        return sdpa(folded, k, v, scale).unflatten(1, (q.shape[1], -1)).transpose(2, 3).flatten(2, 3).contiguous()
     q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
     grouped = True if q.shape[1] != k.shape[1] else False  # under torch.compile, bool() would stay symbolic

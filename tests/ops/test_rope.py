@@ -128,3 +128,12 @@ def test_one_launch_serves_q_and_k(launches):
     make = Maker()
     ops.rope(make(2, 5, 4, 16), make(2, 5, 2, 16), *make.table(5, 8), norm="head", q_weight=make(16))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("pairs", [3, 12, 20])
+def test_equal_rows_give_equal_bits_wherever_they_lie(pairs, interleaved, backend):
+    x, angles = torch.randn(1, 15, 1, 2 * pairs).repeat(5, 1, 1, 1), torch.randn(1, 15, pairs)
+    cos, sin = angles.cos().repeat(5, 1, 1), angles.sin().repeat(5, 1, 1)
+    y, _ = ops.rope(x, None, cos, sin, interleaved=interleaved, norm="head")
+    assert (y == y[:1]).all()

@@ -1,0 +1,113 @@
+"""Appending frames to a ring, and the checks that attending to one shares with that."""
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.ops._checks import (
+    INDICES,
+    check_range,
+    check_shape,
+    check_tensor,
+    is_readable,
+)
+from kinetrope.ops._dispatch import Op
+from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs
+
+
+def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
+    """That k and v suit a ring with this storage."""
+    check_tensor("k", k, [keys.dtype], "B,S,Hk,D", beside=("the ring", keys))
+    check_tensor("v", v, [keys.dtype], beside=("the ring", keys))
+    check_shape("k", k, (*k.shape[:2], keys.shape[1], keys.shape[3]), why="the ring's kv_heads and head_dim")
+    check_shape("v", v, k.shape, why="as k")
+    if stream_ids is not None:
+        check_tensor("stream_ids", stream_ids, INDICES, beside=("the ring", keys))
+        check_shape("stream_ids", stream_ids, k.shape[:1], why="one for each batch row")
+    elif len(k) > len(keys):
+        raise ValueError(f"k must have a batch of at most the ring's {len(keys)} streams, got {len(k)}")
+
+
+def check_stream_values(stream_ids: Tensor | None, streams: int, padding: bool = True) -> None:
+    if stream_ids is not None and is_readable(stream_ids):
+        check_range("stream_ids", stream_ids, -1 if padding else 0, streams)
+        named = [stream for stream in stream_ids.tolist() if stream >= 0]
+        if len(set(named)) < len(named):
+            raise ValueError(f"stream_ids must name each stream once, got {stream_ids.tolist()!s:.120}")
+
+
+def _check(
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    clock: Tensor,
+    stream_ids: Tensor | None,
+    frame_tokens: int,
+    *rest: int,
+) -> None:
+    check_frames(k, v, keys, stream_ids)
+    if k.shape[1] % frame_tokens:
+        raise ValueError(f"k must hold whole frames of {frame_tokens} tokens, got {k.shape[1]} tokens")
+
+
+def _twin(
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    clock: Tensor,
+    stream_ids: Tensor | None,
+    frame_tokens: int,
+    sink: int,
+    dilation: int,
+) -> list[Tensor]:
+    if k.numel() == 0:
+        return []
+    count, cycle = k.shape[1] // frame_tokens, keys.shape[2] // frame_tokens - sink
+    if (runs := read_streams(clock, stream_ids, len(k))) is not None:
+        for row, stream, rows, now in runs:
+            if stream < 0:
+                continue
+            for frames, first, end in slot_runs(now, now + count, sink + cycle, sink, dilation):
+                for storage, new in ((keys, k), (values, v)):
+                    taken = new[row : row + rows]
+                    if end - first < count:
+                        taken = taken.unflatten(1, (count, frame_tokens))[
+                            :, frames.start - now : frames.stop - now : frames.step
+                        ].flatten(1, 2)
+                    storage[stream : stream + rows, :, first * frame_tokens : end * frame_tokens] = taken.transpose(
+                        1, 2
+                    )
+            clock[stream : stream + rows] = now + count
+        return []
+
+    ids, clocks, exists = locate_streams(clock, stream_ids, len(k))
+    frame = clocks[:, None] + torch.arange(count, device=k.device)
+    turn = frame // dilation - (sink + dilation - 1) // dilation
+    lasts = frame // dilation + cycle > frame[:, -1:] // dilation  # or a later frame of this call takes its slot
+    kept = (exists[:, None] & ((frame < sink) | ((frame % dilation == 0) & lasts))).flatten()
+    slots = torch.where(frame < sink, frame, sink + turn % cycle).flatten()
+
+    # A graph cannot drop writes, so a skipped frame repeats the write of a kept one or, if none is, changes nothing.
+    chosen = torch.where(kept, torch.arange(len(kept), device=k.device), kept.int().argmax())
+    source, slot = chosen // count, slots[chosen]
+    for storage, new in ((keys, k), (values, v)):
+        by_slot = storage.view(*storage.shape[:2], -1, frame_tokens, storage.shape[3])
+        written = new.unflatten(1, (count, frame_tokens))[source, chosen % count].transpose(1, 2)
+        by_slot[ids[source], :, slot] = torch.where(kept.any(), written, by_slot[ids[source], :, slot])
+    clock.index_add_(0, ids, exists * count)
+    return []
+
+
+APPEND = Op(
+    "ring_append",
+    "Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) clock, Tensor? stream_ids",
+    "int frame_tokens, int sink, int dilation",
+    planner=lambda: kernels.ring.plan_append,
+    fake=lambda *arguments: None,
+    twin=_twin,
+    check=_check,
+    check_values=lambda k, v, keys, values, clock, stream_ids, *options: check_stream_values(stream_ids, len(clock)),
+    mutates=("keys", "values", "clock"),
+)
