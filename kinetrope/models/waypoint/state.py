@@ -9,7 +9,7 @@ from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV, rope_table
 from kinetrope.ops._checks import INDICES, check_shape, check_tensor
-from kinetrope.ops._ring import StreamIds, check_stream_values, locate_streams
+from kinetrope.ops._ring import StreamIds, check_stream_values
 
 
 class WaypointState:
@@ -44,7 +44,8 @@ class WaypointState:
     def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
         check_streams(stream_ids, batch, len(self.clock), self.clock)
-        _, frames, _ = locate_streams(self.clock, stream_ids, batch)
+        # Padding may take any stream's angles, since nothing keeps its result.
+        frames = self.clock[:batch] if stream_ids is None else self.clock[stream_ids.clamp(0, len(self.clock) - 1)]
         times = (frames * self.config.time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
         return rope_table(torch.cat([self._centres.expand(batch, -1, -1), times], -1), self._freqs)
 

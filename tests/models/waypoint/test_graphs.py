@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 import kinetrope
 from kinetrope.models.waypoint.graphs import Graphs
@@ -140,16 +140,16 @@ def test_a_step_compiles_whole_and_once(backend, compiler):
     assert counter.frame_count == 1 and ours.state.clock.tolist() == [1, 6]
 
 
-class Work(TorchDispatchMode):
-    """Counts operators by the shapes that they make."""
+class Work(TorchFunctionMode):
+    """Counts calls of torch by the shapes that they make."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.counts[func.name(), *(tuple(tensor.shape) for tensor in fake_cuda.tensors_in(result))] += 1
+        self.counts[func.__name__, *(tuple(tensor.shape) for tensor in fake_cuda.tensors_in(result))] += 1
         return result
 
 
