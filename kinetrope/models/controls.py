@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ KEYS = {
 
 _FIELDS = ("button", "mouse", "scroll_wheel", "steps")
 _ALIASES = {"buttons": "button", "key": "button", "keys": "button", "scroll": "scroll_wheel", "repeat": "steps"}
+_TRAILING_COMMA = re.compile(r",(?=\s*(?:[]}]|$))")
 _EXAMPLE = '{"button": ["W"], "mouse": [0.2, 0]}'
 
 
@@ -101,7 +103,7 @@ def read_controls(path: str | os.PathLike[str]) -> Controls:
 
 def _move(number: int, line: str) -> Move:
     try:
-        fields = json.loads(line.rstrip().removesuffix(","), object_pairs_hook=_known_fields)
+        fields = json.loads(_TRAILING_COMMA.sub(" ", line), object_pairs_hook=_known_fields)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not JSON at column {error.colno}: write each object on one line, in straight double quotes, as {_EXAMPLE}"

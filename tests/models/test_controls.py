@@ -11,7 +11,7 @@ CLEAN = """{"button": [87, 16], "mouse": [0.25, -1], "steps": 2}
 """
 TYPED = """# run, turning right
 
-  {"Steps": 2.0, "Keys": ["w", "SHIFT", "W"], "MOUSE": [2.5e-1, -1]},\t
+  {"Steps": 2.0, "Keys": ["w", "SHIFT", "W",], "MOUSE": [2.5e-1, -1], },\t
 // rest
 {"button": null, "mouse": null}
 
