@@ -83,7 +83,8 @@ class PlainWaypoint:
         return self._layers(z, table, control, rotation, cache, keep=True)[1]
 
     def decode(self, latents: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        batch, kept = len(latents), list[Tensor]()
+        batch = len(latents)
+        kept: list[Tensor] = []
         x = (3 * torch.tanh(latents / 3)).contiguous(memory_format=torch.channels_last)
         x = self._conv("1", x).relu()
         for first, steps in ((3, 1), (9, 2), (15, 2)):
