@@ -55,7 +55,7 @@ class VideoWriter:
             frame = VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
             frame.pts = self.frames
-            stream.container.mux(stream.encode(frame))
+            self._container.mux(stream.encode(frame))
             self.frames += 1
 
     def __enter__(self) -> Self:
@@ -64,8 +64,8 @@ class VideoWriter:
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         if self._stream is None:
             return
-        with self._stream.container as container:
-            container.mux(self._stream.encode(None))
+        with self._container:
+            self._container.mux(self._stream.encode(None))
         if self.frames == 0:
             self.path.unlink()
         elif kind is None and self._overwrite and self.path.resolve() != self._target:
@@ -80,7 +80,7 @@ class VideoWriter:
         # Untagged, a player guesses the colours from the frame's size.
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        self._stream = stream
+        self._container, self._stream = container, stream
         return stream
 
     def _claim_name(self) -> Path:
