@@ -152,30 +152,26 @@ def attention_kernel(
     state = empty_state(QUERIES, PIECES)
     if ring_k is None:
         first_tile, end_tile = _share(tl.cdiv(seen, KEYS), split, splits)
-        state = _attend_run(
-            state, q_tile, k, v, k_stride, v_stride, first_tile, end_tile, shared, seen, limit, scale,
-            KEYS, MASKED_KEYS, PIECES, PRECISION,
-        )  # fmt: skip
     else:
         stream, exists = find_stream(stream_ids, sample, ring.streams)
         now = tl.where(exists, tl.maximum(tl.load(clock + stream), 0), 0)
         low, high_start, high = visible_rows(now, reach, ring)
         low, high = low.to(tl.int32), high.to(tl.int32)
         first_tile, end_tile = _share(tl.cdiv(low, KEYS) + tl.cdiv(high, KEYS) + tl.cdiv(seen, KEYS), split, splits)
-        # Two runs of the ring, then this call's keys. A loop rather than three copies keeps the code in cache.
-        for run in range(3):
-            own = run == 2
-            stored = tl.where(run == 0, low, high)
+        ring_stride = tl.full((), HEAD_DIM, tl.int64)
+        for run in range(2):
+            rows = tl.where(run == 0, low, high)
             place = (head_start(stream, kv_head, ring, KV_HEADS) + tl.where(run == 0, 0, high_start)) * HEAD_DIM
-            length = tl.where(own, seen, stored)
             state = _attend_run(
-                state, q_tile, tl.where(own, k, ring_k + place), tl.where(own, v, ring_v + place),
-                tl.where(own, k_stride, HEAD_DIM), tl.where(own, v_stride, HEAD_DIM), first_tile, end_tile,
-                tl.where(own, shared, stored), length, tl.where(own, limit, stored), scale,
-                KEYS, MASKED_KEYS, PIECES, PRECISION,
+                state, q_tile, ring_k + place, ring_v + place, ring_stride, ring_stride, first_tile, end_tile,
+                rows, rows, tl.full((QUERIES,), rows, tl.int32), scale, KEYS, MASKED_KEYS, PIECES, PRECISION,
             )  # fmt: skip
-            first_tile -= tl.cdiv(length, KEYS)
-            end_tile -= tl.cdiv(length, KEYS)
+            first_tile -= tl.cdiv(rows, KEYS)
+            end_tile -= tl.cdiv(rows, KEYS)
+    state = _attend_run(
+        state, q_tile, k, v, k_stride, v_stride, first_tile, end_tile,
+        shared, seen, limit, scale, KEYS, MASKED_KEYS, PIECES, PRECISION,
+    )  # fmt: skip
 
     weighted, highest, total = state
     out_row = (split * out_tokens + sample * q_tokens + first_query + token) * (KV_HEADS * GROUP) + head
