@@ -9,7 +9,8 @@ from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV, rope_table
 from kinetrope.ops._checks import INDICES, check_shape, check_tensor
-from kinetrope.ops._ring import StreamIds, check_stream_values
+from kinetrope.ops._ring import StreamIds
+from kinetrope.ops._ring_append import check_stream_values
 
 
 class WaypointState:
