@@ -74,4 +74,4 @@ def check_range(name: str, values: Tensor, least: int, end: int) -> None:
 
 def widened(x: Tensor) -> Tensor:
     """x in the dtype that ops compute in."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.float() if x.dtype.itemsize == 2 else x
