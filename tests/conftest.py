@@ -1,8 +1,11 @@
 import os
+import sys
+from importlib import metadata
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 import kinetrope
 from kinetrope.kernels.watch import poisoning, recording
@@ -12,6 +15,29 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+# What a GPU machine may lack, or have in too old a version.
+EXTRAS = {"av": "15", "diffusers": "0.43", "huggingface_hub": "0", "skimage": "0", "transformers": "5.27"}
+for name, oldest in EXTRAS.items():
+    if any(Version(found.version) < Version(oldest) for found in metadata.distributions(name=name)):
+        sys.modules[name] = None
+
+
+class ModuleWithExtras(pytest.Module):
+    """Skips where an extra that it imports is missing, except in CI, which installs them all."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = (getattr(error.__cause__, "name", None) or "").partition(".")[0]
+            if missing in EXTRAS and not os.environ.get("CI"):
+                pytest.skip(f"needs {missing}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleWithExtras.from_parent(parent, path=module_path)
 
 
 def pytest_runtest_setup(item):

@@ -68,7 +68,7 @@ def test_make_gpu_needs_no_install_and_no_other_package(tmp_path):
     ran = subprocess.run(
         ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'out'}", f"ARGS={arguments}"],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "CI": ""},
         capture_output=True,
         text=True,
     )
