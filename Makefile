@@ -31,7 +31,7 @@ pytest-benchmark: $(VENV)/installed-dev
 
 # Installs nothing: it takes the machine's own Python.
 gpu:
-	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -u scripts/gpu_run.py $(if $(OUT),--out "$(OUT)") $(ARGS)
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -u scripts/gpu_run.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

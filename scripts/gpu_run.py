@@ -1,7 +1,8 @@
 """`make gpu`: the GPU tests, `verify` and `bench` in one short run, from a plain checkout.
 
 Most of the time goes to compiling, so several processes verify, and fill the compilers' caches, beside the tests.
-Timing then has the GPU to itself. Each result is saved as it comes.
+They get half the time. Then timing has the GPU to itself, and they take whatever is left.
+Each result is saved as it comes.
 """
 
 import json
@@ -10,11 +11,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -34,13 +35,13 @@ from kinetrope.bench.verify import Row, blank_row, dtype_name, report_json, veri
 from kinetrope.cli import options, run
 from kinetrope.cli.bench_report import print_results
 from kinetrope.cli.verify import print_rows
+from scripts import gpu_journal
 
-STEPS = {"tests": "tests.log", "verify": "verify.json", "bench": "bench.json"}
+STEPS = {"tests": "tests.jsonl", "verify": "verify.json", "bench": "bench.json"}
 
 _ROOT = Path(__file__).resolve().parents[1]
 _MOST_WORKERS = 6  # each holds a case's tensors on the GPU
-_HUNG_SECONDS = 300
-_ALL_PASSED = "\nThe tests passed.\n"
+_HUNG_SECONDS = 200
 
 Job = Callable[[Worker], None]
 
@@ -95,7 +96,7 @@ class Run:
 
     def warm(self, case: Case, dtype: torch.dtype, worker: Worker) -> None:
         with suppress(JobLost):  # timing will meet the same fault, and report it
-            worker.run(warm, case, dtype, self.device, self.peers, seconds=self.seconds_left())
+            worker.run(warm, case, dtype, self.device, self.peers, seconds=min(self.seconds_left(), _HUNG_SECONDS))
 
     def bench(self, results: stored.Results, case: Case, dtype: torch.dtype, worker: Worker) -> None:
         try:
@@ -112,44 +113,59 @@ class Run:
         results.save(self.out / STEPS["bench"])
         print(f"{case.id}: {result.failure or 'timed'}", flush=True)
 
-    def test(self, ops: list[str]) -> bool:
-        """Whether none failed."""
-        selection = ["-k", " or ".join(ops)] if ops else []
-        command = [
-            sys.executable,
-            "-u",
-            "-m",
-            "pytest",
-            "-m",
-            "gpu",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            *selection,
-        ]
-        with (self.out / STEPS["tests"]).open("w") as log:
+    def test(self, selection: str) -> None:
+        """Run the tests that the journal lacks, starting pytest again after each one that kills it."""
+        journal = self.out.resolve() / STEPS["tests"]
+        flags = ["-m", "gpu", "-k", selection, "-q", "--tb=short", "--continue-on-collection-errors"]
+        command = [sys.executable, "-m", "pytest", "-p", "scripts.gpu_journal", "-p", "no:cacheprovider", *flags]
+        environment = {**os.environ, gpu_journal.VARIABLE: str(journal)}
+        while self.seconds_left():
+            before = gpu_journal.read(journal)
             try:
-                status = subprocess.run(
-                    command, cwd=_ROOT, stdout=log, stderr=log, timeout=self.seconds_left()
-                ).returncode
+                ran = subprocess.run(
+                    command, cwd=_ROOT, env=environment, capture_output=True, text=True, timeout=self.seconds_left()
+                )
             except subprocess.TimeoutExpired:
                 self.unfinished = True
-                return True
-            passed = status == 0 or (status == 5 and bool(ops))  # 5: the selection left no test
-            log.write(_ALL_PASSED if passed else "")
-        return passed
+                return keep_tests(journal, but=[gpu_journal.STARTED])
+            new = {test: entry for test, entry in gpu_journal.read(journal).items() if test not in before}
+            if ran.returncode in (0, 5) or (ran.returncode == 1 and new):  # all passed, none was left, some failed
+                return
+            died = [test for test, entry in new.items() if entry["outcome"] == gpu_journal.STARTED]
+            with journal.open("a") as file:
+                for test in died if new else ["pytest"]:
+                    file.write(gpu_journal.line(test, gpu_journal.FAILED, (ran.stdout + ran.stderr)[-3000:]))
+            if not new or ran.returncode == 2:  # it cannot start, or was interrupted
+                return
+
+    def check(self, cases: Iterable[tuple[Case, torch.dtype]], tests: str | None, also: Iterable[Job] = ()) -> None:
+        """Verify what has not been, and run the tests meanwhile."""
+        done = {(row.id, row.dtype) for row in self.rows}
+        jobs = [partial(self.verify, case, dtype) for case, dtype in cases if (case.id, dtype_name(dtype)) not in done]
+        with ThreadPoolExecutor(1) as beside:
+            testing = None if tests is None else beside.submit(self.test, tests)
+            self.work([*jobs, *also], workers=max(1, min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)))
+        if testing is not None:
+            testing.result()
+
+
+def keep_tests(journal: Path, but: list[str]) -> None:
+    kept = [gpu_journal.line(**entry) for entry in gpu_journal.read(journal).values() if entry["outcome"] not in but]
+    write_atomically(journal, "".join(kept).encode())
 
 
 def passed_rows(path: Path, machine: Machine) -> list[Row]:
     """Of an earlier run: the cases whose checks all passed."""
     if not path.exists():
         return []
-    earlier = json.loads(path.read_bytes())
-    if earlier["machine"] != asdict(machine):
-        raise ValueError(f"cannot resume {path}: it comes from another machine or commit")
-    failed = {(row["id"], row["dtype"]) for row in earlier["checks"] if not row["passed"]}
-    return [Row(**row) for row in earlier["checks"] if (row["id"], row["dtype"]) not in failed]
+    try:
+        earlier = json.loads(path.read_bytes())
+        earlier_machine, rows = dict(earlier["machine"]), [Row(**row) for row in earlier["checks"]]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"cannot resume {path}: it is not a report of verify") from None
+    stored.check_resumable(path, earlier_machine, machine)
+    failed = {(row.id, row.dtype) for row in rows if not row.passed}
+    return [row for row in rows if (row.id, row.dtype) not in failed]
 
 
 def gpu_run(
@@ -158,6 +174,7 @@ def gpu_run(
     dtypes: options.Dtypes = None,
     device: options.Device = "cuda",
     steps: Annotated[list[str] | None, typer.Option(metavar="STEP", help="Some of tests, verify and bench.")] = None,
+    tests: Annotated[str, typer.Option(metavar="EXPRESSION", help="Only these tests, as for pytest -k.")] = "",
     peers: Annotated[list[str] | None, typer.Option(metavar="PEER", help="As for bench.")] = None,
     models: Annotated[bool, typer.Option("--models", help="Only time the whole models.")] = False,
     out: Annotated[Path, typer.Option(metavar="FOLDER")] = Path("results/gpu"),
@@ -166,7 +183,9 @@ def gpu_run(
     force: options.Force = False,
 ) -> None:
     """Run the GPU tests, verify and bench. Exits with 1 on a failure, and with 3 if time ran out first."""
-    chosen = options.words(steps) or (["bench"] if models else list(STEPS))
+    chosen = options.words(steps) or (
+        ["bench"] if models else ["verify", "bench"] if (ops or shapes) and not tests else list(STEPS)
+    )
     if unknown := set(chosen) - set(STEPS):
         raise ValueError(f"unknown step {unknown.pop()!r}. The steps are {', '.join(STEPS)}")
     cases, where = options.choose_cases(ops, shapes, None, models), choose_device(device)
@@ -175,36 +194,49 @@ def gpu_run(
     for step in chosen:
         check_writable(out / STEPS[step], overwrite=force or resume)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers are the parallelism
-    this = Run(out, where, machine, list(choose_peers(options.words(peers), where)), time.monotonic() + seconds)
-    results, log = stored.Results(machine), out / STEPS["tests"]
+    deadline, journal = time.monotonic() + seconds, out / STEPS["tests"]
+    this = Run(out, where, machine, list(choose_peers(options.words(peers), where)), deadline)
+    results = stored.Results(machine)
     if resume:
         this.rows, results = passed_rows(out / STEPS["verify"], machine), stored.resume(out / STEPS["bench"], machine)
-    verified = {(row.id, row.dtype) for row in this.rows}
-    checks = product(cases, options.choose_dtypes(dtypes, options.DTYPES)) if "verify" in chosen else ()
+    if "tests" in chosen:
+        if not resume:
+            journal.write_bytes(b"")
+        keep_tests(journal, but=[gpu_journal.STARTED, gpu_journal.FAILED])
+    checks = list(product(cases, options.choose_dtypes(dtypes, options.DTYPES))) if "verify" in chosen else []
     timings = product(cases, options.choose_dtypes(dtypes, ["bfloat16"])) if "bench" in chosen else ()
-    to_verify = [(case, dtype) for case, dtype in checks if (case.id, dtype_name(dtype)) not in verified]
     to_time = [job for job in timings if not results.has(blank_result(*job, where).key)]
-    testing = "tests" in chosen and not (resume and log.exists() and log.read_text().endswith(_ALL_PASSED))
+    selection = tests if "tests" in chosen else None
 
-    with ThreadPoolExecutor(1) as beside:
-        tests = beside.submit(this.test, options.words(ops)) if testing else None
-        jobs = [*(partial(this.verify, *job) for job in to_verify), *(partial(this.warm, *job) for job in to_time)]
-        this.work(jobs, workers=max(1, min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)))
-    this.work((partial(this.bench, results, *job) for job in to_time), workers=1)
+    this.deadline = deadline - seconds / 2 if to_time else deadline
+    this.check(checks, selection, also=[partial(this.warm, *job) for job in to_time])
+    cut_short, this.unfinished, this.deadline = this.unfinished, False, deadline
+    this.work([partial(this.bench, results, *job) for job in to_time], workers=1)
+    if cut_short:
+        this.check(checks, selection)
+    failed = report(this, results, list(gpu_journal.read(journal).values()) if "tests" in chosen else [])
+    raise typer.Exit(1 if failed else 3 if this.unfinished else 0)
 
-    if results.timed:
+
+def report(this: Run, results: stored.Results, tests: list[dict[str, str]]) -> bool:
+    """Whether anything failed."""
+    if results.cases:
         print_results(results)
-        plot(results, out / "bench.png")
+    if results.timed:
+        plot(results, this.out / "bench.png")
     failed_rows = [row for row in this.rows if not row.passed]
     if failed_rows:
-        print_rows(machine, failed_rows)
-    if "tests" in chosen:
-        print(log.read_text()[-3000:])
-    print(f"verify: {len(this.rows) - len(failed_rows)} of {len(this.rows)} checks passed. The results are in {out}.")
+        print_rows(this.machine, failed_rows)
+    failed_tests = [entry for entry in tests if entry["outcome"] == gpu_journal.FAILED]
+    for entry in failed_tests:
+        print(f"FAILED {entry['test']}: {entry['report'].strip().splitlines()[-1:]}")
+    print(f"tests: {dict(Counter(entry['outcome'] for entry in tests)) or 'none ran'}")
+    print(
+        f"verify: {len(this.rows) - len(failed_rows)} of {len(this.rows)} checks passed. The results are in {this.out}."
+    )
     if this.unfinished:
         print("Time ran out. Add --resume to go on.")
-    failed = failed_rows or any(case.failure for case in results.cases) or (tests is not None and not tests.result())
-    raise typer.Exit(1 if failed else 3 if this.unfinished else 0)
+    return bool(failed_rows or failed_tests or any(case.failure for case in results.cases))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from kinetrope.bench import results
+from kinetrope.bench import machine, results
 from kinetrope.bench.isolation import JobLost, Worker
-from scripts import gpu_run
+from scripts import gpu_journal, gpu_run
 
 ROOT = Path(__file__).parents[2]
 SELECTION = {"ops": ["rope", "adaln"], "shapes": ["llada2"], "dtypes": ["float32"], "device": "cpu"}
@@ -60,13 +60,67 @@ def test_earlier_results_are_not_replaced_unasked(run, tmp_path):
         run()
 
 
+@pytest.mark.parametrize("name", ["verify.json", "bench.json"])
+def test_a_damaged_file_is_not_resumed(run, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ValueError, match=name):
+        run(resume=True)
+
+
+def test_results_of_other_code_are_not_resumed(run, monkeypatch):
+    run()
+    monkeypatch.setattr(machine, "_source_digest", lambda: "edited")
+    with pytest.raises(ValueError, match=r"its source was .* and is now 'edited'"):
+        run(resume=True)
+
+
+def test_slow_checks_leave_time_for_timing_and_then_go_on(run, monkeypatch):
+    check, rounds = gpu_run.Run.check, []
+
+    def out_of_time_at_first(this, *arguments, **options):
+        rounds.append(this.seconds_left())
+        this.deadline = this.deadline if rounds[1:] else 0
+        check(this, *arguments, **options)
+
+    monkeypatch.setattr(gpu_run.Run, "check", out_of_time_at_first)
+    status, jobs = run(seconds=10_000)
+    assert (status, [name for name, _ in jobs]) == (0, ["measure"] * 2 + ["verify_case"] * 2)
+    assert rounds[0] <= 5000 < rounds[1]
+
+
+@pytest.mark.slow
+def test_a_test_that_kills_pytest_costs_only_itself_and_resuming_retries_what_failed(tmp_path, monkeypatch):
+    (tmp_path / "test_broken.py").write_text("import nothing_of_this_name")
+    (tmp_path / "test_some.py").write_text(
+        "import os, pytest\npytestmark = pytest.mark.gpu\n"
+        "def test_before(): open('runs', 'a').write('x')\n"
+        "def test_crash(): os.path.exists('fixed') or os._exit(139)\n"
+        "def test_after(): assert os.path.exists('fixed'), 'not yet'\n"
+    )
+    monkeypatch.setattr(gpu_run, "_ROOT", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+    def outcomes(**options):
+        with pytest.raises(typer.Exit) as stopped:
+            gpu_run.gpu_run(device="cpu", steps=["tests"], out=tmp_path / "out", **options)
+        entries = gpu_journal.read(tmp_path / "out" / "tests.jsonl")
+        return stopped.value.exit_code, {test.rpartition("_")[2]: entry["outcome"] for test, entry in entries.items()}
+
+    assert outcomes() == (1, {"broken.py": "failed", "before": "passed", "crash": "failed", "after": "failed"})
+    (tmp_path / "fixed").touch()
+    (tmp_path / "test_broken.py").unlink()
+    assert outcomes(resume=True) == (0, dict.fromkeys(("before", "crash", "after"), "passed"))
+    assert (tmp_path / "runs").read_text() == "x"
+
+
 @pytest.mark.slow
 def test_make_gpu_needs_no_install_and_no_other_package(tmp_path):
-    hidden = ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")
-    arguments = "--device cpu --shapes llada2 --dtype bfloat16 --peers eager rope ring_attention"
+    for name in ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('hidden', name={name!r})")
+    arguments = f"--out {tmp_path / 'out'} --steps tests,verify,bench --device cpu --peers eager"
+    arguments += " --shapes llada2 --dtype bfloat16 rope ring_attention"
     ran = subprocess.run(
-        ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'out'}", f"ARGS={arguments}"],
+        ["make", "gpu", f"PYTHON={sys.executable}", f"ARGS={arguments}"],
         cwd=ROOT,
         env={**os.environ, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "CI": ""},
         capture_output=True,
@@ -74,10 +128,18 @@ def test_make_gpu_needs_no_install_and_no_other_package(tmp_path):
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
-        "tests.log",
+        "tests.jsonl",
         "verify.json",
         "bench.json",
         "bench.png",
     }
-    assert "skipped" in (tmp_path / "out" / "tests.log").read_text()
+    assert "skipped" in (tmp_path / "out" / "tests.jsonl").read_text()
     assert len(results.load(tmp_path / "out" / "bench.json").timed) == 3
+
+
+def test_a_pytest_that_cannot_start_is_a_failure(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no_such_plugin")
+    with pytest.raises(typer.Exit) as stopped:
+        gpu_run.gpu_run(device="cpu", steps=["tests"], out=tmp_path)
+    assert stopped.value.exit_code == 1
+    assert "no_such_plugin" in capsys.readouterr().out
