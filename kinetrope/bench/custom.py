@@ -1,6 +1,7 @@
 """A user's own shapes: a case with some of its sizes replaced."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -44,12 +45,19 @@ def customise(case: Case, settings: Sequence[str]) -> Case:
                 f"--set takes NAME=VALUE with a size of {case.op}, got {setting!r}. {case.id} has {current}"
             )
         changes[name] = _parse(name, kinds[name], text)
-    real, medium = replace(case.real, **changes), replace(case.medium, **changes)
-    small = replace(case.small, **changes)
-    if _try_without_memory(case, small) > _LARGEST_INTERPRETED:
-        small = replace(case.small, **{name: value for name, value in changes.items() if name not in _LENGTHS})
-    for workload in (real, medium, small):
-        _try_without_memory(case, workload)
+    real = replace(case.real, **changes)
+    _try_without_memory(case, real)
+
+    def shrunk(form: Workload, most_bytes: int) -> Workload:
+        """A shrunk head count may not suit the changes, and a changed length may be too great."""
+        lengths = {name: getattr(form, name) for name in _LENGTHS if name in kinds}
+        for workload in (replace(form, **changes), replace(real, **lengths | changes), replace(real, **lengths)):
+            with suppress(ValueError):
+                if _try_without_memory(case, workload) <= most_bytes:
+                    return workload
+        return real
+
+    medium, small = shrunk(case.medium, LARGEST_BYTES), shrunk(case.small, _LARGEST_INTERPRETED)
     return Case(case.op, f"{case.name}+custom", real, medium, small)
 
 

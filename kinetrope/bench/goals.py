@@ -37,8 +37,12 @@ def goals(results: Results) -> Iterator[Goal]:
             yield Goal(f"their geometric mean ÷ {label}", least, geometric_mean(ratios.values()), None)
     yield from _each("Waypoint's ring ÷ FlexAttention", 1.3, _speed_ups(waypoint, "flex"))
     yield from _each("Waypoint's ring ÷ the best SDPA", 1.0, _speed_ups(waypoint, EAGER, "sdpa-cudnn", "sdpa-flash"))
-    yield from _each("DreamZero and NaViT ÷ FlashAttention-2", 1.0, _speed_ups(large, "flash-attn", "sdpa-flash"))
-    yield from _each("DreamZero and NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(large, "sdpa-cudnn"))
+    yield from _each(
+        "DreamZero and NaViT ÷ FlashAttention-2",
+        1.0,
+        _speed_ups(large, "flash-attn", "sdpa-flash", "flash-in-place", "varlen"),
+    )
+    yield from _each("DreamZero and NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(large, "sdpa-cudnn", "cudnn-in-place"))
 
     steps = [case for case in cases if case.id == "step:waypoint/720p"]
     rates = {case.id: 4e6 / case.timings[OURS].median_us for case in steps}

@@ -1,5 +1,6 @@
 """What a result was measured on."""
 
+import hashlib
 import platform
 import subprocess
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ class Machine:
     gpu: bool
     kinetrope: str
     commit: str | None
+    source: str  # a digest of the package's code, which tells one uncommitted state from another
     torch: str
     triton: str | None
     python: str
@@ -35,7 +37,14 @@ def describe(device: torch.device) -> Machine:
     name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
     triton = import_module("triton").__version__ if find_spec("triton") else None
     return Machine(
-        name, gpu, kinetrope.__version__, _commit(), str(torch.__version__), triton, platform.python_version()
+        name,
+        gpu,
+        kinetrope.__version__,
+        _commit(),
+        _source_digest(),
+        str(torch.__version__),
+        triton,
+        platform.python_version(),
     )
 
 
@@ -47,13 +56,16 @@ def choose_device(name: str | None) -> torch.device:
         name = gpus[torch.cuda.current_device()]
     if name not in ("cpu", *gpus):
         raise ValueError(f"there is no device {name!r} here; the devices are {', '.join(('cpu', *gpus))}")
-    if name != "cpu":
-        torch.cuda.set_device(name)  # for events, graphs and memory statistics
     return torch.device(name)
 
 
 def _processor() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def _source_digest() -> str:
+    files = sorted(Path(kinetrope.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 def _commit() -> str | None:

@@ -18,7 +18,18 @@ from kinetrope.bench.timing import ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 
-PEERS = (EAGER, "compile", "sdpa-cudnn", "sdpa-flash", "flex", "flash-attn", "liger")
+PEERS = (
+    EAGER,
+    "compile",
+    "sdpa-cudnn",
+    "sdpa-flash",
+    "cudnn-in-place",
+    "flash-in-place",
+    "varlen",
+    "flex",
+    "flash-attn",
+    "liger",
+)
 COMPILED_PEERS = ("compile", "flex")
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
@@ -67,6 +78,8 @@ def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection
 
 @contextmanager
 def _benchmarking(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # graphs, events and memory statistics are the current device's
     try:
         with (
             kinetrope.backend("triton" if device.type == "cuda" else "torch"),

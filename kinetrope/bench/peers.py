@@ -85,35 +85,46 @@ def for_varlen(eager: Function, q: Tensor, cu_seqlens: Tensor, longest: int) -> 
         attend = _flex(q[None], len(q), lambda query, key: span[query] == span[key])
         return lambda q, k, v: attend(q[None], k[None], v[None])[0]
 
-    return {**_sdpa_back_ends(eager, q), "flex": flex, "flash-attn": flash_attn}
+    def varlen() -> Function:
+        attend = _library("torch.nn.attention.varlen", q).varlen_attn  # torch's own FlashAttention, in one call
+        return lambda q, k, v: attend(q, k, v, cu_seqlens, cu_seqlens, longest, longest)
+
+    return {**_sdpa_back_ends(eager, q), "varlen": varlen, "flex": flex, "flash-attn": flash_attn}
 
 
 def for_ring(
     eager: Function,
     joined: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
     qkv: Sequence[Tensor],
+    mask: Tensor | None,
     causal_block: int | None,
 ) -> Peers:
     q, k, v = qkv
 
-    def flash_attn() -> Function:
-        attend = _flash_attention(q, causal_block)
-        return lambda q, k, v: attend(q, *joined(k, v))
-
-    def flex() -> Function:
-        # As Waypoint's engine has it: a cache that stays in place, whose last rows take this call's keys.
+    def in_place(set_up: Callable[[int], Function]) -> Function:
+        """As Waypoint's engine has it: a cache that is never copied, whose last rows take this call's keys."""
         caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in joined(k, v)]
         past = caches[0].shape[1] - k.shape[1]
-        attend = _flex(q, past + k.shape[1], _block_causal(q.shape[1], k.shape[1], past, causal_block))
+        attend = set_up(past)
 
-        def write_and_attend(q: Tensor, *kv: Tensor) -> Tensor:
+        def write_and_attend(q: Tensor, *kv: Tensor) -> Tensor | Sequence[Tensor | None]:
             for cache, new in zip(caches, kv, strict=True):
                 cache[:, past:] = new
             return attend(q, *caches)
 
         return write_and_attend
 
-    return {**_sdpa_back_ends(eager, q), "flex": flex, "flash-attn": flash_attn}
+    def flex(past: int) -> Function:
+        return _flex(q, past + k.shape[1], _block_causal(q.shape[1], k.shape[1], past, causal_block))
+
+    vendors = _sdpa_back_ends(partial(sdpa, mask=mask), q)
+    return {
+        **_sdpa_back_ends(eager, q),
+        "cudnn-in-place": lambda: in_place(lambda past: vendors["sdpa-cudnn"]()),
+        "flash-in-place": lambda: in_place(lambda past: vendors["sdpa-flash"]()),
+        "flex": lambda: in_place(flex),
+        "flash-attn": lambda: in_place(lambda past: _flash_attention(q, causal_block)),
+    }
 
 
 def _sdpa_back_ends(eager: Function, q: Tensor) -> Peers:

@@ -11,7 +11,7 @@ from kinetrope._files import write_atomically
 from kinetrope.bench.measure import PEERS
 from kinetrope.bench.results import Results
 
-_MARKERS = "osD^vP*"
+_MARKERS = "osD^d<>vP*"
 
 
 def picture_format(path: Path) -> str:
@@ -59,7 +59,7 @@ def plot(results: Results, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     what = "Triton kernels" if results.machine.gpu else "PyTorch twins on a CPU, at reduced shapes (not the kernels)"
     figure.suptitle(f"{what}\n{results.machine}", fontsize=10, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=9, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     picture = BytesIO()
     figure.savefig(picture, format=picture_format(path), dpi=110)
     write_atomically(path, picture.getvalue())

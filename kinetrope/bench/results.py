@@ -137,9 +137,15 @@ def load(path: Path) -> Results:
 def resume(path: Path, machine: Machine) -> Results:
     """The results at `path`, if any, to be added to."""
     earlier = load(path) if path.exists() else Results(machine)
-    if earlier.machine != machine:
-        raise ValueError(f"cannot resume {path}: it was measured on {earlier.machine}, and this is {machine}")
+    check_resumable(path, asdict(earlier.machine), machine)
     return earlier
+
+
+def check_resumable(path: Path, earlier: dict[str, Any], machine: Machine) -> None:
+    """One file holds one code's results on one machine. A new commit of the same code is no change."""
+    for name, now in asdict(machine).items():
+        if name != "commit" and earlier.get(name) != now:
+            raise ValueError(f"cannot resume {path}: its {name} was {earlier.get(name)!r}, and is now {now!r}")
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

@@ -54,6 +54,7 @@ class GraphClock:
     peak_bytes: int | None
 
     def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # the graph holds only the addresses of their tensors
         for call in calls:
             call()
         torch.cuda.synchronize()

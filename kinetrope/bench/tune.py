@@ -1,9 +1,14 @@
 """Sweeping tile sizes on the GPU at hand."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -66,9 +71,37 @@ def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
     return list(sweeps.values())
 
 
+def unsaved(sweeps: list[Sweep], target: Target) -> list[Sweep]:
+    saved = tuning.saved_tiles(tuning.path_for(str(target.gpu)), str(target.gpu))
+    return [sweep for sweep in sweeps if sweep.key not in saved]
+
+
+@contextmanager
+def compiling_ahead(device: torch.device) -> Iterator[Callable[[Sweep], object]]:
+    """Compiling is most of a sweep. Yields a function that has several processes fill Triton's cache for one."""
+    workers = min((os.cpu_count() or 1) // 2, 8) if device.type == "cuda" else 0
+    if workers < 2:
+        yield lambda sweep: None
+        return
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        yield lambda sweep: wait(
+            [pool.submit(_launch_once, *job, device) for job in product(sweep.workloads, sweep.candidates)]
+        )
+
+
+def _launch_once(workload: Workload, tile: Tile, device: torch.device) -> None:
+    problem = workload.build(Filler(device, _DTYPE))
+    with kinetrope.backend("triton"), launching(tiles=partial(_always, tile)):
+        problem.op(*problem.inputs)
+    del problem
+    torch.cuda.empty_cache()
+
+
 def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -> Outcome:
     """The fastest tile over the sweep's workloads that also verifies on all of them."""
     builtin = sweep.candidates[0]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     gains: dict[Tile, list[float]] = defaultdict(list)
     rejected: dict[Tile, str] = {}
     with kinetrope.backend("triton"), torch.no_grad():

@@ -21,8 +21,8 @@ Peers = Annotated[
     typer.Option(
         "--peers",
         metavar="PEER",
-        help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, flex, flash-attn, liger. "
-        "By default all on a GPU, and on a CPU those that need no compiling.",
+        help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, cudnn-in-place, flash-in-place, varlen, flex, "
+        "flash-attn, liger. By default all on a GPU, and on a CPU those that need no compiling.",
     ),
 ]
 
@@ -54,7 +54,7 @@ def bench(
     if out and plot and out.resolve() == plot.resolve():
         raise ValueError(f"--out and --plot both name {out}")
     for path in filter(None, (out, plot)):
-        check_writable(path, overwrite=force or resume)
+        check_writable(path, overwrite=force or (resume and out is not None and out.exists()))
     cases = options.choose_cases(ops, shapes, settings, models)
     if host:
         return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))

@@ -1,6 +1,9 @@
 """`kinetrope tune`."""
 
 from functools import partial
+from typing import Annotated
+
+import typer
 
 from kinetrope._files import check_writable
 from kinetrope.cli import options
@@ -12,6 +15,7 @@ def tune(
     shapes: options.Shapes = None,
     settings: options.Settings = None,
     device: options.Device = None,
+    force: Annotated[bool, typer.Option("--force", help="Sweep again what the file already holds.")] = False,
 ) -> None:
     """Try other tile sizes on your GPU, and save the verified winners for the 16-bit kernels to use."""
     options.require_triton("tune")
@@ -23,9 +27,16 @@ def tune(
     target, path = tuner.prepare(where)
     check_writable(path, overwrite=True)
     sweeps = tuner.plan_sweeps([case.real for case in cases], target)
+    sweeps = sweeps if force else tuner.unsaved(sweeps, target)
+    if not sweeps:
+        return print(f"{path} already has tiles for these cases. Pass --force to sweep them again.")
     outcomes = []
-    with progress_bar(sum((len(sweep.candidates) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
+    with (
+        progress_bar(sum((len(sweep.candidates) - 1) * len(sweep.workloads) for sweep in sweeps)) as update,
+        tuner.compiling_ahead(where) as compile_ahead,
+    ):
         for sweep in sweeps:
+            compile_ahead(sweep)
             outcomes.append(tuner.run_sweep(sweep, where, partial(update, sweep.key, 1)))
             tuner.save(outcomes[-1], target)
 

@@ -1,5 +1,6 @@
 """The timing logic, against clocks that the test controls."""
 
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -72,6 +73,16 @@ def test_graphs_give_the_time_of_one_call_over_rotating_inputs_in_interleaved_ro
     assert gpu.replayed[:40] == one_round * 2
 
 
+def test_a_graph_keeps_its_inputs_alive(monkeypatch):
+    PretendGPU(monkeypatch)
+    cache = torch.ones(1)
+    watch, alive = timing.stopwatch([cache.sum], torch.device("cuda")), weakref.ref(cache)
+    del cache
+    assert alive() is not None
+    del watch
+    assert alive() is None
+
+
 @pytest.mark.parametrize("least_bytes", [300_000, 4_000_000, 49_000_000, 99_000_000])
 def test_enough_inputs_rotate_to_flush_l2_twice(monkeypatch, least_bytes):
     PretendGPU(monkeypatch)
@@ -89,7 +100,7 @@ def test_rates_ceilings_and_goals(capsys):
         made_up("adaln:llada2", 1000, kinetrope=4, eager=8, compile=2),
         made_up("ring_attention:waypoint/720p", 1000, 40e9, kinetrope=100, eager=150, sdpa_cudnn=90, flex=140),
     ]
-    results = Results(Machine("A card", True, "0", None, "2", "3", "3"), cases)
+    results = Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), cases)
     assert [case.ceiling_share for case in (cases[0], cases[2])] == pytest.approx([0.8, 0.5])
     reached = [(round(goal.reached, 2), goal.met) for goal in goals(results)]
     assert reached == [(0.8, False), (0.5, False), (1.0, False), (4.0, True), (1.4, True), (0.9, False)]

@@ -61,6 +61,11 @@ def test_the_fastest_tile_is_saved_and_then_used(tuned):
     assert launches[0].warps == 8
 
 
+def test_what_is_saved_is_not_swept_again(tuned):
+    tuned({2: 9.0, 4: 10.0, 8: 5.0})
+    assert tuned({})[KEY]["warps"] == 8
+
+
 def test_a_gain_within_the_noise_keeps_the_built_in_tile(tuned):
     assert tuned({2: 9.9, 4: 10.0, 8: 11.0})[KEY] == {"warps": 4, "vectors": 4}
 

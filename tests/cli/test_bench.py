@@ -69,6 +69,7 @@ def test_a_wrong_op_is_not_timed_and_the_rest_are(cli, monkeypatch):
     ("arguments", "shape"),
     [
         (("rope", "--set", "tokens=7", "--set", "Head-Dim = 96", "--set", "norm=none"), "1×7×32+16×96"),
+        (("attention", "--set", "kv_heads=20", "--set", "keys=9"), "1×512×40×128, 9 keys"),
         (("varlen_attention", "--set", "lengths=5, 0,9"), "14×4×96, 3 spans"),
         (("pixel_shuffle_downsample", "--shapes", "smolvlm", "--set", "grids=4x8,8×4"), "64×768, 2 images"),
     ],
@@ -109,6 +110,13 @@ def test_an_existing_file_is_not_lost(cli, tmp_path, flags, message):
     (tmp_path / "notes.json").write_text("mine")
     assert message in cli(*SMALL, "--out", tmp_path / "notes.json", *flags).err
     assert (tmp_path / "notes.json").read_text() == "mine"
+
+
+def test_resuming_nothing_replaces_no_picture(cli, tmp_path):
+    (tmp_path / "mine.png").write_text("mine")
+    assert (
+        "already exists" in cli(*SMALL, "--out", tmp_path / "new.json", "--resume", "--plot", tmp_path / "mine.png").err
+    )
 
 
 def test_host_time_needs_no_gpu(cli):

@@ -86,7 +86,7 @@ class RingAttention(_Rollout):
             least_bytes=bytes_of(q, q, k, v, past_k, past_v),
             flops=4 * q.numel() * (past + self.queries),
             eager=concatenating,
-            peers=peers.for_ring(concatenating, joined, (q, k, v), block),
+            peers=peers.for_ring(concatenating, joined, (q, k, v), mask, block),
         )
 
 
