@@ -101,9 +101,9 @@ def _varlen_attention(make, n):
     others = {"cu_seqlens": make.integers(bounds, torch.int32), "cu_seqlens_k": make.integers(k_bounds)}
 
     def formula(q, k, v, **_):
-        return formulas.varlen_attention(q, k, v, bounds, k_bounds, causal_block=2)
+        return formulas.varlen_attention(q, k, v, bounds, k_bounds, causal_block=2, scale=0.15)
 
-    return Call(ops.varlen_attention, formula, inputs, others | {"max_seqlen": 3 * n, "causal_block": 2})
+    return Call(ops.varlen_attention, formula, inputs, others | {"max_seqlen": 3 * n, "causal_block": 2, "scale": 0.15})
 
 
 def _ring_attention(make, n):

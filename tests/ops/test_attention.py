@@ -110,6 +110,12 @@ def test_many_tiles(queries, keys, causal_block, dtype, target, launches):
         assert ("attention_merge_kernel" in names_of(launches)) == (target is SPLITTING)
 
 
+def test_a_causal_mask_over_tiles_of_grouped_heads(launches):
+    make = Maker()
+    with launching(target=NEVER_SPLITTING):
+        check(make(1, 70, 3, 16), make(1, 70, 1, 16), make(1, 70, 1, 16), causal_block=1)
+
+
 @tilings
 def test_varlen_with_many_tiles(target, launches):
     make = Maker()

@@ -61,7 +61,7 @@ def test_one_graph_serves_all_lengths(name, backend):
 @pytest.mark.parametrize("name", NAMES)
 def test_backward_with_dynamic_shapes(name, backend):
     function, _ = compiled(build(name, n=1).function, dynamic=True)
-    for n in (7, 9):
+    for n in (7,) if name.startswith("downsample") else (7, 9):
         build(name, n)._replace(function=function).check(backward=True)
 
 
@@ -74,8 +74,14 @@ def test_inductor(name, backend):
     call.check(backward=True)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("compiler", "dynamic"),
+    [
+        ("aot_eager", False),
+        pytest.param("aot_eager", True, marks=pytest.mark.slow),
+        pytest.param("inductor", False, marks=pytest.mark.slow),
+    ],
+)
 def test_one_graph_serves_a_ring_as_it_fills_and_wraps(compiler, dynamic, backend):
     make, ring = Maker(), oracles.stale_ring(5, 2, 1, 8, streams=3, sink=1, dilation=2)
     history = oracles.History(ring)

@@ -154,6 +154,17 @@ def test_a_copy_of_a_ring_goes_its_own_way(backend):
 
 
 @every_route
+@pytest.mark.parametrize("stream", [0, -1], ids=["skipped by dilation", "padding"])
+def test_an_append_that_stores_nothing_overwrites_nothing(stream, name):
+    make = Maker()
+    ring = History(stale_ring(4, 2, 1, 8, dilation=2)).fill(make, [5]).ring
+    before = ring.read(0)
+    with route(name):
+        ring.append(make(1, 2, 1, 8), make(1, 2, 1, 8), stream_ids=make.integers([stream]))
+    assert_same(ring.read(0), before)
+
+
+@every_route
 def test_an_empty_batch_changes_nothing(name):
     ring, x = stale_ring(3, 2, 1, 8), torch.empty(0, 2, 1, 8)
     with route(name):

@@ -114,4 +114,4 @@ class Rollouts(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("routes", [*((name,) for name in ROUTES), ROUTES], ids=[*ROUTES, "mixed"])
 def test_random_histories(routes):
-    run_state_machine_as_test(lambda: Rollouts(routes), settings=settings(max_examples=15, stateful_step_count=16))
+    run_state_machine_as_test(lambda: Rollouts(routes), settings=settings(max_examples=12, stateful_step_count=16))

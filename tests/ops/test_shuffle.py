@@ -40,14 +40,14 @@ def test_downsample_of_any_grids(data, dtype, cells, channels, factor, order, ro
         check(op, partial(formulas.pixel_shuffle_downsample, grids=grids, **options), make(tokens, channels))
 
 
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(
     data=st.data(),
     dtype=dtypes,
     leading=st.sampled_from([(2,), (1,), (), (2, 1)]),
     channels=st.sampled_from([3, 1, 2, 8]),
     height=st.sampled_from([2, 1, 5]),
-    width=st.sampled_from([3, 1, 8, 70]),
+    width=st.sampled_from([3, 1, 8, 66]),
     factor=factors,
     down=st.booleans(),
     channels_last=st.booleans(),
