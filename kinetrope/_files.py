@@ -14,7 +14,13 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()  # through a link, not over it
     temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
+        temporary.touch()
+        # The old file's permissions, or the umask's. Some writers would make the file private.
+        mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written)  # or a power cut could keep the new name and lose its content
+        temporary.chmod(mode)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)

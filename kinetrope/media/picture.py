@@ -1,14 +1,25 @@
 """Reading a picture file, and cutting it to a frame's shape."""
 
 import os
+import struct
 import warnings
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 160_000_000  # under the 179 million at which Pillow refuses
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_picture(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
@@ -42,7 +53,11 @@ def _decode(file: BinaryIO) -> Image.Image:
         picture = Image.open(file)
         if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return ImageOps.exif_transpose(picture)
+        picture.load()
+    # Not `ImageOps.exif_transpose`, which writes every tag back and so fails on any that a camera mistyped.
+    with suppress(SyntaxError, struct.error, KeyError):
+        return picture.transpose(_UPRIGHT[picture.getexif()[ExifTags.Base.Orientation]])
+    return picture
 
 
 def _to_eight_bits(grey: Image.Image, path: str | os.PathLike[str]) -> Image.Image:

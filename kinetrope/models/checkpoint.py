@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import struct
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -130,10 +132,10 @@ class _Sharded(Tensors):
 class _Pickled(Tensors):
     def __init__(self, path: Path) -> None:
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
             raise ValueError(f"{path} holds more than tensors, and is not loaded since it could run code") from error
-        except (RuntimeError, OSError) as error:
+        except (RuntimeError, OSError, EOFError, IndexError, KeyError, struct.error) as error:
             raise ValueError(f"{path} is cut short or is not a file of torch.save: download it again") from error
         if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
             raise ValueError(f"{path} is not a flat mapping from names to tensors")

@@ -67,6 +67,8 @@ class WaypointConfig:
         names = [field.name for field in fields(cls)]
         if unknown := sorted(set(overrides) - {*names, *_ARCHITECTURE, *values, "tokens_per_frame"}):
             raise ValueError(f"cannot override {', '.join(unknown)}: Waypoint has no such setting")
+        if overrides.keys() & {"height", "width"}:
+            values = {key: value for key, value in values.items() if key != "tokens_per_frame"}
         values = {**values, **overrides}
         for key, (covered, absent) in _ARCHITECTURE.items():
             if values.get(key, absent) != covered:
@@ -82,6 +84,12 @@ class WaypointConfig:
                 f"tokens_per_frame must be height × width, {config.tokens_per_frame}, got {values['tokens_per_frame']}"
             )
         return config
+
+    def __getattr__(self, name: str) -> Any:
+        """The checkpoint's other keys, such as `prompt_conditioning`, each of which has one possible value."""
+        if name not in _ARCHITECTURE:
+            raise AttributeError(f"WaypointConfig has no attribute {name!r}")
+        return _ARCHITECTURE[name][0]
 
     def __post_init__(self) -> None:
         self._check_types()

@@ -18,6 +18,8 @@ from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.ops._checks import check_int
 
+QUANTS = [None]  # the values that `quant` may take
+
 
 class WorldEngine:
     """A Waypoint model, its autoencoder and one world.
@@ -66,6 +68,7 @@ class WorldEngine:
 
     def gen_frame(self, ctrl: CtrlInput | None = None, return_img: bool = True) -> Tensor:
         """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees."""
+        self._pool._control_vectors([ctrl], [self._world])  # so that a refused call draws no noise
         noise = None if self._seed is not None else torch.randn(self.frm_shape, device=self.device, dtype=self.dtype)[0]
         if return_img:
             return self._pool.step([self._world], [ctrl], noise=noise)[0]

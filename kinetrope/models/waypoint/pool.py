@@ -176,23 +176,24 @@ class WorldPool:
         """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
         slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
         run = self._runner(function, slots, *inputs)
+        starting = [] if function == self.pipeline.generate else [row for row, world in enumerate(worlds) if not world._decoded]
+        if starting:
+            # Captured before any world changes, since a capture can run out of memory.
+            latent = torch.zeros(1, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
+            decode = self._runner(self.pipeline.decode, slots[:1], latent)
         for world in worlds:
             world._torn = True
         latents, *decoded = run(slots, *inputs)
         for row, world in enumerate(worlds):
-            if decoded and not world._decoded:
-                decoded[0][row] = self._start_decoder(slots[row, None], latents[row, None])
-                world._decoded = True
             world._clock += 1
-            world._torn = False
+            world._torn = row in starting
+        # A world's first latent is decoded four times, to fill the histories. It is decoded alone, so that its bits
+        # do not depend on how many others start with it.
+        for row in starting:
+            for _ in range(TIME - 1):
+                decoded[0][row] = decode(slots[row, None], latents[row, None])[0][0]
+            worlds[row]._decoded, worlds[row]._torn = True, False
         return decoded[0] if decoded else latents
-
-    def _start_decoder(self, slot: Tensor, latent: Tensor) -> Tensor:
-        """A world's first latent is decoded four times, to fill the histories. These are the last three."""
-        decode = self._runner(self.pipeline.decode, slot, latent)
-        for _ in range(TIME - 1):
-            (frames,) = decode(slot, latent)
-        return frames[0]
 
     def _runner(self, function: Function, *inputs: Tensor) -> Function:
         return function if self._graphs is None else self._graphs.get(function, *inputs)
@@ -258,7 +259,9 @@ class WorldPool:
         for row, world in enumerate(worlds):
             self._check_open(world)
             if world._torn:
-                raise ValueError(f"{world} was interrupted half-way through a change: close it, or restore into it")
+                raise ValueError(
+ f"{world} was interrupted half-way through a change: close it, or restore into it "
+ "(in a WorldEngine, reset or load_state)")
             if world in worlds[:row]:
                 raise ValueError(f"{world} is named twice in one batch")
 

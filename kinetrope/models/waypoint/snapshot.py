@@ -44,13 +44,10 @@ class Snapshot:
         check_writable(Path(path), overwrite=True)
         world = {"seed": self.seed, "clock": self.clock, "decoded": self.decoded, "model": self.model}
         with replacing(Path(path)) as temporary:
-            temporary.touch()
-            mode = temporary.stat().st_mode  # as the umask has it; safetensors would make the file private
             try:
                 save_file(self.tensors, temporary, {"format": FORMAT, "version": VERSION, "world": json.dumps(world)})
             except SafetensorError as error:
                 raise OSError(f"cannot write {path}: {error}") from error
-            temporary.chmod(mode)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":

@@ -70,6 +70,24 @@ def test_a_failed_capture_leaves_the_world_usable(captured, monkeypatch):
     assert_equal(tiny.play(pool, world, 1), tiny.play(eager, eager.open(), 1))
 
 
+def test_a_failed_capture_of_the_decoder_alone_leaves_every_world_usable(captured, monkeypatch):
+    pool, eager = tiny.pool(capacity=2), tiny.pool(capacity=2)
+    old, twin = pool.open(1), eager.open(1)
+    pool.step([old]), eager.step([twin])
+    pool._graphs, decode = Graphs(CPU), pool.taehv.decode
+
+    def fails_for_one_world(latents, **options):
+        if len(latents) == 1:
+            raise torch.OutOfMemoryError
+        return decode(latents, **options)
+
+    worlds = [pool.open(2), old]
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(pool.taehv, "decode", fails_for_one_world)
+        pool.step(worlds)
+    assert_equal(pool.step(worlds), eager.step([eager.open(2), twin]))
+
+
 def test_the_stand_in_shows_the_faults_of_real_graphs(captured):
     held, graph = {"state": torch.zeros(1)}, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
