@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kinetrope.models.navit import NaViT, NaViTConfig, NaViTPreprocessor
     from kinetrope.models.waypoint import (
         TAEHV,
         CtrlInput,
@@ -15,10 +16,22 @@ if TYPE_CHECKING:
         WorldPool,
     )
 
-__all__ = ["TAEHV", "CtrlInput", "Snapshot", "Waypoint", "WaypointConfig", "World", "WorldEngine", "WorldPool"]
+__all__ = [
+    "TAEHV",
+    "CtrlInput",
+    "NaViT",
+    "NaViTConfig",
+    "NaViTPreprocessor",
+    "Snapshot",
+    "Waypoint",
+    "WaypointConfig",
+    "World",
+    "WorldEngine",
+    "WorldPool",
+]
 
 # Loaded on first use, so that taking one model, or a patch, imports no other.
-_HOMES = dict.fromkeys(__all__, "kinetrope.models.waypoint")
+_HOMES = {name: f"kinetrope.models.{'navit' if name.startswith('NaViT') else 'waypoint'}" for name in __all__}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,128 @@
+"""NaViT's sizes and settings, under the names that a checkpoint's `config.json` uses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.ops._checks import check_choice, check_int, check_number
+
+FULL, WINDOW = "full_attention", "window_attention"
+POSITION_ORDERS = ("reference", "raster")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NaViTConfig:
+    """The defaults are the published tower's, which both models share. Only `text_hidden_size` is Spark's alone.
+
+    Attributes:
+        pos_emb_height, pos_emb_width: the size in patches of the position table, and of a window.
+        layer_types: by default every fourth layer and the last are full, and the others windowed.
+        position_order: `"reference"` reads the position table as the model was trained to, with an image's height
+            and width exchanged. `"raster"` reads it in place. They agree on square images.
+        projection: whether the model holds the projection into the language model.
+    """
+
+    hidden_size: int = 1536
+    num_attention_heads: int = 16
+    intermediate_size: int = 8960
+    num_hidden_layers: int = 50
+    layer_types: tuple[str, ...] | None = None
+    patch_size: int = 14
+    patch_temporal: int = 2
+    merge_size: int = 2
+    pos_emb_height: int = 32
+    pos_emb_width: int = 32
+    rope_theta: float = 10000.0
+    layer_norm_eps: float = 1e-5
+    projector_hidden_size: int = 4096
+    text_hidden_size: int = 8192
+    rms_norm_eps: float = 1e-5
+    position_order: str = "reference"
+    projection: bool = False
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "NaViTConfig":
+        """Read the whole model's `config.json`. A key that it leaves out has its default, as in transformers."""
+        check_choice("model_type", values.get("model_type"), ("muse_spark", "muse_glimmer"))
+        vision, text = _section(values, "vision_config"), _section(values, "text_config")
+        rope = _section(vision, "rope_parameters")
+        check_choice("rope_type", rope.get("rope_type", "default"), ("default", "axial"))
+        check_choice("hidden_act", vision.get("hidden_act", "gelu"), ("gelu",))
+        check_choice("projector_hidden_act", values.get("projector_hidden_act", "gelu"), ("gelu",))
+        found = {
+            **vision,
+            **rope,
+            "projector_hidden_size": values.get("projector_hidden_size", cls.projector_hidden_size),
+            "text_hidden_size": text.get("hidden_size", 8192 if values["model_type"] == "muse_spark" else 6656),
+            "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
+        }
+        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "NaViTConfig":
+        values = checkpoint.config("config.json")
+        try:
+            return cls.from_dict(values)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"config.json of {checkpoint.name}: {error}") from None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int:
+                check_int(field.name, value, least=1)
+            elif field.type is float:
+                check_number(field.name, value)
+                if value <= 0:
+                    raise ValueError(f"{field.name} must be positive, got {value}")
+        check_choice("position_order", self.position_order, POSITION_ORDERS)
+        if self.hidden_size % (8 * self.num_attention_heads) or self.head_dim > 256:
+            raise ValueError(
+                "hidden_size / num_attention_heads must be a multiple of 8 up to 256, "
+                f"got {self.hidden_size} / {self.num_attention_heads}"
+            )
+        if self.layer_types is not None:
+            if not isinstance(self.layer_types, (list, tuple)) or len(self.layer_types) != self.num_hidden_layers:
+                raise ValueError(f"layer_types must list {self.num_hidden_layers} layers, got {self.layer_types!r:.80}")
+            for kind in self.layer_types:
+                check_choice("layer_types", kind, (FULL, WINDOW))
+            object.__setattr__(self, "layer_types", tuple(self.layer_types))
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def token_side(self) -> int:
+        """The pixels along each side of one output token."""
+        return self.patch_size * self.merge_size
+
+    def is_full(self, layer: int) -> bool:
+        """Whether a layer attends across a whole segment, rather than within windows."""
+        if self.layer_types is None:
+            return layer % 4 == 3 or layer == self.num_hidden_layers - 1
+        return self.layer_types[layer] == FULL
+
+    def grid(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """The segments of an image `[3,h,w]` or a clip `[T,3,h,w]`, and the height and width of each in patches."""
+        if len(shape) not in (3, 4) or shape[-3] != 3 or min(shape) < 1:
+            raise ValueError(f"expected an image [3,h,w] or a clip [T,3,h,w], not empty, got {list(shape)}")
+        frames, height, width = shape[0] if len(shape) == 4 else self.patch_temporal, shape[-2], shape[-1]
+        if height % self.token_side or width % self.token_side:
+            raise ValueError(f"height and width must be multiples of {self.token_side}, got {list(shape)}")
+        if frames % self.patch_temporal:
+            raise ValueError(f"a clip must have a multiple of {self.patch_temporal} frames, got {list(shape)}")
+        return frames // self.patch_temporal, height // self.patch_size, width // self.patch_size
+
+    def count_tokens(self, shape: Sequence[int]) -> int:
+        """The tokens that an image `[3,h,w]` or a clip `[T,3,h,w]` of this shape gives."""
+        segments, height, width = self.grid(shape)
+        return segments * height * width // self.merge_size**2
+
+
+def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = values.get(key) or {}
+    if not isinstance(section, Mapping):
+        raise TypeError(f"{key} must be a mapping, got {type(section).__name__}")
+    return section

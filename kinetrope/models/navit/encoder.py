@@ -1,0 +1,187 @@
+"""NaViT's encoder: images and clips of any sizes, packed into one sequence of tokens."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.navit.config import NaViTConfig
+from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
+from kinetrope.models.navit.weights import fetch
+from kinetrope.models.waypoint.building import Device, placement, randomise
+from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
+from kinetrope.ops._checks import FLOATS, check_shape, check_tensor, widened
+
+
+class AddNorm(nn.LayerNorm):
+    """A residual add and the LayerNorm that follows it, in one pass."""
+
+    def add(self, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        return residual_adaln(x, branch, weight=self.weight, bias=self.bias, eps=self.eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return adaln(x, weight=self.weight, bias=self.bias, eps=self.eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(inputs, hidden, bias=bias)
+        self.fc2 = nn.Linear(hidden, outputs, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: NaViTConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
+        self.proj = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, spans: Spans) -> Tensor:
+        q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        q, k = rope(q, k, cos, sin)
+        return self.proj(varlen_attention(q, k, v, spans.cu_seqlens, spans.max_seqlen).flatten(1))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: NaViTConfig, full: bool) -> None:
+        super().__init__()
+        width, self.full = config.hidden_size, full
+        self.norm1 = AddNorm(width, config.layer_norm_eps)
+        self.attn = Attention(config)
+        self.norm2 = AddNorm(width, config.layer_norm_eps)
+        self.mlp = MLP(width, config.intermediate_size, width, bias=True)
+
+    def forward(self, h: Tensor, branch: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor]:
+        """The stream is `h + branch`, going in and coming out, so that each add is fused with the next norm."""
+        h, x = (h, self.norm1(h)) if branch is None else self.norm1.add(h, branch)
+        h, x = self.norm2.add(h, self.attn(x, plan.cos, plan.sin, plan.segments if self.full else plan.windows))
+        return h, self.mlp(x)
+
+
+class NaViT(nn.Module):
+    """The vision tower and adapter of Muse Spark and Muse Glimmer, with random weights unless `from_pretrained`.
+
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    """
+
+    def __init__(
+        self, config: NaViTConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        config = NaViTConfig() if config is None else config
+        if not isinstance(config, NaViTConfig):
+            raise TypeError(f"config must be a NaViTConfig (see its from_dict), got {type(config).__name__}")
+        self.config = config
+        width, outputs = config.hidden_size, config.projector_hidden_size
+        with torch.device("meta"):
+            self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
+            self.position_table = nn.Parameter(torch.empty(config.pos_emb_height * config.pos_emb_width, width))
+            self.ln_pre = AddNorm(width, config.layer_norm_eps)
+            self.layers: Any = nn.ModuleList(Layer(config, config.is_full(i)) for i in range(config.num_hidden_layers))
+            self.ln_post = AddNorm(width, config.layer_norm_eps)
+            self.adapter = MLP(width * config.merge_size**2, outputs, outputs, bias=False)
+            self.projection = nn.Linear(outputs, config.text_hidden_size, bias=False) if config.projection else None
+        randomise(self, device, dtype)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        position_order: str = "reference",
+        projection: bool = False,
+    ) -> "NaViT":
+        """Load the tower from a hub repository or a folder. Shards that hold none of it are left alone."""
+        device, dtype = placement(device, dtype)
+        checkpoint = Checkpoint(name, revision)
+        config = replace(NaViTConfig.from_checkpoint(checkpoint), position_order=position_order, projection=projection)
+        model = cls(config, device="meta", dtype=dtype)
+        load_into(model, partial(fetch, checkpoint.tensors()), device=device, dtype=dtype)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.position_table.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.position_table.dtype
+
+    def plan(self, visions: Sequence[Tensor]) -> Plan:
+        """How inputs of these sizes are packed. The plans of the last few sets of sizes are kept."""
+        if self.device.type == "cuda" and not torch.compiler.is_compiling():
+            if torch.cuda.is_current_stream_capturing():
+                raise ValueError("a CUDA graph needs its plan to stay alive: make it first, keep it, and pass plan=")
+        return make_plan(self.config, self._grids(visions), self.device)
+
+    def forward(self, visions: Sequence[Tensor], *, plan: Plan | None = None) -> Tensor:
+        """The tokens `[T, projector_hidden_size]` of all the inputs, in their order, each in raster order.
+
+        Args:
+            visions: normalised images `[3,h,w]` and clips `[T,3,h,w]`. They are taken to the model's device and dtype.
+            plan: `self.plan(visions)`, made earlier. A CUDA graph and `torch.compile(fullgraph=True)` need it.
+        """
+        if plan is None:
+            plan = self.plan(visions)
+        elif (plan.grids, plan.order.device) != (self._grids(visions), self.device) or plan.config != self.config:
+            raise ValueError("plan must come from this model's plan(), on its device, for inputs of the same sizes")
+        if not visions:
+            return self.position_table.new_empty(0, self.config.projector_hidden_size)
+
+        patches = torch.cat([self._patches(vision) for vision in visions]).index_select(0, plan.order)
+        _, h = self.ln_pre.add(self.positions(plan), self.patch_embedding(patches))
+        branch = None
+        for layer in self.layers:
+            h, branch = layer(h, branch, plan)
+        assert branch is not None
+        _, encoded = self.ln_post.add(h, branch)
+        merged = pixel_shuffle_downsample(encoded, plan.packed, self.config.merge_size, rows=plan.rows)
+        return F.gelu(self.adapter(merged))
+
+    def positions(self, plan: Plan) -> Tensor:
+        """Each patch's bilinear sample of the position table, in window order."""
+        # A bag sums its four taps as it reads them, where indexing would first copy all four.
+        table = widened(self.position_table)
+        weights = plan.tap_weights.to(table.dtype)
+        return F.embedding_bag(plan.taps, table, per_sample_weights=weights, mode="sum").to(self.dtype)
+
+    def project(self, tokens: Tensor) -> Tensor:
+        """What the language model receives for these tokens, `[T, text_hidden_size]`."""
+        if self.projection is None:
+            raise ValueError("this model has no projection: load or configure it with projection=True")
+        check_tensor("tokens", tokens, FLOATS, "T,C", beside=("the model", self.position_table))
+        check_shape("tokens", tokens, (len(tokens), self.config.projector_hidden_size), why="as the model gives them")
+        return adaln(self.projection(tokens.to(self.dtype)), norm="rms", eps=self.config.rms_norm_eps)
+
+    def _patches(self, vision: Tensor) -> Tensor:
+        """A row for each patch, by frame, channel, row and column. An image fills all of a segment's frames."""
+        frames, side = self.config.patch_temporal, self.config.patch_size
+        vision = vision.to(self.device, self.dtype)
+        segments = vision.expand(1, frames, -1, -1, -1) if vision.dim() == 3 else vision.unflatten(0, (-1, frames))
+        cells = segments.unflatten(4, (-1, side)).unflatten(3, (-1, side))
+        return cells.permute(0, 3, 5, 1, 2, 4, 6).reshape(-1, frames * 3 * side * side)
+
+    def _grids(self, visions: Sequence[Tensor]) -> Grids:
+        if not isinstance(visions, (list, tuple)):  # a tensor could be a clip or a batch of images
+            raise TypeError(f"visions must be a list of images and clips, got {type(visions).__name__}")
+        grids = []
+        for i, vision in enumerate(visions):
+            check_tensor(f"visions[{i}]", vision, FLOATS)
+            try:
+                grids.append(self.config.grid(vision.shape))
+            except ValueError as error:
+                raise ValueError(f"visions[{i}]: {error}") from None
+        return tuple(grids)

@@ -1,0 +1,60 @@
+"""Where each of our tensors is in a checkpoint, under the hub's names or vLLM's."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+# By the start of our name. Inside a layer, ours are the hub's, with q, k and v stacked.
+_HUB = {
+    "patch_embedding.": "model.vision_tower.patch_embedder.patch_embedding.",
+    "position_table": "model.vision_tower.patch_embedder.position_embedding_table.weight",
+    "adapter.": "model.vision_adapter.",
+    "projection.": "model.vision_projection.",
+    "": "model.vision_tower.",
+}
+_VLLM = {
+    "patch_embedding.": "vision_model.conv1_linear.",
+    "position_table": "vision_model.positional_embedding_vlm",
+    "projection.": "vision_projection.",
+    "layers.": "vision_model.encoder.layers.",
+    "": "vision_model.",
+}
+_VLLM_PARTS = {"norm1": "ln_1", "norm2": "ln_2", "proj": "out_proj", "fc1": "c_fc", "fc2": "c_proj"}
+_VLLM_GLIMMER = {
+    "patch_embedding.": "vision_encoder.conv1_linear.",
+    "position_table": "vision_encoder.positional_embedding_vlm",
+    "adapter.": "vision_adapter.",
+    "projection.": "vision_projection.",
+    "layers.": "vision_encoder.transformer.",
+    "": "vision_encoder.",
+}
+_VLLM_GLIMMER_PARTS = {**_VLLM_PARTS, "proj": "o_proj"}
+_VLLM_NAMINGS = (
+    (_VLLM, _VLLM_PARTS),
+    (_VLLM_GLIMMER, _VLLM_GLIMMER_PARTS),
+    ({**_VLLM, "layers.": "vision_model.transformer."}, _VLLM_GLIMMER_PARTS),  # Glimmer's layers under Spark's prefix
+)
+
+
+def hub_names(name: str) -> list[str]:
+    """The hub's tensors whose rows, stacked, make one of ours."""
+    name = _rename(name, _HUB, {})
+    return [name.replace("qkv_proj", f"{part}_proj") for part in "qkv"] if "qkv_proj" in name else [name]
+
+
+def fetch(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    """Names are tried against the index, so no shard is opened but the one that holds the tensor."""
+    for naming in _VLLM_NAMINGS:
+        if (vllm_name := _rename(name, *naming)) in tensors:
+            return tensors[vllm_name]
+    names = hub_names(name)
+    parts = [tensors[part] for part in names]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _rename(name: str, starts: Mapping[str, str], parts: Mapping[str, str]) -> str:
+    start = next(start for start in starts if name.startswith(start))
+    return starts[start] + ".".join(parts.get(part, part) for part in name.removeprefix(start).split("."))
