@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kinetrope.cli import bench, compare, inspect, rollout, tune, verify
+from kinetrope.cli import bench, compare, encode, inspect, rollout, tune, verify
 
 app = typer.Typer(
     help="Triton kernels for streaming world models, video diffusion transformers and vision encoders.",
@@ -14,7 +14,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (verify.verify, bench.bench, compare.compare, inspect.inspect, tune.tune, rollout.rollout):
+for _command in (
+    verify.verify,
+    bench.bench,
+    compare.compare,
+    inspect.inspect,
+    tune.tune,
+    rollout.rollout,
+    encode.encode,
+):
     app.command()(_command)
 
 
