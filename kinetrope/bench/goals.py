@@ -49,6 +49,9 @@ def goals(results: Results) -> Iterator[Goal]:
     yield from _each("Waypoint's RGB frames a second (160 is 25 ms a step)", 160, rates)
     yield from _each("Waypoint's step ÷ torch.compile", 1.3, _speed_ups(steps, "compile"))
 
+    towers = [case for case in cases if case.id == "encode:navit/mixed"]
+    yield from _each("NaViT on a mixed batch ÷ the transformers tower", 1.3, _speed_ups(towers, EAGER))
+
 
 def _speed_ups(cases: list[CaseResult], *peers: str) -> dict[str, float]:
     """Over the fastest of these peers."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ import kinetrope
 from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import Absent
-from kinetrope.bench.results import EAGER, OURS, CaseResult
+from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, CaseResult
 from kinetrope.bench.timing import ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
@@ -29,8 +29,9 @@ PEERS = (
     "flex",
     "flash-attn",
     "liger",
+    OURS_COMPILED,
 )
-COMPILED_PEERS = ("compile", "flex")
+COMPILED_PEERS = ("compile", "flex", OURS_COMPILED)
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -63,13 +64,15 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
     try:
         with _benchmarking(device):
             return _measure(result, workload_for(case, device), dtype, device, peers)
+    except Absent as error:
+        return replace(result, absent={OURS: str(error)})
     except Exception as error:
         return replace(result, failure=describe_failure(error))
 
 
 def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> None:
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
-    with _benchmarking(device):
+    with _benchmarking(device), suppress(Absent):
         problem = workload_for(case, device).build(Filler(device, dtype))
         for name, set_up in _contenders(problem).items():
             if name == OURS or (name in peers and name in COMPILED_PEERS):
@@ -112,7 +115,7 @@ def _measure(
         try:
             calls = [partial(_contenders(problem)[name](), *problem.inputs) for problem in problems]
             _check_agreement(outputs_of(calls[0]()), expected)
-            stopwatches[name] = stopwatch(calls, device)
+            stopwatches[name] = stopwatch(calls, device, first.capturable)
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise

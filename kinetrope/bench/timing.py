@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from typing import Protocol
 
@@ -45,6 +45,17 @@ class WallClock:
         for call in islice(cycle(self._calls), self._count):
             call()
         return (time.perf_counter() - start) / self._count * 1e6
+
+
+class WaitingClock(WallClock):
+    """Host and device time together, for GPU work that a graph cannot hold."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        def waited(call: Call) -> None:
+            call()
+            torch.cuda.synchronize()
+
+        super().__init__([partial(waited, call) for call in calls])
 
 
 class GraphClock:
@@ -89,8 +100,10 @@ class GraphClock:
         return (time.perf_counter() - start) / 4 * 1e6
 
 
-def stopwatch(calls: Sequence[Call], device: torch.device) -> Stopwatch:
-    return GraphClock(calls) if device.type == "cuda" else WallClock(calls)
+def stopwatch(calls: Sequence[Call], device: torch.device, capturable: bool = True) -> Stopwatch:
+    if device.type != "cuda":
+        return WallClock(calls)
+    return GraphClock(calls) if capturable else WaitingClock(calls)
 
 
 def input_sets(least_bytes: int, device: torch.device) -> int:

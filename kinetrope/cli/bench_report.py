@@ -38,6 +38,9 @@ def print_results(results: Results) -> None:
             )
     if not gpu and any(case.ceiling_share > 1 for case in results.timed):
         print("A case that fits in the CPU's cache can pass the copy, which does not.")
+    for case in results.timed:
+        if gpu and case.timings[OURS].host_us is None:
+            print(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
     _print_absent(results)
     for goal in goals(results):
         worst = f", at {goal.case}" if goal.case else ""
@@ -69,7 +72,8 @@ def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:
     ]
     if gpu:
         peaks = [case.timings[name].peak_bytes if name in case.timings else None for name in (OURS, EAGER)]
-        row += [duration(ours.host_us or 0), *("" if peak is None else size(peak) for peak in peaks)]
+        row += ["" if ours.host_us is None else duration(ours.host_us)]
+        row += ["" if peak is None else size(peak) for peak in peaks]
     return row + [
         f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent) for peer in peers
     ]

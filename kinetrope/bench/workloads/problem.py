@@ -26,6 +26,7 @@ class Problem:
     backward_kernel: bool = False
     exact: bool = False
     judged: bool = True  # against float64; a whole model need only agree with `eager`
+    capturable: bool = True  # by a CUDA graph; if one contender is not, none is timed in one
 
 
 class Filler:
