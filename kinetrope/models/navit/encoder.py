@@ -36,7 +36,8 @@ class MLP(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x)))
+        # In place: this is the largest tensor, and on a CPU fresh memory costs more than the activation.
+        return self.fc2(torch.ops.aten.gelu_(self.fc1(x)))
 
 
 class Attention(nn.Module):
@@ -141,9 +142,7 @@ class NaViT(nn.Module):
         if not visions:
             return self.position_table.new_empty(0, self.config.projector_hidden_size)
 
-        patches = torch.cat([self._patches(vision) for vision in visions]).index_select(0, plan.order)
-        _, h = self.ln_pre.add(self.positions(plan), self.patch_embedding(patches))
-        branch = None
+        h, branch = self._embed(visions, plan), None
         for layer in self.layers:
             h, branch = layer(h, branch, plan)
         assert branch is not None
@@ -165,6 +164,10 @@ class NaViT(nn.Module):
         check_tensor("tokens", tokens, FLOATS, "T,C", beside=("the model", self.position_table))
         check_shape("tokens", tokens, (len(tokens), self.config.projector_hidden_size), why="as the model gives them")
         return adaln(self.projection(tokens.to(self.dtype)), norm="rms", eps=self.config.rms_norm_eps)
+
+    def _embed(self, visions: Sequence[Tensor], plan: Plan) -> Tensor:
+        patches = torch.cat([self._patches(vision) for vision in visions])
+        return self.ln_pre.add(self.positions(plan), self.patch_embedding(patches).index_select(0, plan.order))[1]
 
     def _patches(self, vision: Tensor) -> Tensor:
         """A row for each patch, by frame, channel, row and column. An image fills all of a segment's frames."""

@@ -119,10 +119,11 @@ def test_gradients_on_the_kernels_after_a_plan_made_for_inference(launches):
 
 
 @pytest.mark.slow
-def test_it_compiles_whole_with_a_plan():
+def test_it_compiles_and_with_a_plan_whole():
     model, visions = NaViT(TINY), mixed()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(compiled(visions, plan=model.plan(visions)), model(visions))
+    assert_close(torch.compile(model, backend="eager")(visions), model(visions))
 
 
 @pytest.mark.gpu
