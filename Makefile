@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+FLASH_ATTN := 2.8.3.post2
 
-.PHONY: bench test test-slow lint gpu pytest-benchmark
+.PHONY: bench test test-slow test-flash-attn lint gpu pytest-benchmark
 
 bench: $(VENV)/installed
 	$(BIN)/kinetrope verify
@@ -20,6 +21,14 @@ test-triton-%: $(VENV)/installed-dev
 	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) $(or $(ARGS),tests/kernels tests/ops -m "not slow")
+
+# Compares with flash-attn's Triton rotary kernel. Without its CUDA build flash-attn cannot be imported, so it goes in a
+# folder that is on no path, where it shadows no real one.
+test-flash-attn: $(VENV)/installed-dev
+	test -d $(VENV)/flash-attn-$(FLASH_ATTN) || FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target $(VENV)/flash-attn-$(FLASH_ATTN) \
+		flash-attn==$(FLASH_ATTN)
+	KINETROPE_FLASH_ATTN=$(VENV)/flash-attn-$(FLASH_ATTN) $(BIN)/python -m pytest -q tests/compat/test_upstream.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
