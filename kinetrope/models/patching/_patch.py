@@ -12,19 +12,21 @@ from kinetrope.ops._backend import backend
 # Of the largest output. Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
 _MOST_DISAGREEMENT = 1e-4
 
+_PIPELINES = ("DiffusionPipeline", "ModularPipeline")
 
-def patch(model: nn.Module) -> PatchSummary:
+
+def patch(model: object) -> PatchSummary:
     """Make this one instance run on the ops. Its class, parameters and `state_dict` stay as they are.
 
-    `model` is a known model, or a module that holds one, as PEFT's and `torch.compile`'s wrappers do. A call that the
-    ops do not cover goes to the original code, and the summary counts it. Patching again only returns the summary.
+    `model` is a known model, or a module that holds one, as PEFT's and `torch.compile`'s wrappers do, or a diffusers
+    pipeline, of which every known model is patched. A call that the ops do not cover goes to the original code, and
+    the summary counts it. Patching again only returns the summary.
 
     Raises:
         PatchError: the model is unknown, or is not built as expected. Nothing was changed.
     """
-    _check_module(model)
     name = type(model).__name__
-    roots = _find_roots(model)
+    roots = [root for path, module in _modules_of(model).items() for root in _find_roots(module, path)]
     if not roots:
         raise PatchError(f"model must be or hold a known model, got {name}. Known models are, in {KNOWN}")
     sites = {path: site for prefix, root, family in roots for path, site in _find_sites(root, family, prefix).items()}
@@ -33,16 +35,23 @@ def patch(model: nn.Module) -> PatchSummary:
     return PatchSummary(name, {path: install(module, step) for path, (module, step) in sites.items()})
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: object) -> None:
     """Give `model` its original code back. A model that is not patched is left as it is."""
-    _check_module(model)
-    for module in model.modules():
-        remove(module)
+    for part in _modules_of(model).values():
+        for module in part.modules():
+            remove(module)
 
 
-def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}. Known models are, in {KNOWN}")
+def _modules_of(model: object) -> dict[str, nn.Module]:
+    """The model itself, or a pipeline's components, by path."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if any(cls.__module__.startswith("diffusers.") and cls.__name__ in _PIPELINES for cls in type(model).__mro__):
+        return {name: part for name, part in vars(model).items() if isinstance(part, nn.Module)}
+    raise TypeError(
+        f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}. "
+        f"Known models are, in {KNOWN}"
+    )
 
 
 def _find_roots(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module, Family]]:
@@ -60,7 +69,7 @@ def _find_sites(root: nn.Module, family: Family, prefix: str = "") -> dict[str, 
         modules = {
             path: module for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.classes)
         }
-        if not modules:
+        if step.required and not modules:
             raise PatchError(f"{refusal}: it holds no {' or '.join(cls.__name__ for cls in step.classes)}")
         for path, module in modules.items():
             if mismatch := step.mismatch(module):

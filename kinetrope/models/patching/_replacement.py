@@ -39,14 +39,15 @@ def install(module: nn.Module, step: Step) -> Replacement | None:
     own = vars(module)
     if _RECORD in own and step.method in own:
         return own[_RECORD]
-    # A wrapper such as accelerate's keeps the method in another attribute. Going in there leaves the wrapper outermost.
-    slots = [name for name, value in own.items() if _is_original(value, module, step)]
+    slots = [(holder, name) for holder, name in _slots(module) if _is_original(holder[name], module, step)]
     if step.method not in own:
-        slots = [step.method]
+        slots = [(own, step.method)]
     if not slots:
         return None
-    replacement = Replacement(module, step)
-    own.update(dict.fromkeys([*slots, _RECORD], replacement))
+    replacement = own[_RECORD] = Replacement(module, step)
+    for holder, name in slots:
+        # torch.compile guards a bound method by its code, but an object by its identity: each block would compile anew.
+        holder[name] = replacement.__call__
     return replacement
 
 
@@ -57,15 +58,30 @@ def remove(module: nn.Module) -> None:
         return
     replacement.active = False  # a later wrapper may hold it where it cannot be found
     method = replacement.step.method
-    for name in [name for name, value in own.items() if value is replacement]:
-        if name == method:
+    for holder, name in _slots(module):
+        if _owner(holder[name]) is not replacement:
+            continue
+        if holder is own and name == method:
             del own[name]
         else:
-            own[name] = MethodType(getattr(type(module), method), module)
+            holder[name] = MethodType(getattr(type(module), method), module)
+
+
+def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where a wrapper may keep the method. Going in there leaves the wrapper outermost.
+
+    accelerate uses another attribute of the module, and diffusers a link in its chain of hooks.
+    """
+    links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    return [(holder, name) for holder in map(vars, (module, *links)) for name in holder]
+
+
+def _owner(value: object) -> object:
+    return value.__self__ if isinstance(value, MethodType) else None
 
 
 def _is_original(value: object, module: nn.Module, step: Step) -> bool:
-    if isinstance(value, Replacement):
-        return not value.active
+    if isinstance(owner := _owner(value), Replacement):
+        return not owner.active
     function = getattr(type(module), step.method)
     return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is function

@@ -22,6 +22,8 @@ class Step:
         run: takes a `Replacement` in the place of `self`, and then the method's own parameters, by their own names.
         reads: the attributes that `run` needs.
         children: every submodule that the method may have, where another would change its maths.
+        optional_children: those that only some configurations have.
+        required: whether a model without any such module is refused.
     """
 
     name: str
@@ -30,6 +32,8 @@ class Step:
     method: str = "forward"
     reads: tuple[str, ...] = ()
     children: tuple[str, ...] | None = None
+    optional_children: tuple[str, ...] = ()
+    required: bool = True
 
     def mismatch(self, module: nn.Module) -> str | None:
         """How `module` differs from what `run` was written for, if it does."""
@@ -39,7 +43,7 @@ class Step:
             return f"it has no {', '.join(missing)}"
         if self.children is not None:
             # torch's parametrizations act when a weight is read, so they still apply.
-            if extra := sorted(module._modules.keys() - {*self.children, "parametrizations"}):
+            if extra := sorted(module._modules.keys() - {*self.children, *self.optional_children, "parametrizations"}):
                 return f"it has an unexpected {', '.join(extra)}"
         method = getattr(type(module), self.method)
         if not any(method is getattr(known, self.method, None) for known in self.classes):
@@ -55,7 +59,7 @@ class Family:
     """The patch for one class of model.
 
     Attributes:
-        steps: the model must hold at least one module for each.
+        steps: the model must hold at least one module for each that is required.
         miniature: builds a tiny model of the class, and a function that runs all the steps on it. Signatures cannot
             show that a library has changed a formula; comparing this model before and after patching can.
     """
