@@ -8,9 +8,19 @@ from kinetrope.models.patching._step import Family, PatchError
 
 # For each library, the file whose `FAMILIES` holds each class.
 _FILES = {
+    "diffusers": {
+        "FluxTransformer2DModel": "_flux",
+        "MiniMaxH3Transformer3DModel": "_minimax_h3",
+        "QwenImageTransformer2DModel": "_qwen_image",
+        "WanTransformer3DModel": "_wan",
+    },
     "transformers": {
         "Idefics3ForConditionalGeneration": "_smolvlm",
         "Idefics3Model": "_smolvlm",
+        "MuseGlimmerVisionModel": "_muse",
+        "MuseSparkVisionModel": "_muse",
+        "Qwen2_5_VisionTransformerPretrainedModel": "_qwen_vl",
+        "Qwen3VLVisionModel": "_qwen_vl",
         "SmolVLMForConditionalGeneration": "_smolvlm",
         "SmolVLMModel": "_smolvlm",
     },
