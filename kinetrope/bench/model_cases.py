@@ -40,4 +40,5 @@ def _diffusers() -> Iterator[Case]:
 MODEL_CASES: tuple[Case, ...] = (
     *_waypoint(),
     *_navit(),
+    *_diffusers(),
 )

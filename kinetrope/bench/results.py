@@ -12,6 +12,7 @@ from kinetrope.bench.machine import Machine
 
 FORMAT, VERSION = "kinetrope-bench", 1
 OURS, EAGER = "kinetrope", "eager"
+OURS_COMPILED = "patched-compile"  # a patched block under torch.compile
 LARGEST_FILE = 16 * 2**20
 
 

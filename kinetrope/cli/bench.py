@@ -22,7 +22,7 @@ Peers = Annotated[
         "--peers",
         metavar="PEER",
         help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, cudnn-in-place, flash-in-place, varlen, flex, "
-        "flash-attn, liger. By default all on a GPU, and on a CPU those that need no compiling.",
+        "flash-attn, liger, patched-compile. By default all on a GPU, and on a CPU those that need no compiling.",
     ),
 ]
 

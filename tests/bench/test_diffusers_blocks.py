@@ -1,0 +1,69 @@
+"""The diffusers blocks of `bench --models`."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import kinetrope
+from kinetrope.bench import measure
+from kinetrope.bench.machine import describe
+from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, Results
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.cli.bench_report import print_results
+
+CPU = torch.device("cpu")
+CASES = {case.name: case for case in MODEL_CASES if case.op == "block"}
+WIDTHS = {"wan": 5120, "flux": 3072, "qwen-image": 3072, "h3": 5376}
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+@torch.no_grad()
+def test_only_the_patched_block_runs_the_kernels(name, launches):
+    pytest.importorskip("diffusers")
+    problem = CASES[name].small.build(Filler(CPU, torch.float32))
+    expected = problem.formula(*problem.inputs)
+    assert not launches
+    torch.testing.assert_close(problem.op(*problem.inputs), expected)
+    assert {launch.name for launch in launches} == {"adaln_kernel", "rope_kernel"}
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+@torch.no_grad()
+def test_the_real_block_reads_no_tensor_and_counts_its_work(name):
+    pytest.importorskip("diffusers")
+    problem = CASES[name].real.build(Filler(torch.device("meta"), torch.bfloat16))
+    with FlopCounterMode(display=False) as counter:
+        problem.formula(*problem.inputs)
+    assert problem.flops == pytest.approx(counter.get_total_flops(), rel=1e-3)  # the modulation is not counted
+    with kinetrope.backend("torch"):
+        problem.op(*problem.inputs)
+    assert problem.inputs[0].shape[-1] == WIDTHS[name]
+
+
+@pytest.mark.slow
+def test_both_blocks_are_timed_eager_and_compiled(monkeypatch):
+    pytest.importorskip("diffusers")
+    compile_, graphs = torch.compile, []
+
+    def record(graph, example):
+        graphs.append(graph.code)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=record, **options))
+    result = measure.measure(replace(CASES["h3"], medium=CASES["h3"].small), torch.float32, CPU, measure.PEERS)
+    assert (result.failure, result.absent) == (None, {})
+    assert result.timings.keys() == {OURS, EAGER, "compile", OURS_COMPILED}
+    assert ["index_select" in graph for graph in graphs] == [True, False]
+
+
+def test_without_diffusers_a_block_is_left_out_with_the_reason(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    measure.warm(CASES["wan"], torch.float32, CPU, measure.PEERS)
+    result = measure.measure(CASES["wan"], torch.float32, CPU, ())
+    assert result.failure is None and not result.timings
+    print_results(Results(describe(CPU), [result]))
+    assert "Absent from block:wan: kinetrope, needs diffusers" in capsys.readouterr().out
