@@ -59,7 +59,7 @@ def test_bfloat16(name, backend):
     assert_errs_at_most_twice_as_much(found, plain, exact)
 
 
-@pytest.mark.parametrize("name", ["wan", "flux", "qwen"])
+@pytest.mark.parametrize("name", tiny.MODELS)
 def test_autocast(name):
     stock, patched = tiny.pair(name)
     exact = results(tiny.build(name).double(), tiny.inputs(name, torch.float64))
