@@ -31,12 +31,7 @@ def encode(
     ] = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For random weights.")] = 0,
     device: options.Device = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(
-            "--dtype", metavar="DTYPE", help="float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32."
-        ),
-    ] = None,
+    dtype: options.Dtype = None,
     force: options.Force = False,
 ) -> None:
     """Turn pictures and videos into tokens, with the vision encoder of Muse Spark or Muse Glimmer."""
@@ -49,9 +44,7 @@ def encode(
     from kinetrope.models.navit.encoding import encode_pixels, random_model, read_preprocessor, save_tokens
 
     where = choose_device(device)
-    precision, *others = options.choose_dtypes([dtype or ""], ["bfloat16" if where.type == "cuda" else "float32"])
-    if others:
-        raise ValueError(f"--dtype takes one dtype here, got {dtype}")
+    precision = options.choose_dtype(dtype, where)
     preprocessor = read_preprocessor(model, random_weights)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
     config = replace(preprocessor.config, position_order=position_order, projection=project)

@@ -28,6 +28,12 @@ Settings = Annotated[
 Dtypes = Annotated[
     list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16. Repeatable.")
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype", metavar="DTYPE", help="float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32."
+    ),
+]
 Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N; the GPU by default, if there is one."),
@@ -52,6 +58,13 @@ def choose_dtypes(names: Sequence[str] | None, default: Sequence[str]) -> "list[
     import torch
 
     return [getattr(torch, name) for name in chosen]
+
+
+def choose_dtype(name: str | None, device: "torch.device") -> "torch.dtype":
+    dtype, *others = choose_dtypes([name or ""], ["bfloat16" if device.type == "cuda" else "float32"])
+    if others:
+        raise ValueError(f"--dtype takes one dtype here, got {name}")
+    return dtype
 
 
 def choose_cases(

@@ -45,12 +45,7 @@ def rollout(
         typer.Option(metavar="MODEL", help="The autoencoder's folder or hub name; by default the config's ae_uri."),
     ] = None,
     device: options.Device = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(
-            "--dtype", metavar="DTYPE", help="float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32."
-        ),
-    ] = None,
+    dtype: options.Dtype = None,
     force: options.Force = False,
 ) -> None:
     """Play a Waypoint world from a picture and a file of controls, and save it as a video."""
@@ -64,14 +59,12 @@ def rollout(
 
     from kinetrope.bench.machine import choose_device
     from kinetrope.models.controls import Controls, read_controls
-    from kinetrope.models.rollout import pretrained_pool, random_pool, read_config, roll_out
+    from kinetrope.models.rollout import pretrained_pool, random_pool, choose_config, roll_out
 
     moves = Controls() if controls is None else read_controls(controls)
     where = choose_device(device)
-    precision, *others = options.choose_dtypes([dtype or ""], ["bfloat16" if where.type == "cuda" else "float32"])
-    if others:
-        raise ValueError(f"--dtype takes one dtype here, got {dtype}")
-    config = read_config(model, random_weights)
+    precision = options.choose_dtype(dtype, where)
+    config = choose_config(model, random_weights)
     moves.check_buttons(config.n_buttons)
     video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
     steps = steps or moves.steps

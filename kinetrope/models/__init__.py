@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kinetrope.models.navit import NaViT, NaViTConfig, NaViTPreprocessor
     from kinetrope.models.waypoint import (
+        QUANTS,
         TAEHV,
         CtrlInput,
         Snapshot,
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "QUANTS",
     "TAEHV",
     "CtrlInput",
     "NaViT",

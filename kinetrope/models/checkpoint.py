@@ -158,8 +158,10 @@ def load_into(
     filled: dict[Tensor, Tensor] = {}
     for name, empty in module.state_dict(keep_vars=True).items():
         if empty not in filled:
+            stored = _fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
             value = torch.empty_like(empty, device=device, dtype=dtype if empty.is_floating_point() else None)
-            value.copy_(_fetch_like(empty, name, fetch))
+            value.copy_(stored)
+            del stored
             filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, filled[empty])

@@ -18,7 +18,7 @@ _PUBLISHED = {
 }
 
 
-def read_config(name: str, random_weights: bool) -> WaypointConfig:
+def choose_config(name: str, random_weights: bool) -> WaypointConfig:
     if random_weights and not Path(name).expanduser().exists():
         if name.lower() not in _PUBLISHED:
             raise ValueError(
@@ -26,11 +26,7 @@ def read_config(name: str, random_weights: bool) -> WaypointConfig:
                 "Overworld/Waypoint-1.5-1B or Overworld/Waypoint-1.5-1B-360P"
             )
         return _PUBLISHED[name.lower()]
-    values = Checkpoint(name).config("config.yaml")
-    try:
-        return WaypointConfig.from_dict(values)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"config.yaml of {name}: {error}") from None
+    return WaypointConfig.from_checkpoint(Checkpoint(name))
 
 
 def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.ops._checks import check_choice, check_int, check_number
+from kinetrope.models.configs import check_fields, read_config, section
+from kinetrope.ops._checks import check_choice
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")
@@ -45,8 +46,8 @@ class NaViTConfig:
     def from_dict(cls, values: Mapping[str, Any]) -> "NaViTConfig":
         """Read the whole model's `config.json`. A key that it leaves out has its default, as in transformers."""
         check_choice("model_type", values.get("model_type"), ("muse_spark", "muse_glimmer"))
-        vision, text = _section(values, "vision_config"), _section(values, "text_config")
-        rope = _section(vision, "rope_parameters")
+        vision, text = section(values, "vision_config"), section(values, "text_config")
+        rope = section(vision, "rope_parameters")
         check_choice("rope_type", rope.get("rope_type", "default"), ("default", "axial"))
         check_choice("hidden_act", vision.get("hidden_act", "gelu"), ("gelu",))
         check_choice("projector_hidden_act", values.get("projector_hidden_act", "gelu"), ("gelu",))
@@ -61,21 +62,10 @@ class NaViTConfig:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "NaViTConfig":
-        values = checkpoint.config("config.json")
-        try:
-            return cls.from_dict(values)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"config.json of {checkpoint.name}: {error}") from None
+        return read_config(checkpoint, cls.from_dict)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is int:
-                check_int(field.name, value, least=1)
-            elif field.type is float:
-                check_number(field.name, value)
-                if value <= 0:
-                    raise ValueError(f"{field.name} must be positive, got {value}")
+        check_fields(self)
         check_choice("position_order", self.position_order, POSITION_ORDERS)
         if self.hidden_size % (8 * self.num_attention_heads) or self.head_dim > 256:
             raise ValueError(
@@ -119,10 +109,3 @@ class NaViTConfig:
         """The tokens that an image `[3,h,w]` or a clip `[T,3,h,w]` of this shape gives."""
         segments, height, width = self.grid(shape)
         return segments * height * width // self.merge_size**2
-
-
-def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    section = values.get(key) or {}
-    if not isinstance(section, Mapping):
-        raise TypeError(f"{key} must be a mapping, got {type(section).__name__}")
-    return section

@@ -14,7 +14,7 @@ from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
 from kinetrope.models.navit.weights import fetch
-from kinetrope.models.waypoint.building import Device, placement, randomise
+from kinetrope.models.building import Device, placement, randomise
 from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
 from kinetrope.ops._checks import FLOATS, check_shape, check_tensor, widened
 

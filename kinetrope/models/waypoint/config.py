@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import MAX_SIZE, check_fields, read_config
 from kinetrope.ops._checks import check_int, check_number
 
 # Key: the one value that is implemented, and the value that a file without the key means.
@@ -85,6 +87,10 @@ class WaypointConfig:
             )
         return config
 
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, /, **overrides: Any) -> "WaypointConfig":
+        return read_config(checkpoint, lambda values: cls.from_dict(values, **overrides), "config.yaml")
+
     def __getattr__(self, name: str) -> Any:
         """The checkpoint's other keys, such as `prompt_conditioning`, each of which has one possible value."""
         if name not in _ARCHITECTURE:
@@ -108,25 +114,16 @@ class WaypointConfig:
             raise ValueError(f"base_fps × temporal_compression / inference_fps must be a whole number, got {stride:g}")
 
     def _check_types(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is int:
-                check_int(name, value, least=-(2**31) if name == "global_attn_offset" else 1)
-            elif field.type is float:
-                check_number(name, value)
-                if value <= 0:
-                    raise ValueError(f"{name} must be positive, got {value}")
-            elif field.type is bool or field.type is str:
-                if not isinstance(value, field.type):
-                    raise TypeError(f"{name} must be a {field.type.__name__}, got {type(value).__name__}")
-            elif isinstance(value, (list, tuple)):
-                object.__setattr__(self, name, tuple(value))
-            else:
+        check_fields(self, global_attn_offset=-MAX_SIZE)
+        for name in ("patch", "scheduler_sigmas"):
+            value = getattr(self, name)
+            if not isinstance(value, (list, tuple)):
                 raise TypeError(f"{name} must be a list, got {type(value).__name__}")
+            object.__setattr__(self, name, tuple(value))
         if len(self.patch) != 2:
             raise ValueError(f"patch must be a height and a width, got {list(self.patch)}")
         for side in self.patch:
-            check_int("patch", side, least=1)
+            check_int("patch", side, 1, MAX_SIZE)
         for sigma in self.scheduler_sigmas:
             check_number("scheduler_sigmas", sigma)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.activation import silu
-from kinetrope.models.waypoint.building import Device, placement, randomise
+from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
@@ -112,7 +112,7 @@ class Waypoint(nn.Module):
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
         device, dtype = placement(device, dtype)
         checkpoint = Checkpoint(name, revision)
-        config = WaypointConfig.from_dict(checkpoint.config("config.yaml"), **overrides)
+        config = WaypointConfig.from_checkpoint(checkpoint, **overrides)
         model = cls(config, device="meta", dtype=dtype)
         load_into(model, PublishedWeights(checkpoint.tensors(), config).fetch, device=device, dtype=dtype)
         return model

@@ -1,6 +1,8 @@
 """Giving a module that was laid out on the meta device its memory and random weights."""
 
 import math
+import os
+import sys
 
 import torch
 from torch import nn
@@ -19,10 +21,23 @@ def placement(device: Device, dtype: torch.dtype | None) -> tuple[torch.device, 
     return device, dtype or (torch.bfloat16 if device.type == "cuda" else torch.get_default_dtype())
 
 
+def check_fits(what: str, size: int, device: torch.device) -> None:
+    """Linux grants more memory than it has, and kills the process once it is used. This refuses first."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif device.type == "cpu" and sys.platform == "linux":
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if size > total:
+        raise ValueError(f"{what} would take {size / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB in all")
+
+
 def randomise(module: nn.Module, device: Device, dtype: torch.dtype | None) -> None:
     """Matrices and kernels keep the variance of their input; all else is small. Nothing is made in a wider dtype."""
     device, dtype = placement(device, dtype)
-    module.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+    check_fits("the weights", sum(tensor.nbytes for tensor in module.to(dtype).state_dict().values()), device)
+    module.to_empty(device=device).requires_grad_(False).eval()
     for name, tensor in module.state_dict().items():
         bound = math.sqrt(3 / math.prod(tensor.shape[1:])) if name.endswith("weight") else 0.25
         tensor.uniform_(-bound, bound)

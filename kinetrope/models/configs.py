@@ -1,0 +1,46 @@
+"""What every model's config does: check its fields, and say which file a bad value came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.ops._checks import check_int, check_number
+
+# Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
+MAX_LAYERS = 1024
+MAX_SIZE = 1 << 20
+
+Config = TypeVar("Config")
+
+
+def check_fields(config: Any, **least: int) -> None:
+    """Checks a dataclass's fields of type int, float, bool and str. Numbers are positive unless named in `least`."""
+    for field in fields(config):
+        name, value = field.name, getattr(config, field.name)
+        if field.type is int:
+            check_int(name, value, least.get(name, 1), MAX_LAYERS if name.endswith("layers") else MAX_SIZE)
+        elif field.type is float:
+            check_number(name, value, least.get(name))
+            if name not in least and value <= 0:
+                raise ValueError(f"{name} must be positive, got {value}")
+        elif (field.type is bool or field.type is str) and not isinstance(value, field.type):
+            raise TypeError(f"{name} must be a {field.type.__name__}, got {type(value).__name__}")
+
+
+def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """A nested mapping, which is empty if the key is absent or null."""
+    found = values.get(key) or {}
+    if not isinstance(found, Mapping):
+        raise TypeError(f"{key} must be a mapping, got {type(found).__name__}")
+    return found
+
+
+def read_config(
+    checkpoint: Checkpoint, parse: Callable[[Mapping[str, Any]], Config], filename: str = "config.json"
+) -> Config:
+    values = checkpoint.config(filename)
+    try:
+        return parse(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{filename} of {checkpoint.name}: {error}") from None
