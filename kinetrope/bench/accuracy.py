@@ -27,7 +27,7 @@ class Accuracy:
 
 def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False) -> Accuracy:
     """A result may err twice as much as the plain formula does in its dtype, plus four units in the last place of
-    the largest output. An `exact` one may not err at all."""
+    the largest output. An `exact` or integer one may not err at all."""
     if result.shape != oracle.shape or result.dtype != plain.dtype:
         return Accuracy(math.inf, 0.0)
     if oracle.numel() == 0:
@@ -35,6 +35,8 @@ def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False)
     error, plain_error, largest = (
         float((x.detach().double() - oracle.detach()).abs().max()) for x in (result, plain, oracle.new_zeros(()))
     )
+    if not result.is_floating_point():
+        return Accuracy(error, 0.0)
     limits = torch.finfo(result.dtype)
     last_place = limits.eps * 2.0 ** math.floor(math.log2(max(largest, limits.smallest_normal)))
     # Where the plain formula overflows, it earns the result no room.

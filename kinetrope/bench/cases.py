@@ -7,6 +7,7 @@ from typing import Any
 
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense, Varlen
+from kinetrope.bench.workloads.confidence import Confidence
 from kinetrope.bench.workloads.problem import Workload
 from kinetrope.bench.workloads.ring import RingAppend, RingAttention
 from kinetrope.bench.workloads.rope import Rope
@@ -156,7 +157,11 @@ def _shuffle() -> Iterator[Case]:
             yield make_case(op, name, replace(real, channels_last=channels_last), {"batch": 1}, small)
 
 
-CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle())
+def _confidence() -> Iterator[Case]:
+    yield make_case("token_confidence", "llada2", Confidence(32, 157184), {}, {"tokens": 2})
+
+
+CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle(), *_confidence())
 
 
 def select(ops: Sequence[str] = (), shapes: Sequence[str] = (), among: Sequence[Case] = CASES) -> list[Case]:

@@ -131,3 +131,10 @@ def pixel_shuffle_downsample(
         cells = cells.permute((0, 2, 4, 1, 3) if order == "channel" else (0, 2, 1, 3, 4))
         merged.append(cells.reshape(height * width // factor**2, channels * factor**2))
     return merged[0] if len(merged) == 1 else torch.cat(merged)
+
+
+def token_confidence(logits: Tensor, *, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    probabilities = (wide if temperature in (0, 1) else wide / temperature).softmax(-1)
+    tokens = logits.argmax(-1)
+    return tokens, probabilities.gather(-1, tokens[..., None])[..., 0]

@@ -11,9 +11,19 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kinetrope.kernels import adaln, adaln_backward, attention, harness, ring, rope, rope_backward, shuffle
+    from kinetrope.kernels import (
+        adaln,
+        adaln_backward,
+        attention,
+        confidence,
+        harness,
+        ring,
+        rope,
+        rope_backward,
+        shuffle,
+    )
 
-__all__ = ["adaln", "adaln_backward", "attention", "harness", "ring", "rope", "rope_backward", "shuffle"]
+__all__ = ["adaln", "adaln_backward", "attention", "confidence", "harness", "ring", "rope", "rope_backward", "shuffle"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -34,6 +34,7 @@ _ROW_TILES = {
     "rope_backward": RowTile(4, 1),
     "adaln": RowTile(4, 4),
     "adaln_backward": RowTile(4, 3),
+    "confidence": RowTile(4, 4),
     "ring_append": RowTile(4, 2),
     "shuffle": RowTile(4, 4),
 }

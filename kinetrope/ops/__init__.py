@@ -2,6 +2,7 @@
 
 from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
 from kinetrope.ops._attention import attention, varlen_attention
+from kinetrope.ops._confidence import token_confidence
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
 from kinetrope.ops._ring import RingKV
@@ -27,5 +28,6 @@ __all__ = [
     "rope",
     "rope_table",
     "rope_table_2d",
+    "token_confidence",
     "varlen_attention",
 ]

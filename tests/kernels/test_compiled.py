@@ -9,6 +9,7 @@ from kinetrope.bench.cases import CASES
 from kinetrope.bench.inspection import compile_reports
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense
+from kinetrope.bench.workloads.confidence import Confidence
 from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.bench.workloads.rope import Rope
 from kinetrope.bench.workloads.shuffle import Downsample, ImageShuffle
@@ -28,6 +29,7 @@ EVERY_KERNEL = (
     "pixel_shuffle_downsample:navit",
     "pixel_shuffle:waypoint/nchw",
     "pixel_shuffle:waypoint/channels-last",
+    "token_confidence:llada2",
 )
 
 
@@ -44,7 +46,9 @@ def assert_128_bit(launched):
     for report in launched:
         # Split attention also passes one float32 for each row.
         scalars = {32} if "attention" in report.kernel and len(launched) == 2 else set()
-        if report.kernel != "ring_advance_kernel":
+        if report.kernel == "confidence_kernel":  # which stores three numbers for each chunk
+            assert set(report.load_bits) == {128}, report
+        elif report.kernel not in ("ring_advance_kernel", "confidence_merge_kernel"):
             assert set(report.load_bits) - scalars == set(report.store_bits) - scalars == {128}, report
 
 
@@ -53,7 +57,7 @@ def assert_128_bit(launched):
 def test_model_cases(arch, name):
     case = BY_ID[name]
     launched = reports(case.real, arch)
-    assert len(launched) == 1 or (len(launched) == 2 and case.op.startswith("ring"))
+    assert len(launched) == 1 or (len(launched) == 2 and case.op.startswith(("ring", "token_confidence")))
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
@@ -120,6 +124,8 @@ def test_that_list_launches_every_kernel():
         (RingAttention(64, 1, 1, 192, clock=3, group=4), torch.bfloat16),
         (Rope(64, 37, 1, 10, 3, norm="token", weights=True), torch.float16),
         (AdaLN(64, 16384, weight=True), torch.float32),
+        (Confidence(1, 2**24), torch.float32),
+        (Confidence(100, 3), torch.float16),
         (Downsample(((64, 64),), 16, factor=64), torch.float32),
         (ImageShuffle(1, 1, 64, 64, down=True, factor=64), torch.float32),
         (ImageShuffle(1, 27, 8, 8, down=False, factor=3, channels_last=True), torch.float32),

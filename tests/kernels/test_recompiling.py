@@ -41,6 +41,12 @@ def test_adaln_at_any_length():
             ops.residual_adaln(x, x, *empty(length % 7 + 1, 3, 1536).unbind(1), index=index)
 
 
+def test_confidence_for_any_number_of_rows():
+    with at_most(confidence=2, confidence_merge=1):  # a single row has no stride
+        for length in LENGTHS:
+            ops.token_confidence(empty(1, length, 157184), temperature=length / 10)
+
+
 def test_packed_images_of_any_size():
     # Attention has a tile for few queries and one for many, each with its keys split or not.
     with at_most(attention=4, attention_merge=1, packed_shuffle=2):

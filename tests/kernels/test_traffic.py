@@ -5,10 +5,11 @@ import torch
 
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.inspection import trace_bytes
+from kinetrope.bench.workloads.confidence import Confidence
 from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.kernels.targets import TARGETS
 
-STREAMING = [case for case in CASES if "attention" not in case.op and case.op != "ring_append"]
+STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence"))]
 
 
 def traced(workload):
@@ -25,6 +26,13 @@ def test_each_activation_is_read_once_and_written_once(case):
     assert all((each.read, each.distinct_read, each.written) == (each.size, each.size, 0) for each in inputs)
     assert all((each.written, each.distinct_written, each.read) == (each.size, each.size, 0) for each in outputs)
     assert all(each.written == 0 for each in found.arguments if each not in outputs)
+
+
+def test_the_logits_are_read_once_and_little_else_moves():
+    found = traced(Confidence(2, 157184))
+    (logits,) = (each for each in found.arguments if each.argument == "source")
+    assert logits.read == logits.distinct_read == logits.size == 2 * 157184 * 2
+    assert found.requested < 1.01 * found.least
 
 
 @pytest.mark.parametrize("clock", [0, 2, 9, 16, 23, 40])

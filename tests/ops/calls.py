@@ -136,6 +136,13 @@ def _image(make, n, *, down, channels, channels_last=False):
     return Call(ops.pixel_unshuffle if down else ops.pixel_shuffle, formula, inputs, {"factor": 2}, True)
 
 
+def _confidence(make, n):
+    def probabilities(library):  # the tokens have no gradient, and tests of their own
+        return lambda logits, **options: library.token_confidence(logits, **options)[1]
+
+    return Call(probabilities(ops), probabilities(formulas), {"logits": make(3, 3 * n, 40)}, {"temperature": 0.7})
+
+
 _BUILDERS = {
     "rope": _rope,
     "rope-head_norm": _rope_head_norm,
@@ -155,6 +162,7 @@ _BUILDERS = {
     "pixel_unshuffle": partial(_image, down=True, channels=3),
     "pixel_shuffle-channels_last": partial(_image, down=False, channels=32, channels_last=True),
     "pixel_unshuffle-channels_last": partial(_image, down=True, channels=3, channels_last=True),
+    "token_confidence": _confidence,
 }
 NAMES = tuple(_BUILDERS)
 every_call = pytest.mark.parametrize("name", NAMES)

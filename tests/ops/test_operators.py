@@ -18,6 +18,7 @@ REACHED_BY = {
     "ring_append": ["ring_attention"],
     "packed_shuffle": ["downsample"],
     "image_shuffle": ["pixel_shuffle", "pixel_unshuffle-channels_last"],
+    "token_confidence": ["token_confidence"],
 }
 
 
