@@ -87,7 +87,7 @@ def test_seed_decides_a_random_rollout(cli, written):
     ("name", "tokens"), [("Overworld/Waypoint-1.5-1B", 512), ("overworld/waypoint-1.5-1b-360p", 128)]
 )
 def test_published_names_need_no_download_with_random_weights(name, tokens):
-    assert rollout.read_config(name, random_weights=True).tokens_per_frame == tokens
+    assert rollout.choose_config(name, random_weights=True).tokens_per_frame == tokens
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFile
@@ -63,13 +65,34 @@ def test_transparency_is_on_white(tmp_path, picture, options, expected):
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
 @pytest.mark.parametrize(
     ("orientation", "upright"),
-    [(2, COLOURS[:, ::-1]), (3, np.rot90(COLOURS, 2)), (6, np.rot90(COLOURS, -1)), (8, np.rot90(COLOURS))],
+    [
+        (1, COLOURS),
+        (2, COLOURS[:, ::-1]),
+        (3, np.rot90(COLOURS, 2)),
+        (4, COLOURS[::-1]),
+        (5, COLOURS.swapaxes(0, 1)),
+        (6, np.rot90(COLOURS, -1)),
+        (7, np.rot90(COLOURS, 2).swapaxes(0, 1)),
+        (8, np.rot90(COLOURS)),
+    ],
 )
 def test_exif_rotation(tmp_path, name, orientation, upright):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     pixels = saved_and_read(tmp_path / name, Image.fromarray(COLOURS), exif=exif, lossless=True)
     np.testing.assert_array_equal(pixels, upright)
+
+
+def test_a_mistyped_exif_tag_does_not_stop_the_rotation(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    pixels = saved_and_read(tmp_path / "a.png", Image.fromarray(COLOURS), exif=exif)
+    np.testing.assert_array_equal(pixels, np.rot90(COLOURS, -1))
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0not a TIFF header", b"Exif\0\0II*\0\x08"])
+def test_unreadable_exif_is_ignored(tmp_path, exif):
+    np.testing.assert_array_equal(saved_and_read(tmp_path / "a.png", Image.fromarray(COLOURS), exif=exif), COLOURS)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "bmp", "tif", "avif"])

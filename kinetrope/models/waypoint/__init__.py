@@ -8,4 +8,14 @@ from kinetrope.models.waypoint.snapshot import Snapshot
 from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.models.waypoint.transformer import Waypoint
 
-__all__ = ["QUANTS", "TAEHV", "CtrlInput", "Snapshot", "Waypoint", "WaypointConfig", "World", "WorldEngine", "WorldPool"]
+__all__ = [
+    "QUANTS",
+    "TAEHV",
+    "CtrlInput",
+    "Snapshot",
+    "Waypoint",
+    "WaypointConfig",
+    "World",
+    "WorldEngine",
+    "WorldPool",
+]

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.building import Device
+from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.inputs import CtrlInput
 from kinetrope.models.waypoint.pool import WorldPool

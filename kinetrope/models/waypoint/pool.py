@@ -176,7 +176,8 @@ class WorldPool:
         """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
         slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
         run = self._runner(function, slots, *inputs)
-        starting = [] if function == self.pipeline.generate else [row for row, world in enumerate(worlds) if not world._decoded]
+        decodes = function != self.pipeline.generate
+        starting = [row for row, world in enumerate(worlds) if decodes and not world._decoded]
         if starting:
             # Captured before any world changes, since a capture can run out of memory.
             latent = torch.zeros(1, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
@@ -260,8 +261,9 @@ class WorldPool:
             self._check_open(world)
             if world._torn:
                 raise ValueError(
- f"{world} was interrupted half-way through a change: close it, or restore into it "
- "(in a WorldEngine, reset or load_state)")
+                    f"{world} was interrupted half-way through a change: close it, or restore into it "
+                    "(in a WorldEngine, reset or load_state)"
+                )
             if world in worlds[:row]:
                 raise ValueError(f"{world} is named twice in one batch")
 

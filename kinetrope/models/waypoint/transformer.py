@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.activation import silu
-from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from kinetrope.models import CtrlInput, WorldEngine
+from kinetrope.models import QUANTS, CtrlInput, WorldEngine
 from tests.models.waypoint import tiny
 from tests.models.waypoint.tiny import assert_equal
 
@@ -57,6 +57,19 @@ def test_a_state_holds_the_histories_too_and_survives_torch_save(folder, tmp_pat
 def test_random_weights_need_no_transformer_file(tmp_path):
     (tiny.write(tmp_path) / "model.safetensors").unlink()
     assert WorldEngine(tmp_path, load_weights=False).gen_frame(return_img=False).isfinite().all()
+
+
+def test_a_refused_step_draws_no_noise(folder):
+    engine = WorldEngine(folder)
+    before = torch.get_rng_state()
+    with pytest.raises(ValueError, match="button"):
+        engine.gen_frame(CtrlInput(button={100_000}))
+    assert torch.get_rng_state().equal(before)
+
+
+def test_what_upstreams_scripts_read_and_override(folder):
+    engine = WorldEngine(folder, quant=QUANTS[0], model_config_overrides={"height": 2, "width": 4})
+    assert (engine.model_cfg.prompt_conditioning, engine.model_cfg.tokens_per_frame) == (None, 8)
 
 
 def test_what_we_lack_raises(folder):
