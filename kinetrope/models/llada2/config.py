@@ -1,0 +1,110 @@
+"""LLaDA2's sizes, under the names that a checkpoint's `config.json` uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import check_fields, read_config, section
+from kinetrope.ops._checks import check_choice, check_int
+from kinetrope.ops._sdpa import check_head_dim
+
+# Keys that would change the model, with the values that every published checkpoint gives them.
+_FIXED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu",),
+    "use_bias": (False,),
+    "use_qkv_bias": (False,),
+    "use_qk_norm": (True,),
+    "tie_word_embeddings": (False,),
+    "quantization_config": (None,),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LLaDA2Config:
+    """The defaults are those of LLaDA2.0-mini, which has 16 B parameters.
+
+    Attributes:
+        first_k_dense_replace: how many leading layers have a plain MLP, of width `intermediate_size`.
+        n_group, topk_group: the experts are cut into `n_group` runs, and a token chooses within its best few.
+    """
+
+    hidden_size: int = 2048
+    num_hidden_layers: int = 20
+    num_attention_heads: int = 16
+    num_key_value_heads: int = 4
+    head_dim: int = 128
+    partial_rotary_factor: float = 0.5
+    rope_theta: float = 600000.0
+    first_k_dense_replace: int = 1
+    intermediate_size: int = 5120
+    moe_intermediate_size: int = 512
+    num_experts: int = 256
+    num_experts_per_tok: int = 8
+    n_group: int = 8
+    topk_group: int = 4
+    num_shared_experts: int = 1
+    routed_scaling_factor: float = 2.5
+    vocab_size: int = 157184
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 32768
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "LLaDA2Config":
+        """Read a `config.json`. A key that it leaves out has its default, except that `head_dim` is then derived."""
+        check_choice("model_type", values.get("model_type"), ("llada2_moe",))
+        for key, allowed in _FIXED.items():
+            check_choice(key, values.get(key, allowed[0]), allowed)
+        rope = {**section(values, "rope_scaling"), **section(values, "rope_parameters")}
+        check_choice("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
+        found = {**values, **rope}
+        if found.get("head_dim") is None:
+            width, heads = (found.get(key, getattr(cls, key)) for key in ("hidden_size", "num_attention_heads"))
+            check_int("hidden_size", width, least=1)
+            check_int("num_attention_heads", heads, least=1)
+            found["head_dim"] = width // heads
+        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "LLaDA2Config":
+        return read_config(checkpoint, cls.from_dict)
+
+    def __post_init__(self) -> None:
+        check_fields(self, first_k_dense_replace=0, num_shared_experts=0)
+        check_head_dim("head_dim", self.head_dim)
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_key_value_heads must divide the {self.num_attention_heads} heads, got {self.num_key_value_heads}"
+            )
+        if self.rotary_dim % 2 or not 2 <= self.rotary_dim <= self.head_dim:
+            raise ValueError(
+                f"partial_rotary_factor must give an even number of the {self.head_dim} channels, "
+                f"got {self.partial_rotary_factor}"
+            )
+        if self.num_experts % self.n_group or self.num_experts < 2 * self.n_group:
+            raise ValueError(
+                f"n_group must cut the {self.num_experts} experts into equal groups of 2 or more, got {self.n_group}"
+            )
+        check_int("topk_group", self.topk_group, 1, self.n_group)
+        eligible = self.topk_group * self.num_experts // self.n_group
+        check_int("num_experts_per_tok", self.num_experts_per_tok, 1, eligible)
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def moe_layers(self) -> int:
+        return max(self.num_hidden_layers - self.first_k_dense_replace, 0)
+
+    @property
+    def expert_size(self) -> int:
+        """The parameters of one routed expert."""
+        return 3 * self.hidden_size * self.moe_intermediate_size
+
+    def check_length(self, prompt: int, new: int) -> None:
+        if prompt + new > self.max_position_embeddings:
+            raise ValueError(
+                f"a prompt of {prompt} tokens and {new} new ones make {prompt + new}, "
+                f"and the model's limit is {self.max_position_embeddings}"
+            )

@@ -1,0 +1,64 @@
+"""The prefix cache: each layer's keys and values of the blocks that are finished."""
+
+import torch
+from torch import Tensor
+
+from kinetrope.models.building import check_fits
+from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.waypoint.state import check_streams
+from kinetrope.ops import RingKV
+from kinetrope.ops._checks import check_int, is_readable
+from kinetrope.ops._ring import StreamIds
+
+
+class LLaDA2State:
+    """The past of `streams` independent sequences, for one block length. `LLaDA2.new_state` makes one."""
+
+    def __init__(
+        self,
+        config: LLaDA2Config,
+        streams: int,
+        block_length: int,
+        length: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        check_int("streams", streams, least=1)
+        check_int("block_length", block_length, 1, config.max_position_embeddings)
+        check_int("length", length, 1, config.max_position_embeddings)
+        blocks, heads = -(-length // block_length), (config.num_key_value_heads, config.head_dim)
+        self.config, self.block_length, self.length = config, block_length, blocks * block_length
+        token_bytes = 2 * config.num_hidden_layers * heads[0] * heads[1] * dtype.itemsize
+        check_fits("the prefix cache", streams * self.length * token_bytes, device)
+        self.rings = [
+            RingKV(blocks, block_length, *heads, streams=streams, dtype=dtype, device=device)
+            for _ in range(config.num_hidden_layers)
+        ]
+
+    @property
+    def clock(self) -> Tensor:
+        """int64 `[streams]`, on the device: the blocks committed so far."""
+        return self.rings[0].clock
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self.rings)
+
+    def reset(self, stream_ids: StreamIds = None) -> None:
+        """Make these streams, by default all, as good as new."""
+        for ring in self.rings:
+            ring.reset(stream_ids)
+
+    def positions(self, batch: int, tokens: int, stream_ids: Tensor | None) -> Tensor:
+        """float64 `[batch, tokens]`: where each row's next tokens stand."""
+        check_streams(stream_ids, batch, len(self.clock), self.clock)
+        if stream_ids is None:
+            blocks = self.clock[:batch]
+        else:
+            blocks = self.clock[stream_ids.clamp(0, len(self.clock) - 1)] * (stream_ids >= 0)
+        positions = blocks[:, None] * self.block_length + torch.arange(tokens, device=blocks.device).double()
+        beyond = positions >= self.length
+        if tokens > self.length or (is_readable(beyond) and beyond.any()):
+            raise ValueError(f"the state holds {self.length} tokens a stream, and {tokens} more would pass that")
+        # Evicting a block would silently change the model. Where the clock cannot be read, the logits become NaN.
+        return positions.masked_fill(beyond, torch.nan)

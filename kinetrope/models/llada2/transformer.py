@@ -1,0 +1,302 @@
+"""LLaDA2's transformer: block-causal attention and a mixture of experts. A position's logits predict its own token."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kinetrope.models.building import Device, check_fits, placement, randomise
+from kinetrope.models.checkpoint import Checkpoint, _fetch_like, load_into
+from kinetrope.models.llada2 import weights
+from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.experts import swiglu
+from kinetrope.models.llada2.loop import Pass
+from kinetrope.models.llada2.offload import TideOffload, empty_experts, plan_offload
+from kinetrope.models.llada2.passes import start_passes
+from kinetrope.models.llada2.settings import BlockDenoiseConfig
+from kinetrope.models.llada2.state import LLaDA2State
+from kinetrope.ops import adaln, attention, residual_adaln, ring_attention, rope, rope_table
+from kinetrope.ops._checks import INDICES, check_int, check_number, check_range, check_tensor, is_readable, widened
+from kinetrope.ops._dispatch import without_autocast
+
+
+class AddNorm(nn.RMSNorm):
+    """A residual add and the RMSNorm that follows it, in one pass."""
+
+    def add(self, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        options: dict[str, Any] = {"norm": "rms", "weight": self.weight, "eps": self.eps}
+        return (x, adaln(x, **options)) if branch is None else residual_adaln(x, branch, **options)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LLaDA2Config) -> None:
+        super().__init__()
+        self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self.eps = config.rms_norm_eps
+        self.query_key_value = nn.Linear(config.hidden_size, sum(self.heads) * config.head_dim, bias=False)
+        self.query_layernorm = nn.RMSNorm(config.head_dim, self.eps)
+        self.key_layernorm = nn.RMSNorm(config.head_dim, self.eps)
+        self.dense = nn.Linear(self.heads[0] * config.head_dim, config.hidden_size, bias=False)
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.query_key_value(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
+        q_weight, k_weight = self.query_layernorm.weight, self.key_layernorm.weight
+        q, k = rope(q, k, cos, sin, norm="head", q_weight=q_weight, k_weight=k_weight, eps=self.eps)
+        return q, k, v
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Linear(width, 2 * hidden, bias=False)
+        self.down_proj = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor, refresh: bool = False) -> Tensor:
+        return self.down_proj(swiglu(self.gate_up_proj(x)))
+
+
+class Router(nn.Module):
+    """Works in float32. Its bias steers which experts are chosen, and has no part in their weights."""
+
+    def __init__(self, config: LLaDA2Config) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
+        self.expert_bias = nn.Parameter(torch.empty(config.num_experts))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both `[T,K]`."""
+        config = self.config
+        scores = F.linear(widened(x), widened(self.weight)).sigmoid()
+        groups = (scores + self.expert_bias).unflatten(1, (config.n_group, -1))
+        merits = groups.topk(2, sorted=False).values.sum(-1)
+        worst = merits.topk(config.n_group - config.topk_group, largest=False, sorted=False).indices
+        eligible = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        chosen = eligible.flatten(1).topk(config.num_experts_per_tok, sorted=False).indices
+        shares = scores.gather(1, chosen)
+        if config.num_experts_per_tok > 1:
+            shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+        return chosen, shares * config.routed_scaling_factor
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: LLaDA2Config) -> None:
+        super().__init__()
+        shared_width = config.moe_intermediate_size * config.num_shared_experts
+        self.gate = Router(config)
+        self.shared_experts = MLP(config.hidden_size, shared_width) if shared_width else None
+        self.experts: Any = None  # placed last, since the memory that is left decides where
+
+    def forward(self, x: Tensor, refresh: bool = False) -> Tensor:
+        rows = x.flatten(0, 1)
+        chosen, shares = self.gate(rows)
+        routed = (self.experts(rows, chosen, refresh) * shares[..., None]).sum(1).to(x.dtype).view_as(x)
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)
+
+
+class Layer(nn.Module):
+    """A layer's weights. `LLaDA2.forward` joins them, since each residual add is fused with the next norm."""
+
+    def __init__(self, config: LLaDA2Config, dense: bool) -> None:
+        super().__init__()
+        self.input_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
+        self.attention = Attention(config)
+        self.post_attention_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config.hidden_size, config.intermediate_size) if dense else MixtureOfExperts(config)
+
+
+class LLaDA2(nn.Module):
+    """LLaDA2.0 and 2.1, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
+
+    Args:
+        dtype: by default bfloat16 on a GPU and torch's default elsewhere. The routers are kept in float32.
+        gpu_experts: turns on offload. At most this many of each layer's experts stay on `device`, and fewer if its
+            free memory holds fewer. The others live and run on the CPU. `model.offload` says what came of it.
+        reserve_vram_gb: the GiB that offload leaves free for the cache and activations, if more than a tenth.
+    """
+
+    offload: TideOffload
+
+    def __init__(
+        self,
+        config: LLaDA2Config | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        gpu_experts: int | None = None,
+        reserve_vram_gb: float = 1.5,
+    ) -> None:
+        super().__init__()
+        config = LLaDA2Config() if config is None else config
+        if not isinstance(config, LLaDA2Config):
+            raise TypeError(f"config must be a LLaDA2Config (see its from_dict), got {type(config).__name__}")
+        self.config = config
+        device, dtype = placement(device, dtype)
+        with torch.device("meta"):
+            self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
+            self.layers: Any = nn.ModuleList(
+                Layer(config, i < config.first_k_dense_replace) for i in range(config.num_hidden_layers)
+            )
+            self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.offload = plan_offload(config, device, dtype, None, 0)
+        self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
+        randomise(self, device, dtype)
+        for mixture in self._mixtures():
+            mixture.gate.to(torch.promote_types(dtype, torch.float32))
+        self._place_experts(gpu_experts, reserve_vram_gb)
+        for layer, expert in () if device.type == "meta" else weights.every_expert(config):
+            for matrix in self.layers[layer].mlp.experts.weights_of(expert):
+                matrix.uniform_(-(bound := math.sqrt(3 / matrix.shape[1])), bound)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        gpu_experts: int | None = None,
+        reserve_vram_gb: float = 1.5,
+    ) -> "LLaDA2":
+        """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
+        device, dtype = placement(device, dtype)
+        checkpoint = Checkpoint(name, revision)
+        model = cls(LLaDA2Config.from_checkpoint(checkpoint), device="meta", dtype=dtype)
+        for mixture in model._mixtures():
+            mixture.experts = None
+        model._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
+        tensors = checkpoint.tensors()
+        weights.check_complete(tensors, model.config, list(model.state_dict()))
+        fetch = partial(weights.fetch, tensors)
+        load_into(model, fetch, device=device, dtype=None)
+        model._place_experts(gpu_experts, reserve_vram_gb)
+        for layer, expert in weights.every_expert(model.config):
+            matrices = model.layers[layer].mlp.experts.weights_of(expert)
+            for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
+                matrix.copy_(_fetch_like(matrix, matrix_name, fetch))
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.lm_head.weight.dtype
+
+    def new_state(self, streams: int = 1, *, block_length: int = 32, length: int | None = None) -> LLaDA2State:
+        """A prefix cache for `length` tokens a stream, by default the model's limit. It never evicts."""
+        length = self.config.max_position_embeddings if length is None else length
+        return LLaDA2State(self.config, streams, block_length, length, self.device, self.dtype)
+
+    def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
+        """What makes this a `BlockForward`. Each generation gets a cache of its own."""
+        return start_passes(self, config, prompt)
+
+    def forward(
+        self,
+        ids: Tensor,
+        *,
+        block_length: int | None = None,
+        state: LLaDA2State | None = None,
+        stream_ids: Tensor | None = None,
+        commit: bool = False,
+        draft: int | None = None,
+        refresh: bool = False,
+    ) -> Tensor | None:
+        """The logits `[B, draft·block_length, V]` of the last `draft` blocks, or None if that is 0.
+
+        Args:
+            ids: `[B,S]`, whole blocks. They start at position 0, or follow what `state` holds.
+            block_length: by default the state's, or 32. A token sees its own block and all earlier ones.
+            stream_ids: `[B]`, each row's stream, by default `0…B−1`. Rows with −1 are padding.
+            commit: the blocks before the draft are final, and join the state.
+            draft: how many of the last blocks are still being denoised. By default all, or with `commit` none.
+            refresh: with offload, make the experts that these tokens use most the resident ones.
+        """
+        size = self._check_call(ids, block_length, state, stream_ids, commit)
+        blocks = ids.shape[1] // size
+        draft = (0 if commit else blocks) if draft is None else draft
+        check_int("draft", draft, 0, blocks)
+        final, causal_block = (blocks - draft) * size, size if blocks > 1 else None
+        if state is None:
+            positions = torch.arange(ids.shape[1], device=ids.device)
+        else:
+            positions = state.positions(*ids.shape, stream_ids)
+        channels = torch.arange(0, self.config.rotary_dim, 2, dtype=torch.float64, device=ids.device)
+        cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config.rotary_dim)])
+
+        with without_autocast(ids):
+            h, branch = self.word_embeddings(ids), None
+            for i, layer in enumerate(self.layers):
+                h, x = layer.input_layernorm.add(h, branch)
+                q, k, v = layer.attention.project(x, cos, sin)
+                if state is None:
+                    attended = attention(q, k, v, causal_block=causal_block)
+                else:
+                    attended = ring_attention(q, k, v, state.rings[i], stream_ids=stream_ids, causal_block=causal_block)
+                    if commit and final:
+                        state.rings[i].append(k[:, :final], v[:, :final], stream_ids=stream_ids)
+                if not draft and i == len(self.layers) - 1:
+                    return None
+                h, x = layer.post_attention_layernorm.add(h, layer.attention.dense(attended.flatten(2)))
+                branch = layer.mlp(x, refresh)
+            assert branch is not None
+            return self.lm_head(self.norm.add(h[:, final:], branch[:, final:])[1])
+
+    def _check_call(
+        self, ids: Tensor, block_length: int | None, state: LLaDA2State | None, stream_ids: Tensor | None, commit: bool
+    ) -> int:
+        """Returns the block length."""
+        check_tensor("ids", ids, INDICES, "B,S", beside=("the model", self.lm_head.weight))
+        if is_readable(ids):
+            check_range("ids", ids, 0, self.config.vocab_size)
+        if state is None:
+            if commit or stream_ids is not None:
+                raise ValueError("commit and stream_ids need a state, from new_state")
+        elif not isinstance(state, LLaDA2State):
+            raise TypeError(f"state must come from LLaDA2.new_state, got {type(state).__name__}")
+        elif state.config is not self.config and state.config != self.config:
+            raise ValueError("state must come from this model's new_state, got one made for another config")
+        elif block_length not in (None, state.block_length):
+            raise ValueError(f"block_length must be the state's, {state.block_length}, got {block_length}")
+        size = state.block_length if state is not None else 32 if block_length is None else block_length
+        check_int("block_length", size, least=1)
+        if not ids.numel() or ids.shape[1] % size:
+            raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
+        return size
+
+    def _mixtures(self) -> list[MixtureOfExperts]:
+        return [layer.mlp for layer in self.layers[self.config.first_k_dense_replace :]]
+
+    def _check_placement(
+        self, device: torch.device, dtype: torch.dtype, gpu_experts: int | None, reserve_vram_gb: float
+    ) -> None:
+        """Before anything is allocated or downloaded, and while the model has no experts."""
+        check_number("reserve_vram_gb", reserve_vram_gb, least=0)
+        if gpu_experts is not None:
+            check_int("gpu_experts", gpu_experts, least=0)
+        config, size = self.config, sum(weight.numel() for weight in self.parameters())
+        if gpu_experts is None or device.type != "cuda":
+            size += config.moe_layers * config.num_experts * config.expert_size
+        what = "without offload (gpu_experts)" if gpu_experts is None and device.type == "cuda" else f"in {dtype}"
+        check_fits(f"the weights {what}", size * dtype.itemsize, device)
+
+    def _place_experts(self, gpu_experts: int | None, reserve_vram_gb: float) -> None:
+        self.offload = plan_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
+        for mixture in self._mixtures():
+            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LLaDA2":
+        if self.offload.enabled:
+            moved = fn(self.norm.weight.detach()[:0])
+            if (moved.device, moved.dtype) != (self.device, self.dtype):
+                raise ValueError("a model with offloaded experts cannot be moved or cast: load it as you need it")
+        return super()._apply(fn, recurse)

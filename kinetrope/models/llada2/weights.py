@@ -1,0 +1,41 @@
+"""Where each of our tensors is in a published checkpoint, which keeps every matrix of every expert apart."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kinetrope.models.checkpoint import Tensors
+from kinetrope.models.llada2.config import LLaDA2Config
+
+
+def hub_names(name: str) -> list[str]:
+    """The hub's tensors whose rows, stacked, make one of ours."""
+    name = name if name.startswith("lm_head") else f"model.{name}"
+    return [name.replace("gate_up_proj", part) for part in ("gate_proj", "up_proj")] if "gate_up" in name else [name]
+
+
+def expert_names(layer: int, expert: int) -> list[str]:
+    """In the order of `weights_of`."""
+    return [f"layers.{layer}.mlp.experts.{expert}.{part}.weight" for part in ("gate_up_proj", "down_proj")]
+
+
+def every_expert(config: LLaDA2Config) -> Iterator[tuple[int, int]]:
+    for layer in range(config.first_k_dense_replace, config.num_hidden_layers):
+        yield from ((layer, expert) for expert in range(config.num_experts))
+
+
+def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) -> None:
+    """From the index alone, before tens of GiB are downloaded and read."""
+    for ours in (others, *(expert_names(*where) for where in every_expert(config))):
+        for name in (part for whole in ours for part in hub_names(whole)):
+            if name not in tensors:
+                raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
+
+
+def fetch(tensors: Tensors, name: str) -> Tensor:
+    names = hub_names(name)
+    parts = [tensors[part] for part in names]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
