@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml
@@ -65,6 +65,21 @@ class Checkpoint:
         return self._folder / filename
 
 
+class Share(NamedTuple):
+    """One rank's part of a tensor whose axis `dim` stacks `blocks` of `size`: from `start` to `stop` in each."""
+
+    dim: int
+    size: int
+    start: int
+    stop: int
+    blocks: int = 1
+
+    def of(self, whole: Tensor) -> Tensor:
+        """A copy, which does not keep the whole alive."""
+        blocks = whole.split(self.size, self.dim)
+        return torch.cat([block.narrow(self.dim, self.start, self.stop - self.start) for block in blocks], self.dim)
+
+
 class Tensors(Mapping[str, Tensor]):
     """CPU tensors by name, each read when asked for. `in`, `len` and iteration read none."""
 
@@ -74,6 +89,20 @@ class Tensors(Mapping[str, Tensor]):
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self[name].shape)
+
+    def read(self, name: str, share: Share | None = None) -> Tensor:
+        """A tensor, or a share of it. Of a safetensors file, only the pages that hold the share are touched."""
+        if share is None:
+            return self[name]
+        shape, needed = self.shape(name), share.blocks * share.size
+        if shape[share.dim : share.dim + 1] != (needed,):
+            raise ValueError(
+                f"{name} is {list(shape)} in the checkpoint, but the config needs {needed} along axis {share.dim}"
+            )
+        return self._read_share(name, share)
+
+    def _read_share(self, name: str, share: Share) -> Tensor:
+        return share.of(self[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -102,6 +131,11 @@ class _Single(Tensors):
             raise KeyError(name)
         return self._file.get_tensor(name)
 
+    def _read_share(self, name: str, share: Share) -> Tensor:
+        # Mapped for this one copy, since the other backend reads a whole tensor to slice it.
+        with safe_open(self._source, "pt", backend="mmap") as mapped:
+            return share.of(mapped.get_tensor(name))
+
 
 class _Sharded(Tensors):
     def __init__(self, checkpoint: Checkpoint, filename: str) -> None:
@@ -119,6 +153,9 @@ class _Sharded(Tensors):
 
     def __getitem__(self, name: str) -> Tensor:
         return self._shard(name)[name]
+
+    def _read_share(self, name: str, share: Share) -> Tensor:
+        return self._shard(name)._read_share(name, share)
 
     def _shard(self, name: str) -> _Single:
         shard = self._entries[name]

@@ -1,0 +1,113 @@
+"""One of CausalWan's layers: self-attention over a ring, cross-attention to the prompt, and an MLP."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
+from kinetrope.ops import RingKV, adaln, attention, gated_residual, residual_adaln, ring_attention
+
+Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
+
+
+class Call(NamedTuple):
+    """What all the layers of one call share."""
+
+    time: Tensor  # [rows, 6, D], a row for each timestep given
+    index: Tensor  # [B, tokens], each token's row
+    cos: Tensor
+    sin: Tensor
+    registers: int  # the action and state tokens, which follow the video and are never cached
+    stream_ids: Tensor | None = None
+    commit: bool = False
+
+
+class Residual(NamedTuple):
+    """The stream is `h + gate · branch`. Its add is left to whichever norm comes next, to be fused with it."""
+
+    h: Tensor
+    branch: Tensor | None = None
+    gate: Tensor | None = None
+
+    def modulated(self, scale: Tensor, shift: Tensor, index: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The stream, and its LayerNorm with this scale and shift."""
+        if self.branch is None:
+            return self.h, adaln(self.h, scale, shift, index=index, eps=eps)
+        return residual_adaln(self.h, self.branch, self.gate, scale, shift, index=index, eps=eps)
+
+
+class TanhGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.aten.gelu_(x, approximate="tanh")  # in place, since this is a layer's largest tensor
+
+
+class Attention(nn.Module):
+    def __init__(self, config: CausalWanConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.q, self.k, self.v, self.o = (nn.Linear(config.dim, config.dim) for _ in range(4))
+        self.norm_q, self.norm_k = QKNorm(config), QKNorm(config)
+
+    def heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (-1, self.head_dim))
+
+
+class SelfAttention(Attention):
+    def forward(self, x: Tensor, ring: RingKV, call: Call) -> Tensor:
+        q, k = normalise_and_rotate(
+            self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, call.cos, call.sin
+        )
+        v = self.heads(self.v(x))
+        attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids)
+        if call.commit:
+            video = x.shape[1] - call.registers
+            ring.append(k[:, :video], v[:, :video], stream_ids=call.stream_ids)
+        return self.o(attended.flatten(2))
+
+
+class CrossAttention(Attention):
+    def __init__(self, config: CausalWanConfig) -> None:
+        super().__init__(config)
+        if config.model_type == "i2v":
+            self.k_img, self.v_img = nn.Linear(config.dim, config.dim), nn.Linear(config.dim, config.dim)
+            self.norm_k_img = QKNorm(config)
+
+    def sources(self, text: Tensor, image: Tensor | None) -> Sources:
+        of_text = self.norm_k(self.heads(self.k(text))), self.heads(self.v(text))
+        if image is None:
+            return (of_text,)
+        return of_text, (self.norm_k_img(self.heads(self.k_img(image))), self.heads(self.v_img(image)))
+
+    def forward(self, x: Tensor, sources: Sources) -> Tensor:
+        q = self.norm_q(self.heads(self.q(x)))
+        first, *others = (attention(q, k, v) for k, v in sources)  # each has a softmax of its own
+        return self.o(sum(others, first).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, config: CausalWanConfig) -> None:
+        super().__init__()
+        self.eps = config.eps
+        self.modulation = nn.Parameter(torch.empty(1, 6, config.dim))
+        self.self_attn = SelfAttention(config)
+        self.norm3 = nn.LayerNorm(config.dim, config.eps) if config.cross_attn_norm else None
+        self.cross_attn = CrossAttention(config)
+        self.ffn = nn.Sequential(
+            nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim)
+        )
+
+    def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)
+        h, x = stream.modulated(scale, shift, call.index, self.eps)
+        x = self.self_attn(x, ring, call)
+        if self.norm3 is None:
+            h = x = gated_residual(h, x, gate, index=call.index)
+        else:
+            weight, bias = self.norm3.weight, self.norm3.bias
+            h, x = residual_adaln(h, x, gate, weight=weight, bias=bias, index=call.index, eps=self.eps)
+        h, x = residual_adaln(
+            h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, index=call.index, eps=self.eps
+        )
+        return Residual(h, self.ffn(x), ffn_gate)

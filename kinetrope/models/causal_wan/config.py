@@ -1,0 +1,114 @@
+"""CausalWan's sizes and settings, under the names that a checkpoint's `config.json` uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kinetrope.models.configs import MAX_SIZE, check_fields, section
+from kinetrope.ops._checks import WIDEST_ROW, check_choice, check_int
+
+CLIP_TOKENS, CLIP_WIDTH = 257, 1280
+
+# What a file means by leaving a key out, where that is not DROID's value.
+_UNSTATED = {
+    "model_type": "t2v",
+    "dim": 2048,
+    "num_heads": 16,
+    "ffn_dim": 8192,
+    "num_layers": 32,
+    "in_dim": 16,
+    "frame_seqlen": 220,
+    "max_chunk_size": -1,
+    "num_frame_per_block": 1,
+    "num_action_per_block": 32,
+}
+_FROM_THE_HEAD = (
+    "action_dim",
+    "max_state_dim",
+    "num_frame_per_block",
+    "decouple_inference_noise",
+    "video_inference_final_noise",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalWanConfig:
+    """The defaults are DreamZero-DROID's.
+
+    Attributes:
+        model_type: `"i2v"` attends to CLIP features as well as to the text, and `"t2v"` to the text alone.
+        in_dim, out_dim: the channels of the latents and the conditioning video together, and of the latents.
+        frame_seqlen: the tokens of one latent frame.
+        max_chunk_size: the blocks that the window holds after the first frame. With −1 it holds 21 frames.
+        hidden_size: the width inside the state encoder and the action decoder.
+        decouple_inference_noise: whether the loop leaves the video at the level `video_inference_final_noise`.
+    """
+
+    model_type: str = "i2v"
+    dim: int = 5120
+    num_heads: int = 40
+    ffn_dim: int = 13824
+    num_layers: int = 40
+    in_dim: int = 36
+    out_dim: int = 16
+    patch_size: tuple[int, int, int] = (1, 2, 2)
+    frame_seqlen: int = 880
+    freq_dim: int = 256
+    text_len: int = 512
+    text_dim: int = 4096
+    eps: float = 1e-6
+    qk_norm: bool = True
+    cross_attn_norm: bool = True
+    max_chunk_size: int = 4
+    num_frame_per_block: int = 2
+    num_action_per_block: int = 24
+    num_state_per_block: int = 1
+    action_dim: int = 32
+    max_state_dim: int = 64
+    hidden_size: int = 1024
+    decouple_inference_noise: bool = False
+    video_inference_final_noise: float = 0.8
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "CausalWanConfig":
+        """Read the whole policy's `config.json`. Keys that have no effect upstream, such as `sink_size`, have none."""
+        check_choice("model_type", values.get("model_type"), ("vla",))
+        head = section(section(values, "action_head_cfg"), "config")
+        if not (model := section(head, "diffusion_model_cfg")):
+            raise ValueError("action_head_cfg.config has no diffusion_model_cfg: is it of another model?")
+        found = {**_UNSTATED, **model, **{name: head[name] for name in _FROM_THE_HEAD if name in head}}
+        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+
+    def __post_init__(self) -> None:
+        check_fields(self, max_chunk_size=-1, video_inference_final_noise=0)
+        check_choice("model_type", self.model_type, ("i2v", "t2v"))
+        check_int("dim", self.dim, least=8, most=WIDEST_ROW)
+        if self.dim % (8 * self.num_heads) or self.head_dim > 256:
+            raise ValueError(f"dim / num_heads must be a multiple of 8 up to 256, got {self.dim} / {self.num_heads}")
+        if not isinstance(self.patch_size, (list, tuple)) or len(self.patch_size) != 3 or self.patch_size[0] != 1:
+            raise ValueError(f"patch_size must be (1, height, width), got {self.patch_size!r:.80}")
+        for side in self.patch_size:
+            check_int("patch_size", side, least=1, most=64)
+        object.__setattr__(self, "patch_size", tuple(self.patch_size))
+        check_int("in_dim", self.in_dim, least=self.out_dim, most=MAX_SIZE)
+        if self.freq_dim % 2:
+            raise ValueError(f"freq_dim must be even, got {self.freq_dim}")
+        if self.num_action_per_block % self.num_state_per_block:
+            raise ValueError(
+                f"num_state_per_block must divide num_action_per_block, {self.num_action_per_block}, "
+                f"got {self.num_state_per_block}"
+            )
+        if self.window < self.num_frame_per_block:
+            raise ValueError(
+                f"max_chunk_size must give a window of at least one block of {self.num_frame_per_block} frames, "
+                f"got {self.max_chunk_size}, which gives {self.window}"
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.num_heads
+
+    @property
+    def window(self) -> int:
+        """The frames that a call sees, its own included."""
+        return 21 if self.max_chunk_size == -1 else self.max_chunk_size * self.num_frame_per_block + 1

@@ -1,0 +1,73 @@
+"""What the transformer remembers of each stream: a ring for every layer, and with them a clock."""
+
+import torch
+from torch import Tensor
+
+from kinetrope.models.building import check_fits
+from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope.models.causal_wan.embeddings import frequencies
+from kinetrope.ops import RingKV, rope_table
+from kinetrope.ops._checks import INDICES, check_int, check_shape, check_tensor
+from kinetrope.ops._ring import StreamIds
+from kinetrope.ops._ring_append import check_stream_values
+
+
+class CausalWanState:
+    """The past of `streams` independent rollouts, for this rank's `heads`. `CausalWan.new_state` makes one."""
+
+    def __init__(
+        self, config: CausalWanConfig, streams: int, sink: int, heads: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        check_int("streams", streams, least=1)
+        check_int("sink", sink, least=0, most=config.window - config.num_frame_per_block)
+        self.config, head_dim = config, config.head_dim
+        sizes = (config.window, config.frame_seqlen, heads, head_dim)
+        ring_bytes = 2 * streams * config.window * config.frame_seqlen * heads * head_dim * dtype.itemsize
+        check_fits(f"the cache of {streams} streams", config.num_layers * ring_bytes, device)
+        self.rings = [
+            RingKV(*sizes, streams=streams, sink=sink, dtype=dtype, device=device) for _ in range(config.num_layers)
+        ]
+        # These are not buffers of the model, where `model.to(dtype)` would round them.
+        side = 2 * (head_dim // 6)
+        self._video_freqs = [frequencies(width, device) for width in (head_dim - 2 * side, side, side)]
+        self._register_freqs = [frequencies(head_dim, device)]
+
+    @property
+    def clock(self) -> Tensor:
+        """int64 `[streams]`, on the device: the frames committed so far."""
+        return self.rings[0].clock
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self.rings)
+
+    def reset(self, stream_ids: StreamIds = None) -> None:
+        """Make these streams, by default all, as good as new."""
+        for ring in self.rings:
+            ring.reset(stream_ids)
+
+    def rope_table(
+        self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """cos and sin, `[B, tokens, head_dim / 2]`, of each row's next frames, then of its actions and state."""
+        config, start = self.config, self._clocks(batch, stream_ids)[:, None]
+        frame, row, column = torch.cartesian_prod(*(torch.arange(n, device=start.device) for n in grid)).unbind(1)
+        video = rope_table(torch.stack(torch.broadcast_tensors(start + frame, row, column), -1), self._video_freqs)
+        if not acting:
+            return video
+        block = (start - 1).clamp(min=0) // config.num_frame_per_block
+        counts = (config.num_action_per_block, config.num_state_per_block)
+        positions = torch.cat([block * count + torch.arange(count, device=start.device) for count in counts], 1)
+        registers = rope_table(positions[..., None], self._register_freqs)
+        return torch.cat([video[0], registers[0]], 1), torch.cat([video[1], registers[1]], 1)
+
+    def _clocks(self, batch: int, stream_ids: Tensor | None) -> Tensor:
+        streams = len(self.clock)
+        if stream_ids is None:
+            if batch > streams:
+                raise ValueError(f"the batch must have at most the state's {streams} streams, got {batch}")
+            return self.clock[:batch]
+        check_tensor("stream_ids", stream_ids, INDICES, beside=("the state", self.clock))
+        check_shape("stream_ids", stream_ids, (batch,), why="one for each batch row")
+        check_stream_values(stream_ids, streams)
+        return self.clock[stream_ids.clamp(0, streams - 1)]  # padding may take any, since nothing keeps its result

@@ -1,0 +1,247 @@
+"""DreamZero's diffusion transformer: the velocities of a block of video and of a chunk of actions, given the past."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from kinetrope.models.building import Device, randomise
+from kinetrope.models.causal_wan.block import Block, Call, Residual, Sources
+from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope.models.causal_wan.embeddings import (
+    ActionEncoder,
+    ImageEmbedding,
+    TwoLayers,
+    patchify,
+    sinusoid,
+    unpatchify,
+)
+from kinetrope.models.causal_wan.inputs import Inputs
+from kinetrope.models.causal_wan.state import CausalWanState
+from kinetrope.models.causal_wan.weights import fetch
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import read_config
+from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Conditioning:
+    """A batch of prompts, as every layer's cross-attention keys and values. `CausalWan.condition` makes one.
+
+    A call takes this in place of the prompt, never beside it, so the two cannot disagree.
+    """
+
+    layers: tuple[Sources, ...]
+    model: nn.Module
+
+
+class Head(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.modulation = nn.Parameter(torch.empty(1, 2, width))
+        self.head = nn.Linear(width, outputs)
+
+
+class CausalWan(nn.Module):
+    """DreamZero's `CausalWanModel`, with random weights unless it comes `from_pretrained`.
+
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    """
+
+    def __init__(
+        self, config: CausalWanConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        config = CausalWanConfig() if config is None else config
+        if not isinstance(config, CausalWanConfig):
+            raise TypeError(f"config must be a CausalWanConfig (see its from_dict), got {type(config).__name__}")
+        self.config = config
+        self.mesh: DeviceMesh | None = None
+        width, cell = config.dim, config.patch_size[1] * config.patch_size[2]
+        with torch.device("meta"):
+            self.patch_embedding = nn.Linear(config.in_dim * cell, width)
+            self.text_embedding = nn.Sequential(
+                nn.Linear(config.text_dim, width), nn.GELU("tanh"), nn.Linear(width, width)
+            )
+            self.time_embedding = nn.Sequential(nn.Linear(config.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
+            self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+            self.img_emb = ImageEmbedding(config) if config.model_type == "i2v" else None
+            self.action_encoder = ActionEncoder(config)
+            self.state_encoder = TwoLayers(config.max_state_dim, config.hidden_size, width)
+            self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+            self.action_decoder = TwoLayers(width, config.hidden_size, config.action_dim)
+            self.head = Head(width, config.out_dim * cell)
+        randomise(self, device, dtype)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        mesh: DeviceMesh | None = None,
+    ) -> "CausalWan":
+        """Load a hub repository or a folder, leaving its encoders alone. With `mesh`, only this rank's share."""
+        device, dtype = rank_placement(device, dtype, mesh)
+        checkpoint = Checkpoint(name, revision)
+        model = cls(read_config(checkpoint, CausalWanConfig.from_dict), device="meta", dtype=dtype)
+        load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.patch_embedding.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.patch_embedding.weight.dtype
+
+    def new_state(self, streams: int = 1, *, sink: int = 0) -> CausalWanState:
+        """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says."""
+        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype)
+
+    def condition(self, context: Tensor, clip_feature: Tensor | None = None) -> Conditioning:
+        """Prepare a prompt for each batch row, once for any number of calls.
+
+        Args:
+            context: `[B, text_len, text_dim]`, the text encoder's output, with zeros past the prompt's end.
+            clip_feature: `[B, 257, 1280]`, for an i2v model.
+        """
+        self._inputs.context("context", context)
+        self._inputs.clip_feature(clip_feature, len(context))
+        text = self.text_embedding(context.to(self.dtype))
+        image = None if self.img_emb is None or clip_feature is None else self.img_emb(clip_feature.to(self.dtype))
+        return Conditioning(tuple(block.cross_attn.sources(text, image) for block in self.blocks), self)
+
+    def forward(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        conditioning: Conditioning,
+        *,
+        state: CausalWanState,
+        y: Tensor | None = None,
+        action: Tensor | None = None,
+        timestep_action: Tensor | None = None,
+        robot_state: Tensor | None = None,
+        stream_ids: Tensor | None = None,
+        commit: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The velocities of `latents` and of `action`, which start at the frame that each stream's clock shows.
+
+        Args:
+            latents: `[B, out_dim, F, H, W]`.
+            timestep: `[B,F]`, from 0 (clean) to 1000. Either size may be 1, as for `timestep_action`.
+            conditioning: from `condition`, with a prompt for each row.
+            y: `[B, in_dim − out_dim, F, H, W]`, these frames of the conditioning video.
+            action, timestep_action, robot_state: `[B, A, action_dim]`, `[B,A]` and `[B, Z, max_state_dim]`, for the
+                config's A actions and Z states to a block. All three, or none.
+            stream_ids: `[B]`, each row's stream, by default `0…B−1`. Rows with −1 are padding.
+            commit: whether the frames join their streams' past. Otherwise nothing is written.
+        """
+        config, dtype = self.config, self.dtype
+        grid = self._check(latents, timestep, conditioning, state, y, action, timestep_action, robot_state)
+        cos, sin = state.rope_table(len(latents), grid, action is not None, stream_ids)
+
+        video = latents if y is None else torch.cat([latents.to(dtype), y.to(dtype)], 1)
+        h = self.patch_embedding(patchify(video.to(dtype), config.patch_size))
+        video_tokens = h.shape[1]
+        if action is not None and robot_state is not None:
+            registers = (
+                self.action_encoder(action.to(dtype), timestep_action),
+                self.state_encoder(robot_state.to(dtype)),
+            )
+            h = torch.cat([h, *registers], 1)
+
+        times, index = self._time_rows(timestep, timestep_action, len(latents), grid[0])
+        time = self.time_embedding(torch.cat(sinusoid(times, config.freq_dim), -1).to(dtype))
+        table = self.time_projection(time).unflatten(1, (6, -1))
+        call = Call(table, index, cos, sin, h.shape[1] - video_tokens, stream_ids, commit)
+
+        stream = Residual(h)
+        for block, ring, sources in zip(self.blocks, state.rings, conditioning.layers, strict=True):
+            stream = block(stream, ring, sources, call)
+
+        shift, scale = (self.head.modulation + time[:, None]).unbind(1)
+        h, x = stream.modulated(scale, shift, index, config.eps)
+        velocity = unpatchify(self.head.head(x)[:, :video_tokens], grid, config.patch_size)
+        if action is None:
+            return velocity, None
+        return velocity, self.action_decoder(h[:, video_tokens : video_tokens + config.num_action_per_block])
+
+    def _time_rows(
+        self, timestep: Tensor, timestep_action: Tensor | None, batch: int, frames: int
+    ) -> tuple[Tensor, Tensor]:
+        """The timesteps given, in one list, and `[B, tokens]`, each token's place in it."""
+        config, given = self.config, [timestep] if timestep_action is None else [timestep, timestep_action]
+        times = torch.cat([steps.flatten().double() for steps in given])
+        rows = torch.arange(len(times), device=times.device)
+        of_frames = rows[: timestep.numel()].view(timestep.shape)
+        index = of_frames[..., None].expand(batch, frames, config.frame_seqlen).flatten(1)
+        if timestep_action is None:
+            return times, index.contiguous()
+        actions = config.num_action_per_block
+        of_actions = rows[timestep.numel() :].view(timestep_action.shape).expand(batch, actions)
+        return times, torch.cat([index, of_actions, of_actions[:, :: actions // config.num_state_per_block]], 1)
+
+    @property
+    def _inputs(self) -> Inputs:
+        return Inputs(self.config, self.patch_embedding.weight)
+
+    @property
+    def _own_heads(self) -> int:
+        return self.config.num_heads // (1 if self.mesh is None else self.mesh.size())
+
+    def _splits(self) -> Splits:
+        by_outputs = (".q", ".k", ".v", ".k_img", ".v_img", ".norm_q", ".norm_k", ".norm_k_img", ".ffn.0", ".proj.1")
+        by_inputs = (".o", ".ffn.2", ".proj.3")
+        names = [name for name, _ in self.named_modules() if name.endswith(by_outputs + by_inputs)]
+        return Splits(self.config.num_heads, {name: INPUTS if name.endswith(by_inputs) else OUTPUTS for name in names})
+
+    def _check(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        conditioning: Conditioning,
+        state: CausalWanState,
+        y: Tensor | None,
+        *registers: Tensor | None,
+    ) -> tuple[int, int, int]:
+        """Returns the frames, rows and columns of the video's tokens."""
+        if not isinstance(state, CausalWanState):
+            raise TypeError(f"state must come from CausalWan.new_state, got {type(state).__name__}")
+        ring, inputs = state.rings[0], self._inputs
+        if state.config is not self.config and state.config != self.config:
+            raise ValueError("state must come from this model's new_state, got one made for another config")
+        if (ring.kv_heads, ring.dtype, ring.device) != (self._own_heads, self.dtype, self.device):
+            raise ValueError("state must come from this model's new_state, got one of another dtype, device or mesh")
+
+        grid = inputs.grid("latents", latents)
+        batch, frames = len(latents), grid[0]
+        if frames > ring.window - ring.sink:
+            raise ValueError(f"latents must have at most the window's {ring.window - ring.sink} frames, got {frames}")
+        inputs.y(y, latents, frames)
+        inputs.timesteps("timestep", timestep, batch, frames, "frame")
+        if any(given is not None for given in registers):
+            if any(given is None for given in registers):
+                raise ValueError("action, timestep_action and robot_state must be given together, got only some")
+            action, timestep_action, robot_state = registers
+            inputs.action("action", action, batch)
+            inputs.timesteps("timestep_action", timestep_action, batch, self.config.num_action_per_block, "action")
+            inputs.robot_state(robot_state, batch)
+
+        if not isinstance(conditioning, Conditioning):
+            raise TypeError(f"conditioning must come from CausalWan.condition, got {type(conditioning).__name__}")
+        keys = conditioning.layers[0][0][0]
+        alike = (keys.shape[2], keys.dtype, keys.device) == (ring.kv_heads, ring.dtype, ring.device)
+        if conditioning.model is not self or not alike:
+            raise ValueError("conditioning must come from this model's condition, after any move, cast or sharding")
+        if len(keys) != batch:
+            raise ValueError(f"conditioning must have a prompt for each of the {batch} batch rows, got {len(keys)}")
+        return grid

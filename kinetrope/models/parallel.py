@@ -1,0 +1,144 @@
+"""Tensor parallelism: splitting a model's heads and hidden channels over a `torch.distributed` device mesh.
+
+A model takes part by having a `mesh`, which starts as None, and by naming its split layers in `_splits()`.
+Splitting sends nothing between ranks, so a rank that refuses leaves no other waiting.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from kinetrope.models.building import Device, check_fits, placement
+from kinetrope.models.checkpoint import Share, load_into
+
+Model = TypeVar("Model", bound=nn.Module)
+Fetch = Callable[[str, Share | None], Tensor]
+
+
+class Split(NamedTuple):
+    """Along which axis a layer's weight is cut, and how many equal blocks (a fused q, k and v) that axis stacks."""
+
+    dim: int
+    blocks: int = 1
+
+
+OUTPUTS, INPUTS = Split(0), Split(1)
+
+
+class Splits(NamedTuple):
+    heads: int
+    layers: Mapping[str, Split]  # a linear layer, or a norm across heads, which is given the `mesh`
+
+
+def shard(model: Model, mesh: DeviceMesh) -> Model:
+    """Keep this rank's share of a `CausalWan` or a `NaViT`, in place, on the mesh's device.
+
+    Every rank must bring the same weights, and then make the same calls with the same inputs; each gets the whole
+    result. `from_pretrained(name, mesh=mesh)` does this without ever holding the whole model.
+
+    Args:
+        mesh: one-dimensional, of a size that divides the heads.
+    """
+    shares = _cut(model, mesh)
+    if not next(model.parameters()).is_meta:
+        model.to(mesh.device_type)
+    _join(model, mesh, shares)
+    return model
+
+
+def rank_placement(device: Device, dtype: torch.dtype | None, mesh: DeviceMesh | None) -> tuple[torch.device, Any]:
+    """`placement`, where a mesh brings the default device."""
+    if mesh is None:
+        return placement(device, dtype)
+    _check_mesh(mesh)
+    device, dtype = placement(mesh.device_type if device is None else device, dtype)
+    if device.type not in (mesh.device_type, "meta"):
+        raise ValueError(f"device must be of the mesh's type, {mesh.device_type}, got {device}")
+    return device, dtype
+
+
+def load_share(model: nn.Module, fetch: Fetch, mesh: DeviceMesh | None, device: torch.device) -> None:
+    """Fill a model that is on the meta device with this rank's share of each tensor: without a mesh, all of it."""
+    shares = {} if mesh is None else _cut(model, mesh)
+    check_fits("the weights", sum(weight.nbytes for weight in model.parameters()), device)
+    load_into(model, lambda name: fetch(name, shares.get(name)), device=device, dtype=None)
+    if mesh is not None:
+        _join(model, mesh, shares)
+
+
+def mean_squares(mesh: DeviceMesh, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Each token's mean square over the heads of all ranks, for tensors `[..., H, D]`, in one all-reduce."""
+    from torch.distributed import _functional_collectives as collectives
+
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    sums = torch.stack([torch.linalg.vector_norm(x, dim=(-2, -1), dtype=wide) for x in tensors]).square()
+    channels = tensors[0].shape[-2] * tensors[0].shape[-1] * mesh.size()
+    return (collectives.all_reduce(sums, "sum", mesh) / channels).unbind()
+
+
+def _check_mesh(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh (see init_device_mesh), got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh must have one dimension, such as mesh['tp'] of a larger one, got {list(mesh.shape)}")
+
+
+def _cut(model: Any, mesh: DeviceMesh) -> dict[str, Share]:
+    """Replace each split parameter by this rank's share, and say which that is."""
+    if not hasattr(model, "_splits"):
+        raise TypeError(f"model must be a CausalWan or a NaViT, got {type(model).__name__}")
+    _check_mesh(mesh)
+    if model.mesh is not None:
+        raise ValueError("model must be whole, got one that is already sharded")
+    (heads, layers), ranks, rank = model._splits(), mesh.size(), mesh.get_local_rank()
+    if heads % ranks:
+        counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise ValueError(f"the number of ranks must divide the model's {heads} heads ({counts}), got {ranks}")
+
+    shares = {}
+    for path, (dim, blocks) in layers.items():
+        layer = model.get_submodule(path)
+        for name, whole in list(layer.named_parameters()):
+            if dim < whole.dim():  # a layer split by inputs keeps its whole bias
+                size = whole.shape[dim] // blocks
+                each = -(-size // ranks)  # as DTensor cuts a hidden width that does not divide
+                share = Share(dim, size, min(rank * each, size), min((rank + 1) * each, size), blocks)
+                setattr(layer, name, nn.Parameter(share.of(whole.detach()), whole.requires_grad))
+                shares[f"{path}.{name}"] = share
+    return shares
+
+
+def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share]) -> None:
+    """Make the shares of all ranks act as one model."""
+    # Imported late: it takes a second, and some builds of torch have none.
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    for path, split in model._splits().layers.items():
+        layer = model.get_submodule(path)
+        if not isinstance(layer, nn.Linear):
+            layer.mesh = mesh
+            continue
+        for name, local in list(layer.named_parameters()):
+            if share := shares.get(f"{path}.{name}"):
+                whole = torch.empty((layer.out_features, layer.in_features)[: local.dim()], device="meta")
+                spread = DTensor.from_local(local, mesh, [Shard(share.dim)], shape=whole.shape, stride=whole.stride())
+                setattr(layer, name, nn.Parameter(spread, local.requires_grad))
+        if split == INPUTS:
+            parallelize_module(layer, mesh, RowwiseParallel(), src_data_rank=None)
+            layer.register_forward_hook(_wait)
+        else:
+            # Unequal shares stay a DTensor as far as the next layer, which could not tell their whole width otherwise.
+            equal = layer.out_features % mesh.size() == 0
+            parallelize_module(layer, mesh, ColwiseParallel(use_local_output=equal), src_data_rank=None)
+    model.mesh = mesh
+
+
+def _wait(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """An all-reduce gives a promise that only torch's own operators wait for. A kernel needs the tensor."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return output.trigger_wait() if isinstance(output, AsyncCollectiveTensor) else output
