@@ -1,0 +1,136 @@
+"""`kinetrope adaln-cache build` and `kinetrope adaln-cache check`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kinetrope.cli import options
+from kinetrope.cli.display import progress_bar, size
+
+if TYPE_CHECKING:
+    from kinetrope.models.adaln_cache import AdaLNSidecar
+
+app = typer.Typer(
+    help="Build and check sidecars of MiniMax H3's modulation, which stand in for 24 GiB of its weights.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_CHECKPOINT = "A transformer's folder, or a folder or hub name that holds both, such as MiniMaxAI/MiniMax-H3."
+
+Adapter = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="An adapter that is already fused into the weights. Only its digest is taken."),
+]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the hub.")]
+
+
+@app.command()
+def build(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help=_CHECKPOINT)],
+    mode: Annotated[
+        str, typer.Option("--mode", metavar="MODE", help="t2va, fl2va, ref2va-image, ref2va-audio or ref2va-mixed.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write. It is never overwritten.")],
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Forwards in a run, 50 by default: diffusers' num_inference_steps less one."),
+    ] = None,
+    base_schedule: Annotated[
+        str | None,
+        typer.Option(metavar="LEVELS", help="Noise levels before the shift, such as 0.999,0.749,0.5,0.25,0."),
+    ] = None,
+    flow_shift: Annotated[float, typer.Option(metavar="X", help="The shift of the video schedule.")] = 12.0,
+    audio_flow_shift: Annotated[float, typer.Option(metavar="X", help="The shift of the audio schedule.")] = 3.0,
+    adapter: Adapter = None,
+    device: options.Device = None,
+    revision: Revision = None,
+) -> None:
+    """Compute the modulation for every step of a schedule. Run it on the kind of device that will use the file."""
+    levels = None if base_schedule is None else _numbers(base_schedule)
+    if steps is None:
+        steps = 50 if levels is None else max(len(levels) - 1, 1)
+
+    from kinetrope.bench.machine import choose_device
+    from kinetrope.models.adaln_cache import AdaLNSchedule, AdaLNSidecar
+
+    schedule = AdaLNSchedule(mode.lower(), steps, levels, flow_shift, audio_flow_shift)
+    where = choose_device(device)
+    with _counting() as progress:
+        sidecar = AdaLNSidecar.build(
+            checkpoint, out, schedule, device=where, adapter=adapter, revision=revision, progress=progress
+        )
+    _print(_purpose(sidecar))
+    print(f"Wrote {typer.format_filename(out)}.")
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A sidecar, from kinetrope or vllm-omni.")],
+    checkpoint: Annotated[str | None, typer.Argument(metavar="[CHECKPOINT]", help=_CHECKPOINT)] = None,
+    adapter: Adapter = None,
+    device: options.Device = None,
+    revision: Revision = None,
+) -> None:
+    """Say what a sidecar is for, and whether it fits this machine and these weights. Exits with 1 if it does not."""
+    from kinetrope.bench.machine import choose_device
+    from kinetrope.models.adaln_cache.sidecar import AdaLNSidecar, misfits
+
+    where, sidecar = choose_device(device), AdaLNSidecar(file)
+    _print(_purpose(sidecar) | {"file": "whole: every tensor matches its digest"})
+    with _counting() as progress:
+        found = misfits(sidecar, where, checkpoint, adapter, revision, progress)
+    verdicts = {subject: f"NO FIT: {cause}" if cause else "OK" for subject, cause in found.items()}
+    _print(verdicts | ({} if checkpoint is not None else {"weights": "not checked: name a CHECKPOINT"}))
+    if any(found.values()):
+        raise typer.Exit(1)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise ValueError(f"--base-schedule takes numbers with commas between them, got {text!r}") from None
+
+
+@contextmanager
+def _counting() -> Iterator[Callable[[str, int], None]]:
+    """A progress bar that appears once its length is known."""
+    with ExitStack() as stack:
+        bars: list[Callable[[str, int], None]] = []
+
+        def advance(label: str, total: int) -> None:
+            if not bars:
+                bars.append(stack.enter_context(progress_bar(total)))
+            bars[0](label, 1)
+
+        yield advance
+
+
+def _purpose(sidecar: "AdaLNSidecar") -> dict[str, str]:
+    from kinetrope.models.adaln_cache.layout import Architecture
+
+    manifest, schedule = sidecar.manifest, sidecar.schedule
+    architecture = Architecture(**manifest["architecture"])
+    if schedule.base_schedule is None:
+        steps = f"uniform; in diffusers, num_inference_steps={schedule.num_steps + 1}"
+    else:
+        steps = f"from {', '.join(map(str, schedule.base_schedule))}"
+    fused = f", with the adapter of SHA-256 {manifest['adapter_sha256']}" if manifest["adapter_sha256"] else ""
+    return {
+        "model": f"{schedule.variant}, {architecture.num_layers} layers of width {architecture.hidden_size}{fused}",
+        "mode": schedule.mode,
+        "forwards": f"{schedule.num_steps}, {steps}",
+        "shifts": f"{schedule.flow_shift} for video, {schedule.audio_flow_shift} for audio",
+        "built for": ", ".join(f"{key} {value}" for key, value in manifest["math"].items()),
+        "size": f"{size(sidecar.path.stat().st_size)}, in place of {size(architecture.projection_bytes())} of weights",
+    }
+
+
+def _print(lines: dict[str, str]) -> None:
+    for label, text in lines.items():
+        # A file's own words must not reach the terminal as control codes.
+        print(f"{label:<10} {text if text.isprintable() else ascii(text)}")
