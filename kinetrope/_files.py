@@ -22,6 +22,10 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(written)  # or a power cut could keep the new name and lose its content
         temporary.chmod(mode)
         temporary.replace(target)
+    except OSError as error:
+        if error.filename == str(temporary):  # a name that the user never gave
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

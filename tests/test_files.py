@@ -19,3 +19,9 @@ def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
         temporary.write_bytes(b"ne")
         raise KeyboardInterrupt
     assert (list(tmp_path.iterdir()), file.read_bytes()) == ([file], b"old")
+
+
+def test_an_error_names_the_file_that_was_asked_for(tmp_path):
+    with pytest.raises(FileNotFoundError) as raised:
+        write_atomically(tmp_path / "absent" / "file", b"")
+    assert raised.value.filename == str(tmp_path / "absent" / "file")

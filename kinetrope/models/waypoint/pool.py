@@ -13,7 +13,7 @@ from torch import Tensor
 from kinetrope.models.waypoint.graphs import Function, Graphs
 from kinetrope.models.waypoint.inputs import CtrlInput, draw_noise
 from kinetrope.models.waypoint.pipeline import Pipeline
-from kinetrope.models.waypoint.snapshot import Snapshot
+from kinetrope.models.waypoint.snapshot import Snapshot, check_belongs, take_snapshot
 from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.ops._checks import FLOATS, check_int, check_shape, check_tensor
@@ -152,7 +152,7 @@ class WorldPool:
     def snapshot(self, world: World) -> Snapshot:
         """A copy of a world, on the model's device. Its `save` writes a file."""
         self._check_batch([world])
-        return Snapshot.take(self.pipeline, world._slot, world.seed, world.clock, world._decoded)
+        return take_snapshot(self.pipeline, world._slot, world.seed, world.clock, world._decoded)
 
     @_plainly()
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], *, into: World | None = None) -> World:
@@ -164,7 +164,7 @@ class WorldPool:
             snapshot = Snapshot.load(snapshot)
         if not isinstance(snapshot, Snapshot):
             raise TypeError(f"snapshot must be a Snapshot or a path, got {type(snapshot).__name__}")
-        snapshot.check_fits(self.pipeline)
+        check_belongs(snapshot, self.pipeline)
         world._torn = True
         self.pipeline.state.write(world._slot, snapshot.tensors, snapshot.clock)
         self.pipeline.histories.write(world._slot, snapshot.tensors)

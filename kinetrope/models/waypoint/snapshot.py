@@ -66,23 +66,24 @@ class Snapshot:
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or not a snapshot: {error}") from error
 
-    @classmethod
-    def take(cls, pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> "Snapshot":
-        tensors = {**pipeline.state.read(stream), **pipeline.histories.read(stream)}
-        return cls(seed, clock, decoded, _identity(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)})
 
-    def check_fits(self, pipeline: Pipeline) -> None:
-        for key, ours in _identity(pipeline).items():
-            if (theirs := self.model.get(key)) != ours:
-                raise ValueError(f"the snapshot is from another model: its {key} is {theirs}, and this one's is {ours}")
-        sample = _modulation_sample(pipeline)
-        expected = pipeline.state.layout() | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
-        found = {name: (x.shape, x.dtype) for name, x in self.tensors.items() if isinstance(x, Tensor)}
-        for name in sorted(expected.keys() | found.keys()):
-            if found.get(name) != expected.get(name):
-                raise ValueError(f"the snapshot is damaged: {name} must be {expected.get(name)}, got {found.get(name)}")
-        if not torch.allclose(self.tensors["modulation"].cpu(), sample, rtol=2**-6, atol=1e-4):
-            raise ValueError("the snapshot is from another model: the weights that embed the noise level differ")
+def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> Snapshot:
+    tensors = {**pipeline.state.read(stream), **pipeline.histories.read(stream)}
+    return Snapshot(seed, clock, decoded, _identity(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)})
+
+
+def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
+    for key, ours in _identity(pipeline).items():
+        if (theirs := snapshot.model.get(key)) != ours:
+            raise ValueError(f"the snapshot is from another model: its {key} is {theirs}, and this one's is {ours}")
+    sample = _modulation_sample(pipeline)
+    expected = pipeline.state.layout() | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
+    found = {name: (x.shape, x.dtype) for name, x in snapshot.tensors.items() if isinstance(x, Tensor)}
+    for name in sorted(expected.keys() | found.keys()):
+        if found.get(name) != expected.get(name):
+            raise ValueError(f"the snapshot is damaged: {name} must be {expected.get(name)}, got {found.get(name)}")
+    if not torch.allclose(snapshot.tensors["modulation"].cpu(), sample, rtol=2**-6, atol=1e-4):
+        raise ValueError("the snapshot is from another model: the weights that embed the noise level differ")
 
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:

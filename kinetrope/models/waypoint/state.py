@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from kinetrope.models.building import check_fits
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV, rope_table
@@ -23,6 +24,7 @@ class WaypointState:
             RingKV(window, *sizes, streams=streams, dilation=dilation, dtype=dtype, device=device)
             for window, dilation in map(config.window, range(config.n_layers))
         ]
+        check_fits(f"the rings of {streams} streams", self.nbytes, device)
         # These are not buffers of the model, where `model.to(dtype)` would round them.
         self._freqs = [freqs.to(device) for freqs in rotary_freqs(config)]
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))

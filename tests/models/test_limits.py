@@ -1,0 +1,43 @@
+"""Sizes that no machine could serve are refused before they are tried."""
+
+import pytest
+import torch
+from torch import nn
+
+from kinetrope.models import NaViT, NaViTConfig, WaypointConfig
+from kinetrope.models.checkpoint import load_into
+from tests.models.waypoint import tiny
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "limit"),
+    [
+        (WaypointConfig, "n_layers", 1024),
+        (WaypointConfig, "n_buttons", 2**20),
+        (NaViTConfig, "num_hidden_layers", 1024),
+        (NaViTConfig, "intermediate_size", 2**20),
+    ],
+)
+def test_a_config_has_limits(config, name, limit):
+    assert getattr(config(**{name: limit}), name) == limit
+    with pytest.raises(ValueError, match=f"{name} must be at most {limit}"):
+        config(**{name: limit + 1})
+
+
+def test_weights_larger_than_memory():
+    with pytest.raises(ValueError, match=r"the weights would take [\d,.]+ GiB, and cpu has"):
+        NaViT(NaViTConfig(projector_hidden_size=2**20, num_hidden_layers=1), device="cpu")
+
+
+def test_rings_larger_than_memory(monkeypatch):
+    model = tiny.waypoint()
+    monkeypatch.setattr("os.sysconf", lambda name: 1024)
+    assert model.new_state(streams=100).nbytes < 2**20
+    with pytest.raises(ValueError, match="the rings of 1000 streams would take"):
+        model.new_state(streams=1000)
+
+
+def test_a_size_that_the_checkpoint_contradicts_is_never_allocated():
+    absurd = nn.Linear(2**25, 2**25, bias=False, device="meta")
+    with pytest.raises(ValueError, match=r"weight is \[2, 2\] in the checkpoint"):
+        load_into(absurd, lambda name: torch.ones(2, 2), device="cpu", dtype=None)
