@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from safetensors.torch import save_file
 from torch import nn
 
-from kinetrope.models.checkpoint import MAX_CONFIG_BYTES, Checkpoint, load_into
+from kinetrope.models.checkpoint import MAX_CONFIG_BYTES, Checkpoint, Share, load_into
 
 INDEX = "model.safetensors.index.json"
 
@@ -86,6 +86,40 @@ def test_damaged_file_is_named(tmp_path, weights, filename, save, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=f"{filename} is cut short or is not"):
         Checkpoint(tmp_path).tensors(filename)
+
+
+@pytest.mark.parametrize("filename", ["one.safetensors", "one.pth", INDEX])
+def test_a_share_is_a_copy_of_its_rows_or_columns(tmp_path, filename):
+    weights = {"w": torch.randn(12, 5)}
+    save_file(weights, tmp_path / "one.safetensors")
+    torch.save(weights, tmp_path / "one.pth")
+    save_shards(tmp_path, weights)
+    tensors, whole = Checkpoint(tmp_path).tensors(filename), weights["w"]
+    for share, expected in [
+        (None, whole),
+        (Share(0, 12, 6, 12), whole[6:]),
+        (Share(1, 5, 3, 5), whole[:, 3:]),
+        (Share(0, 4, 2, 4, blocks=3), whole[[2, 3, 6, 7, 10, 11]]),
+    ]:
+        read = tensors.read("w", share)
+        assert torch.equal(read, expected) and read.untyped_storage().nbytes() == expected.nbytes
+    for share in (Share(0, 8, 0, 4), Share(2, 8, 0, 4)):
+        with pytest.raises(ValueError, match=r"w is \[12, 5\] in the checkpoint, but the config needs 8 along axis"):
+            tensors.read("w", share)
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of the bytes read")
+def test_a_share_does_not_read_the_whole_tensor(tmp_path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    whole = torch.randn(512, 512)
+    save_file({"w": whole}, tmp_path / "model.safetensors")
+    tensors, before = Checkpoint(tmp_path).tensors(), bytes_read()
+    share = tensors.read("w", Share(0, 512, 0, 64))
+    assert bytes_read() - before < whole.nbytes / 2
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert torch.equal(share, whole[:64])
 
 
 def test_pickle_runs_no_code(tmp_path):

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.building import Device, randomise
+from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
 from kinetrope.models.navit.weights import fetch
-from kinetrope.models.building import Device, placement, randomise
+from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share, rank_placement
 from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
 from kinetrope.ops._checks import FLOATS, check_shape, check_tensor, widened
 
@@ -43,12 +45,12 @@ class MLP(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: NaViTConfig) -> None:
         super().__init__()
-        self.heads = config.num_attention_heads
+        self.head_dim = config.head_dim
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.proj = nn.Linear(config.hidden_size, config.hidden_size)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, spans: Spans) -> Tensor:
-        q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        q, k, v = self.qkv_proj(x).unflatten(1, (3, -1, self.head_dim)).unbind(1)
         q, k = rope(q, k, cos, sin)
         return self.proj(varlen_attention(q, k, v, spans.cu_seqlens, spans.max_seqlen).flatten(1))
 
@@ -83,6 +85,7 @@ class NaViT(nn.Module):
         if not isinstance(config, NaViTConfig):
             raise TypeError(f"config must be a NaViTConfig (see its from_dict), got {type(config).__name__}")
         self.config = config
+        self.mesh: DeviceMesh | None = None
         width, outputs = config.hidden_size, config.projector_hidden_size
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
@@ -104,13 +107,17 @@ class NaViT(nn.Module):
         revision: str | None = None,
         position_order: str = "reference",
         projection: bool = False,
+        mesh: DeviceMesh | None = None,
     ) -> "NaViT":
-        """Load the tower from a hub repository or a folder. Shards that hold none of it are left alone."""
-        device, dtype = placement(device, dtype)
+        """Load the tower from a hub repository or a folder. Shards that hold none of it are left alone.
+
+        With `mesh`, only this rank's share is loaded.
+        """
+        device, dtype = rank_placement(device, dtype, mesh)
         checkpoint = Checkpoint(name, revision)
         config = replace(NaViTConfig.from_checkpoint(checkpoint), position_order=position_order, projection=projection)
         model = cls(config, device="meta", dtype=dtype)
-        load_into(model, partial(fetch, checkpoint.tensors()), device=device, dtype=dtype)
+        load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
         return model
 
     @property
@@ -164,6 +171,11 @@ class NaViT(nn.Module):
         check_tensor("tokens", tokens, FLOATS, "T,C", beside=("the model", self.position_table))
         check_shape("tokens", tokens, (len(tokens), self.config.projector_hidden_size), why="as the model gives them")
         return adaln(self.projection(tokens.to(self.dtype)), norm="rms", eps=self.config.rms_norm_eps)
+
+    def _splits(self) -> Splits:
+        kinds = {"qkv_proj": Split(0, blocks=3), "proj": INPUTS, "fc1": OUTPUTS, "fc2": INPUTS}
+        layers = {name: kinds[kind] for name, _ in self.named_modules() if (kind := name.rpartition(".")[2]) in kinds}
+        return Splits(self.config.num_attention_heads, layers)
 
     def _embed(self, visions: Sequence[Tensor], plan: Plan) -> Tensor:
         patches = torch.cat([self._patches(vision) for vision in visions])

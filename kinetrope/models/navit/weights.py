@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from kinetrope.models.checkpoint import Share, Tensors
+
 # By the start of our name. Inside a layer, ours are the hub's, with q, k and v stacked.
 _HUB = {
     "patch_embedding.": "model.vision_tower.patch_embedder.patch_embedding.",
@@ -43,13 +45,13 @@ def hub_names(name: str) -> list[str]:
     return [name.replace("qkv_proj", f"{part}_proj") for part in "qkv"] if "qkv_proj" in name else [name]
 
 
-def fetch(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+def fetch(tensors: Tensors, name: str, share: Share | None = None) -> Tensor:
     """Names are tried against the index, so no shard is opened but the one that holds the tensor."""
     for naming in _VLLM_NAMINGS:
         if (vllm_name := _rename(name, *naming)) in tensors:
-            return tensors[vllm_name]
+            return tensors.read(vllm_name, share)
     names = hub_names(name)
-    parts = [tensors[part] for part in names]
+    parts = [tensors.read(part, None if share is None else share._replace(blocks=1)) for part in names]
     if len({part.shape for part in parts}) > 1:
         raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
     return torch.cat(parts) if len(parts) > 1 else parts[0]
