@@ -62,6 +62,24 @@ def test_in_place_changes_only_its_view_and_keeps_the_gradient(backend):
         assert_accurate(in_place, formula, [torch.randn(2, 5, 3, 2, 8)], backward=backward)
 
 
+@pytest.mark.parametrize("split", [False, True], ids=["leaf", "split QKV"])
+def test_in_place_trains_where_autograd_refuses_a_write(split, backend):
+    cos, sin = plain.tables(5, 3)
+    given, grad = torch.randn(2, 2, 5, 4, 8)
+
+    def run(rotate):
+        leaf = given.clone().requires_grad_()
+        whole = leaf * 2 if split else leaf
+        parts = whole.chunk(2, 2) if split else [whole]
+        out = torch.cat([rotate(part, cos, sin) for part in parts], 2)
+        out.backward(grad)
+        return out, leaf.grad, whole
+
+    *found, written = run(partial(apply_rotary_emb, inplace=True))
+    torch.testing.assert_close(found, run(apply_rotary_emb)[:2])
+    assert torch.equal(written, found[0])
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "error", "message"),
     [

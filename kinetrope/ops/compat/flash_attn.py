@@ -29,7 +29,7 @@ def apply_rotary_emb(
     Args:
         x: `[B,S,H,D]`, or `[T,H,D]` with `cu_seqlens` and `max_seqlen`.
         cos, sin: `[rows,P]`, with 2P ≤ D. Later channels pass through.
-        inplace: copy the result into x, and return x.
+        inplace: copy the result into x too. Take gradients through the tensor returned, as in flash-attn.
         seqlen_offsets: an int, or one for each sequence. An int that runs past the tables is an error. As in
             flash-attn, tokens that a tensor sends past them are left unrotated.
     """
@@ -51,7 +51,7 @@ def apply_rotary_emb(
         else:
             cos, sin = cos[offsets : offsets + tokens], sin[offsets : offsets + tokens]
     rotated, _ = ops.rope(x, None, cos, sin, interleaved=bool(interleaved))
-    return x.copy_(rotated) if inplace else rotated
+    return _overwrite(x, rotated) if inplace else rotated
 
 
 def flash_attn_func(
@@ -115,6 +115,15 @@ def flash_attn_varlen_func(
         causal_block=_causal_block(causal, window_size),
     )
     return _trimmed(out, q)
+
+
+def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
+    try:
+        return x.copy_(rotated)
+    except RuntimeError:
+        # Autograd lets nothing write to a leaf, or to one part of a split QKV. flash-attn's kernel does so unseen.
+        x.data.copy_(rotated.detach())
+        return rotated
 
 
 def _is_on_host(value: object) -> bool:
