@@ -128,6 +128,15 @@ def project_out(attn: Any, x: Tensor) -> Tensor:
     return attn.to_out[1](attn.to_out[0](x))
 
 
+def finish_stream(
+    x: Tensor, attended: Tensor, vectors: Sequence[Tensor], norm: nn.Module, mlp: nn.Module, index: Tensor | None = None
+) -> Tensor:
+    """What follows attention in a block: its gated residual, then the modulated MLP with its own."""
+    gate, shift, scale, mlp_gate = vectors
+    x, y = ops.residual_adaln(x, attended, gate, scale, shift, index=index, **folded(norm))
+    return ops.gated_residual(x, mlp(y), mlp_gate, index=index)
+
+
 def saturate(x: Tensor) -> Tensor:
     """Flux and Qwen-Image overflow float16, and clip to its range."""
     largest = torch.finfo(torch.float16).max

@@ -64,15 +64,9 @@ def _double_block(
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
     )
-    image = _finish_stream(image, image_out, image_vectors, block.norm2, block.ff)
-    text = _finish_stream(text, text_out, text_vectors, block.norm2_context, block.ff_context)
+    image = shared.finish_stream(image, image_out, image_vectors, block.norm2, block.ff)
+    text = shared.finish_stream(text, text_out, text_vectors, block.norm2_context, block.ff_context)
     return shared.saturate(text), image + ip_adapter[0] if ip_adapter else image
-
-
-def _finish_stream(x: Tensor, attended: Tensor, vectors: list[Tensor], norm: nn.Module, mlp: nn.Module) -> Tensor:
-    gate, shift, scale, mlp_gate = vectors
-    x, y = ops.residual_adaln(x, attended, gate, scale, shift, **folded(norm))
-    return ops.gated_residual(x, mlp(y), mlp_gate)
 
 
 def _single_block(

@@ -2,23 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
 
 from kinetrope import ops
 from kinetrope.models.patching._coverage import attention_obstacle
-from kinetrope.models.patching._norms import normalise
+from kinetrope.models.patching._norms import rms_norm
 from kinetrope.models.patching._replacement import Replacement
 from kinetrope.models.patching._ring_cache import RingLayer, only_grows
 from kinetrope.models.patching._step import Step
-
-
-def _rms_norm(call: Replacement, hidden_states: Tensor) -> Tensor:
-    weight = call.module.weight
-    # Mixed-precision training keeps float32 weights beside 16-bit activations, and the product takes the wider type.
-    x = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
-    return normalise(x, "rms", weight, None, call.module.variance_epsilon)
 
 
 def _attention(
@@ -75,7 +67,7 @@ def _position_obstacle(tables: tuple[Tensor, Tensor], tokens: int, cache: Any, i
 
 
 LLAMA = (
-    Step("RMSNorm", (LlamaRMSNorm,), _rms_norm, reads=("weight", "variance_epsilon"), children=()),
+    rms_norm(LlamaRMSNorm),
     Step(
         "text attention with RoPE",
         (LlamaAttention,),

@@ -29,10 +29,9 @@ def _block(
         return call.original(x, temb, index, rotary_emb, attention_mask)
 
     # Called as a module, and its weights never read, so that a cache can stand in for it.
-    shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = block.adaln_proj(temb)
+    shift, scale, *vectors = block.adaln_proj(temb)
     attended = block.attn(ops.adaln(x, scale, shift, index=index, **folded(block.norm1)), rotary_emb, attention_mask)
-    x, y = ops.residual_adaln(x, attended, gate, mlp_scale, mlp_shift, index=index, **folded(block.norm2))
-    return ops.gated_residual(x, block.ff(y), mlp_gate, index=index)
+    return shared.finish_stream(x, attended, vectors, block.norm2, block.ff, index)
 
 
 def _attention(

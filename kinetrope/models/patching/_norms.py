@@ -1,5 +1,6 @@
 """Plain norms, as `adaln` without conditioning."""
 
+import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
@@ -20,6 +21,18 @@ def _layer_norm(call: Replacement, input: Tensor) -> Tensor:
         call.count("more than one axis")
         return call.original(input)
     return normalise(input, "layer", norm.weight, norm.bias, norm.eps)
+
+
+def _rms_norm(call: Replacement, hidden_states: Tensor) -> Tensor:
+    weight = call.module.weight
+    # Mixed-precision training keeps float32 weights beside 16-bit activations, and the product takes the wider type.
+    x = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
+    return normalise(x, "rms", weight, None, call.module.variance_epsilon)
+
+
+def rms_norm(cls: type[nn.Module]) -> Step:
+    """The step for one of transformers' RMS norms, of which each model has a class of its own."""
+    return Step("RMSNorm", (cls,), _rms_norm, reads=("weight", "variance_epsilon"), children=())
 
 
 LAYER_NORM = Step("LayerNorm", (nn.LayerNorm,), _layer_norm, reads=("normalized_shape", "weight", "bias", "eps"))

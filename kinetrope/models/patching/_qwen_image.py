@@ -46,22 +46,15 @@ def _block(
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
     )
-    image = _finish_stream(image, image_out, image_vectors, block.img_norm2, block.img_mlp, index)
-    return _finish_stream(text, text_out, text_vectors, block.txt_norm2, block.txt_mlp, None), image
+    image = shared.finish_stream(image, image_out, image_vectors, block.img_norm2, block.img_mlp, index)
+    text = shared.finish_stream(text, text_out, text_vectors, block.txt_norm2, block.txt_mlp)
+    return shared.saturate(text), shared.saturate(image)
 
 
 def _block_obstacle(block: Any) -> str | None:
     if "_modulate" in block.__dict__ or type(block)._modulate is not qwen.QwenImageTransformerBlock._modulate:
         return "_modulate was replaced"
     return shared.norm_obstacle(block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2)
-
-
-def _finish_stream(
-    x: Tensor, attended: Tensor, vectors: list[Tensor], norm: nn.Module, mlp: nn.Module, index: Tensor | None
-) -> Tensor:
-    gate, shift, scale, mlp_gate = vectors
-    x, y = ops.residual_adaln(x, attended, gate, scale, shift, index=index, **folded(norm))
-    return shared.saturate(ops.gated_residual(x, mlp(y), mlp_gate, index=index))
 
 
 def _attention(

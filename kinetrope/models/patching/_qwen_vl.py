@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 
-from kinetrope.models.patching._llama import _rms_norm
-from kinetrope.models.patching._norms import LAYER_NORM
+from kinetrope.models.patching._norms import LAYER_NORM, rms_norm
 from kinetrope.models.patching._packed import packed_attention, runner
-from kinetrope.models.patching._step import Family, Step
+from kinetrope.models.patching._step import Family
 
 
 def _miniature(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
@@ -31,7 +30,6 @@ def _miniature(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], Tensor
     return tower, runner(tower, patch_width=6)
 
 
-_RMS_NORM = Step("RMSNorm", (qwen2_5.Qwen2_5_VLRMSNorm,), _rms_norm, reads=("weight", "variance_epsilon"), children=())
 _ATTENTION = packed_attention((qwen2_5.Qwen2_5_VLVisionAttention, qwen3.Qwen3VLVisionAttention), fused=True)
 
 FAMILIES = {
@@ -39,7 +37,7 @@ FAMILIES = {
     for cls, norm, options in (
         (
             qwen2_5.Qwen2_5_VisionTransformerPretrainedModel,
-            _RMS_NORM,
+            rms_norm(qwen2_5.Qwen2_5_VLRMSNorm),
             {"window_size": 4, "fullatt_block_indexes": [1]},
         ),
         (qwen3.Qwen3VLVisionModel, LAYER_NORM, {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}),
