@@ -51,6 +51,8 @@ def attach(
         raise ValueError(f"the projections were already released, for {earlier.released[1]}: load the model again")
 
     linears = _plain_linears(model)
+    if release and any(map(_is_group_offloaded, model.modules())):
+        raise ValueError("group offloading holds on to the projections' weights: attach before enabling it")
     device, _ = placement(device or getattr(pipeline, "_execution_device", None) or model.device, None)
 
     def fetch(name: str) -> tuple[Tensor, Tensor]:
@@ -159,6 +161,10 @@ def _plain_linears(model: Any) -> dict[str, Any]:
         if linear.weight.dtype != linears[FINAL].weight.dtype:
             raise ValueError(f"{name} is {linear.weight.dtype}, and {FINAL} is not: tables need one dtype")
     return linears
+
+
+def _is_group_offloaded(module: nn.Module) -> bool:
+    return hasattr(module, "_diffusers_hook") and "group_offloading" in vars(module._diffusers_hook)["hooks"]
 
 
 def _component(pipeline: object, variant: str | None) -> nn.Module:

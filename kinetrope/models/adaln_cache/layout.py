@@ -60,7 +60,7 @@ class Architecture:
             raise TypeError(
                 f"config must be a mapping, such as the content of config.json, got {type(config).__name__}"
             )
-        keys = [(field.name, key) for field in fields(cls) for key in (_DIFFUSERS_KEYS.get(field.name), field.name)]
+        keys = [*_DIFFUSERS_KEYS.items(), *((field.name, field.name) for field in fields(cls))]
         return cls(**{name: config[key] for name, key in keys if key in config})
 
     def projections(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ noise levels to float32 before it subtracts them from 1.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kinetrope.models.adaln_cache.schedule import IMAGE_TIMESTEP, MAX_STEPS, AdaLNSchedule, Plan, plans_of, variant_of
@@ -49,9 +49,9 @@ class Run:
 
 def modes_of(mode: str | Sequence[str] | None) -> tuple[str, ...]:
     modes = () if mode is None else tuple(mode) if isinstance(mode, list | tuple) else (mode,)
-    if len({variant_of(each) for each in modes}) > 1:  # type: ignore[arg-type]
+    if len({variant_of(each) for each in modes}) > 1:
         raise ValueError(f"mode must be of one transformer, got {mode}: attach to each in turn")
-    return modes  # type: ignore[return-value]
+    return modes
 
 
 def describe_run(arguments: RunArguments, pipeline: object, stored: AdaLNSchedule | None) -> Run | None:
@@ -69,7 +69,7 @@ def describe_run(arguments: RunArguments, pipeline: object, stored: AdaLNSchedul
         schedulers = getattr(pipeline, "scheduler", None), getattr(pipeline, "audio_scheduler", None)
     if stored is not None and not named:
         if schedulers is None:  # a loop of the caller's own, which follows the contract
-            plans = [plan for each in modes for plan in AdaLNSchedule(**vars(stored) | {"mode": each}).plans()]
+            plans = [plan for each in modes for plan in replace(stored, mode=each).plans()]
             return Run(modes, _arguments_of(stored), (stored.flow_shift, stored.audio_flow_shift), plans)
         given = _arguments_of(stored)
     elif sigmas is None:
