@@ -14,7 +14,7 @@ from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, CaseResult
-from kinetrope.bench.timing import ceilings, input_sets, race, stopwatch
+from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 
@@ -103,19 +103,26 @@ def _measure(
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     if first.judged and not (accuracy := check(first).accuracy).passed:
         return replace(result, failure=f"wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
-    others = range(1, input_sets(first.least_bytes, device))
+    others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
     problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
-    expected = outputs_of(first.op(*first.inputs))
+    expected = [] if first.once else outputs_of(first.op(*first.inputs))
 
-    stopwatches, absent = {}, {}
+    stopwatches: dict[str, Stopwatch] = {}
+    absent = {}
     for name in _contenders(first):
         if name not in (OURS, EAGER, *peers):
             absent[name] = "not asked for (see --peers)"
             continue
         try:
             calls = [partial(_contenders(problem)[name](), *problem.inputs) for problem in problems]
-            _check_agreement(outputs_of(calls[0]()), expected)
-            stopwatches[name] = stopwatch(calls, device, first.capturable)
+            if first.once:
+                run = SingleRun(calls[0], device)
+                expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
+                _check_agreement(outputs_of(run.result), expected)
+                stopwatches[name] = run
+            else:
+                _check_agreement(outputs_of(calls[0]()), expected)
+                stopwatches[name] = stopwatch(calls, device, first.capturable)
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import cycle, islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -56,6 +56,24 @@ class WaitingClock(WallClock):
             torch.cuda.synchronize()
 
         super().__init__([partial(waited, call) for call in calls])
+
+
+class SingleRun:
+    """For a call that takes many seconds: it runs once, here, and every lap gives that time."""
+
+    host_us: float | None = None
+    peak_bytes: int | None = None
+
+    def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
+        wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+        wait()
+        start = time.perf_counter()
+        self.result = call()
+        wait()
+        self._microseconds = (time.perf_counter() - start) * 1e6
+
+    def lap(self) -> float:
+        return self._microseconds
 
 
 class GraphClock:

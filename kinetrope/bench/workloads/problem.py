@@ -27,6 +27,7 @@ class Problem:
     exact: bool = False
     judged: bool = True  # against float64; a whole model need only agree with `eager`
     capturable: bool = True  # by a CUDA graph; if one contender is not, none is timed in one
+    once: bool = False  # it takes many seconds, so each contender runs once, with no warming up
 
 
 class Filler:

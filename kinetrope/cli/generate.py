@@ -1,0 +1,142 @@
+"""`kinetrope generate`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kinetrope.cli import options
+from kinetrope.cli.display import print_table, progress_bar
+
+if TYPE_CHECKING:
+    from kinetrope.models.llada2 import BlockDenoiseStepStats
+
+_COUNTERS = ("gpu_tokens", "cpu_tokens", "gpu_calls", "cpu_calls", "promotions", "demotions")
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, or a hub name such as inclusionAI/LLaDA2.0-mini.")
+    ],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Your turn of the chat.")],
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="The most new tokens; by default 2048, or what the model has room for."),
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    block_length: Annotated[int, typer.Option(metavar="N", min=1, help="The tokens that are denoised together.")] = 32,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="The most passes for a block's masks.")] = 32,
+    threshold: Annotated[
+        float, typer.Option(metavar="P", min=0, help="A pass commits every token more probable than this.")
+    ] = 0.9,
+    editing_threshold: Annotated[
+        float | None, typer.Option(metavar="P", min=0, max=1, help="Let LLaDA2.1 revise its block; 0.5 is usual.")
+    ] = None,
+    temperature: Annotated[
+        float, typer.Option(metavar="T", min=0, help="Above 0, draw tokens instead of taking the most probable.")
+    ] = 0.0,
+    top_k: Annotated[int | None, typer.Option(metavar="N", min=1, help="Draw from the N most probable.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", min=0, max=1, help="Draw from the fewest that add up to more than P.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the draws.")] = 0,
+    gpu_experts: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="Keep at most N of each layer's experts on the GPU; the CPU runs the rest."
+        ),
+    ] = None,
+    jump_steps: Annotated[
+        int, typer.Option(metavar="N", min=1, help="With --gpu-experts, choose the GPU's experts anew every N steps.")
+    ] = 1,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Rerun the whole window at every step.")] = False,
+    stats: Annotated[bool, typer.Option("--stats", help="After the text, print a row for each pass.")] = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Answer a prompt with LLaDA2, printing each block of text as it is finished."""
+    if (top_k is not None or top_p is not None) and not temperature:
+        raise ValueError("--top-k and --top-p narrow a draw: pass --temperature too, such as --temperature 1")
+
+    from kinetrope.bench.machine import choose_device
+    from kinetrope.models.checkpoint import Checkpoint
+    from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
+    from kinetrope.models.llada2.passes import check_generation
+    from kinetrope.models.llada2.text import Tokenizer
+
+    where = choose_device(device)
+    precision = options.choose_dtype(dtype, where)
+    checkpoint = Checkpoint(model)
+    sizes, tokenizer = LLaDA2Config.from_checkpoint(checkpoint), Tokenizer(checkpoint)
+    prompt_ids = tokenizer.encode(prompt, chat=not raw)
+    room = max(sizes.max_position_embeddings - len(prompt_ids), 1)
+    sizes.check_length(len(prompt_ids), max_tokens or 1)
+    config = BlockDenoiseConfig(
+        block_length=block_length,
+        steps=steps,
+        gen_length=max_tokens or min(BlockDenoiseConfig.gen_length, room),
+        threshold=threshold,
+        editing_threshold=editing_threshold,
+        do_sample=temperature > 0,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        mask_id=tokenizer.mask_id,
+        eos_id=tokenizer.eos_id,
+        # An EOS that editing may yet revise should not end the block.
+        eos_early_stop=not editing_threshold,
+        predictive_offload_enabled=gpu_experts is not None,
+        jump_steps=jump_steps,
+        prefix_cache=not no_cache,
+        collect_stats=True,
+    )
+    check_generation(sizes, config, prompt_ids)  # so that a bad setting costs no download of weights
+
+    with progress_bar(1) as update:
+        update("loading", 0)
+        network = LLaDA2.from_pretrained(model, device=where, dtype=precision, gpu_experts=gpu_experts)
+    offload = network.offload
+    if gpu_experts is not None:
+        resident = offload.gpu_expert_budget_per_layer
+        print(f"{resident} of each layer's {sizes.num_experts} experts are resident on {where}.", file=sys.stderr)
+
+    loop = BlockDenoiseLoop(config, network, offload.take_stats if offload.enabled else None)
+    decode, began = tokenizer.decoder(), time.perf_counter()
+    tokens: list[int] = []
+    records: list[BlockDenoiseStepStats] = []
+    try:
+        for new_tokens, new_records in loop.stream(prompt_ids, seed=seed):
+            print(decode(new_tokens), end="", flush=True)
+            tokens += new_tokens
+            records += new_records
+    finally:
+        print(flush=True)
+    seconds = time.perf_counter() - began
+
+    if stats:
+        _print_records(records)
+    if tokens[-1] != config.eos_id:
+        print(f"Stopped at the limit of {config.gen_length} new tokens.", file=sys.stderr)
+    print(
+        f"{len(tokens)} tokens in {seconds:.2f} s and {len(records)} passes: "
+        f"{len(tokens) / seconds:.1f} tokens per second, {len(tokens) / len(records):.2f} tokens per pass.",
+        file=sys.stderr,
+    )
+
+
+def _print_records(records: Sequence["BlockDenoiseStepStats"]) -> None:
+    counters = _COUNTERS if records[0].offload_stats else ()
+    rows = [
+        [
+            *map(
+                str, (record.block, record.step, record.active_tokens, record.transferred_tokens, record.edited_tokens)
+            ),
+            f"{record.elapsed_ms:.1f}",
+            *(str(getattr(record.offload_stats, counter)) for counter in counters),
+        ]
+        for record in records
+    ]
+    print()
+    print_table(("block", "step", "masks", "committed", "edited", "ms", *counters), rows, text_columns=0)
