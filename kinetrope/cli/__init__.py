@@ -1,10 +1,15 @@
 """The `kinetrope` command: arguments and printing. Commands import torch only once they run, to keep help quick."""
 
+import re
 import sys
+from typing import Annotated
 
 import typer
 
-from kinetrope.cli import bench, compare, encode, inspect, rollout, tune, verify
+import kinetrope
+from kinetrope.cli import adaln_cache, bench, compare, encode, generate, info, inspect, rollout, tune, verify
+
+_INTERRUPTED = 130  # the status that typer turns Ctrl-C into
 
 app = typer.Typer(
     help="Triton kernels for streaming world models, video diffusion transformers and vision encoders.",
@@ -15,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
+    info.info,
     verify.verify,
     bench.bench,
     compare.compare,
@@ -22,8 +28,25 @@ for _command in (
     tune.tune,
     rollout.rollout,
     encode.encode,
+    generate.generate,
 ):
     app.command()(_command)
+app.add_typer(adaln_cache.app, name="adaln-cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kinetrope {kinetrope.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -34,7 +57,24 @@ def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) ->
     """Exits with 1 when a check fails, and with 2 and one line when the input is at fault."""
     try:
         commands(arguments, prog_name=name)
-    except (ValueError, OSError, ImportError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            print("kinetrope: interrupted", file=sys.stderr)
+        raise
+    except Exception as error:
+        if (cause := _cause(error)) is None:
+            raise
         print(f"kinetrope: {cause}", file=sys.stderr)
         sys.exit(2)
+
+
+def _cause(error: Exception) -> str | None:
+    """None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ValueError | OSError | ImportError):
+        return str(error)
+    # torch's CPU allocator has no class of its own.
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
+        return "out of memory: try smaller sizes, or --dtype bfloat16"
+    return None

@@ -56,6 +56,19 @@ def uses_kernels(x: object) -> bool:
     return (_is_supported if torch.compiler.is_compiling() else _is_supported_cached)(x.device.index)
 
 
+def explain(device: torch.device) -> tuple[bool, str]:
+    """Whether ops run their kernels on this device, and why."""
+    if choice.name != "auto":
+        reason = f"the backend is {choice.name}"
+    elif device.type != "cuda":
+        reason = "auto runs the kernels only on a GPU"
+    elif not TRITON_INSTALLED:
+        reason = "Triton is not installed: pip install triton"
+    else:
+        reason = "auto, on a GPU" if _is_supported(device.index) else "Triton needs sm_80 or later"
+    return uses_kernels(torch.empty(0, dtype=torch.float32, device=device)), reason
+
+
 def _is_supported(gpu: int) -> bool:
     return torch.cuda.get_device_capability(gpu)[0] >= 8  # Triton's own floor
 

@@ -1,0 +1,24 @@
+"""`kinetrope info`."""
+
+from dataclasses import asdict, astuple
+
+from kinetrope._files import to_json
+from kinetrope.cli import options
+from kinetrope.cli.display import print_table
+
+
+def info(device: options.Device = None, json: options.Json = False) -> None:
+    """Show the versions, the device, and the backend that each op would take."""
+    from kinetrope.bench.installation import extras, routes
+    from kinetrope.bench.machine import choose_device, describe
+
+    where = choose_device(device)
+    if json:
+        heading = {"format": "kinetrope-info", "version": 1, "machine": asdict(describe(where))}
+        print(to_json({**heading, "extras": extras(), "ops": [asdict(route) for route in routes(where)]}), end="")
+        return
+    print(describe(where), end="\n\n")
+    print_table(("op", "runs", "why"), [astuple(route) for route in routes(where)], text_columns=3)
+    print()
+    rows = [(extra, found or f'absent: run pip install ".[{extra}]" in a clone') for extra, found in extras().items()]
+    print_table(("extra", "package"), rows, text_columns=2)

@@ -1,0 +1,66 @@
+"""What holds for every command, and `info`."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import kinetrope
+from kinetrope import ops
+from kinetrope.kernels.watch import recording
+from kinetrope.ops import _backend
+
+
+def test_version(cli):
+    ran = cli("--version")
+    assert (ran.status, ran.out) == (0, f"kinetrope {kinetrope.__version__}\n")
+
+
+@pytest.mark.parametrize(("name", "runs"), [("auto", "twin"), ("torch", "twin"), ("triton", "interpreted kernel")])
+def test_info_says_what_would_run(cli, name, runs):
+    with kinetrope.backend(name), recording() as launched:
+        ops.adaln(torch.ones(1, 8))
+        found = json.loads(cli("info", "--device", "cpu", "--json").out)
+        table = cli("info", "--device", "cpu").out
+    assert bool(launched) == ("kernel" in runs)
+    assert {route["runs"] for route in found["ops"]} == {runs}
+    assert all(name in route["why"] and route["op"] in table for route in found["ops"])
+    assert found["machine"]["torch"] == torch.__version__ and torch.__version__ in table
+
+
+@pytest.mark.parametrize(
+    ("installed", "supported", "why"),
+    [(True, True, "on a GPU"), (True, False, "sm_80"), (False, True, "pip install triton")],
+)
+def test_the_reason_on_a_gpu(monkeypatch, installed, supported, why):
+    monkeypatch.setattr(_backend, "TRITON_INSTALLED", installed)
+    for name in ("_is_supported", "_is_supported_cached"):
+        monkeypatch.setattr(_backend, name, lambda gpu: supported)
+    with kinetrope.backend("auto"), torch._subclasses.FakeTensorMode():
+        on_kernels, reason = _backend.explain(torch.device("cuda:0"))
+    assert on_kernels == (installed and supported) and why in reason
+
+
+def run_with_fault(cli, fault):
+    with mock.patch("kinetrope.bench.machine.choose_device", side_effect=fault):
+        return cli("info")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda _: torch.empty(2**60, dtype=torch.uint8), MemoryError, torch.OutOfMemoryError("CUDA out of memory.")],
+)
+def test_running_out_of_memory_is_one_line(cli, fault):
+    ran = run_with_fault(cli, fault)
+    assert ran.status == 2 and ran.err.startswith("kinetrope: out of memory") and ran.err.count("\n") == 1
+
+
+def test_ctrl_c_is_one_line(cli):
+    ran = run_with_fault(cli, KeyboardInterrupt)
+    assert (ran.status, ran.err.strip()) == (130, "kinetrope: interrupted")
+
+
+def test_a_fault_of_ours_keeps_its_traceback(cli):
+    with pytest.raises(ZeroDivisionError):
+        run_with_fault(cli, ZeroDivisionError)
