@@ -3,7 +3,7 @@
     python -m scripts.adaln_memory
 
 Figures are the resident memory of a fresh process, above what it held after its imports. It needs Linux, diffusers,
-3 GiB of memory and 4.5 GiB in the temporary folder. Attention and the MLP are shrunk, since the cache leaves them alone.
+3 GiB of memory and 4.5 GiB in the temporary folder. Attention and the MLP, which the cache ignores, are shrunk.
 """
 
 import gc

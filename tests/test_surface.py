@@ -15,7 +15,14 @@ import typer
 from kinetrope.cli import app
 
 PINNED = Path(__file__).parent / "samples" / "surface.txt"
-PUBLIC = ["kinetrope", "kinetrope.ops", "kinetrope.ops.compat", "kinetrope.models", "kinetrope.models.patching", "kinetrope.media"]
+PUBLIC = [
+    "kinetrope",
+    "kinetrope.ops",
+    "kinetrope.ops.compat",
+    "kinetrope.models",
+    "kinetrope.models.patching",
+    "kinetrope.media",
+]
 
 
 def signature(function):

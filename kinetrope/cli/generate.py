@@ -62,6 +62,7 @@ def generate(
 
     from kinetrope.bench.machine import choose_device
     from kinetrope.models.checkpoint import Checkpoint
+    from kinetrope.models.configs import read_config
     from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
     from kinetrope.models.llada2.passes import check_generation
     from kinetrope.models.llada2.text import Tokenizer
@@ -69,7 +70,7 @@ def generate(
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
     checkpoint = Checkpoint(model)
-    sizes, tokenizer = LLaDA2Config.from_checkpoint(checkpoint), Tokenizer(checkpoint)
+    sizes, tokenizer = read_config(checkpoint, LLaDA2Config.from_dict), Tokenizer(checkpoint)
     prompt_ids = tokenizer.encode(prompt, chat=not raw)
     room = max(sizes.max_position_embeddings - len(prompt_ids), 1)
     sizes.check_length(len(prompt_ids), max_tokens or 1)

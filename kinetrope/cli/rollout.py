@@ -59,7 +59,7 @@ def rollout(
 
     from kinetrope.bench.machine import choose_device
     from kinetrope.models.controls import Controls, read_controls
-    from kinetrope.models.rollout import pretrained_pool, random_pool, choose_config, roll_out
+    from kinetrope.models.rollout import choose_config, pretrained_pool, random_pool, roll_out
 
     moves = Controls() if controls is None else read_controls(controls)
     where = choose_device(device)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kinetrope.media import fit_picture
 from kinetrope.models import TAEHV, CtrlInput, Waypoint, WaypointConfig, WorldPool
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.waypoint.config import config_of
 
 # So that random weights need no download. The hub ignores case.
 _PUBLISHED = {
@@ -26,7 +27,7 @@ def choose_config(name: str, random_weights: bool) -> WaypointConfig:
                 "Overworld/Waypoint-1.5-1B or Overworld/Waypoint-1.5-1B-360P"
             )
         return _PUBLISHED[name.lower()]
-    return WaypointConfig.from_checkpoint(Checkpoint(name))
+    return config_of(Checkpoint(name))
 
 
 def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:

@@ -18,7 +18,9 @@ def model(tmp_path, monkeypatch):
 
 @pytest.fixture
 def build(cli):
-    return lambda *more: cli("adaln-cache", "build", "model", "--mode", "t2va", "--out", "out", "--device", "cpu", *more)
+    return lambda *more: cli(
+        "adaln-cache", "build", "model", "--mode", "t2va", "--out", "out", "--device", "cpu", *more
+    )
 
 
 @pytest.fixture
@@ -49,7 +51,9 @@ def test_an_explicit_schedule_with_an_adapter(build, check, tmp_path):
     assert AdaLNSidecar("out").schedule == AdaLNSchedule("t2va", 4, [0.999, 0.749, 0.5, 0.25, 0], 6, 2)
     assert check("out", "model", "--adapter", "adapter").status == 0
     ran = check("out", "model")
-    assert ran.status == 1 and "no adapter file was given" in lines(ran)["adapter"] and "ba7816bf" in lines(ran)["model"]
+    assert (
+        ran.status == 1 and "no adapter file was given" in lines(ran)["adapter"] and "ba7816bf" in lines(ran)["model"]
+    )
 
 
 def test_the_bar_counts_projections(build, monkeypatch):

@@ -115,7 +115,8 @@ class LLaDA2Run:
 
 def generate(model: LLaDA2, config: BlockDenoiseConfig, prompt: Tensor) -> Tensor:
     """Returns the first pass's logits. Random weights leave ties so close that rounding may part the later passes."""
-    run, first = model.start_generation(config, prompt.tolist()), []
+    run = model.start_generation(config, prompt.tolist())
+    first: list[Tensor] = []
     if model.device.type == "meta":  # sizes are being tried, and there are no candidates to read
         return run(prompt.new_zeros(config.block_length), False)
 

@@ -6,13 +6,12 @@ from torch import Tensor
 from kinetrope.models.building import check_fits
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import frequencies
+from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV, rope_table
-from kinetrope.ops._checks import INDICES, check_int, check_shape, check_tensor
-from kinetrope.ops._ring import StreamIds
-from kinetrope.ops._ring_append import check_stream_values
+from kinetrope.ops._checks import check_int
 
 
-class CausalWanState:
+class CausalWanState(RingState):
     """The past of `streams` independent rollouts, for this rank's `heads`. `CausalWan.new_state` makes one."""
 
     def __init__(
@@ -32,20 +31,6 @@ class CausalWanState:
         self._video_freqs = [frequencies(width, device) for width in (head_dim - 2 * side, side, side)]
         self._register_freqs = [frequencies(head_dim, device)]
 
-    @property
-    def clock(self) -> Tensor:
-        """int64 `[streams]`, on the device: the frames committed so far."""
-        return self.rings[0].clock
-
-    @property
-    def nbytes(self) -> int:
-        return sum(ring.nbytes for ring in self.rings)
-
-    def reset(self, stream_ids: StreamIds = None) -> None:
-        """Make these streams, by default all, as good as new."""
-        for ring in self.rings:
-            ring.reset(stream_ids)
-
     def rope_table(
         self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -60,14 +45,3 @@ class CausalWanState:
         positions = torch.cat([block * count + torch.arange(count, device=start.device) for count in counts], 1)
         registers = rope_table(positions[..., None], self._register_freqs)
         return torch.cat([video[0], registers[0]], 1), torch.cat([video[1], registers[1]], 1)
-
-    def _clocks(self, batch: int, stream_ids: Tensor | None) -> Tensor:
-        streams = len(self.clock)
-        if stream_ids is None:
-            if batch > streams:
-                raise ValueError(f"the batch must have at most the state's {streams} streams, got {batch}")
-            return self.clock[:batch]
-        check_tensor("stream_ids", stream_ids, INDICES, beside=("the state", self.clock))
-        check_shape("stream_ids", stream_ids, (batch,), why="one for each batch row")
-        check_stream_values(stream_ids, streams)
-        return self.clock[stream_ids.clamp(0, streams - 1)]  # padding may take any, since nothing keeps its result

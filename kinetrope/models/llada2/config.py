@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import check_fields, read_config, section
+from kinetrope.models.configs import check_fields, section
 from kinetrope.ops._checks import check_choice, check_int
 from kinetrope.ops._sdpa import check_head_dim
 
@@ -64,10 +63,6 @@ class LLaDA2Config:
             check_int("num_attention_heads", heads, least=1)
             found["head_dim"] = width // heads
         return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "LLaDA2Config":
-        return read_config(checkpoint, cls.from_dict)
 
     def __post_init__(self) -> None:
         check_fields(self, first_k_dense_replace=0, num_shared_experts=0)

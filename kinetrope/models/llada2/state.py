@@ -5,13 +5,12 @@ from torch import Tensor
 
 from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config
-from kinetrope.models.waypoint.state import check_streams
+from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV
 from kinetrope.ops._checks import check_int, is_readable
-from kinetrope.ops._ring import StreamIds
 
 
-class LLaDA2State:
+class LLaDA2State(RingState):
     """The past of `streams` independent sequences, for one block length. `LLaDA2.new_state` makes one."""
 
     def __init__(
@@ -35,27 +34,9 @@ class LLaDA2State:
             for _ in range(config.num_hidden_layers)
         ]
 
-    @property
-    def clock(self) -> Tensor:
-        """int64 `[streams]`, on the device: the blocks committed so far."""
-        return self.rings[0].clock
-
-    @property
-    def nbytes(self) -> int:
-        return sum(ring.nbytes for ring in self.rings)
-
-    def reset(self, stream_ids: StreamIds = None) -> None:
-        """Make these streams, by default all, as good as new."""
-        for ring in self.rings:
-            ring.reset(stream_ids)
-
     def positions(self, batch: int, tokens: int, stream_ids: Tensor | None) -> Tensor:
         """float64 `[batch, tokens]`: where each row's next tokens stand."""
-        check_streams(stream_ids, batch, len(self.clock), self.clock)
-        if stream_ids is None:
-            blocks = self.clock[:batch]
-        else:
-            blocks = self.clock[stream_ids.clamp(0, len(self.clock) - 1)] * (stream_ids >= 0)
+        blocks = self._clocks(batch, stream_ids)
         positions = blocks[:, None] * self.block_length + torch.arange(tokens, device=blocks.device).double()
         beyond = positions >= self.length
         if tokens > self.length or (is_readable(beyond) and beyond.any()):

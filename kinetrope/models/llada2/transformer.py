@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kinetrope.models.building import Device, check_fits, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, _fetch_like, load_into
+from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
@@ -168,7 +169,7 @@ class LLaDA2(nn.Module):
         """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
         device, dtype = placement(device, dtype)
         checkpoint = Checkpoint(name, revision)
-        model = cls(LLaDA2Config.from_checkpoint(checkpoint), device="meta", dtype=dtype)
+        model = cls(read_config(checkpoint, LLaDA2Config.from_dict), device="meta", dtype=dtype)
         for mixture in model._mixtures():
             mixture.experts = None
         model._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
@@ -229,7 +230,7 @@ class LLaDA2(nn.Module):
         if state is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
         else:
-            positions = state.positions(*ids.shape, stream_ids)
+            positions = state.positions(len(ids), ids.shape[1], stream_ids)
         channels = torch.arange(0, self.config.rotary_dim, 2, dtype=torch.float64, device=ids.device)
         cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config.rotary_dim)])
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import check_fields, read_config, section
+from kinetrope.models.configs import check_fields, section
 from kinetrope.ops._checks import check_choice
 
 FULL, WINDOW = "full_attention", "window_attention"
@@ -59,10 +58,6 @@ class NaViTConfig:
             "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
         }
         return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "NaViTConfig":
-        return read_config(checkpoint, cls.from_dict)
 
     def __post_init__(self) -> None:
         check_fields(self)

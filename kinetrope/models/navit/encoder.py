@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
 from kinetrope.models.navit.weights import fetch
@@ -115,7 +116,9 @@ class NaViT(nn.Module):
         """
         device, dtype = rank_placement(device, dtype, mesh)
         checkpoint = Checkpoint(name, revision)
-        config = replace(NaViTConfig.from_checkpoint(checkpoint), position_order=position_order, projection=projection)
+        config = replace(
+            read_config(checkpoint, NaViTConfig.from_dict), position_order=position_order, projection=projection
+        )
         model = cls(config, device="meta", dtype=dtype)
         load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
         return model

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.ops._checks import check_int, check_number
 
@@ -45,7 +46,7 @@ class NaViTPreprocessor:
     def from_pretrained(cls, name: str | os.PathLike[str], *, revision: str | None = None) -> "NaViTPreprocessor":
         """With the settings of the checkpoint's processor files, where it has any."""
         checkpoint = Checkpoint(name, revision)
-        config, joint = NaViTConfig.from_checkpoint(checkpoint), _optional(checkpoint, "processor_config.json")
+        config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")
         sections = [(joint.get(key) or _optional(checkpoint, file), names) for key, file, names in _PROCESSORS]
         try:
             return cls(config, **{key: found[key] for found, names in sections for key in names if key in found})

@@ -87,10 +87,6 @@ class WaypointConfig:
             )
         return config
 
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, /, **overrides: Any) -> "WaypointConfig":
-        return read_config(checkpoint, lambda values: cls.from_dict(values, **overrides), "config.yaml")
-
     def __getattr__(self, name: str) -> Any:
         """The checkpoint's other keys, such as `prompt_conditioning`, each of which has one possible value."""
         if name not in _ARCHITECTURE:
@@ -153,3 +149,7 @@ class WaypointConfig:
         if (layer - self.global_attn_offset) % self.global_attn_period == 0:
             return self.global_window, self.global_pinned_dilation
         return self.local_window, 1
+
+
+def config_of(checkpoint: Checkpoint, /, **overrides: Any) -> WaypointConfig:
+    return read_config(checkpoint, lambda values: WaypointConfig.from_dict(values, **overrides), "config.yaml")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kinetrope.models.building import Device
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.waypoint.config import WaypointConfig
+from kinetrope.models.waypoint.config import config_of
 from kinetrope.models.waypoint.inputs import CtrlInput
 from kinetrope.models.waypoint.pool import WorldPool
 from kinetrope.models.waypoint.snapshot import Snapshot
@@ -54,7 +54,7 @@ class WorldEngine:
             check_int("seed", seed, least=0, most=2**64 - 1)
         if device is None and torch.cuda.is_available():
             device = "cuda"
-        self.model_cfg = WaypointConfig.from_checkpoint(Checkpoint(model_uri), **overrides)
+        self.model_cfg = config_of(Checkpoint(model_uri), **overrides)
         self.vae = TAEHV.from_pretrained(self.model_cfg.ae_uri, device=device, dtype=dtype)
         if load_weights:
             self.model = Waypoint.from_pretrained(model_uri, device=device, dtype=dtype, **overrides)

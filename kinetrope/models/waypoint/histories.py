@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kinetrope.models.waypoint.state import check_streams
+from kinetrope.models.streams import check_streams
 from kinetrope.ops._checks import check_int
 
 

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from kinetrope.models.building import check_fits
+from kinetrope.models.streams import RingState
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV, rope_table
-from kinetrope.ops._checks import INDICES, check_shape, check_tensor
-from kinetrope.ops._ring import StreamIds
-from kinetrope.ops._ring_append import check_stream_values
 
 
-class WaypointState:
+class WaypointState(RingState):
     """The past of `streams` independent rollouts. `Waypoint.new_state` makes one."""
 
     def __init__(self, config: WaypointConfig, streams: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -30,25 +28,9 @@ class WaypointState:
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
         self._centres = torch.cartesian_prod(y, x).flip(-1)
 
-    @property
-    def clock(self) -> Tensor:
-        """int64 `[streams]`, on the device: the frames committed so far."""
-        return self.rings[0].clock
-
-    @property
-    def nbytes(self) -> int:
-        return sum(ring.nbytes for ring in self.rings)
-
-    def reset(self, stream_ids: StreamIds = None) -> None:
-        """Make these streams, by default all, as good as new."""
-        for ring in self.rings:
-            ring.reset(stream_ids)
-
     def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
-        check_streams(stream_ids, batch, len(self.clock), self.clock)
-        # Padding may take any stream's angles, since nothing keeps its result.
-        frames = self.clock[:batch] if stream_ids is None else self.clock[stream_ids.clamp(0, len(self.clock) - 1)]
+        frames = self._clocks(batch, stream_ids)
         times = (frames * self.config.time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
         return rope_table(torch.cat([self._centres.expand(batch, -1, -1), times], -1), self._freqs)
 
@@ -74,13 +56,3 @@ class WaypointState:
             held = {part: tensors[f"rings.{layer}.{part}"][None] for part in ("keys", "values")}
             geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
-
-
-def check_streams(stream_ids: Tensor | None, batch: int, streams: int, held: Tensor) -> None:
-    """That a batch has a stream for each row, in a state that has the tensor `held`."""
-    if stream_ids is not None:
-        check_tensor("stream_ids", stream_ids, INDICES, beside=("the state", held))
-        check_shape("stream_ids", stream_ids, (batch,), why="one for each batch row")
-        check_stream_values(stream_ids, streams)
-    elif batch > streams:
-        raise ValueError(f"the batch must have at most the state's {streams} streams, got {batch}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.activation import silu
-from kinetrope.models.waypoint.config import WaypointConfig
+from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
 from kinetrope.models.waypoint.weights import PublishedWeights
@@ -112,7 +112,7 @@ class Waypoint(nn.Module):
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
         device, dtype = placement(device, dtype)
         checkpoint = Checkpoint(name, revision)
-        config = WaypointConfig.from_checkpoint(checkpoint, **overrides)
+        config = config_of(checkpoint, **overrides)
         model = cls(config, device="meta", dtype=dtype)
         load_into(model, PublishedWeights(checkpoint.tensors(), config).fetch, device=device, dtype=dtype)
         return model

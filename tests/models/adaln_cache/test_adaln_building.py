@@ -123,7 +123,9 @@ def test_shards_are_checked_before_any_work_and_stay_in_the_folder(tmp_path):
 
 def test_absurd_sizes_and_devices_are_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match=r"the tables of 50 plans would take [\d,.]+ GiB, and cpu has"):
-        AdaLNSidecar.build([], tmp_path / "out", AdaLNSchedule("t2va"), config={"hidden_size": 2**20, "num_layers": 999})
+        AdaLNSidecar.build(
+            [], tmp_path / "out", AdaLNSchedule("t2va"), config={"hidden_size": 2**20, "num_layers": 999}
+        )
     with pytest.raises(ValueError, match="must be one of 'cpu', 'cuda', got 'meta'"):
         tiny.build(tmp_path / "out", device="meta")
 

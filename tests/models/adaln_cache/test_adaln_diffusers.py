@@ -380,7 +380,9 @@ def test_a_sidecar_built_on_a_gpu_gives_the_stock_outputs(saved, tmp_path):
 
 def test_the_manual_runs(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/adaln-cache.md").read_text("utf-8"), re.S | re.M))
+    code = "\n".join(
+        re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/adaln-cache.md").read_text("utf-8"), re.S | re.M)
+    )
     names = {"pipe": tiny_h3.pipeline()}
     exec(code.replace("MiniMaxAI/MiniMax-H3", saved.as_posix()), names)
     assert names["pipe"].transformer is names["transformer"] and names["y"].shape == (4, 24)

@@ -315,7 +315,9 @@ def test_clearing_drops_the_entries_and_the_sidecar_but_not_the_counts(served, e
     with warnings.catch_warnings(record=True, action="always") as warned:
         CLEARING[event](model, cache)
     assert cache.nbytes == 0 and not cache._stored and cache._precomputed is None and counts(cache) == (1, 1)
-    assert ["num_steps is 3 in the cache and 4" in str(each.message) for each in warned] == [True] * ("contract" in event)
+    assert ["num_steps is 3 in the cache and 4" in str(each.message) for each in warned] == [True] * (
+        "contract" in event
+    )
 
 
 def test_what_changes_nothing_clears_nothing(served):

@@ -13,8 +13,7 @@ from torch.testing import assert_close
 
 from kinetrope import ops
 from kinetrope.kernels.launch import launching
-from kinetrope.models.adaln_cache import AdaLNSchedule, AdaLNSidecar
-from kinetrope.models.adaln_cache import sidecar as sidecar_module
+from kinetrope.models.adaln_cache import AdaLNSchedule, AdaLNSidecar, sidecar as sidecar_module
 from kinetrope.models.adaln_cache.digests import CHUNK_BYTES
 from kinetrope.models.adaln_cache.numerics import environment
 from tests.models.adaln_cache import tiny

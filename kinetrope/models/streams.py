@@ -1,0 +1,46 @@
+"""What the streaming transformers' states share: a ring for every layer, and with them a clock for every stream."""
+
+from torch import Tensor
+
+from kinetrope.ops import RingKV
+from kinetrope.ops._checks import INDICES, check_shape, check_tensor
+from kinetrope.ops._ring import StreamIds
+from kinetrope.ops._ring_append import check_stream_values
+
+
+class RingState:
+    """The past of independent rollouts. A model's `new_state` makes one."""
+
+    rings: list[RingKV]
+
+    @property
+    def clock(self) -> Tensor:
+        """int64 `[streams]`, on the device: the frames, or blocks, committed so far."""
+        return self.rings[0].clock
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self.rings)
+
+    def reset(self, stream_ids: StreamIds = None) -> None:
+        """Make these streams, by default all, as good as new."""
+        for ring in self.rings:
+            ring.reset(stream_ids)
+
+    def _clocks(self, batch: int, stream_ids: Tensor | None) -> Tensor:
+        """Each batch row's clock. A padding row sees no past, so its clock is 0."""
+        streams = len(self.clock)
+        check_streams(stream_ids, batch, streams, self.clock)
+        if stream_ids is None:
+            return self.clock[:batch]
+        return self.clock[stream_ids.clamp(0, streams - 1)] * (stream_ids >= 0)
+
+
+def check_streams(stream_ids: Tensor | None, batch: int, streams: int, held: Tensor) -> None:
+    """That a batch has a stream for each row, in a state that has the tensor `held`."""
+    if stream_ids is not None:
+        check_tensor("stream_ids", stream_ids, INDICES, beside=("the state", held))
+        check_shape("stream_ids", stream_ids, (batch,), why="one for each batch row")
+        check_stream_values(stream_ids, streams)
+    elif batch > streams:
+        raise ValueError(f"the batch must have at most the state's {streams} streams, got {batch}")
