@@ -43,6 +43,8 @@ def describe(name, value):
     if inspect.ismodule(value):
         if value.__name__ not in PUBLIC:
             yield from exports(value)
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{name}, a {value.__base__.__name__}"
     elif callable(value):
         yield f"{name}{signature(value)}"
         for member in members(value) if inspect.isclass(value) else ():

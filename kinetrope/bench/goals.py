@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
+from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, CaseResult, Results
 
 _LARGE_BYTES = 64_000_000
 _STREAMING_OPS = ("rope", "adaln", "gated_residual", "residual_adaln", "pixel_")
@@ -51,6 +51,14 @@ def goals(results: Results) -> Iterator[Goal]:
 
     towers = [case for case in cases if case.id == "encode:navit/mixed"]
     yield from _each("NaViT on a mixed batch ÷ the transformers tower", 1.3, _speed_ups(towers, EAGER))
+
+    blocks = [case for case in cases if case.id == "block:dreamzero"]
+    yield from _each("DreamZero's block ÷ upstream's", 1.25, _speed_ups(blocks, EAGER))
+    compiled = {case.id: case.speed_up("compile", ours=OURS_COMPILED) for case in blocks}
+    yield from _each("the same, both compiled", 1.0, {name: ratio for name, ratio in compiled.items() if ratio})
+
+    passes = {case.id: case.copy_share for case in cases if case.id == "pass:llada2/mini"}
+    yield from _each("LLaDA2's pass ÷ reading its active weights", 0.5, passes)
 
 
 def _speed_ups(cases: list[CaseResult], *peers: str) -> dict[str, float]:

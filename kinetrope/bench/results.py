@@ -87,10 +87,10 @@ class CaseResult:
             self.tflop_per_s / self.ceilings.tflop_per_s if self.ceilings and self.bound_by_compute else self.copy_share
         )
 
-    def speed_up(self, peer: str) -> float | None:
-        if OURS not in self.timings or peer not in self.timings:
+    def speed_up(self, peer: str, ours: str = OURS) -> float | None:
+        if ours not in self.timings or peer not in self.timings:
             return None
-        return self.timings[peer].median_us / self.timings[OURS].median_us
+        return self.timings[peer].median_us / self.timings[ours].median_us
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def bench(
     resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that --out already holds.")] = False,
     force: options.Force = False,
 ) -> None:
-    """Check each case, then time it beside plain PyTorch and other peers."""
+    """Time the ops beside plain PyTorch and other peers. Each case is checked first."""
     if host and (models or json or out or plot or peers or device):
         raise ValueError(
             "--host prints one table: it does not go with --models, --json, --out, --plot, --peers or --device"

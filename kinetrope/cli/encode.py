@@ -34,7 +34,7 @@ def encode(
     dtype: options.Dtype = None,
     force: options.Force = False,
 ) -> None:
-    """Turn pictures and videos into tokens, with the vision encoder of Muse Spark or Muse Glimmer."""
+    """Turn pictures and videos into tokens. The model is the vision encoder of Muse Spark or Muse Glimmer."""
     if out.suffix != ".safetensors":
         raise ValueError(f"cannot write {out}: the name must end in .safetensors")
     check_writable(out, force)

@@ -8,7 +8,7 @@ from kinetrope.cli.display import print_table
 
 
 def info(device: options.Device = None, json: options.Json = False) -> None:
-    """Show the versions, the device, and the backend that each op would take."""
+    """Show the versions, the device and each op's backend."""
     from kinetrope.bench.installation import extras, routes
     from kinetrope.bench.machine import choose_device, describe
 

@@ -23,7 +23,7 @@ def inspect(
     backward: Annotated[bool, typer.Option("--backward", help="Report the backward kernels too.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Compile each case for a GPU, which need not be here, and report what came out."""
+    """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
     from kinetrope.bench.inspection import choose_target, inspect_case
     from kinetrope.bench.machine import choose_device, describe

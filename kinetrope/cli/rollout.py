@@ -48,7 +48,7 @@ def rollout(
     dtype: options.Dtype = None,
     force: options.Force = False,
 ) -> None:
-    """Play a Waypoint world from a picture and a file of controls, and save it as a video."""
+    """Play a Waypoint world into a video. It starts from a picture, and follows a file of controls."""
     if steps is None and controls is None:
         raise ValueError("say how long to run, with --steps or --controls")
     if random_weights and taehv:

@@ -17,7 +17,7 @@ def tune(
     device: options.Device = None,
     force: Annotated[bool, typer.Option("--force", help="Sweep again what the file already holds.")] = False,
 ) -> None:
-    """Try other tile sizes on your GPU, and save the verified winners for the 16-bit kernels to use."""
+    """Try other tile sizes on your GPU. The verified winners are saved for the 16-bit kernels to use."""
     options.require_triton("tune")
     cases = options.choose_cases(ops, shapes, settings)
     from kinetrope.bench import tune as tuner

@@ -23,7 +23,7 @@ def verify(
     real: Annotated[bool, typer.Option("--real", help="At the models' full shapes, which needs a GPU.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Check the kernels against float64, on the GPU or in the interpreter."""
+    """Check the kernels against float64. They run on the GPU, or else in the interpreter."""
     options.require_triton("verify")
     jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, options.DTYPES)))
     from kinetrope.bench.machine import choose_device, describe

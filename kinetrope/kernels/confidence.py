@@ -141,8 +141,7 @@ def plan_confidence(logits: Tensor, temperature: float) -> Plan:
         ROWS=merge_rows,
     )
 
-    # As one argument, since a single row has the shape ().
-    new_tokens, new_probabilities = (allocator(logits, [shape], dtype=dtype) for dtype in (torch.int64, torch.float32))
+    new_tokens, new_probabilities = (allocator(logits, shape, dtype=dtype) for dtype in (torch.int64, torch.float32))
     new_indices, new_floats = (allocator(logits, [rows * chunks], dtype=each) for each in (torch.int32, torch.float32))
 
     def run(logits: Tensor) -> list[Tensor]:

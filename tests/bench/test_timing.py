@@ -94,6 +94,14 @@ def made_up(name, least_bytes=0, flops=0, **times):
     return CaseResult(name, "bfloat16", "shape", "", least_bytes, flops, Ceilings(3000, 800), timings)
 
 
+def test_goals_of_dreamzero_and_llada2():
+    block = made_up("block:dreamzero", 1000, kinetrope=100, eager=130, compile=90, patched_compile=95)
+    step = made_up("pass:llada2/mini", 3_000_000_000, kinetrope=1600, eager=9000)
+    results = Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), [block, step])
+    reached = [(round(goal.reached, 3), goal.met) for goal in goals(results)]
+    assert reached == [(1.3, True), (0.947, False), (0.625, True)]
+
+
 def test_rates_ceilings_and_goals(capsys):
     cases = [
         made_up("rope:h3", 240_000_000, kinetrope=100, eager=800, compile=200),

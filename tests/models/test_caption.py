@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 import kinetrope
 from kinetrope.kernels.watch import recording
+from tests.test_docs import blocks
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "caption.py"
 CAPTION = "In this image we can see a cat."
@@ -70,3 +71,9 @@ def test_a_bad_file_gets_one_line(tmp_path, name, problem):
     [line] = result.stderr.splitlines()
     assert line.startswith("error: ") and str(tmp_path / name) in line
     assert problem in line
+
+
+@pytest.mark.slow
+def test_the_manual_shows_the_real_summary(capsys):
+    exec(*blocks("docs/drop-ins.md", "python"), {})
+    assert [capsys.readouterr().out] == blocks("docs/drop-ins.md", "text")

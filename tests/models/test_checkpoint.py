@@ -53,10 +53,11 @@ def test_bad_config_is_named(tmp_path, name, text, message):
         Checkpoint(tmp_path).config(name)
 
 
-@pytest.mark.parametrize("filename", ["one.safetensors", "one.pth", "sub/model.safetensors", f"sub/{INDEX}"])
+@pytest.mark.parametrize("filename", ["one.safetensors", "one.pth", "old.pth", "sub/model.safetensors", f"sub/{INDEX}"])
 def test_every_layout_gives_the_same_mapping(tmp_path, weights, filename):
     save_file(weights, tmp_path / "one.safetensors")
     torch.save(weights, tmp_path / "one.pth")
+    torch.save(weights, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
     save_shards(tmp_path / "sub", weights)
     tensors = Checkpoint(str(tmp_path)).tensors(filename)
     torch.testing.assert_close(dict(tensors), weights, rtol=0, atol=0)

@@ -101,7 +101,7 @@ class NaViT(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        hub_name_or_folder: str | os.PathLike[str],
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -115,7 +115,7 @@ class NaViT(nn.Module):
         With `mesh`, only this rank's share is loaded.
         """
         device, dtype = rank_placement(device, dtype, mesh)
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
         config = replace(
             read_config(checkpoint, NaViTConfig.from_dict), position_order=position_order, projection=projection
         )
@@ -160,7 +160,7 @@ class NaViT(nn.Module):
         merged = pixel_shuffle_downsample(encoded, plan.packed, self.config.merge_size, rows=plan.rows)
         return F.gelu(self.adapter(merged))
 
-    def positions(self, plan: Plan) -> Tensor:
+    def _positions(self, plan: Plan) -> Tensor:
         """Each patch's bilinear sample of the position table, in window order."""
         # A bag sums its four taps as it reads them, where indexing would first copy all four.
         table = widened(self.position_table)
@@ -182,7 +182,7 @@ class NaViT(nn.Module):
 
     def _embed(self, visions: Sequence[Tensor], plan: Plan) -> Tensor:
         patches = torch.cat([self._patches(vision) for vision in visions])
-        return self.ln_pre.add(self.positions(plan), self.patch_embedding(patches).index_select(0, plan.order))[1]
+        return self.ln_pre.add(self._positions(plan), self.patch_embedding(patches).index_select(0, plan.order))[1]
 
     def _patches(self, vision: Tensor) -> Tensor:
         """A row for each patch, by frame, channel, row and column. An image fills all of a segment's frames."""

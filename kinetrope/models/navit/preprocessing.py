@@ -43,9 +43,11 @@ class NaViTPreprocessor:
     num_frames: int = 96
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], *, revision: str | None = None) -> "NaViTPreprocessor":
+    def from_pretrained(
+        cls, hub_name_or_folder: str | os.PathLike[str], *, revision: str | None = None
+    ) -> "NaViTPreprocessor":
         """With the settings of the checkpoint's processor files, where it has any."""
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
         config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")
         sections = [(joint.get(key) or _optional(checkpoint, file), names) for key, file, names in _PROCESSORS]
         try:

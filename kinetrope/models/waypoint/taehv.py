@@ -102,7 +102,7 @@ class TAEHV(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        hub_name_or_folder: str | os.PathLike[str],
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -110,7 +110,7 @@ class TAEHV(nn.Module):
     ) -> "TAEHV":
         """Load `taehv1_5.pth` from a hub repository or a folder."""
         device, dtype = placement(device, dtype)
-        tensors = Checkpoint(name, revision).tensors("taehv1_5.pth")
+        tensors = Checkpoint(hub_name_or_folder, revision).tensors("taehv1_5.pth")
         names = cls(device="meta").state_dict().keys()
         check_names("TAEHV", names - set(tensors), set(tensors) - names)
         latent_channels, width = tensors.shape("encoder.17.weight")[:2]

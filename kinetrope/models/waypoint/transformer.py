@@ -102,7 +102,7 @@ class Waypoint(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        hub_name_or_folder: str | os.PathLike[str],
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -111,7 +111,7 @@ class Waypoint(nn.Module):
     ) -> "Waypoint":
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
         device, dtype = placement(device, dtype)
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
         config = config_of(checkpoint, **overrides)
         model = cls(config, device="meta", dtype=dtype)
         load_into(model, PublishedWeights(checkpoint.tensors(), config).fetch, device=device, dtype=dtype)

@@ -68,7 +68,7 @@ def test_a_table_that_is_not_square(order, height, width):
     size = (width, height) if order == "reference" else (height, width)
     points = F.affine_grid(torch.eye(2, 3)[None], (1, 1, *size), align_corners=False)
     sampled = F.grid_sample(model.position_table.T.view(1, -1, 3, 5), points, align_corners=False)
-    assert_close(model.positions(plan)[plan.rows], sampled[0].flatten(1).T)
+    assert_close(model._positions(plan)[plan.rows], sampled[0].flatten(1).T)
 
     raster = torch.arange(height * width).view(height, width)
     windows = [raster[y : y + 3, x : x + 5].flatten() for y, x in product(range(0, height, 3), range(0, width, 5))]
@@ -99,7 +99,7 @@ def test_sampling_positions_makes_nothing_larger_than_its_result():
     model = NaViT(TINY)
     plan = model.plan([torch.empty(3, 40, 40)])
     with Outputs() as made:
-        positions = model.positions(plan)
+        positions = model._positions(plan)
     assert max(made.sizes) == positions.numel()
 
 

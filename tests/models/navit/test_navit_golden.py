@@ -55,7 +55,7 @@ def test_navit_tokens_and_every_stage(folder, case, visions, backend, request):
 def test_navit_in_raster_order(folder, case, visions, backend):
     model = NaViT.from_pretrained(folder, position_order="raster")
     plan = model.plan(visions)
-    close(model.positions(plan)[plan.rows], case["pos_embed_raster"])
+    close(model._positions(plan)[plan.rows], case["pos_embed_raster"])
     close(model(visions), case["tokens_raster"])
 
 
@@ -69,7 +69,7 @@ def test_navit_plan(folder, case, visions):
         assert torch.equal(spans.cu_seqlens, expected) and spans.max_seqlen == expected.diff().max()
     close(plan.cos[plan.rows], case["rope_cos"])
     close(plan.sin[plan.rows], case["rope_sin"])
-    close(model.positions(plan)[plan.rows], case["pos_embed"])
+    close(model._positions(plan)[plan.rows], case["pos_embed"])
     assert sum(model.config.count_tokens(vision.shape) for vision in visions) == len(case["tokens"])
 
 

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch.testing import assert_close
 
 from kinetrope.media import VideoWriter
 from kinetrope.models import NaViTPreprocessor
+from tests.test_docs import blocks
 
 ROOT = Path(__file__).parents[3]
 prepare = NaViTPreprocessor()
@@ -84,7 +84,7 @@ def test_the_manuals_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (64, 48)).save("photo.jpg")
     write_video(tmp_path / "clip.mp4", [0, 100], fps=5)
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/navit.md").read_text("utf-8"), re.S | re.M))
+    code = "\n".join(blocks("docs/navit.md", "python"))
     names = {}
     exec(code.replace("meta-models/Muse-Glimmer-30B", (ROOT / "tests/golden/navit").as_posix()), names)
     assert names["photo"].shape == (20, 56)

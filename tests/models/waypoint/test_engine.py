@@ -1,6 +1,5 @@
 """The upstream engine's calls, and the code on the docs page."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from PIL import Image
 from kinetrope.models import QUANTS, CtrlInput, WorldEngine
 from tests.models.waypoint import tiny
 from tests.models.waypoint.tiny import assert_equal
+from tests.test_docs import blocks
 
 CLIP = tiny.image(shape=(4, 45, 80, 3))
 
@@ -85,12 +85,9 @@ def test_what_we_lack_raises(folder):
 
 
 def test_the_docs_code_runs(folder, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs" / "waypoint.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, filename, **options: folder / filename)
     monkeypatch.chdir(tmp_path)
     Image.fromarray(tiny.image(shape=(30, 40, 3)).numpy()).save("start.jpg")
     names = {}
-    for block in blocks:
-        exec(block, names)
-    assert len(blocks) == 4 and names["frames"].dtype is torch.uint8 and Path("world.safetensors").is_file()
+    exec("\n".join(blocks("docs/waypoint.md", "python")), names)
+    assert names["frames"].dtype is torch.uint8 and Path("world.safetensors").is_file()
