@@ -64,7 +64,7 @@ def generate(
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
     from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
-    from kinetrope.models.llada2.passes import check_generation
+    from kinetrope.models.llada2.passes import check_generation, check_length
     from kinetrope.models.llada2.text import Tokenizer
 
     where = choose_device(device)
@@ -73,7 +73,7 @@ def generate(
     sizes, tokenizer = read_config(checkpoint, LLaDA2Config.from_dict), Tokenizer(checkpoint)
     prompt_ids = tokenizer.encode(prompt, chat=not raw)
     room = max(sizes.max_position_embeddings - len(prompt_ids), 1)
-    sizes.check_length(len(prompt_ids), max_tokens or 1)
+    check_length(sizes, len(prompt_ids), max_tokens or 1)
     config = BlockDenoiseConfig(
         block_length=block_length,
         steps=steps,

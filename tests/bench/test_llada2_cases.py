@@ -48,7 +48,9 @@ def test_a_passs_flops():
     problem = replace(PASS.small, layers=1).build(Filler(CPU, torch.float32))  # the counter knows no grouped_mm
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counted:
         problem.op(*problem.inputs)
-    assert counted.get_total_flops() == problem.flops
+    # Under a counter the twin cannot read the clock, so it also attends to the ring's one empty block.
+    empty_block = 4 * PASS.small.config.head_dim * PASS.small.block_length**2
+    assert counted.get_total_flops() == problem.flops + empty_block
 
 
 def test_active_weights_leave_out_idle_experts():

@@ -113,6 +113,14 @@ def test_a_character_split_between_blocks_is_held_back(folder):
     assert [decode([*ids_of("caf"), 88]), decode([89, 90])] == ["caf", "é"]
 
 
+def test_a_tokenizers_own_padding_and_truncation_are_ignored(folder):
+    saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    saved.enable_padding(length=20)
+    saved.enable_truncation(2)
+    saved.save(str(folder / "tokenizer.json"))
+    assert text.Tokenizer(Checkpoint(folder)).encode("[b]Hi", chat=True) == CHAT
+
+
 def test_files_of_their_own_with_a_bom_and_crlf(folder):
     files = {
         "tokenizer.json": (folder / "tokenizer.json").read_text(),
@@ -133,7 +141,7 @@ def test_files_of_their_own_with_a_bom_and_crlf(folder):
         (("a" * 300,), {}, "a prompt of 303 tokens"),
         (("Hi", "--block-length", 999), {}, "block_length must be at most 256"),
         (("Hi", "--top-k", 5), {}, "pass --temperature too"),
-        (("Hi", "--temperature", "nan"), {}, "temperature must be finite"),
+        (("Hi", "--temperature", "inf"), {}, "temperature must be finite"),
         (("caf\udce9",), {}, "not valid UTF-8"),
         (("Hi",), {"tokenizer.json": None}, "has no tokenizer.json"),
         (("Hi",), {"tokenizer.json": '{"version'}, "tokenizer.json is cut short"),

@@ -11,6 +11,7 @@ from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
 from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
+from kinetrope.models.llada2.passes import check_length
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class LLaDA2Run:
         return f"{part} {self.prompt}+{self.new_tokens}, {self.layers}×{self.width}, {self.experts} experts"
 
     def build(self, fill: Filler) -> Problem:
-        self.config.check_length(self.prompt, self.new_tokens)
+        check_length(self.config, self.prompt, self.new_tokens)
         model = LLaDA2(self.config, device=fill.device, dtype=fill.dtype)
         for layer in model.layers[1:]:
             layer.mlp.gate.expert_bias.zero_()  # a trained one spreads the load, where a random one would narrow it
@@ -142,12 +143,12 @@ def active_bytes(model: LLaDA2, call: Callable[[], object]) -> int:
         hook.remove()
     idle = sum(0 if ids.is_meta else config.num_experts - len(ids.unique()) for ids in chosen)
     size = sum(weight.numel() for weight in model.parameters()) - model.word_embeddings.weight.numel()
-    return (size - idle * config.expert_size) * model.dtype.itemsize
+    return (size - idle * config._expert_size) * model.dtype.itemsize
 
 
 def _token_flops(model: LLaDA2) -> int:
     config = model.config
-    idle = config.moe_layers * (config.num_experts - config.num_experts_per_tok) * config.expert_size
+    idle = config._moe_layers * (config.num_experts - config.num_experts_per_tok) * config._expert_size
     return 2 * (sum(weight.numel() for weight in model.layers.parameters() if weight.dim() > 1) - idle)
 
 

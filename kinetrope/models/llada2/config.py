@@ -89,17 +89,10 @@ class LLaDA2Config:
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property
-    def moe_layers(self) -> int:
+    def _moe_layers(self) -> int:
         return max(self.num_hidden_layers - self.first_k_dense_replace, 0)
 
     @property
-    def expert_size(self) -> int:
+    def _expert_size(self) -> int:
         """The parameters of one routed expert."""
         return 3 * self.hidden_size * self.moe_intermediate_size
-
-    def check_length(self, prompt: int, new: int) -> None:
-        if prompt + new > self.max_position_embeddings:
-            raise ValueError(
-                f"a prompt of {prompt} tokens and {new} new ones make {prompt + new}, "
-                f"and the model's limit is {self.max_position_embeddings}"
-            )

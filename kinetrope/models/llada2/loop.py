@@ -123,7 +123,7 @@ class _Generation:
         step = passes_without_masks = 0
         while step < steps and passes_without_masks <= config.max_post_steps:
             masked = [i for i in block if tokens[i] == config.mask_id]
-            if not masked and not config.edits:
+            if not masked and not config._editing:
                 break
             began = time.perf_counter()
             candidate, confidence = self._predict(block, step)
@@ -161,7 +161,7 @@ class _Generation:
 
     def _edits(self, block: range, candidate: dict[int, int], confidence: dict[int, float]) -> list[int]:
         threshold = self.config.editing_threshold
-        if threshold is None or not self.config.edits:
+        if threshold is None or not self.config._editing:
             return []
         settled = (i for i in block if i >= self.start and self.tokens[i] != self.config.mask_id)
         return [i for i in settled if candidate[i] != self.tokens[i] and confidence[i] > threshold]

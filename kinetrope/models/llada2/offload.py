@@ -65,7 +65,7 @@ def plan_offload(
     config: LLaDA2Config, device: torch.device, dtype: torch.dtype, gpu_experts: int | None, reserve_vram_gb: float
 ) -> TideOffload:
     """The budget, from the memory that is free once all other weights are placed."""
-    expert_bytes, layers = config.expert_size * dtype.itemsize, config.moe_layers
+    expert_bytes, layers = config._expert_size * dtype.itemsize, config._moe_layers
     budget = config.num_experts if gpu_experts is None or not layers else min(gpu_experts, config.num_experts)
     free = total = reserve = None
     if gpu_experts is not None and layers and device.type == "cuda":
@@ -146,7 +146,7 @@ class OffloadedExperts(nn.Module):
                     self._move(next(leaving), "demotions")
                 self._move(expert, "promotions")
 
-    @torch.no_grad()
+    @torch.inference_mode()  # the only mode that can write to weights made in any mode
     def _move(self, expert: int, counter: str) -> None:
         free = self._free_slot()
         for destination, source in zip(self._in_slot(free), self.weights_of(expert), strict=True):

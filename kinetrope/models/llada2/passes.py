@@ -18,9 +18,17 @@ if TYPE_CHECKING:
 PREFILL_TOKENS = 2048
 
 
+def check_length(sizes: LLaDA2Config, prompt: int, new: int) -> None:
+    if prompt + new > sizes.max_position_embeddings:
+        raise ValueError(
+            f"a prompt of {prompt} tokens and {new} new ones make {prompt + new}, "
+            f"and the model's limit is {sizes.max_position_embeddings}"
+        )
+
+
 def check_generation(sizes: LLaDA2Config, config: BlockDenoiseConfig, prompt: list[int]) -> None:
     """All that can be refused without the weights."""
-    sizes.check_length(len(prompt), config.gen_length)
+    check_length(sizes, len(prompt), config.gen_length)
     check_int("block_length", config.block_length, 1, sizes.max_position_embeddings)
     for name, token in (("mask_id", config.mask_id), ("eos_id", config.eos_id), ("prompt_ids", max(prompt, default=0))):
         if token is not None and token >= sizes.vocab_size:

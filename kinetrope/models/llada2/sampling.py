@@ -18,13 +18,13 @@ class Sampler:
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         config = self._config
         top_k, top_p = config.top_k or 0, 1.0 if config.top_p is None else config.top_p
-        if not config.do_sample and config.edits:
+        if not config.do_sample and config._editing:
             return ops.token_confidence(logits)
         if not config.do_sample and not top_k and top_p == 1:
             return ops.token_confidence(logits, temperature=config.temperature)
 
-        # The largest becomes 0 first, so that no temperature overflows.
-        scaled = (widened(logits) - logits.amax(-1, keepdim=True)) / (config.temperature or 1.0)
+        # The largest becomes 0 first, and the temperature stays within float32, so that none gives NaN.
+        scaled = (widened(logits) - logits.amax(-1, keepdim=True)) / max(config.temperature or 1.0, 1e-30)
         kept = keep_top_p(keep_top_k(scaled, top_k), top_p)
         return self._draw(kept.softmax(-1)) if config.do_sample else ops.token_confidence(kept)
 

@@ -69,5 +69,5 @@ class BlockDenoiseConfig:
             )
 
     @property
-    def edits(self) -> bool:
+    def _editing(self) -> bool:
         return self.editing_threshold is not None and self.editing_threshold > 0

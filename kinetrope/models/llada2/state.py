@@ -34,7 +34,7 @@ class LLaDA2State(RingState):
             for _ in range(config.num_hidden_layers)
         ]
 
-    def positions(self, batch: int, tokens: int, stream_ids: Tensor | None) -> Tensor:
+    def _positions(self, batch: int, tokens: int, stream_ids: Tensor | None) -> Tensor:
         """float64 `[batch, tokens]`: where each row's next tokens stand."""
         blocks = self._clocks(batch, stream_ids)
         positions = blocks[:, None] * self.block_length + torch.arange(tokens, device=blocks.device).double()

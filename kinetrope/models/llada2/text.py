@@ -25,6 +25,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is cut short or is not a tokenizer: {error}") from None
         self._backend.no_truncation()  # a prompt that is too long is refused, never cut
+        self._backend.no_padding()
         settings = checkpoint.config("tokenizer_config.json")
         with suppress(FileNotFoundError):
             settings = {**checkpoint.config("special_tokens_map.json"), **settings}
@@ -44,11 +45,11 @@ class Tokenizer:
         return self._backend.encode(self._as_turn(text) if chat else text, add_special_tokens=not chat).ids
 
     def decoder(self) -> Callable[[list[int]], str]:
-        """Turns successive runs of ids into text, holding back a character until all its bytes have come."""
+        """Turns successive runs of ids into text without the EOS, holding back a character until it is whole."""
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda ids: "".join(stream.step(self._backend, token) or "" for token in ids)
+        return lambda ids: "".join(stream.step(self._backend, token) or "" for token in ids if token != self.eos_id)
 
     def _as_turn(self, text: str) -> str:
         if not isinstance(self._template, str):

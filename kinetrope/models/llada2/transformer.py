@@ -121,6 +121,7 @@ class LLaDA2(nn.Module):
         reserve_vram_gb: the GiB that offload leaves free for the cache and activations, if more than a tenth.
     """
 
+    layers: Any  # a ModuleList, whose items a type checker would take for bare modules
     offload: TideOffload
 
     def __init__(
@@ -140,7 +141,7 @@ class LLaDA2(nn.Module):
         device, dtype = placement(device, dtype)
         with torch.device("meta"):
             self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
-            self.layers: Any = nn.ModuleList(
+            self.layers = nn.ModuleList(
                 Layer(config, i < config.first_k_dense_replace) for i in range(config.num_hidden_layers)
             )
             self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
@@ -230,7 +231,7 @@ class LLaDA2(nn.Module):
         if state is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
         else:
-            positions = state.positions(len(ids), ids.shape[1], stream_ids)
+            positions = state._positions(len(ids), ids.shape[1], stream_ids)
         channels = torch.arange(0, self.config.rotary_dim, 2, dtype=torch.float64, device=ids.device)
         cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config.rotary_dim)])
 
@@ -286,7 +287,7 @@ class LLaDA2(nn.Module):
             check_int("gpu_experts", gpu_experts, least=0)
         config, size = self.config, sum(weight.numel() for weight in self.parameters())
         if gpu_experts is None or device.type != "cuda":
-            size += config.moe_layers * config.num_experts * config.expert_size
+            size += config._moe_layers * config.num_experts * config._expert_size
         what = "without offload (gpu_experts)" if gpu_experts is None and device.type == "cuda" else f"in {dtype}"
         check_fits(f"the weights {what}", size * dtype.itemsize, device)
 

@@ -1,6 +1,7 @@
 """Where each of our tensors is in a published checkpoint, which keeps every matrix of every expert apart."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -26,11 +27,17 @@ def every_expert(config: LLaDA2Config) -> Iterator[tuple[int, int]]:
 
 
 def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) -> None:
-    """From the index alone, before tens of GiB are downloaded and read."""
-    for ours in (others, *(expert_names(*where) for where in every_expert(config))):
-        for name in (part for whole in ours for part in hub_names(whole)):
-            if name not in tensors:
-                raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
+    """The index before tens of GiB are downloaded, and then every shard's header before they are read."""
+
+    def needed() -> Iterator[str]:
+        ours = chain(others, chain.from_iterable(expert_names(*where) for where in every_expert(config)))
+        return chain.from_iterable(map(hub_names, ours))
+
+    for name in needed():
+        if name not in tensors:
+            raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
+    for name in needed():
+        tensors.shape(name)
 
 
 def fetch(tensors: Tensors, name: str) -> Tensor:

@@ -116,7 +116,9 @@ def test_a_pass_compiles_whole(dtype):
     model, ids = tiny.model(dtype, num_hidden_layers=1, first_k_dense_replace=0), tiny.ids(1, 8)
     states = [model.new_state(block_length=4, length=8) for _ in range(2)]
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_close(*(run(ids, state=s, commit=True, draft=1) for run, s in zip((compiled, model), states, strict=True)))
+    with Reads():  # so that the ring's twin skips no work, as when compiled, and rounds alike
+        expected = model(ids, state=states[1], commit=True, draft=1)
+    assert_close(compiled(ids, state=states[0], commit=True, draft=1), expected)
     assert states[0].clock.tolist() == [1]
 
 

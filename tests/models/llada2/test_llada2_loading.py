@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
+from kinetrope.models.llada2 import LLaDA2, LLaDA2Config, weights
 from tests.models.llada2 import tiny
 
 CONFIG = json.loads((tiny.CHECKPOINT / "config.json").read_bytes())
@@ -106,7 +106,8 @@ def test_a_bad_expert(tmp_path, part, tensor, message):
         LLaDA2.from_pretrained(write(tmp_path, {**TENSORS, f"{EXPERT}{part}.weight": tensor}))
 
 
-def test_a_shard_cut_short_or_missing(tmp_path):
+def test_a_shard_cut_short_or_missing_is_found_before_any_weight_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "fetch", lambda tensors, name: pytest.fail(f"{name} was read"))
     shard = write(tmp_path) / "model-1.safetensors"
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"model-1\.safetensors is cut short"):

@@ -37,7 +37,8 @@ def test_the_threshold_is_strict():
 
 @pytest.mark.parametrize(("early", "passes"), [(False, 6), (True, 4)])
 def test_an_eos_in_the_prompt_ends_nothing(early, passes):
-    tokens, records = generate(predicting([0, 0, 1, 2, 3, EOS, 4, 5, 6, 7, 1, 1]), [EOS, EOS], eos_early_stop=early)
+    left_to_right = predicting([0, 0, 1, 2, 3, EOS, 4, 5, 6, 7, 1, 1], [0.8 - i / 100 for i in range(12)])
+    tokens, records = generate(left_to_right, [EOS, EOS], eos_early_stop=early)
     assert (tokens, len(records)) == ([1, 2, 3, EOS], passes)
 
 
@@ -125,7 +126,7 @@ def test_a_seed_repeats_its_draws_and_leaves_torchs_alone():
         ({"top_k": 3}, [0, 4, 2, 3]),
         ({"top_p": 0.6}, [0, 4, 0, 3]),
         ({"top_k": 2, "top_p": 0.55}, [0, 1, 0, 0]),  # 4/7 of what top_k leaves
-        ({"temperature": 1e-37}, [0, 1, 0, 0]),
+        ({"temperature": 1e-60}, [0, 1, 0, 0]),
     ],
 )
 def test_draws_follow_the_filtered_probabilities(settings, shares):

@@ -169,5 +169,5 @@ def test_the_manuals_code():
     code = code.replace("inclusionAI/LLaDA2.0-mini", tiny.CHECKPOINT.as_posix()).replace("experts=128", "experts=6")
     code = code.replace("gen_length=256", "gen_length=4, steps=2, mask_id=93, eos_id=None")
     names = {"prompt_ids": [1, 2, 3]}
-    exec(code.replace("from kinetrope.models import", "from kinetrope.models.llada2 import"), names)
+    exec(code, names)
     assert len(names["tokens"]) == 4 and names["records"][0].offload_stats.cpu_tokens > 0

@@ -38,6 +38,13 @@ def test_tokens_do_not_change(budget, cache):
     assert model.offload.take_stats() == TideOffloadStats()
 
 
+def test_a_model_made_in_inference_mode_refreshes_outside_it():
+    with torch.inference_mode():
+        model = tiny.model(gpu_experts=2)
+    _, records = tiny.generate(model, gen_length=2, prefix_cache=False)
+    assert records[0].offload_stats.promotions
+
+
 def test_a_refresh_moves_weights_between_two_stores():
     model, whole = tiny.model(gpu_experts=3), tiny.model().layers[1].mlp.experts
     experts, x = model.layers[1].mlp.experts, torch.randn(4, 32)
