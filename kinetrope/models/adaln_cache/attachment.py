@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kinetrope.models.adaln_cache.digests import tensor_digest
 from kinetrope.models.adaln_cache.layout import Architecture
+from kinetrope.models.adaln_cache.numerics import is_capturing
 from kinetrope.models.adaln_cache.runs import Run
 from kinetrope.models.adaln_cache.signature import OURS, is_hooked, version
 from kinetrope.models.adaln_cache.tables import Tables
@@ -84,6 +85,13 @@ class Attachment:
             embedding = embedder.forward(self.model.time_proj.forward(timesteps).to(get_parameter_dtype(embedder)))
         if torch.is_autocast_enabled(embedding.device.type):
             raise ValueError(f"{_RELEASED}, and their tables do not hold under autocast: turn it off")
+        if is_capturing(embedding.device):
+            raise ValueError(f"{_RELEASED}, and their rows are chosen on the host: a CUDA graph cannot hold the model")
+        if embedding.device.type != tables.device.type:
+            raise ValueError(
+                f"{_RELEASED} for {tables.device.type}, and the model is on {embedding.device.type}, which rounds "
+                f"differently. Load it again, and pass device='{embedding.device}' to attach or load_transformer"
+            )
         if changed := tables.environment_change(embedding.device):
             raise ValueError(f"{_RELEASED}, and {changed}. Change that back, or load the model and attach again")
         place = tables.find(tensor_digest(embedding))
@@ -167,7 +175,7 @@ class ReleasedProjection(nn.Module):
         assert site.attachment.released
         tables, _ = site.attachment.released
         if site.attachment.is_selected(site.take_embedding()) and not is_hooked(self):
-            place, rows = None, self.rows
+            rows = self.rows
         else:
             place = None if tables.environment_change(input.device) else tables.find_input(input)
             rows = None if place is None else tables.rows(place, site.name)

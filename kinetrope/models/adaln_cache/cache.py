@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from kinetrope.models.adaln_cache.digests import tensor_digest
 from kinetrope.models.adaln_cache.layout import EMBEDDER, native_module
-from kinetrope.models.adaln_cache.numerics import settings
+from kinetrope.models.adaln_cache.numerics import is_capturing, settings
 from kinetrope.models.adaln_cache.schedule import AdaLNSchedule
 from kinetrope.models.adaln_cache.sidecar import AdaLNSidecar
 from kinetrope.models.adaln_cache.signature import Signature, signature, version
@@ -100,7 +99,7 @@ class AdaLNCache:
             num_inference_steps, sigmas: the run, as diffusers' `set_timesteps` takes it. By default the sidecar's.
             schedulers: for video and for audio. By default the pipeline's. They are not changed.
             release: free the projections' weights. From then on only the tables' timesteps can be run.
-            device: where the model runs, if it is offloaded now. By default the pipeline's or the model's.
+            device: where the model will run, if it is elsewhere now. By default the pipeline's or the model's.
         """
         _require_diffusers("attach")
         from kinetrope.models.adaln_cache.attaching import attach
@@ -111,7 +110,7 @@ class AdaLNCache:
     @classmethod
     def load_transformer(
         cls,
-        hub_name_or_folder: FilePath,
+        name: FilePath,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -125,14 +124,15 @@ class AdaLNCache:
     ) -> nn.Module:
         """diffusers' `MiniMaxH3Transformer3DModel`, as `attach(release=True)` leaves it, without ever holding more.
 
-        With a sidecar, the projections are only hashed, on the host. Without one, they pass through the device one at
-        a time. `dtype` is bfloat16 by default; the layers that diffusers keeps in float32 stay so.
+        `name` is a folder or a hub name. With a sidecar, the projections are only hashed, on the host. Without one,
+        they pass through the device one at a time. `device` is where the model will run. `dtype` is bfloat16 by
+        default; the layers that diffusers keeps in float32 stay so.
         """
         _require_diffusers("load_transformer")
         from kinetrope.models.adaln_cache.loading import load_transformer
 
         run = mode, num_inference_steps, sigmas, schedulers
-        return load_transformer(cls(), hub_name_or_folder, sidecar, adapter, run, device, dtype, revision)
+        return load_transformer(cls(), name, sidecar, adapter, run, device, dtype, revision)
 
     def detach(self) -> None:
         """Undo `attach` or `watch`, and clear. A model whose projections were released cannot do without its cache."""
@@ -173,7 +173,10 @@ class AdaLNCache:
                 warnings.warn(f"{error}. It is dropped, and the projections are computed", stacklevel=2)
 
     def prepare(self, embedding: Tensor) -> None:
-        """Name this forward's timestep embedding. It is hashed on the host, so this waits for the device."""
+        """Name this forward's timestep embedding. It is hashed on the host, so this waits for the device.
+
+        Do not write to it afterwards: in inference mode, that cannot be seen.
+        """
         if torch.compiler.is_compiling():
             return
         if not isinstance(embedding, Tensor):
@@ -242,8 +245,7 @@ class AdaLNCache:
     def _is_bypassed(self, embedding: Tensor) -> bool:
         if torch.is_grad_enabled() or not self._max_bytes or type(embedding) is not Tensor or embedding.is_meta:
             return True
-        # A CUDA graph would keep one step's result, and replay it for all.
-        return embedding.is_cuda and torch.cuda.is_current_stream_capturing()
+        return is_capturing(embedding.device)
 
     def _all_ranks(self, agree: bool, device: torch.device) -> bool:
         if self._group is None:
@@ -264,5 +266,7 @@ class AdaLNCache:
 
 
 def _require_diffusers(method: str) -> None:
-    if find_spec("diffusers") is None:
-        raise ImportError(f"AdaLNCache.{method} needs diffusers 0.43 or later: pip install 'kinetrope[diffusers]'")
+    try:
+        from diffusers import MiniMaxH3Transformer3DModel  # noqa: F401
+    except ImportError as error:
+        raise ImportError(f"AdaLNCache.{method} needs diffusers 0.43 or later: pip install -U diffusers") from error

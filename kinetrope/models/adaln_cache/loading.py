@@ -1,6 +1,8 @@
 """`AdaLNCache.load_transformer`: diffusers' model, without its projections from the start."""
 
-from typing import TYPE_CHECKING
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
@@ -13,6 +15,8 @@ from kinetrope.models.adaln_cache.runs import RunArguments
 from kinetrope.models.adaln_cache.sources import FilePath, Transformer
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import load_into
+from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
+from kinetrope.ops._checks import check_int, check_number
 
 if TYPE_CHECKING:
     from kinetrope.models.adaln_cache.cache import AdaLNCache
@@ -58,10 +62,11 @@ def _lay_out(source: Transformer, dtype: torch.dtype, device: torch.device) -> M
     """On the meta device, each weight in the dtype that diffusers' `from_pretrained` would give it."""
     if "norm_out.linear.weight" not in source.tensors:
         raise ValueError(f"{source.name} has the native layout, and diffusers' model needs diffusers' own")
-    if source.config.get("quantization_config"):
-        raise ValueError(f"{source.name} is quantised: load it with diffusers, and then attach")
     with torch.device("meta"):
-        model = MiniMaxH3Transformer3DModel.from_config(source.config)
+        model = MiniMaxH3Transformer3DModel.from_config(source.config(_checked_config))
+    layers = model.config.num_refiner_layers
+    if any(name.startswith(f"token_refiner.refiner_blocks.{layers}.") for name in source.tensors):
+        raise ValueError(f"{source.name} has more refiner layers than the {layers} of its config")
     for name, parameter in model.named_parameters():
         wide = any(part in model._keep_in_fp32_modules for part in name.split("."))
         parameter.data = parameter.data.to(torch.float32 if wide else dtype)
@@ -70,3 +75,23 @@ def _lay_out(source: Transformer, dtype: torch.dtype, device: torch.device) -> M
     with torch.device("cpu"):  # its frequencies are computed, not stored
         model.rope = type(model.rope)(model.config.rope_freq_dim, model.config.rope_theta).to(device)
     return model
+
+
+def _checked_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each value against the kind of its default, since diffusers checks none."""
+    if config.get("quantization_config"):
+        raise ValueError("the model is quantised: load it with diffusers, and then attach")
+    for name, parameter in inspect.signature(MiniMaxH3Transformer3DModel).parameters.items():
+        default = parameter.default
+        value = config.get(name, default)
+        if type(default) is float:
+            check_number(name, value, 0)
+        elif type(default) is int:
+            least, most = (0, MAX_LAYERS) if name.endswith("layers") else (1, MAX_SIZE)
+            check_int(name, value, least, most)
+        elif type(default) is tuple:
+            if not isinstance(value, list | tuple) or len(value) != len(default):
+                raise TypeError(f"{name} must be a list of {len(default)} ints, got {value!r:.40}")
+            for size in value:
+                check_int(f"each entry of {name}", size, 1, MAX_SIZE)
+    return config

@@ -5,6 +5,16 @@ from typing import Any
 
 import torch
 
+# cuBLAS's switches that change a product's rounding, by the dtype that they apply to.
+_CUDA_FLAGS = {
+    torch.bfloat16: ("allow_bf16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction_split_k"),
+    torch.float16: (
+        "allow_fp16_reduced_precision_reduction",
+        "allow_fp16_reduced_precision_reduction_split_k",
+        "allow_fp16_accumulation",
+    ),
+}
+
 
 def environment(device: torch.device) -> dict[str, Any]:
     """A manifest's `math`. It is compared as a whole, here and by vllm-omni, so it can take no other key."""
@@ -24,17 +34,26 @@ def environment(device: torch.device) -> dict[str, Any]:
     return found
 
 
+def full_environment(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """With the switches for products in `dtype` that a manifest has no key for."""
+    flags = _CUDA_FLAGS.get(dtype, ()) if device.type == "cuda" else ()
+    return environment(device) | {flag: getattr(torch.backends.cuda.matmul, flag) for flag in flags}
+
+
 def settings(device: torch.device) -> Hashable:
     """What can change a product from one call to the next."""
-    matmul = torch.backends.cuda.matmul
     return (
         device,
         _precisions(),
         torch.is_autocast_enabled(device.type),
         torch.get_autocast_dtype(device.type),
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_reduced_precision_reduction,
+        *(getattr(torch.backends.cuda.matmul, flag) for flags in _CUDA_FLAGS.values() for flag in flags),
     )
+
+
+def is_capturing(device: torch.device) -> bool:
+    """A CUDA graph would keep one step's result, and replay it for all."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: str) -> str:

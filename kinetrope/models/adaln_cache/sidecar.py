@@ -48,6 +48,10 @@ class AdaLNSidecar:
             self._manifest = storage.check_file(self.path, architecture, variant)
         self._tables: Tables | None = None
 
+    def __fspath__(self) -> str:
+        """So that it can be passed wherever its path can."""
+        return os.fspath(self.path)
+
     @property
     def schedule(self) -> AdaLNSchedule:
         return self._manifest.schedule

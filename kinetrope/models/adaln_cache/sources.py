@@ -1,14 +1,15 @@
 """Finding a transformer in a checkpoint, and reading the cache's inputs from it one at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from kinetrope.models.adaln_cache.layout import Architecture, native_name, some
 from kinetrope.models.checkpoint import Checkpoint, Tensors
-from kinetrope.models.configs import read_config
+from kinetrope.models.configs import Config, read_config
 
 FilePath = str | os.PathLike[str]
 Stream = Iterable[tuple[str, Tensor]]
@@ -28,15 +29,20 @@ class Transformer:
             raise ValueError(f"{checkpoint.name} holds the {named} variant of the model, but {variant} is needed")
         folder = _find_folder(checkpoint, variant)
         self.name = checkpoint.name
-        self.config = checkpoint.config(f"{folder}config.json")
-        self.architecture = read_config(checkpoint, Architecture.from_config, f"{folder}config.json")
+        self._checkpoint, self._config_file = checkpoint, f"{folder}config.json"
+        self.architecture = self.config(Architecture.from_config)
         self.tensors = _open_tensors(checkpoint, folder)
+
+    def config(self, parse: Callable[[Mapping[str, Any]], Config]) -> Config:
+        return read_config(self._checkpoint, parse, self._config_file)
 
     def inputs(self) -> Iterator[tuple[str, Tensor]]:
         """Names, shapes and shards are all checked before the first tensor is read."""
         stored, expected = _stored_names(self.tensors), self.architecture.inputs()
         if missing := [name for name in expected if name not in stored]:
             raise ValueError(f"{self.name} has no {some(missing)}: is it MiniMax H3's transformer, and unpruned?")
+        if extra := [stored[name] for name in stored if name not in expected]:
+            raise ValueError(f"{self.name} has {some(extra)}, but its config has {self.architecture.num_layers} layers")
         for name, entry in expected.items():
             if (shape := self.tensors.shape(stored[name])) != entry.shape:
                 raise ValueError(f"{stored[name]} is {list(shape)} in {self.name}, but its config needs {entry}")

@@ -1,6 +1,6 @@
 """Precomputed modulation, on the device that uses it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinetrope.models.adaln_cache.digests import tensor_digest
 from kinetrope.models.adaln_cache.layout import Architecture
-from kinetrope.models.adaln_cache.numerics import differences, environment
+from kinetrope.models.adaln_cache.numerics import differences, full_environment
 from kinetrope.models.adaln_cache.schedule import Plan
 
 
@@ -38,11 +38,7 @@ class Tables:
             tensor_digest(embedding): place for place, embedding in reversed(list(enumerate(embeddings)))
         }
         self._inputs = [F.silu(embedding).to(self.dtype).cpu() for embedding in embeddings]
-        self._math = self._environment(self.device)
-
-    @property
-    def nbytes(self) -> int:
-        return self._blocks.nbytes + self._final.nbytes
+        self._math = full_environment(self.device, self.dtype)
 
     def find(self, embedding_digest: str) -> int | None:
         return self._by_digest.get(embedding_digest)
@@ -59,10 +55,4 @@ class Tables:
 
     def environment_change(self, device: torch.device) -> str:
         """Empty if `device` still computes as when the tables were made."""
-        return differences(self._math, self._environment(device), "now")
-
-    def _environment(self, device: torch.device) -> Mapping[str, object]:
-        if device.type != "cuda" or self.dtype != torch.float16:
-            return environment(device)
-        flag = "allow_fp16_reduced_precision_reduction"
-        return environment(device) | {flag: getattr(torch.backends.cuda.matmul, flag)}
+        return differences(self._math, full_environment(device, self.dtype), "now")

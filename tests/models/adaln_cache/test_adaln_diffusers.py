@@ -1,6 +1,7 @@
 import copy
-import gc
+import json
 import re
+import shutil
 import weakref
 from functools import cache as remembered
 from pathlib import Path
@@ -11,7 +12,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from torch import nn
 
 import kinetrope
-from kinetrope.models.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar, loading
+from kinetrope.models.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar, attachment, loading
 from tests.models.adaln_cache import tiny, tiny_h3
 from tests.models.adaln_cache.tiny_h3 import FAST, denoise, generate, schedulers
 from tests.models.patching import tiny_diffusers
@@ -82,7 +83,6 @@ def test_a_release_frees_exactly_the_projections(model):
     denoise(model)
     weights = {name: weakref.ref(weight.untyped_storage()) for name, weight in model.named_parameters()}
     cache = attach(model, release=True)
-    gc.collect()
     freed = {name for name, storage in weights.items() if storage() is None}
     assert freed == {name for name in weights if "adaln_proj" in name or "norm_out.linear" in name}
     assert set(model.state_dict()) == weights.keys() - freed
@@ -219,6 +219,21 @@ def test_what_a_released_model_cannot_do_is_a_clear_error(model, use, message):
         use(model)
 
 
+def test_a_released_model_on_another_device_is_told_to_name_it(model):
+    tables, _ = attach(model, release=True)._attachment.released
+    tables.device = torch.device("cuda")
+    with pytest.raises(ValueError, match=r"released for cuda, and the model is on cpu.*pass device='cpu'"):
+        denoise(model)
+
+
+def test_a_released_model_refuses_a_graph_capture_before_it_reads_the_device(model, monkeypatch):
+    attach(model, release=True)
+    monkeypatch.setattr(attachment, "is_capturing", lambda device: True)
+    monkeypatch.setattr(attachment, "tensor_digest", pytest.fail)
+    with pytest.raises(ValueError, match="a CUDA graph cannot hold the model"):
+        denoise(model)
+
+
 def test_a_released_model_still_trains_its_other_weights(model):
     given = tiny_diffusers.inputs("h3") | {"timestep": torch.tensor(AdaLNSchedule("t2va", 3).plans()[1])}
     expected = tiny_diffusers.results(model, given)
@@ -337,7 +352,7 @@ def saved(tmp_path_factory):
 def test_loading_never_places_the_projections(saved, tmp_path, monkeypatch, source):
     reference = MiniMaxH3Transformer3DModel.from_pretrained(saved / "transformer", dtype=torch.bfloat16)
     if source == "sidecar":
-        options = {"sidecar": AdaLNSidecar.build(saved, tmp_path / "file", AdaLNSchedule("t2va", 3)).path}
+        options = {"sidecar": AdaLNSidecar.build(saved, tmp_path / "file", AdaLNSchedule("t2va", 3))}
         monkeypatch.setattr(loading, "build_tables", pytest.fail)
     else:
         options = {"mode": "t2va", "num_inference_steps": 4, "schedulers": schedulers()}
@@ -363,6 +378,36 @@ def test_loading_refuses_what_does_not_fit(saved, tmp_path):
         AdaLNCache.load_transformer(tiny.checkpoint(tmp_path / "native"), sidecar=path)
     with pytest.raises(ValueError, match="give a sidecar, or mode"):
         AdaLNCache.load_transformer(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_layers": 1}, "transformer_blocks.1.adaln_proj.linear.bias and 1 more, but its config has 1 layers"),
+        ({"num_refiner_layers": 0}, "more refiner layers than the 0 of its config"),
+        ({"num_refiner_layers": 10**9}, "num_refiner_layers must be at most 1024"),
+        ({"ffn_dim": "20"}, r"config\.json of .*: ffn_dim must be an int, got str"),
+        ({"rope_freq_dim": 2**40}, "rope_freq_dim must be at most"),
+        ({"norm_eps": "1e-5"}, "norm_eps must be a number"),
+        ({"patch_size": 2}, "patch_size must be a list of 3 ints"),
+        ({"patch_size": [1, 2, -2]}, "each entry of patch_size must be at least 1"),
+        ({"quantization_config": {"quant_method": "torchao"}}, "the model is quantised"),
+    ],
+)
+def test_loading_refuses_a_bad_config(saved, tmp_path, change, message):
+    config = shutil.copytree(saved / "transformer", tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | change))
+    with pytest.raises(ValueError, match=message):
+        AdaLNCache.load_transformer(config.parent, mode="t2va", num_inference_steps=4, schedulers=schedulers())
+
+
+@pytest.mark.gpu
+def test_a_model_on_the_host_is_released_for_a_gpu():
+    given = tiny_diffusers.inputs("h3") | {"timestep": torch.tensor(AdaLNSchedule("t2va", 3).plans()[1])}
+    given = {name: tensor.cuda() for name, tensor in given.items()}
+    model = tiny_h3.model()
+    attach(model, release=True, device="cuda")
+    assert tiny_diffusers.infer(model.cuda(), given).equal(tiny_diffusers.infer(tiny_h3.model().cuda(), given))
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@ import sys
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
+from types import ModuleType
 
 import pytest
 import torch
@@ -105,6 +106,13 @@ def test_compiling_bypasses_it(layer):
         return cache.project("layer", layer, embedding)
 
     assert torch.compile(forward, backend="eager", fullgraph=True)(EMBEDDING).equal(layer(EMBEDDING))
+    assert counts(cache) == (0, 1)
+
+
+def test_a_graph_capture_bypasses_it(layer, monkeypatch):
+    cache = warm(layer)
+    monkeypatch.setattr("kinetrope.models.adaln_cache.cache.is_capturing", lambda device: True)
+    call(cache, layer)
     assert counts(cache) == (0, 1)
 
 
@@ -228,6 +236,7 @@ SETTINGS = {
     "fp32_precision on a CPU": lambda: setting(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
     "bf16 reduction": lambda: setting(MATMUL, "allow_bf16_reduced_precision_reduction", False),
     "fp16 reduction": lambda: setting(MATMUL, "allow_fp16_reduced_precision_reduction", False),
+    "fp16 accumulation": lambda: setting(MATMUL, "allow_fp16_accumulation", True),
 }
 
 
@@ -369,7 +378,8 @@ def test_ranks_hit_only_if_all_do(layer, path, monkeypatch):
 
 
 @pytest.mark.parametrize("method", [AdaLNCache.attach, AdaLNCache.load_transformer])
-def test_without_diffusers_it_says_what_to_install(method, monkeypatch):
-    monkeypatch.setitem(sys.modules, "diffusers", None)
-    with pytest.raises(ImportError, match=r"pip install 'kinetrope\[diffusers\]'"):
+@pytest.mark.parametrize("installed", [None, ModuleType("diffusers")], ids=["absent", "old"])
+def test_without_diffusers_it_says_what_to_install(method, installed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", installed)
+    with pytest.raises(ImportError, match=r"needs diffusers 0\.43 or later: pip install -U diffusers"):
         method("anything")

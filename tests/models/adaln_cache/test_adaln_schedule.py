@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from kinetrope.models.adaln_cache import AdaLNSchedule
 from kinetrope.models.adaln_cache.digests import tensor_digest
 from kinetrope.models.adaln_cache.layout import Architecture
-from kinetrope.models.adaln_cache.numerics import environment
+from kinetrope.models.adaln_cache.numerics import environment, full_environment
 
 CLEAN = float(torch.tensor(0.999))
 
@@ -86,3 +87,22 @@ def test_the_environment_of_a_gpu(precision, monkeypatch, request):
         "allow_tf32": torch.backends.cuda.matmul.allow_tf32,
         "allow_bf16_reduced_precision_reduction": True,
     }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flag", "value"),
+    [
+        (torch.bfloat16, "allow_bf16_reduced_precision_reduction", (False, False)),
+        (torch.float16, "allow_fp16_reduced_precision_reduction", (False, False)),
+        (torch.float16, "allow_fp16_accumulation", True),
+    ],
+)
+def test_tables_on_a_gpu_depend_on_every_switch_of_their_dtype(dtype, flag, value, monkeypatch, request):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, flag, getattr(matmul, flag)))
+    setattr(matmul, flag, False)
+    gpu, cpu = torch.device("cuda"), torch.device("cpu")
+    before = full_environment(gpu, dtype), full_environment(cpu, dtype)
+    setattr(matmul, flag, value)
+    assert full_environment(gpu, dtype) != before[0] and full_environment(cpu, dtype) == before[1]
