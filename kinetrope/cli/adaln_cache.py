@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kinetrope._files import to_json
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar, size
 
@@ -74,17 +75,24 @@ def check(
     adapter: Adapter = None,
     device: options.Device = None,
     revision: Revision = None,
+    json: options.Json = False,
 ) -> None:
     """Say what a sidecar is for, and whether it fits this machine and these weights. Exits with 1 if it does not."""
     from kinetrope.bench.machine import choose_device
     from kinetrope.models.adaln_cache.sidecar import AdaLNSidecar, misfits
 
     where, sidecar = choose_device(device), AdaLNSidecar(file)
-    _print(_purpose(sidecar) | {"file": "whole: every tensor matches its digest"})
+    if not json:
+        _print(_purpose(sidecar) | {"file": "whole: every tensor matches its digest"})
     with _counting() as progress:
         found = misfits(sidecar, where, checkpoint, adapter, revision, progress)
-    verdicts = {subject: f"NO FIT: {cause}" if cause else "OK" for subject, cause in found.items()}
-    _print(verdicts | ({} if checkpoint is not None else {"weights": "not checked: name a CHECKPOINT"}))
+    if json:
+        heading = {"format": "kinetrope-adaln-cache-check", "version": 1, "manifest": sidecar.manifest}
+        checks = {subject: {"fits": cause is None, "cause": cause} for subject, cause in found.items()}
+        print(to_json({**heading, "checks": checks}), end="")
+    else:
+        verdicts = {subject: f"NO FIT: {cause}" if cause else "OK" for subject, cause in found.items()}
+        _print(verdicts | ({} if checkpoint is not None else {"weights": "not checked: name a CHECKPOINT"}))
     if any(found.values()):
         raise typer.Exit(1)
 

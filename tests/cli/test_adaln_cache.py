@@ -81,6 +81,17 @@ def test_check_reports_each_misfit(build, check, tmp_path):
     assert "num_layers is 2 in the cache and 3 in the model" in lines(check("out", deeper))["weights"]
 
 
+def test_check_prints_json(build, check, tmp_path):
+    build("--steps", 2)
+    (tmp_path / "adapter").write_bytes(b"abc")
+    ran = check("out", "model", "--adapter", "adapter", "--json")
+    said = json.loads(ran.out)
+    assert ran.status == 1 and said["manifest"] == AdaLNSidecar("out").manifest
+    assert said["checks"]["machine"] == said["checks"]["weights"] == {"fits": True, "cause": None}
+    assert not said["checks"]["adapter"]["fits"] and "built without an adapter" in said["checks"]["adapter"]["cause"]
+    assert list(json.loads(check("out", "--json").out)["checks"]) == ["machine"]
+
+
 def refused(ran, message):
     return ran.status == 2 and message in ran.err and ran.err.count("\n") == 1
 
@@ -113,7 +124,7 @@ def test_bad_options_are_one_line(build, model, tmp_path, options, message):
         ("config.json", "{", "is not valid JSON"),
         ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": "4"}), "hidden_size must be an int"),
         ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": 5}), "its config needs bfloat16 [90, 10]"),
-        ("config.json", json.dumps(tiny.CONFIG | {"num_layers": 1}), "projection that the config has"),
+        ("config.json", json.dumps(tiny.CONFIG | {"num_layers": 1}), "and 1 more, but its config has 1 layers"),
         ("config.json", "{}", "is it MiniMax H3's transformer"),
         ("model.safetensors", None, "has no model.safetensors or diffusion_pytorch_model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "cut short or is not a safetensors file"),
