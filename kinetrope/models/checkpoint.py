@@ -170,9 +170,9 @@ class _Pickled(Tensors):
     def __init__(self, path: Path) -> None:
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError as error:
-            raise ValueError(f"{path} holds more than tensors, and is not loaded since it could run code") from error
-        except (RuntimeError, OSError, EOFError, IndexError, KeyError, struct.error) as error:
+        except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, struct.error) as error:
+            if "GLOBAL" in str(error):  # the pickle instruction that names a function or a class
+                raise ValueError(f"{path} holds more than tensors, and is not loaded: it could run code") from error
             raise ValueError(f"{path} is cut short or is not a file of torch.save: download it again") from error
         if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
             raise ValueError(f"{path} is not a flat mapping from names to tensors")
