@@ -109,7 +109,7 @@ def generate(
     records: list[BlockDenoiseStepStats] = []
     try:
         for new_tokens, new_records in loop.stream(prompt_ids, seed=seed):
-            print(decode(new_tokens), end="", flush=True)
+            _print_text(decode(new_tokens))
             tokens += new_tokens
             records += new_records
     finally:
@@ -125,6 +125,12 @@ def generate(
         f"{len(tokens) / seconds:.1f} tokens per second, {len(tokens) / len(records):.2f} tokens per pass.",
         file=sys.stderr,
     )
+
+
+def _print_text(text: str) -> None:
+    """Escapes what the output's encoding lacks, such as Chinese in a file on Windows, rather than lose the answer."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def _print_records(records: Sequence["BlockDenoiseStepStats"]) -> None:

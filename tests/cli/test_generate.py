@@ -1,7 +1,9 @@
+import io
 import json
 import re
 import shutil
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,14 @@ def test_ctrl_c_keeps_the_blocks_so_far(cli, folder, monkeypatch):
     monkeypatch.setattr(BlockDenoiseLoop, "stream", stream)
     ran = cli("generate", folder, "Hi")
     assert (ran.status, ran.out) == (130, "so far\n") and "Traceback" not in ran.err
+
+
+def test_a_character_that_the_output_cannot_hold_is_escaped(cli, folder, monkeypatch):
+    records = expected(folder, CHAT)[2]
+    monkeypatch.setattr(BlockDenoiseLoop, "stream", lambda *_, **__: [([*ids_of("caf"), 88, 89], records)])
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", newline="")) as out:
+        ran = cli("generate", folder, "Hi")
+    assert (ran.status, out.buffer.getvalue()) == (0, b"caf\\xe9\n")
 
 
 def test_a_character_split_between_blocks_is_held_back(folder):
