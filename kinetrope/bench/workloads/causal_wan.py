@@ -64,7 +64,7 @@ class CausalWanBlock:
         ring.append(*cache)
         # Both sides are given what a whole model works out once for all its layers, or for all an episode's passes.
         sources = block.cross_attn.sources(*(fill.normal(1, n, config.dim) for n in (self.words, self.image_tokens)))
-        cos, sin = state.rope_table(1, (config.num_frame_per_block, self.height, self.width), True, None)
+        cos, sin = state._rope_table(1, (config.num_frame_per_block, self.height, self.width), True, None)
         turns = torch.complex(cos.double(), sin.double())[0, :, None]
         time = fill.normal(2, 6, config.dim, std=0.5)  # the video's timestep, and the actions'
         index = (torch.arange(self.tokens, device=fill.device) >= self.tokens - self.registers).long()[None]

@@ -16,7 +16,7 @@ class Call(NamedTuple):
     """What all the layers of one call share."""
 
     time: Tensor  # [rows, 6, D], a row for each timestep given
-    index: Tensor  # [B, tokens], each token's row
+    row: Tensor  # [B, tokens], each token's row of `time`
     cos: Tensor
     sin: Tensor
     registers: int  # the action and state tokens, which follow the video and are never cached
@@ -100,14 +100,12 @@ class Block(nn.Module):
 
     def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)
-        h, x = stream.modulated(scale, shift, call.index, self.eps)
+        h, x = stream.modulated(scale, shift, call.row, self.eps)
         x = self.self_attn(x, ring, call)
         if self.norm3 is None:
-            h = x = gated_residual(h, x, gate, index=call.index)
+            h = x = gated_residual(h, x, gate, index=call.row)
         else:
             weight, bias = self.norm3.weight, self.norm3.bias
-            h, x = residual_adaln(h, x, gate, weight=weight, bias=bias, index=call.index, eps=self.eps)
-        h, x = residual_adaln(
-            h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, index=call.index, eps=self.eps
-        )
+            h, x = residual_adaln(h, x, gate, weight=weight, bias=bias, index=call.row, eps=self.eps)
+        h, x = residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, index=call.row, eps=self.eps)
         return Residual(h, self.ffn(x), ffn_gate)

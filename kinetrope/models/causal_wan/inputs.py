@@ -8,6 +8,13 @@ from kinetrope.models.causal_wan.config import CLIP_TOKENS, CLIP_WIDTH, CausalWa
 from kinetrope.ops._checks import FLOATS, INDICES, check_shape, check_tensor
 
 
+def check_finite(**tensors: Tensor | None) -> None:
+    """This waits for the GPU, so it is for the loop, and not for the model."""
+    for name, tensor in tensors.items():
+        if tensor is not None and not tensor.isfinite().all():
+            raise ValueError(f"{name} must be finite, got NaN or infinity in it")
+
+
 class Inputs:
     """For a model of this config, one of whose tensors is `weight`."""
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kinetrope.models.causal_wan.inputs import check_finite
 from kinetrope.models.causal_wan.solver import UniPC, noise_levels, timesteps
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
+from kinetrope.models.configs import MAX_SIZE
 from kinetrope.ops._checks import FLOATS, check_int, check_number, check_tensor
+from kinetrope.ops._dispatch import without_autocast
 
 MAX_STEPS = 1000  # the model tells no more timesteps apart
 MAX_SHIFT = 1000
@@ -50,7 +53,7 @@ class CausalWanLoop:
     ) -> None:
         if not isinstance(getattr(model, "_orig_mod", model), CausalWan):  # which torch.compile may have wrapped
             raise TypeError(f"model must be a CausalWan, got {type(model).__name__}")
-        check_int("batch", batch, least=1)
+        check_int("batch", batch, least=1, most=MAX_SIZE)
         check_int("steps", steps, least=1, most=MAX_STEPS)
         check_int("seed", seed, least=0, most=2**64 - 1)
         check_number("guidance", guidance)
@@ -67,6 +70,7 @@ class CausalWanLoop:
                 raise ValueError(f"guidance={guidance} needs a negative_context, got None: pass one, or guidance=1")
             shared = isinstance(negative_context, Tensor) and negative_context.shape[:1] == (1,)
             model._inputs.context("negative_context", negative_context, 1 if shared else batch)
+            check_finite(negative_context=negative_context)
             self._negative = negative_context.detach().to(model.dtype, copy=True).expand(batch, -1, -1)
 
         final = config.video_inference_final_noise if config.decouple_inference_noise else 0.0
@@ -115,19 +119,22 @@ class CausalWanLoop:
         episode = None if self.starts_episode(context) else self._episode
         self._check(episode, latents, robot_state, clip_feature, y)
         noise = self._noise(noise, latents.shape[3:])
+        # One NaN would reach the robot in every action, and stay in the cache.
+        check_finite(context=context, latents=latents, robot_state=robot_state, clip_feature=clip_feature, y=y)
 
         self._episode = None
-        if episode is None:
-            episode = self._start(context, clip_feature, y, latents)
-        observed = latents[:, :, -block:]
-        frame = episode.frame or 1
-        y = self._frames_of_y(episode, frame - observed.shape[2], observed.shape[2])
-        clean = self._timesteps.new_zeros(1, 1)
-        model(self._branches(observed), clean, episode.conditioning, state=self._state, y=y, commit=True)
+        with without_autocast(latents):
+            if episode is None:
+                episode = self._start(context, clip_feature, y, latents)
+            observed = latents[:, :, -block:]
+            frame = episode.frame or 1
+            y = self._frames_of_y(episode, frame - observed.shape[2], observed.shape[2])
+            clean = self._timesteps.new_zeros(1, 1)
+            model(self._branches(observed), clean, episode.conditioning, state=self._state, y=y, commit=True)
 
-        video, actions = self._denoise(episode, self._frames_of_y(episode, frame, block), robot_state, noise)
-        self._episode = replace(episode, frame=frame + block)
-        return video if episode.frame else torch.cat([observed.to(video.dtype), video], 2), actions
+            video, actions = self._denoise(episode, self._frames_of_y(episode, frame, block), robot_state, noise)
+            self._episode = replace(episode, frame=frame + block)
+            return video if episode.frame else torch.cat([observed.to(video.dtype), video], 2), actions
 
     def _start(self, context: Tensor, clip_feature: Tensor | None, y: Tensor | None, latents: Tensor) -> _Episode:
         self._state.reset()
@@ -183,6 +190,7 @@ class CausalWanLoop:
             raise TypeError(f"noise must be a pair of tensors, for the video and the actions, got {given!r:.40}")
         model._inputs.shaped("noise[0]", given[0], *video_shape, why="a block of video")
         model._inputs.action("noise[1]", given[1], self._batch)
+        check_finite(**{"noise[0]": given[0], "noise[1]": given[1]})
         return given[0].to(dtype), given[1].to(dtype)
 
     def _check(

@@ -22,10 +22,11 @@ from kinetrope.models.causal_wan.embeddings import (
 )
 from kinetrope.models.causal_wan.inputs import Inputs
 from kinetrope.models.causal_wan.state import CausalWanState
-from kinetrope.models.causal_wan.weights import fetch
+from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import read_config
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
+from kinetrope.ops._dispatch import without_autocast
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,8 +36,8 @@ class Conditioning:
     A call takes this in place of the prompt, never beside it, so the two cannot disagree.
     """
 
-    layers: tuple[Sources, ...]
-    model: nn.Module
+    _layers: tuple[Sources, ...]
+    _model: nn.Module
 
 
 class Head(nn.Module):
@@ -49,7 +50,7 @@ class Head(nn.Module):
 class CausalWan(nn.Module):
     """DreamZero's `CausalWanModel`, with random weights unless it comes `from_pretrained`.
 
-    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. Autocast does not change it.
     """
 
     def __init__(
@@ -91,7 +92,9 @@ class CausalWan(nn.Module):
         device, dtype = rank_placement(device, dtype, mesh)
         checkpoint = Checkpoint(name, revision)
         model = cls(read_config(checkpoint, CausalWanConfig.from_dict), device="meta", dtype=dtype)
-        load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
+        tensors = checkpoint.tensors()
+        load_share(model, partial(fetch, tensors), mesh, device)
+        warn_of_unused(tensors, model.state_dict())
         return model
 
     @property
@@ -115,9 +118,10 @@ class CausalWan(nn.Module):
         """
         self._inputs.context("context", context)
         self._inputs.clip_feature(clip_feature, len(context))
-        text = self.text_embedding(context.to(self.dtype))
-        image = None if self.img_emb is None or clip_feature is None else self.img_emb(clip_feature.to(self.dtype))
-        return Conditioning(tuple(block.cross_attn.sources(text, image) for block in self.blocks), self)
+        with without_autocast(context):
+            text = self.text_embedding(context.to(self.dtype))
+            image = None if self.img_emb is None or clip_feature is None else self.img_emb(clip_feature.to(self.dtype))
+            return Conditioning(tuple(block.cross_attn.sources(text, image) for block in self.blocks), self)
 
     def forward(
         self,
@@ -143,37 +147,48 @@ class CausalWan(nn.Module):
             action, timestep_action, robot_state: `[B, A, action_dim]`, `[B,A]` and `[B, Z, max_state_dim]`, for the
                 config's A actions and Z states to a block. All three, or none.
             stream_ids: `[B]`, each row's stream, by default `0…B−1`. Rows with −1 are padding.
-            commit: whether the frames join their streams' past. Otherwise nothing is written.
+            commit: whether the frames join their streams' past. Otherwise nothing is written. Layers commit in turn,
+                so reset the streams of a commit that was interrupted.
         """
-        config, dtype = self.config, self.dtype
+        config = self.config
         grid = self._check(latents, timestep, conditioning, state, y, action, timestep_action, robot_state)
-        cos, sin = state.rope_table(len(latents), grid, action is not None, stream_ids)
+        cos, sin = state._rope_table(len(latents), grid, action is not None, stream_ids)
+        times, row = self._time_rows(timestep, timestep_action, len(latents), grid[0])
+        video_tokens = grid[0] * config.frame_seqlen
 
-        video = latents if y is None else torch.cat([latents.to(dtype), y.to(dtype)], 1)
-        h = self.patch_embedding(patchify(video.to(dtype), config.patch_size))
-        video_tokens = h.shape[1]
-        if action is not None and robot_state is not None:
-            registers = (
-                self.action_encoder(action.to(dtype), timestep_action),
-                self.state_encoder(robot_state.to(dtype)),
-            )
-            h = torch.cat([h, *registers], 1)
+        with without_autocast(latents):  # the rings and the conditioning hold the model's dtype
+            h = self._tokens(latents, y, action, timestep_action, robot_state)
+            time = self.time_embedding(torch.cat(sinusoid(times, config.freq_dim), -1).to(self.dtype))
+            table = self.time_projection(time).unflatten(1, (6, -1))
+            call = Call(table, row, cos, sin, h.shape[1] - video_tokens, stream_ids, commit)
 
-        times, index = self._time_rows(timestep, timestep_action, len(latents), grid[0])
-        time = self.time_embedding(torch.cat(sinusoid(times, config.freq_dim), -1).to(dtype))
-        table = self.time_projection(time).unflatten(1, (6, -1))
-        call = Call(table, index, cos, sin, h.shape[1] - video_tokens, stream_ids, commit)
+            stream = Residual(h)
+            for block, ring, sources in zip(self.blocks, state.rings, conditioning._layers, strict=True):
+                stream = block(stream, ring, sources, call)
 
-        stream = Residual(h)
-        for block, ring, sources in zip(self.blocks, state.rings, conditioning.layers, strict=True):
-            stream = block(stream, ring, sources, call)
+            shift, scale = (self.head.modulation + time[:, None]).unbind(1)
+            h, x = stream.modulated(scale, shift, row, config.eps)
+            velocity = unpatchify(self.head.head(x)[:, :video_tokens], grid, config.patch_size)
+            if action is None:
+                return velocity, None
+            return velocity, self.action_decoder(h[:, video_tokens : video_tokens + config.num_action_per_block])
 
-        shift, scale = (self.head.modulation + time[:, None]).unbind(1)
-        h, x = stream.modulated(scale, shift, index, config.eps)
-        velocity = unpatchify(self.head.head(x)[:, :video_tokens], grid, config.patch_size)
-        if action is None:
-            return velocity, None
-        return velocity, self.action_decoder(h[:, video_tokens : video_tokens + config.num_action_per_block])
+    def _tokens(
+        self,
+        latents: Tensor,
+        y: Tensor | None,
+        action: Tensor | None,
+        timestep_action: Tensor | None,
+        robot_state: Tensor | None,
+    ) -> Tensor:
+        """The video's, then any of the actions and of the robot's state."""
+        dtype = self.dtype
+        video = latents.to(dtype) if y is None else torch.cat([latents.to(dtype), y.to(dtype)], 1)
+        h = self.patch_embedding(patchify(video, self.config.patch_size))
+        if action is None or robot_state is None:
+            return h
+        actions = self.action_encoder(action.to(dtype), timestep_action)
+        return torch.cat([h, actions, self.state_encoder(robot_state.to(dtype))], 1)
 
     def _time_rows(
         self, timestep: Tensor, timestep_action: Tensor | None, batch: int, frames: int
@@ -217,7 +232,7 @@ class CausalWan(nn.Module):
         if not isinstance(state, CausalWanState):
             raise TypeError(f"state must come from CausalWan.new_state, got {type(state).__name__}")
         ring, inputs = state.rings[0], self._inputs
-        if state.config is not self.config and state.config != self.config:
+        if state._config is not self.config and state._config != self.config:
             raise ValueError("state must come from this model's new_state, got one made for another config")
         if (ring.kv_heads, ring.dtype, ring.device) != (self._own_heads, self.dtype, self.device):
             raise ValueError("state must come from this model's new_state, got one of another dtype, device or mesh")
@@ -238,9 +253,9 @@ class CausalWan(nn.Module):
 
         if not isinstance(conditioning, Conditioning):
             raise TypeError(f"conditioning must come from CausalWan.condition, got {type(conditioning).__name__}")
-        keys = conditioning.layers[0][0][0]
+        keys = conditioning._layers[0][0][0]
         alike = (keys.shape[2], keys.dtype, keys.device) == (ring.kv_heads, ring.dtype, ring.device)
-        if conditioning.model is not self or not alike:
+        if conditioning._model is not self or not alike:
             raise ValueError("conditioning must come from this model's condition, after any move, cast or sharding")
         if len(keys) != batch:
             raise ValueError(f"conditioning must have a prompt for each of the {batch} batch rows, got {len(keys)}")

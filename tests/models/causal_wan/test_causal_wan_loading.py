@@ -11,6 +11,8 @@ from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
 from kinetrope.models.checkpoint import Checkpoint, Tensors
 from tests.models.causal_wan import published, tiny
 
+pytestmark = pytest.mark.filterwarnings("error:the config has no use")
+
 SETTINGS = {**tiny.SIZES, "model_type": "t2v"}
 
 
@@ -88,6 +90,16 @@ def test_a_wrong_config_is_named(tmp_path, weights, change, message):
     published.save(tmp_path, SETTINGS | change, weights)
     with pytest.raises(ValueError, match=message):
         CausalWan.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "unused"),
+    [({"num_layers": 1}, "27 .* action_head.model.blocks.1"), ({"qk_norm": False}, "8 .*cross_attn.norm_k")],
+)
+def test_weights_that_the_config_leaves_out_are_named(tmp_path, weights, change, unused):
+    with pytest.warns(UserWarning, match=f"the config has no use for {unused}") as caught:
+        CausalWan.from_pretrained(published.save(tmp_path, SETTINGS | change, weights))
+    assert caught[0].filename == __file__
 
 
 def test_another_model_and_a_missing_shard_are_named(tmp_path, weights, golden_root):

@@ -4,8 +4,10 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
+import kinetrope
 from kinetrope.models.causal_wan import CausalWan, CausalWanConfig, CausalWanLoop
 from kinetrope.models.causal_wan.solver import UniPC, noise_levels, timesteps
 from tests.models.causal_wan import tiny
@@ -148,6 +150,39 @@ def test_both_noises_are_drawn_from_the_seed_on_every_step():
         same(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "setting", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")], ids=["cast", "device"]
+)
+def test_autocast_and_the_default_device_change_nothing(dtype, setting):
+    model = tiny.model(dtype, model_type="i2v", num_layers=1)
+    context, negative = prompts(model)
+    plain = CausalWanLoop(model, negative, steps=1)
+    given, called = tiny.observe(plain, model.config, context), tiny.inputs(model.config)
+
+    def alone():
+        return model(**called, conditioning=model.condition(context, given["clip_feature"]), state=model.new_state())
+
+    with setting():
+        found = CausalWanLoop(model, negative, steps=1).step(**given), alone()
+    same(found, (plain.step(**given), alone()))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_not_recompiled_by_sliding_or_resets():
+    torch.compiler.reset()
+    model, counter = tiny.model(num_layers=1), CompileCounterWithBackend("aot_eager")
+    context, negative = prompts(model)
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    loop, eager = (CausalWanLoop(each, negative, steps=1, slide=True) for each in (compiled, model))
+    for prompt in [context] * 4 + [context + 1] * 2:
+        given = tiny.observe(loop, model.config, prompt)
+        with kinetrope.backend("triton"):
+            found = loop.step(**given)
+        assert_close(found, eager.step(**given), atol=1e-4, rtol=0)
+    assert counter.frame_count == 3  # committing one frame, committing a block, and denoising
+
+
 def test_memory_is_constant_over_200_blocks():
     model = tiny.model(num_layers=1)
     context, negative = prompts(model)
@@ -175,6 +210,9 @@ def test_a_refused_step_changes_nothing():
         ({"y": None, "clip_feature": None}, "starts an episode .* needs clip_feature and y"),
         ({"latents": tiny.video(3, 2)}, "one frame starts an episode"),
         ({"y": tiny.video(2, 1)}, r"y must have shape \[1, 2, 2, 4, 6\]"),
+        ({"y": tiny.video(2, 5) / 0}, "y must be finite"),
+        ({"context": context * math.nan}, "context must be finite"),
+        ({"clip_feature": torch.full((1, 257, 1280), math.nan)}, "clip_feature must be finite"),
     ]
     later = [
         ({"context": context + 1}, "starts an episode"),
@@ -184,6 +222,9 @@ def test_a_refused_step_changes_nothing():
         ({"latents": torch.zeros(1, 3, 2, 6, 4)}, "the size that the episode began with"),
         ({"robot_state": torch.zeros(1, 2, 4)}, "robot_state must have shape"),
         ({"noise": (tiny.video(3, 2), torch.zeros(1, 3, 3))}, r"noise\[1\] must have shape"),
+        ({"noise": (tiny.video(3, 2) / 0, torch.zeros(1, 4, 3))}, r"noise\[0\] must be finite"),
+        ({"latents": tiny.video(3, 2) * math.nan}, "latents must be finite"),
+        ({"robot_state": torch.zeros(1, 2, 5) / 0}, "robot_state must be finite"),
     ]
     for mistakes in (at_the_start, later):
         given = tiny.observe(loop, model.config, context)
@@ -199,6 +240,8 @@ def test_a_refused_step_changes_nothing():
     [
         ({"negative_context": None}, "guidance=5.0 needs a negative_context"),
         ({"negative_context": torch.zeros(1, 6, 7)}, r"negative_context must have shape \[1, 5, 7\]"),
+        ({"negative_context": torch.zeros(1, 5, 7) / 0}, "negative_context must be finite"),
+        ({"batch": 2**30}, "batch must be at most"),
         ({"steps": 10**9}, "steps must be at most 1000"),
         ({"shift": 0}, "shift must be from"),
         ({"guidance": math.nan}, "guidance must be finite"),
@@ -211,7 +254,7 @@ def test_bad_options_are_named(options, message):
 
 def test_the_manual(monkeypatch):
     narrow = CausalWanConfig(dim=16, num_heads=2, ffn_dim=8, num_layers=1, frame_seqlen=2)
-    monkeypatch.setattr(CausalWan, "from_pretrained", lambda name: CausalWan(narrow))
+    monkeypatch.setattr(CausalWan, "from_pretrained", lambda name, device: CausalWan(narrow))
     script, names = "\n".join(blocks("docs/causal-wan.md", "python")), {}
     exec(script.replace("(44, 80)", "(2, 4)"), names)
     assert names["video"].shape == (1, 16, 3, 2, 4)  # the fifth step starts an episode

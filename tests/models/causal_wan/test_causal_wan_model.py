@@ -10,6 +10,7 @@ from kinetrope.kernels.watch import recording
 from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
 from tests.models.causal_wan import published, tiny
 from tests.models.causal_wan.plain import PlainStream
+from tests.models.waypoint import fake_cuda
 
 
 def close(got, expected):
@@ -108,34 +109,52 @@ def test_a_prompt_cannot_be_mixed_with_the_keys_of_another():
     assert not torch.allclose(model(**given, conditioning=model.condition(**prompt))[0], expected)
     assert torch.equal(model(**given, conditioning=first)[0], expected)
     with pytest.raises(FrozenInstanceError):
-        first.layers = ()
+        first._layers = ()
     with pytest.raises(ValueError, match="conditioning must come from this model"):
         model(**given, conditioning=other.condition(**prompt))
 
 
 @pytest.mark.parametrize(
-    ("name", "compiler"),
+    ("name", "compiler", "kinds"),  # whether each kind of call acts, and whether it commits
     [
-        ("torch", "eager"),
-        pytest.param("triton", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("torch", "inductor", marks=pytest.mark.slow),
+        ("torch", "eager", [(False, True), (True, False)]),
+        pytest.param("triton", "inductor", [(True, True)], marks=pytest.mark.slow),
     ],
 )
-def test_one_graph_for_each_kind_of_call_as_the_window_fills_and_slides(name, compiler):
+def test_one_graph_for_each_kind_of_call_as_the_window_fills_and_slides(name, compiler, kinds):
     torch.compiler.reset()
     model, counter = tiny.model(num_layers=1), CompileCounterWithBackend(compiler)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     states = model.new_state(2, sink=1), model.new_state(2, sink=1)
     for _ in range(5):
         conditioning = model.condition(**tiny.prompt(model.config, 2))
-        for commit in (True, False):
-            given = tiny.inputs(model.config, 2, acting=not commit) | {"conditioning": conditioning, "commit": commit}
+        for acting, commit in kinds:
+            given = tiny.inputs(model.config, 2, acting=acting) | {"conditioning": conditioning, "commit": commit}
             with kinetrope.backend(name), recording() as launched:
                 found = compiled(**given, state=states[0])
             assert bool(launched) == (name == "triton")
             close(found, model(**given, state=states[1]))
-    assert counter.frame_count == 2
+    assert counter.frame_count == len(kinds)
     assert states[0].clock.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_captured_commit_follows_the_clock(device, monkeypatch):
+    def placed(tensors):
+        return {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
+
+    model = tiny.model(num_layers=1).to(device)
+    given = placed(tiny.inputs(model.config)) | {"conditioning": model.condition(**placed(tiny.prompt(model.config)))}
+    eager = model.new_state(sink=1)
+    expected = [model(**given, state=eager, commit=True) for _ in range(4)]
+    if device == "cpu":
+        fake_cuda.install(monkeypatch)
+    state, graph = model.new_state(sink=1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = model(**given, state=state, commit=True)
+    for outputs in expected:
+        graph.replay()
+        close(found, outputs)
 
 
 @pytest.mark.parametrize(
