@@ -55,6 +55,9 @@ def main() -> None:
         parser.error("--steps must be at least 1, and --latent-size from 1 to 1024")
     if "WORLD_SIZE" not in os.environ:
         parser.error(f"start it with torchrun, as in: torchrun --standalone --nproc-per-node 2 {sys.argv[0]}")
+    here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if torch.cuda.is_available() and here > gpus:
+        parser.error(f"--nproc-per-node must be at most this machine's {gpus} GPUs, got {here}")
 
     # This starts NCCL or gloo, and gives each process its own GPU.
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
@@ -62,6 +65,8 @@ def main() -> None:
         drive(arguments.model, arguments.latent_size, arguments.steps, mesh)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
     finally:
         dist.destroy_process_group()
 

@@ -49,7 +49,9 @@ def shard(model: Model, mesh: DeviceMesh) -> Model:
     return model
 
 
-def rank_placement(device: Device, dtype: torch.dtype | None, mesh: DeviceMesh | None) -> tuple[torch.device, Any]:
+def rank_placement(
+    device: Device, dtype: torch.dtype | None, mesh: DeviceMesh | None
+) -> tuple[torch.device, torch.dtype]:
     """`placement`, where a mesh brings the default device."""
     if mesh is None:
         return placement(device, dtype)

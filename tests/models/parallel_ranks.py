@@ -44,7 +44,7 @@ def calls(model, blocks, run=None):
     outputs = []
     for commit in (True, False) * blocks:
         given = tiny.inputs(model.config, 2, acting=not commit)
-        outputs.append((run or model)(**given, conditioning=conditioning, state=state, commit=commit))
+        outputs.append((model if run is None else run)(**given, conditioning=conditioning, state=state, commit=commit))
     return outputs
 
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ from tests.models.navit.test_navit_loading import as_vllm
 from tests.test_docs import blocks
 
 ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "dreamzero_sharded.py"
 SECONDS = 400
 RESULTS = ["wan_calls", "wan_loop", "wan_with_an_odd_mlp", "navit", "navit_with_fused_weights", "navit_with_an_odd_mlp"]
 
@@ -144,10 +147,24 @@ def test_the_kernels_a_compiled_model_and_three_ranks(folder, tmp_path, ranks, n
         assert_one_process_result(folder, found, name)
 
 
+@pytest.mark.parametrize(("gpus", "status", "message"), [(1, 2, "at most this machine's 1 GPUs, got 2"), (2, 130, "")])
+def test_the_example_with_too_few_gpus_and_under_ctrl_c(monkeypatch, capsys, gpus, status, message):
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "2")
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE)])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("torch.distributed.device_mesh.init_device_mesh", Mock())
+    monkeypatch.setattr("torch.distributed.destroy_process_group", Mock())
+    monkeypatch.setattr(CausalWan, "from_pretrained", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises((SystemExit, KeyboardInterrupt)) as ended:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert ended.value.args == (status,) and message in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_example_under_torchrun(folder, tmp_path):
-    example = ROOT / "examples" / "dreamzero_sharded.py"
-    code, output = torchrun(tmp_path, example, folder / "wan", "--latent-size", *tiny.FRAME, "--steps", 2)
+    code, output = torchrun(tmp_path, EXAMPLE, folder / "wan", "--latent-size", *tiny.FRAME, "--steps", 2)
     assert code == 0, output
     assert output.count("actions [1, 4, 3]") == 2
 
