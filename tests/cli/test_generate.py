@@ -158,6 +158,7 @@ def test_files_of_their_own_with_a_bom_and_crlf(folder):
         (("Hi",), {"tokenizer_config.json": "{}"}, "no chat template: pass --raw"),
         (("Hi", "--raw"), {"tokenizer_config.json": "{}"}, "mask_id must be within the model's vocabulary of 96"),
         (("Hi",), {"tokenizer_config.json": '{"eos_token": "<end>"}'}, "must be a token of its tokenizer.json"),
+        (("Hi",), {"chat_template.jinja": "\n"}, "no chat template: pass --raw"),
         (("Hi",), {"chat_template.jinja": "{% if"}, "chat template of"),
         (("Hi",), {"chat_template.jinja": "{{ 1 + messages }}"}, "chat template of"),
         (("Hi",), {"config.json": '{"model_type": "llama"}'}, "got 'llama'"),

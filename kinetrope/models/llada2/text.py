@@ -52,7 +52,7 @@ class Tokenizer:
         return lambda ids: "".join(stream.step(self._backend, token) or "" for token in ids if token != self.eos_id)
 
     def _as_turn(self, text: str) -> str:
-        if not isinstance(self._template, str):
+        if not isinstance(self._template, str) or not self._template.strip():
             raise ValueError(f"{self._name} has no chat template: pass --raw to continue the prompt as it is")
         turns = [{"role": "user", "content": text}]
         try:
