@@ -111,8 +111,8 @@ def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages
 def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Callable[[], Tensor]:
     """A function that makes an empty tensor, with `like`'s shape, dtype and device unless told otherwise."""
     options = {"dtype": like.dtype, "device": like.device, **options}
-    sizes = like.shape if shape is None else shape
-    return partial(torch.empty, *(sizes or [()]), **options)  # torch parses separate sizes faster than a tuple
+    sizes: Sequence[Any] = (like.shape if shape is None else shape) or [()]
+    return partial(torch.empty, *sizes, **options)  # torch parses separate sizes faster than a tuple
 
 
 def _launch_nothing(*tensors: Tensor | None) -> None:

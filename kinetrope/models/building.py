@@ -15,7 +15,10 @@ Device = torch.device | str | None
 def placement(device: Device, dtype: torch.dtype | None) -> tuple[torch.device, torch.dtype]:
     """By default torch's device, and bfloat16 on a GPU but torch's dtype elsewhere."""
     check_choice("dtype", dtype, (None, *FLOATS))
-    device = torch.get_default_device() if device is None else torch.device(device)
+    try:
+        device = torch.get_default_device() if device is None else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be a name such as 'cpu', 'cuda' or 'cuda:1', got {device!r}") from None
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device}, but torch finds no GPU: pass device='cpu'")
     return device, dtype or (torch.bfloat16 if device.type == "cuda" else torch.get_default_dtype())

@@ -110,7 +110,7 @@ class AdaLNCache:
     @classmethod
     def load_transformer(
         cls,
-        name: FilePath,
+        hub_name_or_folder: FilePath,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -124,15 +124,15 @@ class AdaLNCache:
     ) -> nn.Module:
         """diffusers' `MiniMaxH3Transformer3DModel`, as `attach(release=True)` leaves it, without ever holding more.
 
-        `name` is a folder or a hub name. With a sidecar, the projections are only hashed, on the host. Without one,
-        they pass through the device one at a time. `device` is where the model will run. `dtype` is bfloat16 by
-        default; the layers that diffusers keeps in float32 stay so.
+        With a sidecar, the projections are only hashed, on the host. Without one, they pass through the device one at a
+        time. `device` is where the model will run. `dtype` is bfloat16 by default; the layers that diffusers keeps in
+        float32 stay so.
         """
         _require_diffusers("load_transformer")
         from kinetrope.models.adaln_cache.loading import load_transformer
 
         run = mode, num_inference_steps, sigmas, schedulers
-        return load_transformer(cls(), name, sidecar, adapter, run, device, dtype, revision)
+        return load_transformer(cls(), hub_name_or_folder, sidecar, adapter, run, device, dtype, revision)
 
     def detach(self) -> None:
         """Undo `attach` or `watch`, and clear. A model whose projections were released cannot do without its cache."""
