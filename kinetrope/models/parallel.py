@@ -131,16 +131,18 @@ def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share]) -> None:
                 setattr(layer, name, nn.Parameter(spread, local.requires_grad))
         if split == INPUTS:
             parallelize_module(layer, mesh, RowwiseParallel(), src_data_rank=None)
-            layer.register_forward_hook(_wait)
         else:
             # Unequal shares stay a DTensor as far as the next layer, which could not tell their whole width otherwise.
             equal = layer.out_features % mesh.size() == 0
             parallelize_module(layer, mesh, ColwiseParallel(use_local_output=equal), src_data_rank=None)
+        layer.register_forward_hook(_settle)
     model.mesh = mesh
 
 
-def _wait(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _settle(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """An all-reduce gives a promise that only torch's own operators wait for. A kernel needs the tensor."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+    if output.requires_grad:  # `trigger_wait` would detach it, and autograd would forbid an activation in place
+        return output.clone()
     return output.trigger_wait() if isinstance(output, AsyncCollectiveTensor) else output

@@ -73,6 +73,15 @@ def wan_with_an_odd_mlp(folder, mesh):
     return calls(sharded(tiny.model(dim=48, num_heads=6, ffn_dim=37, qk_norm=False), mesh), blocks=1)
 
 
+def inputs_that_require_grad(folder, mesh):
+    """As an encoder's outputs do, outside `no_grad`."""
+    wan, tower = sharded(tiny.model(dim=48, num_heads=6), mesh), NaViT.from_pretrained(folder / "navit", mesh=mesh)
+    given, context, image = tiny.inputs(wan.config), tiny.prompt(wan.config)["context"], visions()[0]
+    leaves = [leaf.requires_grad_() for leaf in (given["latents"], context, image)]
+    outputs = *wan(**given, conditioning=wan.condition(context), state=wan.new_state()), tower([image])
+    return torch.autograd.grad(outputs, leaves, [torch.randn_like(output) for output in outputs])
+
+
 def navit(folder, mesh):
     model = NaViT.from_pretrained(folder / "navit", mesh=mesh, projection=True)
     return model.project(model(visions()))
@@ -90,7 +99,7 @@ def on_the_kernels(folder, mesh):
     wan = sharded(tiny.model(dim=48, num_heads=6, num_layers=1), mesh)
     tower = NaViT.from_pretrained(folder / "navit", mesh=mesh)
     with kinetrope.backend("torch" if mesh is None else "triton"), poisoning(), recording() as launched:
-        outputs = calls(wan, blocks=1), tower(visions())
+        outputs = calls(wan, blocks=1), tower(visions()), inputs_that_require_grad(folder, mesh)
     assert mesh is None or {"rope_kernel", "adaln_kernel"} <= {launch.name for launch in launched}
     return outputs
 

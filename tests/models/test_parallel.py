@@ -27,7 +27,15 @@ from tests.test_docs import blocks
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "dreamzero_sharded.py"
 SECONDS = 400
-RESULTS = ["wan_calls", "wan_loop", "wan_with_an_odd_mlp", "navit", "navit_with_fused_weights", "navit_with_an_odd_mlp"]
+RESULTS = [
+    "wan_calls",
+    "wan_loop",
+    "wan_with_an_odd_mlp",
+    "navit",
+    "navit_with_fused_weights",
+    "navit_with_an_odd_mlp",
+    "inputs_that_require_grad",
+]
 
 
 def run_all(commands, logs):
