@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kinetrope.models.adaln_cache import AdaLNSidecar
 
 app = typer.Typer(
-    help="Build and check sidecars of MiniMax H3's modulation, which stand in for 24 GiB of its weights.",
+    help="Build and check sidecars of MiniMax H3's modulation. One stands in for 24 GiB of its weights.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

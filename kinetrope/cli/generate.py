@@ -56,7 +56,7 @@ def generate(
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
-    """Answer a prompt with LLaDA2, printing each block of text as it is finished."""
+    """Answer a prompt with LLaDA2. Each block of text is printed as it is finished."""
     if (top_k is not None or top_p is not None) and not temperature:
         raise ValueError("--top-k and --top-p narrow a draw: pass --temperature too, such as --temperature 1")
 

@@ -81,7 +81,7 @@ class CausalWan(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        hub_name_or_folder: str | os.PathLike[str],
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -90,7 +90,7 @@ class CausalWan(nn.Module):
     ) -> "CausalWan":
         """Load a hub repository or a folder, leaving its encoders alone. With `mesh`, only this rank's share."""
         device, dtype = rank_placement(device, dtype, mesh)
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
         model = cls(read_config(checkpoint, CausalWanConfig.from_dict), device="meta", dtype=dtype)
         tensors = checkpoint.tensors()
         load_share(model, partial(fetch, tensors), mesh, device)
