@@ -23,6 +23,7 @@ JOBS = [
     ("ring_append:waypoint", "frames"),
     ("pixel_shuffle_downsample:smolvlm", "grids"),
     ("token_confidence:llada2", "tokens"),
+    ("grouped_linear:llada2/down", "rows"),
     ("step:waypoint/360p", "worlds"),
     ("encode:navit/mixed", "images"),
     ("encode:navit/mixed", "frames"),

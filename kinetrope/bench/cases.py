@@ -8,6 +8,7 @@ from typing import Any
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense, Varlen
 from kinetrope.bench.workloads.confidence import Confidence
+from kinetrope.bench.workloads.grouped import Grouped
 from kinetrope.bench.workloads.problem import Workload
 from kinetrope.bench.workloads.ring import RingAppend, RingAttention
 from kinetrope.bench.workloads.rope import Rope
@@ -161,7 +162,17 @@ def _confidence() -> Iterator[Case]:
     yield make_case("token_confidence", "llada2", Confidence(32, 157184), {}, {"tokens": 2})
 
 
-CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle(), *_confidence())
+def _grouped() -> Iterator[Case]:
+    for name, real in {
+        "llada2/gate-up": Grouped(256, 256, 2048, 1024),
+        "llada2/down": Grouped(256, 256, 512, 2048),
+        "llada2/prompt": Grouped(16384, 256, 2048, 1024),
+    }.items():
+        medium, small = {"rows": real.rows // 32, "groups": 8}, {"rows": 5 if real.rows < 1024 else 70, "groups": 3}
+        yield make_case("grouped_linear", name, real, medium, {**small, "outputs": 80})
+
+
+CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle(), *_confidence(), *_grouped())
 
 
 def select(ops: Sequence[str] = (), shapes: Sequence[str] = (), among: Sequence[Case] = CASES) -> list[Case]:

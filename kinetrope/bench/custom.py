@@ -27,6 +27,7 @@ _LENGTHS = (
     "grids",
     "height",
     "rows",
+    "groups",
 )
 _MAY_BE_ZERO = ("clock", "extra", "sink", "pairs", "lengths")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

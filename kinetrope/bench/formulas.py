@@ -138,3 +138,12 @@ def token_confidence(logits: Tensor, *, temperature: float = 1.0) -> tuple[Tenso
     probabilities = (wide if temperature in (0, 1) else wide / temperature).softmax(-1)
     tokens = logits.argmax(-1)
     return tokens, probabilities.gather(-1, tokens[..., None])[..., 0]
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Sequence[int]) -> Tensor:
+    """One product for each group that has rows, as the models' own loops over experts make."""
+    y = x.new_zeros(len(x), weight.shape[1])
+    for group, (start, end) in enumerate(pairwise([0, *ends])):
+        if start < end or not group:
+            y[start:end] = x[start:end] @ weight[group].T
+    return y

@@ -29,6 +29,7 @@ PEERS = (
     "flex",
     "flash-attn",
     "liger",
+    "grouped-mm",
     OURS_COMPILED,
 )
 COMPILED_PEERS = ("compile", "flex", OURS_COMPILED)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         adaln_backward,
         attention,
         confidence,
+        grouped,
         harness,
         ring,
         rope,
@@ -23,7 +24,18 @@ if TYPE_CHECKING:
         shuffle,
     )
 
-__all__ = ["adaln", "adaln_backward", "attention", "confidence", "harness", "ring", "rope", "rope_backward", "shuffle"]
+__all__ = [
+    "adaln",
+    "adaln_backward",
+    "attention",
+    "confidence",
+    "grouped",
+    "harness",
+    "ring",
+    "rope",
+    "rope_backward",
+    "shuffle",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -95,7 +95,7 @@ def _read_nvidia(compiled: Compiled) -> dict[str, Any]:
         "store_bits": tuple(sorted(widths("st"))),
         "tensor_core": next((name for name in ("UTCHMMA", "HGMMA", "HMMA") if name in sass), None),
         "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
-        "main_loop": _main_loop(sass, compiled.launch),
+        "main_loop": _main_loop(sass, compiled.launch) if "QUERIES" in compiled.launch.arguments else None,
     }
 
 

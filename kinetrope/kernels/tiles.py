@@ -27,7 +27,15 @@ class AttentionTile(NamedTuple):
     waves: int = 1  # keys are split until there are this many programs per processor
 
 
-Tile = RowTile | AttentionTile
+class ProductTile(NamedTuple):
+    rows: int
+    band: int  # of outputs
+    depth: int  # the inputs of one step
+    warps: int
+    stages: int
+
+
+Tile = RowTile | AttentionTile | ProductTile
 
 _ROW_TILES = {
     "rope": RowTile(4, 4),
@@ -76,6 +84,7 @@ _ATTENTION_TILES = {
 _ATTENTION_TILES["sm_120"] = _ATTENTION_TILES["sm_89"]
 
 FEW_QUERIES = 128
+FEW_ROWS = 16  # of a group: the fewest that a tile can have
 
 
 def builtin_row_tile(kernel: str, target: Target) -> RowTile:
@@ -93,6 +102,16 @@ def builtin_attention_tile(target: Target, dtype: torch.dtype, head_dim: int, qu
     table = _ATTENTION_TILES[target.name]
     many, few = table[min(size for size in table if size >= head_dim)]
     return AttentionTile(*(few if queries <= FEW_QUERIES else many))
+
+
+def builtin_product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
+    """`rows` is a group's mean. With few, the time goes in reading weights, and narrow bands keep more in flight."""
+    if target is INTERPRETER:
+        return ProductTile(64, 256, 256, 4, 1)
+    stages = 2 if target.name == "gfx942" or dtype is torch.float32 else 3
+    if dtype is torch.float32:
+        return ProductTile(FEW_ROWS if rows < FEW_ROWS else 32, 64, 32, 4, stages)
+    return ProductTile(FEW_ROWS, 64, 128, 4, stages) if rows < FEW_ROWS else ProductTile(64, 128, 64, 4, stages)
 
 
 def fit(block: int, length: int, target: Target, least: int = 1) -> int:

@@ -16,9 +16,12 @@ from kinetrope.kernels.launch import active
 from kinetrope.kernels.targets import Target
 from kinetrope.kernels.tiles import (
     FEW_QUERIES,
+    FEW_ROWS,
     AttentionTile,
+    ProductTile,
     RowTile,
     builtin_attention_tile,
+    builtin_product_tile,
     builtin_row_tile,
     ceil_div,
 )
@@ -34,7 +37,7 @@ _ATTENTION_CANDIDATES = [
     )
 ]
 
-SomeTile = TypeVar("SomeTile", RowTile, AttentionTile)
+SomeTile = TypeVar("SomeTile", RowTile, AttentionTile, ProductTile)
 
 
 def row_tile(kernel: str, target: Target, dtype: torch.dtype, variant: str) -> RowTile:
@@ -58,6 +61,19 @@ def attention_tile(
         and (tile.stages > 1 or builtin.stages == 1)
     ]
     return _choose(f"{kind}-attention/16-bit/{head_dim}-{load}", target, builtin, candidates)
+
+
+def product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
+    """`rows` is a group's mean."""
+    builtin = builtin_product_tile(target, dtype, rows)
+    if dtype is torch.float32:
+        return builtin
+    candidates = [
+        ProductTile(builtin.rows, band, depth, 4, stages)
+        for band, depth, stages in product((64, 128), (64, 128), (2, 3, 4))
+        if 2 * stages * (builtin.rows + band) * depth <= target.shared_bytes
+    ]
+    return _choose(f"grouped/16-bit/{'few' if rows < FEW_ROWS else 'many'}", target, builtin, candidates)
 
 
 def _choose(key: str, target: Target, builtin: SomeTile, others: list[SomeTile]) -> SomeTile:

@@ -195,7 +195,7 @@ def load_into(
     filled: dict[Tensor, Tensor] = {}
     for name, empty in module.state_dict(keep_vars=True).items():
         if empty not in filled:
-            stored = _fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
+            stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
             value = torch.empty_like(empty, device=device, dtype=dtype if empty.is_floating_point() else None)
             value.copy_(stored)
             del stored
@@ -204,7 +204,7 @@ def load_into(
         setattr(module.get_submodule(owner), attribute, filled[empty])
 
 
-def _fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tensor:
+def fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tensor:
     try:
         stored = fetch(name)
     except KeyError as error:

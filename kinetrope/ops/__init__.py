@@ -4,6 +4,7 @@ from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
 from kinetrope.ops._attention import attention, varlen_attention
 from kinetrope.ops._confidence import token_confidence
 from kinetrope.ops._grids import PackedGrids
+from kinetrope.ops._grouped import grouped_linear
 from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_attention import ring_attention
@@ -20,6 +21,7 @@ __all__ = [
     "adaln",
     "attention",
     "gated_residual",
+    "grouped_linear",
     "pixel_shuffle",
     "pixel_shuffle_downsample",
     "pixel_unshuffle",

@@ -9,16 +9,14 @@ from torch import Tensor
 from kinetrope import kernels
 from kinetrope.ops._backend import choice
 from kinetrope.ops._checks import INDICES, check_int, check_shape, check_tensor, is_readable
-from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, fresh_like, uses_tf32
 from kinetrope.ops._grids import runs_of
 from kinetrope.ops._sdpa import (
     OPTIONS,
     causal_mask,
     check_attention,
     dense_twin,
-    differentiate_by_recomputing,
     sdpa_or_zeros,
-    uses_tf32,
 )
 
 

@@ -148,3 +148,39 @@ def spread(values: Sequence[Tensor], places: Sequence[object]) -> list[Tensor | 
     """`values` in order, with None wherever `places` has it. Operators cannot return None."""
     remaining = iter(values)
     return [None if place is None else next(remaining) for place in places]
+
+
+def uses_tf32(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype is torch.float32 and _tf32_is_on()
+
+
+def _tf32_is_on() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+# torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
+# The mark is that of `torch.compiler.assume_constant_result`, which would import the whole compiler.
+_tf32_is_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def differentiate_by_recomputing(op: Op, twin: Callable[..., list[Tensor]], tensors: int, floats: int = 3) -> None:
+    """Give `op` its twin's gradient for the first `floats` of its `tensors` tensors."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:tensors])
+        ctx.options = inputs[tensors:]
+
+    def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        saved, second_order = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad(), without_autocast(saved[0]):
+            # Views, so that one tensor passed as both k and v is told apart.
+            leaves = [
+                x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()
+                for x in saved[:floats]
+            ]
+            found = torch.autograd.grad(
+                twin(*leaves, *saved[floats:], *ctx.options), leaves, grads, create_graph=second_order
+            )
+        return *found, *[None] * (tensors - floats + len(ctx.options))
+
+    op.operator.register_autograd(backward, setup_context=save)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope.ops._checks import check_int
-from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, fresh_like, uses_tf32
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import check_frames, check_stream_values
 from kinetrope.ops._ring_slots import frames_by_slot, locate_streams, read_streams, slot_runs
@@ -16,10 +16,8 @@ from kinetrope.ops._sdpa import (
     OPTIONS,
     causal_mask,
     check_attention,
-    differentiate_by_recomputing,
     sdpa,
     sdpa_or_zeros,
-    uses_tf32,
 )
 
 

@@ -1,29 +1,12 @@
-"""What the attention ops share: their checks, their twins' call of SDPA, and gradients by recomputing with it."""
-
-from collections.abc import Callable
-from typing import Any
+"""What the attention ops share: their checks, and their twins' call of SDPA."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor
-from kinetrope.ops._dispatch import Op, without_autocast
 
 OPTIONS = "float? scale, int? causal_block, bool tf32"
-
-
-def uses_tf32(q: object) -> bool:
-    return isinstance(q, Tensor) and q.dtype is torch.float32 and _tf32_is_on()
-
-
-def _tf32_is_on() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-# torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
-# The mark is that of `torch.compiler.assume_constant_result`, which would import the whole compiler.
-_tf32_is_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def check_head_dim(name: str, head_dim: int) -> None:
@@ -87,21 +70,3 @@ def dense_twin(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_bloc
         return sdpa(q, k, v, scale, causal=True)
     mask = causal_mask(queries, keys, keys - queries, causal_block, q.device)
     return sdpa(q, k, v, scale, mask) if queries <= keys else sdpa_or_zeros(q, k, v, scale, mask)
-
-
-def differentiate_by_recomputing(op: Op, twin: Callable[..., list[Tensor]], tensors: int) -> None:
-    """Give `op` its twin's gradient for q, k and v, which are the first of its `tensors` tensors."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:tensors])
-        ctx.options = inputs[tensors:]
-
-    def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-        saved, second_order = ctx.saved_tensors, torch.is_grad_enabled()
-        with torch.enable_grad(), without_autocast(saved[0]):
-            # Views, so that one tensor passed as both k and v is told apart.
-            qkv = [x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_() for x in saved[:3]]
-            found = torch.autograd.grad(twin(*qkv, *saved[3:], *ctx.options), qkv, grads, create_graph=second_order)
-        return *found, *[None] * (tensors - 3 + len(ctx.options))
-
-    op.operator.register_autograd(backward, setup_context=save)

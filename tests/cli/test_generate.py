@@ -175,4 +175,4 @@ def test_bad_input_is_refused_before_the_weights_are_needed(cli, folder, argumen
 def test_without_transformers(cli, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     ran = cli("generate", folder, "Hi")
-    assert ran.status == 2 and "pip install 'kinetrope[transformers]'" in ran.err
+    assert ran.status == 2 and "pip install transformers" in ran.err

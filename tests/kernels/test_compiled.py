@@ -10,6 +10,7 @@ from kinetrope.bench.inspection import compile_reports
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense
 from kinetrope.bench.workloads.confidence import Confidence
+from kinetrope.bench.workloads.grouped import Grouped
 from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.bench.workloads.rope import Rope
 from kinetrope.bench.workloads.shuffle import Downsample, ImageShuffle
@@ -30,6 +31,7 @@ EVERY_KERNEL = (
     "pixel_shuffle:waypoint/nchw",
     "pixel_shuffle:waypoint/channels-last",
     "token_confidence:llada2",
+    "grouped_linear:llada2/prompt",
 )
 
 
@@ -62,6 +64,9 @@ def test_model_cases(arch, name):
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
         assert_128_bit(launched)
+    if case.op == "grouped_linear":
+        assert launched[0].tensor_core is not None
+        assert arch != "sm_90" or (launched[0].tensor_core, launched[0].pipelined) == ("HGMMA", True)
     if case.op.endswith("attention"):
         attention = launched[0]
         assert attention.tensor_core is not None
@@ -126,6 +131,7 @@ def test_that_list_launches_every_kernel():
         (AdaLN(64, 16384, weight=True), torch.float32),
         (Confidence(1, 2**24), torch.float32),
         (Confidence(100, 3), torch.float16),
+        (Grouped(3, 5000, 7, 1), torch.float16),
         (Downsample(((64, 64),), 16, factor=64), torch.float32),
         (ImageShuffle(1, 1, 64, 64, down=True, factor=64), torch.float32),
         (ImageShuffle(1, 27, 8, 8, down=False, factor=3, channels_last=True), torch.float32),

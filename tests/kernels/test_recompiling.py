@@ -47,6 +47,12 @@ def test_confidence_for_any_number_of_rows():
             ops.token_confidence(empty(1, length, 157184), temperature=length / 10)
 
 
+def test_grouped_linear_for_any_number_of_rows():
+    with at_most(grouped_linear=2):  # a tile for few rows in a group, and one for many
+        for length in LENGTHS[1:]:
+            ops.grouped_linear(empty(length, 512), empty(8, 2048, 512), empty(8, dtype=torch.int32))
+
+
 def test_packed_images_of_any_size():
     # Attention has a tile for few queries and one for many, each with its keys split or not.
     with at_most(attention=4, attention_merge=1, packed_shuffle=2):

@@ -9,7 +9,7 @@ from kinetrope.bench.workloads.confidence import Confidence
 from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.kernels.targets import TARGETS
 
-STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence"))]
+STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence", "linear"))]
 
 
 def traced(workload):

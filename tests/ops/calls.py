@@ -143,6 +143,12 @@ def _confidence(make, n):
     return Call(probabilities(ops), probabilities(formulas), {"logits": make(3, 3 * n, 40)}, {"temperature": 0.7})
 
 
+def _grouped(make, n):
+    ends = [2 * n, 2 * n, 4 * n]  # an empty group, and rows in none
+    inputs = {"x": make(5 * n, 24), "weight": make(3, 16, 24)}
+    return Call(ops.grouped_linear, formulas.grouped_linear, inputs, {"ends": make.integers(ends)})
+
+
 _BUILDERS = {
     "rope": _rope,
     "rope-head_norm": _rope_head_norm,
@@ -163,6 +169,7 @@ _BUILDERS = {
     "pixel_shuffle-channels_last": partial(_image, down=False, channels=32, channels_last=True),
     "pixel_unshuffle-channels_last": partial(_image, down=True, channels=3, channels_last=True),
     "token_confidence": _confidence,
+    "grouped_linear": _grouped,
 }
 NAMES = tuple(_BUILDERS)
 every_call = pytest.mark.parametrize("name", NAMES)

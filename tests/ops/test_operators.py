@@ -19,6 +19,7 @@ REACHED_BY = {
     "packed_shuffle": ["downsample"],
     "image_shuffle": ["pixel_shuffle", "pixel_unshuffle-channels_last"],
     "token_confidence": ["token_confidence"],
+    "grouped_linear": ["grouped_linear"],
 }
 
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from kinetrope.models.graphs import Graphs
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.loop import Pass
 from kinetrope.models.llada2.settings import BlockDenoiseConfig
-from kinetrope.models.waypoint.graphs import Graphs
 from kinetrope.ops._checks import check_int
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ class Tokenizer:
             import tokenizers
             from transformers import PreTrainedTokenizerFast
         except ImportError as error:
-            raise ImportError("the tokenizer needs transformers: pip install 'kinetrope[transformers]'") from error
+            raise ImportError("the tokenizer needs transformers: pip install transformers") from error
         self._name, path = checkpoint.name, checkpoint.path("tokenizer.json")
         try:
             self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))

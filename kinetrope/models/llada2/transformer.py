@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.models.building import Device, check_fits, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, _fetch_like, load_into
+from kinetrope.models.checkpoint import Checkpoint, fetch_like, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
@@ -159,7 +159,7 @@ class LLaDA2(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        hub_name_or_folder: str | os.PathLike[str],
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -169,7 +169,7 @@ class LLaDA2(nn.Module):
     ) -> "LLaDA2":
         """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
         device, dtype = placement(device, dtype)
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
         model = cls(read_config(checkpoint, LLaDA2Config.from_dict), device="meta", dtype=dtype)
         for mixture in model._mixtures():
             mixture.experts = None
@@ -182,7 +182,7 @@ class LLaDA2(nn.Module):
         for layer, expert in weights.every_expert(model.config):
             matrices = model.layers[layer].mlp.experts.weights_of(expert)
             for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
-                matrix.copy_(_fetch_like(matrix, matrix_name, fetch))
+                matrix.copy_(fetch_like(matrix, matrix_name, fetch))
         return model
 
     @property

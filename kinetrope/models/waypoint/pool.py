@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kinetrope.models.waypoint.graphs import Function, Graphs
+from kinetrope.models.graphs import Function, Graphs
 from kinetrope.models.waypoint.inputs import CtrlInput, draw_noise
 from kinetrope.models.waypoint.pipeline import Pipeline
 from kinetrope.models.waypoint.snapshot import Snapshot, check_belongs, take_snapshot

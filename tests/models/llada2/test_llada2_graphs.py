@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kinetrope.models.llada2 import LLaDA2, experts, passes
+from kinetrope.models.llada2 import LLaDA2, passes
 from kinetrope.models.llada2.sampling import Sampler
 from tests.models.llada2 import tiny
 from tests.models.waypoint import fake_cuda
@@ -67,32 +67,7 @@ def test_the_real_size_runs_where_nothing_can_be_read(dtype):
         assert [x.shape for x in Sampler(config, None)(run(torch.zeros(length).long(), False))] == [(32,), (32,)]
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "rows", "capturing", "grouped"),
-    [
-        (9, torch.bfloat16, 32, True, True),
-        (10, torch.bfloat16, 2048, False, True),
-        (9, torch.float16, 32, False, False),
-        (9, torch.float32, 64, False, False),
-        (8, torch.bfloat16, 64, False, False),
-        (12, torch.bfloat16, 64, False, False),
-        (8, torch.bfloat16, 2048, False, True),
-        (8, torch.bfloat16, 2048, True, False),
-        (9, torch.float64, 2048, False, False),
-    ],
-)
-def test_a_step_avoids_the_grouped_product_that_reads_its_offsets(
-    monkeypatch, capability, dtype, rows, capturing, grouped
-):
-    monkeypatch.setattr(experts, "sys", SimpleNamespace(platform="linux"))
-    monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-    on_a_gpu = {"is_cuda": True, "is_cpu": False, "device": None, "dtype": dtype, "__len__": lambda _: rows}
-    assert experts.grouped_mm_serves(type("Rows", (), on_a_gpu)(), torch.empty(4, 16, 8)) is grouped
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["grouped", "batched"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["grouped_mm", "grouped_linear"])
 def test_two_graphs_serve_a_generation(monkeypatch, dtype):
     model = tiny.model(dtype)
     expected, _ = tiny.generate(model, steps=2)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from kinetrope.models.llada2 import BlockDenoiseLoop, LLaDA2, experts, passes, state
 from tests.models.llada2 import tiny
+from tests.ops.support import route
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +88,15 @@ def test_ids_outside_the_vocabulary(exact, changes):
         tiny.generate(exact, **changes)
 
 
-@pytest.mark.parametrize("run", [experts._grouped, experts._batched, experts.run_experts])
-@pytest.mark.parametrize("rows", [1, experts.FEW_ROWS + 3])
-def test_experts_against_one_at_a_time(run, rows):
+@pytest.mark.parametrize("torch_serves", [True, False])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_experts_against_one_at_a_time(monkeypatch, torch_serves, rows):
+    monkeypatch.setattr(experts, "grouped_mm_serves", lambda weight: torch_serves)
     x, gate_up, down = torch.randn(rows, 8), torch.randn(5, 24, 8) / 3, torch.randn(5, 8, 12) / 3
     chosen = torch.tensor([0, 2, 3, 4, 7])[torch.rand(rows, 5).argsort()[:, :3]]  # 1 is idle, and 7 is elsewhere
-    outputs = run(x, chosen, gate_up, down)
+    with route("triton") as launched:
+        outputs = experts.run_experts(x, chosen, gate_up, down)
+    assert len(launched) == (0 if torch_serves else 2)
     for e in range(5):
         expected = (F.silu(x @ gate_up[e, :12].T) * (x @ gate_up[e, 12:].T)) @ down[e].T
         assert_close(outputs[chosen == e], expected[(chosen == e).any(1)])

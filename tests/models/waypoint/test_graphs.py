@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
 import kinetrope
-from kinetrope.models.waypoint.graphs import Graphs
+from kinetrope.models.graphs import Graphs
 from tests.models.waypoint import fake_cuda, tiny
 from tests.models.waypoint.tiny import assert_equal
 

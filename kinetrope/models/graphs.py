@@ -12,7 +12,7 @@ Function = Callable[..., tuple[Tensor, ...]]
 
 
 class Graphs:
-    """The graphs of one pool of worlds."""
+    """The graphs of one pool of worlds, or of one generation."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,0 +1,113 @@
+"""A linear layer with a matrix for each run of rows, as in a mixture of experts.
+
+A program multiplies one tile of a group's rows by one band of that group's matrix, so an empty group's is never read.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
+from kinetrope.kernels.rows import aligned, alignment, strides_of
+from kinetrope.kernels.tiles import ceil_div, power_of_2_above
+from kinetrope.kernels.tuning import product_tile
+
+_MOST_SEARCHED = 1024  # ends that a program holds at once
+
+
+@triton.jit
+def find_rows(
+    ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, SEARCH: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A tile's group, its first row and the group's end. The rows past the last end are group `GROUPS`.
+
+    Group g's tiles start at number `start // ROWS + g`. That leaves each group room for a ragged tile, and needs no
+    running sum. One wide load of the ends takes less time than a binary search's chain of them.
+    """
+    group = 0
+    for first in range(0, GROUPS, SEARCH):
+        each = first + tl.arange(0, SEARCH)
+        end_of_each = within(tl.load(ends + each, mask=each < GROUPS), rows)
+        group += tl.sum(((each < GROUPS) & (end_of_each // ROWS + each < tile)).to(tl.int32))
+    start = within(tl.load(ends + group - 1, mask=group > 0, other=0), rows)
+    end = within(tl.load(ends + group, mask=group < GROUPS, other=rows), rows)
+    return group, start % ROWS + (tile - group) * ROWS, end
+
+
+@triton.jit
+def within(end: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(end.to(tl.int64), 0), rows)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ends"])
+def grouped_linear_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    weight_strides: tl.tuple,
+    rows: tl.tensor,
+    GROUPS: tl.constexpr,
+    SEARCH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BAND: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
+    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, SEARCH, ROWS)
+    if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
+        row = first + tl.arange(0, ROWS)[:, None]
+        output = tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)
+        channel = tl.arange(0, DEPTH)[None, :]
+        inputs = x + row * aligned(x_stride, ALIGN) + channel
+        matrix = weight + group * aligned(weight_strides[0], ALIGN)
+        band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
+        # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
+        total = tl.zeros((BAND, ROWS), tl.float32)
+        for done in range(0, tl.where(group < GROUPS, INPUTS, 0), DEPTH):
+            is_output, is_row = output[:, None] < OUTPUTS, row < end
+            if INPUTS % DEPTH != 0:
+                is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
+            left = tl.load(band + done, mask=is_output, other=0.0)
+            right = tl.load(inputs + done, mask=is_row, other=0.0)
+            total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
+        place = out + row * OUTPUTS + output[None, :]
+        tl.store(place, tl.trans(total).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
+
+
+def plan_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> Plan:
+    rows, (groups, outputs, inputs) = len(x), weight.shape
+    tile = product_tile(current_target(x.device), x.dtype, rows // groups)
+    (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
+    launch = prepare(
+        grouped_linear_kernel,
+        x.device,
+        (rows // tile.rows + groups + 1) * ceil_div(outputs, tile.band) if rows else 0,
+        tile.warps,
+        tile.stages,
+        x_stride=x_stride,
+        weight_strides=weight_strides,
+        rows=rows,
+        GROUPS=groups,
+        SEARCH=min(power_of_2_above(groups), _MOST_SEARCHED),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=tile.rows,
+        BAND=tile.band,
+        DEPTH=tile.depth,
+        PRECISION="tf32" if tf32 else "ieee",
+        ALIGN=alignment(x_stride, *weight_strides),
+    )
+    new_output = allocator(x, [rows, outputs])
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        out = new_output()
+        launch(*tensors, out)
+        return [out]
+
+    return run

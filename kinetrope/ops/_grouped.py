@@ -1,0 +1,89 @@
+"""A linear layer with a matrix for each run of rows."""
+
+import sys
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.ops._checks import FLOATS, INDICES, check_shape, check_tensor, is_readable
+from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, uses_tf32
+
+_MOST_PRODUCTS = 1 << 27  # that the twin holds at once
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`y[i] = weight[g] @ x[i]`, for the rows i from `ends[g − 1]` up to `ends[g]`. Rows past the last end give zeros.
+
+    This is torch's `grouped_mm(x, weight.mT, offs=ends)` for any GPU, dtype and width, with no host read. The matrix
+    of a group without rows is not read. Products are in the inputs' dtype (float32 follows torch's TF32 setting) and
+    accumulate in float32.
+
+    Args:
+        x: `[T,K]`, sorted by group.
+        weight: `[G,N,K]`, the weights of G `nn.Linear` layers.
+        ends: `[G]`, rising to at most T, on x's device.
+    """
+    return _GROUPED((x, weight, ends), (uses_tf32(x),))[0]
+
+
+def grouped_mm_serves(weight: Tensor) -> bool:
+    """Whether torch's own product takes this weight and its transpose, and on a GPU reads nothing on the host."""
+    if weight.dtype is torch.float64 or any(width * weight.dtype.itemsize % 16 for width in weight.shape[1:]):
+        return False
+    if not weight.is_cuda:
+        return weight.dtype is torch.bfloat16 or (weight.is_cpu and not torch.compiler.is_compiling())
+    # torch 2.11 has a kernel for Hopper and data-centre Blackwell. Elsewhere it launches a product for each group.
+    built = sys.platform == "linux" and torch.version.hip is None and weight.dtype is torch.bfloat16
+    return built and weight.shape[0] < 1024 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+
+
+def _twin(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> list[Tensor]:
+    if is_readable(ends):
+        *runs, rest = x.tensor_split(ends.tolist())
+        # Group 0 is kept even if empty, so that autograd can always follow the result.
+        products = [F.linear(run, weight[group]) for group, run in enumerate(runs) if len(run) or not group]
+        return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])]
+    groups = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
+    if torch.compiler.is_compiling():  # splitting would fix the number of rows
+        return [_every_product(x, weight, groups)]
+    size = max(_MOST_PRODUCTS // weight.shape[:2].numel(), 1)
+    parts = zip(x.split(size), groups.split(size), strict=True)
+    return [torch.cat([_every_product(rows, weight, group) for rows, group in parts])]
+
+
+def _every_product(x: Tensor, weight: Tensor, groups: Tensor) -> Tensor:
+    """Multiplies each row by every matrix, and keeps its own group's result."""
+    products = F.linear(x, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
+    kept = products[torch.arange(len(x), device=x.device), groups.clamp(max=len(weight) - 1)]
+    return kept.masked_fill((groups == len(weight))[:, None], 0)
+
+
+def _check(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
+    check_tensor("x", x, FLOATS, "T,K")
+    check_tensor("weight", weight, [x.dtype], "G,N,K", beside=("x", x))
+    check_shape("weight", weight, (*weight.shape[:2], x.shape[1]), why="x's width")
+    if weight.numel() == 0:
+        raise ValueError(f"weight must have no empty axis, got shape {list(weight.shape)}")
+    check_tensor("ends", ends, INDICES, beside=("x", x))
+    check_shape("ends", ends, weight.shape[:1], why="one for each matrix")
+
+
+def _check_ends(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
+    if is_readable(ends) and any(start > end for start, end in pairwise([0, *ends.tolist(), len(x)])):
+        raise ValueError(f"ends must rise from 0 to at most x's {len(x)} rows, got {ends.tolist()!s:.120}")
+
+
+_GROUPED = Op(
+    "grouped_linear",
+    "Tensor x, Tensor weight, Tensor ends",
+    "bool tf32",
+    planner=lambda: kernels.grouped.plan_grouped_linear,
+    fake=lambda x, weight, *rest: [x.new_empty(x.shape[0], weight.shape[1])],
+    twin=_twin,
+    check=_check,
+    check_values=_check_ends,
+)
+differentiate_by_recomputing(_GROUPED, _twin, tensors=3, floats=2)
