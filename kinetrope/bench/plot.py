@@ -11,7 +11,7 @@ from kinetrope._files import write_atomically
 from kinetrope.bench.measure import PEERS
 from kinetrope.bench.results import Results
 
-_MARKERS = "osD^d<>vP*X"
+_MARKERS = "osD^d<>vP*hX"
 
 
 def picture_format(path: Path) -> str:
