@@ -30,7 +30,7 @@ def find_rows(
         end_of_each = within(tl.load(ends + each, mask=each < GROUPS), rows)
         group += tl.sum(((each < GROUPS) & (end_of_each // ROWS + each < tile)).to(tl.int32))
     start = within(tl.load(ends + group - 1, mask=group > 0, other=0), rows)
-    end = within(tl.load(ends + group, mask=group < GROUPS, other=rows), rows)
+    end = tl.where(group < GROUPS, within(tl.load(ends + group, mask=group < GROUPS), rows), rows)
     return group, start % ROWS + (tile - group) * ROWS, end
 
 

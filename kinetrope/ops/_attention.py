@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope.ops._backend import choice
-from kinetrope.ops._checks import INDICES, check_int, check_shape, check_tensor, is_readable
+from kinetrope.ops._checks import INDICES, check_int, check_rising, check_shape, check_tensor, is_readable
 from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, fresh_like, uses_tf32
 from kinetrope.ops._grids import runs_of
 from kinetrope.ops._sdpa import (
@@ -88,7 +88,7 @@ def _varlen_twin(
     max_seqlen: int,
     max_seqlen_k: int,
 ) -> list[Tensor]:
-    if len(cu_seqlens) == 1 or min(q.numel(), k.numel(), max_seqlen, max_seqlen_k) == 0:
+    if cu_seqlens.shape[0] == 1 or min(q.numel(), k.numel(), max_seqlen, max_seqlen_k) == 0:
         return [dense_twin(q[None], k[None, :0], v[None, :0], scale, None)[0]]
     if is_readable(cu_seqlens) and is_readable(cu_seqlens_k):
         return [_attend_span_by_span(q, k, v, _lengths(cu_seqlens), _lengths(cu_seqlens_k), scale, causal_block)]
@@ -103,8 +103,9 @@ def _varlen_twin(
         mask = mask & causal_mask(padded_q.shape[1], padded_k.shape[1], shift, causal_block, q.device)
     padded = sdpa_or_zeros(padded_q, padded_k, padded_v, scale, mask)
 
-    token = torch.arange(len(q), device=q.device)
-    span = (torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1).clamp(0, len(padded) - 1)
+    # Not len(), which fixes a size when torch.compile traces the backward.
+    token, spans = torch.arange(q.shape[0], device=q.device), padded.shape[0]
+    span = (torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1).clamp(0, spans - 1)
     out = padded[span, (token - cu_seqlens[span]).clamp(0, padded.shape[1] - 1)]
     return [out.masked_fill((token >= cu_seqlens[-1])[:, None, None], 0)]
 
@@ -142,8 +143,8 @@ def _attend_span_by_span(
 def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Tensor]:
     """The spans as a batch, padded with zeros, and their lengths."""
     lengths = cu_seqlens[1:] - cu_seqlens[:-1]
-    offset = torch.arange(min(longest, len(x)), device=x.device)
-    padded = x[(cu_seqlens[:-1, None] + offset).clamp(0, len(x) - 1)]
+    offset = torch.arange(min(longest, x.shape[0]), device=x.device)
+    padded = x[(cu_seqlens[:-1, None] + offset).clamp(0, x.shape[0] - 1)]
     return padded.masked_fill((offset >= lengths[:, None])[..., None, None], 0), lengths
 
 
@@ -175,11 +176,8 @@ def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens
         if not is_readable(boundaries):
             continue
         lengths = _lengths(boundaries)
-        if boundaries[0] != 0 or min(lengths, default=0) < 0 or boundaries[-1] > len(x):
-            raise ValueError(
-                f"cu_seqlens{'' if boundaries is cu_seqlens else suffix} must rise from 0 to at most "
-                f"{name}'s {len(x)} tokens, got {boundaries.tolist()!s:.120}"
-            )
+        argument = f"cu_seqlens{'' if boundaries is cu_seqlens else suffix}"
+        check_rising(argument, boundaries, len(x), f"{name}'s {len(x)} tokens")
         if max(lengths, default=0) > longest:
             raise ValueError(f"max_seqlen{suffix} must be at least the longest span, {max(lengths)}, got {longest}")
 

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -70,6 +71,14 @@ def check_range(name: str, values: Tensor, least: int, end: int) -> None:
     for extreme in map(int, values.aminmax() if values.numel() else ()):
         if not least <= extreme < end:
             raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {extreme}")
+
+
+def check_rising(name: str, boundaries: Tensor, most: int, of: str, *, starts_at_0: bool = True) -> None:
+    """For tensors that are `is_readable`. `of` says what `most` counts."""
+    for entry, (before, value) in enumerate(pairwise([0, *boundaries.tolist()])):
+        if not before <= value <= (0 if starts_at_0 and entry == 0 else most):
+            after = f", after {before}" if entry else ""
+            raise ValueError(f"{name} must rise from 0 to at most {of}, got {value} at entry {entry}{after}")
 
 
 def widened(x: Tensor) -> Tensor:

@@ -1,25 +1,22 @@
 """A linear layer with a matrix for each run of rows."""
 
 import sys
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.ops._checks import FLOATS, INDICES, check_shape, check_tensor, is_readable
+from kinetrope.ops._checks import FLOATS, INDICES, check_rising, check_shape, check_tensor, is_readable
 from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, uses_tf32
-
-_MOST_PRODUCTS = 1 << 27  # that the twin holds at once
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`y[i] = weight[g] @ x[i]`, for the rows i from `ends[g − 1]` up to `ends[g]`. Rows past the last end give zeros.
 
-    This is torch's `grouped_mm(x, weight.mT, offs=ends)` for any GPU, dtype and width, with no host read. The matrix
-    of a group without rows is not read. Products are in the inputs' dtype (float32 follows torch's TF32 setting) and
-    accumulate in float32.
+    This is torch's `grouped_mm(x, weight.mT, offs=ends)` for any GPU, dtype and width, with no host read. The kernel
+    does not read the matrix of a group without rows. Products are in the inputs' dtype (float32 follows torch's TF32
+    setting) and accumulate in float32.
 
     Args:
         x: `[T,K]`, sorted by group.
@@ -46,19 +43,23 @@ def _twin(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> list[Tensor]:
         # Group 0 is kept even if empty, so that autograd can always follow the result.
         products = [F.linear(run, weight[group]) for group, run in enumerate(runs) if len(run) or not group]
         return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])]
-    groups = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
-    if torch.compiler.is_compiling():  # splitting would fix the number of rows
-        return [_every_product(x, weight, groups)]
-    size = max(_MOST_PRODUCTS // weight.shape[:2].numel(), 1)
-    parts = zip(x.split(size), groups.split(size), strict=True)
-    return [torch.cat([_every_product(rows, weight, group) for rows, group in parts])]
+    return [_multiply_tiles(x, weight, ends)]
 
 
-def _every_product(x: Tensor, weight: Tensor, groups: Tensor) -> Tensor:
-    """Multiplies each row by every matrix, and keeps its own group's result."""
-    products = F.linear(x, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
-    kept = products[torch.arange(len(x), device=x.device), groups.clamp(max=len(weight) - 1)]
-    return kept.masked_fill((groups == len(weight))[:, None], 0)
+def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Cuts each group into tiles of about the mean group's rows, so that 2G tiles hold them wherever the ends fall."""
+    rows, groups = x.shape[0], weight.shape[0]
+    size = rows // groups + 2  # never 1, for which torch.compile would make a graph of its own
+    starts, ends = F.pad(ends.long().clamp(0, rows), (1, 0)).unfold(0, 2, 1).unbind(1)
+    tiles = ((ends - starts + size - 1) // size).clamp(min=0)
+    tile_ends = tiles.cumsum(0)
+    tile = torch.arange(2 * groups, device=x.device)
+    group = torch.searchsorted(tile_ends, tile, right=True).clamp(max=groups - 1)
+    first = starts[group] + (tile - (tile_ends - tiles)[group]) * size
+    row = first[:, None] + torch.arange(size, device=x.device)
+    row = row.masked_fill(row >= ends[group, None], rows)  # a spare row, which pads the tiles and is then dropped
+    products = torch.bmm(F.pad(x, (0, 0, 0, 1))[row], weight[group].mT)
+    return x.new_zeros(rows + 1, weight.shape[1]).index_put((row,), products)[:rows]
 
 
 def _check(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
@@ -72,8 +73,8 @@ def _check(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
 
 
 def _check_ends(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
-    if is_readable(ends) and any(start > end for start, end in pairwise([0, *ends.tolist(), len(x)])):
-        raise ValueError(f"ends must rise from 0 to at most x's {len(x)} rows, got {ends.tolist()!s:.120}")
+    if is_readable(ends):
+        check_rising("ends", ends, len(x), f"x's {len(x)} rows", starts_at_0=False)
 
 
 _GROUPED = Op(

@@ -69,7 +69,7 @@ def _twin(
     if causal_block is not None and q.shape[1] > 1:
         own = causal_mask(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], causal_block, q.device)
 
-    if runs := read_streams(clock, stream_ids, len(q)):
+    if runs := read_streams(clock, stream_ids, q.shape[0]):
         outputs = []
         for row, stream, rows, now in runs:
             sinks = slot_runs(0, min(now, sink), slots, sink, dilation)
@@ -93,7 +93,7 @@ def _twin(
         return [outputs[0] if len(outputs) == 1 else torch.cat(outputs)]
 
     # The clocks cannot be read, so all slots take part, masked. Stale ones are zeroed too, since 0 × NaN is NaN.
-    ids, clocks, _ = locate_streams(clock, stream_ids, len(q))
+    ids, clocks, _ = locate_streams(clock, stream_ids, q.shape[0])
     frames = frames_by_slot(clocks, slots, sink, dilation)
     visible = (frames >= 0) & ((frames < sink) | (frames >= clocks[:, None] - reach))
     seen = visible[:, :, None].expand(-1, -1, frame_tokens).flatten(1)

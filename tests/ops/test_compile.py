@@ -60,9 +60,12 @@ def test_one_graph_serves_all_lengths(name, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_backward_with_dynamic_shapes(name, backend):
-    function, _ = compiled(build(name, n=1).function, dynamic=True)
+    function, counter = compiled(build(name, n=1).function, dynamic=True)
+    counts = []
     for n in (7,) if name.startswith("downsample") else (7, 9):
         build(name, n)._replace(function=function).check(backward=True)
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[-1]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """grouped_linear."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope import ops
 from kinetrope.bench import formulas
@@ -57,10 +59,24 @@ def test_more_groups_than_one_load_holds(launches, monkeypatch):
     check(torch.randn(9, 8), torch.randn(5, 4, 8), torch.tensor([1, 1, 4, 6, 8]), traced=True)
 
 
-def test_the_twin_that_cannot_read_works_in_parts(monkeypatch):
-    monkeypatch.setattr(_grouped, "_MOST_PRODUCTS", 25)
-    with route("unreadable"):
-        check(torch.randn(9, 8), torch.randn(3, 4, 8), torch.tensor([1, 5, 8]))
+@pytest.mark.parametrize("rows", [0, 1, 2048])
+def test_the_twin_that_cannot_read_does_about_twice_the_work(rows):
+    x, weight = torch.randn(rows, 8), torch.randn(64, 4, 8)
+    with route("unreadable"), FlopCounterMode(display=False) as counter:
+        ops.grouped_linear(x, weight, torch.full((64,), rows))
+    assert 0 < counter.get_total_flops() <= 2 * (rows + 2 * 64) * 2 * weight[0].numel()
+
+
+@routes
+@pytest.mark.parametrize("ends", [[2, 2, 5], [0, 2, 2], [0, 0, 0]])
+def test_what_is_unused_reaches_no_gradient(name, ends):
+    counts = torch.tensor([0, *ends]).diff()
+    x, weight = torch.ones(6, 8), torch.ones(3, 4, 8)
+    x[ends[-1] :], weight[counts == 0] = torch.nan, torch.nan
+    with route(name), unreadable() if name == "triton" else nullcontext():
+        ops.grouped_linear(x.requires_grad_(), weight.requires_grad_(), torch.tensor(ends)).sum().backward()
+    assert x.grad.equal(4.0 * (torch.arange(6) < ends[-1])[:, None].expand(6, 8))
+    assert weight.grad.equal(counts.float()[:, None, None].expand(3, 4, 8))
 
 
 @pytest.mark.parametrize("name", ["unreadable", "triton"])
@@ -82,7 +98,7 @@ def test_unchecked_ends_stay_in_bounds(name, ends):
         (torch.ones(2, 4, 8).half(), [1, 2], "weight must have dtype torch.float32"),
         (torch.ones(2, 4, 8), [0, 1, 2], r"ends must have shape \[2\]"),
         (torch.ones(2, 4, 8), [1.0, 2.0], "ends must have dtype"),
-        (torch.ones(2, 4, 8), [2, 1], "ends must rise"),
+        (torch.ones(2, 4, 8), [2, 1], "ends must rise.* got 1 at entry 1, after 2"),
         (torch.ones(2, 4, 8), [-1, 1], "ends must rise"),
         (torch.ones(2, 4, 8), [2, 4], "at most x's 3 rows"),
     ],

@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.ops._checks import FLOATS, INDICES, check_int, check_range, check_shape, check_tensor, is_readable
+from kinetrope.ops._checks import (
+    FLOATS,
+    INDICES,
+    check_int,
+    check_range,
+    check_rising,
+    check_shape,
+    check_tensor,
+    is_readable,
+)
 
 __all__ = ["apply_rotary_emb", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -146,10 +155,7 @@ def _check_boundaries(cu_seqlens: Tensor, x: Tensor, longest: int) -> None:
         raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
     if is_readable(cu_seqlens):
         lengths = cu_seqlens.diff().tolist()
-        if cu_seqlens[0] != 0 or min(lengths, default=0) < 0 or cu_seqlens[-1] > len(x):
-            raise ValueError(
-                f"cu_seqlens must rise from 0 to at most x's {len(x)} tokens, got {cu_seqlens.tolist()!s:.120}"
-            )
+        check_rising("cu_seqlens", cu_seqlens, len(x), f"x's {len(x)} tokens")
         if max(lengths, default=0) > longest:
             raise ValueError(f"max_seqlen must be at least the longest span, {max(lengths)}, got {longest}")
 
