@@ -58,6 +58,25 @@ def launches():
     assert launched, "no kernel ran"
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    """`hub(folder)` serves it under any hub name, and returns the names and revisions that get asked for."""
+
+    def serve(folder):
+        asked = set()
+
+        def download(name, filename, revision):
+            asked.add((name, revision))
+            if not (folder / filename).exists():
+                raise FileNotFoundError(filename)
+            return folder / filename
+
+        monkeypatch.setattr("kinetrope.models.checkpoint._download", download)
+        return asked
+
+    return serve
+
+
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     """Runs the test on each backend."""

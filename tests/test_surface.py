@@ -11,8 +11,13 @@ from importlib import import_module
 from pathlib import Path
 
 import typer
+from torch import nn
 
 from kinetrope.cli import app
+from kinetrope.models import World
+from kinetrope.models.llada2.offload import TideOffload
+from kinetrope.models.patching import PatchSummary
+from kinetrope.models.streams import RingState
 
 PINNED = Path(__file__).parent / "samples" / "surface.txt"
 PUBLIC = [
@@ -23,6 +28,8 @@ PUBLIC = [
     "kinetrope.models.patching",
     "kinetrope.media",
 ]
+# Classes that users are handed, but never make.
+RETURNED = [TideOffload, RingState, World, PatchSummary]
 
 
 def signature(function):
@@ -33,9 +40,11 @@ def signature(function):
 
 def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kinetrope")]
-    names = {name for base in ours for name in vars(base)} - set(
-        inspect.signature(cls).parameters if is_dataclass(cls) else ()
-    )
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    if is_dataclass(cls) and cls not in RETURNED:
+        names -= set(inspect.signature(cls).parameters)
+    if issubclass(cls, nn.Module):  # whose layers are private
+        names = {name for name in names if hasattr(cls, name) or name in ("config", "offload")}
     return sorted(name for name in names if not name.startswith("_") or name == "__call__")
 
 
@@ -46,9 +55,9 @@ def describe(name, value):
     elif inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name}, a {value.__base__.__name__}"
     elif callable(value):
-        yield f"{name}{signature(value)}"
+        yield name if value in RETURNED else f"{name}{signature(value)}"
         for member in members(value) if inspect.isclass(value) else ():
-            yield from describe(f"{name}.{member}", getattr(value, member))
+            yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:
         yield name
 
@@ -70,6 +79,7 @@ def commands(name, command):
 
 def surface():
     lines = [line for name in PUBLIC for line in exports(import_module(name))]
+    lines += [*describe("LLaDA2.offload", TideOffload), *describe("a transformer's state", RingState)]
     return lines + list(commands("$ kinetrope", typer.main.get_command(app)))
 
 

@@ -26,7 +26,6 @@ Adapter = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="An adapter that is already fused into the weights. Only its digest is taken."),
 ]
-Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the hub.")]
 
 
 @app.command()
@@ -48,7 +47,7 @@ def build(
     audio_flow_shift: Annotated[float, typer.Option(metavar="X", help="The shift of the audio schedule.")] = 3.0,
     adapter: Adapter = None,
     device: options.Device = None,
-    revision: Revision = None,
+    revision: options.Revision = None,
 ) -> None:
     """Compute the modulation for every step of a schedule. Run it on the kind of device that will use the file."""
     levels = None if base_schedule is None else _numbers(base_schedule)
@@ -74,7 +73,7 @@ def check(
     checkpoint: Annotated[str | None, typer.Argument(metavar="[CHECKPOINT]", help=_CHECKPOINT)] = None,
     adapter: Adapter = None,
     device: options.Device = None,
-    revision: Revision = None,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Say what a sidecar is for, and whether it fits this machine and these weights. Exits with 1 if it does not."""

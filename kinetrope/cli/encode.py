@@ -32,6 +32,7 @@ def encode(
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For random weights.")] = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
     force: options.Force = False,
 ) -> None:
     """Turn pictures and videos into tokens. The model is the vision encoder of Muse Spark or Muse Glimmer."""
@@ -45,7 +46,7 @@ def encode(
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
-    preprocessor = read_preprocessor(model, random_weights)
+    preprocessor = read_preprocessor(model, random_weights, revision)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
     config = replace(preprocessor.config, position_order=position_order, projection=project)
     # All are read first, so that a bad file costs no download of weights.
@@ -58,7 +59,12 @@ def encode(
             encoder = random_model(config, seed, where, precision)
         else:
             encoder = NaViT.from_pretrained(
-                model, device=where, dtype=precision, position_order=position_order, projection=project
+                model,
+                device=where,
+                dtype=precision,
+                revision=revision,
+                position_order=position_order,
+                projection=project,
             )
         update("encoding", 0)
         for part in encode_pixels(encoder, pixels):

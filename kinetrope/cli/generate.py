@@ -29,7 +29,7 @@ def generate(
     block_length: Annotated[int, typer.Option(metavar="N", min=1, help="The tokens that are denoised together.")] = 32,
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="The most passes for a block's masks.")] = 32,
     threshold: Annotated[
-        float, typer.Option(metavar="P", min=0, help="A pass commits every token more probable than this.")
+        float, typer.Option(metavar="P", min=0, max=1, help="A pass commits every token more probable than this.")
     ] = 0.9,
     editing_threshold: Annotated[
         float | None, typer.Option(metavar="P", min=0, max=1, help="Let LLaDA2.1 revise its block; 0.5 is usual.")
@@ -55,10 +55,13 @@ def generate(
     stats: Annotated[bool, typer.Option("--stats", help="After the text, print a row for each pass.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
 ) -> None:
     """Answer a prompt with LLaDA2. Each block of text is printed as it is finished."""
     if (top_k is not None or top_p is not None) and not temperature:
         raise ValueError("--top-k and --top-p narrow a draw: pass --temperature too, such as --temperature 1")
+    if jump_steps != 1 and gpu_experts is None:
+        raise ValueError("--jump-steps paces the offload: pass --gpu-experts too")
 
     from kinetrope.bench.machine import choose_device
     from kinetrope.models.checkpoint import Checkpoint
@@ -69,7 +72,7 @@ def generate(
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, revision)
     sizes, tokenizer = read_config(checkpoint, LLaDA2Config.from_dict), Tokenizer(checkpoint)
     prompt_ids = tokenizer.encode(prompt, chat=not raw)
     room = max(sizes.max_position_embeddings - len(prompt_ids), 1)
@@ -97,7 +100,9 @@ def generate(
 
     with progress_bar(1) as update:
         update("loading", 0)
-        network = LLaDA2.from_pretrained(model, device=where, dtype=precision, gpu_experts=gpu_experts)
+        network = LLaDA2.from_pretrained(
+            model, device=where, dtype=precision, revision=revision, gpu_experts=gpu_experts
+        )
     offload = network.offload
     if gpu_experts is not None:
         resident = offload.gpu_expert_budget_per_layer

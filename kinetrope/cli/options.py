@@ -38,6 +38,7 @@ Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N; the GPU by default, if there is one."),
 ]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of the model on the hub.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
 

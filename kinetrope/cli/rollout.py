@@ -46,6 +46,7 @@ def rollout(
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
     force: options.Force = False,
 ) -> None:
     """Play a Waypoint world into a video. It starts from a picture, and follows a file of controls."""
@@ -64,7 +65,7 @@ def rollout(
     moves = Controls() if controls is None else read_controls(controls)
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
-    config = choose_config(model, random_weights)
+    config = choose_config(model, random_weights, revision)
     moves.check_buttons(config.n_buttons)
     video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
     steps = steps or moves.steps
@@ -76,7 +77,7 @@ def rollout(
         if random_weights:
             pool = random_pool(config, seed, where, precision)
         else:
-            pool = pretrained_pool(model, taehv or config.ae_uri, where, precision)
+            pool = pretrained_pool(model, revision, taehv or config.ae_uri, where, precision)
         update("first step", 0)
         speed = _Speed()
         with _reporting_a_stop(video), video:

@@ -19,7 +19,7 @@ _PUBLISHED = {
 }
 
 
-def choose_config(name: str, random_weights: bool) -> WaypointConfig:
+def choose_config(name: str, random_weights: bool, revision: str | None = None) -> WaypointConfig:
     if random_weights and not Path(name).expanduser().exists():
         if name.lower() not in _PUBLISHED:
             raise ValueError(
@@ -27,7 +27,7 @@ def choose_config(name: str, random_weights: bool) -> WaypointConfig:
                 "Overworld/Waypoint-1.5-1B or Overworld/Waypoint-1.5-1B-360P"
             )
         return _PUBLISHED[name.lower()]
-    return config_of(Checkpoint(name))
+    return config_of(Checkpoint(name, revision))
 
 
 def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:
@@ -37,9 +37,11 @@ def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: 
         return WorldPool(Waypoint(config, device=device, dtype=dtype), taehv)
 
 
-def pretrained_pool(name: str, taehv_name: str, device: torch.device, dtype: torch.dtype) -> WorldPool:
+def pretrained_pool(
+    name: str, revision: str | None, taehv_name: str, device: torch.device, dtype: torch.dtype
+) -> WorldPool:
     taehv = TAEHV.from_pretrained(taehv_name, device=device, dtype=dtype)  # the small one first, to fail early
-    return WorldPool(Waypoint.from_pretrained(name, device=device, dtype=dtype), taehv)
+    return WorldPool(Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision), taehv)
 
 
 def roll_out(

@@ -96,6 +96,15 @@ def refused(ran, message):
     return ran.status == 2 and message in ran.err and ran.err.count("\n") == 1
 
 
+def test_check_blames_a_bad_checkpoint_and_not_the_sidecar(build, check, tmp_path):
+    build("--steps", 2)
+    other = tiny.checkpoint(tmp_path / "other", {"lm_head.weight": tiny.weights()[f"{tiny.FINAL}.bias"]}, {"n": 1})
+    assert refused(check("out", other), "is it MiniMax H3's transformer")
+    shard = min((tmp_path / "model").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert refused(check("out", "model"), shard.name)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

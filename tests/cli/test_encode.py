@@ -96,3 +96,9 @@ def test_bad_input_is_named_before_any_weight_is_loaded(encode, monkeypatch, arg
     monkeypatch.setattr(NaViT, "from_pretrained", lambda *_, **__: pytest.fail("loaded"))
     ran = encode("a.png", *arguments)
     assert ran.status == 2 and message in ran.err and not OUT.exists()
+
+
+def test_every_file_comes_from_the_revision(encode, hub):
+    asked = hub(TINY)
+    assert encode("a.png", "--revision", "v1", model="owner/model").status == 0
+    assert asked == {("owner/model", "v1")}

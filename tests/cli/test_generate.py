@@ -176,3 +176,15 @@ def test_without_transformers(cli, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     ran = cli("generate", folder, "Hi")
     assert ran.status == 2 and "pip install transformers" in ran.err
+
+
+def test_every_file_comes_from_the_revision(cli, folder, hub):
+    asked = hub(folder)
+    assert cli("generate", "owner/model", "Hi", "--revision", "v1", *SHORT).status == 0
+    assert asked == {("owner/model", "v1")}
+
+
+@pytest.mark.parametrize(("option", "message"), [("--threshold", "--threshold"), ("--jump-steps", "--gpu-experts too")])
+def test_a_setting_that_could_do_nothing_is_refused(cli, folder, option, message):
+    ran = cli("generate", folder, "Hi", option, 90)
+    assert ran.status == 2 and message in ran.err

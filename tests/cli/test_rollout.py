@@ -162,3 +162,11 @@ main()
 """
     assert subprocess.run([sys.executable, "-c", script, *RANDOM, "--steps", "5"]).returncode == -signal.SIGKILL
     assert len(play("clip.mp4")) == 7
+
+
+def test_the_revision_is_the_models_and_not_the_autoencoders(cli, hub):
+    shutil.copy(GOLDEN / "model.safetensors", "model")
+    torch.save(TAEHV(latent_channels=4, width=4).state_dict(), "model/taehv1_5.pth")
+    asked = hub(Path("model"))
+    assert cli(*"rollout owner/model --taehv owner/ae --revision v1 --steps 1 --out clip.mp4".split()).status == 0
+    assert asked == {("owner/model", "v1"), ("owner/ae", None)}

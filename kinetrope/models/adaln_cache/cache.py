@@ -61,6 +61,11 @@ class AdaLNCache:
         nbytes: what the stored results take.
     """
 
+    hits: int
+    misses: int
+    table_hits: int
+    nbytes: int
+
     def __init__(self, max_bytes: int = DEFAULT_BYTES, *, group: "dist.ProcessGroup | None" = None) -> None:
         check_int("max_bytes", max_bytes, 0, 2**63)
         self._max_bytes = max_bytes

@@ -164,12 +164,15 @@ class AdaLNSidecar:
         if changed := differences(self._manifest.math, environment(device), "here"):
             raise ValueError(f"it was built in another numerical environment, so build it again here: {changed}")
 
-    def _check_weights(self, weights: Weights, revision: str | None, progress: Progress | None = None) -> None:
+    def _check_weights(
+        self, weights: Weights | Transformer, revision: str | None, progress: Progress | None = None
+    ) -> None:
         manifest, seen = self._manifest, set()
         if isinstance(weights, str | os.PathLike):
-            transformer = Transformer(weights, manifest.model_variant, revision)
-            check_architecture(manifest.architecture, transformer.architecture)
-            weights = transformer.inputs()
+            weights = Transformer(weights, manifest.model_variant, revision)
+        if isinstance(weights, Transformer):
+            architecture, weights = weights.architecture, weights.inputs()  # which refuses another model first
+            check_architecture(manifest.architecture, architecture)
         expected = manifest.architecture.inputs()
         for given, tensor in as_stream(weights):
             if name := native_name(given):
@@ -219,7 +222,9 @@ def misfits(
     if checkpoint is not None or adapter is not None:
         checks["adapter"] = lambda: sidecar._check_adapter(adapter)
     if checkpoint is not None:
-        checks["weights"] = lambda: sidecar._check_weights(checkpoint, revision, progress)
+        transformer = Transformer(checkpoint, sidecar._manifest.model_variant, revision)
+        transformer.inputs()  # a damaged or foreign checkpoint is an error, and no verdict on the sidecar
+        checks["weights"] = lambda: sidecar._check_weights(transformer, revision, progress)
     found: dict[str, str | None] = dict.fromkeys(checks)
     for subject, check in checks.items():
         try:

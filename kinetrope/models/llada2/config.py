@@ -71,7 +71,7 @@ class LLaDA2Config:
             raise ValueError(
                 f"num_key_value_heads must divide the {self.num_attention_heads} heads, got {self.num_key_value_heads}"
             )
-        if self.rotary_dim % 2 or not 2 <= self.rotary_dim <= self.head_dim:
+        if self._rotary_dim % 2 or not 2 <= self._rotary_dim <= self.head_dim:
             raise ValueError(
                 f"partial_rotary_factor must give an even number of the {self.head_dim} channels, "
                 f"got {self.partial_rotary_factor}"
@@ -85,7 +85,7 @@ class LLaDA2Config:
         check_int("num_experts_per_tok", self.num_experts_per_tok, 1, eligible)
 
     @property
-    def rotary_dim(self) -> int:
+    def _rotary_dim(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property

@@ -232,8 +232,8 @@ class LLaDA2(nn.Module):
             positions = torch.arange(ids.shape[1], device=ids.device)
         else:
             positions = state._positions(len(ids), ids.shape[1], stream_ids)
-        channels = torch.arange(0, self.config.rotary_dim, 2, dtype=torch.float64, device=ids.device)
-        cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config.rotary_dim)])
+        channels = torch.arange(0, self.config._rotary_dim, 2, dtype=torch.float64, device=ids.device)
+        cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config._rotary_dim)])
 
         with without_autocast(ids):
             h, branch = self.word_embeddings(ids), None

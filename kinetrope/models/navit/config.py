@@ -79,11 +79,11 @@ class NaViTConfig:
         return self.hidden_size // self.num_attention_heads
 
     @property
-    def token_side(self) -> int:
+    def _token_side(self) -> int:
         """The pixels along each side of one output token."""
         return self.patch_size * self.merge_size
 
-    def is_full(self, layer: int) -> bool:
+    def _is_full(self, layer: int) -> bool:
         """Whether a layer attends across a whole segment, rather than within windows."""
         if self.layer_types is None:
             return layer % 4 == 3 or layer == self.num_hidden_layers - 1
@@ -94,8 +94,8 @@ class NaViTConfig:
         if len(shape) not in (3, 4) or shape[-3] != 3 or min(shape) < 1:
             raise ValueError(f"expected an image [3,h,w] or a clip [T,3,h,w], not empty, got {list(shape)}")
         frames, height, width = shape[0] if len(shape) == 4 else self.patch_temporal, shape[-2], shape[-1]
-        if height % self.token_side or width % self.token_side:
-            raise ValueError(f"height and width must be multiples of {self.token_side}, got {list(shape)}")
+        if height % self._token_side or width % self._token_side:
+            raise ValueError(f"height and width must be multiples of {self._token_side}, got {list(shape)}")
         if frames % self.patch_temporal:
             raise ValueError(f"a clip must have a multiple of {self.patch_temporal} frames, got {list(shape)}")
         return frames // self.patch_temporal, height // self.patch_size, width // self.patch_size

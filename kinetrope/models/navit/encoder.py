@@ -92,7 +92,7 @@ class NaViT(nn.Module):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
             self.position_table = nn.Parameter(torch.empty(config.pos_emb_height * config.pos_emb_width, width))
             self.ln_pre = AddNorm(width, config.layer_norm_eps)
-            self.layers: Any = nn.ModuleList(Layer(config, config.is_full(i)) for i in range(config.num_hidden_layers))
+            self.layers: Any = nn.ModuleList(Layer(config, config._is_full(i)) for i in range(config.num_hidden_layers))
             self.ln_post = AddNorm(width, config.layer_norm_eps)
             self.adapter = MLP(width * config.merge_size**2, outputs, outputs, bias=False)
             self.projection = nn.Linear(outputs, config.text_hidden_size, bias=False) if config.projection else None

@@ -22,9 +22,9 @@ _PUBLISHED = {
 }
 
 
-def read_preprocessor(name: str, random_weights: bool) -> NaViTPreprocessor:
+def read_preprocessor(name: str, random_weights: bool, revision: str | None) -> NaViTPreprocessor:
     if not random_weights or Path(name).expanduser().exists():
-        return NaViTPreprocessor.from_pretrained(name)
+        return NaViTPreprocessor.from_pretrained(name, revision=revision)
     for published, config in _PUBLISHED.items():
         if name.lower() == published.lower():
             return NaViTPreprocessor(config)

@@ -80,7 +80,7 @@ class NaViTPreprocessor:
 
     def target_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int]:
         """The nearest size of whole tokens that best keeps the aspect, within the cap."""
-        side = self.config.token_side
+        side = self.config._token_side
         down, across = height / side, width / side
         if down * across > max_tokens:
             aspect = across / down

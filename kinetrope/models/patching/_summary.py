@@ -21,6 +21,10 @@ class PatchSummary:
         skipped: the paths of modules left alone, because something else had already taken over their method.
     """
 
+    model: str
+    replaced: dict[str, str]
+    skipped: tuple[str, ...]
+
     def __init__(self, model: str, replacements: Mapping[str, Replacement | None]) -> None:
         self._replacements = [found for found in replacements.values() if found is not None]
         self.model = model

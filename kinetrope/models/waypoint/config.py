@@ -106,7 +106,7 @@ class WaypointConfig:
         if len(sigmas) < 2 or sigmas[-1] != 0 or sorted(set(sigmas), reverse=True) != list(sigmas):
             raise ValueError(f"scheduler_sigmas must be two or more levels that descend to 0, got {list(sigmas)}")
         stride = self.base_fps * self.temporal_compression / self.inference_fps
-        if not math.isclose(stride, self.time_stride):
+        if not math.isclose(stride, self._time_stride):
             raise ValueError(f"base_fps × temporal_compression / inference_fps must be a whole number, got {stride:g}")
 
     def _check_types(self) -> None:
@@ -136,12 +136,12 @@ class WaypointConfig:
         return self.channels, self.height * self.patch[0], self.width * self.patch[1]
 
     @property
-    def time_stride(self) -> int:
+    def _time_stride(self) -> int:
         """How far the rotary clock moves with each latent frame."""
         return round(self.base_fps * self.temporal_compression / self.inference_fps)
 
     @property
-    def controlled_layers(self) -> range:
+    def _controlled_layers(self) -> range:
         return range(0, self.n_layers, self.ctrl_conditioning_period)
 
     def window(self, layer: int) -> tuple[int, int]:

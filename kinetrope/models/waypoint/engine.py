@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kinetrope.models.building import Device
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.waypoint.config import config_of
+from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.inputs import CtrlInput
 from kinetrope.models.waypoint.pool import WorldPool
 from kinetrope.models.waypoint.snapshot import Snapshot
@@ -33,6 +33,13 @@ class WorldEngine:
         seed: by default noise comes from torch's global generator, as upstream. With a seed it depends on that and
             the clock alone, so that `load_state` repeats a rollout.
     """
+
+    model: Waypoint
+    model_cfg: WaypointConfig
+    vae: TAEHV
+    device: torch.device
+    dtype: torch.dtype
+    frm_shape: tuple[int, ...]
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class WaypointState(RingState):
     def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
         frames = self._clocks(batch, stream_ids)
-        times = (frames * self.config.time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
+        times = (frames * self.config._time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
         return rope_table(torch.cat([self._centres.expand(batch, -1, -1), times], -1), self._freqs)
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

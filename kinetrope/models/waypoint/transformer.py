@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.models.building import Device, placement, randomise
@@ -90,9 +91,9 @@ class Waypoint(nn.Module):
         with torch.device("meta"):
             self.patchify = nn.Linear(patch_values, width, bias=False)
             self.ctrl_emb = MLP(config.n_buttons + 3, width * config.mlp_ratio, width)
-            self.ctrl_proj = nn.Linear(width, len(config.controlled_layers) * width, bias=False)
+            self.ctrl_proj = nn.Linear(width, len(config._controlled_layers) * width, bias=False)
             self.blocks: Any = nn.ModuleList(
-                Block(config, layer in config.controlled_layers) for layer in range(config.n_layers)
+                Block(config, layer in config._controlled_layers) for layer in range(config.n_layers)
             )
             self.unpatchify = nn.Linear(width, patch_values)
             self.register_buffer("modulation", torch.empty(levels, config.n_layers, 6, width))
@@ -133,7 +134,9 @@ class Waypoint(nn.Module):
         self._check_state(state)
         check_tensor("controls", controls, FLOATS, "B,n_buttons+3", beside=("the model", self.modulation))
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
-        terms = self.ctrl_proj(adaln(self.ctrl_emb(controls.to(self.dtype)), **RMS))
+        # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
+        aligned = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
+        terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned), **RMS))
         terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
         return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
 

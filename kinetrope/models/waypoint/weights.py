@@ -53,7 +53,7 @@ class PublishedWeights:
         if name == "head_modulation":
             return _linear(F.silu(self._noise_embedding), self._read("out_norm")).unflatten(1, (2, width))
         if name == "ctrl_proj.weight":  # the last columns, whether the matrix is stored whole or in halves
-            return torch.cat([self._read(f"blocks.{i}.fc1_c")[:, -width:] for i in config.controlled_layers])
+            return torch.cat([self._read(f"blocks.{i}.fc1_c")[:, -width:] for i in config._controlled_layers])
         if name.endswith("qkv_proj.weight"):
             return torch.cat([self._read(name.replace("qkv", part)) for part in "qkv"])
         tensor = self._read(name)
@@ -131,7 +131,7 @@ class PublishedWeights:
         find("mlp.fc1.weight", (hidden, width), "mlp.fc1.weight", "dit_mlp.fc1.weight")
         find("mlp.fc2.weight", (width, hidden), "mlp.fc2.weight", "dit_mlp.fc2.weight")
         find("bias", (width,), "cond_head.bias_in", "mlp_cond_head.bias_in", "attn_cond_head.bias_in")
-        if layer in config.controlled_layers:
+        if layer in config._controlled_layers:
             whole = [("ctrl_mlpfusion.mlp.fc1.weight", (width, 2 * width))]
             find("fusion.fc1.weight", square, "ctrl_mlpfusion.fc1_x.weight", whole=whole)
             find("fc1_c", square, "ctrl_mlpfusion.fc1_c.weight", whole=whole)

@@ -120,4 +120,4 @@ def test_a_shard_cut_short_or_missing_is_found_before_any_weight_is_read(tmp_pat
 def test_keys_that_may_be_absent_or_moved():
     moved = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0, "partial_rotary_factor": 1.0}}
     config = LLaDA2Config.from_dict({**CONFIG, "head_dim": None, **moved})
-    assert (config.head_dim, config.rotary_dim, config.rope_theta) == (16, 16, 5.0)
+    assert (config.head_dim, config._rotary_dim, config.rope_theta) == (16, 16, 5.0)
