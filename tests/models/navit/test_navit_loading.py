@@ -128,7 +128,7 @@ def test_processor_files_override_the_defaults(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_real_width_equals_transformers(monkeypatch):
+def test_the_real_width_equals_transformers(tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5.27")
     from transformers.models.muse_spark import modeling_muse_spark as muse
 
@@ -137,9 +137,9 @@ def test_the_real_width_equals_transformers(monkeypatch):
     stock = torch.nn.ModuleDict({"vision_tower": tower, "vision_adapter": adapter}).requires_grad_(False)
     for weight in stock.parameters():
         weight += torch.randn_like(weight) / 4 if weight.dim() == 1 else 0  # biases start at zero
-    monkeypatch.setattr("kinetrope.models.checkpoint.Checkpoint.config", lambda *_: config.to_dict())
-    monkeypatch.setattr("kinetrope.models.checkpoint.Checkpoint.tensors", lambda _: stock.state_dict(prefix="model."))
-    model = NaViT.from_pretrained(TINY)
+    (tmp_path / "config.json").write_text(config.to_json_string(use_diff=False))
+    save_file(stock.state_dict(prefix="model."), tmp_path / "model.safetensors")
+    model = NaViT.from_pretrained(tmp_path)
 
     # Each image spans two windows.
     visions = [torch.randn(3, 34 * 14, 4 * 14), torch.randn(4, 3, 2 * 14, 6 * 14), torch.randn(3, 2 * 14, 46 * 14)]
