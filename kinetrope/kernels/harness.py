@@ -42,6 +42,7 @@ def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Obse
         _set(undo, JITFunction, __get__=lambda self, owner, _: self if owner is None else partial(self, owner))
         _set(undo, builder, options=replace(builder.options, sanitize_overflow=False))
         _mend_bfloat16(undo, builder)
+        _mend_comparisons(undo, builder)
         if observer is not None:
             _observe(undo, builder, observer)
 
@@ -126,6 +127,16 @@ def _mend_bfloat16(undo: ExitStack, builder: Any) -> None:
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     _set(undo, builder, cast_impl=rounding_cast, create_dot=lambda a, b, *rest: dot(widened(a), widened(b), *rest))
+
+
+def _mend_comparisons(undo: ExitStack, builder: Any) -> None:
+    """A comparison keeps its operands' type, so a scalar one spreads into integers: no mask for Triton 3.9."""
+    splat = builder.create_splat
+
+    def boolean_splat(shape: Any, value: Any) -> Any:
+        return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    _set(undo, builder, create_splat=boolean_splat)
 
 
 def _observe(undo: ExitStack, builder: Any, observer: Observer) -> None:

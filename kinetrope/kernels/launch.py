@@ -41,7 +41,8 @@ class Launch:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {**self.arguments, "num_warps": self.warps, "num_stages": self.stages}
+        # Triton 3.9 warns that fused multiply-adds will no longer be the default.
+        return {**self.arguments, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
     def named(self, tensors: tuple[Tensor | None, ...]) -> dict[str, Tensor]:
         pairs = zip(self.kernel.arg_names, tensors, strict=False)
