@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -27,8 +28,11 @@ JOBS = [
     ("step:waypoint/360p", "worlds"),
     ("encode:navit/mixed", "images"),
     ("encode:navit/mixed", "frames"),
+    ("block:dreamzero", "width"),
+    ("generate:llada2/narrow", "prompt"),
 ]
-each_job = pytest.mark.parametrize(("name", "size"), JOBS)
+# Each pass attends to all the tokens before it, so the work outgrows the length. Only the peak must not.
+GENERATION = ("generate:llada2/narrow", "new_tokens")
 
 
 def job(name, size, times):
@@ -38,21 +42,28 @@ def job(name, size, times):
     return torch.no_grad()(partial(problem.op, *problem.inputs))
 
 
-def allocated(call):
-    """Every byte asked for, which bounds the peak and follows the work too."""
+def allocations(call):
+    """The bytes taken and, as negative numbers, given back, in order."""
     call()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         call()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profiled.events())
+    events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return [event.nbytes() for event in events if event.name() == "[memory]"]
 
 
-@each_job
-def test_memory(name, size):
-    usual, tenfold = (allocated(job(name, size, times)) for times in (1, 10))
+@pytest.mark.parametrize(("name", "size"), JOBS)
+def test_all_bytes_asked_for(name, size):
+    """They bound the peak, and follow the work too."""
+    usual, tenfold = (sum(max(taken, 0) for taken in allocations(job(name, size, times))) for times in (1, 10))
     assert 0 < tenfold <= 10 * usual
 
 
-@each_job
+def test_peak_of_a_generation():
+    usual, tenfold = (max(accumulate(allocations(job(*GENERATION, times)))) for times in (1, 10))
+    assert 0 < tenfold <= 10 * usual
+
+
+@pytest.mark.parametrize(("name", "size"), [*JOBS, GENERATION])
 @pytest.mark.parametrize("times", [1, 10])
 def test_time(benchmark, name, size, times):
     benchmark.group = f"{name}, ten times the {size}"
