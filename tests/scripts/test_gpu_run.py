@@ -114,9 +114,12 @@ def test_a_test_that_kills_pytest_costs_only_itself_and_resuming_retries_what_fa
 
 
 @pytest.mark.slow
-def test_make_gpu_needs_no_install_and_no_other_package(tmp_path):
-    for name in ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub"):
+def test_make_gpu_needs_no_install_and_no_other_package(tmp_path, monkeypatch):
+    hidden = ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub")
+    for name in hidden:
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('hidden', name={name!r})")
+    # An absent package has no pytest plug-in either, but a hidden one's is still registered.
+    monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in hidden))
     arguments = f"--out {tmp_path / 'out'} --steps tests,verify,bench --device cpu --peers eager"
     arguments += " --shapes llada2 --dtype bfloat16 rope ring_attention"
     ran = subprocess.run(
