@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope.ops._backend import choice
-from kinetrope.ops._checks import INDICES, check_int, check_rising, check_shape, check_tensor, is_readable
+from kinetrope.ops._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
 from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, fresh_like, uses_tf32
 from kinetrope.ops._grids import runs_of
 from kinetrope.ops._sdpa import (
@@ -173,13 +173,9 @@ def _check_varlen(
 def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor, *options: Any) -> None:
     sides = (("", "q", q, cu_seqlens, options[-2]), ("_k", "k", k, cu_seqlens_k, options[-1]))
     for suffix, name, x, boundaries, longest in sides:
-        if not is_readable(boundaries):
-            continue
-        lengths = _lengths(boundaries)
-        argument = f"cu_seqlens{'' if boundaries is cu_seqlens else suffix}"
-        check_rising(argument, boundaries, len(x), f"{name}'s {len(x)} tokens")
-        if max(lengths, default=0) > longest:
-            raise ValueError(f"max_seqlen{suffix} must be at least the longest span, {max(lengths)}, got {longest}")
+        if is_readable(boundaries):
+            argument = f"cu_seqlens{'' if boundaries is cu_seqlens else suffix}"
+            check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
 
 
 _DENSE = Op(

@@ -81,6 +81,13 @@ def check_rising(name: str, boundaries: Tensor, most: int, of: str, *, starts_at
             raise ValueError(f"{name} must rise from 0 to at most {of}, got {value} at entry {entry}{after}")
 
 
+def check_spans(name: str, boundaries: Tensor, owner: str, tokens: int, longest_name: str, longest: int) -> None:
+    """For tensors that are `is_readable`: they must cut `owner`'s tokens into spans of at most `longest`."""
+    check_rising(name, boundaries, tokens, f"{owner}'s {tokens} tokens")
+    if (found := max(boundaries.diff().tolist(), default=0)) > longest:
+        raise ValueError(f"{longest_name} must be at least the longest span, {found}, got {longest}")
+
+
 def widened(x: Tensor) -> Tensor:
     """x in the dtype that ops compute in."""
     return x.float() if x.dtype.itemsize == 2 else x

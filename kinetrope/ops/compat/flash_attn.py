@@ -14,8 +14,8 @@ from kinetrope.ops._checks import (
     INDICES,
     check_int,
     check_range,
-    check_rising,
     check_shape,
+    check_spans,
     check_tensor,
     is_readable,
 )
@@ -154,10 +154,7 @@ def _check_boundaries(cu_seqlens: Tensor, x: Tensor, longest: int) -> None:
     if len(cu_seqlens) == 0:
         raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
     if is_readable(cu_seqlens):
-        lengths = cu_seqlens.diff().tolist()
-        check_rising("cu_seqlens", cu_seqlens, len(x), f"x's {len(x)} tokens")
-        if max(lengths, default=0) > longest:
-            raise ValueError(f"max_seqlen must be at least the longest span, {max(lengths)}, got {longest}")
+        check_spans("cu_seqlens", cu_seqlens, "x", len(x), "max_seqlen", longest)
 
 
 def _checked_offsets(offsets: int | Tensor, x: Tensor, sequences: int, longest: int, rows: int) -> int | Tensor:
