@@ -26,6 +26,11 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return _GROUPED((x, weight, ends), (uses_tf32(x),))[0]
 
 
+def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """torch's own product, with `grouped_linear`'s arguments. Rows past the last end are undefined."""
+    return F.grouped_mm(x, weight.mT, offs=ends)
+
+
 def grouped_mm_serves(weight: Tensor) -> bool:
     """Whether torch's own product takes this weight and its transpose, and on a GPU reads nothing on the host."""
     if weight.dtype is torch.float64 or any(width * weight.dtype.itemsize % 16 for width in weight.shape[1:]):

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from kinetrope import ops
 from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.ops._grouped import grouped_mm_serves
+from kinetrope.ops._grouped import grouped_mm, grouped_mm_serves
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,10 @@ class Grouped:
         counts = routed.bincount(minlength=self.groups)
         ends = counts.cumsum(0).to(fill.device, torch.int32)
 
-        def grouped_mm() -> Function:
+        def torchs_product() -> Function:
             if not grouped_mm_serves(weight):
                 raise Absent("has no kernel for this device, dtype or width")
-            return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
+            return partial(grouped_mm, ends=ends)
 
         def loop_only() -> Function:
             raise Absent("would compile one routing into the graph")
@@ -49,5 +48,5 @@ class Grouped:
             + int(counts.count_nonzero()) * bytes_of(weight[0])
             + self.rows * self.outputs * x.itemsize,
             flops=2 * self.rows * self.inputs * self.outputs,
-            peers={"grouped-mm": grouped_mm, "compile": loop_only},
+            peers={"grouped-mm": torchs_product, "compile": loop_only},
         )

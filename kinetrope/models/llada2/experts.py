@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.ops import grouped_linear
-from kinetrope.ops._grouped import grouped_mm_serves
+from kinetrope.ops._grouped import grouped_mm, grouped_mm_serves
 
 
 class Experts(nn.Module):
@@ -37,11 +37,7 @@ def run_experts(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Ten
     experts, order = chosen.flatten().sort(stable=True)
     # Not bincount, which waits for the device to learn its own length.
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    linear = _grouped_mm if grouped_mm_serves(down) else grouped_linear
+    linear = grouped_mm if grouped_mm_serves(down) else grouped_linear
     hidden = swiglu(linear(x.index_select(0, order // chosen.shape[1]), gate_up, ends))
     outputs = linear(hidden, down, ends)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
-
-
-def _grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(x, weight.mT, offs=ends)
