@@ -7,8 +7,8 @@ FLASH_ATTN := 2.8.3.post2
 .PHONY: bench test test-slow test-flash-attn lint gpu pytest-benchmark
 
 bench: $(VENV)/installed
-	$(BIN)/kinetrope verify
-	$(BIN)/kinetrope bench $(ARGS)
+	@$(BIN)/kinetrope verify --summary $(filter --long,$(ARGS))
+	@$(BIN)/kinetrope bench --summary $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -46,7 +46,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q -e ".[cpu]"
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kinetrope import ops
     from kinetrope.models.patching import patch, unpatch
-    from kinetrope.ops._backend import backend
+    from kinetrope.ops._routes import backend
 
 __version__ = "0.1.0"
 __all__ = ["backend", "ops", "patch", "unpatch"]
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
-    "backend": "kinetrope.ops._backend",
+    "backend": "kinetrope.ops._routes",
     "patch": "kinetrope.models.patching",
     "unpatch": "kinetrope.models.patching",
 }

@@ -195,7 +195,9 @@ def gpu_run(
         check_writable(out / STEPS[step], overwrite=force or resume)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers are the parallelism
     deadline, journal = time.monotonic() + seconds, out / STEPS["tests"]
-    this = Run(out, where, machine, list(choose_peers(options.words(peers), where)), deadline)
+    this = Run(
+        out, where, machine, list(choose_peers(options.words(peers) or (["all"] if machine.gpu else []))), deadline
+    )
     results = stored.Results(machine)
     if resume:
         this.rows, results = passed_rows(out / STEPS["verify"], machine), stored.resume(out / STEPS["bench"], machine)

@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import nullcontext
 from importlib import metadata
 
 import pytest
@@ -77,10 +78,12 @@ def hub(monkeypatch):
     return serve
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", "cpu"])
 def backend(request):
     """Runs the test on each backend."""
     if request.param == "triton":
         request.getfixturevalue("launches")
-    with kinetrope.backend(request.param):
+    elif request.param == "cpu":
+        pytest.importorskip("numba")
+    with kinetrope.backend(request.param), poisoning() if request.param == "cpu" else nullcontext():
         yield request.param

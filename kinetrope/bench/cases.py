@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
+from kinetrope.bench.workloads.activation import Activation
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense, Varlen
 from kinetrope.bench.workloads.confidence import Confidence
@@ -69,6 +70,15 @@ def _adaln() -> Iterator[Case]:
             yield make_case(op, name, real, {"tokens": min(real.tokens, 513)}, {"tokens": 3, "batch": 2, "rows": rows})
 
 
+def _activation() -> Iterator[Case]:
+    for name, real in {
+        "waypoint": Activation(512, 8192, "silu"),
+        "smolvlm": Activation(1024, 3072, "gelu_tanh", batch=17),
+        "llada2": Activation(32, 5120, "silu", gated=True),
+    }.items():
+        yield make_case("activation", name, real, {"batch": 1}, {"tokens": 3, "batch": 2})
+
+
 def _attention() -> Iterator[Case]:
     two_heads = {"heads": 2, "kv_heads": 2}
     yield make_case(
@@ -123,6 +133,7 @@ def _ring() -> Iterator[Case]:
             {"frame_tokens": 13},
         ),
         ("llada2/4k", llada2, {"window": 128}, {"window": 16, "clock": 3, "frames": 2, "causal_block": 32, "group": 1}),
+        ("smolvlm/decode", RingAttention(8192, 1, 3, 64, clock=4095, group=3), {}, {"window": 128, "clock": 70}),
         ("llada2/32k", replace(llada2, clock=1023), {"clock": 511}, {"window": 16, "clock": 9, "group": 1}),
     ):
         yield make_case("ring_attention", name, real, medium, {"kv_heads": 1, **small})
@@ -172,7 +183,7 @@ def _grouped() -> Iterator[Case]:
         yield make_case("grouped_linear", name, real, medium, {**small, "outputs": 80})
 
 
-CASES = (*_rope(), *_adaln(), *_attention(), *_ring(), *_shuffle(), *_confidence(), *_grouped())
+CASES = (*_rope(), *_adaln(), *_activation(), *_attention(), *_ring(), *_shuffle(), *_confidence(), *_grouped())
 
 
 def select(ops: Sequence[str] = (), shapes: Sequence[str] = (), among: Sequence[Case] = CASES) -> list[Case]:

@@ -76,6 +76,12 @@ def residual_adaln(
     return x, adaln(x, *modulation, **options)
 
 
+def activation(x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    x = x if bias is None else x + bias.unsqueeze(-2)
+    y = F.silu(x) if function == "silu" else F.gelu(x, approximate="tanh")
+    return y if up is None else y * up
+
+
 def block_causal(queries: int, keys: int, causal_block: int, device: torch.device, past: int = 0) -> Tensor:
     """[queries, past + keys]: all of the past, and what `causal_block` leaves of the keys."""
     query, key = torch.arange(queries, device=device)[:, None], torch.arange(-past, keys, device=device)

@@ -1,10 +1,10 @@
-"""The speed that the kernels aim for on an H100 or H200 in bfloat16, judged on one run's ratios."""
+"""The speed that the kernels aim for, on a CPU and on an H100 or H200 in bfloat16, judged on one run's ratios."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, CaseResult, Results
+from kinetrope.bench.results import COPY, EAGER, OURS, OURS_COMPILED, CaseResult, Results
 
 _LARGE_BYTES = 64_000_000
 _STREAMING_OPS = ("rope", "adaln", "gated_residual", "residual_adaln", "pixel_")
@@ -24,7 +24,32 @@ class Goal:
 
 def goals(results: Results) -> Iterator[Goal]:
     """Those goals that the run has the cases and peers for."""
-    cases = [case for case in results.timed if case.dtype == "bfloat16" and results.machine.gpu]
+    if results.machine.gpu:
+        yield from _gpu_goals([case for case in results.timed if case.dtype == "bfloat16"])
+        return
+    for dtype in dict.fromkeys(case.dtype for case in results.timed):
+        for goal in _cpu_goals([case for case in results.timed if case.dtype == dtype]):
+            yield replace(goal, text=f"{goal.text}, in {dtype},")
+
+
+def _cpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
+    streaming = [case for case in cases if case.op.startswith((*_STREAMING_OPS, "token_confidence"))]
+    for peer, label, mean, least in (("compile", "torch.compile", 1.5, 0.95), (EAGER, "eager", 3.0, 1.0)):
+        if ratios := _speed_ups(streaming, peer):
+            yield Goal(f"the row kernels' geometric mean ÷ {label}", mean, geometric_mean(ratios.values()), None)
+            yield from _each(f"the worst of them ÷ {label}", least, ratios)
+    large = [case for case in streaming if case.least_bytes > 16_000_000 and case.dtype == "float32"]
+    yield from _each("those over 16 MB ÷ a copy", 0.85, _speed_ups(large, COPY))
+    rings = [case for case in cases if case.op == "ring_attention"]
+    ratios = _speed_ups(rings, EAGER, "compile", "sdpa-flash", "flash-in-place", "flex")
+    yield from _each("ring attention ÷ the fastest peer", 1.0, ratios)
+    yield from _each("the same for one query", 1.5, {name: ratios[name] for name in ratios if name.endswith("decode")})
+    yield from _each(
+        "SmolVLM's caption ÷ stock", 1.1, _speed_ups([case for case in cases if case.op == "caption"], EAGER)
+    )
+
+
+def _gpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
     streaming = [case for case in cases if case.op.startswith(_STREAMING_OPS)]
     waypoint = [case for case in cases if case.id.startswith("ring_attention:waypoint")]
     large = [case for case in cases if case.id.startswith(("ring_attention:dreamzero", "varlen_attention:navit"))]

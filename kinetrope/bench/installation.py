@@ -2,31 +2,51 @@
 
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 import torch
 
 from kinetrope.bench.cases import CASES
-from kinetrope.ops._backend import TRITON_INSTALLED, choice, explain
+from kinetrope.bench.workloads.problem import Filler, Problem
+from kinetrope.kernels.launch import Plan, launching
+from kinetrope.ops._routes import CPU, TRITON, TWIN, Route
 
-_EXTRAS = {"av": "video", "transformers": "transformers", "diffusers": "diffusers"}
+_EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffusers": "diffusers"}
 
 
 @dataclass(frozen=True)
-class Route:
+class OpRoute:
     op: str
     runs: str
     why: str
 
 
-def routes(device: torch.device) -> list[Route]:
-    on_kernels, why = explain(device)
-    runs = "twin" if not on_kernels else "kernel" if device.type == "cuda" else "interpreted kernel"
-    if on_kernels and not TRITON_INSTALLED:
-        runs, why = "nothing", f"{why}, but Triton is not installed: pip install triton"
-    found = {case.op: Route(case.op, runs, why) for case in CASES}
-    if on_kernels and choice.name == "auto":
-        found["attention"] = Route("attention", "torch's SDPA", "auto takes our kernel only with causal_block")
-    return list(found.values())
+def route_of(problem: Problem) -> Route:
+    """The route that a problem's op is given. Nothing runs."""
+    found = []
+
+    def note(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
+        found.append(route)
+        return op.fake
+
+    with launching(observer=note), torch.no_grad():
+        problem.op(*problem.inputs)
+    return found[0]
+
+
+def routes(device: torch.device) -> list[OpRoute]:
+    """For the first case of each op."""
+    kernel = "kernel" if device.type == "cuda" else "interpreted kernel"
+    found = []
+    for case in {case.op: case for case in reversed(CASES)}.values():
+        try:
+            name, why = route_of(case.small.build(Filler(device, torch.bfloat16)))
+        except (ImportError, ValueError) as error:  # a forced backend that cannot run
+            found.append(OpRoute(case.op, "nothing", str(error)))
+            continue
+        runs = {TRITON: kernel, CPU: "CPU kernel", TWIN: "twin"}.get(name)
+        found.append(OpRoute(case.op, runs, why) if runs else OpRoute(case.op, why, "it serves calls like this"))
+    return found[::-1]
 
 
 def extras() -> dict[str, str | None]:

@@ -13,10 +13,10 @@ import kinetrope
 from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import Absent
-from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, CaseResult
+from kinetrope.bench.results import COPY, EAGER, OURS, OURS_COMPILED, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import check, describe_failure, dtype_name
-from kinetrope.bench.workloads.problem import Filler, Problem, Workload
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
 
 PEERS = (
     EAGER,
@@ -31,6 +31,7 @@ PEERS = (
     "liger",
     "grouped-mm",
     OURS_COMPILED,
+    COPY,
 )
 COMPILED_PEERS = ("compile", "flex", OURS_COMPILED)
 
@@ -41,12 +42,11 @@ class Disagreement(Exception):
     """Two implementations of one call give different results."""
 
 
-def choose_peers(names: Collection[str], device: torch.device) -> Collection[str]:
+def choose_peers(names: Collection[str]) -> Collection[str]:
     for name in names:
         if name not in ("all", *PEERS):
             raise ValueError(f"unknown peer {name!r}. The peers are {', '.join(PEERS)}, or all")
-    # Compiling for a CPU takes seconds a case, and says nothing about the kernels.
-    default = [peer for peer in PEERS if device.type == "cuda" or peer not in COMPILED_PEERS]
+    default = [peer for peer in PEERS if peer not in COMPILED_PEERS]  # compiling takes seconds a case
     return PEERS if "all" in names else names or default
 
 
@@ -60,7 +60,7 @@ def blank_result(case: Case, dtype: torch.dtype, device: torch.device) -> CaseRe
 
 
 def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
-    """The kernels on a GPU and the twins on a CPU. An error becomes the result's `failure`."""
+    """The Triton kernels on a GPU, and what `auto` takes on a CPU. An error becomes the result's `failure`."""
     result = blank_result(case, dtype, device)
     try:
         with _benchmarking(device):
@@ -86,7 +86,7 @@ def _benchmarking(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)  # graphs, events and memory statistics are the current device's
     try:
         with (
-            kinetrope.backend("triton" if device.type == "cuda" else "torch"),
+            kinetrope.backend("triton" if device.type == "cuda" else "auto"),
             torch.no_grad(),
             warnings.catch_warnings(),
         ):
@@ -119,15 +119,17 @@ def _measure(
             if first.once:
                 run = SingleRun(calls[0], device)
                 expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
-                _check_agreement(outputs_of(run.result), expected)
+                _check_agreement(outputs_of(run.result), expected, first.exact)
                 stopwatches[name] = run
             else:
-                _check_agreement(outputs_of(calls[0]()), expected)
+                _check_agreement(outputs_of(calls[0]()), expected, first.exact)
                 stopwatches[name] = stopwatch(calls, device, first.capturable)
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise
             absent[name] = str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
+    if COPY in peers and expected and first.judged and not first.flops:
+        stopwatches[COPY] = stopwatch([_copy_like(expected, first.least_bytes) for _ in problems], device)
     return replace(result, timings=race(stopwatches), absent=absent)
 
 
@@ -141,9 +143,20 @@ def _contenders(problem: Problem) -> dict[str, Callable[[], Function]]:
     }
 
 
-def _check_agreement(outputs: list[Tensor], expected: list[Tensor]) -> None:
+def _check_agreement(outputs: list[Tensor], expected: list[Tensor], exact: bool) -> None:
     """An op that returns nothing leaves nothing to compare."""
     for output, ours in zip(outputs, expected, strict=False):
         ours = ours.float()  # a difference of uint8 frames would wrap around
-        if output.shape != ours.shape or not (output - ours).norm() <= _ANOTHER_FUNCTION * ours.norm():
+        if (
+            output.shape != ours.shape
+            or not (output - ours).norm() <= (0 if exact else _ANOTHER_FUNCTION) * ours.norm()
+        ):
             raise Disagreement("its result is not ours")
+
+
+def _copy_like(outputs: list[Tensor], least_bytes: int) -> Callable[[], object]:
+    """A copy that moves as many bytes as an op does, and allocates the same outputs."""
+    sources = [output.clone() for output in outputs]
+    others = max(least_bytes // 2 - bytes_of(*outputs), 0) // 4
+    source, target = (outputs[0].new_ones(others, dtype=torch.float32) for _ in range(2))
+    return lambda: (target.copy_(source), [each.clone() for each in sources])

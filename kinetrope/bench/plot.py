@@ -11,7 +11,7 @@ from kinetrope._files import write_atomically
 from kinetrope.bench.measure import PEERS
 from kinetrope.bench.results import Results
 
-_MARKERS = "osD^d<>vP*hX"
+_MARKERS = "osD^d<>vP*hXp"
 
 
 def picture_format(path: Path) -> str:
@@ -57,7 +57,7 @@ def plot(results: Results, path: Path) -> None:
     for axes in (speed, share):
         axes.grid(color="#e4e7eb", zorder=0)
         axes.spines[["top", "right"]].set_visible(False)
-    what = "Triton kernels" if results.machine.gpu else "PyTorch twins on a CPU, at reduced shapes (not the kernels)"
+    what = "Triton kernels" if results.machine.gpu else "CPU kernels, at reduced shapes"
     figure.suptitle(f"{what}\n{results.machine}", fontsize=10, parse_math=False)
     figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     picture = BytesIO()

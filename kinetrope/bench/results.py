@@ -11,7 +11,7 @@ from kinetrope._files import to_json, write_atomically
 from kinetrope.bench.machine import Machine
 
 FORMAT, VERSION = "kinetrope-bench", 1
-OURS, EAGER = "kinetrope", "eager"
+OURS, EAGER, COPY = "kinetrope", "eager", "copy"
 OURS_COMPILED = "patched-compile"  # a patched block under torch.compile
 LARGEST_FILE = 16 * 2**20
 

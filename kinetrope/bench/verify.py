@@ -11,11 +11,13 @@ import kinetrope
 from kinetrope._files import to_json
 from kinetrope.bench.accuracy import Accuracy, compare, worst
 from kinetrope.bench.cases import Case
+from kinetrope.bench.installation import route_of
 from kinetrope.bench.machine import Machine
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 from kinetrope.kernels.launch import launching
 from kinetrope.kernels.targets import TARGETS
 from kinetrope.kernels.watch import poisoning, recording
+from kinetrope.ops._routes import CPU
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Row:
     dtype: str
     direction: str
     shape: str
-    ran_on: str  # "gpu" or "interpreter"
+    ran_on: str  # "gpu", "interpreter", or "cpu" for a CPU kernel
     passed: bool = False
     error: float | None = None  # None where it is not finite
     allowed: float | None = None
@@ -45,12 +47,15 @@ class Row:
     failure: str | None = None
 
 
-def verify_case(case: Case, dtype: torch.dtype, device: torch.device, real: bool = False) -> list[Row]:
+def verify_case(
+    case: Case, dtype: torch.dtype, device: torch.device, real: bool = False, backend: str = "triton"
+) -> list[Row]:
     """An error becomes a row that has not passed."""
     workload = case.real if real else case.small
     blank = blank_row(case, workload, dtype, device)
+    blank = replace(blank, ran_on="cpu") if backend == "cpu" else blank
     try:
-        checks = verify(workload, dtype, device)
+        checks = verify(workload, dtype, device, backend)
     except Exception as error:
         return [replace(blank, failure=describe_failure(error))]
     return [
@@ -87,10 +92,12 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:200]}"
 
 
-def verify(workload: Workload, dtype: torch.dtype, device: torch.device) -> list[Check]:
+def verify(workload: Workload, dtype: torch.dtype, device: torch.device, backend: str = "triton") -> list[Check]:
     """Run a workload's kernels, and its backward ones if any. Interpreted, they take an H100's tiles."""
     problem = workload.build(Filler(device, dtype))
-    with kinetrope.backend("triton"), launching(target=TARGETS["sm_90"] if device.type == "cpu" else None):
+    with kinetrope.backend(backend), launching(target=TARGETS["sm_90"] if device.type == "cpu" else None):
+        if backend == "cpu":
+            return [check(problem)] if route_of(problem).name == CPU else []
         return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]
 
 

@@ -22,7 +22,7 @@ Peers = Annotated[
         "--peers",
         metavar="PEER",
         help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, cudnn-in-place, flash-in-place, varlen, flex, "
-        "flash-attn, liger, patched-compile. By default all on a GPU, and on a CPU those that need no compiling.",
+        "flash-attn, liger, grouped-mm, patched-compile, copy. By default those that need no compiling.",
     ),
 ]
 
@@ -38,6 +38,10 @@ def bench(
     host: Annotated[
         bool, typer.Option("--host", help="Time only the host's work for each call. It needs no GPU.")
     ] = False,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="The CPU's threads; by default torch's.")
+    ] = None,
+    summary: options.Summary = False,
     json: options.Json = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the JSON here, after each case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results to a .png, .svg or .pdf.")] = None,
@@ -59,6 +63,8 @@ def bench(
     if host:
         return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))
 
+    import torch
+
     from kinetrope.bench import results as stored
     from kinetrope.bench.machine import choose_device, describe
     from kinetrope.bench.measure import blank_result, choose_peers, measure
@@ -68,11 +74,13 @@ def bench(
         from kinetrope.bench import plot as plotting
 
         plotting.picture_format(plot)
+    if threads is not None:
+        torch.set_num_threads(threads)
     where = choose_device(device)
     machine = describe(where)
     if machine.gpu:
         options.require_triton("bench on a GPU")
-    rivals = choose_peers(options.words(peers), where)
+    rivals = choose_peers(options.words(peers))
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
     jobs = product(cases, options.choose_dtypes(dtypes, ["bfloat16" if machine.gpu else "float32"]))
     remaining = [job for job in jobs if not results.has(blank_result(*job, where).key)]
@@ -84,7 +92,7 @@ def bench(
     if json:
         print(results.to_json(), end="")
     else:
-        print_results(results)
+        print_results(results, summary)
     if plot is not None and results.timed:
         plotting.plot(results, plot)
     raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)

@@ -1,18 +1,41 @@
 """Printing benchmark results."""
 
+from statistics import geometric_mean
+
 from kinetrope.bench.goals import goals
 from kinetrope.bench.measure import PEERS
 from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_table, size
+from kinetrope.ops._routes import numba_obstacle
 
 
-def print_results(results: Results) -> None:
-    gpu = results.machine.gpu
+def print_results(results: Results, summary: bool = False) -> None:
     print(results.machine)
+    if not results.machine.gpu and (obstacle := numba_obstacle()):
+        print(f"The CPU kernels cannot run, so these are the times of plain PyTorch twins. {obstacle}")
+    (_print_summary if summary else _print_cases)(results)
+    for case in results.cases:
+        if case.failure:
+            print(f"FAILED: {case.id}, {case.dtype}: {case.failure}")
+
+
+def _print_summary(results: Results) -> None:
+    print("Our speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
+    peers = [peer for peer in (EAGER, "compile") if any(peer in case.timings for case in results.timed)]
+    rows = []
+    for op in dict.fromkeys(case.op for case in results.timed):
+        cases = [case for case in results.timed if case.op == op]
+        ratios = [[ratio for case in cases if (ratio := case.speed_up(peer))] for peer in peers]
+        rows.append([op, str(len(cases)), *(f"{geometric_mean(found):.2f}×" if found else "" for found in ratios)])
+    print_table(("op", "cases", *peers), rows, text_columns=1)
+
+
+def _print_cases(results: Results) -> None:
+    gpu = results.machine.gpu
     if gpu:
         print("Timing the Triton kernels: device time from CUDA graphs over rotating inputs, with host time apart.")
     else:
-        print("No GPU in use: timing the PyTorch twins on smaller shapes. This says nothing about the kernels' speed.")
+        print("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
     print("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
 
     peers = [peer for peer in PEERS if any(peer in case.timings for case in results.cases)]
@@ -46,11 +69,8 @@ def print_results(results: Results) -> None:
         worst = f", at {goal.case}" if goal.case else ""
         print(
             f"Goal {'met' if goal.met else 'MISSED'}: {goal.text} is {goal.reached:.2f}{worst}; "
-            f"at least {goal.least:.2f} is wanted on an H100."
+            f"at least {goal.least:.2f} is wanted{' on an H100' * gpu}."
         )
-    for case in results.cases:
-        if case.failure:
-            print(f"FAILED: {case.id}, {case.dtype}: {case.failure}")
 
 
 def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:

@@ -40,6 +40,7 @@ Device = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of the model on the hub.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Summary = Annotated[bool, typer.Option("--summary/--long", help="Print a few lines, or a row for each case.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
 
 DTYPES = ("float32", "float16", "bfloat16")

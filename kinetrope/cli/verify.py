@@ -1,6 +1,7 @@
 """`kinetrope verify`."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from itertools import product
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
     from kinetrope.bench.machine import Machine
     from kinetrope.bench.verify import Row
 
+_PLACES = {
+    "gpu": "The kernels ran on the GPU.",
+    "interpreter": "The Triton kernels ran in Triton's interpreter, not on a GPU.",
+    "cpu": "The CPU kernels ran compiled.",
+}
+
 
 def verify(
     ops: options.Ops = None,
@@ -22,29 +29,39 @@ def verify(
     device: options.Device = None,
     real: Annotated[bool, typer.Option("--real", help="At the models' full shapes, which needs a GPU.")] = False,
     json: options.Json = False,
+    summary: options.Summary = False,
 ) -> None:
-    """Check the kernels against float64. They run on the GPU, or else in the interpreter."""
-    options.require_triton("verify")
+    """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
     jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, options.DTYPES)))
     from kinetrope.bench.machine import choose_device, describe
     from kinetrope.bench.verify import report_json, verify_case
+    from kinetrope.ops._routes import numba_obstacle
 
     where = choose_device(device)
+    backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
+    if find_spec("triton") or not backends:
+        options.require_triton("verify")
+        backends.insert(0, "triton")
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
-    rows = [row for case, dtype in track(jobs, lambda job: job[0].id) for row in verify_case(case, dtype, where, real)]
+    rows = [
+        row
+        for case, dtype in track(jobs, lambda job: job[0].id)
+        for backend in backends
+        for row in verify_case(case, dtype, where, real, backend)
+    ]
+    if not rows:
+        options.require_triton("verify of these ops")
     if json:
         print(report_json(describe(where), rows), end="")
     else:
-        print_rows(describe(where), rows)
+        print_rows(describe(where), rows, summary)
     raise typer.Exit(0 if all(row.passed for row in rows) else 1)
 
 
-def print_rows(machine: "Machine", rows: Sequence["Row"]) -> None:
+def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
     print(machine)
-    print(
-        "The kernels ran on the GPU.\n" if machine.gpu else "The kernels ran in Triton's interpreter, not on a GPU.\n"
-    )
+    print(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
     cells = [
         [
             *row.id.split(":"),
@@ -56,11 +73,15 @@ def print_rows(machine: "Machine", rows: Sequence["Row"]) -> None:
         ]
         for row in rows
     ]
-    print_table(("op", "case", "dtype", "pass", "ran on", "error", "allowed", ""), cells, text_columns=5)
+    if not summary:
+        print()
+        print_table(("op", "case", "dtype", "pass", "ran on", "error", "allowed", ""), cells, text_columns=5)
+        print()
     failed = [row for row in rows if not row.passed]
-    print()
     for row in failed:
-        print(f"{row.id}, {row.dtype}, {row.direction}: {row.failure or 'the error is larger than allowed'}")
+        print(
+            f"{row.id}, {row.dtype}, {row.direction}, {row.ran_on}: {row.failure or 'the error is larger than allowed'}"
+        )
     print(
         f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
     )

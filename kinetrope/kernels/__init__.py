@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kinetrope.kernels import (
+        activation,
         adaln,
         adaln_backward,
         attention,
         confidence,
+        cpu,
         grouped,
         harness,
         ring,
@@ -25,10 +27,12 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "activation",
     "adaln",
     "adaln_backward",
     "attention",
     "confidence",
+    "cpu",
     "grouped",
     "harness",
     "ring",

@@ -4,9 +4,9 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
+from kinetrope.kernels.calls import AdaLNCall, strides_of
+from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rows import (
     add_pieces,
     alignment,
@@ -17,7 +17,6 @@ from kinetrope.kernels.rows import (
     row_offsets,
     scale_pieces,
     store_pieces,
-    strides_of,
     sum_channels,
 )
 from kinetrope.kernels.targets import Target
@@ -137,31 +136,9 @@ def times_one_plus(y: tl.tuple, scale: tl.tuple) -> tl.tuple:
     return scaled
 
 
-def conditioning_grid(conditioning: Tensor, x: Tensor) -> tuple[int, int]:
-    """The samples and frames that un-indexed conditioning has rows for."""
-    if conditioning.dim() == 1:
-        return 1, 1
-    if conditioning.dim() == 2:
-        return (conditioning.shape[0], 1) if x.dim() == 3 else (1, conditioning.shape[0])
-    return conditioning.shape[0], conditioning.shape[1]
-
-
-def conditioning_layout(conditioning: Tensor | None, x: Tensor, indexed: bool) -> tuple[int, int, int]:
-    if conditioning is None:
-        return 0, 0, 1
-    if indexed:
-        return 0, strides_of(conditioning, 1)[0], 1
-    samples, frames = conditioning_grid(conditioning, x)
-    sample_stride = conditioning.stride(0) if samples > 1 else 0
-    if frames <= 1:
-        return sample_stride, 0, 1
-    return sample_stride, conditioning.stride(x.dim() - 2), x.shape[-2] // frames
-
-
-def row_arguments(
-    x: Tensor, index: Tensor | None, tables: tuple[Tensor | None, ...], tile: RowTile, target: Target
-) -> dict[str, Any]:
+def row_arguments(call: AdaLNCall, tile: RowTile, target: Target) -> dict[str, Any]:
     """What the forward and backward kernels share: the grid, the cut of a row, and the index."""
+    x = call.x
     length, width = x.shape[-2], max(x.shape[-1], 1)
     warp_span = target.warp_size * VECTOR
     chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
@@ -172,52 +149,32 @@ def row_arguments(
     return {
         "programs": samples * ceil_div(length, rows) if x.numel() else 0,
         "warps": max(tile.warps, min(chunk // warp_span, 16)),
-        "index_stride": strides_of(index, 1)[0],
+        "index_stride": strides_of(call.index, 1)[0],
         "length": length,
-        "table_rows": next((len(table) for table in tables if table is not None and index is not None), 1),
+        "table_rows": call.table_rows,
         "WIDTH": width,
         "PIECES": pieces,
         "ROWS": rows,
     }
 
 
-def plan_adaln(
-    x: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    index: Tensor | None,
-    norm: str | None,
-    eps: float,
-) -> Plan:
-    """The plan returns the new x if there is a branch, then y if there is a norm."""
+def plan_adaln(call: AdaLNCall) -> Plan:
+    x, branch, norm = call.x, call.branch, call.norm
     target = current_target(x.device)
     strides, branch_strides = strides_of(x, 2), strides_of(branch, 2)
-    layouts = [conditioning_layout(table, x, index is not None) for table in (gate, scale, shift)]
+    layouts = [call.layout_of(table) for table in call.tables]
     tile = row_tile("adaln", target, x.dtype, f"{x.shape[-1]}-{norm}{'' if branch is None else '-residual'}")
     launch = prepare(
         adaln_kernel,
         x.device,
-        **row_arguments(x, index, (gate, scale, shift), tile, target),
+        **row_arguments(call, tile, target),
         strides=strides,
         branch_strides=branch_strides,
         gate_layout=layouts[0],
         scale_layout=layouts[1],
         shift_layout=layouts[2],
-        eps=float(eps),
+        eps=float(call.eps),
         NORM=norm,
         ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),
     )
-
-    new_output = allocator(x)
-
-    def run(x: Tensor, branch: Tensor | None, *others: Tensor | None) -> list[Tensor]:
-        out_x = None if branch is None else new_output()
-        out_y = None if norm is None else new_output()
-        launch(x, branch, *others, out_x, out_y)
-        return [out for out in (out_x, out_y) if out is not None]
-
-    return run
+    return filling(launch, call, None if branch is None else allocator(x), None if norm is None else allocator(x))

@@ -4,6 +4,7 @@ One kernel goes along rows, for x and the branch. Every other gradient follows f
 tokens that share their conditioning, which a second kernel takes down the columns, with no atomics.
 """
 
+from collections.abc import Callable
 from math import lcm
 
 import torch
@@ -12,8 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.adaln import (
-    conditioning_grid,
-    conditioning_layout,
     load_conditioning,
     load_shared,
     locate,
@@ -21,6 +20,7 @@ from kinetrope.kernels.adaln import (
     row_arguments,
     times_one_plus,
 )
+from kinetrope.kernels.calls import AdaLNBackwardCall, strides_of
 from kinetrope.kernels.launch import Plan, current_target, prepare
 from kinetrope.kernels.rows import (
     add_pieces,
@@ -30,7 +30,6 @@ from kinetrope.kernels.rows import (
     row_offsets,
     scale_pieces,
     store_pieces,
-    strides_of,
     sum_channels,
 )
 from kinetrope.kernels.tiles import builtin_row_tile, ceil_div, power_of_2_above
@@ -158,68 +157,53 @@ def adaln_sums_kernel(
     tl.store(out_sums + 2 * WIDTH, tl.sum(gate_sum, axis=0), mask=column < WIDTH)
 
 
-def plan_adaln_backward(
-    x: Tensor,
-    x_grad: Tensor | None,
-    y_grad: Tensor | None,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    index: Tensor | None,
-    norm: str | None,
-    eps: float,
-    conditioning_grads: bool,
-) -> Plan:
-    """`x` is what was normalised. The plan returns the gradients of x, of the branch if there is one and, with
-    `conditioning_grads`, of those of gate, scale, shift, weight and bias that are given."""
+def plan_adaln_backward(call: AdaLNBackwardCall) -> Plan:
+    """The plan returns the gradients of x, of the branch if there is one and, with `conditioning_grads`, of those
+    of gate, scale, shift, weight and bias that are given."""
+    x = call.x
     target = current_target(x.device)
-    strides = [strides_of(tensor, 2) for tensor in (x_grad, y_grad, x)]
-    layouts = [conditioning_layout(table, x, index is not None) for table in (gate, scale)]
+    strides = [strides_of(tensor, 2) for tensor in (call.x_grad, call.y_grad, x)]
+    layouts = [call.layout_of(table) for table in (call.gate, call.scale)]
     launch = prepare(
         adaln_backward_kernel,
         x.device,
-        **row_arguments(x, index, (gate, scale, shift), builtin_row_tile("adaln_backward", target), target),
+        **row_arguments(call, builtin_row_tile("adaln_backward", target), target),
         x_grad_strides=strides[0],
         y_grad_strides=strides[1],
         strides=strides[2],
         gate_layout=layouts[0],
         scale_layout=layouts[1],
-        eps=float(eps),
-        NORM=norm,
+        eps=float(call.eps),
+        NORM=call.norm,
         ALIGN=alignment(*(stride for layout in strides + layouts for stride in layout[:2])),
     )
-    group_sums = _plan_sums(y_grad, x, branch, (gate, scale, shift), index) if conditioning_grads else None
+    group_sums = _plan_sums(call) if call.conditioning_grads else None
 
-    def run(x: Tensor, x_grad: Tensor | None, y_grad: Tensor | None, *others: Tensor | None) -> list[Tensor]:
-        branch, gate, scale, shift, weight, bias, index = others
+    def run(call: AdaLNBackwardCall) -> list[Tensor]:
+        x, branch = call.x, call.branch
         dx = x.new_empty(x.shape)
         branch_grad = None if branch is None else branch.new_empty(branch.shape)
-        statistics = None if norm is None else x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
-        launch(x_grad, y_grad, x, gate, scale, weight, index, dx, branch_grad, statistics)
+        statistics = None if call.norm is None else x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+        launch(call.x_grad, call.y_grad, x, call.gate, call.scale, call.weight, call.index, dx, branch_grad, statistics)
         grads = [dx] if branch_grad is None else [dx, branch_grad]
         if group_sums is not None:
-            sums = group_sums(dx, y_grad, x, None if gate is None else branch, statistics, index)
-            grads += _conditioning_grads(sums, x, gate, scale, shift, weight, bias, index is not None)
+            grads += _conditioning_grads(call, *group_sums(call, dx, statistics))
         return grads
 
     return run
 
 
-def _plan_sums(
-    y_grad: Tensor | None, x: Tensor, branch: Tensor | None, tables: tuple[Tensor | None, ...], index: Tensor | None
-) -> Plan:
-    """The plan returns the three sums as [samples, frames, C], or as [1, table rows, C] with an index."""
+def _plan_sums(call: AdaLNBackwardCall) -> Callable[..., list[Tensor]]:
+    """The function returns the three sums as [samples, frames, C], or as [1, table rows, C] with an index."""
+    x = call.x
     target = current_target(x.device)
     length, width = x.shape[-2:]
-    given = [table for table in tables if table is not None]
-    if index is not None:
+    given = [table for table in call.tables if table is not None]
+    if call.index is not None:
         samples, frames = 1, len(given[0])
     else:
         samples = x.shape[0] if x.dim() == 3 else 1
-        frames = lcm(*(conditioning_grid(table, x)[1] for table in given))
+        frames = lcm(*(call.grid_of(table)[1] for table in given))
     columns = min(power_of_2_above(width), 256)
     rows = 2048 // columns
     column_tiles = ceil_div(width, columns)
@@ -228,7 +212,7 @@ def _plan_sums(
     splits = max(
         1, min(8 * target.processors // max(groups * column_tiles, 1), x.shape[:-1].numel() // (4 * groups * rows))
     )
-    strides = [strides_of(tensor, 2) for tensor in (y_grad, x, branch)]
+    strides = [strides_of(tensor, 2) for tensor in (call.y_grad, x, call.branch)]
     launch = prepare(
         adaln_sums_kernel,
         x.device,
@@ -246,35 +230,28 @@ def _plan_sums(
         ALIGN=alignment(*(stride for pair in strides for stride in pair)),
     )
 
-    def run(dx: Tensor, *others: Tensor | None) -> list[Tensor]:
-        *inputs, index = others
+    def run(call: AdaLNBackwardCall, dx: Tensor, statistics: Tensor | None) -> list[Tensor]:
+        index = call.index
         order = bounds = None
         if index is not None:
             keys, order = index.expand(dx.shape[:-1]).flatten().long().clamp(0, frames - 1).sort(stable=True)
             bounds = torch.searchsorted(keys, torch.arange(frames + 1, device=dx.device))
         sums = dx.new_empty((samples, frames, splits, 3, width), dtype=torch.float32)
-        launch(dx, *inputs, order, bounds, sums)
+        launch(dx, call.y_grad, call.x, None if call.gate is None else call.branch, statistics, order, bounds, sums)
         return list(sums.sum(2).unbind(2))
 
     return run
 
 
 def _conditioning_grads(
-    sums: list[Tensor],
-    x: Tensor,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    indexed: bool,
+    call: AdaLNBackwardCall, shift_sum: Tensor, scale_sum: Tensor, gate_sum: Tensor
 ) -> list[Tensor]:
-    shift_sum, scale_sum, gate_sum = sums
-    width = x.shape[-1]
+    width, indexed = call.x.shape[-1], call.index is not None
+    scale, weight, bias = call.scale, call.weight, call.bias
 
     def by_row(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """Both as [samples, table rows, groups per row, C], so that they broadcast."""
-        samples, rows = (1, len(table)) if indexed and table.dim() == 2 else conditioning_grid(table, x)
+        samples, rows = (1, len(table)) if indexed and table.dim() == 2 else call.grid_of(table)
         return values.unflatten(1, (rows, values.shape[1] // max(rows, 1))), table.reshape(samples, rows, 1, width)
 
     def gradient(values: Tensor, table: Tensor) -> Tensor:
@@ -290,5 +267,5 @@ def _conditioning_grads(
     affine_sum = scale_sum if weight is None else scale_sum * weight
     affine_sum = affine_sum if bias is None else affine_sum + shift_sum * bias
     values = (gate_sum, affine_sum, shift_sum, modulated(scale_sum), modulated(shift_sum))
-    pairs = zip(values, (gate, scale, shift, weight, bias), strict=True)
+    pairs = zip(values, (*call.tables, weight, bias), strict=True)
     return [gradient(value, table) for value, table in pairs if table is not None]

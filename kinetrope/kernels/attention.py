@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, prepare
+from kinetrope.kernels.calls import AttentionCall, getter, strides_of, tensor_names
+from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, filling, prepare
 from kinetrope.kernels.ring import Geometry, find_stream, head_start, visible_rows
 from kinetrope.kernels.rows import (
     Pieces,
@@ -22,7 +23,6 @@ from kinetrope.kernels.rows import (
     load_pieces,
     scale_pieces,
     store_pieces,
-    strides_of,
     whole,
 )
 from kinetrope.kernels.softmax import attend, attention_merge_kernel, empty_state
@@ -225,67 +225,17 @@ def _cut_head(head_dim: int) -> Pieces:
     return (0, first, first), (first, head_dim - first, second)
 
 
-def plan_dense(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None, tf32: bool) -> Plan:
-    run = _plan(q, k, v, scale, causal_block, tf32, q.shape[1], k.shape[1])
-    return lambda q, k, v: run(q, k, v, None, None, None, None, None, None)
-
-
-def plan_varlen(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    scale: float | None,
-    causal_block: int | None,
-    tf32: bool,
-    most_queries: int,
-    most_keys: int,
-) -> Plan:
-    run = _plan(q, k, v, scale, causal_block, tf32, most_queries, min(most_keys, len(k)), spans=len(cu_seqlens_q) - 1)
-    return lambda *tensors: run(*tensors, None, None, None, None)
-
-
-def plan_ring(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    ring_k: Tensor,
-    ring_v: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    scale: float | None,
-    causal_block: int | None,
-    tf32: bool,
-    extra: int,
-    window: int,
-    frame_tokens: int,
-    sink: int,
-    dilation: int,
-) -> Plan:
-    reach = window - sink - (k.shape[1] - extra) // frame_tokens
-    most_keys = k.shape[1] + (sink + ceil_div(reach, dilation)) * frame_tokens
-    ring = Geometry.of(ring_k, frame_tokens, sink, dilation)
-    run = _plan(q, k, v, scale, causal_block, tf32, q.shape[1], most_keys, ring=ring, reach=reach)
-    return lambda q, k, v, *ring_tensors: run(q, k, v, None, None, *ring_tensors)
-
-
-def _plan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float | None,
-    causal_block: int | None,
-    tf32: bool,
-    most_queries: int,
-    most_keys: int,
-    *,
-    spans: int | None = None,
-    ring: Geometry | None = None,
-    reach: int = 0,
-) -> Plan:
-    """`most_queries` and `most_keys` bound one sequence, and only guide the tiling. `reach` is how many frames
-    back a ring is visible."""
+def plan_attention(call: AttentionCall) -> Plan:
+    q, k, v, scale, causal_block = call.q, call.k, call.v, call.scale, call.causal_block
+    ring = None if call.ring_k is None else Geometry.of(call)
+    spans = None if call.cu_seqlens is None else len(call.cu_seqlens) - 1
+    # These bound one sequence, and only guide the tiling.
+    if spans is None:
+        most_queries, most_keys = q.shape[1], k.shape[1]
+    else:
+        most_queries, most_keys = call.max_seqlen, min(call.max_seqlen_k, len(k))
+    if ring is not None:
+        most_keys += (ring.sink + ceil_div(call.lookback, ring.dilation)) * ring.frame_tokens
     target = current_target(q.device)
     *_, q_tokens, heads, head_dim = q.shape
     kv_heads = k.shape[-2]
@@ -317,7 +267,7 @@ def _plan(
         k_tokens=k.shape[-3],
         tiles=tiles,
         splits=splits,
-        reach=reach,
+        reach=0 if ring is None else call.lookback,
         causal_block=min(causal_block or 1, max(k.shape[-3], 1)),
         scale=abs(scale) * log2(e),
         KV_HEADS=kv_heads,
@@ -330,21 +280,14 @@ def _plan(
         SPLIT=splits > 1,
         CAUSAL=causal_block is not None,
         NEGATE=scale < 0,
-        PRECISION="tf32" if tf32 else "ieee",
+        PRECISION="tf32" if call.tf32 else "ieee",
         ALIGN=alignment(*(stride for triple in strides for stride in triple)),
     )
-
-    new_output = allocator(q)
-
-    def run_whole(q: Tensor, *others: Tensor | None) -> list[Tensor]:
-        out = new_output()
-        launch(q, *others, out)
-        return [out]
-
-    return run_whole if splits == 1 else _plan_split(launch, q, splits, target)
+    return filling(launch, call, allocator(q)) if splits == 1 else _plan_split(launch, call, splits, target)
 
 
-def _plan_split(launch: Runner, q: Tensor, splits: int, target: Target) -> Plan:
+def _plan_split(launch: Runner, call: AttentionCall, splits: int, target: Target) -> Plan:
+    q, tensors = call.q, getter(tensor_names(AttentionCall))
     rows, head_dim = q.shape[:-1].numel(), q.shape[-1]
     rows_per_program = max(1, target.warp_size * VECTOR // power_of_2_above(head_dim))
     merge = prepare(
@@ -363,9 +306,9 @@ def _plan_split(launch: Runner, q: Tensor, splits: int, target: Target) -> Plan:
     new_output = allocator(q)
     new_parts = allocator(q, [splits * rows * (head_dim + 1)], dtype=torch.float32)
 
-    def run(q: Tensor, *others: Tensor | None) -> list[Tensor]:
+    def run(call: AttentionCall) -> list[Tensor]:
         parts, out = new_parts(), new_output()
-        launch(q, *others, parts)
+        launch(*tensors(call), parts)
         merge(parts, out)
         return [out]
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels.calls import ConfidenceCall
 from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
 from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above
@@ -90,29 +91,15 @@ def confidence_merge_kernel(
     tl.store(out_probabilities + row, tl.div_rn(1.0, tl.sum(totals, 1, keep_dims=True)), mask=row < rows)
 
 
-def leading_axes(logits: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The sizes and strides that locate a row, innermost first, with neighbours joined where they can be."""
-    sizes: list[int] = []
-    strides: list[int] = []
-    for size, stride in reversed(list(zip(logits.shape[:-1], logits.stride(), strict=False))):
-        if sizes and stride == sizes[-1] * strides[-1]:
-            sizes[-1] *= size
-        elif size != 1:
-            sizes.append(size)
-            strides.append(stride)
-    # The outermost size is never read, and passing it would recompile for some lengths.
-    return (*sizes[:-1], 0), tuple(strides) or (0,)
-
-
-def plan_confidence(logits: Tensor, temperature: float) -> Plan:
-    """The plan returns the probabilities, then the tokens."""
+def plan_confidence(call: ConfidenceCall) -> Plan:
+    logits = call.logits
     target = current_target(logits.device)
     shape, width = logits.shape[:-1], logits.shape[-1]
-    rows, scale = prod(shape), log2(e) / temperature
+    rows, scale = prod(shape), log2(e) / call.temperature
     tile = row_tile("confidence", target, logits.dtype, str(width))
     chunk = min(power_of_2_above(width), max(tile.elements(target), power_of_2_above(ceil_div(width, _MOST_CHUNKS))))
     chunks, tile_rows = ceil_div(width, chunk), fit(max(tile.elements(target) // chunk, 1), rows, target)
-    sizes, strides = leading_axes(logits)
+    sizes, strides = call.row_axes
     scan = prepare(
         confidence_kernel,
         logits.device,
@@ -144,13 +131,13 @@ def plan_confidence(logits: Tensor, temperature: float) -> Plan:
     new_tokens, new_probabilities = (allocator(logits, shape, dtype=dtype) for dtype in (torch.int64, torch.float32))
     new_indices, new_floats = (allocator(logits, [rows * chunks], dtype=each) for each in (torch.int32, torch.float32))
 
-    def run(logits: Tensor) -> list[Tensor]:
+    def run(call: ConfidenceCall) -> list[Tensor]:
         outputs = [new_probabilities(), new_tokens()]
         if chunks == 1:
-            scan(logits, *outputs, None)
+            scan(call.logits, *outputs, None)
         else:
             parts = new_floats(), new_indices(), new_floats()
-            scan(logits, *parts)
+            scan(call.logits, *parts)
             merge(*parts, *outputs)
         return outputs
 

@@ -5,10 +5,10 @@ A program multiplies one tile of a group's rows by one band of that group's matr
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
-from kinetrope.kernels.rows import aligned, alignment, strides_of
+from kinetrope.kernels.calls import GroupedCall, strides_of
+from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.tiles import ceil_div, power_of_2_above
 from kinetrope.kernels.tuning import product_tile
 
@@ -80,7 +80,8 @@ def grouped_linear_kernel(
         tl.store(place, tl.trans(total).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
 
 
-def plan_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> Plan:
+def plan_grouped_linear(call: GroupedCall) -> Plan:
+    x, weight = call.x, call.weight
     rows, (groups, outputs, inputs) = len(x), weight.shape
     tile = product_tile(current_target(x.device), x.dtype, rows // groups)
     (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
@@ -100,14 +101,7 @@ def plan_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> 
         ROWS=tile.rows,
         BAND=tile.band,
         DEPTH=tile.depth,
-        PRECISION="tf32" if tf32 else "ieee",
+        PRECISION="tf32" if call.tf32 else "ieee",
         ALIGN=alignment(x_stride, *weight_strides),
     )
-    new_output = allocator(x, [rows, outputs])
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        out = new_output()
-        launch(*tensors, out)
-        return [out]
-
-    return run
+    return filling(launch, call, allocator(x, [rows, outputs]))

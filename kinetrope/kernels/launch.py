@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
+from kinetrope.kernels.calls import getter, tensor_names
 from kinetrope.kernels.targets import Target, target_of
 from kinetrope.kernels.tiles import Tile
 
 Runner = Callable[..., None]  # takes a kernel's tensors, in order
-Plan = Callable[..., list[Tensor]]  # takes an op's tensors and returns its outputs
+Plan = Callable[[Any], list[Tensor]]  # takes an op's call and returns its outputs
+Allocator = Callable[[], Tensor]
 
 # Interpreting rebinds names in triton.language, so nothing may compile meanwhile.
 TRITON_LOCK = threading.RLock()
@@ -32,12 +34,16 @@ class Launch:
     kernel: Any
     programs: int
     arguments: dict[str, Any]
-    warps: int
-    stages: int
+    warps: int = 0  # a CPU kernel has none
+    stages: int = 1
 
     @property
     def name(self) -> str:
         return self.kernel.__name__
+
+    @property
+    def is_triton(self) -> bool:
+        return self.warps > 0
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -51,6 +57,7 @@ class Launch:
 
 Wrapper = Callable[[Launch, Runner], Runner]
 TileChooser = Callable[[str, list[Tile]], Tile]  # takes a tuning key and its candidates, the built-in one first
+Observer = Callable[[Any, Any, Any, Plan], Plan]  # takes an op, a call, its route and its plan, which it may wrap
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ class Scope:
     target: Target | None = None
     wrappers: tuple[Wrapper, ...] = ()
     tiles: TileChooser | None = None
+    observer: Observer | None = None
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
 
@@ -72,12 +80,17 @@ active = _Active()
 
 @contextmanager
 def launching(
-    *, target: Target | None = None, wrapper: Wrapper | None = None, tiles: TileChooser | None = None
+    *,
+    target: Target | None = None,
+    wrapper: Wrapper | None = None,
+    tiles: TileChooser | None = None,
+    observer: Observer | None = None,
 ) -> Iterator[None]:
-    """In this thread: tile kernels for `target`, or as `tiles` says, and pass each launch through `wrapper`."""
+    """In this thread: tile kernels for `target`, or as `tiles` says, pass each launch through `wrapper`, and
+    each op's plan through `observer`."""
     outer = active.scope
     wrappers = outer.wrappers if wrapper is None else (wrapper, *outer.wrappers)  # the innermost applies first
-    active.scope = Scope(target or outer.target, wrappers, tiles or outer.tiles)
+    active.scope = Scope(target or outer.target, wrappers, tiles or outer.tiles, observer or outer.observer)
     try:
         # Otherwise a GPU's backward kernels launch from another thread.
         with torch.autograd.set_multithreading_enabled(False):
@@ -104,12 +117,28 @@ def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages
         run = _launch_nothing
     else:
         raise ValueError(f"the triton backend runs on CUDA, ROCm and CPU tensors, got tensors on {device}")
+    return wrapped(launch, run)
+
+
+def wrapped(launch: Launch, run: Runner) -> Runner:
     for wrapper in active.scope.wrappers:
         run = wrapper(launch, run)
     return run
 
 
-def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Callable[[], Tensor]:
+def filling(launch: Runner, call: Any, *outputs: Allocator | None) -> Plan:
+    """The plan of an op that is one launch, on its call's tensors and then on fresh outputs."""
+    tensors = getter(tensor_names(type(call)))
+
+    def run(call: Any) -> list[Tensor]:
+        made = [None if new is None else new() for new in outputs]
+        launch(*tensors(call), *made)
+        return [out for out in made if out is not None]
+
+    return run
+
+
+def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Allocator:
     """A function that makes an empty tensor, with `like`'s shape, dtype and device unless told otherwise."""
     options = {"dtype": like.dtype, "device": like.device, **options}
     sizes: Sequence[Any] = (like.shape if shape is None else shape) or [()]

@@ -4,15 +4,16 @@ Keys and values are [streams, kv_heads, slots · frame_tokens, head_dim]. Frame 
 every frame that is a multiple of the dilation takes the next of `cycle` slots, round and round.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels.calls import AppendCall, strides_of
 from kinetrope.kernels.launch import Plan, current_target, prepare
-from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, store_pieces, strides_of, whole
+from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, store_pieces, whole
 from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above
 from kinetrope.kernels.tuning import row_tile
 
@@ -25,8 +26,9 @@ class Geometry(NamedTuple):
     cycle: int
 
     @classmethod
-    def of(cls, keys: Tensor, frame_tokens: int, sink: int, dilation: int) -> "Geometry":
-        return cls(len(keys), frame_tokens, sink, dilation, keys.shape[2] // frame_tokens - sink)
+    def of(cls, call: Any) -> "Geometry":
+        slots = call.ring_k.shape[2] // call.frame_tokens
+        return cls(len(call.ring_k), call.frame_tokens, call.sink, call.dilation, slots - call.sink)
 
 
 @triton.jit
@@ -122,17 +124,8 @@ def ring_advance_kernel(
     tl.store(clock + stream, tl.load(clock + stream, mask=exists, other=0) + frames, mask=exists)
 
 
-def plan_append(
-    k: Tensor,
-    v: Tensor,
-    ring_k: Tensor,
-    ring_v: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    frame_tokens: int,
-    sink: int,
-    dilation: int,
-) -> Plan:
+def plan_append(call: AppendCall) -> Plan:
+    k, v = call.k, call.v
     target = current_target(k.device)
     samples, length, kv_heads, head_dim = k.shape
     tile = row_tile("ring_append", target, k.dtype, str(head_dim))
@@ -145,7 +138,7 @@ def plan_append(
         tile.warps,
         k_strides=k_strides,
         v_strides=v_strides,
-        ring=Geometry.of(ring_k, frame_tokens, sink, dilation),
+        ring=Geometry.of(call),
         length=length,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
@@ -159,16 +152,16 @@ def plan_append(
         ceil_div(samples, 64),
         warps=1,
         samples=samples,
-        streams=len(clock),
-        frames=length // frame_tokens,
+        streams=len(call.clock),
+        frames=length // call.frame_tokens,
         BLOCK=64,
     )
 
-    def run(k: Tensor, v: Tensor, ring_k: Tensor, ring_v: Tensor, clock: Tensor, ids: Tensor | None) -> list[Tensor]:
-        append(k, v, ring_k, ring_v, clock, ids)
-        advance(clock, ids)
+    def run(call: AppendCall) -> list[Tensor]:
+        append(call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids)
+        advance(call.clock, call.stream_ids)
         # So that a backward that would read the old past raises.
-        torch.autograd.graph.increment_version((ring_k, ring_v, clock))
+        torch.autograd.graph.increment_version((call.ring_k, call.ring_v, call.clock))
         return []
 
     return run

@@ -1,12 +1,10 @@
 """RMS norm and rotation of q and k, in one launch."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
+from kinetrope.kernels.calls import RopeCall, strides_of
+from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rotation import (
     cut_head,
     has_dense_heads,
@@ -24,7 +22,6 @@ from kinetrope.kernels.rows import (
     multiply_pieces,
     scale_pieces,
     store_pieces,
-    strides_of,
 )
 from kinetrope.kernels.tuning import row_tile
 
@@ -116,23 +113,11 @@ def rope_kernel(
         )  # fmt: skip
 
 
-def plan_rope(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    q_mean_square: Tensor | None,
-    k_mean_square: Tensor | None,
-    interleaved: bool,
-    norm: str | None,
-    eps: float,
-) -> Plan:
+def plan_rope(call: RopeCall) -> Plan:
+    q, k, cos, sin, norm = call.q, call.k, call.cos, call.sin, call.norm
     target = current_target(q.device)
-    pieces, pairing = cut_head(q.shape[-1], cos.shape[-1], interleaved)
-    means_given = q_mean_square is not None
-    whole_tokens = norm == "token" and not means_given
+    pieces, pairing = cut_head(q.shape[-1], cos.shape[-1], call.interleaved)
+    whole_tokens = norm == "token" and call.q_mean_square is None
     tiles, warps = tile_heads(
         [q] if k is None else [q, k],
         pieces,
@@ -155,7 +140,7 @@ def plan_rope(
         sin_strides=sin_strides,
         length=q.shape[-3],
         q_programs=q_programs,
-        eps=float(eps),
+        eps=float(call.eps),
         Q_TILE=tiles[0],
         K_TILE=tiles[-1],
         HEAD_DIM=q.shape[-1],
@@ -167,15 +152,4 @@ def plan_rope(
         ALIGN=alignment(*q_strides, *k_strides),
         TABLE_ALIGN=alignment(*cos_strides, *sin_strides),
     )
-
-    new_q, new_k = allocator(q), allocator(q if k is None else k)
-
-    def run(q: Tensor, k: Tensor | None, *others: Any) -> list[Tensor]:
-        if means_given:
-            others = (*others[:4], *(mean if mean is None else mean.contiguous() for mean in others[4:]))
-        out_q = new_q()
-        out_k = None if k is None else new_k()
-        launch(q, k, *others, out_q, out_k)
-        return [out_q] if out_k is None else [out_q, out_k]
-
-    return run
+    return filling(launch, call, allocator(q), None if k is None else allocator(k))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels.calls import RopeBackwardCall, strides_of
 from kinetrope.kernels.launch import Plan, current_target, prepare
 from kinetrope.kernels.rotation import (
     cut_head,
@@ -24,7 +25,6 @@ from kinetrope.kernels.rows import (
     multiply_pieces,
     scale_pieces,
     store_pieces,
-    strides_of,
 )
 from kinetrope.kernels.targets import INTERPRETER
 from kinetrope.kernels.tiles import builtin_row_tile
@@ -103,21 +103,12 @@ def rope_backward_kernel(
         store_pieces(out_weight_sums + (part * TILE.heads + head) * HEAD_DIM, totals, head < TILE.heads, PIECES)
 
 
-def plan_rope_backward(
-    grad: Tensor,
-    x: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    weight: Tensor | None,
-    mean_square: Tensor | None,
-    interleaved: bool,
-    norm: str | None,
-    eps: float,
-) -> Plan:
+def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     """The plan returns the gradient of x, then those of `weight` and `mean_square` where they are given."""
+    grad, x, cos, sin, weight, norm = call.grad, call.x, call.cos, call.sin, call.weight, call.norm
     target = current_target(grad.device)
     *_, length, heads, head_dim = grad.shape
-    pieces, pairing = cut_head(head_dim, cos.shape[-1], interleaved)
+    pieces, pairing = cut_head(head_dim, cos.shape[-1], call.interleaved)
     (tile,), warps = tile_heads(
         [grad], pieces, norm == "token", has_dense_heads(grad, x), builtin_row_tile("rope_backward", target), target
     )
@@ -136,7 +127,7 @@ def plan_rope_backward(
         cos_strides=cos_strides,
         sin_strides=sin_strides,
         length=length,
-        eps=float(eps),
+        eps=float(call.eps),
         TILE=tile,
         STEPS=steps,
         HEAD_DIM=head_dim,
@@ -148,14 +139,12 @@ def plan_rope_backward(
         TABLE_ALIGN=alignment(*cos_strides, *sin_strides),
     )
 
-    def run(
-        grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, weight: Tensor | None, mean_square: Tensor | None
-    ) -> list[Tensor]:
+    def run(call: RopeBackwardCall) -> list[Tensor]:
+        grad, weight, mean_square = call.grad, call.weight, call.mean_square
         x_grad = grad.new_empty(grad.shape)
         sums = None if weight is None else grad.new_empty((parts, heads, head_dim), dtype=torch.float32)
         mean_square_grad = None if mean_square is None else mean_square.new_zeros(mean_square.shape)
-        mean_square = None if mean_square is None else mean_square.contiguous()
-        launch(grad, x, cos, sin, weight, mean_square, x_grad, sums, mean_square_grad)
+        launch(grad, call.x, call.cos, call.sin, weight, mean_square, x_grad, sums, mean_square_grad)
         grads = [x_grad]
         if sums is not None and weight is not None:
             grads.append(sums.sum((0, 1) if norm == "head" else 0).flatten().to(weight.dtype))

@@ -8,7 +8,6 @@ from math import gcd
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kinetrope.kernels.tiles import VECTOR, power_of_2_above
 
@@ -21,14 +20,6 @@ def whole(width: int) -> Pieces:
 
 def chunks(start: int, end: int, block: int) -> Pieces:
     return tuple((first, min(block, end - first), block) for first in range(start, end, block))
-
-
-def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
-    """The strides of the `axes` axes before the last, with 0 for an axis that is absent or has one entry."""
-    if tensor is None:
-        return (0,) * axes
-    strides = [0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
-    return (0,) * (axes - len(strides)) + tuple(strides)
 
 
 def alignment(*strides: int) -> int:

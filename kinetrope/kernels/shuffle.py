@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, prepare
-from kinetrope.kernels.rows import aligned, alignment, strides_of
+from kinetrope.kernels.calls import ImageShuffleCall, PackedShuffleCall, strides_of
+from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, filling, prepare
+from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below
 from kinetrope.kernels.tuning import row_tile
 
@@ -238,28 +239,18 @@ def _prepare_packed(
     )
 
 
-def plan_packed(
-    x: Tensor, images: Tensor | None, rows: Tensor | None, width: int, factor: int, order: str, down: bool
-) -> Plan:
-    """`images` lists each image's first token and width. Without it, all are `width` wide."""
-    area = factor * factor
-    cells, channels = (len(x) // area, x.shape[1]) if down else (len(x), x.shape[1] // area)
-    shape = (cells, channels * area) if down else (cells * area, channels)
-    count = 1 if images is None else len(images)
-    launch = _prepare_packed(x, cells, channels, strides_of(x, 1)[0], count, width, factor, order == "channel", down)
-
-    new_output = allocator(x, shape)
-
-    def run(x: Tensor, images: Tensor | None, rows: Tensor | None) -> list[Tensor]:
-        out = new_output()
-        launch(x, images, rows, out)
-        return [out]
-
-    return run
+def plan_packed(call: PackedShuffleCall) -> Plan:
+    x, shape = call.x, call.shape
+    cells, channels = (shape[0], x.shape[1]) if call.down else (len(x), shape[1])
+    count = 1 if call.images is None else len(call.images)
+    launch = _prepare_packed(
+        x, cells, channels, strides_of(x, 1)[0], count, call.width, call.factor, call.order == "channel", call.down
+    )
+    return filling(launch, call, allocator(x, shape))
 
 
-def plan_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> Plan:
-    """x is [N, C, H, W]: dense if channels-last, and otherwise dense along W."""
+def plan_image(call: ImageShuffleCall) -> Plan:
+    x, factor, down, channels_last = call.x, call.factor, call.down, call.channels_last
     target = current_target(x.device)
     tile = row_tile("shuffle", target, x.dtype, f"{'nhwc' if channels_last else 'nchw'}-{factor}")
     area = factor * factor
@@ -268,10 +259,8 @@ def plan_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> Plan:
         height, width = height // factor, width // factor
     else:
         channels //= area
-    shape = (images, channels * area, height, width) if down else (images, channels, height * factor, width * factor)
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     factor_block = power_of_2_above(factor)
-    no_tables: tuple[None, ...] = ()
 
     if not channels_last:
         strides = strides_of(x, 3)
@@ -311,16 +300,7 @@ def plan_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> Plan:
             ALIGN=alignment(width * factor * channels),
         )
     else:
-        launch = _prepare_packed(
-            x, images * height * width, channels, x.shape[1], 1, width * factor, factor, True, down
-        )
-        no_tables = (None, None)
-
-    new_output = allocator(x, shape, memory_format=memory_format)
-
-    def run(x: Tensor) -> list[Tensor]:
-        out = new_output()
-        launch(x, *no_tables, out)
-        return [out]
-
-    return run
+        cells = images * height * width
+        packed = _prepare_packed(x, cells, channels, x.shape[1], 1, width * factor, factor, True, down)
+        launch = lambda x, out: packed(x, None, None, out)  # noqa: E731
+    return filling(launch, call, allocator(x, call.shape, memory_format=memory_format))

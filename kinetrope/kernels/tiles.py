@@ -40,6 +40,7 @@ Tile = RowTile | AttentionTile | ProductTile
 _ROW_TILES = {
     "rope": RowTile(4, 4),
     "rope_backward": RowTile(4, 1),
+    "activation": RowTile(4, 4),
     "adaln": RowTile(4, 4),
     "adaln_backward": RowTile(4, 3),
     "confidence": RowTile(4, 4),

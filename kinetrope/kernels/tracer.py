@@ -39,6 +39,9 @@ def tracing() -> Iterator[list[Traffic]]:
     traffic: list[Traffic] = []
 
     def trace(launch: Launch, run: Runner) -> Runner:
+        if not launch.is_triton:
+            return run
+
         def traced(*tensors: Tensor | None) -> None:
             memory = _Memory(launch.name, launch.named(tensors))
             kernels.harness.interpret(launch, tensors, memory.access)

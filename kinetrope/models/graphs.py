@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from kinetrope.ops._backend import choice
+from kinetrope.ops._routes import choice
 
 # Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
 Function = Callable[..., tuple[Tensor, ...]]

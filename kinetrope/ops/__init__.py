@@ -1,5 +1,6 @@
-"""The ops. Each runs a Triton kernel or its PyTorch twin, as `kinetrope.backend` chooses."""
+"""The ops. Each runs a kernel or its plain PyTorch twin, as `kinetrope.backend` chooses."""
 
+from kinetrope.ops._activation import activation
 from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
 from kinetrope.ops._attention import attention, varlen_attention
 from kinetrope.ops._confidence import token_confidence
@@ -18,6 +19,7 @@ __all__ = [
     "PixelShuffleDownsample",
     "RingKV",
     "RotaryEmbedding",
+    "activation",
     "adaln",
     "attention",
     "gated_residual",

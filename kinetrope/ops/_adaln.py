@@ -1,5 +1,7 @@
 """Adaptive layer norm and the gated residual, apart and fused."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
+from kinetrope.kernels.calls import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops._checks import (
     FLOATS,
     INDICES,
@@ -17,9 +20,11 @@ from kinetrope.ops._checks import (
     check_shape,
     check_tensor,
     is_readable,
+    may_overwrite,
     widened,
 )
-from kinetrope.ops._dispatch import Op, fresh_like, spread
+from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._routes import TRITON, Routes
 
 NORMS = ("layer", "rms")
 
@@ -46,7 +51,7 @@ def adaln(
         index: `[S]`, `[B,S]` or `[T]`, the table row of each token.
     """
     check_choice("norm", norm, NORMS)
-    return _ADALN((x, None, None, scale, shift, weight, bias, index), (norm, eps))[0]
+    return _ADALN(AdaLNCall(x, scale=scale, shift=shift, weight=weight, bias=bias, index=index, norm=norm, eps=eps))[0]
 
 
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
@@ -55,7 +60,7 @@ def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, ind
     `branch` has x's shape, and may be 16-bit beside a float32 x. `gate` takes the forms of `adaln`'s `scale`.
     """
     _require_branch(branch)
-    return _ADALN((x, branch, gate, None, None, None, None, index), (None, 0.0))[0]
+    return _ADALN(AdaLNCall(x, branch, gate, index=index))[0]
 
 
 def residual_adaln(
@@ -77,7 +82,7 @@ def residual_adaln(
     """
     _require_branch(branch)
     check_choice("norm", norm, NORMS)
-    x_new, y = _ADALN((x, branch, gate, scale, shift, weight, bias, index), (norm, eps))
+    x_new, y = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps))
     return x_new, y
 
 
@@ -86,18 +91,8 @@ def _require_branch(branch: Tensor | None) -> None:
         raise TypeError("branch must be a tensor, got None")
 
 
-def _twin(
-    x: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    index: Tensor | None,
-    norm: str | None,
-    eps: float,
-) -> list[Tensor]:
+def _twin(call: AdaLNCall) -> list[Tensor]:
+    x, branch, index, (gate, scale, shift) = call.x, call.branch, call.index, call.tables
     dtype = torch.promote_types(x.dtype, torch.float32)
 
     def rows(conditioning: Tensor, plus: int = 0) -> Tensor:
@@ -120,10 +115,10 @@ def _twin(
             gate = rows(gate)
             x = torch.addcmul(frames(x, gate), frames(branch, gate), gate).flatten(-3, -2).to(x.dtype).contiguous()
         outputs.append(x)
-    if norm is not None:
-        y = _normalise(widened(x), norm, *(t if t is None else t.to(dtype) for t in (weight, bias)), eps=eps)
-        # Without autograd the steps overwrite y: on a CPU, fresh memory costs more than the arithmetic.
-        in_place = not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in (y, scale, shift))
+    if call.norm is not None:
+        affine = (t if t is None else t.to(dtype) for t in (call.weight, call.bias))
+        y = _normalise(widened(x), call.norm, *affine, eps=call.eps)
+        in_place = may_overwrite(y, scale, shift)
         if scale is not None:
             scale = rows(scale, plus=1)
             y = (Tensor.mul_ if in_place else Tensor.mul)(frames(y, scale), scale).flatten(-3, -2)
@@ -141,32 +136,24 @@ def _normalise(x: Tensor, norm: str, weight: Tensor | None = None, bias: Tensor 
     return y if bias is None else y + bias
 
 
-def _check(
-    x: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    index: Tensor | None,
-    norm: str | None,
-    eps: float,
-) -> None:
+def _check(call: AdaLNCall) -> None:
+    x, branch, index = call.x, call.branch, call.index
     check_tensor("x", x, FLOATS, "B,S,C", "T,C")
     if x.shape[-1] > WIDEST_ROW:
         raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
-    check_number("eps", eps, least=0)
+    check_number("eps", call.eps, least=0)
     if branch is not None:
         narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
         check_tensor("branch", branch, [x.dtype, *narrower], beside=("x", x))
         check_shape("branch", branch, x.shape, why="as x")
-    for name, vector in (("weight", weight), ("bias", bias)):
+    for name, vector in (("weight", call.weight), ("bias", call.bias)):
         if vector is not None:
             check_tensor(name, vector, FLOATS, beside=("x", x))
             check_shape(name, vector, x.shape[-1:], why="x's width")
 
-    given = [(name, table) for name, table in (("gate", gate), ("scale", scale), ("shift", shift)) if table is not None]
+    given = [
+        (name, table) for name, table in zip(("gate", "scale", "shift"), call.tables, strict=True) if table is not None
+    ]
     if index is None:
         for name, table in given:
             _check_conditioning(name, table, x)
@@ -198,49 +185,47 @@ def _check_conditioning(name: str, table: Tensor, x: Tensor) -> None:
         )
 
 
-def _check_index(*arguments: Any) -> None:
-    index = arguments[7]
-    if index is not None and is_readable(index):
-        for table in arguments[2:5]:
-            if table is not None:
-                return check_range("index", index, 0, len(table))
+def _check_index(call: AdaLNCall) -> None:
+    if call.index is not None and is_readable(call.index) and any(table is not None for table in call.tables):
+        check_range("index", call.index, 0, call.table_rows)
 
 
-_CONDITIONING = "Tensor? gate, Tensor? scale, Tensor? shift, Tensor? weight, Tensor? bias, Tensor? index"
+def _conditioning(call: AdaLNCall) -> dict[str, Tensor | None]:
+    return {name: getattr(call, name) for name in ("gate", "scale", "shift", "weight", "bias")}
+
+
+def _keep(call: AdaLNCall, outputs: list[Tensor]) -> tuple[AdaLNCall, list[Tensor]]:
+    normalised: Any = None if call.norm is None else call.x if call.branch is None else outputs[0]
+    return replace(call, x=normalised), []
+
+
+def _backward(call: AdaLNCall, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
+    conditioning = _conditioning(call) if wanted - {"x", "branch"} else {}
+    backward = AdaLNBackwardCall(
+        **vars(call), **named(grads, x_grad=call.branch, y_grad=call.norm), conditioning_grads=bool(conditioning)
+    )
+    if call.norm is None:
+        backward.x = grads[0]
+    if all(table is None for table in call.tables):
+        backward.index = None  # it has nothing to choose from
+    return named(_ADALN_BACKWARD(backward, TRITON), x=backward.x, branch=call.branch, **conditioning)
+
+
 _ADALN = Op(
     "adaln",
-    f"Tensor x, Tensor? branch, {_CONDITIONING}",
-    "str? norm, float eps",
-    planner=lambda: kernels.adaln.plan_adaln,
-    fake=lambda x, branch, *rest: fresh_like(None if branch is None else x, None if rest[-2] is None else x),
-    twin=_twin,
+    AdaLNCall,
+    Routes(_twin, lambda: kernels.adaln.plan_adaln, cpu=lambda: kernels.cpu.adaln.plan_adaln),
+    fake=lambda call: fresh_like(None if call.branch is None else call.x, None if call.norm is None else call.x),
     check=_check,
     check_values=_check_index,
+    keep=_keep,
+    backward=_backward,
 )
 _ADALN_BACKWARD = Op(
     "adaln_backward",
-    f"Tensor x, Tensor? x_grad, Tensor? y_grad, Tensor? branch, {_CONDITIONING}",
-    "str? norm, float eps, bool conditioning_grads",
-    planner=lambda: kernels.adaln_backward.plan_adaln_backward,
-    fake=lambda x, x_grad, y_grad, branch, *rest: fresh_like(x, branch, *(rest[:5] if rest[-1] else ())),
+    AdaLNBackwardCall,
+    Routes(None, lambda: kernels.adaln_backward.plan_adaln_backward),
+    fake=lambda call: fresh_like(
+        call.x, call.branch, *(_conditioning(call).values() if call.conditioning_grads else ())
+    ),
 )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, branch, *conditioning, norm, eps = inputs
-    ctx.options = (norm, eps)
-    ctx.save_for_backward(None if norm is None else x if branch is None else output[0], branch, *conditioning)
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    normalised, branch, *conditioning, index = ctx.saved_tensors
-    x_grad, y_grad = spread(grads, (branch, normalised))
-    wanted = any(ctx.needs_input_grad[2:7])
-    if all(table is None for table in conditioning[:3]):
-        index = None  # it has nothing to choose from
-    tensors = (x_grad if normalised is None else normalised, x_grad, y_grad, branch, *conditioning, index)
-    values = _ADALN_BACKWARD.kernel(tensors, (*ctx.options, wanted))
-    return *spread(values, (grads[0], branch, *(conditioning if wanted else [None] * 5))), None, None, None
-
-
-_ADALN.operator.register_autograd(_backward, setup_context=_save)

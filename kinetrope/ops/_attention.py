@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.ops._backend import choice
+from kinetrope.kernels.calls import AttentionCall
 from kinetrope.ops._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
-from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, fresh_like, uses_tf32
+from kinetrope.ops._dispatch import Op, fresh_like, uses_tf32
 from kinetrope.ops._grids import runs_of
+from kinetrope.ops._routes import Routes, Vendor
 from kinetrope.ops._sdpa import (
-    OPTIONS,
     causal_mask,
     check_attention,
     dense_twin,
@@ -34,10 +34,7 @@ def attention(
         scale: `D**-0.5` by default.
         causal_block: n lets query i see key j when `j // n <= (i + Sk − Sq) // n`. 1 is ordinary causal attention.
     """
-    tensors, options = (q, k, v), (scale, causal_block, uses_tf32(q))
-    if causal_block is None and choice.name == "auto":
-        return _DENSE.twin(tensors, options)[0]  # SDPA has the vendors' kernels for this
-    return _DENSE(tensors, options)[0]
+    return _DENSE(AttentionCall(q, k, v, scale, causal_block, uses_tf32(q)))[0]
 
 
 def varlen_attention(
@@ -66,28 +63,22 @@ def varlen_attention(
         cu_seqlens_k, max_seqlen_k = cu_seqlens, max_seqlen if max_seqlen_k is None else max_seqlen_k
     elif max_seqlen_k is None:
         max_seqlen_k = 2**31 - 1
-    options = (scale, causal_block, uses_tf32(q), max_seqlen, max_seqlen_k)
-    return _VARLEN((q, k, v, cu_seqlens, cu_seqlens_k), options)[0]
+    spans = cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k
+    return _VARLEN(AttentionCall(q, k, v, scale, causal_block, uses_tf32(q), *spans))[0]
 
 
-def _dense_twin(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None, tf32: bool
-) -> list[Tensor]:
-    return [dense_twin(q, k, v, scale, causal_block)]
+def _dense_twin(call: AttentionCall) -> list[Tensor]:
+    return [dense_twin(call.q, call.k, call.v, call.scale, call.causal_block)]
 
 
-def _varlen_twin(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor,
-    cu_seqlens_k: Tensor,
-    scale: float | None,
-    causal_block: int | None,
-    tf32: bool,
-    max_seqlen: int,
-    max_seqlen_k: int,
-) -> list[Tensor]:
+def _varlen_twin(call: Any) -> list[Tensor]:
+    q, k, v, scale, causal_block = call.q, call.k, call.v, call.scale, call.causal_block
+    cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = (
+        call.cu_seqlens,
+        call.cu_seqlens_k,
+        call.max_seqlen,
+        call.max_seqlen_k,
+    )
     if cu_seqlens.shape[0] == 1 or min(q.numel(), k.numel(), max_seqlen, max_seqlen_k) == 0:
         return [dense_twin(q[None], k[None, :0], v[None, :0], scale, None)[0]]
     if is_readable(cu_seqlens) and is_readable(cu_seqlens_k):
@@ -148,54 +139,50 @@ def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Ten
     return padded.masked_fill((offset >= lengths[:, None])[..., None, None], 0), lengths
 
 
-def _check_varlen(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor,
-    cu_seqlens_k: Tensor,
-    scale: float | None,
-    causal_block: int | None,
-    tf32: bool,
-    max_seqlen: int,
-    max_seqlen_k: int,
-) -> None:
-    check_attention(q, k, v, scale, causal_block, "T,H,D")
+def _check_varlen(call: Any) -> None:
+    check_attention(call, "T,H,D")
+    q, cu_seqlens, cu_seqlens_k = call.q, call.cu_seqlens, call.cu_seqlens_k
     check_tensor("cu_seqlens", cu_seqlens, INDICES, "N+1", beside=("q", q))
     if len(cu_seqlens) == 0:
         raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
     check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, beside=("q", q))
     check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens.shape, why="as cu_seqlens")
-    check_int("max_seqlen", max_seqlen, least=0)
-    check_int("max_seqlen_k", max_seqlen_k, least=0)
+    check_int("max_seqlen", call.max_seqlen, least=0)
+    check_int("max_seqlen_k", call.max_seqlen_k, least=0)
 
 
-def _check_spans(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor, *options: Any) -> None:
-    sides = (("", "q", q, cu_seqlens, options[-2]), ("_k", "k", k, cu_seqlens_k, options[-1]))
+def _check_spans(call: Any) -> None:
+    sides = (
+        ("", "q", call.q, call.cu_seqlens, call.max_seqlen),
+        ("_k", "k", call.k, call.cu_seqlens_k, call.max_seqlen_k),
+    )
     for suffix, name, x, boundaries, longest in sides:
         if is_readable(boundaries):
-            argument = f"cu_seqlens{'' if boundaries is cu_seqlens else suffix}"
+            argument = f"cu_seqlens{'' if boundaries is call.cu_seqlens else suffix}"
             check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
+
+
+def _sdpa_serves(call: AttentionCall) -> bool:
+    """A GPU's fused SDPA kernels take no mask without losing their lead."""
+    return call.causal_block is None or call.q.is_cpu
 
 
 _DENSE = Op(
     "attention",
-    "Tensor q, Tensor k, Tensor v",
-    OPTIONS,
-    planner=lambda: kernels.attention.plan_dense,
-    fake=lambda q, *rest: fresh_like(q),
-    twin=_dense_twin,
-    check=lambda q, k, v, scale, causal_block, tf32: check_attention(q, k, v, scale, causal_block, "B,S,H,D"),
+    AttentionCall,
+    Routes(
+        _dense_twin,
+        lambda: kernels.attention.plan_attention,
+        vendor=Vendor("torch's SDPA", _sdpa_serves, _dense_twin, differentiable=True),
+    ),
+    fake=lambda call: fresh_like(call.q),
+    check=check_attention,
 )
 _VARLEN = Op(
     "varlen_attention",
-    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor cu_seqlens_k",
-    f"{OPTIONS}, SymInt max_seqlen, SymInt max_seqlen_k",
-    planner=lambda: kernels.attention.plan_varlen,
-    fake=lambda q, *rest: fresh_like(q),
-    twin=_varlen_twin,
+    AttentionCall,
+    Routes(_varlen_twin, lambda: kernels.attention.plan_attention),
+    fake=lambda call: fresh_like(call.q),
     check=_check_varlen,
     check_values=_check_spans,
 )
-differentiate_by_recomputing(_DENSE, _dense_twin, tensors=3)
-differentiate_by_recomputing(_VARLEN, _varlen_twin, tensors=5)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kinetrope import _torch
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
@@ -18,7 +20,7 @@ def is_readable(tensor: Tensor) -> bool:
     """Whether its values can be read at no cost: no wait for a GPU, and no graph that would break or keep them."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
         return False
-    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return not (_torch.dispatch_modes() or _torch.is_jit_tracing() or _torch.in_func_transform())
 
 
 def check_tensor(
@@ -91,3 +93,11 @@ def check_spans(name: str, boundaries: Tensor, owner: str, tokens: int, longest_
 def widened(x: Tensor) -> Tensor:
     """x in the dtype that ops compute in."""
     return x.float() if x.dtype.itemsize == 2 else x
+
+
+def may_overwrite(*tensors: Tensor | None) -> bool:
+    """Whether a twin may work in place on what it has made from these. On a CPU, fresh memory costs more than the
+    arithmetic, but autograd needs the old values, and under `torch.vmap` a result can outgrow its first operand."""
+    if _torch.in_func_transform():
+        return False
+    return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)

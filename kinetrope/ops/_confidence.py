@@ -1,13 +1,15 @@
 """The most likely token of each row, and how likely it is."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kinetrope import kernels
+from kinetrope.kernels.calls import ConfidenceCall
 from kinetrope.ops._checks import FLOATS, check_number, check_tensor, widened
-from kinetrope.ops._dispatch import Op
+from kinetrope.ops._dispatch import Gradients, Op
+from kinetrope.ops._routes import Routes
 
 LARGEST_VOCABULARY = 1 << 24
 
@@ -26,45 +28,41 @@ def token_confidence(logits: Tensor, *, temperature: float = 1.0) -> tuple[Tenso
     check_number("temperature", temperature, least=0)
     # Past these the result no longer changes, and the reciprocal would leave float32.
     temperature = min(max(float(temperature), 1e-30), 1e30) if temperature else 1.0
-    probabilities, tokens = _CONFIDENCE((logits,), (temperature,))
+    probabilities, tokens = _CONFIDENCE(ConfidenceCall(logits, temperature))
     return tokens, probabilities
 
 
-def _twin(logits: Tensor, temperature: float) -> list[Tensor]:
+def _twin(call: ConfidenceCall) -> list[Tensor]:
+    logits, temperature = call.logits, call.temperature
     best, tokens = logits.max(-1)
     below = logits - widened(best)[..., None]
     return [(below if temperature == 1 else below.div_(temperature)).exp_().sum(-1).reciprocal(), tokens]
 
 
-def _check(logits: Tensor, temperature: float) -> None:
+def _check(call: ConfidenceCall) -> None:
+    logits = call.logits
     check_tensor("logits", logits, FLOATS)
     if logits.dim() == 0 or not 1 <= logits.shape[-1] <= LARGEST_VOCABULARY:
         raise ValueError(f"logits must have shape [...,V], V from 1 to {LARGEST_VOCABULARY}, got {list(logits.shape)}")
 
 
-def _fake(logits: Tensor, temperature: float) -> list[Tensor]:
-    return [logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype in (torch.float32, torch.int64)]
+def _fake(call: ConfidenceCall) -> list[Tensor]:
+    return [call.logits.new_empty(call.logits.shape[:-1], dtype=dtype) for dtype in (torch.float32, torch.int64)]
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, float], output: list[Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], *output)
-    ctx.temperature = inputs[1]
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor, None]:
-    logits, probabilities, tokens = ctx.saved_tensors
-    weight = (grads[0] * probabilities / ctx.temperature)[..., None]
-    spread = -weight * (logits.float() / ctx.temperature).softmax(-1)
-    return spread.scatter_add(-1, tokens[..., None], weight).to(logits.dtype), None
+def _backward(call: ConfidenceCall, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
+    probabilities, tokens = outputs
+    weight = (grads[0] * probabilities / call.temperature)[..., None]
+    spread = -weight * (call.logits.float() / call.temperature).softmax(-1)
+    return {"logits": spread.scatter_add(-1, tokens[..., None], weight).to(call.logits.dtype)}
 
 
 _CONFIDENCE = Op(
     "token_confidence",
-    "Tensor logits",
-    "float temperature",
-    planner=lambda: kernels.confidence.plan_confidence,
+    ConfidenceCall,
+    Routes(_twin, lambda: kernels.confidence.plan_confidence, cpu=lambda: kernels.cpu.confidence.plan_confidence),
     fake=_fake,
-    twin=_twin,
     check=_check,
+    keep=lambda call, outputs: (call, outputs),
+    backward=_backward,
 )
-_CONFIDENCE.operator.register_autograd(_backward, setup_context=_save)

@@ -1,134 +1,200 @@
-"""One route from a public function to its twin, its kernel, or the operator that torch knows it by."""
+"""From a public function to its route: checking a call, planning it once, and showing it to torch where needed."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from kinetrope import _torch
+from kinetrope.kernels.calls import getter, tensor_names
 from kinetrope.kernels.launch import Plan, active
-from kinetrope.ops._backend import TRITON_INSTALLED, uses_kernels
+from kinetrope.ops._routes import TWIN, VENDOR, Routes, Watcher, check_forced, choice, choose
 
 _MOST_REMEMBERED = 4096
-_checked: dict[Hashable, bool] = {}
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_PLAIN = (Tensor, torch.nn.Parameter)
+# These hand any operator on to the tensors that they stand for, so they keep the kernels.
+_TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
 
-Tensors = tuple[Any, ...]  # tensors or None, once checked
-Options = tuple[Any, ...]
-Made = TypeVar("Made")
+Call = TypeVar("Call")
+Gradients = Mapping[str, Any]  # tensors or None, by the name of the argument
+Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], set[str]], Gradients]  # kept outputs, their gradients
 
 
-class Op:
-    """An op whose arguments are tensors and then options, and whose result is a list of tensors.
+class Op(Generic[Call]):
+    """An op whose arguments are the fields of `kind`, and whose result is a list of tensors.
 
-    `check`, `twin`, `fake` and the planner all take those same arguments. `planner` returns the planner, so that
-    Triton is imported only when a kernel is first needed. `check_values` sees them too, on every call.
+    Args:
+        fake: empty tensors like the results.
+        check: sees each new combination of layouts and options. `check_values` sees every call on a CPU.
+        keep: what `backward` needs of a call and its outputs. By default, the call alone.
+        backward: the gradients of the Triton kernel. Without it, the twin is differentiated.
+        any_layout: whether the planners take last axes with gaps. Otherwise such tensors are copied first.
     """
 
     def __init__(
         self,
         name: str,
-        tensors: str,
-        options: str,
+        kind: type[Call],
+        routes: Routes,
         *,
-        planner: Callable[[], Callable[..., Plan]],
-        fake: Callable[..., list[Tensor] | None],
-        twin: Callable[..., list[Tensor]] | None = None,
-        check: Callable[..., None] = lambda *arguments: None,
-        check_values: Callable[..., None] | None = None,
+        fake: Callable[[Call], list[Tensor]],
+        check: Callable[[Call], None] = lambda call: None,
+        check_values: Callable[[Call], None] | None = None,
+        keep: Callable[[Call, list[Tensor]], tuple[Call, list[Tensor]]] = lambda call, outputs: (call, []),
+        backward: Backward[Call] | None = None,
         mutates: Sequence[str] = (),
         any_layout: bool = False,
     ) -> None:
-        self._planner, self._twin, self._check, self._check_values = planner, twin, check, check_values
-        self._any_layout = any_layout
-        count = tensors.count(",") + 1
+        self.name, self.routes, self.fake = name, routes, fake
+        self._kind, self._check, self._check_values = kind, check, check_values
+        self._keep, self._backward, self._any_layout = keep, backward, any_layout
+        hints = get_type_hints(kind)
+        self._names, self._tensor_names = tuple(hints), tensor_names(kind)
+        self._tensors = getter(self._tensor_names)
+        self._options = getter(tuple(name for name in hints if name not in self._tensor_names))
 
         def implementation(*arguments: Any) -> list[Tensor] | None:
-            outputs = self._launch(arguments[:count], arguments[count:])
+            outputs = self._remembered(kind(*arguments[:-1]), arguments[-1])
             return None if mutates else outputs
 
-        schema = f"({tensors}, {options}) -> {'()' if mutates else 'Tensor[]'}"
+        declared = ", ".join(_declare(name, hint, name in mutates) for name, hint in hints.items())
+        schema = f"({declared}, str route) -> {'()' if mutates else 'Tensor[]'}"
         self.operator = torch.library.custom_op(
             f"kinetrope::{name}", implementation, mutates_args=mutates, schema=schema
         )
-        self.operator.register_fake(fake)
+        self.operator.register_fake(lambda *arguments: None if mutates else fake(kind(*arguments[:-1])))
+        if not mutates and (backward or routes.twin):
+            self.operator.register_autograd(self._differentiate, setup_context=self._save)
 
-    def __call__(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        if self._twin is None or uses_kernels(tensors[0]):
-            return self.kernel(tensors, options)
-        return self.twin(tensors, options)
+    def __call__(self, call: Call, route: str | None = None) -> list[Tensor]:
+        """Only a backward names its `route`: it follows its forward, whatever the backend is by then."""
+        if not torch.compiler.is_compiling():
+            return self._remembered(call, route, watched=True)
+        tensors = tuple(getattr(call, name) for name in self._tensor_names)
+        self._check(call)
+        return self._prepare(call, tensors, route, _watchers(tensors, compiling=True))(call)
 
-    def twin(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        assert self._twin is not None
-        if torch.compiler.is_compiling() or type(tensors[0]) is not Tensor:
-            self._check_all(tensors, options)  # symbolic sizes make no key
-        else:
-            self._remembered(_checked, lambda *_: True, tensors, options)
-        with without_autocast(tensors[0]):
-            return self._twin(*tensors, *options)
-
-    def kernel(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
-        if torch.compiler.is_compiling() or _is_watched(tensors):
-            self._check_all(tensors, options)
-            return self.operator(*tensors, *options)
-        return self._launch(tensors, options)
-
-    def _check_all(self, tensors: Tensors, options: Options) -> None:
-        self._check(*tensors, *options)
-        if self._check_values is not None:
-            self._check_values(*tensors, *options)
-
-    def _launch(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        return self._remembered(active.scope.plans, self._plan, tensors, options)(*tensors)
-
-    def _remembered(
-        self, known: dict[Hashable, Made], make: Callable[[Tensors, Options], Made], tensors: Tensors, options: Options
-    ) -> Made:
-        """Check a call, and `make` something for it, once for each combination of layouts and options."""
+    def _remembered(self, call: Call, route: str | None, watched: bool = False) -> list[Tensor]:
+        """Checks and plans once for each combination of layouts and options."""
+        tensors, options, plans = self._tensors(call), self._options(call), active.scope.plans
+        watchers = _watchers(tensors) if watched else ()
+        key: Any = None
         try:
-            layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-            key = (self, options, *map(type, options), *layouts)  # 2.0 == 2 and True == 1, but only one would pass
-            made = known.get(key)
+            if not watchers or watchers == (Watcher.AUTOGRAD,):  # other tensors' sizes may be symbols
+                layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+                # 2.0 == 2 and True == 1, but only one of each would pass the checks.
+                key = (self, route, choice.name, bool(watchers), options, *map(type, options), *layouts)
+            plan = plans.get(key)
         except (AttributeError, TypeError):
-            self._check(*tensors, *options)
+            self._check(call)
             raise
-        if made is None:
-            self._check(*tensors, *options)
-            if len(known) >= _MOST_REMEMBERED:
-                known.clear()
-            made = known[key] = make(tensors, options)
+        if plan is None:
+            self._check(call)
+            plan = self._prepare(call, tensors, route, watchers)
+            if key is not None:
+                if len(plans) >= _MOST_REMEMBERED:
+                    plans.clear()
+                plans[key] = plan
         if self._check_values is not None and tensors[0].is_cpu:
-            self._check_values(*tensors, *options)
-        return made
+            self._check_values(call)
+        return plan(call)
 
-    def _plan(self, tensors: Tensors, options: Options) -> Plan:
-        if not TRITON_INSTALLED:
-            raise ImportError("the triton backend needs Triton 3.6 or later, which runs on Linux: pip install triton")
-        if tensors[0].dtype is torch.float64:
-            raise TypeError("the triton backend takes float32, float16 and bfloat16, got float64: use backend('torch')")
-        if self._any_layout or not any(map(_has_gaps, tensors)):
-            return self._planner()(*tensors, *options)
-        return lambda *given: self._launch(tuple(t.contiguous() if _has_gaps(t) else t for t in given), options)
+    def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
+        if route is not None:
+            check_forced(route, tensors[0], watchers)
+            return self._through_torch(route) if watchers else self._plan_kernel(call, route)
+        chosen = choose(self.routes, call, tensors[0], watchers)
+        if chosen.name == TWIN:
+            plan = self._in_pytorch(self.routes.twin)
+        elif chosen.name == VENDOR:
+            plan = self._in_pytorch(self.routes.vendor and self.routes.vendor.run)
+        else:
+            # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
+            plan = self._through_torch(chosen.name) if watchers else self._plan_kernel(call, chosen.name)
+        if not torch.compiler.is_compiling() and active.scope.observer is not None:
+            return active.scope.observer(self, call, chosen, plan)
+        return plan
+
+    def _in_pytorch(self, function: Any) -> Plan:
+        def run(call: Call) -> list[Tensor]:
+            with without_autocast(getattr(call, self._names[0])):
+                return function(call)
+
+        return run
+
+    def _through_torch(self, route: str) -> Plan:
+        return lambda call: self.operator(*[getattr(call, name) for name in self._names], route)
+
+    def _plan_kernel(self, call: Any, route: str) -> Plan:
+        gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
+        if gapped:
+            return lambda call: self._remembered(
+                replace(call, **{name: getattr(call, name).contiguous() for name in gapped}), route
+            )
+        planner: Any = getattr(self.routes, route)
+        return planner()(call)
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        call: Any = self._kind(*inputs[:-1])
+        call, outputs = self._keep(call, output)
+        ctx.save_for_backward(*self._tensors(call), *outputs)
+        ctx.options = {name: value for name, value in vars(call).items() if name not in self._tensor_names}
+
+    def _differentiate(self, ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(self._tensor_names)
+        call = self._kind(**dict(zip(self._tensor_names, saved[:count], strict=True)), **ctx.options)
+        wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
+        if self._backward is not None:
+            found = self._backward(call, saved[count:], grads, wanted)
+        else:
+            found = self._recompute(call, grads, sorted(wanted))
+        return *(found.get(name) for name in self._names), None
+
+    def _recompute(self, call: Any, grads: list[Tensor], wanted: list[str]) -> Gradients:
+        second_order = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that one tensor passed as two arguments is told apart.
+            leaves = [
+                x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()
+                for x in (getattr(call, name) for name in wanted)
+            ]
+            outputs = self._in_pytorch(self.routes.twin)(replace(call, **dict(zip(wanted, leaves, strict=True))))
+            followed = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
+            found = torch.autograd.grad(
+                [y for y, _ in followed], leaves, [g for _, g in followed], create_graph=second_order, allow_unused=True
+            )
+        return dict(zip(wanted, found, strict=True))
+
+
+def _declare(name: str, hint: Any, mutated: bool) -> str:
+    kind, *optional = get_args(hint) or (hint,)
+    return f"{_SCHEMA_TYPES[kind]}{f'({name}!)' * mutated}{'?' * len(optional)} {name}"
 
 
 def _has_gaps(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.numel() > 0 and tensor.shape[-1] > 1 and tensor.stride(-1) != 1
 
 
-def _is_watched(tensors: Tensors) -> bool:
-    """Whether autograd, a tracer or a tensor subclass needs to see this call."""
-    if forward_ad._current_level >= 0:
-        if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-            raise NotImplementedError("the kernels have no forward-mode derivative: use backend('torch')")
-    if type(tensors[0]) is not Tensor or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    return False
+def _watchers(tensors: tuple[Any, ...], compiling: bool = False) -> tuple[Watcher, ...]:
+    found: tuple[Watcher, ...] = ()
+    grad_enabled, needs_grad = torch.is_grad_enabled(), False
+    for x in tensors:
+        if x is not None:
+            # A lazy negation, as in `turns.conj().imag`, is not in the memory that a kernel reads.
+            if type(x) not in _PLAIN or (not compiling and x.is_neg()):
+                found += (Watcher.TRACER if type(x).__name__ in _TRANSPARENT else Watcher.SUBCLASS,)
+            needs_grad = needs_grad or (grad_enabled and getattr(x, "requires_grad", False))
+    if compiling:
+        found += (Watcher.TRACER if torch.compiler.is_exporting() else Watcher.COMPILER,)
+    elif _torch.dispatch_modes() or _torch.is_jit_tracing():
+        found += (Watcher.TRACER,)
+    if _torch.in_func_transform() or _torch.has_tangent(tensors):
+        found += (Watcher.TRANSFORM,)
+    return (*found, Watcher.AUTOGRAD) if needs_grad else found
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
@@ -144,43 +210,16 @@ def fresh_like(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
-def spread(values: Sequence[Tensor], places: Sequence[object]) -> list[Tensor | None]:
-    """`values` in order, with None wherever `places` has it. Operators cannot return None."""
-    remaining = iter(values)
-    return [None if place is None else next(remaining) for place in places]
+def named(values: Sequence[Tensor], **places: object) -> Gradients:
+    """`values` in order, under the names of those `places` that are not None. Operators cannot return None."""
+    return dict(zip((name for name, place in places.items() if place is not None), values, strict=True))
 
 
 def uses_tf32(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype is torch.float32 and _tf32_is_on()
 
 
+# torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
+@_torch.untraced
 def _tf32_is_on() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-# torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
-# The mark is that of `torch.compiler.assume_constant_result`, which would import the whole compiler.
-_tf32_is_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def differentiate_by_recomputing(op: Op, twin: Callable[..., list[Tensor]], tensors: int, floats: int = 3) -> None:
-    """Give `op` its twin's gradient for the first `floats` of its `tensors` tensors."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:tensors])
-        ctx.options = inputs[tensors:]
-
-    def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-        saved, second_order = ctx.saved_tensors, torch.is_grad_enabled()
-        with torch.enable_grad(), without_autocast(saved[0]):
-            # Views, so that one tensor passed as both k and v is told apart.
-            leaves = [
-                x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()
-                for x in saved[:floats]
-            ]
-            found = torch.autograd.grad(
-                twin(*leaves, *saved[floats:], *ctx.options), leaves, grads, create_graph=second_order
-            )
-        return *found, *[None] * (tensors - floats + len(ctx.options))
-
-    op.operator.register_autograd(backward, setup_context=save)

@@ -1,14 +1,17 @@
 """A linear layer with a matrix for each run of rows."""
 
 import sys
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
+from kinetrope.kernels.calls import GroupedCall
 from kinetrope.ops._checks import FLOATS, INDICES, check_rising, check_shape, check_tensor, is_readable
-from kinetrope.ops._dispatch import Op, differentiate_by_recomputing, uses_tf32
+from kinetrope.ops._dispatch import Op, uses_tf32
+from kinetrope.ops._routes import Routes, Vendor
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -23,12 +26,19 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         weight: `[G,N,K]`, the weights of G `nn.Linear` layers.
         ends: `[G]`, rising to at most T, on x's device.
     """
-    return _GROUPED((x, weight, ends), (uses_tf32(x),))[0]
+    return _GROUPED(GroupedCall(x, weight, ends, uses_tf32(x)))[0]
 
 
-def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """torch's own product, with `grouped_linear`'s arguments. Rows past the last end are undefined."""
-    return F.grouped_mm(x, weight.mT, offs=ends)
+def _torchs_product(call: GroupedCall) -> list[Tensor]:
+    x, ends = call.x, call.ends
+    y = F.grouped_mm(x.contiguous(), call.weight.mT, offs=ends.int().contiguous())
+    if is_readable(ends) and int(ends[-1]) == len(x):
+        return [y]
+    return [y.masked_fill_(torch.arange(x.shape[0], device=x.device)[:, None] >= ends[-1], 0)]  # it left them undefined
+
+
+def _torch_serves(call: GroupedCall) -> bool:
+    return call.x.shape[0] > 0 and call.weight.is_contiguous() and grouped_mm_serves(call.weight)
 
 
 def grouped_mm_serves(weight: Tensor) -> bool:
@@ -42,13 +52,16 @@ def grouped_mm_serves(weight: Tensor) -> bool:
     return built and weight.shape[0] < 1024 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
 
 
-def _twin(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> list[Tensor]:
-    if is_readable(ends):
-        *runs, rest = x.tensor_split(ends.tolist())
-        # Group 0 is kept even if empty, so that autograd can always follow the result.
-        products = [F.linear(run, weight[group]) for group, run in enumerate(runs) if len(run) or not group]
-        return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])]
-    return [_multiply_tiles(x, weight, ends)]
+def _twin(call: GroupedCall) -> list[Tensor]:
+    x, weight, ends = call.x, call.weight, call.ends
+    if not is_readable(ends):
+        return [_multiply_tiles(x, weight, ends)]
+    # One split and one unbind: the gradient of each slice taken apart would be as large as the whole.
+    *runs, rest = x.split([end - start for start, end in pairwise([0, *ends.tolist(), len(x)])])
+    pairs = enumerate(zip(runs, weight.unbind(), strict=True))
+    # Group 0 is kept even if empty, so that autograd can always follow the result.
+    products = [F.linear(run, matrix) for group, (run, matrix) in pairs if len(run) or not group]
+    return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])]
 
 
 def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -67,7 +80,8 @@ def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return x.new_zeros(rows + 1, weight.shape[1]).index_put((row,), products)[:rows]
 
 
-def _check(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
+def _check(call: GroupedCall) -> None:
+    x, weight, ends = call.x, call.weight, call.ends
     check_tensor("x", x, FLOATS, "T,K")
     check_tensor("weight", weight, [x.dtype], "G,N,K", beside=("x", x))
     check_shape("weight", weight, (*weight.shape[:2], x.shape[1]), why="x's width")
@@ -77,19 +91,20 @@ def _check(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
     check_shape("ends", ends, weight.shape[:1], why="one for each matrix")
 
 
-def _check_ends(x: Tensor, weight: Tensor, ends: Tensor, tf32: bool) -> None:
-    if is_readable(ends):
-        check_rising("ends", ends, len(x), f"x's {len(x)} rows", starts_at_0=False)
+def _check_ends(call: GroupedCall) -> None:
+    if is_readable(call.ends):
+        check_rising("ends", call.ends, len(call.x), f"x's {len(call.x)} rows", starts_at_0=False)
 
 
 _GROUPED = Op(
     "grouped_linear",
-    "Tensor x, Tensor weight, Tensor ends",
-    "bool tf32",
-    planner=lambda: kernels.grouped.plan_grouped_linear,
-    fake=lambda x, weight, *rest: [x.new_empty(x.shape[0], weight.shape[1])],
-    twin=_twin,
+    GroupedCall,
+    Routes(
+        _twin,
+        lambda: kernels.grouped.plan_grouped_linear,
+        vendor=Vendor("torch's grouped_mm", _torch_serves, _torchs_product),
+    ),
+    fake=lambda call: [call.x.new_empty(call.x.shape[0], call.weight.shape[1])],
     check=_check,
     check_values=_check_ends,
 )
-differentiate_by_recomputing(_GROUPED, _twin, tensors=3, floats=2)

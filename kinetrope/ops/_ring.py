@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kinetrope.kernels.calls import AppendCall
 from kinetrope.ops._checks import (
     FLOATS,
     INDICES,
@@ -120,7 +121,7 @@ class RingKV:
         """
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
             k, v = k.detach(), v.detach()
-        APPEND((k, v, self._keys, self._values, self._clock, stream_ids), self._geometry[1:])
+        APPEND(AppendCall(k, v, self._keys, self._values, self._clock, stream_ids, *self._geometry[1:]))
 
     def reset(self, stream_ids: StreamIds = None) -> None:
         """Make these streams, by default all, as good as new. No memory is cleared."""

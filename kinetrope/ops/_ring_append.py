@@ -1,9 +1,12 @@
 """Appending frames to a ring, and the checks that attending to one shares with that."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kinetrope import kernels
+from kinetrope.kernels.calls import AppendCall
 from kinetrope.ops._checks import (
     INDICES,
     check_range,
@@ -13,6 +16,7 @@ from kinetrope.ops._checks import (
 )
 from kinetrope.ops._dispatch import Op
 from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs
+from kinetrope.ops._routes import Routes
 
 
 def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
@@ -36,32 +40,19 @@ def check_stream_values(stream_ids: Tensor | None, streams: int, padding: bool =
             raise ValueError(f"stream_ids must name each stream once, got {stream_ids.tolist()!s:.120}")
 
 
-def _check(
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    frame_tokens: int,
-    *rest: int,
-) -> None:
-    check_frames(k, v, keys, stream_ids)
-    if k.shape[1] % frame_tokens:
-        raise ValueError(f"k must hold whole frames of {frame_tokens} tokens, got {k.shape[1]} tokens")
+def check_streams(call: Any) -> None:
+    check_stream_values(call.stream_ids, len(call.clock))
 
 
-def _twin(
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    clock: Tensor,
-    stream_ids: Tensor | None,
-    frame_tokens: int,
-    sink: int,
-    dilation: int,
-) -> list[Tensor]:
+def _check(call: AppendCall) -> None:
+    check_frames(call.k, call.v, call.ring_k, call.stream_ids)
+    if call.k.shape[1] % call.frame_tokens:
+        raise ValueError(f"k must hold whole frames of {call.frame_tokens} tokens, got {call.k.shape[1]} tokens")
+
+
+def _twin(call: AppendCall) -> list[Tensor]:
+    k, v, keys, values, clock, stream_ids = call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids
+    frame_tokens, sink, dilation = call.frame_tokens, call.sink, call.dilation
     if k.numel() == 0:
         return []
     count, cycle = k.shape[1] // frame_tokens, keys.shape[2] // frame_tokens - sink
@@ -102,12 +93,10 @@ def _twin(
 
 APPEND = Op(
     "ring_append",
-    "Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) clock, Tensor? stream_ids",
-    "int frame_tokens, int sink, int dilation",
-    planner=lambda: kernels.ring.plan_append,
-    fake=lambda *arguments: None,
-    twin=_twin,
+    AppendCall,
+    Routes(_twin, lambda: kernels.ring.plan_append, cpu=lambda: kernels.cpu.ring.plan_append),
+    fake=lambda call: [],
     check=_check,
-    check_values=lambda k, v, keys, values, clock, stream_ids, *options: check_stream_values(stream_ids, len(clock)),
-    mutates=("keys", "values", "clock"),
+    check_values=check_streams,
+    mutates=("ring_k", "ring_v", "clock"),
 )

@@ -1,13 +1,26 @@
 """Rotary position embedding, with the QK norm that usually comes before it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.ops._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor, widened
-from kinetrope.ops._dispatch import Op, fresh_like, spread
+from kinetrope.kernels.calls import RopeBackwardCall, RopeCall
+from kinetrope.ops._checks import (
+    FLOATS,
+    WIDEST_ROW,
+    check_choice,
+    check_number,
+    check_shape,
+    check_tensor,
+    may_overwrite,
+    widened,
+)
+from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._routes import TRITON, Routes
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
 
@@ -42,31 +55,23 @@ def rope(
     """
     if torch.is_grad_enabled() and (getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)):
         raise ValueError("cos and sin get no gradient, but one of them requires it: pass them detached")
-    rotated = _ROPE((q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square), (interleaved, norm, eps))
+    if isinstance(q_mean_square, Tensor):  # they are small, and the kernels take no strides for them
+        q_mean_square = q_mean_square.contiguous()
+    if isinstance(k_mean_square, Tensor):
+        k_mean_square = k_mean_square.contiguous()
+    rotated = _ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
     return rotated[0], k if k is None else rotated[1]
 
 
-def _twin(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    q_mean_square: Tensor | None,
-    k_mean_square: Tensor | None,
-    interleaved: bool,
-    norm: str | None,
-    eps: float,
-) -> list[Tensor]:
+def _twin(call: RopeCall) -> list[Tensor]:
     rotated = []
-    for given, weight, mean_square in ((q, q_weight, q_mean_square), (k, k_weight, k_mean_square)):
+    for given, weight, mean_square in call.sides.values():
         if given is None:
             continue
         x = widened(given)
-        if norm is not None:
-            x = _normalise(x, norm, weight, mean_square, eps)
-        x = _rotate(x, cos.to(x.dtype).unsqueeze(-2), sin.to(x.dtype).unsqueeze(-2), interleaved)
+        if call.norm is not None:
+            x = _normalise(x, call.norm, weight, mean_square, call.eps)
+        x = _rotate(x, call.cos.to(x.dtype).unsqueeze(-2), call.sin.to(x.dtype).unsqueeze(-2), call.interleaved)
         rotated.append(x.to(given.dtype).contiguous())
     return rotated
 
@@ -86,23 +91,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     turning = x[..., : 2 * pairs]
     a, b = turning.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(side)
     partners, cos, sin = (torch.stack(both, side).flatten(-2) for both in ((b, a), (cos, cos), (-sin, sin)))
-    turned = (turning * cos).add_(partners.mul_(sin))
+    turned = (turning * cos).add_(partners.mul_(sin)) if may_overwrite(x) else turning * cos + partners * sin
     return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
 
 
-def _check(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    q_mean_square: Tensor | None,
-    k_mean_square: Tensor | None,
-    interleaved: bool,
-    norm: str | None,
-    eps: float,
-) -> None:
+def _check(call: RopeCall) -> None:
+    q, k, cos, sin, interleaved, norm = call.q, call.k, call.cos, call.sin, call.interleaved, call.norm
     check_tensor("q", q, FLOATS, "B,S,H,D", "T,H,D")
     tokens, head_dim = q.shape[:-2], q.shape[-1]
     if k is not None:
@@ -120,10 +114,10 @@ def _check(
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be a bool, got {type(interleaved).__name__}")
     check_choice("norm", norm, (None, "head", "token"))
-    check_number("eps", eps, least=0)
-    _check_norm("q", q, q_weight, q_mean_square, norm)
-    _check_norm("k", k, k_weight, k_mean_square, norm)
-    if k is not None and (q_mean_square is None) != (k_mean_square is None):
+    check_number("eps", call.eps, least=0)
+    for name, (x, weight, mean_square) in call.sides.items():
+        _check_norm(name, x, weight, mean_square, norm)
+    if k is not None and (call.q_mean_square is None) != (call.k_mean_square is None):
         raise ValueError("q_mean_square and k_mean_square must be given together, got only one")
 
 
@@ -154,43 +148,31 @@ def _check_norm(
         check_shape(f"{name}_mean_square", mean_square, x.shape[:-2], why="one for each token")
 
 
-_OPTIONS = "bool interleaved, str? norm, float eps"
+def _keep(call: Any, outputs: list[Tensor]) -> tuple[RopeCall, list[Tensor]]:
+    return replace(call, q=None, k=None) if call.norm is None else call, []
+
+
+def _backward(call: RopeCall, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
+    found: dict[str, Tensor | None] = {}
+    for grad, (name, (x, weight, mean_square)) in zip(grads, call.sides.items(), strict=False):
+        side = RopeBackwardCall(grad, x, call.cos, call.sin, weight, mean_square, call.interleaved, call.norm, call.eps)
+        places = {name: grad, f"{name}_weight": weight, f"{name}_mean_square": mean_square}
+        found.update(named(_ROPE_BACKWARD(side, TRITON), **places))
+    return found
+
+
 _ROPE = Op(
     "rope",
-    "Tensor q, Tensor? k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, "
-    "Tensor? q_mean_square, Tensor? k_mean_square",
-    _OPTIONS,
-    planner=lambda: kernels.rope.plan_rope,
-    fake=lambda q, k, *rest: fresh_like(q, k),
-    twin=_twin,
+    RopeCall,
+    Routes(_twin, lambda: kernels.rope.plan_rope, cpu=lambda: kernels.cpu.rope.plan_rope),
+    fake=lambda call: fresh_like(call.q, call.k),
     check=_check,
+    keep=_keep,
+    backward=_backward,
 )
 _ROPE_BACKWARD = Op(
     "rope_backward",
-    "Tensor grad, Tensor? x, Tensor cos, Tensor sin, Tensor? weight, Tensor? mean_square",
-    _OPTIONS,
-    planner=lambda: kernels.rope_backward.plan_rope_backward,
-    fake=lambda grad, x, cos, sin, weight, mean_square, *options: fresh_like(grad, weight, mean_square),
+    RopeBackwardCall,
+    Routes(None, lambda: kernels.rope_backward.plan_rope_backward),
+    fake=lambda call: fresh_like(call.grad, call.weight, call.mean_square),
 )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    q, k, *others, interleaved, norm, eps = inputs
-    ctx.options = (interleaved, norm, eps)
-    # A bare rotation is undone without its input.
-    ctx.save_for_backward(*((None, None) if norm is None else (q, k)), *others)
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square = ctx.saved_tensors
-    found: list[list[Tensor | None]] = [[None] * 3, [None] * 3]
-    for i, (x, weight, mean_square) in enumerate(
-        ((q, q_weight, q_mean_square), (k, k_weight, k_mean_square))[: len(grads)]
-    ):
-        values = _ROPE_BACKWARD.kernel((grads[i], x, cos, sin, weight, mean_square), ctx.options)
-        found[i] = spread(values, (grads[i], weight, mean_square))
-    inputs, weights, mean_squares = zip(*found, strict=True)
-    return *inputs, None, None, *weights, *mean_squares, None, None, None
-
-
-_ROPE.operator.register_autograd(_backward, setup_context=_save)

@@ -1,12 +1,14 @@
 """What the attention ops share: their checks, and their twins' call of SDPA."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor
-
-OPTIONS = "float? scale, int? causal_block, bool tf32"
+from kinetrope import _torch
+from kinetrope.kernels.calls import AttentionCall
+from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor, widened
 
 
 def check_head_dim(name: str, head_dim: int) -> None:
@@ -14,9 +16,8 @@ def check_head_dim(name: str, head_dim: int) -> None:
         raise ValueError(f"{name} must be a multiple of 8 up to 256, got {head_dim}")
 
 
-def check_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None, layout: str
-) -> None:
+def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
+    q, k, v, scale, causal_block = call.q, call.k, call.v, call.scale, call.causal_block
     check_tensor("q", q, FLOATS, layout)
     check_tensor("k", k, [q.dtype], layout, beside=("q", q))
     check_tensor("v", v, [q.dtype], layout, beside=("q", q))
@@ -70,3 +71,40 @@ def dense_twin(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_bloc
         return sdpa(q, k, v, scale, causal=True)
     mask = causal_mask(queries, keys, keys - queries, causal_block, q.device)
     return sdpa(q, k, v, scale, mask) if queries <= keys else sdpa_or_zeros(q, k, v, scale, mask)
+
+
+def sdpa_over_parts(
+    q: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], scale: float | None, last_mask: Tensor | None
+) -> Tensor:
+    """On a CPU, over keys and values [B,Hk,S,D] that lie in several places. Only the last part may have a mask."""
+    batch, queries, heads, head_dim = q.shape
+    kv_heads = keys[0].shape[1]
+    # A CPU multiplies a few tall matrices faster than many short ones, so grouped heads become more queries.
+    count = queries * heads // kv_heads
+    rows = q if queries == 1 else q.unflatten(2, (kv_heads, -1)).transpose(1, 2)
+    rows = rows.reshape(batch, kv_heads, count, head_dim)
+    if scale is not None and scale <= 0:
+        rows, scale = rows * (-1 if scale else 0), abs(scale) or 1.0
+    if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
+        rows = F.pad(rows, (0, 0, 0, 1))  # MKL multiplies four rows sooner than three
+
+    def attend(k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        qkv = [x if x.stride(-1) == 1 else x.contiguous() for x in (rows, k, v)]
+        if mask is None:
+            return _torch.cpu_flash_attention(*qkv, scale=scale)
+        hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
+        bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=scale)
+        return out, lse.masked_fill(hidden.all(-1), -torch.inf)
+
+    parts = [*map(attend, keys[:-1], values[:-1]), attend(keys[-1], values[-1], last_mask)]
+    out = parts[0][0]
+    if len(parts) > 1:
+        # Not sigmoid or lerp, which round differently at a vector's tail: a stream would depend on its batch mates.
+        shares = torch.stack([lse for _, lse in parts], -1).softmax(-1).split(1, -1)
+        out, *others = (widened(part).mul_(share) for (part, _), share in zip(parts, shares, strict=True))
+        for other in others:
+            out += other
+    out = out if out.shape[2] == count else out[:, :, :count]
+    out = out if queries == 1 else out.unflatten(2, (queries, -1)).transpose(1, 2)
+    return out.reshape(q.shape).to(q.dtype).contiguous()

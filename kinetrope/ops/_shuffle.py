@@ -1,14 +1,15 @@
 """Pixel shuffles, of packed images and of NCHW tensors. All are bit-exact."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope import kernels
-from kinetrope.ops._backend import uses_kernels
+from kinetrope import _torch, kernels
+from kinetrope.kernels.calls import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops._checks import (
     FLOATS,
     INDICES,
@@ -19,8 +20,9 @@ from kinetrope.ops._checks import (
     check_tensor,
     is_readable,
 )
-from kinetrope.ops._dispatch import Op, Options
-from kinetrope.ops._grids import PackedGrids, runs_of
+from kinetrope.ops._dispatch import Gradients, Op
+from kinetrope.ops._grids import PackedGrids
+from kinetrope.ops._routes import TRITON, Routes
 
 ORDERS = ("channel", "cell")
 LARGEST_FACTOR = 64  # a whole cell must fit in a tile
@@ -48,19 +50,14 @@ def pixel_shuffle_downsample(
     if not isinstance(grids, PackedGrids):
         check_tensor("x", x, _MOVABLE)
         grids = PackedGrids(grids, x.device)
-    tensors = (x, grids._images, rows)
-    options: Options = (grids._width, factor, order, True)
+    call = PackedShuffleCall(x, grids._images, rows, grids._width, factor, order, True)
     if (
         not (isinstance(x, Tensor) and type(factor) is int and factor > 0 and x.shape[:1] == (grids.tokens,))
         or grids._common_side % factor
     ):
-        _check_packed(*tensors, *options)
+        _check_packed(call)
         _refuse_grids(x, grids, factor)
-    if uses_kernels(x):
-        return _PACKED.kernel(tensors, options)[0]
-    _check_packed(*tensors, *options)
-    _check_rows(*tensors)
-    return _downsample_twin(x, grids, factor, order, rows)
+    return _PACKED(call)[0]
 
 
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
@@ -73,19 +70,23 @@ def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     return _shuffle_image(x, factor, down=False)
 
 
-def _downsample_twin(x: Tensor, grids: PackedGrids, factor: int, order: str, rows: Tensor | None) -> Tensor:
-    channels = x.shape[1]
-    if rows is not None:
-        x = x.index_select(0, rows.clamp(0, max(len(x) - 1, 0)))
-    out = x.new_empty((len(x) // factor**2, channels * factor**2))
-    start = 0
-    for count, height, width in runs_of(grids.sizes):
-        end = start + count * height * width
-        cells = x[start:end].unflatten(0, (count * height // factor, factor, width // factor, factor))
-        cells = cells.permute((0, 2, 4, 1, 3) if order == "channel" else (0, 2, 1, 3, 4))
-        out[start // factor**2 : end // factor**2].view(cells.shape).copy_(cells)
-        start = end
-    return out if grids.sizes else x.reshape(out.shape).clone()
+def _packed_twin(call: PackedShuffleCall) -> list[Tensor]:
+    """One gather, so that neither direction's work grows with the number of images."""
+    x, factor, area = call.x, call.factor, call.factor * call.factor
+    first = torch.arange(0, x.shape[0], area, device=x.device)  # where each cell would begin, were cells in order
+    start: Any = 0
+    width: Any = call.width
+    if call.images is not None:
+        image = torch.searchsorted(call.images[:, 0].contiguous(), first, right=True) - 1
+        start, width = call.images[image].unbind(1)
+    within = first - start
+    corner = start + within // (factor * width) * (factor * width) + within % (factor * width) // factor
+    spot = torch.arange(area, device=x.device)[:, None]
+    token = (corner + spot // factor * width + spot % factor).mT.flatten()
+    if call.rows is not None:
+        token = call.rows[token].clamp(0, max(x.shape[0] - 1, 0))
+    cells = x.index_select(0, token).unflatten(0, (x.shape[0] // area, area))
+    return [(cells.mT if call.order == "channel" else cells).reshape(call.shape).contiguous()]
 
 
 def _refuse_grids(x: Tensor, grids: PackedGrids, factor: int) -> None:
@@ -96,20 +97,20 @@ def _refuse_grids(x: Tensor, grids: PackedGrids, factor: int) -> None:
         raise ValueError(f"x must have the {grids.tokens} tokens that grids covers, got {len(x)}")
 
 
-def _check_packed(
-    x: Tensor, images: Tensor | None, rows: Tensor | None, width: int, factor: int, order: str, down: bool
-) -> None:
+def _check_packed(call: PackedShuffleCall) -> None:
+    x, images, rows, factor = call.x, call.images, call.rows, call.factor
     check_tensor("x", x, _MOVABLE, "T,C")
     check_int("factor", factor, least=1, most=LARGEST_FACTOR)
-    check_choice("order", order, ORDERS)
+    check_choice("order", call.order, ORDERS)
     if images is not None:
         check_tensor("grids", images, INDICES, beside=("x", x))
     if rows is not None:
         check_tensor("rows", rows, INDICES, beside=("x", x))
-        check_shape("rows", rows, (len(x) if down else len(x) * factor**2,), why="one for each token")
+        check_shape("rows", rows, (len(x) if call.down else len(x) * factor**2,), why="one for each token")
 
 
-def _check_rows(x: Tensor, images: Tensor | None, rows: Tensor | None, *options: Any) -> None:
+def _check_rows(call: PackedShuffleCall) -> None:
+    rows = call.rows
     if rows is not None and is_readable(rows) and len(rows):
         check_range("rows", rows, 0, len(rows))
         uses = torch.bincount(rows)
@@ -117,53 +118,33 @@ def _check_rows(x: Tensor, images: Tensor | None, rows: Tensor | None, *options:
             raise ValueError(f"rows must be a permutation, got {int(uses.argmax())} more than once")
 
 
-def _fake_packed(
-    x: Tensor, images: Tensor | None, rows: Tensor | None, width: int, factor: int, order: str, down: bool
-) -> list[Tensor]:
-    tokens, channels, area = *x.shape, factor * factor
-    return [x.new_empty((tokens // area, channels * area) if down else (tokens * area, channels // area))]
+def _packed_backward(call: Any, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
+    return {"x": _PACKED(replace(call, x=grads[0], down=not call.down), TRITON)[0]}
 
 
-def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.options = (*inputs[3:-1], not inputs[-1])
-
-
-def _packed_backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    return _PACKED.kernel((grads[0], *ctx.saved_tensors), ctx.options)[0], *[None] * 6
-
-
-def _shuffle_image(x: Tensor, factor: int, down: bool) -> Tensor:
-    if not uses_kernels(x):
-        _check_image(x, factor, down)
-        if x.numel() == 0:
-            return x.reshape(_shuffled_shape(x, factor, down)).clone()  # torch would keep the input's shape
-        return F.pixel_unshuffle(x, factor) if down else F.pixel_shuffle(x, factor)
-    return _shuffle_image_kernel(x, factor, down)
-
-
-def _shuffle_image_kernel(x: Tensor, factor: int, down: bool) -> Tensor:
-    if x.dim() != 4:
-        _check_image(x, factor, down)
+def _shuffle_image(x: Tensor, factor: int, down: bool, route: str | None = None) -> Tensor:
+    if not isinstance(x, Tensor) or x.dim() != 4:
+        call = ImageShuffleCall(x, factor, down)
+        _check_image(call)
         images = x[None] if x.dim() == 3 else x.flatten(0, -4)
-        return _shuffle_image_kernel(images, factor, down).reshape(_shuffled_shape(x, factor, down)).contiguous()
+        return _shuffle_image(images, factor, down).reshape(call.shape).contiguous()
     # With one channel both layouts are the same memory, and only the strides say which was meant.
     channels_last = x.stride(1) == 1 and (x.stride(3) != 1 or (x.shape[1] == 1 and x.shape[2] * x.shape[3] > 1))
-    if channels_last:
+    if channels_last and not _torch.in_func_transform():  # vmap knows of no such layout
         x = x.contiguous(memory_format=torch.channels_last)
     elif x.stride(3) != 1:
         x = x.contiguous()
-    return _IMAGE.kernel((x,), (factor, down, bool(channels_last)))[0]
+    return _IMAGE(ImageShuffleCall(x, factor, down, bool(channels_last)), route)[0]
 
 
-def _shuffled_shape(x: Tensor, factor: int, down: bool) -> tuple[int, ...]:
-    *leading, channels, height, width = x.shape
-    if down:
-        return *leading, channels * factor * factor, height // factor, width // factor
-    return *leading, channels // (factor * factor), height * factor, width * factor
+def _image_twin(call: ImageShuffleCall) -> list[Tensor]:
+    if call.x.numel() == 0:
+        return [call.x.reshape(call.shape).clone()]  # torch would keep the input's shape
+    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(call.x, call.factor)]
 
 
-def _check_image(x: Tensor, factor: int, down: bool, channels_last: bool = False) -> None:
+def _check_image(call: ImageShuffleCall) -> None:
+    x, factor, down = call.x, call.factor, call.down
     check_tensor("x", x, _MOVABLE)
     check_int("factor", factor, least=1, most=LARGEST_FACTOR)
     if x.dim() < 3:
@@ -176,36 +157,32 @@ def _check_image(x: Tensor, factor: int, down: bool, channels_last: bool = False
         raise ValueError(f"x must have a multiple of {factor * factor} channels for factor {factor}, got {x.shape[-3]}")
 
 
-def _fake_image(x: Tensor, factor: int, down: bool, channels_last: bool) -> list[Tensor]:
-    memory_format = torch.channels_last if channels_last else torch.contiguous_format
-    return [torch.empty(_shuffled_shape(x, factor, down), dtype=x.dtype, device=x.device, memory_format=memory_format)]
+def _fake_image(call: ImageShuffleCall) -> list[Tensor]:
+    memory_format = torch.channels_last if call.channels_last else torch.contiguous_format
+    return [torch.empty(call.shape, dtype=call.x.dtype, device=call.x.device, memory_format=memory_format)]
 
 
-def _save_image(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.factor, ctx.down = inputs[1:3]
-
-
-def _image_backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    return _shuffle_image_kernel(grads[0], ctx.factor, not ctx.down), None, None, None
+def _keep_no_input(call: Any, outputs: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    return replace(call, x=None), []
 
 
 _PACKED = Op(
     "packed_shuffle",
-    "Tensor x, Tensor? images, Tensor? rows",
-    "SymInt width, int factor, str order, bool down",
-    planner=lambda: kernels.shuffle.plan_packed,
-    fake=_fake_packed,
+    PackedShuffleCall,
+    Routes(_packed_twin, lambda: kernels.shuffle.plan_packed, cpu=lambda: kernels.cpu.shuffle.plan_packed),
+    fake=lambda call: [call.x.new_empty(call.shape)],
     check=_check_packed,
     check_values=_check_rows,
+    keep=_keep_no_input,
+    backward=_packed_backward,
 )
 _IMAGE = Op(
     "image_shuffle",
-    "Tensor x",
-    "int factor, bool down, bool channels_last",
-    planner=lambda: kernels.shuffle.plan_image,
+    ImageShuffleCall,
+    Routes(_image_twin, lambda: kernels.shuffle.plan_image, cpu=lambda: kernels.cpu.shuffle.plan_image),
     fake=_fake_image,
     check=_check_image,
+    keep=_keep_no_input,
+    backward=lambda call, outputs, grads, wanted: {"x": _shuffle_image(grads[0], call.factor, not call.down, TRITON)},
     any_layout=True,
 )
-_PACKED.operator.register_autograd(_packed_backward, setup_context=_save_packed)
-_IMAGE.operator.register_autograd(_image_backward, setup_context=_save_image)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -9,10 +10,10 @@ from kinetrope.bench import measure, results
 SMALL = ("bench", "adaln", "rope", "--shapes", "llada2", "--device", "cpu")
 
 
-def test_on_a_cpu_it_says_that_it_times_the_twins_and_who_is_absent(cli):
+def test_on_a_cpu_it_says_that_it_times_a_cpu_and_who_is_absent(cli):
     ran = cli(*SMALL)
     assert ran.status == 0
-    assert "timing the PyTorch twins on smaller shapes" in ran.out
+    assert "timing the CPU's routes, on smaller shapes" in ran.out
     assert "GB/s" in ran.out and "torch 2." in ran.out
     assert "Absent from 2 cases: liger, needs a GPU." in ran.out
 
@@ -23,7 +24,7 @@ def test_the_interpreter_is_never_timed(cli, monkeypatch):
 
     with kinetrope.backend("triton"), recording() as launches:
         assert cli(*SMALL).status == 0
-    assert not launches
+    assert {launch.name for launch in launches} == {"rope_tokens", "adaln_rows"}
 
 
 def test_json_file_and_plot(cli, tmp_path):
@@ -31,7 +32,7 @@ def test_json_file_and_plot(cli, tmp_path):
     assert json.loads(ran.out) == json.loads((tmp_path / "run.json").read_text())
     saved = results.load(tmp_path / "run.json")
     assert [(case.id, set(case.timings)) for case in saved.cases] == [
-        (name, {"kinetrope", "eager"}) for name in ("rope:llada2", "adaln:llada2")
+        (name, {"kinetrope", "eager", "copy"}) for name in ("rope:llada2", "adaln:llada2")
     ]
     assert saved.cases[1].least_bytes == (2 * 32 * 2048 + 2048) * 4
     assert Image.open(tmp_path / "run.PNG").format == "PNG"
@@ -134,3 +135,10 @@ def test_inspect(cli):
     assert [launch["programs"] for launch in case["launches"]] == [128, 1024]
     clock, split_results = 8, 2 * 36 * 65 * 4  # two splits of 36 rows, written and then read
     assert case["bytes"]["distinct"] == case["bytes"]["least"] + clock + 2 * split_results
+
+
+def test_the_summary_has_a_line_for_each_op(cli):
+    lines = cli(*SMALL, "--summary").out.splitlines()
+    assert len(lines) == 7
+    assert [re.fullmatch(r"(\w+) +1 +\d+\.\d\d×", line)[1] for line in lines[-2:]] == ["rope", "adaln"]
+    assert "GB/s" in cli(*SMALL, "--summary", "--long").out

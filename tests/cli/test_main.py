@@ -9,7 +9,7 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.kernels.watch import recording
-from kinetrope.ops import _backend
+from kinetrope.ops import _routes
 
 
 def test_version(cli):
@@ -17,29 +17,19 @@ def test_version(cli):
     assert (ran.status, ran.out) == (0, f"kinetrope {kinetrope.__version__}\n")
 
 
-@pytest.mark.parametrize(("name", "runs"), [("auto", "twin"), ("torch", "twin"), ("triton", "interpreted kernel")])
+@pytest.mark.parametrize(
+    ("name", "runs"), [("auto", "CPU kernel"), ("torch", "twin"), ("triton", "interpreted kernel")]
+)
 def test_info_says_what_would_run(cli, name, runs):
     with kinetrope.backend(name), recording() as launched:
         ops.adaln(torch.ones(1, 8))
         found = json.loads(cli("info", "--device", "cpu", "--json").out)
         table = cli("info", "--device", "cpu").out
     assert bool(launched) == ("kernel" in runs)
-    assert {route["runs"] for route in found["ops"]} == {runs}
-    assert all(name in route["why"] and route["op"] in table for route in found["ops"])
+    routes = {route["op"]: route["runs"] for route in found["ops"]}
+    assert routes["adaln"] == runs and routes["attention"] == ("torch's SDPA" if name == "auto" else runs)
+    assert all(route["why"] in table and route["op"] in table for route in found["ops"])
     assert found["machine"]["torch"] == torch.__version__ and torch.__version__ in table
-
-
-@pytest.mark.parametrize(
-    ("installed", "supported", "why"),
-    [(True, True, "on a GPU"), (True, False, "sm_80"), (False, True, "pip install triton")],
-)
-def test_the_reason_on_a_gpu(monkeypatch, installed, supported, why):
-    monkeypatch.setattr(_backend, "TRITON_INSTALLED", installed)
-    for name in ("_is_supported", "_is_supported_cached"):
-        monkeypatch.setattr(_backend, name, lambda gpu: supported)
-    with kinetrope.backend("auto"), torch._subclasses.FakeTensorMode():
-        on_kernels, reason = _backend.explain(torch.device("cuda:0"))
-    assert on_kernels == (installed and supported) and why in reason
 
 
 def run_with_fault(cli, fault):
@@ -64,3 +54,10 @@ def test_ctrl_c_is_one_line(cli):
 def test_a_fault_of_ours_keeps_its_traceback(cli):
     with pytest.raises(ZeroDivisionError):
         run_with_fault(cli, ZeroDivisionError)
+
+
+def test_without_numba_info_says_how_to_get_it(cli, monkeypatch):
+    monkeypatch.setattr("kinetrope.ops._routes.find_spec", lambda name: None)
+    monkeypatch.setattr(_routes, "numba_obstacle", _routes.numba_obstacle.__wrapped__)
+    rope = json.loads(cli("info", "--device", "cpu", "--json").out)["ops"][0]
+    assert rope["runs"] == "twin" and 'pip install ".[cpu]"' in rope["why"]

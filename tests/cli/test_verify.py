@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -16,9 +17,9 @@ def test_it_prints_error_beside_allowance_and_where_it_ran(cli):
     assert "interpreter, not on a GPU" in ran.out
     rows = [line.split() for line in ran.out.splitlines() if line.startswith("rope")]
     assert [row[2:5] for row in rows] == [
-        [dtype, direction, "interpreter"]
+        [dtype, *what]
         for dtype in ("float32", "float16", "bfloat16")
-        for direction in ("forward", "backward")
+        for what in (("forward", "interpreter"), ("backward", "interpreter"), ("forward", "cpu"))
     ]
     assert all(0 < float(error) <= float(allowed) and verdict == "ok" for *_, error, allowed, verdict in rows)
 
@@ -29,7 +30,9 @@ def test_json_names_the_kernels_and_takes_names_as_people_type_them(cli):
     )
     assert report["passed"]
     assert [(row["dtype"], row["kernels"]) for row in report["checks"]] == [
-        (dtype, ["ring_append_kernel", "ring_advance_kernel"]) for dtype in ("bfloat16", "float16")
+        (dtype, kernels)
+        for dtype in ("bfloat16", "float16")
+        for kernels in (["ring_append_kernel", "ring_advance_kernel"], ["ring_append_streams"])
     ]
 
 
@@ -103,16 +106,16 @@ def test_help_does_not_import_torch():
     assert "verify" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-def test_without_triton_bench_works_and_verify_says_what_to_install():
+def test_without_triton_the_cpu_kernels_are_checked_and_for_the_rest_verify_says_what_to_install():
     code = """
 import sys; sys.modules["triton"] = None
 from kinetrope.cli import main
-for command in ("bench", "verify"):
-    try: main([command, "adaln", "--shapes", "llada2", "--device", "cpu"])
+for command in ("bench adaln", "verify adaln", "verify attention"):
+    try: main([*command.split(), "--shapes", "llada2", "--device", "cpu"])
     except SystemExit as stop: print(command, "ended with", stop.code)
 """
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "no Triton" in ran.stdout and "bench ended with 0" in ran.stdout and "verify ended with 2" in ran.stdout
+    assert "no Triton" in ran.stdout and re.findall("ended with (.)", ran.stdout) == ["0", "0", "2"]
     assert "pip install triton" in ran.stderr
 
 

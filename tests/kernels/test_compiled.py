@@ -23,6 +23,7 @@ EVERY_KERNEL = (
     "rope:dreamzero",
     "rope:qwen3-vl",
     "residual_adaln:h3",
+    "activation:waypoint",
     "varlen_attention:navit/window",
     "ring_attention:dreamzero",
     "ring_attention:waypoint/360p",

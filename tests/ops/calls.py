@@ -90,6 +90,11 @@ def _residual_adaln(make, n):
     return Call(ops.residual_adaln, oracles.residual_adaln, inputs, {"index": make.index(4, 3, 3 * n)})
 
 
+def _activation(make, n, function):
+    inputs = {"x": make(3, 3 * n, 40), "up": make(3, 3 * n, 40), "bias": make(3, 40)}
+    return Call(ops.activation, formulas.activation, inputs, {"function": function})
+
+
 def _attention(make, n, **options):
     inputs = {"q": make(3, 3 * n, 6, 16), "k": make(3, 5 * n, 3, 16), "v": make(3, 5 * n, 3, 16)}
     return Call(ops.attention, formulas.attention, inputs, options)
@@ -158,6 +163,7 @@ _BUILDERS = {
     "adaln-indexed": _adaln_indexed,
     "gated_residual": _gated_residual,
     "residual_adaln": _residual_adaln,
+    "activation": partial(_activation, function="gelu_tanh"),
     "attention": _attention,
     "attention-causal": partial(_attention, causal_block=2, scale=0.15),
     "varlen_attention": _varlen_attention,

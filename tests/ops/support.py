@@ -14,7 +14,7 @@ from kinetrope.kernels.launch import launching
 from kinetrope.kernels.targets import TARGETS
 from kinetrope.kernels.tracer import tracing
 from kinetrope.kernels.watch import poisoning, recording
-from kinetrope.ops._backend import choice
+from kinetrope.ops._routes import CPU, choice
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DENSE_ROWS = ("contiguous", "fused", "transposed", "offset", "padded", "expanded")
@@ -97,6 +97,7 @@ def unreadable():
     """Ops treat CPU tensors as they do a GPU's: no value is checked, and the twins cannot look at any."""
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("kinetrope.ops.")]
     with ExitStack() as stack:
+        stack.enter_context(launching())  # which forgets the routes chosen so far
         for module in modules:
             if hasattr(module, "is_readable"):
                 stack.enter_context(mock.patch.object(module, "is_readable", lambda tensor: False))
@@ -105,9 +106,9 @@ def unreadable():
 
 @contextmanager
 def route(name, target=None):
-    """`torch`, `unreadable` (the twins as on a GPU) or `triton`. Yields the launches."""
+    """A backend, or `unreadable`: the twins as on a GPU. Yields the launches."""
     with ExitStack() as stack:
-        stack.enter_context(kinetrope.backend("triton" if name == "triton" else "torch"))
+        stack.enter_context(kinetrope.backend("torch" if name == "unreadable" else name))
         if name == "unreadable":
             stack.enter_context(unreadable())
         stack.enter_context(launching(target=target))
@@ -115,12 +116,20 @@ def route(name, target=None):
         yield stack.enter_context(recording())
 
 
-ROUTES = ("torch", "unreadable", "triton")
+ROUTES = ("torch", "unreadable", "triton", "cpu")
+
+
+@contextmanager
+def noting_routes():
+    """Yields the route of each distinct call."""
+    routes = []
+    with launching(observer=lambda op, call, route, plan: routes.append(route.name) or plan):
+        yield routes
 
 
 def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=False):
     """By the one rule, and from a kernel if and only if that is the backend. If `traced`, returns the traffic."""
-    with recording() as launched, tracing() if traced else nullcontext() as traffic:
+    with noting_routes() as routes, recording() as launched, tracing() if traced else nullcontext() as traffic:
         accuracies = compare(op, formula, inputs, backward=backward, exact=exact)
     assert accuracies
     assert all(accuracy.passed for accuracy in accuracies), accuracies
@@ -128,6 +137,9 @@ def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=
         assert not launched
     elif choice.name == "triton" and inputs[0].numel():
         assert launched, "no kernel ran"
+    elif choice.name == "cpu":
+        assert not any(launch.is_triton for launch in launched)
+        assert launched or not (inputs[0].numel() and CPU in routes), "no CPU kernel ran"
     return traffic
 
 
@@ -136,7 +148,7 @@ def assert_same(results, expected):
     torch.testing.assert_close(outputs_of(results), outputs_of(expected), rtol=0, atol=0)
 
 
-def by_name(function, names, **fixed):
+def by_name(function, names, /, **fixed):
     """`function` taking the tensors called `names` by position, as `compare` passes them."""
     return lambda *tensors: function(**dict(zip(names, tensors, strict=True)), **fixed)
 

@@ -5,11 +5,9 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 
-import kinetrope
 from kinetrope import ops
 from kinetrope.bench import formulas
 from kinetrope.kernels.launch import launching
-from kinetrope.kernels.watch import recording
 from tests.ops.support import (
     H100,
     NEVER_SPLITTING,
@@ -179,12 +177,3 @@ def test_float32_follows_the_tf32_setting(setting, launches):
         ops.varlen_attention(x[0], x[0], x[0], torch.tensor([0, 4]), 4)
         ops.ring_attention(x, x, x, ops.RingKV(2, 4, 1, 8))
     assert [launch.arguments["PRECISION"] for launch in launches] == ["ieee"] + [setting] * 3
-
-
-@pytest.mark.parametrize(("causal_block", "kernel_runs"), [(None, False), (2, True)])
-def test_auto_leaves_plain_dense_attention_to_torch(causal_block, kernel_runs, monkeypatch):
-    monkeypatch.setattr("kinetrope.ops._dispatch.uses_kernels", lambda x: True)  # as on a GPU
-    x = torch.randn(1, 4, 1, 8)
-    with kinetrope.backend("auto"), recording() as launched:
-        ops.attention(x, x, x, causal_block=causal_block)
-    assert bool(launched) == kernel_runs

@@ -13,14 +13,14 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.kernels.watch import recording
-from tests.ops.calls import build, every_call
+from tests.ops.calls import build
 from tests.ops.support import assert_same
 
 
 def runs_a_kernel():
     with recording() as launched:
         ops.adaln(torch.ones(1, 8))
-    return bool(launched)
+    return any(launch.is_triton for launch in launched)
 
 
 def python(code, **environment):
@@ -31,13 +31,6 @@ def python(code, **environment):
     return subprocess.run(
         [sys.executable, "-c", code], env=inherited | environment, cwd=root, capture_output=True, text=True
     )
-
-
-@every_call
-def test_auto_gives_cpu_tensors_the_twin(name):
-    with kinetrope.backend("auto"), recording() as launched:
-        build(name).check()
-    assert not launched
 
 
 def test_blocks_nest_and_end_even_on_an_error():
@@ -109,14 +102,14 @@ with kinetrope.backend("torch"):
 
 def test_an_unknown_default_is_named():
     done = python("import kinetrope.ops", KINETROPE_BACKEND="cuda")
-    assert "KINETROPE_BACKEND must be one of 'auto', 'triton', 'torch', got 'cuda'" in done.stderr
+    assert "KINETROPE_BACKEND must be one of 'auto', 'triton', 'cpu', 'torch', got 'cuda'" in done.stderr
 
 
 def test_the_ops_need_nothing_but_torch():
     done = python(
         """
 import sys
-sys.modules.update(dict.fromkeys(["triton", "numpy", "typer", "rich", "transformers"]))
+sys.modules.update(dict.fromkeys(["triton", "numba", "numpy", "typer", "rich", "transformers"]))
 import torch, kinetrope
 from kinetrope import ops
 

@@ -144,7 +144,7 @@ def test_a_change_of_backend_is_honoured(name):
     for backend in ("auto", "triton", "torch", "triton"):
         with kinetrope.backend(backend), recording() as launched:
             call.op()
-        assert bool(launched) == (backend == "triton")
+        assert any(launch.is_triton for launch in launched) == (backend == "triton")
 
 
 def test_a_change_of_tf32_is_honoured(launches):

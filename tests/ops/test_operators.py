@@ -12,6 +12,7 @@ REACHED_BY = {
     "rope_backward": ["rope", "rope-mean_square"],
     "adaln": ["gated_residual", "residual_adaln"],
     "adaln_backward": ["adaln", "gated_residual", "residual_adaln"],
+    "activation": ["activation"],
     "attention": ["attention-causal"],
     "varlen_attention": ["varlen_attention"],
     "ring_attention": ["ring_attention"],

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from kinetrope import ops
 from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.ops._grouped import grouped_mm, grouped_mm_serves
+from kinetrope.ops._grouped import grouped_mm_serves
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Grouped:
         def torchs_product() -> Function:
             if not grouped_mm_serves(weight):
                 raise Absent("has no kernel for this device, dtype or width")
-            return partial(grouped_mm, ends=ends)
+            return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
 
         def loop_only() -> Function:
             raise Absent("would compile one routing into the graph")

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.ops import grouped_linear
-from kinetrope.ops._grouped import grouped_mm, grouped_mm_serves
 
 
 class Experts(nn.Module):
@@ -30,14 +29,13 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def run_experts(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """`[T,K,D]`: what the experts `chosen` `[T,K]` make of x `[T,D]`. Where the id is E or more it is undefined.
+    """`[T,K,D]`: what the experts `chosen` `[T,K]` make of x `[T,D]`. Where the id is E or more it is 0.
 
     The pairs of token and expert are sorted by expert, so that each expert multiplies one run of rows.
     """
     experts, order = chosen.flatten().sort(stable=True)
     # Not bincount, which waits for the device to learn its own length.
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    linear = grouped_mm if grouped_mm_serves(down) else grouped_linear
-    hidden = swiglu(linear(x.index_select(0, order // chosen.shape[1]), gate_up, ends))
-    outputs = linear(hidden, down, ends)
+    hidden = swiglu(grouped_linear(x.index_select(0, order // chosen.shape[1]), gate_up, ends))
+    outputs = grouped_linear(hidden, down, ends)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)

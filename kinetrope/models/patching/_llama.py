@@ -23,7 +23,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     layer = call.module
     if reason := (
-        _cache_obstacle(cache)
+        _cache_obstacle(cache, layer.layer_idx)
         or attention_obstacle(layer, attention_mask, layer.attention_dropout, True, kwargs)
         or _position_obstacle(position_embeddings, hidden_states.shape[1], cache, layer.layer_idx)
     ):
@@ -53,8 +53,12 @@ def _attend(call: Replacement, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> T
     return ops.attention(q, k, v, scale=scale, causal_block=1)
 
 
-def _cache_obstacle(cache: Any) -> str | None:
-    return None if cache is None or only_grows(cache) else f"cache of another kind ({type(cache).__name__})"
+def _cache_obstacle(cache: Any, index: int) -> str | None:
+    return (
+        None
+        if cache is None or only_grows(cache, slice(index, index + 1))
+        else f"cache of another kind ({type(cache).__name__})"
+    )
 
 
 def _position_obstacle(tables: tuple[Tensor, Tensor], tokens: int, cache: Any, index: int) -> str | None:

@@ -26,7 +26,9 @@ def _layer_norm(call: Replacement, input: Tensor) -> Tensor:
 def _rms_norm(call: Replacement, hidden_states: Tensor) -> Tensor:
     weight = call.module.weight
     # Mixed-precision training keeps float32 weights beside 16-bit activations, and the product takes the wider type.
-    x = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
+    x = hidden_states
+    if x.dtype is not weight.dtype:
+        x = x.to(torch.promote_types(x.dtype, weight.dtype))
     return normalise(x, "rms", weight, None, call.module.variance_epsilon)
 
 

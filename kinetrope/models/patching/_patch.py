@@ -7,7 +7,7 @@ from kinetrope.models.patching._families import KNOWN, family_of
 from kinetrope.models.patching._replacement import install, remove
 from kinetrope.models.patching._step import Family, PatchError, Step
 from kinetrope.models.patching._summary import PatchSummary
-from kinetrope.ops._backend import backend
+from kinetrope.ops._routes import backend
 
 # Of the largest output. Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
 _MOST_DISAGREEMENT = 1e-4

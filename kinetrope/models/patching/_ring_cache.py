@@ -125,11 +125,11 @@ def _is_frozen(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
-def only_grows(cache: Any) -> bool:
+def only_grows(cache: Any, layers: slice = slice(None)) -> bool:
     """Whether the cache hands back exactly the tokens it was given, with no unused slots and no window."""
     if type(cache) is not DynamicCache or cache.offloading:
         return False
-    return all(type(layer) in (DynamicLayer, RingLayer) for layer in cache.layers)
+    return all(type(layer) in (DynamicLayer, RingLayer) for layer in cache.layers[layers])
 
 
 def _prepare_cache(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
+from transformers.activations import GELUTanh
 from transformers.models.idefics3 import modeling_idefics3 as idefics3
 from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
@@ -30,6 +31,15 @@ def _vision_attention(
     projections = (layer.q_proj, layer.k_proj, layer.v_proj)
     q, k, v = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
     return layer.out_proj(ops.attention(q, k, v, scale=layer.scale).flatten(-2)), None
+
+
+def _embeddings(call: Replacement, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
+    # They come transposed, and every residual sum would keep that layout, for every norm to copy.
+    return call.original(pixel_values, patch_attention_mask).contiguous()
+
+
+def _gelu(call: Replacement, input: Tensor) -> Tensor:
+    return ops.activation(input.reshape(-1, input.shape[-1]), "gelu_tanh").view(input.shape)
 
 
 def _pixel_shuffle(call: Replacement, x: Tensor, scale_factor: int = 2) -> Tensor:
@@ -73,6 +83,8 @@ _STEPS = (
         reads=("config", "head_dim", "scale", "dropout", "is_causal"),
         children=("q_proj", "k_proj", "v_proj", "out_proj"),
     ),
+    Step("dense embeddings", (smolvlm.SmolVLMVisionEmbeddings, idefics3.Idefics3VisionEmbeddings), _embeddings),
+    Step("GELU", (GELUTanh,), _gelu, required=False),
     Step("pixel shuffle", (smolvlm.SmolVLMConnector, idefics3.Idefics3Connector), _pixel_shuffle, "pixel_shuffle"),
     *LLAMA,
 )

@@ -88,15 +88,14 @@ def test_ids_outside_the_vocabulary(exact, changes):
         tiny.generate(exact, **changes)
 
 
-@pytest.mark.parametrize("torch_serves", [True, False])
+@pytest.mark.parametrize("name", ["auto", "triton"])
 @pytest.mark.parametrize("rows", [1, 70])
-def test_experts_against_one_at_a_time(monkeypatch, torch_serves, rows):
-    monkeypatch.setattr(experts, "grouped_mm_serves", lambda weight: torch_serves)
+def test_experts_against_one_at_a_time(name, rows):
     x, gate_up, down = torch.randn(rows, 8), torch.randn(5, 24, 8) / 3, torch.randn(5, 8, 12) / 3
     chosen = torch.tensor([0, 2, 3, 4, 7])[torch.rand(rows, 5).argsort()[:, :3]]  # 1 is idle, and 7 is elsewhere
-    with route("triton") as launched:
+    with route(name) as launched:
         outputs = experts.run_experts(x, chosen, gate_up, down)
-    assert len(launched) == (0 if torch_serves else 2)
+    assert len(launched) == (2 if name == "triton" else 0)
     for e in range(5):
         expected = (F.silu(x @ gate_up[e, :12].T) * (x @ gate_up[e, 12:].T)) @ down[e].T
         assert_close(outputs[chosen == e], expected[(chosen == e).any(1)])

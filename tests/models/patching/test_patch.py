@@ -72,6 +72,8 @@ def test_summary():
         "Replaced in SmolVLMForConditionalGeneration:",
         "      3  LayerNorm",
         "      1  vision attention",
+        "      1  dense embeddings",
+        "      1  GELU",
         "      1  pixel shuffle",
         "      5  RMSNorm",
         "      2  text attention with RoPE",

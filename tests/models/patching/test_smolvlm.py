@@ -56,6 +56,7 @@ def test_generate_launches_a_kernel_for_every_step(launches):
     assert not summary.fallbacks
     assert Counter(launch.name for launch in launches) == {
         "adaln_kernel": 3 + 3 * (2 * LAYERS + 1),
+        "activation_kernel": 1,
         "attention_kernel": 1 + 3 * LAYERS,
         "packed_shuffle_kernel": 1,
         "rope_kernel": 3 * LAYERS,

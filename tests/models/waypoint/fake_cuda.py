@@ -7,6 +7,7 @@ a pool spoil each other's outputs.
 
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from unittest.mock import Mock
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kinetrope.kernels.launch import active
 
 HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "tensor"}
 
@@ -89,4 +92,6 @@ def install(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):
             monkeypatch.setattr(module, "is_readable", lambda tensor: False)
+    monkeypatch.setattr("kinetrope.ops._routes.numba_obstacle", lambda: "a graph cannot hold them")
+    monkeypatch.setattr(active, "scope", replace(active.scope, plans={}))
     return graphs

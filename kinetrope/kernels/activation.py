@@ -1,0 +1,63 @@
+"""An MLP's activation. SiLU and GELU's tanh form are both x / (1 + 2^p(x)), for an odd polynomial p."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kinetrope.kernels.adaln import locate, row_arguments
+from kinetrope.kernels.calls import ActivationCall, AdaLNCall, strides_of
+from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.rows import add_pieces, alignment, load_floats, multiply_pieces, row_offsets, store_pieces
+from kinetrope.kernels.tuning import row_tile
+
+
+@triton.jit
+def activate(x: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    exponent = x * EXPONENT[0] if EXPONENT[1] == 0 else x * (EXPONENT[0] + x * x * EXPONENT[1])
+    return x / (1.0 + tl.exp2(exponent))
+
+
+@triton.jit(do_not_specialize=["index_stride", "length", "table_rows"])
+def activation_kernel(
+    source: tl.tensor,
+    up: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    up_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    index_stride: tl.tensor,
+    length: tl.tensor,
+    table_rows: tl.tensor,
+    EXPONENT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    sample, token, valid, _ = locate(None, index_stride, length, table_rows, ROWS)
+    x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+    if bias is not None:
+        x = add_pieces(x, load_floats(bias + row_offsets(bias_strides, sample, token, ALIGN), valid, PIECES))
+    y: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        y += (activate(x[i], EXPONENT),)
+    if up is not None:
+        y = multiply_pieces(y, load_floats(up + row_offsets(up_strides, sample, token, ALIGN), valid, PIECES))
+    store_pieces(out + (sample * length + token) * WIDTH, y, valid, PIECES)
+
+
+def plan_activation(call: ActivationCall) -> Plan:
+    x, target = call.x, current_target(call.x.device)
+    strides: dict[str, Any] = {"strides": strides_of(x, 2), "up_strides": strides_of(call.up, 2)}
+    strides["bias_strides"] = (*strides_of(call.bias, 1), 0)
+    launch = prepare(
+        activation_kernel,
+        x.device,
+        **row_arguments(AdaLNCall(x), row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
+        **strides,
+        EXPONENT=call.exponent,
+        ALIGN=alignment(*(stride for pair in strides.values() for stride in pair)),
+    )
+    return filling(launch, call, allocator(x))

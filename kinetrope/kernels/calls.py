@@ -1,0 +1,242 @@
+"""Each op's arguments, spelled out once. Its checks, its twin, its planners and torch's schema all work from these.
+
+The public functions in `kinetrope.ops` say what they mean. A kernel takes its call's tensors first, in this order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from math import e, log2, pi, sqrt
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class RopeCall:
+    q: Tensor
+    k: Tensor | None
+    cos: Tensor
+    sin: Tensor
+    q_weight: Tensor | None
+    k_weight: Tensor | None
+    q_mean_square: Tensor | None
+    k_mean_square: Tensor | None
+    interleaved: bool
+    norm: str | None
+    eps: float
+
+    @property
+    def sides(self) -> dict[str, tuple[Tensor | None, ...]]:
+        return {"q": (self.q, self.q_weight, self.q_mean_square), "k": (self.k, self.k_weight, self.k_mean_square)}
+
+
+@dataclass
+class RopeBackwardCall:
+    """For one of q and k."""
+
+    grad: Tensor
+    x: Tensor | None  # a bare rotation is undone without its input
+    cos: Tensor
+    sin: Tensor
+    weight: Tensor | None
+    mean_square: Tensor | None
+    interleaved: bool
+    norm: str | None
+    eps: float
+
+
+@dataclass
+class AdaLNCall:
+    """It returns the new x if there is a branch, and then y if there is a norm."""
+
+    x: Tensor
+    branch: Tensor | None = None
+    gate: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    index: Tensor | None = None
+    norm: str | None = None
+    eps: float = 0.0
+
+    @property
+    def tables(self) -> tuple[Tensor | None, ...]:
+        return self.gate, self.scale, self.shift
+
+    def grid_of(self, table: Tensor) -> tuple[int, int]:
+        """The samples and frames that a table has rows for, where there is no index."""
+        if table.dim() == 1:
+            return 1, 1
+        if table.dim() == 2:
+            return (table.shape[0], 1) if self.x.dim() == 3 else (1, table.shape[0])
+        return table.shape[0], table.shape[1]
+
+    def layout_of(self, table: Tensor | None) -> tuple[int, int, int]:
+        """A table's stride between samples, its stride between rows, and how many tokens share a row."""
+        if table is None:
+            return 0, 0, 1
+        if self.index is not None:
+            return 0, strides_of(table, 1)[0], 1
+        samples, frames = self.grid_of(table)
+        sample_stride = table.stride(0) if samples > 1 else 0
+        if frames <= 1:
+            return sample_stride, 0, 1
+        return sample_stride, table.stride(self.x.dim() - 2), self.x.shape[-2] // frames
+
+    @property
+    def table_rows(self) -> int:
+        """How many rows the index chooses from."""
+        return next((len(table) for table in self.tables if table is not None and self.index is not None), 1)
+
+
+@dataclass
+class AdaLNBackwardCall(AdaLNCall):
+    """Here x is what was normalised or, without a norm, the gradient that came."""
+
+    x_grad: Tensor | None = None
+    y_grad: Tensor | None = None
+    conditioning_grads: bool = False
+
+
+@dataclass
+class ActivationCall:
+    x: Tensor
+    up: Tensor | None
+    bias: Tensor | None
+    function: str
+
+    @property
+    def exponent(self) -> tuple[float, float]:
+        """The a and b for which the function is x / (1 + 2^(a·x + b·x³))."""
+        if self.function == "silu":
+            return -log2(e), 0.0
+        return -log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715
+
+
+@dataclass
+class AttentionCall:
+    """Dense, unless it has `cu_seqlens` or a ring."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None
+    causal_block: int | None
+    tf32: bool
+
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen: int = 0
+    max_seqlen_k: int = 0
+
+    ring_k: Tensor | None = None
+    ring_v: Tensor | None = None
+    clock: Tensor | None = None
+    stream_ids: Tensor | None = None
+    extra: int = 0
+    window: int = 0
+    frame_tokens: int = 1
+    sink: int = 0
+    dilation: int = 1
+
+    @property
+    def lookback(self) -> int:
+        """How many frames before the clock a ring is visible, besides its sinks."""
+        return self.window - self.sink - (self.k.shape[1] - self.extra) // self.frame_tokens
+
+
+@dataclass
+class AppendCall:
+    k: Tensor
+    v: Tensor
+    ring_k: Tensor
+    ring_v: Tensor
+    clock: Tensor
+    stream_ids: Tensor | None
+    frame_tokens: int
+    sink: int
+    dilation: int
+
+
+@dataclass
+class PackedShuffleCall:
+    x: Tensor
+    images: Tensor | None  # each image's first token and width; without it, all are `width` wide
+    rows: Tensor | None
+    width: int
+    factor: int
+    order: str
+    down: bool  # or else up, which is the backward
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the result."""
+        tokens, channels, area = *self.x.shape, self.factor * self.factor
+        return (tokens // area, channels * area) if self.down else (tokens * area, channels // area)
+
+
+@dataclass
+class ImageShuffleCall:
+    """A kernel's x is [N,C,H,W]: dense if channels-last, and otherwise dense along W."""
+
+    x: Tensor
+    factor: int
+    down: bool
+    channels_last: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the result."""
+        *leading, channels, height, width = self.x.shape
+        if self.down:
+            return *leading, channels * self.factor * self.factor, height // self.factor, width // self.factor
+        return *leading, channels // (self.factor * self.factor), height * self.factor, width * self.factor
+
+
+@dataclass
+class ConfidenceCall:
+    """It returns the probabilities, and then the tokens."""
+
+    logits: Tensor
+    temperature: float
+
+    @property
+    def row_axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The sizes and strides that locate a row, innermost first, with neighbours joined where they can be."""
+        sizes: list[int] = []
+        strides: list[int] = []
+        for size, stride in reversed(list(zip(self.logits.shape[:-1], self.logits.stride(), strict=False))):
+            if sizes and stride == sizes[-1] * strides[-1]:
+                sizes[-1] *= size
+            elif size != 1:
+                sizes.append(size)
+                strides.append(stride)
+        # The outermost size is never read, and passing it would make Triton recompile for some lengths.
+        return (*sizes[:-1], 0), tuple(strides) or (0,)
+
+
+@dataclass
+class GroupedCall:
+    x: Tensor
+    weight: Tensor
+    ends: Tensor
+    tf32: bool
+
+
+def tensor_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind) if field.type in (Tensor, Tensor | None))
+
+
+def getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    """A function that gives these fields of a call, always as a tuple."""
+    return attrgetter(*names) if len(names) > 1 else lambda call: (getattr(call, names[0]),)
+
+
+def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    """The strides of the `axes` axes before the last, with 0 for an axis that is absent or has one entry."""
+    if tensor is None:
+        return (0,) * axes
+    strides = [0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
+    return (0,) * (axes - len(strides)) + tuple(strides)

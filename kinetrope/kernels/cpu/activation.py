@@ -1,0 +1,43 @@
+"""An MLP's activation, as x / (1 + 2^p(x))."""
+
+from typing import Any
+
+from kinetrope.kernels.calls import ActivationCall, strides_of
+from kinetrope.kernels.cpu.launch import fresh, plan
+from kinetrope.kernels.cpu.vectors import LANES, exp2, fma, load, smaller, store
+from kinetrope.kernels.launch import Plan
+
+
+def activation_rows(first: int, end: int, call: Any) -> None:
+    width = call.width
+    for row in range(first, end):
+        sample, token = row // call.length, row % call.length
+        x_row = sample * call.strides[0] + token * call.strides[1]
+        up_row = sample * call.up_strides[0] + token * call.up_strides[1]
+        for i in range(0, width, LANES):
+            x = load(call.x, x_row + i, width - i)
+            if call.bias is not None:
+                x = x + load(call.bias, sample * call.bias_stride + i, width - i)
+            exponent = x * fma(x * x, call.cubic, call.linear) if call.is_cubic else x * call.linear
+            y = x / (1 + exp2(smaller(128, exponent)))
+            if call.up is not None:
+                y = y * load(call.up, up_row + i, width - i)
+            store(call.out, row * width + i, width - i, y)
+
+
+def plan_activation(call: ActivationCall) -> Plan:
+    x, (linear, cubic) = call.x, call.exponent
+    return plan(
+        activation_rows,
+        call,
+        x.shape[:-1].numel(),
+        {"out": fresh(x)},
+        length=x.shape[-2],
+        width=x.shape[-1],
+        strides=strides_of(x, 2),
+        up_strides=strides_of(call.up, 2),
+        bias_stride=strides_of(call.bias, 1)[0],
+        linear=linear,
+        cubic=cubic,
+        is_cubic=cubic != 0,
+    )

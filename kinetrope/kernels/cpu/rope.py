@@ -1,0 +1,110 @@
+"""RMS norm and rotation, of q and then of k."""
+
+from typing import Any
+
+from torch import Tensor
+
+from kinetrope.kernels.calls import RopeCall, strides_of
+from kinetrope.kernels.cpu.launch import fresh, prepare
+from kinetrope.kernels.cpu.vectors import (
+    LANES,
+    clamp,
+    fma,
+    interleave,
+    lane,
+    load,
+    prefetch,
+    rsqrt,
+    spread,
+    store,
+    total,
+    unzip,
+)
+from kinetrope.kernels.launch import Plan, Runner
+
+
+def rope_tokens(first: int, end: int, call: Any) -> None:
+    x, out, heads, head_dim, pairs = call.x, call.out, call.heads, call.head_dim, call.pairs
+    count = clamp(pairs, 0, LANES)
+
+    def sum_squares(start: int) -> Any:
+        sums = spread(0)
+        for i in range(0, head_dim, LANES):
+            values = load(x, start + i, head_dim - i)
+            sums = fma(values, values, sums)
+        return sums
+
+    def rotate_head(start: int, out_start: int, weight_start: int, cos_row: int, sin_row: int, factor: Any) -> None:
+        def normalised(channel: int, count: int) -> Any:
+            prefetch(x, start + call.strides[1] + channel)  # the next token
+            prefetch(out, out_start + heads * head_dim + channel)
+            values = load(x, start + channel, count) * factor
+            return values if call.weight is None else values * load(call.weight, weight_start + channel, count)
+
+        for step in range(0, pairs, LANES):
+            i = clamp(step, 0, pairs - count)  # the last vector overlaps the one before: a part of one is far slower
+            cos, sin = load(call.cos, cos_row + i, count), load(call.sin, sin_row + i, count)
+            # Where the two vectors of channels begin, and how many each holds.
+            low, high = (2 * i, 2 * i + LANES) if call.interleaved else (i, pairs + i)
+            lows, highs = (2 * count, 2 * count - LANES) if call.interleaved else (count, count)
+            a, b = normalised(low, lows), normalised(high, highs)
+            if call.interleaved:
+                a, b = unzip(a, b, 0), unzip(a, b, 1)
+            a, b = fma(a, cos, b * (0 - sin)), fma(a, sin, b * cos)
+            if call.interleaved:
+                a, b = interleave(a, b, 0), interleave(a, b, 1)
+            store(out, out_start + low, lows, a)
+            store(out, out_start + high, highs, b)
+        for i in range(2 * pairs, head_dim, LANES):
+            store(out, out_start + i, head_dim - i, normalised(i, head_dim - i))
+
+    for row in range(first, end):
+        sample, token = row // call.length, row % call.length
+        first_head = sample * call.strides[0] + token * call.strides[1]
+        cos_row = sample * call.cos_strides[0] + token * call.cos_strides[1]
+        sin_row = sample * call.sin_strides[0] + token * call.sin_strides[1]
+        factor = spread(1)
+        if call.mean_square is not None:
+            factor = spread(rsqrt(lane(load(call.mean_square, row, 1), 0) + call.eps))
+        elif call.token_norm:
+            sums = spread(0)
+            for head in range(heads):
+                sums = sums + sum_squares(first_head + head * call.strides[2])
+            factor = spread(rsqrt(total(sums) / (heads * head_dim) + call.eps))
+        for head in range(heads):
+            start = first_head + head * call.strides[2]
+            if call.head_norm:
+                factor = spread(rsqrt(total(sum_squares(start)) / head_dim + call.eps))
+            weight_start = head * head_dim if call.token_norm else 0
+            rotate_head(start, (row * heads + head) * head_dim, weight_start, cos_row, sin_row, factor)
+
+
+def plan_rope(call: RopeCall) -> Plan:
+    def prepare_side(x: Tensor) -> Runner:
+        return prepare(
+            rope_tokens,
+            ("x", "weight", "mean_square", "cos", "sin", "out"),
+            x,
+            x.shape[:-2].numel(),
+            length=x.shape[-3],
+            heads=x.shape[-2],
+            head_dim=x.shape[-1],
+            pairs=call.cos.shape[-1],
+            strides=strides_of(x, 3),
+            cos_strides=strides_of(call.cos, 2),
+            sin_strides=strides_of(call.sin, 2),
+            eps=float(call.eps),
+            interleaved=call.interleaved,
+            head_norm=call.norm == "head",
+            token_norm=call.norm == "token",
+        )
+
+    launches, allocators = zip(*((prepare_side(x), fresh(x)) for x in (call.q, call.k) if x is not None), strict=True)
+
+    def run(call: RopeCall) -> list[Tensor]:
+        outputs = [new() for new in allocators]
+        for launch, side, out in zip(launches, call.sides.values(), outputs, strict=False):
+            launch(*side, call.cos, call.sin, out)
+        return outputs
+
+    return run

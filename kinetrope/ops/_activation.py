@@ -1,0 +1,55 @@
+"""An MLP's activation, with the bias before it and the gate's product after it."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.kernels.calls import ActivationCall
+from kinetrope.ops._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, widened
+from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._routes import Routes
+
+FUNCTIONS = ("silu", "gelu_tanh")
+
+
+def activation(x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """`f(x + bias) · up` in float32, rounded once. Whatever is None is left out.
+
+    Args:
+        x: `[B,S,C]` or `[T,C]`.
+        function: f is `"silu"` or `"gelu_tanh"`.
+        up: like x. With `"silu"` this is SwiGLU, and the two may be halves of one projection.
+        bias: `[C]`, or `[B,C]` for an x with a batch.
+    """
+    return _ACTIVATION(ActivationCall(x, up, bias, function))[0]
+
+
+def _twin(call: ActivationCall) -> list[Tensor]:
+    x = widened(call.x)
+    if call.bias is not None:
+        x = x + call.bias.to(x.dtype).unsqueeze(-2)
+    y = F.silu(x) if call.function == "silu" else F.gelu(x, approximate="tanh")
+    return [(y if call.up is None else y * call.up).to(call.x.dtype).contiguous()]
+
+
+def _check(call: ActivationCall) -> None:
+    x = call.x
+    check_tensor("x", x, FLOATS, "B,S,C", "T,C")
+    if x.shape[-1] > WIDEST_ROW:
+        raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
+    check_choice("function", call.function, FUNCTIONS)
+    if call.up is not None:
+        check_tensor("up", call.up, [x.dtype], beside=("x", x))
+        check_shape("up", call.up, x.shape, why="as x")
+    if call.bias is not None:
+        check_tensor("bias", call.bias, FLOATS, beside=("x", x))
+        check_shape("bias", call.bias, x.shape[-1:], (*x.shape[:-2], x.shape[-1]), why="shared, or for each sample")
+
+
+_ACTIVATION = Op(
+    "activation",
+    ActivationCall,
+    Routes(_twin, lambda: kernels.activation.plan_activation, cpu=lambda: kernels.cpu.activation.plan_activation),
+    fake=lambda call: fresh_like(call.x),
+    check=_check,
+)
