@@ -28,7 +28,7 @@ test-flash-attn: $(VENV)/installed-dev
 	test -d $(VENV)/flash-attn-$(FLASH_ATTN) || FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
 		$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target $(VENV)/flash-attn-$(FLASH_ATTN) \
 		flash-attn==$(FLASH_ATTN)
-	KINETROPE_FLASH_ATTN=$(VENV)/flash-attn-$(FLASH_ATTN) $(BIN)/python -m pytest -q tests/compat/test_upstream.py $(ARGS)
+	KINETROPE_FLASH_ATTN=$(VENV)/flash-attn-$(FLASH_ATTN) $(BIN)/python -m pytest -q tests/ops/compat/test_upstream.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kinetrope
+from kinetrope._checks import choose_device
 from kinetrope.bench.cases import CASES
-from kinetrope.bench.machine import choose_device
 from kinetrope.bench.measure import workload_for
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler

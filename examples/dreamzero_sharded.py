@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from kinetrope.models import CausalWan, CausalWanLoop
+from kinetrope.models import CausalWan
+from kinetrope.pipelines import CausalWanLoop
 
 
 def drive(name: str, size: list[int], steps: int, mesh: DeviceMesh) -> None:

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from kinetrope.models.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar
-from kinetrope.models.adaln_cache.layout import Architecture
+from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar
+from kinetrope.integrations.adaln_cache.layout import Architecture
 from kinetrope.models.checkpoint import Checkpoint, load_into
 
 BUILT_LAYERS = (1, 2, 4, 8)

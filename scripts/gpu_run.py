@@ -24,11 +24,12 @@ from typing import Annotated
 import torch
 import typer
 
+from kinetrope._checks import choose_device
 from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench import results as stored
 from kinetrope.bench.cases import Case
 from kinetrope.bench.isolation import JobLost, Worker
-from kinetrope.bench.machine import Machine, choose_device, describe
+from kinetrope.bench.machine import Machine, describe
 from kinetrope.bench.measure import blank_result, choose_peers, measure, warm
 from kinetrope.bench.plot import plot
 from kinetrope.bench.verify import Row, blank_row, dtype_name, report_json, verify_case

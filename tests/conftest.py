@@ -2,6 +2,7 @@ import os
 import sys
 from contextlib import nullcontext
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
 import kinetrope
-from kinetrope.kernels.watch import poisoning, recording
+from kinetrope.kernels.runtime.watch import poisoning, recording
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -87,3 +88,9 @@ def backend(request):
         pytest.importorskip("numba")
     with kinetrope.backend(request.param), poisoning() if request.param == "cpu" else nullcontext():
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def golden_root():
+    """The folder that holds one folder of upstream outputs for each model. `KINETROPE_GOLDEN` names another."""
+    return Path(os.environ.get("KINETROPE_GOLDEN") or Path(__file__).parent / "golden")

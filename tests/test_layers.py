@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "kinetrope"
-LAYERS = ["cli", "bench", "models", "media", "ops", "kernels"]
+LAYERS = ["cli", "bench", "integrations", "pipelines", "models", "media", "ops", "kernels"]
 
 
 def imports(layer):

@@ -14,10 +14,10 @@ import typer
 from torch import nn
 
 from kinetrope.cli import app
-from kinetrope.models import World
-from kinetrope.models.llada2.offload import TideOffload
-from kinetrope.models.patching import PatchSummary
+from kinetrope.integrations.patching import PatchSummary
 from kinetrope.models.streams import RingState
+from kinetrope.pipelines import World
+from kinetrope.pipelines.llada2.offload import TideOffload
 
 PINNED = Path(__file__).parent / "samples" / "surface.txt"
 PUBLIC = [
@@ -28,6 +28,8 @@ PUBLIC = [
     "kinetrope.models.patching",
     "kinetrope.media",
 ]
+# Their names are pinned where they were first released, above.
+SECOND_HOMES = ["kinetrope.pipelines", "kinetrope.integrations"]
 # Classes that users are handed, but never make.
 RETURNED = [TideOffload, RingState, World, PatchSummary]
 
@@ -62,9 +64,9 @@ def describe(name, value):
         yield name
 
 
-def exports(module):
+def exports(module, path=None):
     for name in sorted(module.__all__):
-        yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+        yield from describe(f"{path or module.__name__}.{name}", getattr(module, name))
 
 
 def commands(name, command):
@@ -78,7 +80,8 @@ def commands(name, command):
 
 
 def surface():
-    lines = [line for name in PUBLIC for line in exports(import_module(name))]
+    lines = [line for name in PUBLIC for line in exports(import_module(name), name)]
+    lines += [f"{name}: {' '.join(import_module(name).__all__)}" for name in SECOND_HOMES]
     lines += [*describe("LLaDA2.offload", TideOffload), *describe("a transformer's state", RingState)]
     return lines + list(commands("$ kinetrope", typer.main.get_command(app)))
 

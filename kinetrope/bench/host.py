@@ -11,8 +11,8 @@ import torch
 import kinetrope
 from kinetrope import kernels
 from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels.launch import CompiledRunner, launching
-from kinetrope.kernels.targets import TARGETS
+from kinetrope.kernels.runtime.launch import CompiledRunner, launching
+from kinetrope.kernels.runtime.targets import TARGETS
 
 GOAL_MICROSECONDS = 20
 
@@ -27,7 +27,7 @@ def stubbed_launches() -> Iterator[list[Any]]:
     with (
         kinetrope.backend("triton"),
         launching(target=target, wrapper=lambda launch, run: CompiledRunner(launch, _META)),
-        kernels.harness.absent_gpu(target) as latest,
+        kernels.offline.harness.absent_gpu(target) as latest,
     ):
         yield latest
 

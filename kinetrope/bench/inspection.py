@@ -10,10 +10,10 @@ from kinetrope.bench.accuracy import outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.verify import dtype_name
 from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels.binary import Report, compiling, read
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import TARGETS, Target
-from kinetrope.kernels.tracer import Traffic, tracing
+from kinetrope.kernels.offline.binary import Report, compiling, read
+from kinetrope.kernels.offline.tracer import Traffic, tracing
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS, Target
 
 
 @dataclass(frozen=True)

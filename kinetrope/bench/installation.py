@@ -8,7 +8,7 @@ import torch
 
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.workloads.problem import Filler, Problem
-from kinetrope.kernels.launch import Plan, launching
+from kinetrope.kernels.runtime.launch import Plan, launching
 from kinetrope.ops._routes import CPU, TRITON, TWIN, Route
 
 _EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffusers": "diffusers"}

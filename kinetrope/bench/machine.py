@@ -48,17 +48,6 @@ def describe(device: torch.device) -> Machine:
     )
 
 
-def choose_device(name: str | None) -> torch.device:
-    """The device that a user named, or else the GPU if there is one."""
-    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name == "cuda" and gpus:
-        name = gpus[torch.cuda.current_device()]
-    if name not in ("cpu", *gpus):
-        raise ValueError(f"there is no device {name!r} here; the devices are {', '.join(('cpu', *gpus))}")
-    return torch.device(name)
-
-
 def _processor() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 

@@ -19,10 +19,10 @@ from kinetrope._files import to_json, write_atomically
 from kinetrope.bench.timing import Stopwatch, input_sets, race, stopwatch
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels import tuning
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import Target, target_of
-from kinetrope.kernels.tiles import Tile
+from kinetrope.kernels.runtime import tuning
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import Target, target_of
+from kinetrope.kernels.runtime.tiles import Tile
 
 _DTYPE = torch.bfloat16  # float16 compiles alike, and takes the same tiles
 LEAST_GAIN = 1.02  # below it, a winner may be noise

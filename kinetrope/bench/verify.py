@@ -14,9 +14,9 @@ from kinetrope.bench.cases import Case
 from kinetrope.bench.installation import route_of
 from kinetrope.bench.machine import Machine
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import TARGETS
-from kinetrope.kernels.watch import poisoning, recording
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops._routes import CPU
 
 

@@ -12,7 +12,7 @@ from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar, size
 
 if TYPE_CHECKING:
-    from kinetrope.models.adaln_cache import AdaLNSidecar
+    from kinetrope.integrations.adaln_cache import AdaLNSidecar
 
 app = typer.Typer(
     help="Build and check sidecars of MiniMax H3's modulation. One stands in for 24 GiB of its weights.",
@@ -54,8 +54,8 @@ def build(
     if steps is None:
         steps = 50 if levels is None else max(len(levels) - 1, 1)
 
-    from kinetrope.bench.machine import choose_device
-    from kinetrope.models.adaln_cache import AdaLNSchedule, AdaLNSidecar
+    from kinetrope._checks import choose_device
+    from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar
 
     schedule = AdaLNSchedule(mode.lower(), steps, levels, flow_shift, audio_flow_shift)
     where = choose_device(device)
@@ -77,8 +77,8 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Say what a sidecar is for, and whether it fits this machine and these weights. Exits with 1 if it does not."""
-    from kinetrope.bench.machine import choose_device
-    from kinetrope.models.adaln_cache.sidecar import AdaLNSidecar, misfits
+    from kinetrope._checks import choose_device
+    from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar, misfits
 
     where, sidecar = choose_device(device), AdaLNSidecar(file)
     if not json:
@@ -118,7 +118,7 @@ def _counting() -> Iterator[Callable[[str, int], None]]:
 
 
 def _purpose(sidecar: "AdaLNSidecar") -> dict[str, str]:
-    from kinetrope.models.adaln_cache.layout import Architecture
+    from kinetrope.integrations.adaln_cache.layout import Architecture
 
     manifest, schedule = sidecar.manifest, sidecar.schedule
     architecture = Architecture(**manifest["architecture"])

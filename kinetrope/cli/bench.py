@@ -65,8 +65,9 @@ def bench(
 
     import torch
 
+    from kinetrope._checks import choose_device
     from kinetrope.bench import results as stored
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.machine import describe
     from kinetrope.bench.measure import blank_result, choose_peers, measure
     from kinetrope.cli.bench_report import print_results
 
@@ -100,8 +101,9 @@ def bench(
 
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
+    from kinetrope._checks import choose_device
     from kinetrope.bench.host import GOAL_MICROSECONDS, host_microseconds
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.machine import describe
     from kinetrope.bench.verify import dtype_name
 
     jobs = list(product(cases, dtypes))

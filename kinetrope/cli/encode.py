@@ -40,9 +40,9 @@ def encode(
         raise ValueError(f"cannot write {out}: the name must end in .safetensors")
     check_writable(out, force)
 
-    from kinetrope.bench.machine import choose_device
+    from kinetrope._checks import choose_device
     from kinetrope.models.navit import NaViT
-    from kinetrope.models.navit.encoding import encode_pixels, random_model, read_preprocessor, save_tokens
+    from kinetrope.pipelines.navit.encoding import encode_pixels, random_model, read_preprocessor, save_tokens
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)

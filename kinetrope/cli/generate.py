@@ -11,7 +11,7 @@ from kinetrope.cli import options
 from kinetrope.cli.display import print_table, progress_bar
 
 if TYPE_CHECKING:
-    from kinetrope.models.llada2 import BlockDenoiseStepStats
+    from kinetrope.pipelines import BlockDenoiseStepStats
 
 _COUNTERS = ("gpu_tokens", "cpu_tokens", "gpu_calls", "cpu_calls", "promotions", "demotions")
 
@@ -63,12 +63,13 @@ def generate(
     if jump_steps != 1 and gpu_experts is None:
         raise ValueError("--jump-steps paces the offload: pass --gpu-experts too")
 
-    from kinetrope.bench.machine import choose_device
+    from kinetrope._checks import choose_device
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
-    from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
-    from kinetrope.models.llada2.passes import check_generation, check_length
-    from kinetrope.models.llada2.text import Tokenizer
+    from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
+    from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+    from kinetrope.pipelines.llada2.passes import check_generation, check_length
+    from kinetrope.pipelines.llada2.text import Tokenizer
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)

@@ -9,8 +9,9 @@ from kinetrope.cli.display import print_table
 
 def info(device: options.Device = None, json: options.Json = False) -> None:
     """Show the versions, the device and each op's backend."""
+    from kinetrope._checks import choose_device
     from kinetrope.bench.installation import extras, routes
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.machine import describe
 
     where = choose_device(device)
     if json:

@@ -25,8 +25,9 @@ def inspect(
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
+    from kinetrope._checks import choose_device
     from kinetrope.bench.inspection import choose_target, inspect_case
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.machine import describe
 
     target = choose_target(arch)
     jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, ["bfloat16"])))

@@ -58,9 +58,9 @@ def rollout(
 
     picture = None if image is None else read_picture(image)
 
-    from kinetrope.bench.machine import choose_device
-    from kinetrope.models.controls import Controls, read_controls
-    from kinetrope.models.rollout import choose_config, pretrained_pool, random_pool, roll_out
+    from kinetrope._checks import choose_device
+    from kinetrope.pipelines.waypoint.controls import Controls, read_controls
+    from kinetrope.pipelines.waypoint.rollout import choose_config, pretrained_pool, random_pool, roll_out
 
     moves = Controls() if controls is None else read_controls(controls)
     where = choose_device(device)

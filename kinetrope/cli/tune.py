@@ -20,8 +20,9 @@ def tune(
     """Try other tile sizes on your GPU. The verified winners are saved for the 16-bit kernels to use."""
     options.require_triton("tune")
     cases = options.choose_cases(ops, shapes, settings)
+    from kinetrope._checks import choose_device
     from kinetrope.bench import tune as tuner
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope.bench.machine import describe
 
     where = choose_device(device)
     target, path = tuner.prepare(where)

@@ -33,7 +33,8 @@ def verify(
 ) -> None:
     """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
     jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, options.DTYPES)))
-    from kinetrope.bench.machine import choose_device, describe
+    from kinetrope._checks import choose_device
+    from kinetrope.bench.machine import describe
     from kinetrope.bench.verify import report_json, verify_case
     from kinetrope.ops._routes import numba_obstacle
 

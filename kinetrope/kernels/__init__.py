@@ -3,12 +3,14 @@
 A kernel module holds device code and a `plan_*` function. A planner looks only at its tensors' shapes, strides
 and dtypes, and returns a function that allocates and launches, so the arithmetic on sizes is done once per shape.
 
-Kernel modules load on first use. `launch`, `targets` and `tiles` work where Triton is not installed.
+Kernel modules load on first use. `runtime/` works where Triton is not installed.
 """
 
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+from kinetrope._moved import follow
 
 if TYPE_CHECKING:
     from kinetrope.kernels import (
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
         confidence,
         cpu,
         grouped,
-        harness,
+        offline,
         ring,
         rope,
         rope_backward,
@@ -34,7 +36,7 @@ __all__ = [
     "confidence",
     "cpu",
     "grouped",
-    "harness",
+    "offline",
     "ring",
     "rope",
     "rope_backward",
@@ -43,6 +45,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+    return import_module(f"{__name__}.{name}") if name in __all__ else follow(__name__, name)

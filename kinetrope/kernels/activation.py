@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.adaln import locate, row_arguments
-from kinetrope.kernels.calls import ActivationCall, AdaLNCall, strides_of
-from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rows import add_pieces, alignment, load_floats, multiply_pieces, row_offsets, store_pieces
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import ActivationCall, AdaLNCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.tuning import row_tile
 
 
 @triton.jit

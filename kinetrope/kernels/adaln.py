@@ -5,8 +5,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.calls import AdaLNCall, strides_of
-from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rows import (
     add_pieces,
     alignment,
@@ -19,9 +17,11 @@ from kinetrope.kernels.rows import (
     store_pieces,
     sum_channels,
 )
-from kinetrope.kernels.targets import Target
-from kinetrope.kernels.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import AdaLNCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.kernels.runtime.tuning import row_tile
 
 
 @triton.jit

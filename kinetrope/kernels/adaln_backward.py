@@ -20,8 +20,6 @@ from kinetrope.kernels.adaln import (
     row_arguments,
     times_one_plus,
 )
-from kinetrope.kernels.calls import AdaLNBackwardCall, strides_of
-from kinetrope.kernels.launch import Plan, current_target, prepare
 from kinetrope.kernels.rows import (
     add_pieces,
     alignment,
@@ -32,7 +30,9 @@ from kinetrope.kernels.rows import (
     store_pieces,
     sum_channels,
 )
-from kinetrope.kernels.tiles import builtin_row_tile, ceil_div, power_of_2_above
+from kinetrope.kernels.runtime.calls import AdaLNBackwardCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, current_target, prepare
+from kinetrope.kernels.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
 
 @triton.jit(do_not_specialize=["index_stride", "length", "table_rows"], do_not_specialize_on_alignment=["index"])

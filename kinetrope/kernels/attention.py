@@ -11,8 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.calls import AttentionCall, getter, strides_of, tensor_names
-from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, filling, prepare
 from kinetrope.kernels.ring import Geometry, find_stream, head_start, visible_rows
 from kinetrope.kernels.rows import (
     Pieces,
@@ -25,10 +23,12 @@ from kinetrope.kernels.rows import (
     store_pieces,
     whole,
 )
+from kinetrope.kernels.runtime.calls import AttentionCall, getter, strides_of, tensor_names
+from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
+from kinetrope.kernels.runtime.tuning import attention_tile
 from kinetrope.kernels.softmax import attend, attention_merge_kernel, empty_state
-from kinetrope.kernels.targets import Target
-from kinetrope.kernels.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
-from kinetrope.kernels.tuning import attention_tile
 
 _LEAST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.calls import ConfidenceCall
-from kinetrope.kernels.launch import Plan, allocator, current_target, prepare
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import ConfidenceCall
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, prepare
+from kinetrope.kernels.runtime.tiles import ceil_div, fit, power_of_2_above
+from kinetrope.kernels.runtime.tuning import row_tile
 
 _MOST_CHUNKS = 2048  # the merge holds a row's chunks in registers
 _MERGE_ELEMENTS = 128

@@ -6,11 +6,11 @@ A program multiplies one tile of a group's rows by one band of that group's matr
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.calls import GroupedCall, strides_of
-from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.kernels.tiles import ceil_div, power_of_2_above
-from kinetrope.kernels.tuning import product_tile
+from kinetrope.kernels.runtime.calls import GroupedCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.tiles import ceil_div, power_of_2_above
+from kinetrope.kernels.runtime.tuning import product_tile
 
 _MOST_SEARCHED = 1024  # ends that a program holds at once
 

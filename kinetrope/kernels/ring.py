@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.calls import AppendCall, strides_of
-from kinetrope.kernels.launch import Plan, current_target, prepare
 from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, store_pieces, whole
-from kinetrope.kernels.tiles import ceil_div, fit, power_of_2_above
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import AppendCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, current_target, prepare
+from kinetrope.kernels.runtime.tiles import ceil_div, fit, power_of_2_above
+from kinetrope.kernels.runtime.tuning import row_tile
 
 
 class Geometry(NamedTuple):

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.calls import RopeCall, strides_of
-from kinetrope.kernels.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.rotation import (
     cut_head,
     has_dense_heads,
@@ -23,7 +21,9 @@ from kinetrope.kernels.rows import (
     scale_pieces,
     store_pieces,
 )
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import RopeCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.tuning import row_tile
 
 
 @triton.jit

@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.calls import RopeBackwardCall, strides_of
-from kinetrope.kernels.launch import Plan, current_target, prepare
 from kinetrope.kernels.rotation import (
     cut_head,
     has_dense_heads,
@@ -26,8 +24,10 @@ from kinetrope.kernels.rows import (
     scale_pieces,
     store_pieces,
 )
-from kinetrope.kernels.targets import INTERPRETER
-from kinetrope.kernels.tiles import builtin_row_tile
+from kinetrope.kernels.runtime.calls import RopeBackwardCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, current_target, prepare
+from kinetrope.kernels.runtime.targets import INTERPRETER
+from kinetrope.kernels.runtime.tiles import builtin_row_tile
 
 # Tiles of tokens that a program sums the weight's gradient over. Partial sums, unlike atomics, repeat bit for bit.
 _WEIGHT_STEPS = 8

@@ -14,8 +14,8 @@ from kinetrope.kernels.rows import (
     sum_channels,
     whole,
 )
-from kinetrope.kernels.targets import INTERPRETER, Target
-from kinetrope.kernels.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.kernels.runtime.targets import INTERPRETER, Target
+from kinetrope.kernels.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
 
 _MOST_REPEATS = 7
 

@@ -9,7 +9,7 @@ from math import gcd
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.tiles import VECTOR, power_of_2_above
+from kinetrope.kernels.runtime.tiles import VECTOR, power_of_2_above
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
 

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.calls import ImageShuffleCall, PackedShuffleCall, strides_of
-from kinetrope.kernels.launch import Plan, Runner, allocator, current_target, filling, prepare
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.kernels.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below
-from kinetrope.kernels.tuning import row_tile
+from kinetrope.kernels.runtime.calls import ImageShuffleCall, PackedShuffleCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.kernels.runtime.tuning import row_tile
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
 _PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane

@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import nn
 
-from kinetrope.ops._checks import FLOATS, check_choice
+from kinetrope._checks import FLOATS, check_choice
 
 Device = torch.device | str | None
 

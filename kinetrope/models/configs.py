@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from kinetrope._checks import check_int, check_number
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.ops._checks import check_int, check_number
 
 # Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
 MAX_LAYERS = 1024

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import ActivationCall
-from kinetrope.ops._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, widened
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, widened
+from kinetrope.kernels.runtime.calls import ActivationCall
 from kinetrope.ops._dispatch import Op, fresh_like
 from kinetrope.ops._routes import Routes
 

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import AdaLNBackwardCall, AdaLNCall
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     FLOATS,
     INDICES,
     WIDEST_ROW,
@@ -23,6 +22,7 @@ from kinetrope.ops._checks import (
     may_overwrite,
     widened,
 )
+from kinetrope.kernels.runtime.calls import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
 from kinetrope.ops._routes import TRITON, Routes
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import AttentionCall
-from kinetrope.ops._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
+from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
+from kinetrope.kernels.runtime.calls import AttentionCall
 from kinetrope.ops._dispatch import Op, fresh_like, uses_tf32
 from kinetrope.ops._grids import runs_of
 from kinetrope.ops._routes import Routes, Vendor

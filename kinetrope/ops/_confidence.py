@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import ConfidenceCall
-from kinetrope.ops._checks import FLOATS, check_number, check_tensor, widened
+from kinetrope._checks import FLOATS, check_number, check_tensor, widened
+from kinetrope.kernels.runtime.calls import ConfidenceCall
 from kinetrope.ops._dispatch import Gradients, Op
 from kinetrope.ops._routes import Routes
 

@@ -1,7 +1,6 @@
 """From a public function to its route: checking a call, planning it once, and showing it to torch where needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope.kernels.calls import getter, tensor_names
-from kinetrope.kernels.launch import Plan, active
+from kinetrope._checks import without_autocast
+from kinetrope.kernels.runtime.calls import getter, tensor_names
+from kinetrope.kernels.runtime.launch import Plan, active
 from kinetrope.ops._routes import TWIN, VENDOR, Routes, Watcher, check_forced, choice, choose
 
 _MOST_REMEMBERED = 4096
@@ -195,14 +195,6 @@ def _watchers(tensors: tuple[Any, ...], compiling: bool = False) -> tuple[Watche
     if _torch.in_func_transform() or _torch.has_tangent(tensors):
         found += (Watcher.TRANSFORM,)
     return (*found, Watcher.AUTOGRAD) if needs_grad else found
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """For the twins, since the kernels know nothing of autocast."""
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
 
 
 def fresh_like(*tensors: Tensor | None) -> list[Tensor]:

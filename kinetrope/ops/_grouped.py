@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import GroupedCall
-from kinetrope.ops._checks import FLOATS, INDICES, check_rising, check_shape, check_tensor, is_readable
+from kinetrope._checks import FLOATS, INDICES, check_rising, check_shape, check_tensor, is_readable
+from kinetrope.kernels.runtime.calls import GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._routes import Routes, Vendor
 

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_int, check_number, check_tensor
 from kinetrope.ops._adaln import NORMS, adaln
-from kinetrope.ops._checks import FLOATS, WIDEST_ROW, check_choice, check_int, check_number, check_tensor
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._rope import OptionalKeys, rope
 from kinetrope.ops._rope_tables import check_freqs, rope_table

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope.kernels.calls import AppendCall
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     FLOATS,
     INDICES,
     check_choice,
+    check_head_dim,
     check_int,
     check_range,
     check_shape,
     check_tensor,
 )
+from kinetrope.kernels.runtime.calls import AppendCall
 from kinetrope.ops._ring_append import APPEND, check_stream_values
 from kinetrope.ops._ring_slots import frames_by_slot
-from kinetrope.ops._sdpa import check_head_dim
 
 StreamIds = Tensor | Sequence[int] | None
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import AppendCall
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     INDICES,
     check_range,
     check_shape,
     check_tensor,
     is_readable,
 )
+from kinetrope.kernels.runtime.calls import AppendCall
 from kinetrope.ops._dispatch import Op
 from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs
 from kinetrope.ops._routes import Routes

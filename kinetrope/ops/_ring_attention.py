@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import AttentionCall
-from kinetrope.ops._checks import check_int, is_readable
+from kinetrope._checks import check_int, is_readable
+from kinetrope.kernels.runtime.calls import AttentionCall
 from kinetrope.ops._dispatch import Op, fresh_like, uses_tf32
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import check_frames, check_streams

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kinetrope.ops._checks import is_readable
+from kinetrope._checks import is_readable
 
 Rows = tuple[int, int, int, int]  # a first batch row, its stream, how many rows go with it, and their clock
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope.kernels.calls import RopeBackwardCall, RopeCall
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     FLOATS,
     WIDEST_ROW,
     check_choice,
@@ -19,6 +18,7 @@ from kinetrope.ops._checks import (
     may_overwrite,
     widened,
 )
+from kinetrope.kernels.runtime.calls import RopeBackwardCall, RopeCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
 from kinetrope.ops._routes import TRITON, Routes
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kinetrope.ops._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor
 from kinetrope.ops._grids import PackedGrids, read_sizes, runs_of
 
 _REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope.kernels.launch import Plan
-from kinetrope.ops._checks import check_choice
+from kinetrope._checks import check_choice
+from kinetrope.kernels.runtime.launch import Plan
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
 TRITON, CPU, VENDOR, TWIN = "triton", "cpu", "vendor", "twin"

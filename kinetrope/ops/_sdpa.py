@@ -7,13 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope.kernels.calls import AttentionCall
-from kinetrope.ops._checks import FLOATS, check_int, check_number, check_shape, check_tensor, widened
-
-
-def check_head_dim(name: str, head_dim: int) -> None:
-    if head_dim % 8 or not 8 <= head_dim <= 256:
-        raise ValueError(f"{name} must be a multiple of 8 up to 256, got {head_dim}")
+from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, widened
+from kinetrope.kernels.runtime.calls import AttentionCall
 
 
 def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch, kernels
-from kinetrope.kernels.calls import ImageShuffleCall, PackedShuffleCall
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     FLOATS,
     INDICES,
     check_choice,
@@ -20,6 +19,7 @@ from kinetrope.ops._checks import (
     check_tensor,
     is_readable,
 )
+from kinetrope.kernels.runtime.calls import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops._dispatch import Gradients, Op
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._routes import TRITON, Routes

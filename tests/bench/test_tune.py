@@ -12,10 +12,10 @@ from kinetrope import ops
 from kinetrope.bench import tune
 from kinetrope.bench.cases import CASES
 from kinetrope.cli import main
-from kinetrope.kernels import harness
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import TARGETS
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.offline import harness
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.kernels.runtime.watch import recording
 
 CARD = replace(TARGETS["sm_90"], gpu="Some Card")
 KEY = "adaln/16-bit/256-rms"

@@ -13,7 +13,7 @@ from kinetrope.bench.results import EAGER, OURS, CaseResult, Results, Timing
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.bench.workloads.waypoint import WaypointStep
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
-from kinetrope.models.waypoint.pipeline import Pipeline
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
 CPU = torch.device("cpu")
 CASES = {case.name: case for case in MODEL_CASES}

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 from kinetrope.cli import adaln_cache
-from kinetrope.models.adaln_cache import AdaLNSchedule, AdaLNSidecar
-from tests.models.adaln_cache import tiny
+from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar
+from tests.integrations.adaln_cache import tiny
 
 
 @pytest.fixture(autouse=True)

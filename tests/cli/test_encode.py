@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from kinetrope.media import VideoWriter
-from kinetrope.models import NaViT, NaViTPreprocessor
-from kinetrope.models.navit import encoding
+from kinetrope.models import NaViT
+from kinetrope.pipelines import NaViTPreprocessor
+from kinetrope.pipelines.navit import encoding
 
 TINY = Path(__file__).parents[1] / "golden" / "navit"
 OUT = Path("tokens.safetensors")

@@ -8,7 +8,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.runtime.watch import recording
 from kinetrope.ops import _routes
 
 
@@ -33,7 +33,7 @@ def test_info_says_what_would_run(cli, name, runs):
 
 
 def run_with_fault(cli, fault):
-    with mock.patch("kinetrope.bench.machine.choose_device", side_effect=fault):
+    with mock.patch("kinetrope._checks.choose_device", side_effect=fault):
         return cli("info")
 
 

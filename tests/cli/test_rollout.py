@@ -13,7 +13,9 @@ import yaml
 from PIL import Image
 
 from kinetrope.media import VideoWriter
-from kinetrope.models import TAEHV, CtrlInput, Waypoint, WorldPool, rollout
+from kinetrope.models import TAEHV, Waypoint
+from kinetrope.pipelines import CtrlInput, WorldPool
+from kinetrope.pipelines.waypoint import rollout
 
 av = pytest.importorskip("av")
 

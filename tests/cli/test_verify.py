@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kinetrope import ops
-from kinetrope.kernels import harness
+from kinetrope.kernels.offline import harness
 
 ON_CPU = ("--device", "cpu")
 

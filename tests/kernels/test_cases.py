@@ -7,8 +7,8 @@ import kinetrope
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.verify import check, verify
 from kinetrope.bench.workloads.problem import Filler
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import TARGETS
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
 
 CPU = torch.device("cpu")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)

@@ -14,7 +14,7 @@ from kinetrope.bench.workloads.grouped import Grouped
 from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.bench.workloads.rope import Rope
 from kinetrope.bench.workloads.shuffle import Downsample, ImageShuffle
-from kinetrope.kernels.targets import TARGETS
+from kinetrope.kernels.runtime.targets import TARGETS
 
 BY_ID = {case.id: case for case in CASES}
 NO_SPILLS = ("sm_80", "sm_90", "sm_120")

@@ -7,7 +7,7 @@ from kinetrope.bench.cases import CASES
 from kinetrope.bench.inspection import trace_bytes
 from kinetrope.bench.workloads.confidence import Confidence
 from kinetrope.bench.workloads.ring import RingAttention
-from kinetrope.kernels.targets import TARGETS
+from kinetrope.kernels.runtime.targets import TARGETS
 
 STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence", "linear"))]
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import kinetrope
 from kinetrope.bench.accuracy import compare, outputs_of
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.targets import TARGETS
-from kinetrope.kernels.tracer import tracing
-from kinetrope.kernels.watch import poisoning, recording
+from kinetrope.kernels.offline.tracer import tracing
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops._routes import CPU, choice
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

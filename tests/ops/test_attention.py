@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
 from kinetrope.bench import formulas
-from kinetrope.kernels.launch import launching
+from kinetrope.kernels.runtime.launch import launching
 from tests.ops.support import (
     H100,
     NEVER_SPLITTING,

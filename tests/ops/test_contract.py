@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import kinetrope
 from kinetrope import ops
 from kinetrope.bench.accuracy import outputs_of
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.watch import recording
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call
 from tests.ops.support import DENSE_ROWS, DTYPES, Maker, assert_accurate, assert_same, route

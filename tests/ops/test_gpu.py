@@ -9,7 +9,7 @@ from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare, judge, worst
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.verify import verify
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.runtime.watch import recording
 from tests.ops import oracles
 from tests.ops.calls import build, every_call
 from tests.ops.support import DTYPES, Maker, assert_accurate, assert_same, matmul_precision

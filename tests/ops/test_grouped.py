@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope import ops
 from kinetrope.bench import formulas
-from kinetrope.kernels.tracer import AccessError, tracing
+from kinetrope.kernels.offline.tracer import AccessError, tracing
 from kinetrope.ops import _grouped
 from tests.ops.support import H100, ROUTES, Maker, assert_accurate, dtypes, route, targets, unreadable
 

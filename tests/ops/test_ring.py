@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from kinetrope import ops
-from kinetrope.kernels.launch import launching
-from kinetrope.kernels.tracer import tracing
+from kinetrope.kernels.offline.tracer import tracing
+from kinetrope.kernels.runtime.launch import launching
 from tests.ops.oracles import History, stale_ring
 from tests.ops.support import NEVER_SPLITTING, ROUTES, SPLITTING, Maker, assert_accurate, assert_same, names_of, route
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import kinetrope
 from kinetrope import ops
 from kinetrope.bench.installation import route_of
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.runtime.watch import recording
 from kinetrope.ops import _routes
 from tests.ops.calls import build, every_call
 from tests.ops.support import assert_same, noting_routes

@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
 from kinetrope.bench import formulas
-from kinetrope.kernels.launch import launching
+from kinetrope.kernels.runtime.launch import launching
 from tests.ops.support import Maker, assert_accurate, assert_same, dtypes, route, targets
 
 factors = st.sampled_from([2, 1, 3, 4])

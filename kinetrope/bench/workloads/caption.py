@@ -12,7 +12,7 @@ from torch import Tensor
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.models.patching import patch
+from kinetrope.integrations.patching import patch
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.results import OURS_COMPILED
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.models.patching import patch
+from kinetrope.integrations.patching import patch
 
 HEAD_DIM = 128
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, LLaDA2Config
-from kinetrope.models.llada2.passes import check_length
+from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.pipelines.llada2.passes import check_length
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from kinetrope.bench import formulas
 from kinetrope.bench.plain_waypoint import Pair, Past, PlainWaypoint
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
-from kinetrope.models.waypoint.pipeline import Pipeline
 from kinetrope.models.waypoint.taehv import TIME, Grow
 from kinetrope.ops import RingKV
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
 # Every ring is full, and a global layer sees 16 earlier frames, as it does in 7 steps out of 8.
 CLOCK = 129

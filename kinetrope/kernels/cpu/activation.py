@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kinetrope.kernels.calls import ActivationCall, strides_of
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import LANES, exp2, fma, load, smaller, store
-from kinetrope.kernels.launch import Plan
+from kinetrope.kernels.runtime.calls import ActivationCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan
 
 
 def activation_rows(first: int, end: int, call: Any) -> None:

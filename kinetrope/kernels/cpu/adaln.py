@@ -3,7 +3,6 @@
 from math import inf
 from typing import Any
 
-from kinetrope.kernels.calls import AdaLNCall, strides_of
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import (
     LANES,
@@ -21,7 +20,8 @@ from kinetrope.kernels.cpu.vectors import (
     store,
     total,
 )
-from kinetrope.kernels.launch import Plan
+from kinetrope.kernels.runtime.calls import AdaLNCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan
 
 
 @helper

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from kinetrope.kernels.calls import ConfidenceCall
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import (
     LANES,
@@ -22,7 +21,8 @@ from kinetrope.kernels.cpu.vectors import (
     store_index,
     total,
 )
-from kinetrope.kernels.launch import Plan
+from kinetrope.kernels.runtime.calls import ConfidenceCall
+from kinetrope.kernels.runtime.launch import Plan
 
 _CHUNK = 1024
 

@@ -24,9 +24,9 @@ import torch
 from llvmlite import binding
 from torch import Tensor
 
-from kinetrope.kernels.calls import tensor_names
 from kinetrope.kernels.cpu.arguments import Arguments, pack
-from kinetrope.kernels.launch import Allocator, Launch, Plan, Runner, allocator, filling, wrapped
+from kinetrope.kernels.runtime.calls import tensor_names
+from kinetrope.kernels.runtime.launch import Allocator, Launch, Plan, Runner, allocator, filling, wrapped
 
 _LEAST_ELEMENTS_PER_THREAD = 32_768  # below it, waking a thread takes longer than its share; torch's own figure
 _HUGE_PAGE = 2**21

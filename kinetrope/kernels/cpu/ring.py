@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope.kernels.calls import AppendCall, strides_of
 from kinetrope.kernels.cpu.launch import prepare
 from kinetrope.kernels.cpu.vectors import clamp, copy, load_index, store_index
-from kinetrope.kernels.launch import Plan
+from kinetrope.kernels.runtime.calls import AppendCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan
 
 
 def ring_append_streams(first: int, end: int, call: Any) -> None:

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from kinetrope.kernels.calls import RopeCall, strides_of
 from kinetrope.kernels.cpu.launch import fresh, prepare
 from kinetrope.kernels.cpu.vectors import (
     LANES,
@@ -20,7 +19,8 @@ from kinetrope.kernels.cpu.vectors import (
     total,
     unzip,
 )
-from kinetrope.kernels.launch import Plan, Runner
+from kinetrope.kernels.runtime.calls import RopeCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, Runner
 
 
 def rope_tokens(first: int, end: int, call: Any) -> None:

@@ -10,11 +10,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from kinetrope.kernels.calls import ImageShuffleCall, PackedShuffleCall, strides_of
 from kinetrope.kernels.cpu.arguments import WORD, Buffer, Constant
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import LANES, address, clamp, copy, helper, load_index, primitive, shuffle
-from kinetrope.kernels.launch import Plan
+from kinetrope.kernels.runtime.calls import ImageShuffleCall, PackedShuffleCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time
 _PIXEL_LANES = 4  # for RGB and the like

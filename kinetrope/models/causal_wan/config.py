@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kinetrope._checks import WIDEST_ROW, check_choice, check_int
 from kinetrope.models.configs import MAX_SIZE, check_fields, section
-from kinetrope.ops._checks import WIDEST_ROW, check_choice, check_int
 
 CLIP_TOKENS, CLIP_WIDTH = 257, 1280
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kinetrope._checks import FLOATS, INDICES, check_shape, check_tensor
 from kinetrope.models.causal_wan.config import CLIP_TOKENS, CLIP_WIDTH, CausalWanConfig
-from kinetrope.ops._checks import FLOATS, INDICES, check_shape, check_tensor
 
 
 def check_finite(**tensors: Tensor | None) -> None:

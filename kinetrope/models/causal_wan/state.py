@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from kinetrope._checks import check_int
 from kinetrope.models.building import check_fits
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import frequencies
 from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV, rope_table
-from kinetrope.ops._checks import check_int
 
 
 class CausalWanState(RingState):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from kinetrope._checks import without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.causal_wan.block import Block, Call, Residual, Sources
 from kinetrope.models.causal_wan.config import CausalWanConfig
@@ -26,7 +27,6 @@ from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import read_config
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
-from kinetrope.ops._dispatch import without_autocast
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,17 +1,11 @@
 """LLaDA2, a mixture-of-experts language model that writes a block at a time by filling in masks."""
 
-from kinetrope.models.llada2.config import LLaDA2Config
-from kinetrope.models.llada2.loop import BlockDenoiseLoop, BlockDenoiseStepStats, BlockForward
-from kinetrope.models.llada2.offload import TideOffloadStats
-from kinetrope.models.llada2.settings import BlockDenoiseConfig
-from kinetrope.models.llada2.transformer import LLaDA2
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "BlockDenoiseConfig",
-    "BlockDenoiseLoop",
-    "BlockDenoiseStepStats",
-    "BlockForward",
-    "LLaDA2",
-    "LLaDA2Config",
-    "TideOffloadStats",
-]
+from kinetrope._lazy import exports
+
+if TYPE_CHECKING:
+    from kinetrope.models.llada2.config import LLaDA2Config as LLaDA2Config
+    from kinetrope.models.llada2.transformer import LLaDA2 as LLaDA2
+
+__getattr__, __dir__, __all__ = exports(__name__, {"config": "LLaDA2Config", "transformer": "LLaDA2"})

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kinetrope._checks import check_choice, check_head_dim, check_int
 from kinetrope.models.configs import check_fields, section
-from kinetrope.ops._checks import check_choice, check_int
-from kinetrope.ops._sdpa import check_head_dim
 
 # Keys that would change the model, with the values that every published checkpoint gives them.
 _FIXED: dict[str, tuple[object, ...]] = {

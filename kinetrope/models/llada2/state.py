@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from kinetrope._checks import check_int, is_readable
 from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV
-from kinetrope.ops._checks import check_int, is_readable
 
 
 class LLaDA2State(RingState):

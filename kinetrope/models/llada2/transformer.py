@@ -10,20 +10,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kinetrope._checks import (
+    INDICES,
+    check_int,
+    check_number,
+    check_range,
+    check_tensor,
+    is_readable,
+    widened,
+    without_autocast,
+)
 from kinetrope.models.building import Device, check_fits, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, fetch_like, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
-from kinetrope.models.llada2.loop import Pass
-from kinetrope.models.llada2.offload import TideOffload, empty_experts, plan_offload
-from kinetrope.models.llada2.passes import start_passes
-from kinetrope.models.llada2.settings import BlockDenoiseConfig
 from kinetrope.models.llada2.state import LLaDA2State
 from kinetrope.ops import adaln, attention, residual_adaln, ring_attention, rope, rope_table
-from kinetrope.ops._checks import INDICES, check_int, check_number, check_range, check_tensor, is_readable, widened
-from kinetrope.ops._dispatch import without_autocast
+from kinetrope.pipelines.llada2.loop import Pass
+from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
+from kinetrope.pipelines.llada2.passes import start_passes
+from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 
 class AddNorm(nn.RMSNorm):

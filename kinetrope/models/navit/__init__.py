@@ -1,7 +1,11 @@
 """NaViT, the vision encoder of Muse Spark and Muse Glimmer."""
 
-from kinetrope.models.navit.config import NaViTConfig
-from kinetrope.models.navit.encoder import NaViT
-from kinetrope.models.navit.preprocessing import NaViTPreprocessor
+from typing import TYPE_CHECKING
 
-__all__ = ["NaViT", "NaViTConfig", "NaViTPreprocessor"]
+from kinetrope._lazy import exports
+
+if TYPE_CHECKING:
+    from kinetrope.models.navit.config import NaViTConfig as NaViTConfig
+    from kinetrope.models.navit.encoder import NaViT as NaViT
+
+__getattr__, __dir__, __all__ = exports(__name__, {"config": "NaViTConfig", "encoder": "NaViT"})

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kinetrope._checks import check_choice
 from kinetrope.models.configs import check_fields, section
-from kinetrope.ops._checks import check_choice
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from kinetrope._checks import FLOATS, check_shape, check_tensor, widened
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import read_config
@@ -19,7 +20,6 @@ from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
 from kinetrope.models.navit.weights import fetch
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share, rank_placement
 from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
-from kinetrope.ops._checks import FLOATS, check_shape, check_tensor, widened
 
 
 class AddNorm(nn.LayerNorm):

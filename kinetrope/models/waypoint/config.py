@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kinetrope._checks import check_int, check_number
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import MAX_SIZE, check_fields, read_config
-from kinetrope.ops._checks import check_int, check_number
 
 # Key: the one value that is implemented, and the value that a file without the key means.
 _ARCHITECTURE = {

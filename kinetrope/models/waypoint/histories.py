@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kinetrope._checks import check_int
 from kinetrope.models.streams import check_streams
-from kinetrope.ops._checks import check_int
 
 
 class Histories:

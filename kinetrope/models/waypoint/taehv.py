@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kinetrope._checks import FLOATS, check_int, check_tensor
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.histories import Histories, TAEHVState
 from kinetrope.models.waypoint.weights import check_names
 from kinetrope.ops import pixel_shuffle, pixel_unshuffle
-from kinetrope.ops._checks import FLOATS, check_int, check_tensor
 
 SPACE, TIME = 16, 4
 

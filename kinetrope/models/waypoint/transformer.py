@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.activation import silu
@@ -15,7 +16,6 @@ from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
 from kinetrope.models.waypoint.weights import PublishedWeights
 from kinetrope.ops import RingKV, adaln, residual_adaln, ring_attention, rope
-from kinetrope.ops._checks import FLOATS, check_choice, check_shape, check_tensor
 
 EPS = 2.0**-23  # float32's machine epsilon, in every dtype
 RMS: dict[str, Any] = {"norm": "rms", "eps": EPS}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.ops._checks import FLOATS, check_int, check_shape, check_tensor, widened
+from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor, widened
 
 __all__ = ["causal_rope_action_apply", "rope_action_apply", "rope_apply", "rope_params"]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.ops._checks import (
+from kinetrope._checks import (
     FLOATS,
     INDICES,
     check_int,

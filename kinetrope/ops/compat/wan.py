@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.ops._checks import FLOATS, INDICES, check_int, check_shape, check_tensor, is_readable, widened
+from kinetrope._checks import FLOATS, INDICES, check_int, check_shape, check_tensor, is_readable, widened
 
 __all__ = ["causal_rope_apply", "rope_apply"]
 

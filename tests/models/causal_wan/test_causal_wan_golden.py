@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from kinetrope.models.causal_wan import CausalWan, CausalWanLoop
+from kinetrope.models.causal_wan import CausalWan
+from kinetrope.pipelines import CausalWanLoop
 
 pytestmark = pytest.mark.golden
 

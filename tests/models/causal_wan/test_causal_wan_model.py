@@ -6,11 +6,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.kernels.watch import recording
+from kinetrope.kernels.runtime.watch import recording
 from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
 from tests.models.causal_wan import published, tiny
 from tests.models.causal_wan.plain import PlainStream
-from tests.models.waypoint import fake_cuda
+from tests.pipelines import fake_cuda
 
 
 def close(got, expected):

@@ -11,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from kinetrope.models.llada2 import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2, transformer
-from kinetrope.models.llada2.sampling import Sampler
+from kinetrope.models.llada2 import LLaDA2, transformer
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.pipelines.llada2.sampling import Sampler
 
 pytestmark = pytest.mark.golden
 CACHES = pytest.mark.parametrize("cache", [True, False], ids=["cached", "uncached"])

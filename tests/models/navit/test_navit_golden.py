@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from kinetrope.models import NaViT, NaViTPreprocessor
+from kinetrope.models import NaViT
+from kinetrope.pipelines import NaViTPreprocessor
 
 pytestmark = pytest.mark.golden
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from kinetrope.models import NaViT, NaViTConfig, NaViTPreprocessor
+from kinetrope.models import NaViT, NaViTConfig
+from kinetrope.pipelines import NaViTPreprocessor
 
 TINY = Path(__file__).parents[2] / "golden" / "navit"
 CONFIG = json.loads((TINY / "config.json").read_text())

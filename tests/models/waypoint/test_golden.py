@@ -8,8 +8,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from kinetrope.models import TAEHV, CtrlInput, Waypoint, WorldPool
+from kinetrope.models import TAEHV, Waypoint
 from kinetrope.models.waypoint import transformer
+from kinetrope.pipelines import CtrlInput, WorldPool
 from tests.models.waypoint import published
 
 pytestmark = pytest.mark.golden

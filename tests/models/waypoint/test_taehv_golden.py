@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from kinetrope.models import TAEHV, WorldPool
+from kinetrope.models import TAEHV
+from kinetrope.pipelines import WorldPool
 from tests.models.waypoint import published, tiny
 
 pytestmark = pytest.mark.golden

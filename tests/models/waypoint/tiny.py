@@ -3,7 +3,8 @@
 import torch
 import yaml
 
-from kinetrope.models import TAEHV, CtrlInput, Waypoint, WaypointConfig, WorldPool
+from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.pipelines import CtrlInput, WorldPool
 from tests.models.waypoint import published
 
 CONFIG = published.REAL | yaml.safe_load("""{

@@ -1,0 +1,128 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope import _torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDICES = (torch.int64, torch.int32)
+
+# A row stays in registers while it is normalised.
+WIDEST_ROW = 65_536
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values can be read at no cost: no wait for a GPU, and no graph that would break or keep them."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+        return False
+    return not (_torch.dispatch_modes() or _torch.is_jit_tracing() or _torch.in_func_transform())
+
+
+def check_tensor(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], *layouts: str, beside: tuple[str, Tensor] | None = None
+) -> None:
+    """`layouts` such as "B,S,C" give the ranks allowed; `beside` is a tensor whose device it must share."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
+        raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
+    if layouts and value.dim() not in [layout.count(",") + 1 for layout in layouts]:
+        expected = " or ".join(f"[{layout}]" for layout in layouts)
+        raise ValueError(f"{name} must have shape {expected}, got {list(value.shape)}")
+    if beside is not None and value.device != beside[1].device:
+        raise ValueError(f"{name} must be on {beside[1].device}, as {beside[0]} is, got {value.device}")
+
+
+def check_shape(name: str, tensor: Tensor, *shapes: Sequence[int], why: str) -> None:
+    if not any(tuple(tensor.shape) == tuple(shape) for shape in shapes):
+        expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{name} must have shape {expected} ({why}), got {list(tensor.shape)}")
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(repr(choice) for choice in choices)}, got {value!r}")
+
+
+def check_int(name: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
+
+
+def check_number(name: str, value: Any, least: float | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -1e38 < value < 1e38:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    if least is not None and value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_head_dim(name: str, head_dim: int) -> None:
+    if head_dim % 8 or not 8 <= head_dim <= 256:
+        raise ValueError(f"{name} must be a multiple of 8 up to 256, got {head_dim}")
+
+
+def check_range(name: str, values: Tensor, least: int, end: int) -> None:
+    """For tensors that are `is_readable`."""
+    for extreme in map(int, values.aminmax() if values.numel() else ()):
+        if not least <= extreme < end:
+            raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {extreme}")
+
+
+def check_rising(name: str, boundaries: Tensor, most: int, of: str, *, starts_at_0: bool = True) -> None:
+    """For tensors that are `is_readable`. `of` says what `most` counts."""
+    for entry, (before, value) in enumerate(pairwise([0, *boundaries.tolist()])):
+        if not before <= value <= (0 if starts_at_0 and entry == 0 else most):
+            after = f", after {before}" if entry else ""
+            raise ValueError(f"{name} must rise from 0 to at most {of}, got {value} at entry {entry}{after}")
+
+
+def check_spans(name: str, boundaries: Tensor, owner: str, tokens: int, longest_name: str, longest: int) -> None:
+    """For tensors that are `is_readable`: they must cut `owner`'s tokens into spans of at most `longest`."""
+    check_rising(name, boundaries, tokens, f"{owner}'s {tokens} tokens")
+    if (found := max(boundaries.diff().tolist(), default=0)) > longest:
+        raise ValueError(f"{longest_name} must be at least the longest span, {found}, got {longest}")
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in the dtype that ops compute in."""
+    return x.float() if x.dtype.itemsize == 2 else x
+
+
+def may_overwrite(*tensors: Tensor | None) -> bool:
+    """Whether a twin may work in place on what it has made from these. On a CPU, fresh memory costs more than the
+    arithmetic, but autograd needs the old values, and under `torch.vmap` a result can outgrow its first operand."""
+    if _torch.in_func_transform():
+        return False
+    return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """For plain PyTorch that must round as the kernels do, which know nothing of autocast."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device that a user named, or else the GPU if there is one."""
+    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "cuda" and gpus:
+        name = gpus[torch.cuda.current_device()]
+    if name not in ("cpu", *gpus):
+        raise ValueError(f"there is no device {name!r} here; the devices are {', '.join(('cpu', *gpus))}")
+    return torch.device(name)

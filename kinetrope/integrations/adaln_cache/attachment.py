@@ -1,0 +1,188 @@
+"""The cache's place inside diffusers' MiniMax H3.
+
+It stands in for the linear layers alone. Both the stock blocks and `kinetrope.patch`'s call those as modules, so it
+works under either.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from diffusers.models.modeling_utils import get_parameter_dtype
+from torch import Tensor, nn
+
+from kinetrope.integrations.adaln_cache.digests import tensor_digest
+from kinetrope.integrations.adaln_cache.layout import Architecture
+from kinetrope.integrations.adaln_cache.numerics import is_capturing
+from kinetrope.integrations.adaln_cache.runs import Run
+from kinetrope.integrations.adaln_cache.signature import OURS, is_hooked, version
+from kinetrope.integrations.adaln_cache.tables import Tables
+
+if TYPE_CHECKING:
+    from kinetrope.integrations.adaln_cache.cache import AdaLNCache
+
+ATTACHMENT = f"{OURS}_adaln_cache"
+_SITE = f"{OURS}_site"
+_RELEASED = "the AdaLN projections were released"
+
+
+def owners(model: Any) -> dict[str, Any]:
+    """The modules that hold a projection as their `linear`, by its native name."""
+    modules = [*(block.adaln_proj for block in model.transformer_blocks), model.norm_out]
+    return dict(zip(Architecture.from_config(model.config).projections(), modules, strict=True))
+
+
+class Attachment:
+    """Hooks are bound methods, so that they follow a deep copy of the model."""
+
+    def __init__(self, model: Any, cache: "AdaLNCache") -> None:
+        self.model, self.cache = model, cache
+        self.released: tuple[Tables, Run] | None = None
+        self._timesteps: Tensor | None = None
+        self._selected: tuple[Tensor, int | None] | None = None
+        self._sites = [_Site(self, name, owner) for name, owner in owners(model).items()]
+        self._hooks = [model.time_embedder.register_forward_hook(self._after_embedding)]
+        vars(model)[ATTACHMENT] = self
+
+    def release(self, tables: Tables, run: Run) -> None:
+        for site in self._sites:
+            site.unwrap()
+            site.owner.linear = ReleasedProjection(site, tables.dtype, site.owner.linear.weight.device, tables.device)
+        self.model.time_embedder.requires_grad_(False)  # no gradient can reach it now
+        self._hooks.append(self.model.time_proj.register_forward_pre_hook(self._before_embedding))
+        self.released = tables, run
+
+    def remove(self) -> None:
+        if self.released:
+            raise ValueError(f"cannot detach: {_RELEASED}, so the model needs its cache. Load it again instead")
+        for site in self._sites:
+            site.unwrap()
+            site.hook.remove()
+        for hook in self._hooks:
+            hook.remove()
+        del vars(self.model)[ATTACHMENT]
+
+    def is_selected(self, embedding: Tensor | None) -> bool:
+        if embedding is None or self._selected is None:
+            return False
+        return embedding is self._selected[0] and version(embedding) == self._selected[1]
+
+    def _before_embedding(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._timesteps = args[0] if args else None
+
+    def _after_embedding(self, _: nn.Module, __: object, embedding: Tensor) -> None:
+        if not self.released:
+            self.cache.prepare(embedding)
+        else:
+            self._select(None if torch.compiler.is_compiling() else embedding)
+
+    @torch.compiler.disable
+    def _select(self, embedding: Tensor | None) -> None:
+        """Hand each released projection its rows for this forward, or say why there are none."""
+        assert self.released
+        (tables, run), embedder = self.released, self.model.time_embedder
+        timesteps, self._timesteps, self._selected = self._timesteps, None, None
+        if embedding is None:  # a compiler's embedding may round differently from the one that the tables know
+            embedding = embedder.forward(self.model.time_proj.forward(timesteps).to(get_parameter_dtype(embedder)))
+        if torch.is_autocast_enabled(embedding.device.type):
+            raise ValueError(f"{_RELEASED}, and their tables do not hold under autocast: turn it off")
+        if is_capturing(embedding.device):
+            raise ValueError(f"{_RELEASED}, and their rows are chosen on the host: a CUDA graph cannot hold the model")
+        if embedding.device.type != tables.device.type:
+            raise ValueError(
+                f"{_RELEASED} for {tables.device.type}, and the model is on {embedding.device.type}, which rounds "
+                f"differently. Load it again, and pass device='{embedding.device}' to attach or load_transformer"
+            )
+        if changed := tables.environment_change(embedding.device):
+            raise ValueError(f"{_RELEASED}, and {changed}. Change that back, or load the model and attach again")
+        place = tables.find(tensor_digest(embedding))
+        if place is None:
+            plan = () if timesteps is None else tuple(timesteps.flatten().tolist())
+            if plan in tables.plans:
+                raise ValueError(f"{_RELEASED}, and the time embedder has since been changed or cast: load it again")
+            raise ValueError(f"{_RELEASED}, and timesteps {list(plan)!s:.200} are not in the cache. {run.advice(plan)}")
+        for site in self._sites:
+            site.owner.linear.rows = tables.rows(place, site.name)
+        self._selected = embedding, version(embedding)
+
+
+class _Site:
+    """One projection. Its owner is given the embedding, but the layer itself only an activation of it."""
+
+    def __init__(self, attachment: Attachment, name: str, owner: Any) -> None:
+        self.attachment, self.name, self.owner = attachment, name, owner
+        self._embedding: Tensor | None = None
+        self.hook = owner.register_forward_pre_hook(self._note_embedding, with_kwargs=True)
+        self._active = True
+        # Under an adapter, the base layer is the one that stays when the adapter is unloaded.
+        self._linear = getattr(owner.linear, "base_layer", owner.linear)
+        self.previous = vars(self._linear).get("forward")
+        vars(self._linear).update({"forward": self.forward, _SITE: self})
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not self._active or (embedding := self.take_embedding()) is None:
+            return self._compute(input)
+        return self.attachment.cache.project(self.name, self.owner.linear, embedding, lambda: self._compute(input))
+
+    def take_embedding(self) -> Tensor | None:
+        """What the owner's current call was given, if that is certain."""
+        embedding, self._embedding = self._embedding, None
+        return embedding
+
+    def unwrap(self) -> None:
+        self._active = False  # a later wrapper may hold `forward` where it cannot be found
+        own = vars(self._linear)
+        del own[_SITE]
+        if own.get("forward") == self.forward:
+            del own["forward"]
+            own.update({} if self.previous is None else {"forward": self.previous})
+            self._linear = self.previous = None
+
+    def _note_embedding(self, owner: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        if not torch.compiler.is_compiling():
+            given = args[len(args) > 1] if args and "temb" not in kwargs else kwargs.get("temb")
+            self._embedding = given if len(owner._forward_pre_hooks) == 1 else None  # another hook could swap it
+
+    def _compute(self, input: Tensor) -> Tensor:
+        return self.previous(input) if self.previous else type(self._linear).forward(self._linear, input)
+
+
+class ReleasedProjection(nn.Module):
+    """Stands where a projection was, and returns what it would have."""
+
+    def __init__(self, site: _Site, dtype: torch.dtype, was_on: torch.device, tables_on: torch.device) -> None:
+        super().__init__()
+        self._site = site
+        self.rows: Tensor | None = None
+        # diffusers casts the activation to the dtype of the layer's first tensor.
+        device = tables_on if was_on.type == "meta" else was_on
+        self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device=device), persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad:
+            raise ValueError(f"{_RELEASED}, so no gradient can reach the timestep or its embedder: freeze them")
+        rows = self.rows if torch.compiler.is_compiling() else self._find_rows(input)
+        if rows is None:
+            raise ValueError(f"{_RELEASED}, and this embedding is not in the cache: call the whole model")
+        if input.dtype != rows.dtype:
+            raise ValueError(f"{_RELEASED} in {rows.dtype}, and the model is now in {input.dtype}: load it again")
+        return rows.to(input.device, copy=True)
+
+    def extra_repr(self) -> str:
+        return "AdaLNCache released its weights: load and fuse adapters before attaching"
+
+    def _find_rows(self, input: Tensor) -> Tensor | None:
+        site = self._site
+        assert site.attachment.released
+        tables, _ = site.attachment.released
+        if site.attachment.is_selected(site.take_embedding()) and not is_hooked(self):
+            rows = self.rows
+        else:
+            place = None if tables.environment_change(input.device) else tables.find_input(input)
+            rows = None if place is None else tables.rows(place, site.name)
+        site.attachment.cache.table_hits += rows is not None
+        return rows
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Even with `strict=False`: to ignore new weights would be to go on serving the old ones' results."""
+        if any(name.startswith(prefix) for name in state_dict):
+            args[-1].append(f"cannot load {prefix}weight: {_RELEASED}. Load the model again instead")

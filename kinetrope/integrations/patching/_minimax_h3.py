@@ -1,0 +1,89 @@
+"""diffusers' MiniMax H3: RMS norms modulated by a table row for each token; half-split RoPE on part of each head."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.modeling_utils import get_parameter_dtype
+from diffusers.models.transformers import transformer_minimax_h3 as h3
+from torch import Tensor, nn
+
+from kinetrope import ops
+from kinetrope.integrations.patching import _diffusers as shared
+from kinetrope.integrations.patching._diffusers import Tables, folded
+from kinetrope.integrations.patching._replacement import Replacement
+from kinetrope.integrations.patching._step import Family, Step
+
+
+def _block(
+    call: Replacement,
+    hidden_states: Tensor,
+    temb: Tensor,
+    adaln_indices: Tensor,
+    rotary_emb: Tables | None,
+    attention_mask: Tensor | None = None,
+) -> Tensor:
+    block, x, index = call.module, hidden_states, adaln_indices
+    if reason := shared.norm_obstacle(block.norm1, block.norm2):
+        call.count(reason)
+        return call.original(x, temb, index, rotary_emb, attention_mask)
+
+    # Called as a module, and its weights never read, so that a cache can stand in for it.
+    shift, scale, *vectors = block.adaln_proj(temb)
+    attended = block.attn(ops.adaln(x, scale, shift, index=index, **folded(block.norm1)), rotary_emb, attention_mask)
+    return shared.finish_stream(x, attended, vectors, block.norm2, block.ff, index)
+
+
+def _attention(
+    call: Replacement, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
+) -> Tensor:
+    attn = call.module
+    if reason := shared.attention_obstacle(call, rotary_emb) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
+        call.count(reason)
+        return call.original(hidden_states, rotary_emb, attention_mask)
+
+    q, k, v = shared.in_heads(shared.project_qkv(attn, hidden_states), attn.head_dim)
+    # Each table holds its angles, and then the same again. The text refiner has none.
+    tables = None if rotary_emb is None else [table.chunk(2, -1)[0] for table in rotary_emb]
+    q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=False)
+    return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
+
+
+def _final_adaln(call: Replacement, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+    layer = call.module
+    if reason := shared.norm_obstacle(layer.norm):
+        call.count(reason)
+        return call.original(hidden_states, temb, timestep_indices)
+    shift, scale = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
+    return ops.adaln(hidden_states, scale, shift, index=timestep_indices, **folded(layer.norm))
+
+
+def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+    heads = {"num_attention_heads": 2, "attention_head_dim": 8, "rope_freq_dim": 1, "hidden_size": 12, "ffn_dim": 8}
+    time = {"freq_dim": 4, "time_embed_hidden_dim": 4, "time_embed_dim": 4}
+    model = h3.MiniMaxH3Transformer3DModel(
+        num_layers=1, num_refiner_layers=1, in_channels=1, audio_in_channels=4, text_dim=4, **heads, **time
+    )
+    tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
+    video, text, audio = tokens.chunk(3)
+    inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
+    return shared.on_native_attention(model), lambda: torch.cat(model(*inputs, return_dict=False))
+
+
+_STEPS = (
+    Step(
+        shared.BLOCK, (h3.MiniMaxH3TransformerBlock,), _block, children=("adaln_proj", "norm1", "attn", "norm2", "ff")
+    ),
+    shared.AttentionStep(
+        shared.ATTENTION,
+        (h3.MiniMaxH3Attention,),
+        _attention,
+        reads=("processor", "head_dim", "fused_projections"),
+        children=("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
+        optional_children=("to_qkv",),
+        processor=h3.MiniMaxH3AttnProcessor,
+    ),
+    Step(shared.FINAL, (h3.MiniMaxH3AdaLayerNormOut,), _final_adaln, children=("norm", "linear")),
+)
+
+FAMILIES = {h3.MiniMaxH3Transformer3DModel: Family(_STEPS, _miniature)}

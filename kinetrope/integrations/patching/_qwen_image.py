@@ -1,0 +1,127 @@
+"""diffusers' Qwen-Image: a text and an image stream, each with complex RoPE tables; two timesteps when editing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import Attention
+from diffusers.models.transformers import transformer_qwenimage as qwen
+from torch import Tensor, nn
+
+from kinetrope import ops
+from kinetrope.integrations.patching import _diffusers as shared
+from kinetrope.integrations.patching._diffusers import folded
+from kinetrope.integrations.patching._replacement import Replacement
+from kinetrope.integrations.patching._step import Family, Step
+
+_OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
+
+
+def _block(
+    call: Replacement,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    encoder_hidden_states_mask: Tensor | None,
+    temb: Tensor,
+    image_rotary_emb: Sequence[Tensor] | None = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    modulate_index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    block, image, text, mask = call.module, hidden_states, encoder_hidden_states, encoder_hidden_states_mask
+    if reason := _block_obstacle(block):
+        call.count(reason)
+        return call.original(image, text, mask, temb, image_rotary_emb, joint_attention_kwargs, modulate_index)
+
+    image_shift, image_scale, *image_vectors = block.img_mod(temb).chunk(6, -1)
+    # When editing, temb holds every sample's timestep and then every sample's zero, which the source pictures take.
+    samples, index = len(temb) // 2, None
+    text_shift, text_scale, *text_vectors = block.txt_mod(temb[:samples] if block.zero_cond_t else temb).chunk(6, -1)
+    if modulate_index is not None:
+        index = torch.arange(samples, device=image.device)[:, None] + samples * (modulate_index != 0)
+    image_out, text_out = block.attn(
+        hidden_states=ops.adaln(image, image_scale, image_shift, index=index, **folded(block.img_norm1)),
+        encoder_hidden_states=ops.adaln(text, text_scale, text_shift, **folded(block.txt_norm1)),
+        encoder_hidden_states_mask=mask,
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image = shared.finish_stream(image, image_out, image_vectors, block.img_norm2, block.img_mlp, index)
+    text = shared.finish_stream(text, text_out, text_vectors, block.txt_norm2, block.txt_mlp)
+    return shared.saturate(text), shared.saturate(image)
+
+
+def _block_obstacle(block: Any) -> str | None:
+    if "_modulate" in block.__dict__ or type(block)._modulate is not qwen.QwenImageTransformerBlock._modulate:
+        return "_modulate was replaced"
+    return shared.norm_obstacle(block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2)
+
+
+def _attention(
+    call: Replacement,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    attention_mask: Tensor | None = None,
+    **cross_attention_kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    attn, image, text = call.module, hidden_states, encoder_hidden_states
+    mask, turns = (cross_attention_kwargs.get(name) for name in _OPTIONS)
+    if reason := (
+        shared.attention_obstacle(call, turns, [name for name in cross_attention_kwargs if name not in _OPTIONS])
+        or (attention_mask is not None and "argument attention_mask")
+        or (text is None and "no text stream")
+        or shared.qk_obstacle(attn.norm_q, attn.norm_k)
+        or shared.qk_obstacle(attn.norm_added_q, attn.norm_added_k)
+    ):
+        call.count(reason)
+        return call.original(image, text, attention_mask, **cross_attention_kwargs)
+
+    def prepare(x: Tensor, layers: Sequence[nn.Module], q_norm: nn.Module, k_norm: nn.Module, stream: int) -> Any:
+        q, k, v = shared.in_heads([layer(x) for layer in layers], attn.inner_dim // attn.heads)
+        tables = None if turns is None else torch.view_as_real(turns[stream]).unbind(-1)
+        return *shared.norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v
+
+    # This model's processor never reads fused projections.
+    image_qkv = prepare(image, (attn.to_q, attn.to_k, attn.to_v), attn.norm_q, attn.norm_k, 0)
+    text_layers = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
+    text_qkv = prepare(text, text_layers, attn.norm_added_q, attn.norm_added_k, 1)
+    if mask is not None:
+        mask = F.pad(mask, (0, image.shape[1]), value=1)[:, None, None]
+    return shared.attend_jointly(attn, text_qkv, image_qkv, mask)
+
+
+def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+    sizes = {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 4, "axes_dims_rope": (2, 2, 4)}
+    # The second block shows what the first did to the text.
+    model = qwen.QwenImageTransformer2DModel(
+        num_layers=2, attention_head_dim=8, num_attention_heads=2, zero_cond_t=True, **sizes
+    )
+    image, text, mask = torch.randn(1, 6, 4).double(), torch.randn(1, 3, 4).double(), torch.tensor([[1, 1, 0]])
+    inputs = image, text, mask, torch.rand(1), [[(1, 2, 2), (1, 1, 2)]]
+    return shared.on_native_attention(model), lambda: model(*inputs)[0]
+
+
+_STREAM = ("mod", "norm1", "norm2", "mlp")
+_PROJECTIONS = ("to_q", "to_k", "to_v", "to_out", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+
+_STEPS = (
+    Step(
+        shared.BLOCK,
+        (qwen.QwenImageTransformerBlock,),
+        _block,
+        reads=("zero_cond_t", "_modulate"),
+        children=("attn", *(f"{stream}_{name}" for stream in ("img", "txt") for name in _STREAM)),
+    ),
+    shared.AttentionStep(
+        shared.ATTENTION,
+        (Attention,),
+        _attention,
+        reads=("processor", "heads", "inner_dim"),
+        children=(*_PROJECTIONS, "norm_q", "norm_k", "norm_added_q", "norm_added_k"),
+        optional_children=("to_qkv", "to_added_qkv"),
+        processor=qwen.QwenDoubleStreamAttnProcessor2_0,
+    ),
+    shared.FINAL_ADALN,
+)
+
+FAMILIES = {qwen.QwenImageTransformer2DModel: Family(_STEPS, _miniature)}

@@ -1,0 +1,155 @@
+"""A `RingKV` inside the cache that transformers' `generate` makes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer, GenerationMixin
+
+from kinetrope import ops
+from kinetrope.integrations.patching._replacement import Replacement
+from kinetrope.integrations.patching._step import Step
+
+_SMALLEST_RING = 64  # tokens
+
+
+class RingLayer(DynamicLayer):
+    """One layer's past, in a ring of one-token frames that doubles before it would evict.
+
+    All other code reaches a layer through `keys` and `values`. The first such use moves the past out of the ring, and
+    leaves a plain `DynamicLayer`. So whatever transformers or a caller does to a cache works, in-place edits included.
+
+    Attributes:
+        left_for: why the ring was given up, or None while it is in use.
+    """
+
+    def __init__(self) -> None:
+        self.ring: ops.RingKV | None = None
+        self.left_for: str | None = None
+        self._length = 0  # the ring's clock, without a wait for the device
+        self._keys: Tensor | None = None
+        self._values: Tensor | None = None
+        super().__init__()
+
+    def serves(self, k: Tensor, v: Tensor) -> bool:
+        """Whether `attend` can take these. If not, the ring is given up."""
+        if k.requires_grad or v.requires_grad:
+            self._leave("gradients")  # a ring's past is constant
+        elif (ring := self.ring) is not None:
+            if (ring.streams, ring.dtype, ring.device) != (len(k), k.dtype, k.device):
+                self._leave("another batch, dtype or device")
+            elif _is_frozen(ring.clock):
+                self._leave("use outside inference mode")
+        return self.left_for is None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Causal attention over the past and these tokens, which then join it. All are `[B,S,H,D]`."""
+        ring = self._ring_with_room(k)
+        if self._length:
+            out = ops.ring_attention(q, k, v, ring, scale=scale, causal_block=1)
+        else:
+            out = ops.attention(q, k, v, scale=scale, causal_block=1)  # whose twin needs no mask
+        ring.append(k, v)
+        self._length += k.shape[1]
+        return out
+
+    def _ring_with_room(self, k: Tensor) -> ops.RingKV:
+        batch, tokens, heads, head_dim = k.shape
+        if self.ring is not None and self._length + tokens <= self.ring.window:
+            return self.ring
+        window = _SMALLEST_RING
+        while window < self._length + tokens:
+            window *= 2
+        ring = ops.RingKV(window, 1, heads, head_dim, streams=batch, dtype=k.dtype, device=k.device)
+        if self.ring is not None:
+            ring.append(*self._past(self.ring))
+        self.ring, self.device, self.is_initialized = ring, k.device, True
+        return ring
+
+    def _past(self, ring: ops.RingKV) -> tuple[Tensor, Tensor]:
+        state = ring.state()
+        return state["keys"][:, : self._length, 0], state["values"][:, : self._length, 0]
+
+    def _leave(self, reason: str = "direct use of keys or values") -> None:
+        if self.ring is not None:
+            self._keys, self._values = (past.transpose(1, 2).contiguous() for past in self._past(self.ring))
+            self.ring = None
+        if self.left_for is None:
+            self.left_for = reason
+
+    @property
+    def keys(self) -> Tensor | None:
+        if self.ring is not None:
+            self._leave()
+        return self._keys
+
+    @keys.setter
+    def keys(self, keys: Tensor | None) -> None:
+        if keys is not None or self.ring is not None:
+            self._leave()
+        self._keys = keys
+
+    @property
+    def values(self) -> Tensor | None:
+        if self.ring is not None:
+            self._leave()
+        return self._values
+
+    @values.setter
+    def values(self, values: Tensor | None) -> None:
+        if values is not None or self.ring is not None:
+            self._leave()
+        self._values = values
+
+    def get_seq_length(self) -> int:
+        return self._length if self.left_for is None else super().get_seq_length()
+
+    # The properties would cover these three. They are here to give the summary a better reason.
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._leave("an earlier fallback")
+        return super().update(*args, **kwargs)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._leave("beam search")
+        super().reorder_cache(beam_idx)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            self._leave("cropping")
+        super().crop(tokens_to_remove)
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    """A tensor made in inference mode can be written only there."""
+    return not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled()
+
+
+def only_grows(cache: Any, layers: slice = slice(None)) -> bool:
+    """Whether the cache hands back exactly the tokens it was given, with no unused slots and no window."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    return all(type(layer) in (DynamicLayer, RingLayer) for layer in cache.layers[layers])
+
+
+def _prepare_cache(
+    call: Replacement,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    generation_mode: Any,
+    batch_size: int,
+    max_cache_length: int,
+) -> Any:
+    given = model_kwargs.get("cache")
+    result = call.original(generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
+    cache: Any = model_kwargs.get("cache")
+    if given is not None:
+        call.count("the caller's own cache")
+    elif only_grows(cache):
+        cache.layers[:] = [RingLayer() for _ in cache.layers]
+    elif cache is not None:
+        call.count(f"cache_implementation is {generation_config.cache_implementation}")
+    return result
+
+
+DECODE_CACHE = Step("decode cache", (GenerationMixin,), _prepare_cache, method="_prepare_cache_for_generation")

@@ -1,0 +1,100 @@
+"""SmolVLM and Idefics3, one design under two names: a vision transformer, a pixel shuffle and a Llama."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+from transformers.activations import GELUTanh
+from transformers.models.idefics3 import modeling_idefics3 as idefics3
+from transformers.models.smolvlm import modeling_smolvlm as smolvlm
+
+from kinetrope import ops
+from kinetrope.integrations.patching._coverage import attention_obstacle
+from kinetrope.integrations.patching._llama import LLAMA
+from kinetrope.integrations.patching._norms import LAYER_NORM
+from kinetrope.integrations.patching._replacement import Replacement
+from kinetrope.integrations.patching._ring_cache import DECODE_CACHE
+from kinetrope.integrations.patching._step import Family, Step
+
+
+def _vision_attention(
+    call: Replacement, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    layer = call.module
+    if reason := attention_obstacle(layer, attention_mask, layer.dropout, False, kwargs):
+        call.count(reason)
+        return call.original(hidden_states, attention_mask, **kwargs)
+    projections = (layer.q_proj, layer.k_proj, layer.v_proj)
+    q, k, v = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
+    return layer.out_proj(ops.attention(q, k, v, scale=layer.scale).flatten(-2)), None
+
+
+def _embeddings(call: Replacement, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
+    # They come transposed, and every residual sum would keep that layout, for every norm to copy.
+    return call.original(pixel_values, patch_attention_mask).contiguous()
+
+
+def _gelu(call: Replacement, input: Tensor) -> Tensor:
+    return ops.activation(input.reshape(-1, input.shape[-1]), "gelu_tanh").view(input.shape)
+
+
+def _pixel_shuffle(call: Replacement, x: Tensor, scale_factor: int = 2) -> Tensor:
+    images, tokens, _ = x.shape
+    side = int(math.sqrt(tokens))
+    if side * side != tokens:
+        raise ValueError(f"x must hold a square grid of patches for each image, got {tokens} patches")
+    merged = ops.pixel_shuffle_downsample(x.flatten(0, 1), [(side, side)] * images, scale_factor, order="cell")
+    return merged.unflatten(0, (images, tokens // scale_factor**2))
+
+
+def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    config = cls.config_class(
+        vision_config={**sizes, "image_size": 8, "patch_size": 2},
+        text_config={**sizes, **tokens, "model_type": "llama", "vocab_size": 16, "num_key_value_heads": 2},
+        image_token_id=1,
+        pad_token_id=0,
+        scale_factor=2,
+        attn_implementation="sdpa",
+    )
+    model = cls(config)
+    inputs = {"input_ids": torch.tensor([[2, 1, 1, 1, 1, 3]]), "pixel_values": torch.randn(1, 1, 3, 8, 8)}
+
+    def run() -> Tensor:
+        if not isinstance(model, GenerationMixin):
+            return model(**inputs).last_hidden_state
+        output = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        return torch.stack(output.logits)
+
+    return model, run
+
+
+_STEPS = (
+    LAYER_NORM,
+    Step(
+        "vision attention",
+        (smolvlm.SmolVLMVisionAttention, idefics3.Idefics3VisionAttention),
+        _vision_attention,
+        reads=("config", "head_dim", "scale", "dropout", "is_causal"),
+        children=("q_proj", "k_proj", "v_proj", "out_proj"),
+    ),
+    Step("dense embeddings", (smolvlm.SmolVLMVisionEmbeddings, idefics3.Idefics3VisionEmbeddings), _embeddings),
+    Step("GELU", (GELUTanh,), _gelu, required=False),
+    Step("pixel shuffle", (smolvlm.SmolVLMConnector, idefics3.Idefics3Connector), _pixel_shuffle, "pixel_shuffle"),
+    *LLAMA,
+)
+
+FAMILIES = {
+    cls: Family(steps, partial(_miniature, cls))
+    for cls, steps in {
+        smolvlm.SmolVLMModel: _STEPS,
+        idefics3.Idefics3Model: _STEPS,
+        smolvlm.SmolVLMForConditionalGeneration: (*_STEPS, DECODE_CACHE),
+        idefics3.Idefics3ForConditionalGeneration: (*_STEPS, DECODE_CACHE),
+    }.items()
+}

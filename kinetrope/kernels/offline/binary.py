@@ -1,0 +1,143 @@
+"""Compiling launches for a GPU that need not be here, and reading what the compiler made of them."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from kinetrope.kernels.offline import harness
+from kinetrope.kernels.runtime.launch import Launch, Runner, launching
+from kinetrope.kernels.runtime.targets import Target
+
+_AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    launch: Launch
+    binary: Any  # Triton's CompiledKernel
+    dtypes: frozenset[torch.dtype]  # of its tensors
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    """Attention's loop over whole tiles of keys, as one thread runs it."""
+
+    instructions: int
+    masked: bool
+    serialised: bool  # it waits for each wgmma, instead of for each product
+    padding: float | None  # matrix work done ÷ needed − 1, where the instructions give their shapes
+
+
+@dataclass(frozen=True)
+class Report:
+    kernel: str
+    programs: int
+    warps: int
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    load_bits: tuple[int, ...]  # the widths of global accesses, leaving out those of integer indices where that shows
+    store_bits: tuple[int, ...]
+    tensor_core: str | None
+    pipelined: bool
+    main_loop: MainLoop | None
+
+
+@contextmanager
+def compiling(target: Target) -> Iterator[list[Compiled]]:
+    """Compile this thread's launches for `target` instead of running them. Meta tensors serve."""
+    compiled: list[Compiled] = []
+
+    def compile_instead(launch: Launch, run: Runner) -> Runner:
+        def compile_launch(*tensors: Tensor | None) -> None:
+            dtypes = frozenset(tensor.dtype for tensor in tensors if tensor is not None)
+            compiled.append(Compiled(launch, harness.compile_for(target, launch, tensors), dtypes))
+
+        return compile_launch
+
+    with launching(target=target, wrapper=compile_instead):
+        yield compiled
+
+
+def read(compiled: Compiled) -> Report:
+    launch, binary = compiled.launch, compiled.binary
+    details = _read_amd(binary.asm["amdgcn"]) if "amdgcn" in binary.asm else _read_nvidia(compiled)
+    return Report(launch.name, launch.programs, launch.warps, shared_bytes=binary.metadata.shared, **details)
+
+
+def _read_nvidia(compiled: Compiled) -> dict[str, Any]:
+    with NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.binary.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = compiled.binary.asm["ptx"]
+    copies = {8 * int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", ptx)}
+    # Triton packs 16-bit data into vectors of 32-bit words, so a lone 64-bit word is an index.
+    index_words = {"64", "32"} if torch.int32 in compiled.dtypes else {"64"}
+
+    def widths(verb: str) -> set[int]:
+        accesses = re.findall(rf"\b{verb}\.global[.\w:]*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
+        return {int(count or 1) * int(word) for count, word in accesses if count or word not in index_words}
+
+    return {
+        "registers": _number(r"REG:(\d+)", sass),
+        "spilled_bytes": _number(r"STACK:(\d+)", sass),
+        "load_bits": tuple(sorted(widths("ld") | copies)),
+        "store_bits": tuple(sorted(widths("st"))),
+        "tensor_core": next((name for name in ("UTCHMMA", "HGMMA", "HMMA") if name in sass), None),
+        "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
+        "main_loop": _main_loop(sass, compiled.launch) if "QUERIES" in compiled.launch.arguments else None,
+    }
+
+
+def _main_loop(sass: str, launch: Launch) -> MainLoop | None:
+    """The first loop to close that multiplies matrices. The masked one comes after it."""
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    for address, text in code:
+        branch = re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)
+        if branch is None or int(branch[1], 16) >= address:
+            continue
+        lines = [line for place, line in code if int(branch[1], 16) <= place <= address]
+        body = "\n".join(lines)
+        if not re.search(r"HG?MMA", body):
+            continue
+        shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
+        sizes = launch.arguments
+        work = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * (launch.warps // 4)
+        scores_per_thread = sizes["QUERIES"] * sizes["KEYS"] // (32 * launch.warps)
+        return MainLoop(
+            instructions=len(lines),
+            masked=body.count("FSEL") >= scores_per_thread // 2,  # a mask selects every score
+            serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > 2 * len(sizes["PIECES"]),
+            padding=work / (2 * sizes["QUERIES"] * sizes["KEYS"] * sizes["HEAD_DIM"]) - 1 if shapes else None,
+        )
+    return None
+
+
+def _read_amd(assembly: str) -> dict[str, Any]:
+    def widths(verb: str) -> tuple[int, ...]:
+        sizes = re.findall(rf"(?:global|buffer)_{verb}_[us]?(byte|short|dword(?:x\d)?)", assembly)
+        return tuple(sorted({_AMD_BITS[size] for size in sizes}))
+
+    return {
+        "registers": _number(r"\.vgpr_count:\s+(\d+)", assembly),
+        "spilled_bytes": 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", assembly),
+        "load_bits": widths("load"),
+        "store_bits": widths("store"),
+        "tensor_core": "MFMA" if "v_mfma" in assembly else None,
+        "pipelined": bool(re.search(r"_load_\w+ .* lds\b|global_load_lds", assembly)),
+        "main_loop": None,
+    }
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])

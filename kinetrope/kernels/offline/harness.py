@@ -1,0 +1,163 @@
+"""Interpreting and compiling kernels without a GPU.
+
+This is the only module that touches Triton's private names. Each patch lasts for one call, under a lock.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import triton.compiler.code_generator  # noqa: F401  (first imported while interpreting, it loses tl.static_assert)
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import JITFunction, driver, interpreter
+
+from kinetrope.kernels.runtime.launch import TRITON_LOCK, Launch
+from kinetrope.kernels.runtime.targets import Target
+
+
+class Observer(Protocol):
+    """Sees each memory access before it happens, as the byte addresses of its unmasked lanes."""
+
+    def __call__(self, program: int, addresses: np.ndarray, is_store: bool) -> None: ...
+
+
+def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Observer | None = None) -> None:
+    """Run a launch on CPU tensors, one program after another."""
+    builder = interpreter.interpreter_builder
+    kernel = launch.kernel
+    with TRITON_LOCK, ExitStack() as undo, np.errstate(all="ignore"):
+        # Kernels see the language as `tl`, Triton's own library (tl.sum, tl.zeros) as `tl.core`.
+        for function in (tl.zeros, kernel):
+            undo.callback(interpreter._patch_lang(function.fn).restore)
+        # Triton 3.6 cannot take a loop bound from a tensor under numpy 2.4.
+        _set(undo, tl.tensor, __index__=lambda scalar: scalar.handle.data.item())
+        _set(undo, JITFunction, __call__=lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
+        _set(undo, JITFunction, __get__=lambda self, owner, _: self if owner is None else partial(self, owner))
+        _set(undo, builder, options=replace(builder.options, sanitize_overflow=False))
+        _mend_bfloat16(undo, builder)
+        _mend_comparisons(undo, builder)
+        if observer is not None:
+            _observe(undo, builder, observer)
+
+        constants = {name for name, kind in kernel.fn.__annotations__.items() if kind is tl.constexpr}
+        given = dict(zip(kernel.arg_names, tensors, strict=False), **launch.arguments)
+        arguments = {k: v if k in constants else interpreter._implicit_cvt(v) for k, v in given.items()}
+        builder.set_grid_dim(launch.programs, 1, 1)
+        for program in range(launch.programs):
+            builder.set_grid_idx(program, 0, 0)
+            _as_python(kernel.fn)(**arguments)
+
+
+def compile_for(target: Target, launch: Launch, tensors: tuple[Tensor | None, ...]) -> Any:
+    """The binary that this launch would run on `target`. The tensors may be on any device, meta included."""
+    with absent_gpu(target):
+        return launch.kernel.run(*tensors, grid=(launch.programs,), warmup=True, **launch.keywords)
+
+
+@contextmanager
+def absent_gpu(target: Target) -> Iterator[list[Any]]:
+    """Let Triton compile and launch for `target`, all but the driver's call, whose latest arguments it yields."""
+    absent = _absent_driver(target)
+    with TRITON_LOCK, ExitStack() as undo:
+        _set(undo, driver, _active=absent)
+        _set(undo, CompiledKernel, _init_handles=lambda binary: setattr(binary, "_run", absent.launch))
+        yield absent.latest
+
+
+class _AbsentDriver:
+    """As much of a driver as Triton asks for."""
+
+    def __init__(self, target: Target) -> None:
+        amd = target.name.startswith("gfx")
+        arch = target.name if amd else int(target.name.removeprefix("sm_"))
+        self._target = GPUTarget("hip" if amd else "cuda", arch, target.warp_size)
+        self.latest: list[Any] = []
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> object:
+        return self  # Triton keeps one cache per device, and so one per target
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+    def launch(self, *arguments: Any) -> None:
+        self.latest[:] = arguments
+
+
+_absent_driver = cache(_AbsentDriver)
+
+
+@cache
+def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _set(undo: ExitStack, owner: object, **values: object) -> None:
+    for name, value in values.items():
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+
+def _mend_bfloat16(undo: ExitStack, builder: Any) -> None:
+    """The interpreter holds bfloat16 as uint16: it truncates on casts, and multiplies matrices as integers."""
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widened(value: Any) -> Any:
+        if value.dtype.scalar not in (tl.bfloat16, tl.float16):
+            return value
+        dtype = torch.bfloat16 if value.dtype.scalar == tl.bfloat16 else torch.float16
+        return interpreter.TensorHandle(torch.from_numpy(value.data.copy()).view(dtype).float().numpy(), tl.float32)
+
+    def rounding_cast(value: Any, to: Any) -> Any:
+        if to.scalar != tl.bfloat16:
+            return cast(widened(value), to)
+        rounded = torch.from_numpy(widened(value).data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    _set(undo, builder, cast_impl=rounding_cast, create_dot=lambda a, b, *rest: dot(widened(a), widened(b), *rest))
+
+
+def _mend_comparisons(undo: ExitStack, builder: Any) -> None:
+    """A comparison keeps its operands' type, so a scalar one spreads into integers: no mask for Triton 3.9."""
+    splat = builder.create_splat
+
+    def boolean_splat(shape: Any, value: Any) -> Any:
+        return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    _set(undo, builder, create_splat=boolean_splat)
+
+
+def _observe(undo: ExitStack, builder: Any, observer: Observer) -> None:
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def report(pointers: Any, mask: Any, is_store: bool) -> None:
+        lanes = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+        observer(builder.grid_idx[0], pointers.data[lanes].astype(np.int64), is_store)
+
+    def observed_load(pointers: Any, mask: Any, other: Any, *rest: Any, **options: Any) -> Any:
+        report(pointers, mask, is_store=False)
+        if other is None:
+            # A GPU leaves such lanes undefined, where the interpreter would give zeros. All ones is NaN or -1.
+            element = pointers.get_element_ty()
+            junk = np.empty(pointers.data.shape, interpreter._get_np_dtype(element))
+            junk.reshape(-1).view(np.uint8).fill(255)
+            other = interpreter.TensorHandle(junk, element)
+        return load(pointers, mask, other, *rest, **options)
+
+    def observed_store(pointers: Any, value: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        report(pointers, mask, is_store=True)
+        return store(pointers, value, mask, *rest, **options)
+
+    _set(undo, builder, create_masked_load=observed_load, create_masked_store=observed_store)

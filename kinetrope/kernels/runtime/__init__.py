@@ -1,0 +1,1 @@
+"""Launching kernels: calls, plans, targets and tiles. None of it imports Triton."""

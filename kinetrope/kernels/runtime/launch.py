@@ -1,0 +1,181 @@
+"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope.kernels.runtime.calls import getter, tensor_names
+from kinetrope.kernels.runtime.targets import Target, target_of
+from kinetrope.kernels.runtime.tiles import Tile
+
+Runner = Callable[..., None]  # takes a kernel's tensors, in order
+Plan = Callable[[Any], list[Tensor]]  # takes an op's call and returns its outputs
+Allocator = Callable[[], Tensor]
+
+# Interpreting rebinds names in triton.language, so nothing may compile meanwhile.
+TRITON_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything about a launch but its tensors, which are a kernel's leading parameters.
+
+    Parameters named `out*` are fresh buffers that the kernel must fill. Grids have one axis, since the other two
+    stop at 65,535.
+    """
+
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    warps: int = 0  # a CPU kernel has none
+    stages: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    @property
+    def is_triton(self) -> bool:
+        return self.warps > 0
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        # Triton 3.9 warns that fused multiply-adds will no longer be the default.
+        return {**self.arguments, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+    def named(self, tensors: tuple[Tensor | None, ...]) -> dict[str, Tensor]:
+        pairs = zip(self.kernel.arg_names, tensors, strict=False)
+        return {name: tensor for name, tensor in pairs if tensor is not None}
+
+
+Wrapper = Callable[[Launch, Runner], Runner]
+TileChooser = Callable[[str, list[Tile]], Tile]  # takes a tuning key and its candidates, the built-in one first
+Observer = Callable[[Any, Any, Any, Plan], Plan]  # takes an op, a call, its route and its plan, which it may wrap
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How launches are planned, and the plans made that way."""
+
+    target: Target | None = None
+    wrappers: tuple[Wrapper, ...] = ()
+    tiles: TileChooser | None = None
+    observer: Observer | None = None
+    plans: dict[Hashable, Plan] = field(default_factory=dict)
+
+
+class _Active(threading.local):
+    scope = Scope()
+
+
+active = _Active()
+
+
+@contextmanager
+def launching(
+    *,
+    target: Target | None = None,
+    wrapper: Wrapper | None = None,
+    tiles: TileChooser | None = None,
+    observer: Observer | None = None,
+) -> Iterator[None]:
+    """In this thread: tile kernels for `target`, or as `tiles` says, pass each launch through `wrapper`, and
+    each op's plan through `observer`."""
+    outer = active.scope
+    wrappers = outer.wrappers if wrapper is None else (wrapper, *outer.wrappers)  # the innermost applies first
+    active.scope = Scope(target or outer.target, wrappers, tiles or outer.tiles, observer or outer.observer)
+    try:
+        # Otherwise a GPU's backward kernels launch from another thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        active.scope = outer
+
+
+def current_target(device: torch.device) -> Target:
+    return active.scope.target or target_of(device)
+
+
+def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages: int = 1, **arguments: Any) -> Runner:
+    """A function that launches `kernel` on the tensors it is given."""
+    if programs == 0:
+        return _launch_nothing
+    launch = Launch(kernel, programs, arguments, warps, stages)
+    run: Runner
+    if device.type == "cuda":
+        run = CompiledRunner(launch, device)
+    elif device.type == "cpu":
+        run = lambda *tensors: kernels.offline.harness.interpret(launch, tensors)  # noqa: E731
+    elif device.type == "meta":
+        run = _launch_nothing
+    else:
+        raise ValueError(f"the triton backend runs on CUDA, ROCm and CPU tensors, got tensors on {device}")
+    return wrapped(launch, run)
+
+
+def wrapped(launch: Launch, run: Runner) -> Runner:
+    for wrapper in active.scope.wrappers:
+        run = wrapper(launch, run)
+    return run
+
+
+def filling(launch: Runner, call: Any, *outputs: Allocator | None) -> Plan:
+    """The plan of an op that is one launch, on its call's tensors and then on fresh outputs."""
+    tensors = getter(tensor_names(type(call)))
+
+    def run(call: Any) -> list[Tensor]:
+        made = [None if new is None else new() for new in outputs]
+        launch(*tensors(call), *made)
+        return [out for out in made if out is not None]
+
+    return run
+
+
+def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Allocator:
+    """A function that makes an empty tensor, with `like`'s shape, dtype and device unless told otherwise."""
+    options = {"dtype": like.dtype, "device": like.device, **options}
+    sizes: Sequence[Any] = (like.shape if shape is None else shape) or [()]
+    return partial(torch.empty, *sizes, **options)  # torch parses separate sizes faster than a tuple
+
+
+def _launch_nothing(*tensors: Tensor | None) -> None:
+    pass
+
+
+class CompiledRunner:
+    """Launches through Triton's JIT once, then calls the binary directly.
+
+    The JIT inspects every argument on every call, which takes longer than a small kernel runs. In a plan only the
+    pointers change, and all that a binary assumes of them is 16-byte alignment.
+    """
+
+    def __init__(self, launch: Launch, device: torch.device) -> None:
+        self._launch = launch
+        self._gpu = device.index
+        self._grid = (launch.programs, 1, 1)
+        self._values = tuple(launch.arguments[name] for name in launch.kernel.arg_names if name in launch.arguments)
+        self._binaries: dict[int, Runner] = {}
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self(*tensors)
+        misaligned = 0
+        for tensor in tensors:
+            if tensor is not None:
+                misaligned = 2 * misaligned + (tensor.data_ptr() % 16 != 0)
+        binary = self._binaries.get(misaligned)
+        if binary is not None:
+            return binary(*tensors, *self._values)
+        with TRITON_LOCK:
+            compiled = self._launch.kernel[self._grid](*tensors, **self._launch.keywords)
+        # AMD binaries also assume things about the size of each tensor's storage.
+        if compiled is not None and not torch.version.hip:
+            self._binaries[misaligned] = compiled[self._grid]

@@ -1,0 +1,39 @@
+"""Watching launches from outside: which kernels ran, and whether they wrote all of their output."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from torch import Tensor
+
+from kinetrope.kernels.runtime.launch import Launch, Runner, launching
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches that this thread makes."""
+    launches: list[Launch] = []
+
+    def record(launch: Launch, run: Runner) -> Runner:
+        def recorded(*tensors: Tensor | None) -> None:
+            run(*tensors)
+            launches.append(launch)
+
+        return recorded
+
+    with launching(wrapper=record):
+        yield launches
+
+
+def poisoning() -> AbstractContextManager[None]:
+    """Fill each kernel's outputs with NaN before it runs, so that an element it skips shows."""
+
+    def poison(launch: Launch, run: Runner) -> Runner:
+        def poisoned(*tensors: Tensor | None) -> None:
+            for name, tensor in launch.named(tensors).items():
+                if name.startswith("out") and tensor.is_floating_point():
+                    tensor.fill_(float("nan"))
+            run(*tensors)
+
+        return poisoned
+
+    return launching(wrapper=poison)

@@ -1,7 +1,0 @@
-"""The exact AdaLN cache of MiniMax H3. Modulation depends only on the timestep, so it is computed once."""
-
-from kinetrope.models.adaln_cache.cache import AdaLNCache
-from kinetrope.models.adaln_cache.schedule import AdaLNSchedule
-from kinetrope.models.adaln_cache.sidecar import AdaLNSidecar
-
-__all__ = ["AdaLNCache", "AdaLNSchedule", "AdaLNSidecar"]

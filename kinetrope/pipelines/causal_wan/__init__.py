@@ -1,0 +1,1 @@
+"""DreamZero's closed loop, and its solver."""

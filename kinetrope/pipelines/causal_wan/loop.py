@@ -1,0 +1,221 @@
+"""DreamZero's closed loop: commit what the robot saw, then denoise its next actions and their video."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import FLOATS, check_int, check_number, check_tensor, without_autocast
+from kinetrope.models.causal_wan.inputs import check_finite
+from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
+from kinetrope.models.configs import MAX_SIZE
+from kinetrope.pipelines.causal_wan.solver import UniPC, noise_levels, timesteps
+
+MAX_STEPS = 1000  # the model tells no more timesteps apart
+MAX_SHIFT = 1000
+
+
+@dataclass(frozen=True)
+class _Episode:
+    """What holds from one reset to the next."""
+
+    context: Tensor
+    conditioning: Conditioning
+    y: Tensor | None  # for both branches
+    size: tuple[int, ...]  # a latent frame's height and width
+    frame: int = 0  # the first that has not been predicted
+
+
+class CausalWanLoop:
+    """Drives `batch` robots in step with each other, from encoded inputs. It holds their caches, allocated once.
+
+    Args:
+        negative_context: `[1, text_len, text_dim]`, or a row for each robot. It is needed if `guidance` is above 1.
+        steps, guidance, shift: the solver's steps, the video's guidance scale, and the shift of the noise levels.
+        seed: every control step starts from this seed's noise, as upstream's does.
+        slide: when the window is full, drop its oldest frames instead of starting a new episode.
+        sink: the first frames, which sliding never drops.
+    """
+
+    def __init__(
+        self,
+        model: CausalWan,
+        negative_context: Tensor | None = None,
+        *,
+        batch: int = 1,
+        steps: int = 16,
+        guidance: float = 5.0,
+        shift: float = 5.0,
+        seed: int = 1140,
+        slide: bool = False,
+        sink: int = 0,
+    ) -> None:
+        if not isinstance(getattr(model, "_orig_mod", model), CausalWan):  # which torch.compile may have wrapped
+            raise TypeError(f"model must be a CausalWan, got {type(model).__name__}")
+        check_int("batch", batch, least=1, most=MAX_SIZE)
+        check_int("steps", steps, least=1, most=MAX_STEPS)
+        check_int("seed", seed, least=0, most=2**64 - 1)
+        check_number("guidance", guidance)
+        check_number("shift", shift)
+        if not 1 / MAX_SHIFT <= shift <= MAX_SHIFT:
+            raise ValueError(f"shift must be from {1 / MAX_SHIFT} to {MAX_SHIFT}, got {shift}")
+        self._model, self._batch, self._guidance, self._seed = model, batch, guidance, seed
+        config = model.config
+        self._restarts = not slide and config.max_chunk_size != -1
+
+        self._negative = None
+        if guidance > 1:
+            if negative_context is None:
+                raise ValueError(f"guidance={guidance} needs a negative_context, got None: pass one, or guidance=1")
+            shared = isinstance(negative_context, Tensor) and negative_context.shape[:1] == (1,)
+            model._inputs.context("negative_context", negative_context, 1 if shared else batch)
+            check_finite(negative_context=negative_context)
+            self._negative = negative_context.detach().to(model.dtype, copy=True).expand(batch, -1, -1)
+
+        final = config.video_inference_final_noise if config.decouple_inference_noise else 0.0
+        self._levels = noise_levels(steps, shift, final), noise_levels(steps, shift)  # the video's, and the actions'
+        self._timesteps = torch.tensor([timesteps(levels) for levels in self._levels], device=model.device)
+        self._state = model.new_state(batch if self._negative is None else 2 * batch, sink=sink)
+        self._episode: _Episode | None = None
+
+    def reset(self) -> None:
+        """Make the next step start an episode."""
+        self._episode = None
+
+    def starts_episode(self, context: Tensor) -> bool:
+        """Whether a step with this prompt is an episode's first: after a reset, a full window or another prompt."""
+        self._model._inputs.context("context", context, self._batch)
+        episode = self._episode
+        if episode is None or (self._restarts and episode.frame >= self._model.config.window):
+            return True
+        return not torch.equal(context.to(self._model.dtype), episode.context)
+
+    @torch.no_grad()
+    def step(
+        self,
+        context: Tensor,
+        latents: Tensor,
+        robot_state: Tensor,
+        *,
+        clip_feature: Tensor | None = None,
+        y: Tensor | None = None,
+        noise: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """One control step. Returns the predicted video `[B, out_dim, F, H, W]` and actions `[B, A, action_dim]`.
+
+        Both are float32 for a 16-bit model. An episode's first video begins with the frame that was observed.
+        A step that is refused changes nothing, and one that is interrupted ends the episode.
+
+        Args:
+            context: `[B, text_len, text_dim]`, the prompt.
+            latents: `[B, out_dim, F, H, W]`, what was observed: one frame if the step `starts_episode`, and otherwise
+                at least a block, of which the newest block is used.
+            robot_state: `[B, Z, max_state_dim]`, normalised.
+            clip_feature, y: the current image's CLIP features and conditioning video, if the step `starts_episode`.
+            noise: a block of video and a chunk of actions to start from, in place of the seed's.
+        """
+        model, block = self._model, self._model.config.num_frame_per_block
+        episode = None if self.starts_episode(context) else self._episode
+        self._check(episode, latents, robot_state, clip_feature, y)
+        noise = self._noise(noise, latents.shape[3:])
+        # One NaN would reach the robot in every action, and stay in the cache.
+        check_finite(context=context, latents=latents, robot_state=robot_state, clip_feature=clip_feature, y=y)
+
+        self._episode = None
+        with without_autocast(latents):
+            if episode is None:
+                episode = self._start(context, clip_feature, y, latents)
+            observed = latents[:, :, -block:]
+            frame = episode.frame or 1
+            y = self._frames_of_y(episode, frame - observed.shape[2], observed.shape[2])
+            clean = self._timesteps.new_zeros(1, 1)
+            model(self._branches(observed), clean, episode.conditioning, state=self._state, y=y, commit=True)
+
+            video, actions = self._denoise(episode, self._frames_of_y(episode, frame, block), robot_state, noise)
+            self._episode = replace(episode, frame=frame + block)
+            return video if episode.frame else torch.cat([observed.to(video.dtype), video], 2), actions
+
+    def _start(self, context: Tensor, clip_feature: Tensor | None, y: Tensor | None, latents: Tensor) -> _Episode:
+        self._state.reset()
+        context = context.to(self._model.dtype, copy=True)  # the caller may write the next prompt over this one
+        prompts = context if self._negative is None else torch.cat([context, self._negative])
+        conditioning = self._model.condition(prompts, None if clip_feature is None else self._branches(clip_feature))
+        return _Episode(context, conditioning, None if y is None else self._branches(y), tuple(latents.shape[3:]))
+
+    def _denoise(
+        self, episode: _Episode, y: Tensor | None, robot_state: Tensor, noise: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        video, actions = (UniPC(levels, start) for levels, start in zip(self._levels, noise, strict=True))
+        robot_state, batch = self._branches(robot_state), self._batch
+        for video_time, action_time in self._timesteps.T[..., None, None]:
+            video_velocity, action_velocity = self._model(
+                self._branches(video.sample),
+                video_time,
+                episode.conditioning,
+                state=self._state,
+                y=y,
+                action=self._branches(actions.sample),
+                timestep_action=action_time,
+                robot_state=robot_state,
+            )
+            velocity = video_velocity.to(video.sample.dtype)
+            video.step(velocity if self._negative is None else velocity[batch:].lerp(velocity[:batch], self._guidance))
+            actions.step(action_velocity[:batch])
+        return video.sample, actions.sample
+
+    def _branches(self, x: Tensor) -> Tensor:
+        """A copy for the prompt's streams and then one for the negative prompt's."""
+        return torch.cat([x.to(self._model.dtype)] * (1 if self._negative is None else 2))
+
+    @staticmethod
+    def _frames_of_y(episode: _Episode, start: int, count: int) -> Tensor | None:
+        """Past its end, its last frames stand in."""
+        if episode.y is None:
+            return None
+        return episode.y.narrow(2, min(start, episode.y.shape[2] - count), count).contiguous()
+
+    def _noise(self, given: tuple[Tensor, Tensor] | None, size: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        model, config = self._model, self._model.config
+        dtype = torch.promote_types(model.dtype, torch.float32)
+        video_shape = (self._batch, config.out_dim, config.num_frame_per_block, *size)
+        if given is None:
+            generator = torch.Generator(model.device)
+            video, actions = (
+                torch.randn(shape, generator=generator.manual_seed(self._seed), dtype=dtype, device=model.device)
+                for shape in (video_shape, (self._batch, config.num_action_per_block, config.action_dim))
+            )
+            return video, actions
+        if not isinstance(given, (tuple, list)) or len(given) != 2:
+            raise TypeError(f"noise must be a pair of tensors, for the video and the actions, got {given!r:.40}")
+        model._inputs.shaped("noise[0]", given[0], *video_shape, why="a block of video")
+        model._inputs.action("noise[1]", given[1], self._batch)
+        check_finite(**{"noise[0]": given[0], "noise[1]": given[1]})
+        return given[0].to(dtype), given[1].to(dtype)
+
+    def _check(
+        self,
+        episode: _Episode | None,
+        latents: Tensor,
+        robot_state: Tensor,
+        clip_feature: Tensor | None,
+        y: Tensor | None,
+    ) -> None:
+        config, inputs = self._model.config, self._model._inputs
+        frames, block = inputs.grid("latents", latents)[0], config.num_frame_per_block
+        size = tuple(latents.shape[3:]) if episode is None else episode.size
+        inputs.robot_state(robot_state, self._batch)
+        if episode is not None:
+            if clip_feature is not None or y is not None:
+                raise ValueError("clip_feature and y belong to an episode's first step: leave them out, or reset()")
+            why = "at least a block, of the size that the episode began with"
+            inputs.shaped("latents", latents, self._batch, config.out_dim, max(frames, block), *size, why=why)
+            return
+
+        needed = {"clip_feature": (clip_feature, config.model_type == "i2v"), "y": (y, config.in_dim > config.out_dim)}
+        if missing := [name for name, (value, wanted) in needed.items() if wanted and value is None]:
+            raise ValueError(f"this step starts an episode (see starts_episode), so it needs {' and '.join(missing)}")
+        inputs.shaped("latents", latents, self._batch, config.out_dim, 1, *size, why="one frame starts an episode")
+        inputs.clip_feature(clip_feature, self._batch)
+        if y is not None:
+            check_tensor("y", y, FLOATS, "B,C,F,H,W")
+            inputs.y(y, latents, max(y.shape[2], block))

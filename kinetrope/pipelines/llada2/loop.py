@@ -1,0 +1,193 @@
+"""Block masked diffusion: each block starts as masks, and each pass commits the candidates it is surest of.
+
+A step reads its candidates from the device once. The rules then run on the host, where a block is a short list.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import FLOATS, INDICES, check_int, check_tensor
+from kinetrope.pipelines.llada2.offload import TideOffloadStats
+from kinetrope.pipelines.llada2.sampling import Sampler
+from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
+
+Pass = Callable[[Tensor, bool], Tensor]
+
+
+@runtime_checkable
+class BlockForward(Protocol):
+    """A model that `BlockDenoiseLoop` can drive. One that keeps nothing between passes can be a bare pass instead."""
+
+    def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
+        """Refuse what cannot be generated, or return this generation's pass: `(window, refresh) -> logits`.
+
+        `window` is int64 `[n·block_length]` on the CPU, from the start of the prompt to the end of the current block.
+        All but that block is final, so it may be cached. `refresh` says when to move offloaded experts. The logits
+        are `[rows, vocabulary]`, on any device, and their last `block_length` rows predict the block, with no shift.
+        """
+
+
+@dataclass(frozen=True)
+class BlockDenoiseStepStats:
+    """One pass. `block` counts from the start of the prompt, and `active_tokens` is the masks before the pass."""
+
+    block: int
+    step: int
+    elapsed_ms: float
+    active_tokens: int
+    transferred_tokens: int
+    edited_tokens: int = 0
+    offload_stats: TideOffloadStats | None = None
+
+
+Generated = tuple[list[int], list[BlockDenoiseStepStats]]
+
+
+class BlockDenoiseLoop:
+    """Generates one sequence at a time.
+
+    Args:
+        forward: an `LLaDA2`, another `BlockForward`, or a function `(window, refresh) -> logits` as described there.
+        offload_stats: returns the counters since its last call, for the step records: `model.offload.take_stats`.
+    """
+
+    def __init__(
+        self,
+        config: BlockDenoiseConfig,
+        forward: BlockForward | Pass,
+        offload_stats: Callable[[], TideOffloadStats] | None = None,
+    ) -> None:
+        if not isinstance(config, BlockDenoiseConfig):
+            raise TypeError(f"config must be a BlockDenoiseConfig, got {type(config).__name__}")
+        if not isinstance(forward, BlockForward) and not callable(forward):
+            raise TypeError(f"forward must be a model with start_generation or a function, got {forward!r:.80}")
+        if offload_stats is not None and not callable(offload_stats):
+            raise TypeError(f"offload_stats must be a function or None, got {type(offload_stats).__name__}")
+        self.config, self.forward, self.offload_stats = config, forward, offload_stats
+
+    def generate(self, prompt_ids: Sequence[int] | Tensor, *, seed: int | None = None) -> Generated:
+        """The new tokens, up to and with the first EOS, and the step records if the config collects them.
+
+        With `do_sample`, one `seed` gives one result on one kind of device. Without a seed, torch's generator draws.
+        """
+        blocks = list(self.stream(prompt_ids, seed=seed))
+        return [token for tokens, _ in blocks for token in tokens], [step for _, steps in blocks for step in steps]
+
+    def stream(self, prompt_ids: Sequence[int] | Tensor, *, seed: int | None = None) -> Iterator[Generated]:
+        """What `generate` returns, in parts: each block's share as soon as the block is finished."""
+        prompt = _read_prompt(prompt_ids)
+        if seed is not None:
+            check_int("seed", seed, 0, 2**64 - 1)
+        forward = self.forward
+        run = forward.start_generation(self.config, list(prompt)) if isinstance(forward, BlockForward) else forward
+        return _Generation(self.config, prompt, run, Sampler(self.config, seed), self.offload_stats).blocks()
+
+
+class _Generation:
+    def __init__(
+        self,
+        config: BlockDenoiseConfig,
+        prompt: list[int],
+        run: Pass,
+        sample: Sampler,
+        offload_stats: Callable[[], TideOffloadStats] | None,
+    ) -> None:
+        self.config, self.run, self.sample, self.offload_stats = config, run, sample, offload_stats
+        self.start, self.end = len(prompt), len(prompt) + config.gen_length
+        self.tokens = prompt + [config.mask_id] * (config.gen_length + -self.end % config.block_length)
+        self.window = torch.tensor(self.tokens, device="cpu")  # the same, as the model takes it
+
+    def blocks(self) -> Iterator[Generated]:
+        size = self.config.block_length
+        if self.config.collect_stats and self.offload_stats:
+            self.offload_stats()  # what earlier work counted is not this generation's
+        for first in range(self.start - self.start % size, self.end, size):
+            records = self._denoise(range(first, first + size))
+            new = self.tokens[max(first, self.start) : min(first + size, self.end)]
+            if self.config.eos_id in new:
+                yield new[: new.index(self.config.eos_id) + 1], records
+                return
+            yield new, records
+
+    def _denoise(self, block: range) -> list[BlockDenoiseStepStats]:
+        config, tokens = self.config, self.tokens
+        steps = min(config.steps, config.gen_length // max(config.minimal_topk, 1))
+        records: list[BlockDenoiseStepStats] = []
+        step = passes_without_masks = 0
+        while step < steps and passes_without_masks <= config.max_post_steps:
+            masked = [i for i in block if tokens[i] == config.mask_id]
+            if not masked and not config._editing:
+                break
+            began = time.perf_counter()
+            candidate, confidence = self._predict(block, step)
+            quota = len(block) // steps + (step < len(block) % steps)
+            commits = _commits(masked, confidence, quota, config.threshold)
+            edits = self._edits(block, candidate, confidence)
+            for i in commits + edits:
+                tokens[i] = candidate[i]
+            self.window[block.start : block.stop] = torch.tensor(tokens[block.start : block.stop], device="cpu")
+
+            if config.collect_stats:
+                elapsed_ms = (time.perf_counter() - began) * 1e3
+                counts = len(masked), len(commits), len(edits)
+                counters = self.offload_stats() if self.offload_stats else None
+                records.append(BlockDenoiseStepStats(block.start // len(block), step, elapsed_ms, *counts, counters))
+            if self._stops_early(commits + edits) or not (masked or edits):
+                break
+            step += bool(masked)
+            passes_without_masks += not masked
+        return records
+
+    @torch.no_grad()
+    def _predict(self, block: range, step: int) -> tuple[dict[int, int], dict[int, float]]:
+        """Each position's candidate and confidence."""
+        config = self.config
+        due = config.predictive_offload_enabled and step % max(config.jump_steps, 1) == 0
+        logits = self.run(self.window[: block.stop].clone(), block.start <= self.start or due)
+        check_tensor("forward's result", logits, FLOATS, "rows,vocabulary")
+        if len(logits) < len(block):
+            raise ValueError(f"forward's result must have a row for the block's {len(block)} tokens, got {len(logits)}")
+        candidates, confidences = torch.stack([x.double() for x in self.sample(logits[-len(block) :])]).tolist()
+        if any(map(math.isnan, confidences)):
+            raise ValueError("the model's logits are not finite: its weights are damaged, or float16 overflowed")
+        return dict(zip(block, map(int, candidates), strict=True)), dict(zip(block, confidences, strict=True))
+
+    def _edits(self, block: range, candidate: dict[int, int], confidence: dict[int, float]) -> list[int]:
+        threshold = self.config.editing_threshold
+        if threshold is None or not self.config._editing:
+            return []
+        settled = (i for i in block if i >= self.start and self.tokens[i] != self.config.mask_id)
+        return [i for i in settled if candidate[i] != self.tokens[i] and confidence[i] > threshold]
+
+    def _stops_early(self, written: list[int]) -> bool:
+        config = self.config
+        if not config.eos_early_stop or not any(self.tokens[i] == config.eos_id for i in written):
+            return False
+        # The search starts after the prompt, which may hold an EOS from an earlier turn.
+        marks = (token for token in self.tokens[self.start :] if token in (config.eos_id, config.mask_id))
+        return next(marks, None) == config.eos_id
+
+
+def _commits(masked: list[int], confidence: dict[int, float], quota: int, threshold: float) -> list[int]:
+    """All the sure positions if they fill the quota, and otherwise the surest. A tie goes to the earlier one."""
+    sure = [i for i in masked if confidence[i] > threshold]
+    return sure if len(sure) >= quota else sorted(masked, key=lambda i: -confidence[i])[:quota]
+
+
+def _read_prompt(prompt_ids: Sequence[int] | Tensor) -> list[int]:
+    if isinstance(prompt_ids, Tensor):
+        check_tensor("prompt_ids", prompt_ids, INDICES, "P")
+        prompt_ids = prompt_ids.tolist()
+    if not isinstance(prompt_ids, (list, tuple, range)) or not all(isinstance(i, Integral) for i in prompt_ids):
+        raise TypeError(f"prompt_ids must be one sequence's token ids, as a list or a tensor, got {prompt_ids!r:.80}")
+    prompt = [int(token) for token in prompt_ids]
+    for extreme in (min(prompt, default=0), max(prompt, default=0)):
+        check_int("each of prompt_ids", extreme, least=0)
+    return prompt

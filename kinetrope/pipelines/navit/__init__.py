@@ -1,0 +1,1 @@
+"""From picture and video files to NaViT's tokens."""

@@ -1,0 +1,117 @@
+"""From picture and video files to NaViT's inputs, with the sizes and frames that transformers chooses."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from kinetrope._checks import check_int, check_number
+from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import read_config
+from kinetrope.models.navit.config import NaViTConfig
+
+# Each processor's section of processor_config.json, its own file in older checkpoints, and its settings.
+_PROCESSORS = (
+    ("video_processor", "video_preprocessor_config.json", ("max_video_frame_tokens", "fps", "num_frames")),
+    ("image_processor", "preprocessor_config.json", ("max_image_tokens",)),
+)
+
+
+@dataclass(frozen=True)
+class NaViTPreprocessor:
+    """Called with a file, it gives a float32 image `[3,h,w]` or clip `[T,3,h,w]` with values from −1 to 1.
+
+    Attributes:
+        max_video_frame_tokens: the cap for each segment of a clip, which is a pair of frames.
+        fps, num_frames: how many frames are taken from each second of a video, and at most in all.
+    """
+
+    config: NaViTConfig = NaViTConfig()  # noqa: RUF009 (frozen)
+    max_image_tokens: int = 4096
+    max_video_frame_tokens: int = 144
+    fps: float = 2.0
+    num_frames: int = 96
+
+    @classmethod
+    def from_pretrained(
+        cls, hub_name_or_folder: str | os.PathLike[str], *, revision: str | None = None
+    ) -> "NaViTPreprocessor":
+        """With the settings of the checkpoint's processor files, where it has any."""
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
+        config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")
+        sections = [(joint.get(key) or _optional(checkpoint, file), names) for key, file, names in _PROCESSORS]
+        try:
+            return cls(config, **{key: found[key] for found, names in sections for key in names if key in found})
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the processor settings of {checkpoint.name}: {error}") from None
+
+    def __post_init__(self) -> None:
+        for name in ("max_image_tokens", "max_video_frame_tokens", "num_frames"):
+            check_int(name, getattr(self, name), least=1)
+        check_number("fps", self.fps, least=0)
+
+    def __call__(self, path: str | os.PathLike[str]) -> Tensor:
+        return normalise(self.pixels(path))
+
+    def pixels(self, path: str | os.PathLike[str]) -> Tensor:
+        """The resized image or clip, still in uint8. The file's suffix says which it is."""
+        if Path(path).suffix.lower() not in VIDEO_SUFFIXES:
+            picture = read_picture(path)
+            size = self.target_size(picture.shape[0], picture.shape[1], self.max_image_tokens)
+            return torch.from_numpy(_resize(picture, size)).movedim(-1, -3)
+
+        frames: list[NDArray[np.uint8]] = []
+        for frame in read_video(path, self.frame_indices):
+            # The first frame decides, since a stream may change its size on the way.
+            size = size if frames else self.target_size(frame.shape[0], frame.shape[1], self.max_video_frame_tokens)
+            frames.append(_resize(frame, size))
+        frames += frames[-1:] * (-len(frames) % self.config.patch_temporal)
+        return torch.from_numpy(np.stack(frames)).movedim(-1, -3)
+
+    def target_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int]:
+        """The nearest size of whole tokens that best keeps the aspect, within the cap."""
+        side = self.config._token_side
+        down, across = height / side, width / side
+        if down * across > max_tokens:
+            aspect = across / down
+            down = (max_tokens / aspect) ** 0.5
+            across = down * aspect
+        # Ties are common, and upstream breaks them by the order of this very set.
+        near = set(product((math.floor(down), math.ceil(down)), (math.floor(across), math.ceil(across))))
+        fitting = [(m, n) for m, n in near if 1 <= m * n <= max_tokens]
+        # Only a strip one token thick has no fit. It is squeezed, where transformers would exceed the cap.
+        strip = (min(max(1, round(down)), max_tokens), min(max(1, round(across)), max_tokens))
+        m, n = min(fitting, key=lambda grid: abs(grid[0] / grid[1] - height / width), default=strip)
+        return m * side, n * side
+
+    def frame_indices(self, frames: int, rate: float) -> list[int]:
+        """Which of a video's frames to take, spread evenly from the first to the last."""
+        segment = self.config.patch_temporal
+        count = min(int(frames * self.fps / rate), self.num_frames, frames)
+        count = min(max(count - count % segment, segment), frames)
+        # In float32 as upstream: exact arithmetic sometimes picks the next frame.
+        return torch.linspace(0, frames - 1, count, dtype=torch.float32, device="cpu").long().tolist()
+
+
+def normalise(pixels: Tensor) -> Tensor:
+    return pixels.float().div_(127.5).sub_(1)
+
+
+def _resize(pixels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
+    return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.LANCZOS))
+
+
+def _optional(checkpoint: Checkpoint, filename: str) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        return checkpoint.config(filename)
+    return {}

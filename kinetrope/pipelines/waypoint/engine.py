@@ -1,0 +1,102 @@
+"""One world behind the calls of Overworld's `world_engine`, so that its scripts run after changing their import."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import check_int
+from kinetrope.models.building import Device
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.waypoint.config import WaypointConfig, config_of
+from kinetrope.models.waypoint.taehv import TAEHV
+from kinetrope.models.waypoint.transformer import Waypoint
+from kinetrope.pipelines.waypoint.inputs import CtrlInput
+from kinetrope.pipelines.waypoint.pool import WorldPool
+from kinetrope.pipelines.waypoint.snapshot import Snapshot
+
+QUANTS = [None]  # the values that `quant` may take
+
+
+class WorldEngine:
+    """A Waypoint model, its autoencoder and one world.
+
+    Args:
+        model_uri: a hub name, or a folder with `config.yaml` and `model.safetensors`.
+        quant: must be None, since there are no quantised kernels.
+        model_config_overrides: merged over the config. Its `ae_uri` says where the autoencoder is.
+        device: by default a GPU if there is one.
+        load_weights: if false, the transformer's weights are random.
+        seed: by default noise comes from torch's global generator, as upstream. With a seed it depends on that and
+            the clock alone, so that `load_state` repeats a rollout.
+    """
+
+    model: Waypoint
+    model_cfg: WaypointConfig
+    vae: TAEHV
+    device: torch.device
+    dtype: torch.dtype
+    frm_shape: tuple[int, ...]
+
+    def __init__(
+        self,
+        model_uri: str | os.PathLike[str],
+        quant: str | None = None,
+        model_config_overrides: Mapping[str, Any] | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.bfloat16,
+        load_weights: bool = True,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        if quant is not None:
+            raise ValueError(f"quant must be None, since Kinetrope has no quantised kernels, got {quant!r}")
+        overrides = {} if model_config_overrides is None else model_config_overrides
+        if not isinstance(overrides, Mapping):
+            raise TypeError(f"model_config_overrides must be a dict, got {type(overrides).__name__}")
+        if seed is not None:
+            check_int("seed", seed, least=0, most=2**64 - 1)
+        if device is None and torch.cuda.is_available():
+            device = "cuda"
+        self.model_cfg = config_of(Checkpoint(model_uri), **overrides)
+        self.vae = TAEHV.from_pretrained(self.model_cfg.ae_uri, device=device, dtype=dtype)
+        if load_weights:
+            self.model = Waypoint.from_pretrained(model_uri, device=device, dtype=dtype, **overrides)
+        else:
+            self.model = Waypoint(self.model_cfg, device=device, dtype=dtype)
+        self.device, self.dtype = self.model.device, self.model.dtype
+        self.frm_shape = (1, 1, *self.model_cfg.latent_shape)
+        self._seed = seed
+        self._pool = WorldPool(self.model, self.vae)
+        self._world = self._pool.open(seed or 0)
+
+    def gen_frame(self, ctrl: CtrlInput | None = None, return_img: bool = True) -> Tensor:
+        """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees."""
+        self._pool._control_vectors([ctrl], [self._world])  # so that a refused call draws no noise
+        noise = None if self._seed is not None else torch.randn(self.frm_shape, device=self.device, dtype=self.dtype)[0]
+        if return_img:
+            return self._pool.step([self._world], [ctrl], noise=noise)[0]
+        return self._pool.step_latents([self._world], [ctrl], noise=noise)
+
+    def append_frame(self, img: Tensor, ctrl: CtrlInput | None = None) -> Tensor:
+        """Continue from 16:9 uint8 frames `[4,h,w,3]` or one image `[h,w,3]`. Returns them decoded."""
+        return self._pool.prime([self._world], [img], [ctrl])[0]
+
+    def reset(self) -> None:
+        self._pool.close(self._world)
+        self._world = self._pool.open(self._seed or 0)
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of the world, the autoencoder's histories included, that `torch.save` can write."""
+        return dict(vars(self._pool.snapshot(self._world)))
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or set(state) != {field.name for field in fields(Snapshot)}:
+            raise ValueError("state must come from the get_state of Kinetrope's WorldEngine")
+        self._pool.restore(Snapshot(**state), into=self._world)
+
+    def set_prompt(self, prompt: str) -> NoReturn:
+        raise RuntimeError("Waypoint-1.5 has no text input, so it takes no prompt: start from an image instead")

@@ -1,0 +1,299 @@
+"""Many worlds on one model: opening, priming, stepping, saving and closing them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor
+from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
+from kinetrope.models.waypoint.transformer import Waypoint
+from kinetrope.pipelines.graphs import Function, Graphs
+from kinetrope.pipelines.waypoint.inputs import CtrlInput, draw_noise
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
+from kinetrope.pipelines.waypoint.snapshot import Snapshot, check_belongs, take_snapshot
+
+# The published models squeeze 16:9 frames into 2:1.
+_FRAME_SIZES = {(512, 1024): (720, 1280), (256, 512): (360, 640)}
+
+Controls = Sequence[CtrlInput | None] | None
+
+
+@dataclass(eq=False, repr=False)
+class World:
+    """A handle from `WorldPool.open`. The host keeps its own count of frames, so that it never asks the device."""
+
+    _slot: int
+    _seed: int
+    _clock: int = 0
+    _decoded: bool = False
+    _torn: bool = False  # while its tensors are being changed, and after that if the change was cut short
+    _closed: bool = False
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def clock(self) -> int:
+        """The latent frames so far, primed and generated."""
+        return self._clock
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def __repr__(self) -> str:
+        return f"World(seed={self.seed}, clock={self.clock}{', closed' if self.closed else ''})"
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """The pool's tensors and graphs outlive any mode that its caller happens to be in."""
+    with torch.inference_mode(False), torch.no_grad():
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+
+
+class WorldPool:
+    """Memory for `capacity` worlds, allocated once. Any of them, whatever their clocks, run as one batch.
+
+    A call that is refused changes no world. Use a pool from one thread at a time, and leave its models where they are.
+
+    Args:
+        frame_size: the `(height, width)` of the frames made. By default 720p or 360p for the published models,
+            and otherwise 16 times the latent's.
+        cuda_graphs: on a GPU, capture each kind of call at each batch size on first use, and replay it after that.
+    """
+
+    @_plainly()
+    def __init__(
+        self,
+        model: Waypoint,
+        taehv: TAEHV,
+        capacity: int = 1,
+        *,
+        frame_size: Sequence[int] | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        _check_models(model, taehv)
+        check_int("capacity", capacity, least=1)
+        self.model, self.taehv, self.capacity = model, taehv, capacity
+        self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size))
+        self._worlds: dict[int, World] = {}  # by slot
+        self._graphs = Graphs(model.device) if cuda_graphs and model.device.type == "cuda" else None
+
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        return self.pipeline.frame_size
+
+    @property
+    def free(self) -> int:
+        """How many more worlds can be opened."""
+        return self.capacity - len(self._worlds)
+
+    @_plainly()
+    def open(self, seed: int = 0) -> World:
+        """A new world with no past, whose noise depends on `seed` and its own clock alone."""
+        seed = int(seed) if isinstance(seed, np.integer) else seed
+        check_int("seed", seed, least=0, most=2**64 - 1)
+        slot = self._free_slot()
+        self.pipeline.state.reset([slot])
+        self.pipeline.histories.reset(slot)
+        self._worlds[slot] = World(slot, seed)
+        return self._worlds[slot]
+
+    def close(self, world: World) -> None:
+        """Give a world's memory back to the pool."""
+        self._check_open(world)
+        del self._worlds[world._slot]
+        world._closed = True
+
+    @_plainly()
+    def prime(self, worlds: Sequence[World], images: Sequence[Any], controls: Controls = None) -> Tensor:
+        """Give each world its next frame, at any time, from a uint8 image `[h,w,3]` or 4 frames `[4,h,w,3]`.
+
+        They are tensors or arrays, of any size that is 16:9 or has `frame_size`'s shape. Returns them as the
+        autoencoder reproduces them, like `step`.
+        """
+        self._check_batch(worlds)
+        _check_one_each("images", images, worlds)
+        vectors = self._control_vectors(controls, worlds)
+        clips = torch.stack([self.pipeline.shrink(self._read_image(image)) for image in images])
+        return self._advance(self.pipeline.prime, worlds, vectors, clips)
+
+    @_plainly()
+    def step(self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None) -> Tensor:
+        """Advance each world by one latent frame. Returns uint8 `[B, 4, *frame_size, 3]` on the model's device.
+
+        Args:
+            controls: one for each world. None is idle.
+            noise: `[B, *config.latent_shape]`, in place of what the worlds' seeds give.
+        """
+        self._check_batch(worlds)
+        vectors = self._control_vectors(controls, worlds)
+        return self._advance(self.pipeline.step, worlds, vectors, self._noise(noise, worlds))
+
+    @_plainly()
+    def step_latents(
+        self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None
+    ) -> Tensor:
+        """`step` without the decoder, which never sees these frames. Returns `[B, *config.latent_shape]`."""
+        self._check_batch(worlds)
+        vectors = self._control_vectors(controls, worlds)
+        return self._advance(self.pipeline.generate, worlds, vectors, self._noise(noise, worlds))
+
+    @_plainly()
+    def snapshot(self, world: World) -> Snapshot:
+        """A copy of a world, on the model's device. Its `save` writes a file."""
+        self._check_batch([world])
+        return take_snapshot(self.pipeline, world._slot, world.seed, world.clock, world._decoded)
+
+    @_plainly()
+    def restore(self, snapshot: Snapshot | str | os.PathLike[str], *, into: World | None = None) -> World:
+        """Open a world that continues from a snapshot or its file; or turn the open world `into` into it."""
+        if into is not None:
+            self._check_open(into)
+        world = World(self._free_slot(), 0) if into is None else into
+        if isinstance(snapshot, (str, os.PathLike)):
+            snapshot = Snapshot.load(snapshot)
+        if not isinstance(snapshot, Snapshot):
+            raise TypeError(f"snapshot must be a Snapshot or a path, got {type(snapshot).__name__}")
+        check_belongs(snapshot, self.pipeline)
+        world._torn = True
+        self.pipeline.state.write(world._slot, snapshot.tensors, snapshot.clock)
+        self.pipeline.histories.write(world._slot, snapshot.tensors)
+        world._seed, world._clock, world._decoded, world._torn = snapshot.seed, snapshot.clock, snapshot.decoded, False
+        self._worlds[world._slot] = world
+        return world
+
+    def _advance(self, function: Function, worlds: Sequence[World], *inputs: Tensor) -> Tensor:
+        """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
+        slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
+        run = self._runner(function, slots, *inputs)
+        decodes = function != self.pipeline.generate
+        starting = [row for row, world in enumerate(worlds) if decodes and not world._decoded]
+        if starting:
+            # Captured before any world changes, since a capture can run out of memory.
+            latent = torch.zeros(1, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
+            decode = self._runner(self.pipeline.decode, slots[:1], latent)
+        for world in worlds:
+            world._torn = True
+        latents, *decoded = run(slots, *inputs)
+        for row, world in enumerate(worlds):
+            world._clock += 1
+            world._torn = row in starting
+        # A world's first latent is decoded four times, to fill the histories. It is decoded alone, so that its bits
+        # do not depend on how many others start with it.
+        for row in starting:
+            for _ in range(TIME - 1):
+                decoded[0][row] = decode(slots[row, None], latents[row, None])[0][0]
+            worlds[row]._decoded, worlds[row]._torn = True, False
+        return decoded[0] if decoded else latents
+
+    def _runner(self, function: Function, *inputs: Tensor) -> Function:
+        return function if self._graphs is None else self._graphs.get(function, *inputs)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.model.device, non_blocking=True)
+
+    def _control_vectors(self, controls: Controls, worlds: Sequence[World]) -> Tensor:
+        controls = [None] * len(worlds) if controls is None else controls
+        _check_one_each("controls", controls, worlds)
+        for control in controls:
+            if not isinstance(control, CtrlInput | None):
+                raise TypeError(f"controls must be CtrlInput or None, got {type(control).__name__}")
+        buttons = self.model.config.n_buttons
+        return self._upload(torch.stack([(control or CtrlInput()).vector(buttons) for control in controls]))
+
+    def _noise(self, noise: Tensor | None, worlds: Sequence[World]) -> Tensor:
+        shape, device = self.model.config.latent_shape, self.model.device
+        if noise is None:
+            return torch.stack([draw_noise(world.seed, world.clock, shape, device) for world in worlds])
+        check_tensor("noise", noise, FLOATS)
+        check_shape("noise", noise, (len(worlds), *shape), why="a latent for each world")
+        return noise.to(device, torch.float32).contiguous()
+
+    def _read_image(self, image: Any) -> Tensor:
+        if isinstance(image, np.ndarray):
+            image = torch.from_numpy(image.copy())  # torch takes neither read-only nor flipped arrays
+        check_tensor("an image", image, [torch.uint8], "h,w,3", "4,h,w,3")
+        if image.shape[-1] != 3 or image.shape[:-3] not in ((), (TIME,)) or image.numel() == 0:
+            raise ValueError(f"an image must have shape [h,w,3] or [4,h,w,3], got {list(image.shape)}")
+        height, width = image.shape[-3:-1]
+        if not self.model.config.auto_aspect_ratio:
+            if (height, width) not in (self.pipeline.inner_size, self.frame_size):
+                raise ValueError(
+                    f"without auto_aspect_ratio an image's height and width must be {self.pipeline.inner_size}, "
+                    f"got {(height, width)}"
+                )
+        elif all(height * across != width * down for down, across in ((9, 16), self.frame_size)):
+            raise ValueError(
+                f"an image must be exactly 16:9, or shaped like the frames, whose height and width are "
+                f"{self.frame_size}, got {(height, width)}: crop it first"
+            )
+        return image if image.dim() == 4 else image[None]
+
+    def _free_slot(self) -> int:
+        if not self.free:
+            raise ValueError(f"the pool is full, with its capacity of {self.capacity}: close a world first")
+        return next(slot for slot in range(self.capacity) if slot not in self._worlds)
+
+    def _check_open(self, world: World) -> None:
+        if not isinstance(world, World):
+            raise TypeError(f"a world must come from WorldPool.open, got {type(world).__name__}")
+        if world.closed:
+            raise ValueError(f"{world} is closed")
+        if self._worlds.get(world._slot) is not world:
+            raise ValueError(f"{world} belongs to another pool")
+
+    def _check_batch(self, worlds: Sequence[World]) -> None:
+        if not isinstance(worlds, Sequence):
+            raise TypeError(f"worlds must be a list of worlds, got {type(worlds).__name__}")
+        if not worlds:
+            raise ValueError("worlds must hold at least one world, got none")
+        for row, world in enumerate(worlds):
+            self._check_open(world)
+            if world._torn:
+                raise ValueError(
+                    f"{world} was interrupted half-way through a change: close it, or restore into it "
+                    "(in a WorldEngine, reset or load_state)"
+                )
+            if world in worlds[:row]:
+                raise ValueError(f"{world} is named twice in one batch")
+
+
+def _check_models(model: Waypoint, taehv: TAEHV) -> None:
+    for name, value, kind in (("model", model, Waypoint), ("taehv", taehv, TAEHV)):
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+    if taehv.latent_channels != model.config.channels:
+        raise ValueError(
+            f"taehv must have the model's {model.config.channels} latent channels, got {taehv.latent_channels}"
+        )
+    if taehv.device != model.device:
+        raise ValueError(f"taehv must be on {model.device}, as the model is, got {taehv.device}")
+
+
+def _choose_frame_size(model: Waypoint, size: Sequence[int] | None) -> tuple[int, int]:
+    if size is None:
+        _, height, width = model.config.latent_shape
+        inner = (SPACE * height, SPACE * width)
+        return _FRAME_SIZES.get(inner, inner) if model.config.auto_aspect_ratio else inner
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise ValueError(f"frame_size must be a height and a width, got {size!r}")
+    for side in size:
+        check_int("frame_size", side, least=1)
+    return size[0], size[1]
+
+
+def _check_one_each(name: str, values: Any, worlds: Sequence[World]) -> None:
+    if not isinstance(values, Sequence):
+        raise TypeError(f"{name} must be a list with one entry for each world, got {type(values).__name__}")
+    if len(values) != len(worlds):
+        raise ValueError(f"{name} must have one entry for each of the {len(worlds)} worlds, got {len(values)}")

@@ -1,0 +1,60 @@
+"""From a model's name, a picture and controls to the frames of one world."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kinetrope.media import fit_picture
+from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.waypoint.config import config_of
+from kinetrope.pipelines.waypoint.inputs import CtrlInput
+from kinetrope.pipelines.waypoint.pool import WorldPool
+
+# So that random weights need no download. The hub ignores case.
+_PUBLISHED = {
+    "overworld/waypoint-1.5-1b": WaypointConfig(),
+    "overworld/waypoint-1.5-1b-360p": WaypointConfig(height=8, width=16),
+}
+
+
+def choose_config(name: str, random_weights: bool, revision: str | None = None) -> WaypointConfig:
+    if random_weights and not Path(name).expanduser().exists():
+        if name.lower() not in _PUBLISHED:
+            raise ValueError(
+                f"there is no folder {name!r}. With random weights, name a folder that has a config.yaml, "
+                "Overworld/Waypoint-1.5-1B or Overworld/Waypoint-1.5-1B-360P"
+            )
+        return _PUBLISHED[name.lower()]
+    return config_of(Checkpoint(name, revision))
+
+
+def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        taehv = TAEHV(latent_channels=config.channels, device=device, dtype=dtype)
+        return WorldPool(Waypoint(config, device=device, dtype=dtype), taehv)
+
+
+def pretrained_pool(
+    name: str, revision: str | None, taehv_name: str, device: torch.device, dtype: torch.dtype
+) -> WorldPool:
+    taehv = TAEHV.from_pretrained(taehv_name, device=device, dtype=dtype)  # the small one first, to fail early
+    return WorldPool(Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision), taehv)
+
+
+def roll_out(
+    pool: WorldPool, picture: NDArray[np.uint8] | None, controls: Iterable[CtrlInput], seed: int
+) -> Iterator[NDArray[np.uint8]]:
+    """The frames `[4, H, W, 3]` that follow a picture of any shape, for each control."""
+    world = pool.open(seed)
+    try:
+        if picture is not None:
+            pool.prime([world], [fit_picture(picture, pool.frame_size)])
+        for control in controls:
+            yield pool.step([world], [control])[0].cpu().numpy()
+    finally:
+        pool.close(world)

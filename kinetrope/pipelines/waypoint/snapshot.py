@@ -1,0 +1,110 @@
+"""A world at rest: its file format, and telling whether it belongs to a model."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from kinetrope._checks import check_int
+from kinetrope._files import check_writable, replacing
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
+
+FORMAT, VERSION = "kinetrope-waypoint-world", "1"
+
+_NO_BEARING = ("ae_uri", "n_frames", "auto_aspect_ratio")  # on what the rings and histories mean
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A copy of all that a world is. `WorldPool.snapshot` takes one, and `WorldPool.restore` takes it back."""
+
+    seed: int
+    clock: int
+    decoded: bool  # whether the decoder has had its first latent
+    model: dict[str, Any] = field(repr=False)
+    tensors: dict[str, Tensor] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        check_int("seed", self.seed, least=0, most=2**64 - 1)
+        check_int("clock", self.clock, least=0, most=2**53)
+        for name, kind in (("decoded", bool), ("model", dict), ("tensors", dict)):
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} must be a {kind.__name__}, got {type(getattr(self, name)).__name__}")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. Whatever happens meanwhile, `path` holds its old content or the new."""
+        check_writable(Path(path), overwrite=True)
+        world = {"seed": self.seed, "clock": self.clock, "decoded": self.decoded, "model": self.model}
+        with replacing(Path(path)) as temporary:
+            try:
+                save_file(self.tensors, temporary, {"format": FORMAT, "version": VERSION, "world": json.dumps(world)})
+            except SafetensorError as error:
+                raise OSError(f"cannot write {path}: {error}") from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"there is no snapshot file at {path}")
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise ValueError(f"{path} is not a snapshot of a Waypoint world")
+                if (version := metadata.get("version")) != VERSION:
+                    raise ValueError(f"{path} is a snapshot of version {version}, but this Kinetrope reads {VERSION}")
+                # Copied, or they would follow the mapped file if something wrote over it.
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
+            return cls(**json.loads(metadata["world"]), tensors=tensors)
+        except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged, or not a snapshot: {error}") from error
+
+
+def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> Snapshot:
+    tensors = {**pipeline.state.read(stream), **pipeline.histories.read(stream)}
+    return Snapshot(seed, clock, decoded, _identity(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)})
+
+
+def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
+    for key, ours in _identity(pipeline).items():
+        if (theirs := snapshot.model.get(key)) != ours:
+            raise ValueError(f"the snapshot is from another model: its {key} is {theirs}, and this one's is {ours}")
+    sample = _modulation_sample(pipeline)
+    expected = pipeline.state.layout() | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
+    found = {name: (x.shape, x.dtype) for name, x in snapshot.tensors.items() if isinstance(x, Tensor)}
+    for name in sorted(expected.keys() | found.keys()):
+        if found.get(name) != expected.get(name):
+            raise ValueError(f"the snapshot is damaged: {name} must be {expected.get(name)}, got {found.get(name)}")
+    if not torch.allclose(snapshot.tensors["modulation"].cpu(), sample, rtol=2**-6, atol=1e-4):
+        raise ValueError("the snapshot is from another model: the weights that embed the noise level differ")
+
+
+def _identity(pipeline: Pipeline) -> dict[str, Any]:
+    """As JSON gives it back."""
+    identity = {key: value for key, value in asdict(pipeline.model.config).items() if key not in _NO_BEARING}
+    for name, module in (("transformer", pipeline.model), ("autoencoder", pipeline.taehv)):
+        identity[f"{name} dtype"] = str(module.dtype)
+        identity[f"{name} checksum"] = _checksum(module)
+    return json.loads(json.dumps(identity))
+
+
+def _checksum(module: nn.Module) -> str:
+    """Of every weight. Rows are summed where they lie, as integers, which is exact on every device."""
+    digest = hashlib.sha256()
+    for _, weight in sorted(module.named_parameters(), key=lambda entry: entry[0]):
+        bits = torch.atleast_2d(weight.detach().view(_BITS[weight.element_size()]))
+        digest.update(bits.flatten(1).sum(1).cpu().numpy().astype("<i8").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _modulation_sample(pipeline: Pipeline) -> Tensor:
+    """The tables are computed at load, so their last bit may depend on the machine and no checksum will do."""
+    tables = (pipeline.model.modulation, pipeline.model.head_modulation)
+    return torch.cat([table[..., :4].flatten() for table in tables]).float().cpu()
