@@ -174,9 +174,9 @@ def _host_store(owner: object, shape: tuple[int, ...], dtype: torch.dtype, pinne
     """Pinned in place for as long as `owner` lives: `pin_memory=True` would round tens of GiB up to powers of two."""
     if not pinned:
         return torch.empty(shape, dtype=dtype, device=CPU)
-    size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
-    memory = torch.empty(size + 2 * page, dtype=torch.uint8, device=CPU)
-    pages = memory[-memory.data_ptr() % page :][: size + -size % page]  # whole ones, which no other store shares
+    size = math.prod(shape) * dtype.itemsize
+    # Whole pages, which no other store shares, in a storage that starts on the first of them.
+    pages = torch.frombuffer(mmap.mmap(-1, size + -size % mmap.PAGESIZE, access=mmap.ACCESS_COPY), dtype=torch.uint8)
     runtime, for_every_gpu = torch.cuda.cudart(), 1
     torch.cuda.check_error(runtime.cudaHostRegister(pages.data_ptr(), pages.nbytes, for_every_gpu))
     weakref.finalize(owner, lambda: runtime.cudaHostUnregister(pages.data_ptr())).atexit = False

@@ -113,6 +113,7 @@ def test_a_store_is_pinned_in_whole_pages_while_its_owner_lives(monkeypatch):
     address, size, _ = runtime.cudaHostRegister.call_args.args
     runtime.check.assert_called_once_with(runtime.cudaHostRegister.return_value)
     assert (store.shape, store.data_ptr(), address % mmap.PAGESIZE, size % mmap.PAGESIZE) == ((3, 1000), address, 0, 0)
+    assert store.untyped_storage().data_ptr() == address  # which `is_pinned` asks about
     assert store.nbytes <= size < store.nbytes + mmap.PAGESIZE
     runtime.cudaHostUnregister.assert_not_called()
     del owner
