@@ -30,7 +30,9 @@ _MOVES = (
     ("models.waypoint", "pipelines:", _WORLDS),
 )
 # A module that was folded into another, or renamed.
-_RENAMES: dict[str, str] = {}
+_RENAMES = {
+    "kernels.softmax": "kernels.attention_loop",
+}
 
 MOVED = {f"kinetrope.{old}.{name}": f"kinetrope.{new}{name}" for old, new, names in _MOVES for name in names.split()}
 MOVED |= {f"kinetrope.{old}": f"kinetrope.{new}" for old, new in _RENAMES.items()}

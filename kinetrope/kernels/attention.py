@@ -4,13 +4,11 @@ A program takes a tile of the queries that share one key head, grouped heads pac
 read once for all of them. When that makes too few programs to fill the GPU, the keys are split among more.
 """
 
-from math import e, log2
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from kinetrope.kernels.attention_loop import KeyRun, Scale, attend, empty_state
+from kinetrope.kernels.attention_merge import plan_split
 from kinetrope.kernels.ring import Geometry, find_stream, head_start, visible_rows
 from kinetrope.kernels.rows import (
     Pieces,
@@ -21,14 +19,11 @@ from kinetrope.kernels.rows import (
     load_pieces,
     scale_pieces,
     store_pieces,
-    whole,
 )
-from kinetrope.kernels.runtime.calls import AttentionCall, getter, strides_of, tensor_names
-from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, current_target, filling, prepare
-from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.calls import AttentionCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
 from kinetrope.kernels.runtime.tuning import attention_tile
-from kinetrope.kernels.softmax import attend, attention_merge_kernel, empty_state
 
 _LEAST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16
@@ -72,7 +67,7 @@ def _causal_limit(token: tl.tensor, queries: tl.tensor, keys: tl.tensor, causal_
 
 
 @triton.jit(
-    do_not_specialize=["samples", "q_tokens", "k_tokens", "tiles", "splits", "reach", "causal_block"],
+    do_not_specialize=["samples", "q_tokens", "k_tokens", "tiles", "splits", "lookback", "causal_block"],
     do_not_specialize_on_alignment=["cu_seqlens_q", "cu_seqlens_k", "stream_ids"],
 )
 def attention_kernel(
@@ -95,9 +90,9 @@ def attention_kernel(
     k_tokens: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
-    reach: tl.tensor,
+    lookback: tl.tensor,
     causal_block: tl.tensor,
-    scale: tl.float32,
+    scale: Scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -140,14 +135,14 @@ def attention_kernel(
     k_stride = aligned(k_strides[1], ALIGN)
     v_stride = aligned(v_strides[1], ALIGN)
 
-    # Of this call's own keys, every query of the tile sees `shared`, and some query sees `seen`.
+    # Of this call's own keys, every query of the tile sees `unmasked`, and some query sees `seen`.
     if CAUSAL:
         limit = _causal_limit(token, queries, keys, causal_block)
-        shared = _causal_limit(tile * QUERIES // GROUP, queries, keys, causal_block)
+        unmasked = _causal_limit(tile * QUERIES // GROUP, queries, keys, causal_block)
         seen = _causal_limit((tile * QUERIES + QUERIES - 1) // GROUP, queries, keys, causal_block)
     else:
         limit = tl.full((QUERIES,), keys, tl.int32)
-        shared, seen = keys, keys
+        unmasked, seen = keys, keys
 
     state = empty_state(QUERIES, PIECES)
     if ring_k is None:
@@ -155,23 +150,20 @@ def attention_kernel(
     else:
         stream, exists = find_stream(stream_ids, sample, ring.streams)
         now = tl.where(exists, tl.maximum(tl.load(clock + stream), 0), 0)
-        low, high_start, high = visible_rows(now, reach, ring)
+        low, high_start, high = visible_rows(now, lookback, ring)
         low, high = low.to(tl.int32), high.to(tl.int32)
         first_tile, end_tile = _share(tl.cdiv(low, KEYS) + tl.cdiv(high, KEYS) + tl.cdiv(seen, KEYS), split, splits)
         ring_stride = tl.full((), HEAD_DIM, tl.int64)
-        for run in range(2):
-            rows = tl.where(run == 0, low, high)
-            place = (head_start(stream, kv_head, ring, KV_HEADS) + tl.where(run == 0, 0, high_start)) * HEAD_DIM
-            state = _attend_run(
-                state, q_tile, ring_k + place, ring_v + place, ring_stride, ring_stride, first_tile, end_tile,
-                rows, rows, tl.full((QUERIES,), rows, tl.int32), scale, KEYS, MASKED_KEYS, PIECES, PRECISION,
-            )  # fmt: skip
+        for part in range(2):
+            rows = tl.where(part == 0, low, high)
+            place = (head_start(stream, kv_head, ring, KV_HEADS) + tl.where(part == 0, 0, high_start)) * HEAD_DIM
+            limits = tl.full((QUERIES,), rows, tl.int32)
+            past = KeyRun(ring_k + place, ring_v + place, ring_stride, ring_stride, rows, rows, limits)
+            state = attend(state, q_tile, past, first_tile, end_tile, scale, KEYS, MASKED_KEYS, PIECES, PRECISION)
             first_tile -= tl.cdiv(rows, KEYS)
             end_tile -= tl.cdiv(rows, KEYS)
-    state = _attend_run(
-        state, q_tile, k, v, k_stride, v_stride, first_tile, end_tile,
-        shared, seen, limit, scale, KEYS, MASKED_KEYS, PIECES, PRECISION,
-    )  # fmt: skip
+    own = KeyRun(k, v, k_stride, v_stride, unmasked, seen, limit)
+    state = attend(state, q_tile, own, first_tile, end_tile, scale, KEYS, MASKED_KEYS, PIECES, PRECISION)
 
     weighted, highest, total = state
     out_row = (split * out_tokens + sample * q_tokens + first_query + token) * (KV_HEADS * GROUP) + head
@@ -187,33 +179,6 @@ def _share(tiles: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """The key tiles that one split takes, the first splits taking one more than the rest."""
     each, more = tiles // splits, tiles % splits
     return split * each + tl.minimum(split, more), (split + 1) * each + tl.minimum(split + 1, more)
-
-
-@triton.jit
-def _attend_run(
-    state: tl.tuple,
-    q: tl.tuple,
-    k: tl.tensor,
-    v: tl.tensor,
-    k_stride: tl.tensor,
-    v_stride: tl.tensor,
-    first_tile: tl.tensor,
-    end_tile: tl.tensor,
-    shared: tl.tensor,
-    length: tl.tensor,
-    limit: tl.tensor,
-    scale: tl.tensor,
-    KEYS: tl.constexpr,
-    MASKED_KEYS: tl.constexpr,
-    PIECES: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tuple:
-    """Attend to those tiles of a run of keys that lie in this split: with no mask as far as all queries see."""
-    start = tl.maximum(first_tile, 0) * KEYS
-    end = tl.minimum(end_tile * KEYS, length)
-    middle = tl.maximum(start, tl.minimum(end_tile, shared // KEYS) * KEYS)
-    state = attend(state, q, k, v, k_stride, v_stride, start, middle, limit, scale, KEYS, PIECES, PRECISION, False)
-    return attend(state, q, k, v, k_stride, v_stride, middle, end, limit, scale, MASKED_KEYS, PIECES, PRECISION, True)
 
 
 def _cut_head(head_dim: int) -> Pieces:
@@ -267,9 +232,9 @@ def plan_attention(call: AttentionCall) -> Plan:
         k_tokens=k.shape[-3],
         tiles=tiles,
         splits=splits,
-        reach=0 if ring is None else call.lookback,
+        lookback=0 if ring is None else call.lookback,
         causal_block=min(causal_block or 1, max(k.shape[-3], 1)),
-        scale=abs(scale) * log2(e),
+        scale=Scale.of(scale),
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
@@ -283,33 +248,4 @@ def plan_attention(call: AttentionCall) -> Plan:
         PRECISION="tf32" if call.tf32 else "ieee",
         ALIGN=alignment(*(stride for triple in strides for stride in triple)),
     )
-    return filling(launch, call, allocator(q)) if splits == 1 else _plan_split(launch, call, splits, target)
-
-
-def _plan_split(launch: Runner, call: AttentionCall, splits: int, target: Target) -> Plan:
-    q, tensors = call.q, getter(tensor_names(AttentionCall))
-    rows, head_dim = q.shape[:-1].numel(), q.shape[-1]
-    rows_per_program = max(1, target.warp_size * VECTOR // power_of_2_above(head_dim))
-    merge = prepare(
-        attention_merge_kernel,
-        q.device,
-        ceil_div(rows, rows_per_program),
-        warps=1,  # there are few rows, or the keys would not have been split
-        rows=rows,
-        splits=splits,
-        HEAD_DIM=head_dim,
-        PIECES=whole(head_dim),
-        ROWS=rows_per_program,
-        SPLITS=8,
-    )
-
-    new_output = allocator(q)
-    new_parts = allocator(q, [splits * rows * (head_dim + 1)], dtype=torch.float32)
-
-    def run(call: AttentionCall) -> list[Tensor]:
-        parts, out = new_parts(), new_output()
-        launch(*tensors(call), parts)
-        merge(parts, out)
-        return [out]
-
-    return run
+    return filling(launch, call, allocator(q)) if splits == 1 else plan_split(launch, call, splits, target)

@@ -1,12 +1,13 @@
 """A linear layer with a matrix for each run of rows, as in a mixture of experts.
 
 A program multiplies one tile of a group's rows by one band of that group's matrix, so an empty group's is never read.
+A band is a run of outputs and the depth a run of inputs: a GEMM's BLOCK_N and BLOCK_K, as tuning files name them.
 """
 
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.rows import add_product, aligned, alignment
 from kinetrope.kernels.runtime.calls import GroupedCall, strides_of
 from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.runtime.tiles import ceil_div, power_of_2_above
@@ -75,7 +76,7 @@ def grouped_linear_kernel(
                 is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
-            total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
+            total = add_product(total, left, tl.trans(right), PRECISION)
         place = out + row * OUTPUTS + output[None, :]
         tl.store(place, tl.trans(total).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
 

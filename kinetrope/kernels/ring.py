@@ -54,13 +54,13 @@ def head_start(stream: tl.tensor, head: tl.tensor, ring: tl.tuple, KV_HEADS: tl.
 
 
 @triton.jit
-def visible_rows(now: tl.tensor, reach: tl.tensor, ring: tl.tuple) -> tl.tuple:
-    """The rows seen from frame `now`, looking `reach` frames back: the first `low`, and `high` from `high_start` on.
+def visible_rows(now: tl.tensor, lookback: tl.tensor, ring: tl.tuple) -> tl.tuple:
+    """The rows seen at frame `now`, `lookback` frames back: the first `low`, and `high` from `high_start` on.
 
     Attention ignores the order of keys, and the part of the cycle that has wrapped lies right after the sinks. So
     two runs of rows cover every case, and no tile needs a modulo.
     """
-    oldest = turns_before(now - reach, ring)
+    oldest = turns_before(now - lookback, ring)
     count = turns_before(now, ring) - oldest
     start = oldest % ring.cycle
     high = tl.minimum(count, ring.cycle - start)

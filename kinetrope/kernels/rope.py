@@ -1,16 +1,19 @@
 """RMS norm and rotation of q and k, in one launch."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from kinetrope.kernels.rotation import (
+    Angles,
+    HeadForm,
     cut_head,
     has_dense_heads,
     load_norm_weight,
     locate,
     rotate,
     sum_normalised,
-    table_rows,
     tile_heads,
 )
 from kinetrope.kernels.rows import (
@@ -26,48 +29,44 @@ from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, fi
 from kinetrope.kernels.runtime.tuning import row_tile
 
 
+class Side(NamedTuple):
+    """q or k, with what belongs to it."""
+
+    source: tl.tensor
+    weight: tl.tensor
+    mean_square: tl.tensor
+    out: tl.tensor
+    strides: tl.tuple
+
+
 @triton.jit
 def _rope_tile(
     program: tl.tensor,
-    source: tl.tensor,
-    weight: tl.tensor,
-    mean_square: tl.tensor,
-    out: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    strides: tl.tuple,
-    cos_strides: tl.tuple,
-    sin_strides: tl.tuple,
+    side: Side,
+    angles: Angles,
     length: tl.tensor,
     eps: tl.tensor,
     TILE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     PIECES: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAIRING: tl.constexpr,
-    NORM: tl.constexpr,
-    ALIGN: tl.constexpr,
-    TABLE_ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     sample, first_token, head = locate(program, length, TILE, 1)
     token = first_token + tl.arange(0, TILE.token_block)[:, None, None]
     valid = (token < length) & (head < TILE.heads)
-    x = load_floats(source + head_offsets(strides, sample, token, head, ALIGN), valid, PIECES)
+    x = load_floats(side.source + head_offsets(side.strides, sample, token, head, FORM.align), valid, PIECES)
 
-    if NORM is not None:
-        if mean_square is not None:
-            mean = tl.load(mean_square + sample * length + token, mask=token < length, other=1.0)
+    if FORM.norm is not None:
+        if side.mean_square is not None:
+            mean = tl.load(side.mean_square + sample * length + token, mask=token < length, other=1.0)
         else:
-            COVERED: tl.constexpr = HEAD_DIM * (TILE.heads if NORM == "token" else 1)
-            mean = sum_normalised(multiply_pieces(x, x), NORM, PIECES) * (1.0 / COVERED)
+            COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
+            mean = sum_normalised(multiply_pieces(x, x), FORM.norm, PIECES) * (1.0 / COVERED)
         x = scale_pieces(x, tl.rsqrt(mean + eps))
-        if weight is not None:
-            x = multiply_pieces(x, load_norm_weight(weight, head, valid, HEAD_DIM, NORM, PIECES))
+        if side.weight is not None:
+            x = multiply_pieces(x, load_norm_weight(side.weight, head, valid, FORM, PIECES))
 
-    cos = table_rows(cos, cos_strides, sample, token, head, TABLE_ALIGN)
-    sin = table_rows(sin, sin_strides, sample, token, head, TABLE_ALIGN)
-    x = rotate(x, cos, sin, valid, TILE, PAIRS, PAIRING, 1.0)
-    store_pieces(out + ((sample * length + token) * TILE.heads + head) * HEAD_DIM, x, valid, PIECES)
+    x = rotate(x, angles, sample, token, head, valid, TILE, FORM, 1.0)
+    store_pieces(side.out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim, x, valid, PIECES)
 
 
 @triton.jit(do_not_specialize=["length", "q_programs"])
@@ -93,24 +92,16 @@ def rope_kernel(
     K_TILE: tl.constexpr,
     Q_PIECES: tl.constexpr,
     K_PIECES: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAIRING: tl.constexpr,
-    NORM: tl.constexpr,
-    ALIGN: tl.constexpr,
-    TABLE_ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
+    angles = Angles(cos, sin, cos_strides, sin_strides)
     if program < q_programs:
-        _rope_tile(
-            program, q, q_weight, q_mean_square, out_q, cos, sin, q_strides, cos_strides, sin_strides, length, eps,
-            Q_TILE, HEAD_DIM, Q_PIECES, PAIRS, PAIRING, NORM, ALIGN, TABLE_ALIGN,
-        )  # fmt: skip
+        q_side = Side(q, q_weight, q_mean_square, out_q, q_strides)
+        _rope_tile(program, q_side, angles, length, eps, Q_TILE, Q_PIECES, FORM)
     elif k is not None:
-        _rope_tile(
-            program - q_programs, k, k_weight, k_mean_square, out_k, cos, sin, k_strides, cos_strides, sin_strides,
-            length, eps, K_TILE, HEAD_DIM, K_PIECES, PAIRS, PAIRING, NORM, ALIGN, TABLE_ALIGN,
-        )  # fmt: skip
+        k_side = Side(k, k_weight, k_mean_square, out_k, k_strides)
+        _rope_tile(program - q_programs, k_side, angles, length, eps, K_TILE, K_PIECES, FORM)
 
 
 def plan_rope(call: RopeCall) -> Plan:
@@ -129,6 +120,7 @@ def plan_rope(call: RopeCall) -> Plan:
     q_programs = tiles[0].programs(q)
     q_strides, k_strides = strides_of(q, 3), strides_of(k, 3)
     cos_strides, sin_strides = strides_of(cos, 2), strides_of(sin, 2)
+    alignments = alignment(*q_strides, *k_strides), alignment(*cos_strides, *sin_strides)
     launch = prepare(
         rope_kernel,
         q.device,
@@ -143,13 +135,8 @@ def plan_rope(call: RopeCall) -> Plan:
         eps=float(call.eps),
         Q_TILE=tiles[0],
         K_TILE=tiles[-1],
-        HEAD_DIM=q.shape[-1],
         Q_PIECES=tiles[0].repeat(pieces, q.shape[-1]),
         K_PIECES=tiles[-1].repeat(pieces, q.shape[-1]),
-        PAIRS=cos.shape[-1],
-        PAIRING=pairing,
-        NORM=norm,
-        ALIGN=alignment(*q_strides, *k_strides),
-        TABLE_ALIGN=alignment(*cos_strides, *sin_strides),
+        FORM=HeadForm(q.shape[-1], cos.shape[-1], pairing, norm, *alignments),
     )
     return filling(launch, call, allocator(q), None if k is None else allocator(k))

@@ -6,13 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.rotation import (
+    Angles,
+    HeadForm,
     cut_head,
     has_dense_heads,
     load_norm_weight,
     locate,
     rotate,
     sum_normalised,
-    table_rows,
     tile_heads,
 )
 from kinetrope.kernels.rows import (
@@ -52,16 +53,12 @@ def rope_backward_kernel(
     eps: tl.float32,
     TILE: tl.constexpr,
     STEPS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     PIECES: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAIRING: tl.constexpr,
-    NORM: tl.constexpr,
-    ALIGN: tl.constexpr,
-    TABLE_ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    COVERED: tl.constexpr = HEAD_DIM * (TILE.heads if NORM == "token" else 1)
+    COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
     sample, first_token, head = locate(tl.program_id(0), length, TILE, STEPS)
+    angles = Angles(cos, sin, cos_strides, sin_strides)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
@@ -70,37 +67,35 @@ def rope_backward_kernel(
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
-        g = load_floats(grad + head_offsets(grad_strides, sample, token, head, ALIGN), valid, PIECES)
-        cos_rows = table_rows(cos, cos_strides, sample, token, head, TABLE_ALIGN)
-        sin_rows = table_rows(sin, sin_strides, sample, token, head, TABLE_ALIGN)
-        g = rotate(g, cos_rows, sin_rows, valid, TILE, PAIRS, PAIRING, -1.0)
+        g = load_floats(grad + head_offsets(grad_strides, sample, token, head, FORM.align), valid, PIECES)
+        g = rotate(g, angles, sample, token, head, valid, TILE, FORM, -1.0)
 
-        if NORM is not None:
-            x = load_floats(source + head_offsets(strides, sample, token, head, ALIGN), valid, PIECES)
+        if FORM.norm is not None:
+            x = load_floats(source + head_offsets(strides, sample, token, head, FORM.align), valid, PIECES)
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
-                mean = sum_normalised(multiply_pieces(x, x), NORM, PIECES) * (1.0 / COVERED)
+                mean = sum_normalised(multiply_pieces(x, x), FORM.norm, PIECES) * (1.0 / COVERED)
             # With eps = 0 a padding row would be 0 × inf, and spoil the sums.
             inverse_rms = tl.where(token < length, tl.rsqrt(mean + eps), 0.0)
             normalised = scale_pieces(x, inverse_rms)
             if weight is not None:
                 weight_sums = add_pieces(weight_sums, multiply_pieces(g, normalised))
-                g = multiply_pieces(g, load_norm_weight(weight, head, valid, HEAD_DIM, NORM, PIECES))
-            along = sum_normalised(multiply_pieces(g, normalised), NORM, PIECES)
+                g = multiply_pieces(g, load_norm_weight(weight, head, valid, FORM, PIECES))
+            along = sum_normalised(multiply_pieces(g, normalised), FORM.norm, PIECES)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
             else:
                 g = add_pieces(g, scale_pieces(normalised, along * (-1.0 / COVERED)))
             g = scale_pieces(g, inverse_rms)
-        store_pieces(out_grad + (row * TILE.heads + head) * HEAD_DIM, g, valid, PIECES)
+        store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, PIECES)
 
     if weight is not None:
         totals: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             totals += (tl.sum(weight_sums[i], axis=0, keep_dims=True),)
         part = sample * tl.cdiv(length, TILE.token_block * STEPS) + first_token // (TILE.token_block * STEPS)
-        store_pieces(out_weight_sums + (part * TILE.heads + head) * HEAD_DIM, totals, head < TILE.heads, PIECES)
+        store_pieces(out_weight_sums + (part * TILE.heads + head) * FORM.head_dim, totals, head < TILE.heads, PIECES)
 
 
 def plan_rope_backward(call: RopeBackwardCall) -> Plan:
@@ -117,6 +112,7 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     parts = programs // tile.head_tiles
     grad_strides, strides = strides_of(grad, 3), strides_of(x, 3)
     cos_strides, sin_strides = strides_of(cos, 2), strides_of(sin, 2)
+    alignments = alignment(*grad_strides, *strides), alignment(*cos_strides, *sin_strides)
     launch = prepare(
         rope_backward_kernel,
         grad.device,
@@ -130,13 +126,8 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
         eps=float(call.eps),
         TILE=tile,
         STEPS=steps,
-        HEAD_DIM=head_dim,
         PIECES=tile.repeat(pieces, head_dim),
-        PAIRS=cos.shape[-1],
-        PAIRING=pairing,
-        NORM=norm,
-        ALIGN=alignment(*grad_strides, *strides),
-        TABLE_ALIGN=alignment(*cos_strides, *sin_strides),
+        FORM=HeadForm(head_dim, cos.shape[-1], pairing, norm, *alignments),
     )
 
     def run(call: RopeBackwardCall) -> list[Tensor]:

@@ -20,18 +20,42 @@ from kinetrope.kernels.runtime.tiles import VECTOR, RowTile, ceil_div, fit, powe
 _MOST_REPEATS = 7
 
 
+class Angles(NamedTuple):
+    """The tables of a launch."""
+
+    cos: tl.tensor
+    sin: tl.tensor
+    cos_strides: tl.tuple
+    sin_strides: tl.tuple
+
+
+class HeadForm(NamedTuple):
+    """What a kernel is compiled for, but for its tile."""
+
+    head_dim: int
+    pairs: int
+    pairing: str  # see `cut_head`
+    norm: str | None
+    align: int
+    table_align: int
+
+
 @triton.jit
 def rotate(
     x: tl.tuple,
-    cos: tl.tensor,
-    sin: tl.tensor,
+    angles: Angles,
+    sample: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
     valid: tl.tensor,
     TILE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAIRING: tl.constexpr,
+    FORM: tl.constexpr,
     DIRECTION: tl.constexpr,
 ) -> tl.tuple:
-    """Turn a tile's pairs by the angles whose table rows `cos` and `sin` point at; back again if DIRECTION is -1."""
+    """Turn a tile's pairs by their tokens' angles; back again if DIRECTION is -1."""
+    # Every head reads the angles for itself, from L1. Sharing one copy would go through shared memory.
+    cos = angles.cos + row_offsets(angles.cos_strides, sample, token, FORM.table_align) + 0 * head
+    sin = angles.sin + row_offsets(angles.sin_strides, sample, token, FORM.table_align) + 0 * head
     REPEATS: tl.constexpr = TILE.repeats
     PER_HEAD: tl.constexpr = len(x) // REPEATS
     rotated: tl.tuple = ()
@@ -39,7 +63,7 @@ def rotate(
         heads: tl.tuple = ()
         for i in tl.static_range(PER_HEAD):
             heads += (x[repeat * PER_HEAD + i],)
-        rotated += _rotate_heads(heads, cos, sin, valid, PAIRS, PAIRING, DIRECTION)
+        rotated += _rotate_heads(heads, cos, sin, valid, FORM.pairs, FORM.pairing, DIRECTION)
     return rotated
 
 
@@ -101,24 +125,10 @@ def sum_normalised(x: tl.tuple, NORM: tl.constexpr, PIECES: tl.constexpr) -> tl.
 
 @triton.jit
 def load_norm_weight(
-    weight: tl.tensor,
-    head: tl.tensor,
-    valid: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    NORM: tl.constexpr,
-    PIECES: tl.constexpr,
+    weight: tl.tensor, head: tl.tensor, valid: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
 ) -> tl.tuple:
-    return load_floats(
-        weight + tl.broadcast_to(head, valid.shape) * (HEAD_DIM if NORM == "token" else 0), valid, PIECES
-    )
-
-
-@triton.jit
-def table_rows(
-    table: tl.tensor, strides: tl.tuple, sample: tl.tensor, token: tl.tensor, head: tl.tensor, ALIGN: tl.constexpr
-) -> tl.tensor:
-    """Every head reads the angles for itself, from L1. Sharing one copy would go through shared memory."""
-    return table + row_offsets(strides, sample, token, ALIGN) + 0 * head
+    STEP: tl.constexpr = FORM.head_dim if FORM.norm == "token" else 0
+    return load_floats(weight + tl.broadcast_to(head, valid.shape) * STEP, valid, PIECES)
 
 
 @triton.jit

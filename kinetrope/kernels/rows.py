@@ -118,3 +118,14 @@ def sum_channels(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
         if PIECES[i][2] != PIECES[0][2]:
             total += tl.sum(pieces[i], axis=-1, keep_dims=True)
     return total
+
+
+@triton.jit
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, for a product that is summed over many steps."""
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        # Without tensor cores a product is one chain of FMAs, whose error grows with its length. So each step starts
+        # a chain of its own. The compiler would fold a plain `+` back into the long one.
+        return tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
+    else:
+        return tl.dot(a, b, total, input_precision=PRECISION)

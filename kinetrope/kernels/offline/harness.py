@@ -43,6 +43,7 @@ def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Obse
         _set(undo, builder, options=replace(builder.options, sanitize_overflow=False))
         _mend_bfloat16(undo, builder)
         _mend_comparisons(undo, builder)
+        _set(undo, builder, create_fma=_fused_multiply_add)
         if observer is not None:
             _observe(undo, builder, observer)
 
@@ -137,6 +138,11 @@ def _mend_comparisons(undo: ExitStack, builder: Any) -> None:
         return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
 
     _set(undo, builder, create_splat=boolean_splat)
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """The interpreter's own rounds the product, which a GPU does not."""
+    return interpreter.TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
 
 def _observe(undo: ExitStack, builder: Any, observer: Observer) -> None:
