@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from kinetrope.bench.results import Ceilings, Timing
+from kinetrope.pipelines.capture import Capturer
 
 Call = Callable[[], object]
 
@@ -94,17 +95,16 @@ class GraphClock:
         self.host_us = statistics.median(self._enqueue(calls[0]) for _ in range(9))
 
         self._count = max(len(calls), 4)
-        self._graph = torch.cuda.CUDAGraph()
         # Each output lives until its inputs come round again, so that writes rotate too.
         outputs: deque[object] = deque(maxlen=len(calls))
-        with torch.cuda.graph(self._graph):
-            outputs.extend(call() for call in islice(cycle(calls), self._count))
+        rotation = (call() for call in islice(cycle(calls), self._count))
+        self._replay, _ = Capturer().capture(lambda: outputs.extend(rotation))
 
     def lap(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._graph.replay()  # keeps the GPU busy while the host queues the timed one
+        self._replay()  # keeps the GPU busy while the host queues the timed one
         start.record()
-        self._graph.replay()
+        self._replay()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / self._count * 1e3

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kinetrope.ops._routes import choice
+from kinetrope.pipelines.capture import Capturer
 
 # Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
 Function = Callable[..., tuple[Tensor, ...]]
@@ -18,8 +19,7 @@ class Graphs:
         self._device = device
         self._replays: dict[Hashable, Function] = {}
         # The graphs can share their working memory, since each one's outputs are copied before another runs.
-        self._memory = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+        self._capturer: Capturer | None = None
 
     def get(self, function: Function, *inputs: Tensor) -> Function:
         """A stand-in for `function` on inputs like these. Getting it changes no stream."""
@@ -32,20 +32,15 @@ class Graphs:
     def _capture(self, function: Function, fixed: list[Tensor]) -> Function:
         # Kernels compile and libraries choose algorithms on a first run, which cannot be captured. It runs on padding.
         fixed[0].fill_(-1)
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            function(*fixed)
-        torch.cuda.current_stream().wait_stream(self._stream)
-
-        graph = torch.cuda.CUDAGraph()
-        # Another thread, say one that encodes video, may go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
-            outputs = function(*fixed)
+        function(*fixed)
+        capturer = self._capturer or Capturer()
+        replay_graph, outputs = capturer.capture(lambda: function(*fixed))
+        self._capturer = capturer  # only now, so that a first capture that fails gives its memory back
 
         def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
             for place, x in zip(fixed, inputs, strict=True):
                 place.copy_(x)
-            graph.replay()
+            replay_graph()
             return tuple(output.clone() for output in outputs)
 
         return replay

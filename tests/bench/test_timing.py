@@ -22,6 +22,8 @@ class PretendGPU:
         for name, value in {
             "CUDAGraph": self.new_graph,
             "graph": self.capture,
+            "graph_pool_handle": object,
+            "current_device": object,
             "Event": self.new_event,
             "synchronize": lambda: None,
             "reset_peak_memory_stats": lambda: None,
@@ -30,6 +32,7 @@ class PretendGPU:
             "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=50_000_000),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr("kinetrope.pipelines.capture._new_stream", object)
 
     def work(self, label, milliseconds):
         if self.capturing is not None:
@@ -46,7 +49,7 @@ class PretendGPU:
         return graph
 
     @contextmanager
-    def capture(self, graph):
+    def capture(self, graph, *pool_and_stream, capture_error_mode):
         self.capturing = graph.work
         yield
         self.capturing = None

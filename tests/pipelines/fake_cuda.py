@@ -8,7 +8,6 @@ a pool spoil each other's outputs.
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from unittest.mock import Mock
 
 import torch
 from torch import Tensor
@@ -74,6 +73,7 @@ def install(monkeypatch):
 
     @contextmanager
     def capture(graph, pool=None, stream=None, capture_error_mode="global"):
+        graph.stream = stream
         with NoHostReads(), graph:
             yield
         for tensor, before in reversed(graph.overwritten):
@@ -85,9 +85,10 @@ def install(monkeypatch):
             graph.neighbours = pool
 
     fakes = {"CUDAGraph": Graph, "graph": capture, "graph_pool_handle": list}
-    fakes |= {"Stream": Mock(), "current_stream": Mock(), "stream": nullcontext, "device": nullcontext}
+    fakes |= {"current_device": lambda: "fake", "device": nullcontext}
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr("kinetrope.pipelines.capture._new_stream", object)
     # The ops look at CPU tensors to save work. Make them behave as they do on a GPU.
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):
