@@ -12,6 +12,7 @@ from kinetrope._checks import FLOATS, INDICES, check_rising, check_shape, check_
 from kinetrope.kernels.runtime.calls import GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._routes import Routes, Vendor
+from kinetrope.ops._sdpa import aligned
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def _torchs_product(call: GroupedCall) -> list[Tensor]:
     x, ends = call.x, call.ends
-    y = F.grouped_mm(x.contiguous(), call.weight.mT, offs=ends.int().contiguous())
+    y = F.grouped_mm(aligned(x.contiguous()), aligned(call.weight).mT, offs=ends.int().contiguous())
     if is_readable(ends) and int(ends[-1]) == len(x):
         return [y]
     return [y.masked_fill_(torch.arange(x.shape[0], device=x.device)[:, None] >= ends[-1], 0)]  # it left them undefined

@@ -1,6 +1,7 @@
 """What the attention ops share: their checks, and their twins' call of SDPA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,8 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, widened
 from kinetrope.kernels.runtime.calls import AttentionCall
+
+_LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
 
 
 def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
@@ -47,9 +50,45 @@ def sdpa(
         return sdpa(folded, k, v, scale).unflatten(1, (q.shape[1], -1)).transpose(2, 3).flatten(2, 3).contiguous()
     q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
+    return (_torchs_sdpa if q.is_cpu else _within_gpu_limits)(q, k, v, mask, scale, causal).transpose(1, 2).contiguous()
+
+
+def _torchs_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Tensor:
     grouped = True if q.shape[1] != k.shape[1] else False  # under torch.compile, bool() would stay symbolic
-    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
-    return out.transpose(1, 2).contiguous()
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def _within_gpu_limits(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """On [B,H,S,D]. torch picks a fused kernel without checking all that it needs, or else a quadratic formula."""
+    if q.shape[1] != k.shape[1] and not _flash_takes_grouped_heads(q, mask):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    for axis in (0, 1):
+        if q.shape[axis] > _LONGEST_GRID_AXIS:
+            half = q.shape[axis] // 2
+            halves: list[Any] = [
+                (x, x) if x is None or x.dim() < 4 or x.shape[axis] == 1 else x.tensor_split([half], axis)
+                for x in (q, k, v, mask)
+            ]
+            return torch.cat(
+                [_within_gpu_limits(q, k, v, mask, scale, causal) for q, k, v, mask in zip(*halves, strict=True)], axis
+            )
+    out = _torchs_sdpa(aligned(q), aligned(k), aligned(v), mask, scale, causal)
+    if out.requires_grad and not torch.compiler.is_compiling():
+        out.register_hook(lambda grad: grad if grad is None else aligned(grad))
+    return out
+
+
+def _flash_takes_grouped_heads(q: Tensor, mask: Tensor | None) -> bool:
+    """On torch 2.11 the only other fused kernel that every GPU has takes none."""
+    return mask is None and q.dtype.itemsize == 2 and q.shape[1] <= _LONGEST_GRID_AXIS and _has_flash(q.device)
+
+
+@_torch.constant
+def _has_flash(device: torch.device) -> bool:
+    built = torch.backends.cuda.is_flash_attention_available()
+    return device.type == "cuda" and built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def sdpa_or_zeros(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor) -> Tensor:
@@ -103,3 +142,11 @@ def sdpa_over_parts(
     out = out if out.shape[2] == count else out[:, :, :count]
     out = out if queries == 1 else out.unflatten(2, (queries, -1)).transpose(1, 2)
     return out.reshape(q.shape).to(q.dtype).contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """x, or a copy of it, with rows that start on 16-byte boundaries, as torch's GPU kernels assume."""
+    steps = x.stride()[:-1] if torch.compiler.is_compiling() else (x.storage_offset(), *x.stride()[:-1])
+    if x.stride(-1) == 1 and not any(step * x.itemsize % 16 for step in steps):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
