@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._checks import check_choice
+from kinetrope.kernels.runtime import toolchain
 from kinetrope.kernels.runtime.launch import Plan
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
@@ -124,6 +125,8 @@ def choose(routes: Routes, call: Any, x: Tensor, watchers: Sequence[Watcher]) ->
 def check_forced(name: str, x: Tensor, watchers: Sequence[Watcher] = ()) -> None:
     if name == TRITON and not TRITON_INSTALLED:
         raise ImportError("the triton backend needs Triton 3.6 or later, which runs on Linux: pip install triton")
+    if name == TRITON and x.is_cuda and (obstacle := _launcher_obstacle()):
+        raise ImportError(f"the triton backend cannot run: {obstacle}")
     if name == CPU and (obstacle := numba_obstacle()):
         raise ImportError(f"the cpu backend cannot run: {obstacle}")
     if name == CPU and not (x.is_cpu or x.is_meta):
@@ -146,7 +149,16 @@ def triton_obstacle(gpu: int) -> str | None:
         return "Triton is not installed: pip install triton"
     if torch.cuda.get_device_capability(gpu)[0] < 8:
         return "Triton needs sm_80 or later"
-    return None
+    if obstacle := _launcher_obstacle():
+        warnings.warn(
+            f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
+        )
+    return obstacle
+
+
+@_torch.untraced
+def _launcher_obstacle() -> str | None:
+    return toolchain.launcher_obstacle()
 
 
 @_torch.constant

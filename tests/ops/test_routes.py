@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import kinetrope
 from kinetrope import ops
 from kinetrope.bench.installation import route_of
+from kinetrope.kernels.runtime import toolchain
 from kinetrope.kernels.runtime.watch import recording
 from kinetrope.ops import _routes
 from tests.ops.calls import build, every_call
@@ -81,10 +82,11 @@ def test_a_lazily_negated_table_turns_the_other_way(backend):
 @pytest.fixture
 def route_on_a_gpu(monkeypatch):
     """Takes the capability, and a function of q. Nothing runs."""
+    monkeypatch.setattr(_routes, "triton_obstacle", _routes.triton_obstacle.__wrapped__)
 
-    def route(capability, call):
+    def route(capability, call, launcher=None):
+        monkeypatch.setattr(toolchain, "launcher_obstacle", lambda: launcher)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capability)
-        monkeypatch.setattr(_routes, "triton_obstacle", _routes.triton_obstacle.__wrapped__)
         with FakeTensorMode():
             q = torch.empty(1, 4, 1, 8, dtype=torch.float16, device="cuda:0")
             return route_of(SimpleNamespace(op=call, inputs=[q]))
@@ -102,3 +104,13 @@ def test_a_gpu_without_kernels_takes_the_twin_and_says_why(route_on_a_gpu, monke
     monkeypatch.setattr(_routes, "TRITON_INSTALLED", installed)
     route = route_on_a_gpu(capability, lambda q: ops.attention(q, q, q, causal_block=2))
     assert route.name == "twin" and why in route.why
+
+
+def test_a_gpu_whose_launcher_cannot_be_built_warns_and_takes_the_twin(route_on_a_gpu):
+    with pytest.warns(UserWarning, match="GPU kernels cannot run.*no compiler"):
+        assert route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler") == (
+            "twin",
+            "no compiler",
+        )
+    with kinetrope.backend("triton"), pytest.raises(ImportError, match="no compiler"):
+        route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler")

@@ -1,1 +1,1 @@
-"""Launching kernels: calls, plans, targets and tiles. None of it imports Triton."""
+"""Launching kernels: calls, plans, targets and tiles. It all loads where Triton is not installed."""
