@@ -24,6 +24,8 @@ for name, oldest in EXTRAS.items():
     if any(Version(found.version) < Version(oldest) for found in metadata.distributions(name=name)):
         sys.modules[name] = None
 
+LAUNCHED = pytest.StashKey()
+
 
 class ModuleWithExtras(pytest.Module):
     """Skips where an extra that it imports is missing, except in CI, which installs them all."""
@@ -47,17 +49,37 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_collection_modifyitems(items):
+    def forces_cpu_kernels(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("backend") == "cpu"
+
+    items[:] = [item for item in items if not (item.get_closest_marker("gpu") and forces_cpu_kernels(item))]
+
+
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()  # other processes share the card
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Here and not in the fixture, whose end a test that has skipped or failed reaches too."""
+    result = yield
+    assert item.stash.get(LAUNCHED, True), "no kernel ran"
+    return result
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def launches():
+def launches(request):
     """Runs the test on the kernels, with NaN in their outputs first, and fails it if none was launched."""
     with kinetrope.backend("triton"), poisoning(), recording() as launched:
+        request.node.stash[LAUNCHED] = launched
         yield launched
-    assert launched, "no kernel ran"
 
 
 @pytest.fixture
