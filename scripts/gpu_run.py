@@ -41,7 +41,8 @@ from scripts import gpu_journal
 STEPS = {"tests": "tests.jsonl", "verify": "verify.json", "bench": "bench.json"}
 
 _ROOT = Path(__file__).resolve().parents[1]
-_MOST_WORKERS = 6  # each holds a case's tensors on the GPU
+_MOST_WORKERS = 6
+_WORKER_BYTES = 12 * 2**30  # each holds a case's tensors on the GPU, and the tests take as much
 _HUNG_SECONDS = 200
 
 Job = Callable[[Worker], None]
@@ -143,9 +144,10 @@ class Run:
         """Verify what has not been, and run the tests meanwhile."""
         done = {(row.id, row.dtype) for row in self.rows}
         jobs = [partial(self.verify, case, dtype) for case, dtype in cases if (case.id, dtype_name(dtype)) not in done]
+        room = torch.cuda.mem_get_info(self.device)[1] // _WORKER_BYTES - 1 if self.machine.gpu else _MOST_WORKERS
         with ThreadPoolExecutor(1) as beside:
             testing = None if tests is None else beside.submit(self.test, tests)
-            self.work([*jobs, *also], workers=max(1, min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)))
+            self.work([*jobs, *also], workers=max(1, min(_MOST_WORKERS, room, (os.cpu_count() or 1) // 2)))
         if testing is not None:
             testing.result()
 
@@ -227,19 +229,17 @@ def report(this: Run, results: stored.Results, tests: list[dict[str, str]]) -> b
         print_results(results)
     if results.timed:
         plot(results, this.out / "bench.png")
-    failed_rows = [row for row in this.rows if not row.passed]
-    if failed_rows:
-        print_rows(this.machine, failed_rows)
+    unpassed = [row for row in this.rows if not row.passed]
+    if unpassed:
+        print_rows(this.machine, unpassed)
     failed_tests = [entry for entry in tests if entry["outcome"] == gpu_journal.FAILED]
     for entry in failed_tests:
         print(f"FAILED {entry['test']}: {entry['report'].strip().splitlines()[-1:]}")
     print(f"tests: {dict(Counter(entry['outcome'] for entry in tests)) or 'none ran'}")
-    print(
-        f"verify: {len(this.rows) - len(failed_rows)} of {len(this.rows)} checks passed. The results are in {this.out}."
-    )
+    print(f"verify: {len(this.rows) - len(unpassed)} of {len(this.rows)} checks passed. The results are in {this.out}.")
     if this.unfinished:
         print("Time ran out. Add --resume to go on.")
-    return bool(failed_rows or failed_tests or any(case.failure for case in results.cases))
+    return bool(any(row.failed for row in unpassed) or failed_tests or any(case.failure for case in results.cases))
 
 
 if __name__ == "__main__":

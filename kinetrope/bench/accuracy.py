@@ -1,13 +1,16 @@
 """The one rule for how wrong a result may be. No tolerance is picked by hand."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Function = Callable[..., Tensor | Sequence[Tensor | None]]
+
+_PIECE_ELEMENTS = 2**25  # 256 MiB of float64
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,33 @@ class Accuracy:
         return self.error / self.allowed if self.allowed else math.inf if self.error else 0.0
 
 
+@dataclass(frozen=True)
+class Tokenwise:
+    """A formula that treats each token apart, so that its float64 form, which is large, can take a few at a time."""
+
+    inputs: int  # how many leading inputs have their tokens on axis 1, as all outputs do
+    formula: Callable[[slice], Function]  # for those tokens
+
+
 def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False) -> Accuracy:
     """A result may err twice as much as the plain formula does in its dtype, plus four units in the last place of
     the largest output. An `exact` or integer one may not err at all."""
-    if result.shape != oracle.shape or result.dtype != plain.dtype:
+    return _rule(result, plain, _distances(result, plain, oracle), exact)
+
+
+def _distances(result: Tensor, plain: Tensor, oracle: Tensor) -> Tensor:
+    """How far the result, the plain formula and 0 are from the oracle, at most."""
+    if result.shape != oracle.shape or oracle.numel() == 0:
+        return torch.tensor([0.0 if result.shape == oracle.shape else math.inf, 0.0, 0.0], dtype=torch.float64)
+    far = [(x.detach().double() - oracle.detach()).abs().max() for x in (result, plain, oracle.new_zeros(()))]
+    return torch.stack(far).cpu()
+
+
+def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool) -> Accuracy:
+    if result.shape != plain.shape or result.dtype != plain.dtype:
         return Accuracy(math.inf, 0.0)
-    if oracle.numel() == 0:
-        return Accuracy(0.0, 0.0)
-    error, plain_error, largest = (
-        float((x.detach().double() - oracle.detach()).abs().max()) for x in (result, plain, oracle.new_zeros(()))
-    )
-    if not result.is_floating_point():
+    error, plain_error, largest = distances.tolist()
+    if not result.is_floating_point() or result.numel() == 0:
         return Accuracy(error, 0.0)
     limits = torch.finfo(result.dtype)
     last_place = limits.eps * 2.0 ** math.floor(math.log2(max(largest, limits.smallest_normal)))
@@ -45,26 +64,54 @@ def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False)
 
 
 def compare(
-    op: Function, formula: Function, inputs: Sequence[Tensor], *, backward: bool = False, exact: bool = False
+    op: Function,
+    formula: Function,
+    inputs: Sequence[Tensor],
+    *,
+    backward: bool = False,
+    exact: bool = False,
+    tokenwise: Tokenwise | None = None,
 ) -> list[Accuracy]:
     """Judge each output of `op(*inputs)` or, with `backward`, each input's gradient.
 
     `formula` is the plain one. It computes in its inputs' dtype, so given them in float64 it is the oracle.
     """
-    runs = [(op, inputs), (formula, inputs), (formula, [x.double() for x in inputs])]
-    if not backward:
-        results = [outputs_of(function(*arguments)) for function, arguments in runs]
-    else:
-        results, weights = [], None
-        for function, arguments in runs:
-            leaves = [x.detach().requires_grad_() for x in arguments]
-            outputs = outputs_of(function(*leaves))
-            if weights is None:
-                generator = torch.Generator(outputs[0].device).manual_seed(0)
-                weights = [torch.randn(y.shape, generator=generator, device=y.device).to(y.dtype) for y in outputs]
-            cast = [weight.to(y.dtype) for weight, y in zip(weights, outputs, strict=True)]
-            results.append(list(torch.autograd.grad(outputs, leaves, cast)))
-    return [judge(*three, exact=exact) for three in zip(*results, strict=True)]
+    directions: list[Tensor] = []  # the outputs' gradients
+
+    def run(function: Function, arguments: Sequence[Tensor], tokens: Any = ...) -> list[Tensor]:
+        if not backward:
+            return outputs_of(function(*arguments))
+        leaves = [x.detach().requires_grad_() for x in arguments]
+        outputs = outputs_of(function(*leaves))
+        if not directions:
+            generator = torch.Generator(outputs[0].device).manual_seed(0)
+            directions.extend(torch.randn(y.shape, generator=generator, device=y.device).to(y.dtype) for y in outputs)
+        cast = [direction[tokens].to(y.dtype) for direction, y in zip(directions, outputs, strict=True)]
+        return list(torch.autograd.grad(outputs, leaves, cast))
+
+    results, plains = run(op, inputs), run(formula, inputs)
+    if tokenwise is None or inputs[0].numel() <= _PIECE_ELEMENTS:
+        oracles = run(formula, [x.double() for x in inputs])
+        return [judge(*three, exact=exact) for three in zip(results, plains, oracles, strict=True)]
+
+    found = torch.zeros(len(results), 3, dtype=torch.float64)
+    summed: dict[int, Tensor] = {}  # the gradients of inputs that all tokens share
+    for tokens in _pieces(inputs[0]):
+        arguments = [(x[tokens] if place < tokenwise.inputs else x).double() for place, x in enumerate(inputs)]
+        oracles = run(tokenwise.formula(tokens[1]), arguments, tokens)
+        for place, (result, plain, oracle) in enumerate(zip(results, plains, oracles, strict=True)):
+            if backward and place >= tokenwise.inputs:
+                summed[place] = summed.get(place, 0) + oracle
+            else:
+                found[place] = found[place].maximum(_distances(result[tokens], plain[tokens], oracle))
+    for place, oracle in summed.items():
+        found[place] = _distances(results[place], plains[place], oracle)
+    return [_rule(*three, exact) for three in zip(results, plains, found, strict=True)]
+
+
+def _pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
+    step = max(_PIECE_ELEMENTS * x.shape[1] // x.numel(), 1)
+    return ((slice(None), slice(start, start + step)) for start in range(0, x.shape[1], step))
 
 
 def outputs_of(result: Tensor | Sequence[Tensor | None]) -> list[Tensor]:

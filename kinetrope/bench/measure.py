@@ -15,7 +15,7 @@ from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.results import COPY, EAGER, OURS, OURS_COMPILED, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
-from kinetrope.bench.verify import check, describe_failure, dtype_name
+from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
 
 PEERS = (
@@ -67,13 +67,15 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
             return _measure(result, workload_for(case, device), dtype, device, peers)
     except Absent as error:
         return replace(result, absent={OURS: str(error)})
+    except torch.OutOfMemoryError:
+        return replace(result, absent={OURS: TOO_LARGE})
     except Exception as error:
         return replace(result, failure=describe_failure(error))
 
 
 def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> None:
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
-    with _benchmarking(device), suppress(Absent):
+    with _benchmarking(device), suppress(Absent, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
         for name, set_up in _contenders(problem).items():
             if name == OURS or (name in peers and name in COMPILED_PEERS):
@@ -127,10 +129,19 @@ def _measure(
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise
-            absent[name] = str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
+            absent[name] = _why_absent(error)
     if COPY in peers and expected and first.judged and not first.flops:
-        stopwatches[COPY] = stopwatch([_copy_like(expected, first.least_bytes) for _ in problems], device)
+        try:
+            stopwatches[COPY] = stopwatch([_copy_like(expected, first.least_bytes) for _ in problems], device)
+        except torch.OutOfMemoryError:
+            absent[COPY] = TOO_LARGE
     return replace(result, timings=race(stopwatches), absent=absent)
+
+
+def _why_absent(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return TOO_LARGE
+    return str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
 
 
 def _contenders(problem: Problem) -> dict[str, Callable[[], Function]]:

@@ -19,6 +19,8 @@ from kinetrope.kernels.runtime.targets import TARGETS
 from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops._routes import CPU
 
+TOO_LARGE = "does not fit in the GPU's free memory"
+
 
 @dataclass(frozen=True)
 class Check:
@@ -45,17 +47,24 @@ class Row:
     allowed: float | None = None
     kernels: tuple[str, ...] = ()
     failure: str | None = None
+    absent: str | None = None  # why it could not be checked here, which is no failure
+
+    @property
+    def failed(self) -> bool:
+        return not self.passed and self.absent is None
 
 
 def verify_case(
     case: Case, dtype: torch.dtype, device: torch.device, real: bool = False, backend: str = "triton"
 ) -> list[Row]:
-    """An error becomes a row that has not passed."""
+    """An error becomes a row that has failed, and a lack of memory one that is absent."""
     workload = case.real if real else case.small
     blank = blank_row(case, workload, dtype, device)
     blank = replace(blank, ran_on="cpu") if backend == "cpu" else blank
     try:
         checks = verify(workload, dtype, device, backend)
+    except torch.OutOfMemoryError:
+        return [replace(blank, absent=TOO_LARGE)]
     except Exception as error:
         return [replace(blank, failure=describe_failure(error))]
     return [
@@ -78,7 +87,7 @@ def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.
 
 def report_json(machine: Machine, rows: Sequence[Row]) -> str:
     heading = {"format": "kinetrope-verify", "version": 1, "machine": asdict(machine)}
-    return to_json({**heading, "passed": all(row.passed for row in rows), "checks": [asdict(row) for row in rows]})
+    return to_json({**heading, "passed": not any(row.failed for row in rows), "checks": [asdict(row) for row in rows]})
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -105,7 +114,9 @@ def check(problem: Problem, backward: bool = False) -> Check:
     """Judge a problem on the current backend."""
     with _without_tf32(), poisoning(), recording() as launches:
         op = problem.checked or problem.op
-        accuracies = compare(op, problem.formula, problem.inputs, backward=backward, exact=problem.exact)
+        accuracies = compare(
+            op, problem.formula, problem.inputs, backward=backward, exact=problem.exact, tokenwise=problem.tokenwise
+        )
     kernels = tuple(dict.fromkeys(launch.name for launch in launches))
     return Check("backward" if backward else "forward", worst(accuracies), kernels)
 

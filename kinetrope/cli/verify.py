@@ -57,12 +57,13 @@ def verify(
         print(report_json(describe(where), rows), end="")
     else:
         print_rows(describe(where), rows, summary)
-    raise typer.Exit(0 if all(row.passed for row in rows) else 1)
+    raise typer.Exit(1 if any(row.failed for row in rows) else 0)
 
 
 def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
     print(machine)
     print(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
+    absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
     cells = [
         [
             *row.id.split(":"),
@@ -78,6 +79,8 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
         print()
         print_table(("op", "case", "dtype", "pass", "ran on", "error", "allowed", ""), cells, text_columns=5)
         print()
+    for row in absent:
+        print(f"Absent: {row.id}, {row.dtype}, which {row.absent}.")
     failed = [row for row in rows if not row.passed]
     for row in failed:
         print(

@@ -111,7 +111,7 @@ def test_real_shapes(case):
     try:
         checks = verify(case.real, torch.bfloat16, torch.device("cuda"))
     except torch.OutOfMemoryError:
-        pytest.skip("the float64 oracle does not fit on this GPU")
+        pytest.skip("it does not fit on this GPU")
     assert all(check.passed for check in checks), checks
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from kinetrope import ops
 from kinetrope.bench import formulas, peers
-from kinetrope.bench.accuracy import Function
+from kinetrope.bench.accuracy import Function, Tokenwise
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
 
 
@@ -46,11 +46,11 @@ class AdaLN:
         index = fill.integers(self.rows, self.tokens).sort().values if self.conditioning == "index" else None
 
         function = "adaln" if not self.residual else "gated_residual" if self.norm is None else "residual_adaln"
-        options = {"index": index} if self.norm is None else {"index": index, "norm": self.norm}
+        options = {} if self.norm is None else {"norm": self.norm}
         names = tuple(given)
 
-        def calling(library: ModuleType) -> Function:
-            call = partial(getattr(library, function), **options)
+        def calling(library: ModuleType, tokens: slice = slice(None)) -> Function:
+            call = partial(getattr(library, function), index=None if index is None else index[tokens], **options)
             return lambda *inputs: call(**{name: inputs[place] for place, name in enumerate(names)})
 
         outputs = self.residual + (self.norm is not None)
@@ -59,6 +59,9 @@ class AdaLN:
             calling(ops),
             calling(formulas),
             least_bytes=bytes_of(*given.values(), index) + outputs * bytes_of(given["x"]),
+            tokenwise=None
+            if self.conditioning == "frame"
+            else Tokenwise(1 + self.residual, partial(calling, formulas)),
             peers=peers.for_adaln(list(given), self.norm, given["x"]),
             backward_kernel=True,
         )

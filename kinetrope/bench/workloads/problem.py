@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from kinetrope.bench.accuracy import Function
+from kinetrope.bench.accuracy import Function, Tokenwise
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Problem:
     eager: Function | None = None  # what the models run today, where that is not the formula
     compilable: Function | None = None  # what suits torch.compile best, where that is not `eager`
     checked: Function | None = None  # the op and a look at its effect, where it returns nothing
+    tokenwise: Tokenwise | None = None
     peers: dict[str, Callable[[], Function]] = field(default_factory=dict)  # each sets one up, or raises `Absent`
     backward_kernel: bool = False
     exact: bool = False

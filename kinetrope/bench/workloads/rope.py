@@ -1,12 +1,14 @@
 """QK norm and RoPE."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kinetrope import ops
 from kinetrope.bench import formulas, peers
+from kinetrope.bench.accuracy import Tokenwise
 from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
 
 _EPS = 1e-6
@@ -62,8 +64,8 @@ class Rope:
         ) -> list[Tensor]:
             return [formulas.qk_norm(x, self.norm, weight, _EPS) for x, weight in ((q, q_weight), (k, k_weight))]
 
-        def formula(*inputs: Tensor) -> list[Tensor]:
-            return [formulas.rotate(x, cos, sin, self.interleaved) for x in normalised(*inputs)]
+        def formula(*inputs: Tensor, tokens: slice = slice(None)) -> list[Tensor]:
+            return [formulas.rotate(x, cos[:, tokens], sin[:, tokens], self.interleaved) for x in normalised(*inputs)]
 
         turns = torch.complex(cos.double(), sin.double())[:, :, None] if self.eager_float64 else None
 
@@ -80,6 +82,7 @@ class Rope:
             least_bytes=2 * bytes_of(q, k) + bytes_of(cos, sin, *weights),
             eager=in_float64 if self.eager_float64 and whole_head else None,
             compilable=formula,
+            tokenwise=Tokenwise(2, lambda tokens: partial(formula, tokens=tokens)),
             peers=peers.for_rope(normalised, cos, sin, self.interleaved, q),
             backward_kernel=True,
         )
