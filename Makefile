@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= constraints.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 FLASH_ATTN := 2.8.3.post2
 
-.PHONY: bench test test-slow test-flash-attn lint gpu pytest-benchmark
+.PHONY: bench test test-slow test-oldest test-flash-attn lint gpu pytest-benchmark
 
 bench: $(VENV)/installed
 	@$(BIN)/kinetrope verify --summary $(filter --long,$(ARGS))
@@ -16,11 +17,17 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow $(ARGS)
 
-# The kernel tests on another Triton, as in `make test-triton-3.6.0`.
+# `make test` on the oldest torch and Triton that the package accepts, in an environment of their own.
+test-oldest:
+	mkdir -p $(VENV)
+	sed 's/^torch==.*/torch==2.11.0/; s/^triton==.*/triton==3.6.0/' $(PINS) > $(VENV)/oldest.txt
+	$(MAKE) test VENV=$(VENV)/oldest PINS=$(VENV)/oldest.txt
+
+# `verify`'s cases and the compile gates on another Triton, as in `make test-triton-3.6.0`.
 test-triton-%: $(VENV)/installed-dev
 	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
-	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) $(or $(ARGS),tests/kernels tests/ops -m "not slow")
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels/test_cases.py tests/kernels/test_compiled.py $(ARGS)
 
 # Compares with flash-attn's Triton rotary kernel. Without its CUDA build flash-attn cannot be imported, so it goes in a
 # folder that is on no path, where it shadows no real one.
@@ -45,10 +52,10 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[cpu]"
+$(VENV)/installed: pyproject.toml $(PINS) | $(BIN)/python
+	$(BIN)/python -m pip install -q -c $(PINS) -e ".[cpu]"
 	touch $@
 
-$(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[dev]"
+$(VENV)/installed-dev: pyproject.toml $(PINS) | $(BIN)/python
+	$(BIN)/python -m pip install -q -c $(PINS) -e ".[dev]"
 	touch $@ $(VENV)/installed

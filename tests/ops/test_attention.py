@@ -7,8 +7,10 @@ from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
 from kinetrope.bench import formulas
+from kinetrope.bench.accuracy import judge
 from kinetrope.kernels.runtime.launch import launching
 from tests.ops.support import (
+    DTYPES,
     H100,
     NEVER_SPLITTING,
     ROUTES,
@@ -136,6 +138,25 @@ def test_scores_beyond_the_range_of_exp(sign, target, backend):
     q, k = sign * (make(1, 8, 1, 8).abs().round() + 4), (make(1, 300, 1, 8) * 3).abs().round() + 8
     with launching(target=target):
         check(q.bfloat16(), k.bfloat16(), make(1, 300, 1, 8).bfloat16(), scale=1.0)
+
+
+@tilings
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_past_32_bits_pick_the_best_key(sign, dtype, device, target, launches):
+    """Whatever the rounding of a row's highest score. Rows of every size share a tile."""
+    make = Maker(dtype, device=device)
+    q, k, v = make(1, 24, 1, 16), make(1, 300, 1, 16), make(1, 300, 1, 16)
+    q[..., 1:], k[..., 1:] = 0, 0
+    q[0, :, 0, 0] = sign * torch.logspace(1, 4.7, 24)
+    k[0, :, 0, 0] = 4e4
+    k[0, [5, 140], 0, 0] += sign * make.place(torch.tensor([1e3, 2e3], dtype=dtype))
+    for causal_block in (None, 1):
+        with launching(target=target):
+            out = ops.attention(q, k, v, causal_block=causal_block, scale=4.0)
+        oracle = formulas.attention(q.double(), k.double(), v.double(), causal_block=causal_block, scale=4.0)
+        assert judge(out, oracle.to(dtype), oracle).passed
 
 
 @pytest.mark.parametrize("name", ROUTES)

@@ -7,8 +7,9 @@ import kinetrope
 from kinetrope import ops
 from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare, judge, worst
-from kinetrope.bench.cases import CASES
-from kinetrope.bench.verify import verify
+from kinetrope.bench.cases import CASES, select
+from kinetrope.bench.verify import check, verify
+from kinetrope.bench.workloads.problem import Filler
 from kinetrope.kernels.runtime.watch import recording
 from tests.ops import oracles
 from tests.ops.calls import build, every_call
@@ -112,7 +113,7 @@ def test_real_shapes(case):
         checks = verify(case.real, torch.bfloat16, torch.device("cuda"))
     except torch.OutOfMemoryError:
         pytest.skip("it does not fit on this GPU")
-    assert all(check.passed for check in checks), checks
+    assert all(each.passed for each in checks), checks
 
 
 @gpu
@@ -172,3 +173,12 @@ def test_outputs_beyond_32_bits(device, tokens, launches):
         lambda: ops.pixel_shuffle_downsample(x, [(tokens // 2, 2)]),
     ):
         assert_same(*op()[[0, -1]])
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "case", select(["grouped_linear", "ring_attention"], ["llada2/gate-up", "llada2/32k"]), ids=lambda case: case.id
+)
+def test_long_float32_sums_keep_their_allowance(case, seed, launches):
+    assert check(case.small.build(Filler(torch.device("cuda"), torch.float32, seed))).passed
