@@ -19,7 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 # What a GPU machine may lack, or have in too old a version.
-EXTRAS = {"av": "15", "diffusers": "0.43", "huggingface_hub": "0", "skimage": "0", "transformers": "5.27"}
+EXTRAS = {
+    "av": "15",
+    "diffusers": "0.43",
+    "huggingface_hub": "0",
+    "msgspec": "0.19",
+    "skimage": "0",
+    "transformers": "5.27",
+}
 for name, oldest in EXTRAS.items():
     if any(Version(found.version) < Version(oldest) for found in metadata.distributions(name=name)):
         sys.modules[name] = None

@@ -64,6 +64,9 @@ def _within_gpu_limits(
     """On [B,H,S,D]. torch picks a fused kernel without checking all that it needs, or else a quadratic formula."""
     if q.shape[1] != k.shape[1] and not _flash_takes_grouped_heads(q, mask):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if mask is not None and _torch.in_func_transform():  # vmap's rule does not align the mask's rows, as SDPA does
+        padding = -k.shape[2] % 16
+        k, v, mask = F.pad(k, (0, 0, 0, padding)), F.pad(v, (0, 0, 0, padding)), F.pad(mask, (0, padding))
     for axis in (0, 1):
         if q.shape[axis] > _LONGEST_GRID_AXIS:
             half = q.shape[axis] // 2
