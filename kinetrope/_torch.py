@@ -38,3 +38,37 @@ def constant(function: Function) -> Function:
         return cached(*arguments)
 
     return cast(Function, untraced(wrapper))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it runs a hook, forward or backward, its own or one for all modules."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    every = torch.nn.modules.module
+    if every._global_forward_hooks or every._global_forward_pre_hooks:
+        return True
+    return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
+def count_forward_pre_hooks(module: torch.nn.Module) -> int:
+    return len(module._forward_pre_hooks)
+
+
+def child_slots(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """`named_children` would leave out an empty slot, and the second name of a child that has two."""
+    return module._modules
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """The version counter, which a tensor made in inference mode lacks."""
+    return None if tensor.is_inference() else tensor._version
+
+
+# The method behind a module's `to`, `cuda` and `half`, for which torch has no hook.
+CONVERT_METHOD = "_apply"
+# The attributes of every module that say nothing of what it computes.
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers"}
+# Tells the compiler a fact about a size that it holds as an unknown.
+assume = torch._check
+# `torch.compiler.disable`, which would import the whole compiler before the first call.
+never_compiled = torch._disable_dynamo
