@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which takes the place of `path` if the block ends well."""
-    target = path.resolve()  # through a link, not over it
-    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """A temporary name to write to, which takes the place of `path` if the block ends well.
+
+    Without `overwrite`, a name that is taken by then is a FileExistsError. That needs a folder that takes hard links.
+    """
+    target = path.resolve() if overwrite else path  # through a link, not over it
+    temporary = _temporary_beside(target)
     try:
         temporary.touch()
         # The old file's permissions, or the umask's. Some writers would make the file private.
@@ -21,7 +25,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("r+b") as written:
             os.fsync(written)  # or a power cut could keep the new name and lose its content
         temporary.chmod(mode)
-        temporary.replace(target)
+        if overwrite:
+            temporary.replace(target)
+        else:
+            os.link(temporary, target)  # which, unlike a rename, fails if the name is taken
     except OSError as error:
         if error.filename == str(temporary):  # a name that the user never gave
             raise OSError(error.errno, error.strerror, str(path)) from None
@@ -48,3 +55,20 @@ def check_writable(path: Path, overwrite: bool) -> None:
     folder = path.resolve().parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write {path}: {folder} is not a folder that you can write to")
+
+
+def check_takes_links(path: Path) -> None:
+    """The same, for `replacing(path, overwrite=False)`."""
+    first, second = _temporary_beside(path), _temporary_beside(path)
+    first.touch()
+    try:
+        os.link(first, second)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: its folder takes no hard links. Write elsewhere, and copy") from error
+    finally:
+        first.unlink()
+        second.unlink(missing_ok=True)
+
+
+def _temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:32]}.{secrets.token_hex(8)}.tmp")  # a name has a greatest length
