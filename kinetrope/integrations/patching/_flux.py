@@ -9,10 +9,10 @@ from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _diffusers as shared
-from kinetrope.integrations.patching._diffusers import Tables, folded
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations.patching import _dit as shared
+from kinetrope.integrations.patching._dit import Tables, folded
+from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 
 def _modulate(layer: Any, x: Tensor, emb: Tensor | None, vectors: int) -> tuple[Tensor, ...]:
@@ -22,7 +22,7 @@ def _modulate(layer: Any, x: Tensor, emb: Tensor | None, vectors: int) -> tuple[
 
 
 def _double_adaln(
-    call: Replacement,
+    call: Call,
     x: Tensor,
     timestep: Tensor | None = None,
     class_labels: Tensor | None = None,
@@ -31,20 +31,18 @@ def _double_adaln(
 ) -> tuple[Tensor, ...]:
     layer = call.module
     if reason := shared.norm_obstacle(layer.norm) or (layer.emb is not None and "its own timestep embedding"):
-        call.count(reason)
-        return call.original(x, timestep, class_labels, hidden_dtype, emb)
+        return call.fall_back(reason, x, timestep, class_labels, hidden_dtype, emb)
     return _modulate(layer, x, emb, 6)
 
 
-def _single_adaln(call: Replacement, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
+def _single_adaln(call: Call, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
     if reason := shared.norm_obstacle(call.module.norm):
-        call.count(reason)
-        return call.original(x, emb)
+        return call.fall_back(reason, x, emb)
     return _modulate(call.module, x, emb, 3)
 
 
 def _double_block(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
@@ -53,8 +51,7 @@ def _double_block(
 ) -> tuple[Tensor, Tensor]:
     block, image, text = call.module, hidden_states, encoder_hidden_states
     if reason := shared.norm_obstacle(block.norm2, block.norm2_context):
-        call.count(reason)
-        return call.original(image, text, temb, image_rotary_emb, joint_attention_kwargs)
+        return call.fall_back(reason, image, text, temb, image_rotary_emb, joint_attention_kwargs)
 
     image_in, *image_vectors = block.norm1(image, emb=temb)
     text_in, *text_vectors = block.norm1_context(text, emb=temb)
@@ -70,7 +67,7 @@ def _double_block(
 
 
 def _single_block(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
@@ -87,7 +84,7 @@ def _single_block(
 
 
 def _attention(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -101,11 +98,10 @@ def _attention(
         or shared.qk_obstacle(attn.norm_q, attn.norm_k)
         or (text is not None and shared.qk_obstacle(attn.norm_added_q, attn.norm_added_k))
     ):
-        call.count(reason)
-        return call.original(hidden_states, text, attention_mask, image_rotary_emb, **kwargs)
+        return call.fall_back(reason, hidden_states, text, attention_mask, image_rotary_emb, **kwargs)
 
     def prepare(projected: Any, q_norm: nn.Module, k_norm: nn.Module, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = shared.in_heads(projected, attn.head_dim)
+        q, k, v = in_heads(projected, attn.head_dim)
         # The tables are [S,D], text first, with each angle twice in a row.
         tables = None if image_rotary_emb is None else [table[rows, ::2].to(q.device) for table in image_rotary_emb]
         return *shared.norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v

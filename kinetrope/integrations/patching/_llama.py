@@ -6,15 +6,13 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
 
 from kinetrope import ops
-from kinetrope.integrations.patching._coverage import attention_obstacle
-from kinetrope.integrations.patching._norms import rms_norm
-from kinetrope.integrations.patching._replacement import Replacement
+from kinetrope.integrations.patching._layers import attention_obstacle, project_heads, rms_norm, rotate_halves
 from kinetrope.integrations.patching._ring_cache import RingLayer, only_grows
-from kinetrope.integrations.patching._step import Step
+from kinetrope.integrations.patching._step import Call, Step
 
 
 def _attention(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     position_embeddings: Any = None,
     attention_mask: Tensor | None = None,
@@ -27,18 +25,14 @@ def _attention(
         or attention_obstacle(layer, attention_mask, layer.attention_dropout, True, kwargs)
         or _position_obstacle(position_embeddings, hidden_states.shape[1], cache, layer.layer_idx)
     ):
-        call.count(reason)
-        return call.original(hidden_states, position_embeddings, attention_mask, cache, **kwargs)
+        return call.fall_back(reason, hidden_states, position_embeddings, attention_mask, cache, **kwargs)
 
-    projections = (layer.q_proj, layer.k_proj, layer.v_proj)
-    q, k, v = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
-    # The model's own tables carry its RoPE scaling. They hold each angle twice, once for each channel of a pair.
-    cos, sin = (table[..., : layer.head_dim // 2] for table in position_embeddings)
-    q, k = ops.rope(q, k, cos, sin)
+    q, k, v = project_heads(layer, hidden_states)
+    q, k = rotate_halves(q, k, position_embeddings)
     return layer.o_proj(_attend(call, q, k, v, cache).flatten(-2)), None
 
 
-def _attend(call: Replacement, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
     index, scale = call.module.layer_idx, call.module.scaling
     if cache is not None:
         past = cache.layers[index] if index < len(cache.layers) else None
@@ -54,11 +48,9 @@ def _attend(call: Replacement, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> T
 
 
 def _cache_obstacle(cache: Any, index: int) -> str | None:
-    return (
-        None
-        if cache is None or only_grows(cache, slice(index, index + 1))
-        else f"cache of another kind ({type(cache).__name__})"
-    )
+    if cache is None or only_grows(cache, slice(index, index + 1)):
+        return None
+    return f"cache of another kind ({type(cache).__name__})"
 
 
 def _position_obstacle(tables: tuple[Tensor, Tensor], tokens: int, cache: Any, index: int) -> str | None:

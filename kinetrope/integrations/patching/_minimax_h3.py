@@ -9,14 +9,14 @@ from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _diffusers as shared
-from kinetrope.integrations.patching._diffusers import Tables, folded
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations.patching import _dit as shared
+from kinetrope.integrations.patching._dit import Tables, folded
+from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 
 def _block(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     temb: Tensor,
     adaln_indices: Tensor,
@@ -25,8 +25,7 @@ def _block(
 ) -> Tensor:
     block, x, index = call.module, hidden_states, adaln_indices
     if reason := shared.norm_obstacle(block.norm1, block.norm2):
-        call.count(reason)
-        return call.original(x, temb, index, rotary_emb, attention_mask)
+        return call.fall_back(reason, x, temb, index, rotary_emb, attention_mask)
 
     # Called as a module, and its weights never read, so that a cache can stand in for it.
     shift, scale, *vectors = block.adaln_proj(temb)
@@ -35,25 +34,23 @@ def _block(
 
 
 def _attention(
-    call: Replacement, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
+    call: Call, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
 ) -> Tensor:
     attn = call.module
     if reason := shared.attention_obstacle(call, rotary_emb) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
-        call.count(reason)
-        return call.original(hidden_states, rotary_emb, attention_mask)
+        return call.fall_back(reason, hidden_states, rotary_emb, attention_mask)
 
-    q, k, v = shared.in_heads(shared.project_qkv(attn, hidden_states), attn.head_dim)
+    q, k, v = in_heads(shared.project_qkv(attn, hidden_states), attn.head_dim)
     # Each table holds its angles, and then the same again. The text refiner has none.
     tables = None if rotary_emb is None else [table.chunk(2, -1)[0] for table in rotary_emb]
     q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=False)
     return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
 
 
-def _final_adaln(call: Replacement, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
     layer = call.module
     if reason := shared.norm_obstacle(layer.norm):
-        call.count(reason)
-        return call.original(hidden_states, temb, timestep_indices)
+        return call.fall_back(reason, hidden_states, temb, timestep_indices)
     shift, scale = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
     return ops.adaln(hidden_states, scale, shift, index=timestep_indices, **folded(layer.norm))
 

@@ -1,48 +1,38 @@
 """The vision tower of Muse Spark and Muse Glimmer: windowed and full layers, then a pixel shuffle."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.muse_glimmer import modeling_muse_glimmer as glimmer
 from transformers.models.muse_spark import modeling_muse_spark as spark
 
 from kinetrope import ops
-from kinetrope.integrations.patching._norms import LAYER_NORM
-from kinetrope.integrations.patching._packed import packed_attention, runner
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations.patching._layers import LAYER_NORM
+from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 _TOWERS = (spark.MuseSparkVisionModel, glimmer.MuseGlimmerVisionModel)
 
 
-def _pixel_shuffle(call: Replacement, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor:
+def _pixel_shuffle(call: Call, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor:
     # The caller's own index overrides the grids, and need not be a permutation.
     if kwargs.get("pixel_shuffle_index") is not None:
-        call.count("argument pixel_shuffle_index")
-        return call.original(hidden_states, grid_thw, **kwargs)
+        return call.fall_back("argument pixel_shuffle_index", hidden_states, grid_thw, **kwargs)
     grids = [(height, width) for frames, height, width in grid_thw.tolist() for _ in range(frames)]
     return ops.pixel_shuffle_downsample(hidden_states, grids, call.module.merge_size, order="channel")
 
 
-def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
-    config = cls.config_class(
-        hidden_size=32,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        layer_types=["window_attention", "full_attention"],
-        patch_size=1,
-        patch_temporal=2,
-        pos_emb_height=4,
-        pos_emb_width=4,
-        merge_size=2,
-        attn_implementation="sdpa",
-    )
-    tower = cls(config)
-    return tower, runner(tower, patch_width=6)
-
+_miniature = partial(
+    miniature_tower,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    layer_types=["window_attention", "full_attention"],
+    patch_temporal=2,
+    pos_emb_height=4,
+    pos_emb_width=4,
+    merge_size=2,
+)
 
 _STEPS = (
     LAYER_NORM,

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kinetrope import ops
-from kinetrope.integrations.patching._coverage import attention_obstacle
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Step
+from kinetrope import _torch, ops
+from kinetrope.integrations.patching._layers import attention_obstacle, in_heads, project_heads, rotate_halves
+from kinetrope.integrations.patching._step import Call, Step
 
 # A clip and an image, neither square, with windows that the edges cut short.
 _MINIATURE_GRIDS = ((2, 2, 6), (1, 6, 4))
@@ -27,15 +26,21 @@ def packed_attention(classes: tuple[type[nn.Module], ...], *, fused: bool) -> St
     )
 
 
-def runner(tower: nn.Module, patch_width: int) -> Callable[[], Tensor]:
-    """A function that runs a miniature tower on fixed patches, and joins its outputs."""
+def miniature_tower(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """A tiny tower, and a function that runs it on fixed patches. `options` must give it patches of two frames."""
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "patch_size": 1}
+    tower = cls(cls.config_class(**sizes, **options, attn_implementation="sdpa"))
     grids = torch.tensor(_MINIATURE_GRIDS)
-    patches = torch.randn(int(grids.prod(-1).sum()), patch_width)
-    return lambda: torch.cat([value.flatten() for value in tower(patches, grids).values() if isinstance(value, Tensor)])
+    patches = torch.randn(int(grids.prod(-1).sum()), 6)
+
+    def run() -> Tensor:
+        return torch.cat([value.flatten() for value in tower(patches, grids).values() if isinstance(value, Tensor)])
+
+    return tower, run
 
 
 def _attention(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     cu_seqlens: Tensor,
     position_embeddings: Any = None,
@@ -47,19 +52,15 @@ def _attention(
     if reason is None and any(table.requires_grad for table in position_embeddings):
         reason = "learned RoPE tables"
     if reason:
-        call.count(reason)
-        return call.original(hidden_states, cu_seqlens, position_embeddings, max_seqlen, **kwargs)
+        return call.fall_back(reason, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **kwargs)
 
     # Before the projections, so that a GPU has those to do while the host prepares the next launches.
     longest = _longest_span(cu_seqlens, len(hidden_states)) if max_seqlen is None else int(max_seqlen)
     if hasattr(layer, "qkv"):
-        projected = layer.qkv(hidden_states).chunk(3, -1)
+        q, k, v = in_heads(layer.qkv(hidden_states).chunk(3, -1), layer.head_dim)
     else:
-        projected = [project(hidden_states) for project in (layer.q_proj, layer.k_proj, layer.v_proj)]
-    q, k, v = (x.unflatten(-1, (-1, layer.head_dim)) for x in projected)
-    # The tables hold each angle twice, once for each channel of a pair.
-    cos, sin = (table[..., : layer.head_dim // 2] for table in position_embeddings)
-    q, k = ops.rope(q, k, cos, sin)
+        q, k, v = project_heads(layer, hidden_states)
+    q, k = rotate_halves(q, k, position_embeddings)
     # With SDPA, transformers lets the grids, and so the boundaries, stay on the CPU.
     out = ops.varlen_attention(q, k, v, cu_seqlens.to(q.device), longest, scale=layer.scaling)
     return layer.proj(out.flatten(-2))
@@ -74,7 +75,7 @@ def _longest_span(cu_seqlens: Tensor, tokens: int) -> int:
         # A graph holds the length as an unknown, so the op's and SDPA's comparisons with it are answered here.
         if torch.is_grad_enabled():
             tokens = operator.index(tokens)  # the op's backward compares with a plain int, never a symbol
-        torch._check(longest >= 2)
-        torch._check(longest <= tokens)
-        torch._check(longest < 2**31)
+        _torch.assume(longest >= 2)
+        _torch.assume(longest <= tokens)
+        _torch.assume(longest < 2**31)
     return longest

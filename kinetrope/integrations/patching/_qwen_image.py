@@ -10,16 +10,17 @@ from diffusers.models.transformers import transformer_qwenimage as qwen
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _diffusers as shared
-from kinetrope.integrations.patching._diffusers import folded
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations._diffusers import QWEN_MODULATE
+from kinetrope.integrations.patching import _dit as shared
+from kinetrope.integrations.patching._dit import folded
+from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 _OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
 
 
 def _block(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     encoder_hidden_states_mask: Tensor | None,
@@ -30,8 +31,7 @@ def _block(
 ) -> tuple[Tensor, Tensor]:
     block, image, text, mask = call.module, hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     if reason := _block_obstacle(block):
-        call.count(reason)
-        return call.original(image, text, mask, temb, image_rotary_emb, joint_attention_kwargs, modulate_index)
+        return call.fall_back(reason, image, text, mask, temb, image_rotary_emb, joint_attention_kwargs, modulate_index)
 
     image_shift, image_scale, *image_vectors = block.img_mod(temb).chunk(6, -1)
     # When editing, temb holds every sample's timestep and then every sample's zero, which the source pictures take.
@@ -52,13 +52,14 @@ def _block(
 
 
 def _block_obstacle(block: Any) -> str | None:
-    if "_modulate" in block.__dict__ or type(block)._modulate is not qwen.QwenImageTransformerBlock._modulate:
-        return "_modulate was replaced"
+    stock = getattr(qwen.QwenImageTransformerBlock, QWEN_MODULATE)
+    if QWEN_MODULATE in block.__dict__ or getattr(type(block), QWEN_MODULATE) is not stock:
+        return f"{QWEN_MODULATE} was replaced"
     return shared.norm_obstacle(block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2)
 
 
 def _attention(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
@@ -73,11 +74,10 @@ def _attention(
         or shared.qk_obstacle(attn.norm_q, attn.norm_k)
         or shared.qk_obstacle(attn.norm_added_q, attn.norm_added_k)
     ):
-        call.count(reason)
-        return call.original(image, text, attention_mask, **cross_attention_kwargs)
+        return call.fall_back(reason, image, text, attention_mask, **cross_attention_kwargs)
 
     def prepare(x: Tensor, layers: Sequence[nn.Module], q_norm: nn.Module, k_norm: nn.Module, stream: int) -> Any:
-        q, k, v = shared.in_heads([layer(x) for layer in layers], attn.inner_dim // attn.heads)
+        q, k, v = in_heads([layer(x) for layer in layers], attn.inner_dim // attn.heads)
         tables = None if turns is None else torch.view_as_real(turns[stream]).unbind(-1)
         return *shared.norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v
 
@@ -109,7 +109,7 @@ _STEPS = (
         shared.BLOCK,
         (qwen.QwenImageTransformerBlock,),
         _block,
-        reads=("zero_cond_t", "_modulate"),
+        reads=("zero_cond_t", QWEN_MODULATE),
         children=("attn", *(f"{stream}_{name}" for stream in ("img", "txt") for name in _STREAM)),
     ),
     shared.AttentionStep(

@@ -1,35 +1,17 @@
 """The vision towers of Qwen2.5-VL and Qwen3-VL. Their patches come in cell order, so merging needs no shuffle."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from torch import Tensor, nn
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 
-from kinetrope.integrations.patching._norms import LAYER_NORM, rms_norm
-from kinetrope.integrations.patching._packed import packed_attention, runner
+from kinetrope.integrations.patching._layers import LAYER_NORM, rms_norm
+from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
 from kinetrope.integrations.patching._step import Family
 
-
-def _miniature(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
-    config = cls.config_class(
-        hidden_size=32,
-        intermediate_size=16,
-        out_hidden_size=8,
-        depth=2,
-        num_heads=2,
-        patch_size=1,
-        temporal_patch_size=2,
-        spatial_merge_size=2,
-        attn_implementation="sdpa",
-        **options,
-    )
-    tower = cls(config)
-    return tower, runner(tower, patch_width=6)
-
-
+_miniature = partial(
+    miniature_tower, out_hidden_size=8, depth=2, num_heads=2, temporal_patch_size=2, spatial_merge_size=2
+)
 _ATTENTION = packed_attention((qwen2_5.Qwen2_5_VLVisionAttention, qwen3.Qwen3VLVisionAttention), fused=True)
 
 FAMILIES = {

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Step
+from kinetrope.integrations import _transformers
+from kinetrope.integrations.patching._step import Call, Step
 
 _SMALLEST_RING = 64  # tokens
 
@@ -133,7 +133,7 @@ def only_grows(cache: Any, layers: slice = slice(None)) -> bool:
 
 
 def _prepare_cache(
-    call: Replacement,
+    call: Call,
     generation_config: Any,
     model_kwargs: dict[str, Any],
     generation_mode: Any,
@@ -152,4 +152,4 @@ def _prepare_cache(
     return result
 
 
-DECODE_CACHE = Step("decode cache", (GenerationMixin,), _prepare_cache, method="_prepare_cache_for_generation")
+DECODE_CACHE = Step("decode cache", (GenerationMixin,), _prepare_cache, method=_transformers.PREPARE_CACHE)

@@ -13,36 +13,32 @@ from transformers.models.idefics3 import modeling_idefics3 as idefics3
 from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
 from kinetrope import ops
-from kinetrope.integrations.patching._coverage import attention_obstacle
+from kinetrope.integrations.patching._layers import LAYER_NORM, attention_obstacle, project_heads
 from kinetrope.integrations.patching._llama import LLAMA
-from kinetrope.integrations.patching._norms import LAYER_NORM
-from kinetrope.integrations.patching._replacement import Replacement
 from kinetrope.integrations.patching._ring_cache import DECODE_CACHE
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 
 def _vision_attention(
-    call: Replacement, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    call: Call, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     layer = call.module
     if reason := attention_obstacle(layer, attention_mask, layer.dropout, False, kwargs):
-        call.count(reason)
-        return call.original(hidden_states, attention_mask, **kwargs)
-    projections = (layer.q_proj, layer.k_proj, layer.v_proj)
-    q, k, v = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
+        return call.fall_back(reason, hidden_states, attention_mask, **kwargs)
+    q, k, v = project_heads(layer, hidden_states)
     return layer.out_proj(ops.attention(q, k, v, scale=layer.scale).flatten(-2)), None
 
 
-def _embeddings(call: Replacement, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
+def _embeddings(call: Call, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
     # They come transposed, and every residual sum would keep that layout, for every norm to copy.
     return call.original(pixel_values, patch_attention_mask).contiguous()
 
 
-def _gelu(call: Replacement, input: Tensor) -> Tensor:
+def _gelu(call: Call, input: Tensor) -> Tensor:
     return ops.activation(input.reshape(-1, input.shape[-1]), "gelu_tanh").view(input.shape)
 
 
-def _pixel_shuffle(call: Replacement, x: Tensor, scale_factor: int = 2) -> Tensor:
+def _pixel_shuffle(call: Call, x: Tensor, scale_factor: int = 2) -> Tensor:
     images, tokens, _ = x.shape
     side = int(math.sqrt(tokens))
     if side * side != tokens:

@@ -1,11 +1,16 @@
 """What a patch is made of: methods to replace, and what each replacement assumes of its module."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from kinetrope import _torch
+from kinetrope.integrations._methods import Replacement
 
 
 class PatchError(ValueError):
@@ -19,7 +24,7 @@ class Step:
     Attributes:
         name: what the summary calls it.
         classes: the modules that it applies to.
-        run: takes a `Replacement` in the place of `self`, and then the method's own parameters, by their own names.
+        run: takes a `Call` in the place of `self`, and then the method's own parameters, by their own names.
         reads: the attributes that `run` needs.
         children: every submodule that the method may have, where another would change its maths.
         optional_children: those that only some configurations have.
@@ -43,15 +48,38 @@ class Step:
             return f"it has no {', '.join(missing)}"
         if self.children is not None:
             # torch's parametrizations act when a weight is read, so they still apply.
-            if extra := sorted(module._modules.keys() - {*self.children, *self.optional_children, "parametrizations"}):
+            known = {*self.children, *self.optional_children, "parametrizations"}
+            if extra := sorted(_torch.child_slots(module).keys() - known):
                 return f"it has an unexpected {', '.join(extra)}"
         method = getattr(type(module), self.method)
-        if not any(method is getattr(known, self.method, None) for known in self.classes):
+        if not any(method is getattr(cls, self.method, None) for cls in self.classes):
             return f"its class overrides {self.method}"
         found, expected = (list(inspect.signature(function).parameters)[1:] for function in (method, self.run))
         if found != expected:
             return f"its {self.method} takes ({', '.join(found)}), expected ({', '.join(expected)})"
         return None
+
+
+class Call(Replacement):
+    """A step in its place on one module, with a count of the calls that it left to the original code."""
+
+    def __init__(self, module: nn.Module, step: Step) -> None:
+        super().__init__(module, step.method)
+        self.step = step
+        self.fallbacks: Counter[str] = Counter()
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.step.run(self, *args, **kwargs)
+
+    def count(self, reason: str) -> None:
+        """Note that this call leaves work to the original code."""
+        # torch.compile would guard on the count, and so compile again for every call.
+        if not torch.compiler.is_compiling():
+            self.fallbacks[reason] += 1
+
+    def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        self.count(reason)
+        return self.original(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,21 @@ from diffusers.models.transformers import transformer_wan as wan
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _diffusers as shared
-from kinetrope.integrations.patching._diffusers import Tables, folded
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Family, Step
+from kinetrope.integrations.patching import _dit as shared
+from kinetrope.integrations.patching._dit import Tables, folded
+from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._step import Call, Family, Step
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
 
 
 def _block(
-    call: Replacement, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Tables | None
+    call: Call, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Tables | None
 ) -> Tensor:
     block, x = call.module, hidden_states
     cross_norm = type(block.norm2) is not nn.Identity
     if reason := shared.norm_obstacle(block.norm1, block.norm3, *([block.norm2] if cross_norm else [])):
-        call.count(reason)
-        return call.original(x, encoder_hidden_states, temb, rotary_emb)
+        return call.fall_back(reason, x, encoder_hidden_states, temb, rotary_emb)
 
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.scale_shift_table + temb.float()).unbind(-2)
     attended = block.attn1(ops.adaln(x, scale, shift, **folded(block.norm1)), None, None, rotary_emb)
@@ -38,7 +37,7 @@ def _block(
 
 
 def _attention(
-    call: Replacement,
+    call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
@@ -51,8 +50,7 @@ def _attention(
         or shared.qk_obstacle(attn.norm_q, attn.norm_k)
         or (attn.add_k_proj is not None and shared.qk_obstacle(attn.norm_q, attn.norm_added_k))
     ):
-        call.count(reason)
-        return call.original(hidden_states, context, attention_mask, rotary_emb, **kwargs)
+        return call.fall_back(reason, hidden_states, context, attention_mask, rotary_emb, **kwargs)
 
     picture = None
     if attn.add_k_proj is not None:
@@ -65,7 +63,7 @@ def _attention(
     q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=True, over="token")
     out = shared.attend(attn, q, k, v, attention_mask)
     if picture is not None:
-        k, v = shared.in_heads(_project_picture(attn, picture), q.shape[-1])
+        k, v = in_heads(_project_picture(attn, picture), q.shape[-1])
         out = out + shared.attend(attn, q, shared.rms(k, attn.norm_added_k, "token"), v)
     return shared.project_out(attn, out)
 

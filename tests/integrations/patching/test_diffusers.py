@@ -157,6 +157,20 @@ def test_a_hooked_norm_is_still_called(name, path, step):
     assert tiny.fallbacks(patched) == {(step, "hook on a norm"): 1}
 
 
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+@pytest.mark.parametrize("scope", ["own", "every module's"])
+def test_a_norms_backward_hook_still_fires(scope, kind):
+    _, patched = tiny.pair("h3")
+    norm, seen = patched.norm_out.norm, []
+    owner, prefix = (norm, "register_") if scope == "own" else (nn.modules.module, "register_module_")
+    x, temb = torch.randn(1, 2, patched.config.hidden_size), torch.randn(1, patched.config.time_embed_dim)
+    with getattr(owner, prefix + kind)(lambda module, *_: seen.append(module)):
+        out = patched.norm_out(x.requires_grad_(), temb.requires_grad_(), torch.zeros(2, dtype=torch.long))
+        out.sum().backward()
+    assert norm in seen
+
+
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_context_parallelism_reaches_the_back_end(name, monkeypatch):
     registry = diffusers.models.attention_dispatch._AttentionBackendRegistry

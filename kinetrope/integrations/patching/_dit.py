@@ -1,4 +1,4 @@
-"""What diffusers' transformers share: norms folded into an op, and attention through the chosen back end."""
+"""What diffusers' transformers (DiTs) share: norms folded into an op, and attention through the chosen back end."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,12 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from kinetrope import ops
-from kinetrope.integrations.patching._norms import normalise
-from kinetrope.integrations.patching._replacement import Replacement
-from kinetrope.integrations.patching._step import Step
+from kinetrope.integrations import _diffusers
+from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations.patching._layers import normalise
+from kinetrope.integrations.patching._step import Call, Step
 
 BLOCK, ATTENTION, FINAL = "AdaLN and gated residuals", "QK-norm with RoPE", "final AdaLN"
 
@@ -41,19 +41,9 @@ def norm_obstacle(*norms: Any) -> str | None:
             return f"norm of another kind ({type(norm).__name__})"
         if len(norm.dim if type(norm) is RMSNorm else norm.normalized_shape) != 1:
             return "norm over several axes"
-        if _is_hooked(norm):
+        if is_hooked(norm):
             return "hook on a norm"
     return None
-
-
-def _is_hooked(module: Any) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return True
-    # Offloading wraps `forward`, and puts the bound method back when it is undone.
-    wrapper = module.__dict__.get("forward")
-    return wrapper is not None and getattr(wrapper, "__func__", None) is not type(module).forward
 
 
 def folded(norm: Any) -> dict[str, Any]:
@@ -62,13 +52,13 @@ def folded(norm: Any) -> dict[str, Any]:
     return {"norm": kind, "weight": norm.weight, "bias": getattr(norm, "bias", None), "eps": norm.eps}
 
 
-def attention_obstacle(call: Replacement, tables: Tables | None, unknown: Iterable[str] = ()) -> str | None:
+def attention_obstacle(call: Call, tables: Tables | None, unknown: Iterable[str] = ()) -> str | None:
     """Why this call is more than the stock processor on one device. A mask is no obstacle: `attend` hands it on."""
     step: Any = call.step
     processor = call.module.processor
     if type(processor) is not step.processor:
         return f"processor is {type(processor).__name__}"
-    if processor._parallel_config is not None:
+    if _diffusers.is_context_parallel(processor):
         return "context parallelism"
     for name in unknown:
         return f"argument {name}"
@@ -84,10 +74,6 @@ def qk_obstacle(q_norm: Any, k_norm: Any) -> str | None:
         if type(norm) not in _RMS_NORMS or getattr(norm, "bias", None) is not None or norm.eps != q_norm.eps:
             return "QK-norms other than RMS with one eps"
     return None
-
-
-def in_heads(projected: Iterable[Tensor], head_dim: int) -> list[Tensor]:
-    return [x.unflatten(-1, (-1, head_dim)) for x in projected]
 
 
 def project_qkv(attn: Any, x: Tensor) -> Sequence[Tensor]:
@@ -110,7 +96,7 @@ def rms(x: Tensor, norm: Any, over: str) -> Tensor:
 
 def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """`[B,S,H·D]`, from whichever attention back end the user chose."""
-    out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=attn.processor._attention_backend)
+    out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=_diffusers.attention_backend(attn.processor))
     return out.flatten(2).to(q.dtype)
 
 
@@ -144,17 +130,16 @@ def saturate(x: Tensor) -> Tensor:
 
 
 def on_native_attention(model: Any) -> nn.Module:
-    """For a miniature. `set_attention_backend` also sets the process's default, which may not run on a CPU."""
+    """For a miniature, since the process's default back end may not run on a CPU."""
     for processor in model.attn_processors.values():
-        processor._attention_backend = AttentionBackendName.NATIVE
+        _diffusers.set_attention_backend(processor, AttentionBackendName.NATIVE)
     return model
 
 
-def _final_adaln(call: Replacement, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
     layer = call.module
     if reason := norm_obstacle(layer.norm):
-        call.count(reason)
-        return call.original(x, conditioning_embedding)
+        return call.fall_back(reason, x, conditioning_embedding)
     scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
     return ops.adaln(x, scale, shift, **folded(layer.norm))
 

@@ -1,0 +1,89 @@
+"""Replacing a method of one module, and telling whether other code has hooked a module."""
+
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from kinetrope import _torch
+from kinetrope.integrations import _diffusers
+
+OURS = "_kinetrope"  # the start of every attribute that the package puts on another library's module
+
+
+class Replacement:
+    """Stands in for a bound method. A closure would still point at the first model after `copy.deepcopy`.
+
+    Attributes:
+        exact: whether `run` gives the original's very bits, so that it need not count as a hook.
+    """
+
+    exact = False
+
+    def __init__(self, module: nn.Module, method: str = "forward") -> None:
+        self.module: Any = module
+        self.method = method
+        self.active = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs) if self.active else self.original(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
+    def install(self) -> bool:
+        """False if a wrapper keeps the method out of reach."""
+        own = vars(self.module)
+        slots = [(holder, name) for holder, name in self._slots() if self._is_original(holder[name])]
+        if self.method not in own:
+            slots = [(own, self.method)]
+        for holder, name in slots:
+            # torch.compile guards a bound method by its code, but an object by identity: each block would compile anew.
+            holder[name] = self.__call__
+        return bool(slots)
+
+    def remove(self) -> None:
+        self.active = False  # a later wrapper may hold it where it cannot be found
+        for holder, name in self._slots():
+            if _owner(holder[name]) is not self:
+                continue
+            if holder is vars(self.module) and name == self.method:
+                del holder[name]
+            else:
+                holder[name] = MethodType(getattr(type(self.module), self.method), self.module)
+
+    def _slots(self) -> list[tuple[dict[str, Any], str]]:
+        """Where a wrapper may keep the method. Going in there leaves the wrapper outermost.
+
+        accelerate uses another attribute of the module, and diffusers a link in its chain of hooks.
+        """
+        holders: list[Any] = [self.module, *_diffusers.hook_links(self.module)]
+        return [(vars(holder), name) for holder in holders for name in vars(holder)]
+
+    def _is_original(self, value: Any) -> bool:
+        if isinstance(owner := _owner(value), Replacement):
+            return not owner.active and owner.method == self.method
+        return owner is self.module and value.__func__ is getattr(type(self.module), self.method)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether to skip calling it would skip other code: torch's hooks, or those of accelerate and diffusers.
+
+    Backward hooks count, since only a call sets them up.
+    """
+    return any(_torch.has_hooks(part) or _is_wrapped(part) for part in module.modules())
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    # Offloading wraps `forward`, and puts the bound method back when it is undone.
+    forward = module.__dict__.get("forward")
+    if forward is None or getattr(forward, "__func__", None) is type(module).forward:
+        return False
+    return not (isinstance(owner := _owner(forward), Replacement) and owner.exact)
+
+
+def _owner(value: object) -> object:
+    return value.__self__ if isinstance(value, MethodType) else None
