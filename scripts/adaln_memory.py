@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar
+from kinetrope.integrations import AdaLNCache, AdaLNSchedule, AdaLNSidecar
+from kinetrope.integrations._diffusers import float32_modules
 from kinetrope.integrations.adaln_cache.layout import Architecture
 from kinetrope.models.checkpoint import Checkpoint, load_into
 
@@ -35,7 +36,7 @@ def empty_model(layers: int) -> Any:
 
     with torch.device("meta"):
         model = MiniMaxH3Transformer3DModel(num_layers=layers, **SHRUNK).bfloat16()
-    for name in model._keep_in_fp32_modules:
+    for name in float32_modules(model):
         getattr(model, name).float()
     model.rope = type(model.rope)()
     return model.eval()

@@ -1,4 +1,16 @@
-"""The exact AdaLN cache of MiniMax H3. Modulation depends only on the timestep, so it is computed once."""
+"""The exact AdaLN cache of MiniMax H3. Modulation depends only on the timestep, so it is computed once.
+
+A "plan" here is the sidecar format's word for the distinct timesteps of one forward, and has nothing to do with a
+kernel's launch. Each file imports only those above it:
+
+    schedule    which timesteps a run has
+    layout      which weights the cache reads, and where a checkpoint keeps them
+    tables      computing the projections' results, and the settings under which they hold
+    sidecar     the file that stores them
+    memo        reusing results while their weights are unchanged
+    attachment  the stand-ins inside diffusers' model
+    cache       `AdaLNCache`, with `attach` and `load_transformer`
+"""
 
 from kinetrope.integrations.adaln_cache.cache import AdaLNCache
 from kinetrope.integrations.adaln_cache.schedule import AdaLNSchedule

@@ -4,24 +4,20 @@ It stands in for the linear layers alone. Both the stock blocks and `kinetrope.p
 works under either.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from diffusers.models.modeling_utils import get_parameter_dtype
 from torch import Tensor, nn
 
-from kinetrope.integrations.adaln_cache.digests import tensor_digest
+from kinetrope import _torch
+from kinetrope._torch import write_count
+from kinetrope.integrations._methods import OURS, Replacement, is_hooked
 from kinetrope.integrations.adaln_cache.layout import Architecture
-from kinetrope.integrations.adaln_cache.numerics import is_capturing
-from kinetrope.integrations.adaln_cache.runs import Run
-from kinetrope.integrations.adaln_cache.signature import OURS, is_hooked, version
-from kinetrope.integrations.adaln_cache.tables import Tables
-
-if TYPE_CHECKING:
-    from kinetrope.integrations.adaln_cache.cache import AdaLNCache
+from kinetrope.integrations.adaln_cache.memo import Memo
+from kinetrope.integrations.adaln_cache.schedule import Run
+from kinetrope.integrations.adaln_cache.tables import Tables, is_capturing, tensor_digest
 
 ATTACHMENT = f"{OURS}_adaln_cache"
-_SITE = f"{OURS}_site"
 _RELEASED = "the AdaLN projections were released"
 
 
@@ -31,10 +27,18 @@ def owners(model: Any) -> dict[str, Any]:
     return dict(zip(Architecture.from_config(model.config).projections(), modules, strict=True))
 
 
+def embedder_dtype(model: Any) -> torch.dtype:
+    """What diffusers casts the time embedder's input to."""
+    from diffusers.models.modeling_utils import get_parameter_dtype
+
+    return get_parameter_dtype(model.time_embedder)
+
+
 class Attachment:
     """Hooks are bound methods, so that they follow a deep copy of the model."""
 
-    def __init__(self, model: Any, cache: "AdaLNCache") -> None:
+    def __init__(self, model: Any, cache: Memo) -> None:
+        cache.watch(model)
         self.model, self.cache = model, cache
         self.released: tuple[Tables, Run] | None = None
         self._timesteps: Tensor | None = None
@@ -45,7 +49,7 @@ class Attachment:
 
     def release(self, tables: Tables, run: Run) -> None:
         for site in self._sites:
-            site.unwrap()
+            site.remove()
             site.owner.linear = ReleasedProjection(site, tables.dtype, site.owner.linear.weight.device, tables.device)
         self.model.time_embedder.requires_grad_(False)  # no gradient can reach it now
         self._hooks.append(self.model.time_proj.register_forward_pre_hook(self._before_embedding))
@@ -55,7 +59,7 @@ class Attachment:
         if self.released:
             raise ValueError(f"cannot detach: {_RELEASED}, so the model needs its cache. Load it again instead")
         for site in self._sites:
-            site.unwrap()
+            site.remove()
             site.hook.remove()
         for hook in self._hooks:
             hook.remove()
@@ -64,7 +68,7 @@ class Attachment:
     def is_selected(self, embedding: Tensor | None) -> bool:
         if embedding is None or self._selected is None:
             return False
-        return embedding is self._selected[0] and version(embedding) == self._selected[1]
+        return embedding is self._selected[0] and write_count(embedding) == self._selected[1]
 
     def _before_embedding(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._timesteps = args[0] if args else None
@@ -75,14 +79,14 @@ class Attachment:
         else:
             self._select(None if torch.compiler.is_compiling() else embedding)
 
-    @torch.compiler.disable
+    @_torch.never_compiled
     def _select(self, embedding: Tensor | None) -> None:
         """Hand each released projection its rows for this forward, or say why there are none."""
         assert self.released
         (tables, run), embedder = self.released, self.model.time_embedder
         timesteps, self._timesteps, self._selected = self._timesteps, None, None
         if embedding is None:  # a compiler's embedding may round differently from the one that the tables know
-            embedding = embedder.forward(self.model.time_proj.forward(timesteps).to(get_parameter_dtype(embedder)))
+            embedding = embedder.forward(self.model.time_proj.forward(timesteps).to(embedder_dtype(self.model)))
         if torch.is_autocast_enabled(embedding.device.type):
             raise ValueError(f"{_RELEASED}, and their tables do not hold under autocast: turn it off")
         if is_capturing(embedding.device):
@@ -102,48 +106,41 @@ class Attachment:
             raise ValueError(f"{_RELEASED}, and timesteps {list(plan)!s:.200} are not in the cache. {run.advice(plan)}")
         for site in self._sites:
             site.owner.linear.rows = tables.rows(place, site.name)
-        self._selected = embedding, version(embedding)
+        self._selected = embedding, write_count(embedding)
 
 
-class _Site:
+class _Site(Replacement):
     """One projection. Its owner is given the embedding, but the layer itself only an activation of it."""
 
+    exact = True
+
     def __init__(self, attachment: Attachment, name: str, owner: Any) -> None:
+        # Under an adapter, the base layer is the one that stays when the adapter is unloaded.
+        super().__init__(getattr(owner.linear, "base_layer", owner.linear))
         self.attachment, self.name, self.owner = attachment, name, owner
         self._embedding: Tensor | None = None
         self.hook = owner.register_forward_pre_hook(self._note_embedding, with_kwargs=True)
-        self._active = True
-        # Under an adapter, the base layer is the one that stays when the adapter is unloaded.
-        self._linear = getattr(owner.linear, "base_layer", owner.linear)
-        self.previous = vars(self._linear).get("forward")
-        vars(self._linear).update({"forward": self.forward, _SITE: self})
+        self.install()  # a layer that is out of reach is hooked, so its results could not be reused anyway
 
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not self._active or (embedding := self.take_embedding()) is None:
-            return self._compute(input)
-        return self.attachment.cache.project(self.name, self.owner.linear, embedding, lambda: self._compute(input))
+    def run(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or (embedding := self.take_embedding()) is None:
+            return self.original(input)
+        return self.attachment.cache.project(self.name, self.owner.linear, embedding, lambda: self.original(input))
+
+    def remove(self) -> None:
+        super().remove()
+        if "forward" not in vars(self.module):  # no wrapper can call it now, and it must not keep the weights
+            self.module = None
 
     def take_embedding(self) -> Tensor | None:
         """What the owner's current call was given, if that is certain."""
         embedding, self._embedding = self._embedding, None
         return embedding
 
-    def unwrap(self) -> None:
-        self._active = False  # a later wrapper may hold `forward` where it cannot be found
-        own = vars(self._linear)
-        del own[_SITE]
-        if own.get("forward") == self.forward:
-            del own["forward"]
-            own.update({} if self.previous is None else {"forward": self.previous})
-            self._linear = self.previous = None
-
     def _note_embedding(self, owner: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if not torch.compiler.is_compiling():
             given = args[len(args) > 1] if args and "temb" not in kwargs else kwargs.get("temb")
-            self._embedding = given if len(owner._forward_pre_hooks) == 1 else None  # another hook could swap it
-
-    def _compute(self, input: Tensor) -> Tensor:
-        return self.previous(input) if self.previous else type(self._linear).forward(self._linear, input)
+            self._embedding = given if _torch.count_forward_pre_hooks(owner) == 1 else None  # another could swap it
 
 
 class ReleasedProjection(nn.Module):
@@ -156,6 +153,7 @@ class ReleasedProjection(nn.Module):
         # diffusers casts the activation to the dtype of the layer's first tensor.
         device = tables_on if was_on.type == "meta" else was_on
         self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device=device), persistent=False)
+        self.register_load_state_dict_pre_hook(ReleasedProjection._refuse_weights)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad:
@@ -182,7 +180,7 @@ class ReleasedProjection(nn.Module):
         site.attachment.cache.table_hits += rows is not None
         return rows
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _refuse_weights(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Even with `strict=False`: to ignore new weights would be to go on serving the old ones' results."""
         if any(name.startswith(prefix) for name in state_dict):
             args[-1].append(f"cannot load {prefix}weight: {_RELEASED}. Load the model again instead")

@@ -1,50 +1,60 @@
-"""The memo: each projection's result for each timestep embedding, kept across requests."""
+"""`AdaLNCache`: the memo, and its two ways into diffusers' MiniMax H3."""
 
-import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
 
+import msgspec
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from kinetrope._checks import check_int
-from kinetrope.integrations.adaln_cache.digests import tensor_digest
-from kinetrope.integrations.adaln_cache.layout import EMBEDDER, native_module
-from kinetrope.integrations.adaln_cache.numerics import is_capturing, settings
-from kinetrope.integrations.adaln_cache.schedule import AdaLNSchedule
+from kinetrope.integrations import _diffusers
+from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations.adaln_cache.attachment import ATTACHMENT, Attachment, embedder_dtype, owners
+from kinetrope.integrations.adaln_cache.layout import (
+    FINAL,
+    Architecture,
+    FilePath,
+    Transformer,
+    native_module,
+    native_name,
+)
+from kinetrope.integrations.adaln_cache.memo import DEFAULT_BYTES, Memo
+from kinetrope.integrations.adaln_cache.schedule import (
+    Plan,
+    Request,
+    Run,
+    check_covers,
+    describe_run,
+    modes_of,
+    variant_of,
+)
 from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
-from kinetrope.integrations.adaln_cache.signature import Signature, signature, version
-from kinetrope.integrations.adaln_cache.sources import FilePath
-from kinetrope.integrations.adaln_cache.tables import Tables
-from kinetrope.integrations.adaln_cache.watching import Watcher
-from kinetrope.models.building import Device
+from kinetrope.integrations.adaln_cache.tables import (
+    Tables,
+    check_payload_fits,
+    empty_results,
+    fill,
+    plain_maths,
+    project,
+    tensor_digest,
+)
+from kinetrope.models.building import Device, check_fits, placement
+from kinetrope.models.checkpoint import load_into
+from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
 
-if TYPE_CHECKING:
-    from kinetrope.integrations.adaln_cache.attachment import Attachment
+# A projection's weight and bias, by its native name.
+Fetch = Callable[[str], tuple[Tensor, Tensor]]
 
-DEFAULT_BYTES = 256 << 20
+_COMPONENTS = {"fl2va": "transformer", "ref2va": "transformer_ref"}
 
-
-class _Stored(NamedTuple):
-    signature: Signature
-    value: Tensor
-    version: int | None
-
-
-class _Prepared(NamedTuple):
-    embedding: Tensor
-    version: int | None
-    digest: str
-
-
-class _Precomputed(NamedTuple):
-    tables: Tables
-    signatures: dict[str, Signature | None]
-    sidecar: AdaLNSidecar | None
+_Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIZE)]
+_Layers = Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)]
+_Number = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
 
 
-class AdaLNCache:
+class AdaLNCache(Memo):
     """Reuses projections of a timestep embedding, bit for bit. One serves one model, one forward at a time.
 
     For diffusers' MiniMax H3, call `attach` or `load_transformer`. In your own model, call `watch` once, and in each
@@ -61,22 +71,7 @@ class AdaLNCache:
         nbytes: what the stored results take.
     """
 
-    hits: int
-    misses: int
-    table_hits: int
-    nbytes: int
-
-    def __init__(self, max_bytes: int = DEFAULT_BYTES, *, group: "dist.ProcessGroup | None" = None) -> None:
-        check_int("max_bytes", max_bytes, 0, 2**63)
-        self._max_bytes = max_bytes
-        self._group = group if group is not None and dist.get_world_size(group) > 1 else None
-        self.hits = self.misses = self.table_hits = self.nbytes = 0
-        self._stored: dict[Hashable, _Stored] = {}
-        self._prepared: _Prepared | None = None
-        self._precomputed: _Precomputed | None = None
-        self._adapter: Hashable = None
-        self._watcher: Watcher | None = None
-        self._attachment: Attachment | None = None
+    _attachment: Attachment | None = None
 
     @classmethod
     def attach(
@@ -106,11 +101,45 @@ class AdaLNCache:
             release: free the projections' weights. From then on only the tables' timesteps can be run.
             device: where the model will run, if it is elsewhere now. By default the pipeline's or the model's.
         """
-        _require_diffusers("attach")
-        from kinetrope.integrations.adaln_cache.attaching import attach
+        model_class, cache = _model_class("attach"), cls(max_bytes)
+        pipeline = None if isinstance(target, nn.Module) else target
+        if pipeline is not None and not any(hasattr(pipeline, name) for name in _COMPONENTS.values()):
+            raise _not_a_target(target)
+        request = Request(mode, num_inference_steps, sigmas, schedulers)
+        file, run, variant = _open_run(sidecar, adapter, request, pipeline, release)
+        model = _find_model(model_class, target if pipeline is None else _component(pipeline, variant))
+        earlier = vars(model).get(ATTACHMENT)
+        if run is None:
+            if earlier:
+                return earlier.cache
+            cache._attachment = Attachment(model, cache)
+            return cache
+        if earlier and earlier.released:
+            raise ValueError(f"the projections were already released, for {earlier.released[1]}: load the model again")
 
-        run = mode, num_inference_steps, sigmas, schedulers
-        return attach(cls(max_bytes), target, sidecar, adapter, run, release, device)
+        linears = _plain_linears(model)
+        if release and any(map(_diffusers.is_group_offloaded, model.modules())):
+            raise ValueError("group offloading holds on to the projections' weights: attach before enabling it")
+        device, _ = placement(device or _diffusers.execution_device(pipeline) or model.device, None)
+
+        def fetch(name: str) -> tuple[Tensor, Tensor]:
+            return linears[name].weight, linears[name].bias
+
+        if file is None:
+            tables = _build_tables(model, fetch, run, linears[FINAL].weight.dtype, device)
+        else:
+            tables = _load_tables(file, model, model.state_dict(), adapter, run, device)
+            _compare_sample(file, tables, model, fetch)
+
+        # Everything has been checked and computed, and only now is the model changed.
+        if earlier:
+            earlier.cache.detach()
+        cache._attachment = Attachment(model, cache)
+        if release:
+            cache._attachment.release(tables, run)
+        else:
+            cache._use(tables, model, file)
+        return cache
 
     @classmethod
     def load_transformer(
@@ -133,145 +162,187 @@ class AdaLNCache:
         time. `device` is where the model will run. `dtype` is bfloat16 by default; the layers that diffusers keeps in
         float32 stay so.
         """
-        _require_diffusers("load_transformer")
-        from kinetrope.integrations.adaln_cache.loading import load_transformer
+        model_class, cache = _model_class("load_transformer"), cls()
+        device, dtype = placement(device, dtype or torch.bfloat16)
+        if sidecar is not None and dtype != torch.bfloat16:
+            raise ValueError(f"dtype must be torch.bfloat16 with a sidecar, got {dtype}")
+        request = Request(mode, num_inference_steps, sigmas, schedulers)
+        file, run, _ = _open_run(sidecar, adapter, request, None, release=True)
+        assert run is not None
+        source = Transformer(hub_name_or_folder, run.variant, revision)
+        inputs, tensors = source.inputs(), source.tensors
+        model = _lay_out(model_class, source, dtype, device)
+        stored_as = {native_module(module): module for module, _ in model.named_modules()}
 
-        run = mode, num_inference_steps, sigmas, schedulers
-        return load_transformer(cls(), hub_name_or_folder, sidecar, adapter, run, device, dtype, revision)
+        def fetch(name: str) -> tuple[Tensor, Tensor]:
+            return tensors[f"{stored_as[name]}.weight"].to(dtype), tensors[f"{stored_as[name]}.bias"].to(dtype)
+
+        # The tables come first, so that a sidecar that does not fit is refused before the model is read.
+        load_into(model.time_embedder, lambda key: tensors[f"time_embedder.{key}"], device=device, dtype=None)
+        if file is None:
+            tables = _build_tables(model, fetch, run, dtype, device)
+        else:
+            with file._refusing():
+                file._manifest.check_architecture(source.architecture)
+            tables = _load_tables(file, model, inputs, adapter, run, device)
+        cache._attachment = Attachment(model, cache)
+        cache._attachment.release(tables, run)
+        load_into(model, tensors.__getitem__, device=device, dtype=None)
+        return model.eval()
 
     def detach(self) -> None:
         """Undo `attach` or `watch`, and clear. A model whose projections were released cannot do without its cache."""
         if self._attachment is not None:
             self._attachment.remove()
-        if self._watcher is not None:
-            self._watcher.stop()
-        self._attachment = self._watcher = None
-        self.clear()
-
-    def watch(self, model: nn.Module) -> None:
-        """Clear whenever `model` is moved or cast, has weights loaded, or has a layer replaced, as by an adapter."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        if self._watcher is None:
-            self._watcher = Watcher(model, self.clear)
-        elif self._watcher.model is not model:
-            raise ValueError("this cache already serves another model: make one for each")
-
-    def use_sidecar(self, path: FilePath, model: nn.Module, *, adapter: FilePath | None = None) -> None:
-        """Serve misses from a sidecar, once it is checked against `model`, which has H3's native or diffusers names."""
-        if self._group is not None:
-            raise ValueError("a sidecar cannot serve a tensor-parallel model, whose sums round differently")
-        sidecar = AdaLNSidecar(path).load(model.state_dict(), device=next(model.parameters()).device, adapter=adapter)
-        assert sidecar._tables is not None
-        self._use(sidecar._tables, model, sidecar)
-
-    def begin_request(self, *, schedule: AdaLNSchedule | None = None, adapter: Hashable = None) -> None:
-        """Clear if `adapter`, such as (id, path, scale), is not the last request's, or `schedule` not the sidecar's."""
-        if adapter != self._adapter:
-            self._adapter = adapter
-            self.clear()
-        if schedule is not None and self._precomputed and self._precomputed.sidecar:
-            try:
-                self._precomputed.sidecar.check_request(schedule)
-            except ValueError as error:
-                self.clear()
-                warnings.warn(f"{error}. It is dropped, and the projections are computed", stacklevel=2)
-
-    def prepare(self, embedding: Tensor) -> None:
-        """Name this forward's timestep embedding. It is hashed on the host, so this waits for the device.
-
-        Do not write to it afterwards: in inference mode, that cannot be seen.
-        """
-        if torch.compiler.is_compiling():
-            return
-        if not isinstance(embedding, Tensor):
-            raise TypeError(f"embedding must be a tensor, got {type(embedding).__name__}")
-        self._prepared = None
-        if self._is_bypassed(embedding):
-            return
-        self._prepared = _Prepared(embedding, version(embedding), tensor_digest(embedding))
-        if self._precomputed and (changed := self._precomputed.tables.environment_change(embedding.device)):
-            self._precomputed = None
-            warnings.warn(f"the AdaLN tables are dropped, and the projections are computed: {changed}", stacklevel=2)
-
-    def project(
-        self, name: str, module: nn.Module, embedding: Tensor, compute: Callable[[], Tensor] | None = None
-    ) -> Tensor:
-        """`compute()`, by default `module(embedding)`, or what it gave before. Do not write to the result.
-
-        `compute` may depend only on `name`, `module` and `embedding`. Writes to a weight's `.data` are not seen, so
-        call `clear` after them.
-        """
-        compute = compute or (lambda: module(embedding))
-        if torch.compiler.is_compiling() or self._is_bypassed(embedding):
-            return compute()
-        prepared = self._prepared
-        if prepared is None or embedding is not prepared.embedding or version(embedding) != prepared.version:
-            return compute()
-
-        key, current = (prepared.digest, name, settings(embedding.device)), signature(module)
-        stored = self._stored.get(key)
-        fresh = stored is not None and stored.signature == current and version(stored.value) == stored.version
-        if self._all_ranks(fresh, embedding.device):
-            self.hits += 1
-            return self._stored[key].value
-
-        self.misses += 1
-        if stored is not None:
-            self.nbytes -= self._stored.pop(key).value.nbytes
-        if current is None:
-            return compute()
-        value = self._read_tables(prepared, name, current)
-        value = compute() if value is None else value
-        if not isinstance(value, Tensor):
-            raise TypeError(f"the projection {name} must return one tensor, got {type(value).__name__}")
-        if self.nbytes + value.nbytes <= self._max_bytes:
-            with torch.inference_mode(False):  # for a version counter, which shows a caller's write
-                copy = value.detach().clone()
-            self._stored[key] = _Stored(current, copy, version(copy))
-            self.nbytes += copy.nbytes
-        return value
-
-    def clear(self) -> None:
-        """Drop every result and the sidecar. The counts stay, and so do the tables of released projections."""
-        self._stored, self.nbytes, self._prepared, self._precomputed = {}, 0, None, None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy starts cleared, since signatures speak of the first model's tensors."""
-        return vars(self) | {"_stored": {}, "nbytes": 0, "_prepared": None, "_precomputed": None}
-
-    def _use(self, tables: Tables, model: nn.Module, sidecar: AdaLNSidecar | None) -> None:
-        self.watch(model)
-        self.clear()
-        named = ((native_module(path), module) for path, module in model.named_modules())
-        signatures = {name: signature(module) for name, module in named if name and name not in EMBEDDER}
-        self._precomputed = _Precomputed(tables, signatures, sidecar)
-
-    def _is_bypassed(self, embedding: Tensor) -> bool:
-        if torch.is_grad_enabled() or not self._max_bytes or type(embedding) is not Tensor or embedding.is_meta:
-            return True
-        return is_capturing(embedding.device)
-
-    def _all_ranks(self, agree: bool, device: torch.device) -> bool:
-        if self._group is None:
-            return agree
-        votes = torch.tensor([int(agree)], device=device)
-        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
-        return bool(votes)
-
-    def _read_tables(self, prepared: _Prepared, name: str, current: Signature) -> Tensor | None:
-        if self._precomputed is None or self._precomputed.signatures.get(name) != current:
-            return None
-        tables, device = self._precomputed.tables, prepared.embedding.device
-        place = tables.find(prepared.digest)
-        if place is None or torch.is_autocast_enabled(device.type) or tables.environment_change(device):
-            return None
-        self.table_hits += 1
-        return tables.rows(place, name).to(device, copy=True)
+            self._attachment = None
+        super().detach()
 
 
-def _require_diffusers(method: str) -> None:
+def _model_class(method: str) -> Any:
     try:
-        from diffusers import MiniMaxH3Transformer3DModel  # noqa: F401
+        from diffusers import MiniMaxH3Transformer3DModel
     except ImportError as error:
         raise ImportError(f"AdaLNCache.{method} needs diffusers 0.43 or later: pip install -U diffusers") from error
+    return MiniMaxH3Transformer3DModel
+
+
+def _open_run(
+    path: FilePath | None, adapter: FilePath | None, request: Request, pipeline: object, release: bool
+) -> tuple[AdaLNSidecar | None, Run | None, str | None]:
+    """The sidecar, the run that the tables must cover, and the variant that is meant. It reads no weights."""
+    modes = modes_of(request.mode)
+    variant = variant_of(modes[0]) if modes else None
+    if path is None and adapter is not None:
+        raise ValueError("adapter names the file that a sidecar was built with, but no sidecar was given")
+    sidecar = None if path is None else AdaLNSidecar(path, variant=variant)
+    run = describe_run(request, pipeline, sidecar.schedule if sidecar else None)
+    if run is None and release:
+        raise ValueError("to do without the projections, give a sidecar, or mode with num_inference_steps or sigmas")
+    if sidecar and run:
+        check_covers(sidecar.schedule, run, path)
+    return sidecar, run, run.variant if run else variant
+
+
+def _component(pipeline: object, variant: str | None) -> nn.Module:
+    names = [_COMPONENTS[variant]] if variant else list(_COMPONENTS.values())
+    loaded = [module for name in names if isinstance(module := getattr(pipeline, name, None), nn.Module)]
+    if not loaded:
+        raise ValueError(f"the pipeline has not loaded its {' or '.join(names)}: call load_components() first")
+    if len(loaded) > 1:
+        raise ValueError("the pipeline has two transformers, and each takes its own cache: give mode to choose one")
+    return loaded[0]
+
+
+def _find_model(model_class: Any, module: Any) -> Any:
+    """Inside the wrappers of PEFT and `torch.compile` too."""
+    for part in module.modules():
+        if isinstance(part, model_class):
+            return part
+    raise _not_a_target(module)
+
+
+def _not_a_target(target: object) -> TypeError:
+    return TypeError(f"target must be a MiniMaxH3Transformer3DModel or its pipeline, got {type(target).__name__}")
+
+
+def _plain_linears(model: Any) -> dict[str, Any]:
+    linears = {name: owner.linear for name, owner in owners(model).items()}
+    for name, linear in linears.items():
+        if type(linear) is not nn.Linear or type(linear.weight) is not nn.Parameter:
+            raise ValueError(
+                f"tables need plain linear layers, but {name} is adapted, quantised or sharded. For a LoRA, call "
+                "fuse_lora() and unload_lora_weights() first"
+            )
+        if is_hooked(linear) or linear.weight.is_meta:
+            raise ValueError(f"{name} has a hook or is offloaded, which tables would bypass: attach first")
+        if linear.weight.dtype != linears[FINAL].weight.dtype:
+            raise ValueError(f"{name} is {linear.weight.dtype}, and {FINAL} is not: tables need one dtype")
+    return linears
+
+
+def _build_tables(model: Any, fetch: Fetch, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
+    architecture = Architecture.from_config(model.config)
+    entries = architecture.payload(run.plans, dtype)
+    check_payload_fits(entries, device)
+    with plain_maths(device):
+        embeddings, payload = _embed(model, run.plans, device), empty_results(entries, device)
+        for name in architecture.projections():
+            fill(payload, name, *fetch(name), embeddings)
+        return Tables(architecture, run.plans, embeddings, payload)
+
+
+def _load_tables(
+    sidecar: AdaLNSidecar, model: Any, weights: Any, adapter: FilePath | None, run: Run, device: torch.device
+) -> Tables:
+    """Also checks that the model's own embedder finds every plan of the run."""
+    tables = sidecar.load(weights, device=device, adapter=adapter)._tables
+    assert tables is not None
+    with plain_maths(device):
+        if any(tables.find(tensor_digest(embedding)) is None for embedding in _embed(model, run.plans, device)):
+            raise ValueError(_rounds_differently(sidecar, "the time embedder"))
+    return tables
+
+
+def _compare_sample(sidecar: AdaLNSidecar, tables: Tables, model: Any, fetch: Fetch) -> None:
+    """A manifest does not name the processor, so try both shapes of projection on a plan of each length."""
+    first, *_, last = owners(model)
+    places = list({len(plan): place for place, plan in enumerate(tables.plans)}.values())
+    with plain_maths(tables.device):
+        embeddings = _embed(model, [tables.plans[place] for place in places], tables.device)
+        for name in (first, last):
+            weight, bias = (tensor.to(tables.device) for tensor in fetch(name))
+            for place, embedding in zip(places, embeddings, strict=True):
+                if not project(embedding, weight, bias).equal(tables.rows(place, name)):
+                    raise ValueError(_rounds_differently(sidecar, name))
+
+
+def _rounds_differently(sidecar: AdaLNSidecar, what: str) -> str:
+    return (
+        f"cannot use the sidecar {sidecar.path}: {what} gives other bits here than where it was built. Build it "
+        "again on this machine, or leave it out to have the tables built from the schedulers"
+    )
+
+
+def _embed(model: Any, plans: list[Plan], device: torch.device) -> list[Tensor]:
+    """By the model's own layers, on the device that will run them."""
+    embedder, dtype = model.time_embedder, embedder_dtype(model)
+    weights = {name: parameter.to(device) for name, parameter in embedder.named_parameters()}
+    features = (model.time_proj(torch.tensor(plan, dtype=torch.float32, device=device)) for plan in plans)
+    return [functional_call(embedder, weights, (rows.to(dtype),)) for rows in features]
+
+
+def _lay_out(model_class: Any, source: Transformer, dtype: torch.dtype, device: torch.device) -> Any:
+    """On the meta device, each weight in the dtype that diffusers' `from_pretrained` would give it."""
+    if "norm_out.linear.weight" not in source.tensors:
+        raise ValueError(f"{source.name} has the native layout, and diffusers' model needs diffusers' own")
+    with torch.device("meta"):
+        model = model_class.from_config(source.config(lambda config: _checked_config(model_class, config)))
+    layers = model.config.num_refiner_layers
+    if any(name.startswith(f"token_refiner.refiner_blocks.{layers}.") for name in source.tensors):
+        raise ValueError(f"{source.name} has more refiner layers than the {layers} of its config")
+    for name, parameter in model.named_parameters():
+        wide = any(part in _diffusers.float32_modules(model) for part in name.split("."))
+        parameter.data = parameter.data.to(torch.float32 if wide else dtype)
+    kept = (parameter.nbytes for name, parameter in model.named_parameters() if not native_name(name))
+    check_fits("the weights", sum(kept), device)
+    with torch.device("cpu"):  # its frequencies are computed, not stored
+        model.rope = type(model.rope)(model.config.rope_freq_dim, model.config.rope_theta).to(device)
+    return model
+
+
+def _checked_config(model_class: Any, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each value against the kind of its default, since diffusers checks none."""
+    if config.get("quantization_config"):
+        raise ValueError("the model is quantised: load it with diffusers, and then attach")
+    fields = []
+    for name, parameter in inspect.signature(model_class).parameters.items():
+        default = parameter.default
+        kinds: dict[type, Any] = {float: _Number, int: _Layers if name.endswith("layers") else _Size}
+        if type(default) is tuple:
+            kinds[tuple] = Annotated[list[_Size], msgspec.Meta(min_length=len(default), max_length=len(default))]
+        fields.append((name, kinds.get(type(default), Any), default))
+    try:
+        msgspec.convert(config, msgspec.defstruct("Config", fields))
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+    return config

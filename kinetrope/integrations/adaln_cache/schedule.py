@@ -1,15 +1,17 @@
-"""Which timesteps each forward of a run is given."""
+"""Which timesteps each forward of a run is given: by a sidecar's contract, or by diffusers' schedulers."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kinetrope._checks import check_choice, check_int, check_number
 
-Plan = tuple[float, ...]
+Plan = tuple[float, ...]  # the sidecar format's word for one forward's distinct timesteps, ascending
 
 MAX_STEPS = 10_000
 IMAGE_TIMESTEP = 0.999  # conditioning pictures are all but clean
@@ -105,3 +107,129 @@ def _checked_levels(levels: Sequence[float], steps: int) -> tuple[float, ...]:
     if levels[0] > 1 or levels[-1] != 0 or any(later >= earlier for earlier, later in pairwise(levels)):
         raise ValueError(f"base_schedule must fall strictly from at most 1 to exactly 0, got {list(levels)}")
     return tuple(map(float, levels))
+
+
+class Request(NamedTuple):
+    """A run, as the caller named it."""
+
+    mode: str | Sequence[str] | None
+    num_inference_steps: int | None
+    sigmas: Sequence[float] | None
+    schedulers: Sequence[Any] | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """The timesteps that diffusers' own schedulers give.
+
+    They are not always a contract's: diffusers counts grid points rather than forwards, and rounds an explicit
+    schedule's noise levels to float32 before it subtracts them from 1. `schedulers` are the live ones, which later say
+    what a run that misses was asked for.
+    """
+
+    modes: tuple[str, ...]
+    arguments: dict[str, Any]
+    shifts: tuple[float, ...]
+    plans: list[Plan]
+    schedulers: Sequence[Any] = ()
+
+    @property
+    def variant(self) -> str:
+        return variant_of(self.modes[0])
+
+    def __str__(self) -> str:
+        return (
+            f"{' and '.join(self.modes)} at {_spell(self.arguments)}, with shifts {' and '.join(map(str, self.shifts))}"
+        )
+
+    def advice(self, plan: Plan) -> str:
+        """What to do about timesteps that are not among the plans."""
+        again = "this run's mode and steps"
+        live = self.schedulers[0].timesteps if self.schedulers else None
+        if live is not None and "sigmas" not in self.arguments and set(plan) & set(live.tolist()):
+            if len(live) + 1 != self.arguments["num_inference_steps"]:
+                again = f"num_inference_steps={len(live) + 1}, or a sidecar built with --steps {len(live)}"
+        return f"The cache holds {self}. Run that, or load the model again and attach with {again}"
+
+
+def modes_of(mode: str | Sequence[str] | None) -> tuple[str, ...]:
+    modes = () if mode is None else tuple(mode) if isinstance(mode, list | tuple) else (mode,)
+    if len({variant_of(each) for each in modes}) > 1:
+        raise ValueError(f"mode must be of one transformer, got {mode}: attach to each in turn")
+    return modes
+
+
+def describe_run(request: Request, pipeline: object, stored: AdaLNSchedule | None) -> Run | None:
+    """The run that the caller named, with what is left out taken from the sidecar's schedule. None if there is none."""
+    mode, steps, sigmas, schedulers = request
+    if steps is not None and sigmas is not None:
+        raise ValueError("give num_inference_steps or sigmas, not both")
+    named = steps is not None or sigmas is not None
+    modes = modes_of(mode) or ((stored.mode,) if stored else ())
+    if not named and stored is None:
+        return None
+    if not modes:
+        raise ValueError("mode must be given with the steps, such as mode='t2va' or mode=('t2va', 'fl2va')")
+    if schedulers is None and pipeline is not None:
+        schedulers = getattr(pipeline, "scheduler", None), getattr(pipeline, "audio_scheduler", None)
+    if stored is not None and not named:
+        if schedulers is None:  # a loop of the caller's own, which follows the contract
+            plans = [plan for each in modes for plan in replace(stored, mode=each).plans()]
+            return Run(modes, _arguments_of(stored), (stored.flow_shift, stored.audio_flow_shift), plans)
+        given = _arguments_of(stored)
+    elif sigmas is None:
+        check_int("num_inference_steps", steps, 2, MAX_STEPS + 1)
+        given = {"num_inference_steps": steps}
+    else:
+        check_int("the length of sigmas", len(sigmas), 2, MAX_STEPS + 1)
+        given = {"sigmas": [float(sigma) for sigma in sigmas]}
+
+    pair = schedulers if isinstance(schedulers, list | tuple) else ()
+    if len(pair) != 2 or not all(hasattr(each, "set_timesteps") and hasattr(each, "shift") for each in pair):
+        raise ValueError(
+            "the steps need two MiniMaxH3Schedulers: attach to a pipeline that has loaded them, or pass "
+            f"schedulers=(video, audio). Got {schedulers!r:.80}"
+        )
+    video, audio = (_scheduler_timesteps(scheduler, given) for scheduler in pair)
+    plans = plans_of(modes, video, audio, getattr(pipeline, "keyframe_noise_aug", IMAGE_TIMESTEP))
+    return Run(modes, given, tuple(scheduler.shift for scheduler in pair), plans, pair)
+
+
+def check_covers(stored: AdaLNSchedule, run: Run, path: object) -> None:
+    held = set(stored.plans())
+    if not (missing := [plan for plan in run.plans if plan not in held]):
+        return
+    steps = run.arguments.get("num_inference_steps")
+    if run.modes != (stored.mode,):
+        cause = f"It is for {stored.mode} alone"
+    elif steps is not None and stored.base_schedule is None and steps != stored.num_steps + 1:
+        cause = (
+            f"It holds {stored.num_steps} forwards, which diffusers calls num_inference_steps={stored.num_steps + 1}. "
+            f"Use that, or build one with --steps {steps - 1}"
+        )
+    elif run.shifts != (stored.flow_shift, stored.audio_flow_shift):
+        cause = f"Its shifts are {stored.flow_shift} and {stored.audio_flow_shift}"
+    elif run.arguments != _arguments_of(stored):
+        cause = f"It is for {_spell(_arguments_of(stored))}"
+    else:
+        cause = "These schedulers round or shift the same schedule differently"
+    raise ValueError(
+        f"the sidecar {path} lacks {len(missing)} of the {len(run.plans)} plans of {run}. {cause}. "
+        "Without a sidecar, the tables are built from the schedulers themselves"
+    )
+
+
+def _arguments_of(schedule: AdaLNSchedule) -> dict[str, Any]:
+    if schedule.base_schedule is None:
+        return {"num_inference_steps": schedule.num_steps + 1}
+    return {"sigmas": list(schedule.base_schedule)}
+
+
+def _spell(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in arguments.items())
+
+
+def _scheduler_timesteps(scheduler: Any, arguments: dict[str, Any]) -> list[float]:
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.set_timesteps(**arguments)
+    return scheduler.timesteps.tolist()

@@ -1,39 +1,49 @@
-"""The file of precomputed modulation: vllm-omni's format 4."""
+"""The file of precomputed modulation: vllm-omni's format 4. It is checked a little at a time, and never overwritten."""
 
+import hashlib
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from kinetrope._checks import check_choice
-from kinetrope.integrations.adaln_cache import storage
-from kinetrope.integrations.adaln_cache.building import (
-    Progress,
-    build_payload,
-    check_payload_fits,
-    empty_results,
-    plain_maths,
-)
-from kinetrope.integrations.adaln_cache.digests import file_digest, tensor_digest
-from kinetrope.integrations.adaln_cache.layout import (
-    BLOCK_VECTORS,
-    FINAL_VECTORS,
-    Architecture,
-    Entry,
-    native_name,
-    some,
-)
-from kinetrope.integrations.adaln_cache.manifest import Manifest, check_architecture
-from kinetrope.integrations.adaln_cache.numerics import differences, environment
+from kinetrope._files import check_takes_links, check_writable, replacing
+from kinetrope.integrations.adaln_cache import layout, tables
+from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, Transformer, Weights, some
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule
-from kinetrope.integrations.adaln_cache.sources import FilePath, Transformer, Weights, as_stream
-from kinetrope.integrations.adaln_cache.tables import Tables
+from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
+
+FORMAT_VERSION = "4"
+
+_DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a sidecar says of itself. `weights` and `payload` hold a digest for each tensor."""
+
+    architecture: Architecture
+    model_variant: str
+    schedule: AdaLNSchedule
+    adapter_sha256: str | None
+    weights: dict[str, Any]
+    payload: dict[str, Any]
+    math: dict[str, Any]
+
+    def check_architecture(self, wanted: Architecture) -> None:
+        if changed := differences(asdict(self.architecture), asdict(wanted), "in the model"):
+            raise ValueError(f"it is for another architecture: {changed}")
 
 
 class AdaLNSidecar:
@@ -52,7 +62,7 @@ class AdaLNSidecar:
         architecture = None if config is None else Architecture.from_config(config)
         self.path = Path(path).expanduser()
         with self._refusing():
-            self._manifest = storage.check_file(self.path, architecture, variant)
+            self._manifest = _check_file(self.path, architecture, variant)
         self._tables: Tables | None = None
 
     def __fspath__(self) -> str:
@@ -92,21 +102,21 @@ class AdaLNSidecar:
         """
         _check_is_schedule(schedule)
         device, out = _device(device), Path(out).expanduser()
-        storage.check_publishable(out)
-        adapter_digest, math, plans = file_digest(adapter), environment(device), schedule.plans()
+        _check_publishable(out)
+        adapter_digest, math, plans = _file_digest(adapter), tables.environment(device), schedule.plans()
         if isinstance(weights, str | os.PathLike):
             transformer = Transformer(weights, schedule.variant, revision)
             architecture, stream = transformer.architecture, transformer.inputs()
         else:
-            architecture, stream = Architecture.from_config({} if config is None else config), as_stream(weights)
-        payload, digests = build_payload(stream, architecture, plans, device, progress)
-        if file_digest(adapter) != adapter_digest:
+            architecture, stream = Architecture.from_config({} if config is None else config), layout.as_stream(weights)
+        payload, digests = tables.build_payload(stream, architecture, plans, device, progress)
+        if _file_digest(adapter) != adapter_digest:
             raise ValueError(f"{adapter} changed during the build, so nothing was written")
-        if changed := differences(math, environment(device), "now"):
+        if changed := differences(math, tables.environment(device), "now"):
             raise ValueError(f"torch's settings changed during the build, so nothing was written: {changed}")
         results = {name: tensor_digest(tensor) for name, tensor in payload.items()}
         manifest = Manifest(architecture, schedule.variant, schedule, adapter_digest, digests, results, math)
-        storage.publish(out, payload, manifest)
+        _publish(out, payload, manifest)
         return cls(out)
 
     def load(
@@ -145,8 +155,7 @@ class AdaLNSidecar:
         if not isinstance(timesteps, Tensor):
             raise TypeError(f"timesteps must be a tensor, got {type(timesteps).__name__}")
         if timesteps.dtype != torch.float32 or not timesteps.numel():
-            found = Entry(timesteps.dtype, tuple(timesteps.shape))
-            raise ValueError(f"timesteps must be float32 and not empty, got {found}")
+            raise ValueError(f"timesteps must be float32 and not empty, got {Entry.of(timesteps)}")
         plan = tuple(timesteps.flatten().tolist())
         if plan not in self._tables.plans:
             raise ValueError(
@@ -156,10 +165,12 @@ class AdaLNSidecar:
         place, architecture = self._tables.plans.index(plan), self._manifest.architecture
         *blocks, final = (self._tables.rows(place, name) for name in architecture.projections())
         width = architecture.hidden_size
-        return [rows.view(-1, BLOCK_VECTORS, width).unbind(1) for rows in blocks], final.chunk(FINAL_VECTORS, -1)
+        return [rows.view(-1, layout.BLOCK_VECTORS, width).unbind(1) for rows in blocks], final.chunk(
+            layout.FINAL_VECTORS, -1
+        )
 
     def _check_adapter(self, adapter: FilePath | None) -> None:
-        stored, active = self._manifest.adapter_sha256, file_digest(adapter)
+        stored, active = self._manifest.adapter_sha256, _file_digest(adapter)
         if stored == active:
             return
         if active is None:
@@ -168,7 +179,7 @@ class AdaLNSidecar:
         raise ValueError(f"it was built {built}, and {adapter} has SHA-256 {active}")
 
     def _check_machine(self, device: torch.device) -> None:
-        if changed := differences(self._manifest.math, environment(device), "here"):
+        if changed := differences(self._manifest.math, tables.environment(device), "here"):
             raise ValueError(f"it was built in another numerical environment, so build it again here: {changed}")
 
     def _check_weights(
@@ -179,15 +190,15 @@ class AdaLNSidecar:
             weights = Transformer(weights, manifest.model_variant, revision)
         if isinstance(weights, Transformer):
             architecture, weights = weights.architecture, weights.inputs()  # which refuses another model first
-            check_architecture(manifest.architecture, architecture)
+            manifest.check_architecture(architecture)
         expected = manifest.architecture.inputs()
-        for given, tensor in as_stream(weights):
-            if name := native_name(given):
+        for given, tensor in layout.as_stream(weights):
+            if name := layout.native_name(given):
                 if name not in expected:
                     raise ValueError(f"it is for another architecture: it has no {given}")
                 if name in seen:
                     raise ValueError(f"{given} came twice")
-                if (found := Entry(tensor.dtype, tuple(tensor.shape))) != expected[name]:
+                if (found := Entry.of(tensor)) != expected[name]:
                     raise ValueError(f"it was built from other weights: {given} is {found}, not {expected[name]}")
                 if tensor_digest(tensor) != manifest.weights[name]:
                     raise ValueError(f"it was built from other weights: {given} has another digest")
@@ -201,12 +212,12 @@ class AdaLNSidecar:
     def _read_tables(self, device: torch.device) -> Tables:
         architecture, plans = self._manifest.architecture, self.schedule.plans()
         entries = architecture.payload(plans)
-        check_payload_fits(entries, device)
-        with plain_maths(device):
-            payload = empty_results(entries, device)
-            storage.read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
+        tables.check_payload_fits(entries, device)
+        with tables.plain_maths(device):
+            payload = tables.empty_results(entries, device)
+            _read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
             embeddings = [rows[: len(plan)] for rows, plan in zip(payload["time_embeddings"], plans, strict=True)]
-            return Tables(architecture, plans, embeddings, payload["block_params"], payload["final_params"])
+            return Tables(architecture, plans, embeddings, payload)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -250,3 +261,140 @@ def _device(device: Device) -> torch.device:
     device, _ = placement(device, None)
     check_choice("the type of device", device.type, ("cpu", "cuda"))
     return device
+
+
+def _file_digest(path: FilePath | None) -> str | None:
+    if path is None:
+        return None
+    with Path(path).expanduser().open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_file(path: Path, architecture: Architecture | None, variant: str | None) -> Manifest:
+    """Every check that needs no weights, in the format's order. The last two arguments are the model's."""
+    with _opened(path) as file:
+        manifest, names = _decode_manifest(file.metadata() or {}), file.keys()
+    check_choice("its model_variant", manifest.model_variant, VARIANTS)
+    if architecture is not None:
+        manifest.check_architecture(architecture)
+    if variant not in (None, manifest.model_variant):
+        raise ValueError(f"it is for the {manifest.model_variant} variant, and the model is {variant}")
+    if manifest.schedule.variant != manifest.model_variant:
+        raise ValueError(f"its mode {manifest.schedule.mode} does not belong to its variant {manifest.model_variant}")
+
+    _check_keys("its list of weights", manifest.weights, manifest.architecture.inputs())
+    _check_keys("its list of tensors", names, layout.PAYLOAD)
+    _check_keys("its manifest's payload", manifest.payload, layout.PAYLOAD)
+    adapter = {} if manifest.adapter_sha256 is None else {"the adapter": manifest.adapter_sha256}
+    for name, digest in (manifest.weights | manifest.payload | adapter).items():
+        if not isinstance(digest, str) or not re.fullmatch("[0-9a-f]{64}", digest):
+            raise ValueError(f"the digest of {name} must be 64 lower-case hex characters, got {digest!r:.80}")
+
+    _read_payload(path, manifest, {})
+    for name, expected in tables.plan_tensors(manifest.schedule.plans()).items():
+        if tensor_digest(expected) != manifest.payload[name]:
+            raise ValueError(f"its {name} is not what its schedule gives")
+    return manifest
+
+
+def _decode_manifest(metadata: Mapping[str, str]) -> Manifest:
+    if "format_version" not in metadata:
+        raise ValueError("it has no format_version, so it is not an AdaLN sidecar")
+    if metadata["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"its format_version is {metadata['format_version']!r:.40}, and only '4' can be read")
+    if "manifest" not in metadata:
+        raise ValueError("it has no manifest")
+    try:
+        values = json.loads(metadata["manifest"])  # msgspec's own parser refuses NaN, which Python's writers allow
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its manifest is not JSON: {error}") from None
+    try:
+        manifest = msgspec.convert(values, Manifest)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"its manifest is invalid: {error}") from None
+    # msgspec gives a dataclass its defaults and skips unknown keys. The format allows neither.
+    _check_keys("its manifest", values, [field.name for field in fields(Manifest)])
+    _check_keys("its architecture", values["architecture"], asdict(manifest.architecture))
+    _check_keys("its schedule", values["schedule"], asdict(manifest.schedule))
+    return manifest
+
+
+def _check_keys(what: str, found: Collection[str], expected: Collection[str]) -> None:
+    if missing := [key for key in expected if key not in found]:
+        raise ValueError(f"{what} lacks {some(missing)}")
+    if extra := [f"{key!r:.80}" for key in found if key not in expected]:
+        raise ValueError(f"{what} has an unexpected {some(extra)}")
+
+
+def _read_payload(path: Path, manifest: Manifest, into: Mapping[str, Tensor]) -> None:
+    """Check all five tensors against the manifest, and copy those named in `into`."""
+    entries = manifest.architecture.payload(manifest.schedule.plans())
+    with _opened(path) as file:
+        stored = {name: file.get_slice(name) for name in file.keys()}
+        for name, entry in entries.items():
+            found = (stored[name].get_dtype(), stored[name].get_shape()) if name in stored else ("absent", [])
+            if found != (_DTYPE_CODES[entry.dtype], list(entry.shape)):
+                raise ValueError(f"its {name} must be {entry} for its schedule and sizes, got {found[0]} {found[1]}")
+    for name, entry in entries.items():
+        digest, finite, done = tables.start_digest(entry), True, 0
+        for chunk in _read_chunks(path, name, entry):
+            digest.update(chunk)
+            values = torch.frombuffer(chunk, dtype=entry.dtype)
+            finite = finite and tables.is_finite(values)
+            if name in into:
+                into[name].view(-1)[done : done + len(values)] = values
+            done += len(values)
+        if not finite:
+            raise ValueError(f"its {name} holds values that are not finite")
+        if digest.hexdigest() != manifest.payload[name]:
+            raise ValueError(f"its {name} does not match its digest, so the file was damaged or altered")
+
+
+def _opened(path: Path) -> safe_open:
+    if path.exists() and not path.is_file():
+        raise ValueError("it is not an ordinary file")
+    path.open("rb").close()  # for the system's own words, if it is missing or private
+    try:
+        return safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError("it is cut short, or is not a safetensors file") from error
+
+
+def _read_chunks(path: Path, name: str, entry: Entry) -> Iterator[memoryview]:
+    """safetensors has checked the offsets, but reads a tensor whole."""
+    buffer = memoryview(bytearray(min(CHUNK_BYTES, entry.nbytes)))
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        file.seek(header[name]["data_offsets"][0], os.SEEK_CUR)
+        for done in range(0, entry.nbytes, CHUNK_BYTES):
+            chunk = buffer[: entry.nbytes - done]
+            if file.readinto(chunk) != len(chunk):
+                raise ValueError("it is cut short")
+            yield chunk
+
+
+def _check_publishable(path: Path) -> None:
+    """To fail before a long build rather than after it."""
+    if os.path.lexists(path):
+        raise _taken(path)
+    check_writable(path, overwrite=False)
+    check_takes_links(path)
+
+
+def _publish(path: Path, payload: dict[str, Tensor], manifest: Manifest) -> None:
+    """`path` appears whole and checked, or not at all."""
+    metadata = {"format_version": FORMAT_VERSION, "manifest": tables.canonical_json(asdict(manifest))}
+    try:
+        with replacing(path, overwrite=False) as temporary:
+            save_file(payload, temporary, metadata)
+            _check_file(temporary, manifest.architecture, manifest.model_variant)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    except FileExistsError:
+        raise _taken(path) from None
+
+
+def _taken(path: Path) -> FileExistsError:
+    return FileExistsError(
+        f"{path} already exists, and a sidecar is never overwritten: choose another name, or delete it"
+    )

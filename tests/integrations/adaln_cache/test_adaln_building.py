@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, storage
+from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, sidecar as sidecar_module
 from tests.integrations.adaln_cache import tiny
 
 WEIGHT = f"{tiny.BLOCK}.weight"
@@ -177,7 +177,7 @@ def interrupt():
 
 @pytest.mark.parametrize(("then", "error"), [(interrupt, KeyboardInterrupt), (lambda: None, ValueError)])
 def test_an_interrupted_or_short_write_leaves_nothing(tmp_path, monkeypatch, then, error):
-    monkeypatch.setattr(storage, "save_file", half_writing(then))
+    monkeypatch.setattr(sidecar_module, "save_file", half_writing(then))
     with pytest.raises(error):
         tiny.build(tmp_path / "out")
     assert not list(tmp_path.iterdir())
@@ -191,7 +191,7 @@ def test_a_killed_build_leaves_no_file(tmp_path, stage):
 
     def build():
         torch.set_num_threads(1)  # a forked child has lost its parent's pool
-        storage.save_file = half_writing(kill)
+        sidecar_module.save_file = half_writing(kill)
         tiny.build(tmp_path / "out", progress=kill if stage == "computing" else None)
 
     child = multiprocessing.get_context("fork").Process(target=build, daemon=True)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from kinetrope import ops
 from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar
 from kinetrope.integrations.adaln_cache.layout import native_name
-from kinetrope.integrations.adaln_cache.numerics import environment
+from kinetrope.integrations.adaln_cache.tables import environment
 from tests.integrations.adaln_cache import tiny
 
 pytestmark = pytest.mark.golden

@@ -1,5 +1,7 @@
 import copy
+import gc
 import json
+import pickle
 import re
 import shutil
 import weakref
@@ -12,7 +14,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from torch import nn
 
 import kinetrope
-from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar, attachment, loading
+from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar, attachment, cache as loading
 from tests.integrations.adaln_cache import tiny, tiny_h3
 from tests.integrations.adaln_cache.tiny_h3 import FAST, denoise, generate, schedulers
 from tests.integrations.patching import tiny_diffusers
@@ -283,6 +285,49 @@ def test_a_hook_that_changes_a_projections_input_is_never_skipped(model, place):
             attach(reference, release=True)
 
 
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_tables_never_bypass_a_backward_hook(model, register):
+    with getattr(model.norm_out.linear, register)(lambda *_: None), pytest.raises(ValueError, match="has a hook"):
+        attach(model, release=True)
+    attach(model, release=True)
+
+
+def test_a_wrapper_from_before_attaching_stays_and_is_never_skipped(model):
+    reference = tiny_h3.model()
+    for linear in (model.norm_out.linear, reference.norm_out.linear):
+        linear.forward = lambda x, inner=linear.forward: 2 * inner(x)
+    cache = AdaLNCache.attach(model)
+    assert denoise(model).equal(denoise(reference)) and denoise(model).equal(denoise(reference))
+    cache.detach()
+    assert denoise(model).equal(denoise(reference)) and layout(model) == layout(reference)
+
+
+def process_wide_hooks():
+    gc.collect()
+    return len(nn.modules.module._global_module_registration_hooks)
+
+
+def test_the_process_wide_hook_goes_with_the_last_detach(model):
+    assert process_wide_hooks() == 0
+    first, second = AdaLNCache.attach(model), attach(tiny_h3.model())
+    first.detach()
+    assert process_wide_hooks() == 1
+    second.detach()
+    assert not nn.modules.module._global_module_registration_hooks  # at once, with no collection
+
+
+@pytest.mark.parametrize("release", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_process_wide_hook_goes_with_the_last_dropped_model(duplicate, release):
+    model = tiny_h3.model()
+    attach(model, release=release)
+    twin = duplicate(model)
+    del model
+    assert process_wide_hooks() == 1 and denoise(twin).equal(stock())
+    del twin
+    assert process_wide_hooks() == 0
+
+
 def add_lora(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(5)
@@ -353,7 +398,7 @@ def test_loading_never_places_the_projections(saved, tmp_path, monkeypatch, sour
     reference = MiniMaxH3Transformer3DModel.from_pretrained(saved / "transformer", dtype=torch.bfloat16)
     if source == "sidecar":
         options = {"sidecar": AdaLNSidecar.build(saved, tmp_path / "file", AdaLNSchedule("t2va", 3))}
-        monkeypatch.setattr(loading, "build_tables", pytest.fail)
+        monkeypatch.setattr(loading, "_build_tables", pytest.fail)
     else:
         options = {"mode": "t2va", "num_inference_steps": 4, "schedulers": schedulers()}
     placed, load_into = [], loading.load_into
@@ -385,12 +430,14 @@ def test_loading_refuses_what_does_not_fit(saved, tmp_path):
     [
         ({"num_layers": 1}, "transformer_blocks.1.adaln_proj.linear.bias and 1 more, but its config has 1 layers"),
         ({"num_refiner_layers": 0}, "more refiner layers than the 0 of its config"),
-        ({"num_refiner_layers": 10**9}, "num_refiner_layers must be at most 1024"),
-        ({"ffn_dim": "20"}, r"config\.json of .*: ffn_dim must be an int, got str"),
-        ({"rope_freq_dim": 2**40}, "rope_freq_dim must be at most"),
-        ({"norm_eps": "1e-5"}, "norm_eps must be a number"),
-        ({"patch_size": 2}, "patch_size must be a list of 3 ints"),
-        ({"patch_size": [1, 2, -2]}, "each entry of patch_size must be at least 1"),
+        ({"num_refiner_layers": 10**9}, r"`int` <= 1024 - at `\$\.num_refiner_layers`"),
+        ({"ffn_dim": "20"}, r"config\.json of .*: Expected `int`, got `str` - at `\$\.ffn_dim`"),
+        ({"rope_freq_dim": 2**40}, r"`int` <= 1048576 - at `\$\.rope_freq_dim`"),
+        ({"norm_eps": "1e-5"}, r"Expected `float`, got `str` - at `\$\.norm_eps`"),
+        ({"norm_eps": float("nan")}, r"Expected `float` .* at `\$\.norm_eps`"),
+        ({"patch_size": [1, 2]}, r"of length .*3 - at `\$\.patch_size`"),
+        ({"patch_size": 2}, r"Expected `array`, got `int` - at `\$\.patch_size`"),
+        ({"patch_size": [1, 2, -2]}, r"`int` >= 1 - at `\$\.patch_size\[2\]`"),
         ({"quantization_config": {"quant_method": "torchao"}}, "the model is quantised"),
     ],
 )

@@ -111,7 +111,7 @@ def test_compiling_bypasses_it(layer):
 
 def test_a_graph_capture_bypasses_it(layer, monkeypatch):
     cache = warm(layer)
-    monkeypatch.setattr("kinetrope.integrations.adaln_cache.cache.is_capturing", lambda device: True)
+    monkeypatch.setattr("kinetrope.integrations.adaln_cache.memo.is_capturing", lambda device: True)
     call(cache, layer)
     assert counts(cache) == (0, 1)
 
@@ -135,6 +135,8 @@ def test_only_the_prepared_embedding_is_looked_up(layer):
         lambda layer: layer.register_forward_pre_hook(lambda _, given: given[0] + 1),
         lambda layer: layer[1].register_forward_hook(lambda _, __, out: out + 1),
         lambda layer: layer[1].register_forward_pre_hook(lambda _, given: given[0] + 1),
+        lambda layer: layer[1].register_full_backward_hook(lambda *_: None),
+        lambda layer: layer[1].register_full_backward_pre_hook(lambda *_: None),
         lambda layer: register_module_forward_hook(lambda _, __, out: out + 1),
         lambda layer: register_module_forward_pre_hook(lambda _, given: given[0] + 1),
     ],

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from kinetrope.integrations.adaln_cache import AdaLNSchedule
-from kinetrope.integrations.adaln_cache.digests import tensor_digest
 from kinetrope.integrations.adaln_cache.layout import Architecture
-from kinetrope.integrations.adaln_cache.numerics import environment, full_environment
+from kinetrope.integrations.adaln_cache.tables import environment, full_environment, tensor_digest
 
 CLEAN = float(torch.tensor(0.999))
 

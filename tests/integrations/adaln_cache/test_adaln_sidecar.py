@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from kinetrope import ops
-from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, sidecar as sidecar_module
-from kinetrope.integrations.adaln_cache.digests import CHUNK_BYTES
-from kinetrope.integrations.adaln_cache.numerics import environment
+from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, tables
+from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, environment
 from kinetrope.kernels.runtime.launch import launching
 from tests.integrations.adaln_cache import tiny
 
@@ -47,21 +46,26 @@ OPENING = [
     (2, {"metadata": put("manifest", ...)}, "no manifest"),
     (2, {"metadata": put("manifest", "{")}, "manifest is not JSON"),
     (2, {"metadata": put("manifest", "[" * 100_000)}, "manifest is not JSON"),
-    (2, {"metadata": put("manifest", "[]")}, "manifest must be an object"),
-    (2, {"manifest": put("math", ...)}, "manifest lacks math"),
+    (2, {"metadata": put("manifest", "[]")}, "manifest is invalid: Expected `object`, got `array`"),
+    (2, {"manifest": put("math", ...)}, "missing required field `math`"),
     (2, {"manifest": put("note", 1)}, "manifest has an unexpected 'note'"),
     *(
-        (3, {"manifest": put(key, [])}, f"{key} must be an object")
+        (3, {"manifest": put(key, [])}, rf"Expected `object`, got `array` - at `\$\.{key}`")
         for key in ("architecture", "schedule", "weights", "payload", "math")
     ),
     (4, {"manifest": put("architecture", "hidden_size", 5)}, "hidden_size is 5 in the cache and 4 in the model"),
     (4, {"manifest": put("architecture", "hidden_size", ...)}, "architecture lacks hidden_size"),
     (4, {"manifest": put("architecture", "num_layers", 10**9)}, "num_layers must be at most 1024"),
     (4, {"manifest": put("model_variant", "ref2va")}, "for the ref2va variant, and the model is fl2va"),
-    (4, {"manifest": put("model_variant", {})}, "model_variant must be one of"),
+    (4, {"manifest": put("model_variant", {})}, r"Expected `str`, got `object` - at `\$\.model_variant`"),
+    (4, {"manifest": put("model_variant", "t2va")}, "model_variant must be one of"),
+    (4, {"manifest": put("architecture", "depth", 1)}, "architecture has an unexpected 'depth'"),
+    (4, {"manifest": put("architecture", "num_layers", True)}, r"got `bool` - at `\$\.architecture\.num_layers`"),
     (5, {"manifest": put("schedule", "flow_shift", ...)}, "schedule lacks flow_shift"),
     (5, {"manifest": put("schedule", "seed", 0)}, "schedule has an unexpected 'seed'"),
-    (5, {"manifest": put("schedule", "num_steps", 3.0)}, "schedule is invalid: num_steps must be an int"),
+    (5, {"manifest": put("schedule", "num_steps", 3.0)}, r"Expected `int`, got `float` - at `\$\.schedule\.num_steps`"),
+    (5, {"manifest": put("schedule", "flow_shift", math.nan)}, "flow_shift must be finite"),
+    (5, {"manifest": put("schedule", "flow_shift", 10**400)}, "flow_shift"),
     (5, {"manifest": put("schedule", "num_steps", 10**12)}, "num_steps must be at most"),
     (5, {"manifest": put("schedule", "mode", "ref2va-image")}, "ref2va-image does not belong to its variant fl2va"),
     (6, {"manifest": put("weights", WEIGHT, ...)}, f"weights lacks {WEIGHT}"),
@@ -98,6 +102,11 @@ def test_other_metadata_and_loose_json_are_tolerated(good, tmp_path):
 
     path = tiny.rewrite(good, tmp_path / "loose", metadata=loosen)
     assert AdaLNSidecar(path, config=tiny.CONFIG, variant="fl2va").manifest == AdaLNSidecar(good).manifest
+
+
+def test_any_json_that_python_writes_may_describe_the_environment(good, tmp_path):
+    path = tiny.rewrite(good, tmp_path / "odd", put("math", "note", [math.inf, 10**30, "\ud800"]))
+    assert AdaLNSidecar(path).manifest["math"]["note"] == [math.inf, 10**30, "\ud800"]
 
 
 def test_rule_11_the_adapter(good, tmp_path):
@@ -206,7 +215,7 @@ def test_a_file_of_several_chunks_loads_whole(large):
 
 
 def test_other_weights_are_refused_before_the_tables_are_allocated(good, monkeypatch):
-    monkeypatch.setattr(sidecar_module, "empty_results", pytest.fail)
+    monkeypatch.setattr(tables, "empty_results", pytest.fail)
     with pytest.raises(ValueError, match="other weights"):
         AdaLNSidecar(good).load(tiny.weights(hidden_size=5))
 
@@ -236,7 +245,7 @@ def test_lookup_gives_views_of_what_the_model_computes(good):
         (blocks, final), embedding = sidecar.lookup(torch.tensor([plan])), model.embed(plan)
         assert torch.stack(blocks[1], 1).view(len(plan), -1).equal(model.compute(tiny.BLOCK, embedding))
         assert torch.cat(final, 1).equal(model.compute(tiny.FINAL, embedding))
-        for table in (table for tables in blocks for table in tables):
+        for table in (table for block in blocks for table in block):
             assert table.shape == (3 * len(plan), 4) and table.stride() == (24, 1)
             storages.add(table.untyped_storage())
     assert len(storages) == 1

@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar
-from kinetrope.integrations.adaln_cache.building import embed
-from kinetrope.integrations.adaln_cache.digests import tensor_digest
 from kinetrope.integrations.adaln_cache.layout import Architecture
+from kinetrope.integrations.adaln_cache.tables import embed, tensor_digest
 
 CONFIG = {"num_layers": 2, "hidden_size": 4, "timestep_input_dim": 8, "time_embed_hidden_size": 6, "time_embed_dim": 10}
 SCHEDULE = AdaLNSchedule("fl2va", 3)

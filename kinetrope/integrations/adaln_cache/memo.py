@@ -1,0 +1,310 @@
+"""The memo: each projection's result for each timestep embedding, kept for as long as the projection is unchanged."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from kinetrope import _torch
+from kinetrope._checks import check_int
+from kinetrope._torch import write_count
+from kinetrope.integrations._methods import OURS, Replacement, is_hooked
+from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FilePath, native_module
+from kinetrope.integrations.adaln_cache.schedule import AdaLNSchedule
+from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
+from kinetrope.integrations.adaln_cache.tables import Tables, is_capturing, settings, tensor_digest
+
+Signature = tuple[Any, ...]
+
+DEFAULT_BYTES = 256 << 20
+
+_WATCHER = f"{OURS}_watcher"
+_NOT_STATE = _torch.MODULE_BOOKKEEPING | {"forward", _torch.CONVERT_METHOD}
+
+
+class _Stored(NamedTuple):
+    signature: Signature
+    value: Tensor
+    version: int | None
+
+
+class _Prepared(NamedTuple):
+    embedding: Tensor
+    version: int | None
+    digest: str
+
+
+class _Precomputed(NamedTuple):
+    tables: Tables
+    signatures: dict[str, Signature | None]
+    sidecar: AdaLNSidecar | None
+
+
+class Memo:
+    """The part of `AdaLNCache` that serves any model."""
+
+    hits: int
+    misses: int
+    table_hits: int
+    nbytes: int
+
+    def __init__(self, max_bytes: int = DEFAULT_BYTES, *, group: "dist.ProcessGroup | None" = None) -> None:
+        check_int("max_bytes", max_bytes, 0, 2**63)
+        self._max_bytes = max_bytes
+        self._group = group if group is not None and dist.get_world_size(group) > 1 else None
+        self.hits = self.misses = self.table_hits = self.nbytes = 0
+        self._stored: dict[Hashable, _Stored] = {}
+        self._prepared: _Prepared | None = None
+        self._precomputed: _Precomputed | None = None
+        self._adapter: Hashable = None
+        self._watcher: Watcher | None = None
+
+    def detach(self) -> None:
+        """Undo `watch`, and clear."""
+        if self._watcher is not None:
+            self._watcher.remove()
+        self._watcher = None
+        self.clear()
+
+    def watch(self, model: nn.Module) -> None:
+        """Clear whenever `model` is moved or cast, has weights loaded, or has a layer replaced, as by an adapter."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        if self._watcher is None:
+            self._watcher = Watcher(model, self.clear)
+        elif self._watcher.module is not model:
+            raise ValueError("this cache already serves another model: make one for each")
+
+    def use_sidecar(self, path: FilePath, model: nn.Module, *, adapter: FilePath | None = None) -> None:
+        """Serve misses from a sidecar, once it is checked against `model`, which has H3's native or diffusers names."""
+        if self._group is not None:
+            raise ValueError("a sidecar cannot serve a tensor-parallel model, whose sums round differently")
+        sidecar = AdaLNSidecar(path).load(model.state_dict(), device=next(model.parameters()).device, adapter=adapter)
+        assert sidecar._tables is not None
+        self._use(sidecar._tables, model, sidecar)
+
+    def begin_request(self, *, schedule: AdaLNSchedule | None = None, adapter: Hashable = None) -> None:
+        """Clear if `adapter`, such as (id, path, scale), is not the last request's, or `schedule` not the sidecar's."""
+        if adapter != self._adapter:
+            self._adapter = adapter
+            self.clear()
+        if schedule is not None and self._precomputed and self._precomputed.sidecar:
+            try:
+                self._precomputed.sidecar.check_request(schedule)
+            except ValueError as error:
+                self.clear()
+                warnings.warn(f"{error}. It is dropped, and the projections are computed", stacklevel=2)
+
+    def prepare(self, embedding: Tensor) -> None:
+        """Name this forward's timestep embedding. It is hashed on the host, so this waits for the device.
+
+        Do not write to it afterwards: in inference mode, that cannot be seen.
+        """
+        if torch.compiler.is_compiling():
+            return
+        if not isinstance(embedding, Tensor):
+            raise TypeError(f"embedding must be a tensor, got {type(embedding).__name__}")
+        self._prepared = None
+        if self._is_bypassed(embedding):
+            return
+        self._prepared = _Prepared(embedding, write_count(embedding), tensor_digest(embedding))
+        if self._precomputed and (changed := self._precomputed.tables.environment_change(embedding.device)):
+            self._precomputed = None
+            warnings.warn(f"the AdaLN tables are dropped, and the projections are computed: {changed}", stacklevel=2)
+
+    def project(
+        self, name: str, module: nn.Module, embedding: Tensor, compute: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        """`compute()`, by default `module(embedding)`, or what it gave before. Do not write to the result.
+
+        `compute` may depend only on `name`, `module` and `embedding`. Writes to a weight's `.data` are not seen, so
+        call `clear` after them.
+        """
+        compute = compute or (lambda: module(embedding))
+        if torch.compiler.is_compiling() or self._is_bypassed(embedding):
+            return compute()
+        prepared = self._prepared
+        if prepared is None or embedding is not prepared.embedding or write_count(embedding) != prepared.version:
+            return compute()
+
+        key, current = (prepared.digest, name, settings(embedding.device)), signature(module)
+        stored = self._stored.get(key)
+        fresh = stored is not None and stored.signature == current and write_count(stored.value) == stored.version
+        if self._all_ranks(fresh, embedding.device):
+            self.hits += 1
+            return self._stored[key].value
+
+        self.misses += 1
+        if stored is not None:
+            self.nbytes -= self._stored.pop(key).value.nbytes
+        if current is None:
+            return compute()
+        value = self._read_tables(prepared, name, current)
+        value = compute() if value is None else value
+        if not isinstance(value, Tensor):
+            raise TypeError(f"the projection {name} must return one tensor, got {type(value).__name__}")
+        if self.nbytes + value.nbytes <= self._max_bytes:
+            with torch.inference_mode(False):  # for a version counter, which shows a caller's write
+                copy = value.detach().clone()
+            self._stored[key] = _Stored(current, copy, write_count(copy))
+            self.nbytes += copy.nbytes
+        return value
+
+    def clear(self) -> None:
+        """Drop every result and the sidecar. The counts stay, and so do the tables of released projections."""
+        self._stored, self.nbytes, self._prepared, self._precomputed = {}, 0, None, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts cleared, since signatures speak of the first model's tensors."""
+        return vars(self) | {"_stored": {}, "nbytes": 0, "_prepared": None, "_precomputed": None}
+
+    def _use(self, tables: Tables, model: nn.Module, sidecar: AdaLNSidecar | None) -> None:
+        self.watch(model)
+        self.clear()
+        named = ((native_module(path), module) for path, module in model.named_modules())
+        signatures = {name: signature(module) for name, module in named if name and name not in EMBEDDER}
+        self._precomputed = _Precomputed(tables, signatures, sidecar)
+
+    def _is_bypassed(self, embedding: Tensor) -> bool:
+        if torch.is_grad_enabled() or not self._max_bytes or type(embedding) is not Tensor or embedding.is_meta:
+            return True
+        return is_capturing(embedding.device)
+
+    def _all_ranks(self, agree: bool, device: torch.device) -> bool:
+        if self._group is None:
+            return agree
+        votes = torch.tensor([int(agree)], device=device)
+        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
+        return bool(votes)
+
+    def _read_tables(self, prepared: _Prepared, name: str, current: Signature) -> Tensor | None:
+        if self._precomputed is None or self._precomputed.signatures.get(name) != current:
+            return None
+        tables, device = self._precomputed.tables, prepared.embedding.device
+        place = tables.find(prepared.digest)
+        if place is None or torch.is_autocast_enabled(device.type) or tables.environment_change(device):
+            return None
+        self.table_hits += 1
+        return tables.rows(place, name).to(device, copy=True)
+
+
+class Watcher(Replacement):
+    """Calls `changed` after a model is moved, cast, loaded into or given an adapter.
+
+    Its hooks are bound methods, so that they follow a deep copy.
+    """
+
+    def __init__(self, model: nn.Module, changed: Callable[[], None]) -> None:
+        if any(_WATCHER in vars(module) for module in model.modules()):
+            raise ValueError("model already has an AdaLN cache, and takes only one: detach that first")
+        super().__init__(model, _torch.CONVERT_METHOD)
+        self.changed = changed
+        self._listener: _Listener | None = _Listener.shared()
+        self._loaded = model.register_load_state_dict_post_hook(self._after_loading)
+        self.install()
+        for module in model.modules():
+            vars(module)[_WATCHER] = self
+
+    def run(self, *args: Any, **kwargs: Any) -> nn.Module:
+        before = self._placement()
+        try:
+            return self.original(*args, **kwargs)
+        finally:
+            if self._placement() != before:
+                self.changed()
+
+    def remove(self) -> None:
+        super().remove()
+        self._loaded.remove()
+        self._listener = None
+        for module in self.module.modules():
+            vars(module).pop(_WATCHER, None)
+
+    def _after_loading(self, *_: object) -> None:
+        self.changed()
+
+    def _placement(self) -> list[object]:
+        return [(parameter.device, parameter.dtype) for parameter in self.module.parameters()]
+
+
+class _Listener:
+    """Keeps torch's process-wide hook on replaced layers for as long as a watcher holds it.
+
+    An adapter can be loaded, fused through `.data` and unloaded between two forwards, and leave no other trace.
+    """
+
+    _living: ClassVar[weakref.WeakSet["_Listener"]] = weakref.WeakSet()
+
+    @classmethod
+    def shared(cls) -> "_Listener":
+        if (listener := next(iter(cls._living), None)) is None:
+            cls._living.add(listener := cls())
+            weakref.finalize(listener, register_module_module_registration_hook(cls._on_replacement).remove)
+        return listener
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Listener.shared, ()
+
+    @staticmethod
+    def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if (watcher := vars(parent).get(_WATCHER)) and _torch.child_slots(parent).get(name) is not child:
+            watcher.changed()
+
+
+def signature(module: nn.Module) -> Signature | None:
+    """Tells, without reading its weights, that a module still computes what it did.
+
+    It covers the module and its children: their identities, tensors and plain attributes, such as an adapter's scale.
+    None if a change could go unseen, or if skipping the call would skip a hook.
+    """
+    parts = dict(module.named_modules())
+    # PEFT's layers merge and unmerge adapters through `.data`, which no version counter sees.
+    if is_hooked(module) or any(hasattr(part, "merged_adapters") for part in parts.values()):
+        return None
+    try:
+        return tuple((path, _Identity(part), _describe(_attributes(part))) for path, part in parts.items())
+    except (_Untrackable, RecursionError):
+        return None
+
+
+class _Untrackable(Exception):
+    pass
+
+
+class _Identity:
+    """Equal only for the same living object. An `id` or an address passes to another once the first is freed."""
+
+    def __init__(self, thing: object) -> None:
+        try:
+            self._get: Callable[[], object] = weakref.ref(thing)
+        except TypeError:
+            self._get = lambda: thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._get() is other._get() is not None
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        # A subclass, such as a sharded or quantised tensor, keeps its values where these fields do not show them.
+        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if not plain or value.is_meta or value.is_inference():
+            raise _Untrackable
+        storage = _Identity(value.untyped_storage())
+        return id(value), storage, value.data_ptr(), write_count(value), value.shape, value.stride(), value.dtype
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return [(key, _describe(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_describe(item) for item in value]
+    return _Identity(value)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _NOT_STATE and not name.startswith(OURS)}
