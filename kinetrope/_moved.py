@@ -32,6 +32,17 @@ _MOVES = (
 # A module that was folded into another, or renamed.
 _RENAMES = {
     "kernels.softmax": "kernels.attention_loop",
+    "models.adaln_cache.attaching": "integrations.adaln_cache.cache",
+    "models.adaln_cache.building": "integrations.adaln_cache.tables",
+    "models.adaln_cache.digests": "integrations.adaln_cache.tables",
+    "models.adaln_cache.loading": "integrations.adaln_cache.cache",
+    "models.adaln_cache.manifest": "integrations.adaln_cache.sidecar",
+    "models.adaln_cache.numerics": "integrations.adaln_cache.tables",
+    "models.adaln_cache.runs": "integrations.adaln_cache.schedule",
+    "models.adaln_cache.signature": "integrations.adaln_cache.memo",
+    "models.adaln_cache.sources": "integrations.adaln_cache.layout",
+    "models.adaln_cache.storage": "integrations.adaln_cache.sidecar",
+    "models.adaln_cache.watching": "integrations.adaln_cache.memo",
 }
 
 MOVED = {f"kinetrope.{old}.{name}": f"kinetrope.{new}{name}" for old, new, names in _MOVES for name in names.split()}
