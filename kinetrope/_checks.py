@@ -13,6 +13,8 @@ from kinetrope import _torch
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
+StreamIds = Tensor | Sequence[int] | None
+
 # A row stays in registers while it is normalised.
 WIDEST_ROW = 65_536
 
@@ -79,6 +81,14 @@ def check_range(name: str, values: Tensor, least: int, end: int) -> None:
     for extreme in map(int, values.aminmax() if values.numel() else ()):
         if not least <= extreme < end:
             raise ValueError(f"{name} must hold values from {least} to {end - 1}, got {extreme}")
+
+
+def check_stream_values(stream_ids: Tensor | None, streams: int, padding: bool = True) -> None:
+    if stream_ids is not None and is_readable(stream_ids):
+        check_range("stream_ids", stream_ids, -1 if padding else 0, streams)
+        named = [stream for stream in stream_ids.tolist() if stream >= 0]
+        if len(set(named)) < len(named):
+            raise ValueError(f"stream_ids must name each stream once, got {stream_ids.tolist()!s:.120}")
 
 
 def check_rising(name: str, boundaries: Tensor, most: int, of: str, *, starts_at_0: bool = True) -> None:

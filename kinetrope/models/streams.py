@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from kinetrope._checks import INDICES, check_shape, check_tensor
+from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor
 from kinetrope.ops import RingKV
-from kinetrope.ops._ring import StreamIds
-from kinetrope.ops._ring_append import check_stream_values
 
 
 class RingState:

@@ -1,6 +1,6 @@
 """The ring-buffer KV cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -10,18 +10,18 @@ from torch import Tensor
 from kinetrope._checks import (
     FLOATS,
     INDICES,
+    StreamIds,
     check_choice,
     check_head_dim,
     check_int,
     check_range,
     check_shape,
+    check_stream_values,
     check_tensor,
 )
 from kinetrope.kernels.runtime.calls import AppendCall
-from kinetrope.ops._ring_append import APPEND, check_stream_values
+from kinetrope.ops._ring_append import APPEND
 from kinetrope.ops._ring_slots import frames_by_slot
-
-StreamIds = Tensor | Sequence[int] | None
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 

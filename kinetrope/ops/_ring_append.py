@@ -8,10 +8,9 @@ from torch import Tensor
 from kinetrope import kernels
 from kinetrope._checks import (
     INDICES,
-    check_range,
     check_shape,
+    check_stream_values,
     check_tensor,
-    is_readable,
 )
 from kinetrope.kernels.runtime.calls import AppendCall
 from kinetrope.ops._dispatch import Op
@@ -30,14 +29,6 @@ def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) 
         check_shape("stream_ids", stream_ids, k.shape[:1], why="one for each batch row")
     elif len(k) > len(keys):
         raise ValueError(f"k must have a batch of at most the ring's {len(keys)} streams, got {len(k)}")
-
-
-def check_stream_values(stream_ids: Tensor | None, streams: int, padding: bool = True) -> None:
-    if stream_ids is not None and is_readable(stream_ids):
-        check_range("stream_ids", stream_ids, -1 if padding else 0, streams)
-        named = [stream for stream in stream_ids.tolist() if stream >= 0]
-        if len(set(named)) < len(named):
-            raise ValueError(f"stream_ids must name each stream once, got {stream_ids.tolist()!s:.120}")
 
 
 def check_streams(call: Any) -> None:
