@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -72,3 +72,33 @@ MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_paramet
 assume = torch._check
 # `torch.compiler.disable`, which would import the whole compiler before the first call.
 never_compiled = torch._disable_dynamo
+
+
+def uncompiled(model: object) -> object:
+    """The module that `torch.compile` wrapped, or else `model` itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def all_reduce_sum(x: Tensor, mesh: Any) -> Tensor:
+    """Out of place, so that it has a gradient and can be compiled."""
+    from torch.distributed import _functional_collectives as collectives  # some builds of torch have none
+
+    return collectives.all_reduce(x, "sum", mesh)
+
+
+def waited_for(x: Tensor) -> Tensor:
+    """The plain tensor, if x is the promise that a collective returns."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return x.trigger_wait() if isinstance(x, AsyncCollectiveTensor) else x
+
+
+class ChecksConversions(nn.Module):
+    """A module that may refuse `to`, `half`, `cuda` and the like, even when they are called on its parent."""
+
+    def _check_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._check_conversion(fn)
+        return super()._apply(fn, recurse)
