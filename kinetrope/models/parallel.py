@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from kinetrope import _torch
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import Share, load_into
 
@@ -73,12 +74,10 @@ def load_share(model: nn.Module, fetch: Fetch, mesh: DeviceMesh | None, device: 
 
 def mean_squares(mesh: DeviceMesh, *tensors: Tensor) -> tuple[Tensor, ...]:
     """Each token's mean square over the heads of all ranks, for tensors `[..., H, D]`, in one all-reduce."""
-    from torch.distributed import _functional_collectives as collectives
-
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     sums = torch.stack([torch.linalg.vector_norm(x, dim=(-2, -1), dtype=wide) for x in tensors]).square()
     channels = tensors[0].shape[-2] * tensors[0].shape[-1] * mesh.size()
-    return (collectives.all_reduce(sums, "sum", mesh) / channels).unbind()
+    return (_torch.all_reduce_sum(sums, mesh) / channels).unbind()
 
 
 def _check_mesh(mesh: DeviceMesh) -> None:
@@ -140,9 +139,9 @@ def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share]) -> None:
 
 
 def _settle(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """An all-reduce gives a promise that only torch's own operators wait for. A kernel needs the tensor."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+    """A split layer's output, as a tensor that is plain and its own.
 
-    if output.requires_grad:  # `trigger_wait` would detach it, and autograd would forbid an activation in place
-        return output.clone()
-    return output.trigger_wait() if isinstance(output, AsyncCollectiveTensor) else output
+    With gradients it is a view made by a custom function, which autograd forbids an activation to overwrite. Without,
+    it may be an all-reduce's promise, which an op would take through torch's dispatcher, planning every call anew.
+    """
+    return output.clone() if output.requires_grad else _torch.waited_for(output)

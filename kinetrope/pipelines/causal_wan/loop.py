@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_int, check_number, check_tensor, without_autocast
 from kinetrope.models.causal_wan.inputs import check_finite
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
@@ -50,7 +51,7 @@ class CausalWanLoop:
         slide: bool = False,
         sink: int = 0,
     ) -> None:
-        if not isinstance(getattr(model, "_orig_mod", model), CausalWan):  # which torch.compile may have wrapped
+        if not isinstance(_torch.uncompiled(model), CausalWan):
             raise TypeError(f"model must be a CausalWan, got {type(model).__name__}")
         check_int("batch", batch, least=1, most=MAX_SIZE)
         check_int("steps", steps, least=1, most=MAX_STEPS)

@@ -102,6 +102,7 @@ class OffloadedExperts(nn.Module):
             for store in (resident.gate_up_proj, resident.down_proj)
         ]
         self.slots = list(range(experts))
+        self.register_state_dict_pre_hook(_refuse_state_dict)
 
     def weights_of(self, expert: int) -> tuple[Tensor, Tensor]:
         return self._in_slot(self.slots[expert])
@@ -131,9 +132,6 @@ class OffloadedExperts(nn.Module):
             with self._timing("cpu_tokens_move_time"):
                 outputs[token, choice] = computed[:, 0].to(x.device)
         return outputs
-
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        raise ValueError("a model with offloaded experts has no state_dict, since it would leave out those on the host")
 
     def _refresh(self, hits: list[int]) -> None:
         """Make the most hit experts resident. Ties go to the lower id, and the lowest ids outside them make room."""
@@ -168,6 +166,10 @@ class OffloadedExperts(nn.Module):
         began = time.perf_counter()
         yield
         self._counts[counter] += time.perf_counter() - began
+
+
+def _refuse_state_dict(*arguments: Any) -> None:
+    raise ValueError("a model with offloaded experts has no state_dict, since it would leave out those on the host")
 
 
 def _host_store(owner: object, shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:
