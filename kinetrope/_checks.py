@@ -26,6 +26,16 @@ def is_readable(tensor: Tensor) -> bool:
     return not (_torch.dispatch_modes() or _torch.is_jit_tracing() or _torch.in_func_transform())
 
 
+def check_type(name: str, value: object, kind: Any, must: str = "") -> None:
+    """`must` ends the sentence "`name` must …", by default with "be a" and the name of `kind`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must {must or f'be a {kind.__name__}'}, got {type(value).__name__}")
+
+
+def check_seed(seed: Any) -> None:
+    check_int("seed", seed, least=0, most=2**64 - 1)
+
+
 def check_tensor(
     name: str, value: Any, dtypes: Sequence[torch.dtype], *layouts: str, beside: tuple[str, Tensor] | None = None
 ) -> None:

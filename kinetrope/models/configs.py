@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from kinetrope._checks import check_int, check_number
+from kinetrope._checks import check_int, check_number, check_type
 from kinetrope.models.checkpoint import Checkpoint
 
 # Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
@@ -24,15 +24,14 @@ def check_fields(config: Any, **least: int) -> None:
             check_number(name, value, least.get(name))
             if name not in least and value <= 0:
                 raise ValueError(f"{name} must be positive, got {value}")
-        elif (field.type is bool or field.type is str) and not isinstance(value, field.type):
-            raise TypeError(f"{name} must be a {field.type.__name__}, got {type(value).__name__}")
+        elif field.type is bool or field.type is str:
+            check_type(name, value, field.type)
 
 
 def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """A nested mapping, which is empty if the key is absent or null."""
     found = values.get(key) or {}
-    if not isinstance(found, Mapping):
-        raise TypeError(f"{key} must be a mapping, got {type(found).__name__}")
+    check_type(key, found, Mapping, "be a mapping")
     return found
 
 

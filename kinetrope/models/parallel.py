@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope import _torch
+from kinetrope._checks import check_type
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import Share, load_into
 
@@ -81,8 +82,7 @@ def mean_squares(mesh: DeviceMesh, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _check_mesh(mesh: DeviceMesh) -> None:
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh (see init_device_mesh), got {type(mesh).__name__}")
+    check_type("mesh", mesh, DeviceMesh, "be a DeviceMesh (see init_device_mesh)")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, such as mesh['tp'] of a larger one, got {list(mesh.shape)}")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from kinetrope._checks import without_autocast
+from kinetrope._checks import check_type, without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.causal_wan.block import Block, Call, Residual, Sources
 from kinetrope.models.causal_wan.config import CausalWanConfig
@@ -251,8 +251,7 @@ class CausalWan(nn.Module):
             inputs.timesteps("timestep_action", timestep_action, batch, self.config.num_action_per_block, "action")
             inputs.robot_state(robot_state, batch)
 
-        if not isinstance(conditioning, Conditioning):
-            raise TypeError(f"conditioning must come from CausalWan.condition, got {type(conditioning).__name__}")
+        check_type("conditioning", conditioning, Conditioning, "come from CausalWan.condition")
         keys = conditioning._layers[0][0][0]
         alike = (keys.shape[2], keys.dtype, keys.device) == (ring.kv_heads, ring.dtype, ring.device)
         if conditioning._model is not self or not alike:

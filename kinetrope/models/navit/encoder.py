@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from kinetrope._checks import FLOATS, check_shape, check_tensor, widened
+from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type, widened
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import read_config
@@ -193,8 +193,8 @@ class NaViT(nn.Module):
         return cells.permute(0, 3, 5, 1, 2, 4, 6).reshape(-1, frames * 3 * side * side)
 
     def _grids(self, visions: Sequence[Tensor]) -> Grids:
-        if not isinstance(visions, (list, tuple)):  # a tensor could be a clip or a batch of images
-            raise TypeError(f"visions must be a list of images and clips, got {type(visions).__name__}")
+        # A tensor could be a clip or a batch of images.
+        check_type("visions", visions, (list, tuple), "be a list of images and clips")
         grids = []
         for i, vision in enumerate(visions):
             check_tensor(f"visions[{i}]", vision, FLOATS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kinetrope._checks import check_int, check_number
+from kinetrope._checks import check_int, check_number, check_type
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import MAX_SIZE, check_fields, read_config
 
@@ -64,8 +64,7 @@ class WaypointConfig:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], /, **overrides: Any) -> "WaypointConfig":
         """Read a checkpoint's config, with `overrides` on top. Training settings in it are ignored."""
-        if not isinstance(values, Mapping):
-            raise TypeError(f"the config must be a mapping, got {type(values).__name__}")
+        check_type("the config", values, Mapping, "be a mapping")
         names = [field.name for field in fields(cls)]
         if unknown := sorted(set(overrides) - {*names, *_ARCHITECTURE, *values, "tokens_per_frame"}):
             raise ValueError(f"cannot override {', '.join(unknown)}: Waypoint has no such setting")
@@ -113,8 +112,7 @@ class WaypointConfig:
         check_fields(self, global_attn_offset=-MAX_SIZE)
         for name in ("patch", "scheduler_sigmas"):
             value = getattr(self, name)
-            if not isinstance(value, (list, tuple)):
-                raise TypeError(f"{name} must be a list, got {type(value).__name__}")
+            check_type(name, value, (list, tuple), "be a list")
             object.__setattr__(self, name, tuple(value))
         if len(self.patch) != 2:
             raise ValueError(f"patch must be a height and a width, got {list(self.patch)}")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope._checks import FLOATS, check_int, check_tensor
+from kinetrope._checks import FLOATS, check_int, check_tensor, check_type
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
 from kinetrope.models.waypoint.histories import Histories, TAEHVState
@@ -189,8 +189,8 @@ class TAEHV(nn.Module):
         check_tensor(name, clip, FLOATS, "B,steps,C,H,W", beside=("the model", self._first_weight))
         if clip.shape[2] != channels or clip.numel() == 0:
             raise ValueError(f"{name} must have {channels} channels and no empty axis, got shape {list(clip.shape)}")
-        if not isinstance(state, TAEHVState) and (state is not None or stream_ids is not None):
-            raise TypeError(f"state must come from TAEHV.new_state, got {type(state).__name__}")
+        if state is not None or stream_ids is not None:
+            check_type("state", state, TAEHVState, "come from TAEHV.new_state")
 
 
 def _run(layers: nn.Sequential, x: Tensor, histories: Histories, rows: Tensor) -> Tensor:

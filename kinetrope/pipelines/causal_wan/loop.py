@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import FLOATS, check_int, check_number, check_tensor, without_autocast
+from kinetrope._checks import FLOATS, check_int, check_number, check_seed, check_tensor, check_type, without_autocast
 from kinetrope.models.causal_wan.inputs import check_finite
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.configs import MAX_SIZE
@@ -51,11 +51,10 @@ class CausalWanLoop:
         slide: bool = False,
         sink: int = 0,
     ) -> None:
-        if not isinstance(_torch.uncompiled(model), CausalWan):
-            raise TypeError(f"model must be a CausalWan, got {type(model).__name__}")
+        check_type("model", _torch.uncompiled(model), CausalWan)
         check_int("batch", batch, least=1, most=MAX_SIZE)
         check_int("steps", steps, least=1, most=MAX_STEPS)
-        check_int("seed", seed, least=0, most=2**64 - 1)
+        check_seed(seed)
         check_number("guidance", guidance)
         check_number("shift", shift)
         if not 1 / MAX_SHIFT <= shift <= MAX_SHIFT:

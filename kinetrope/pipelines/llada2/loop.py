@@ -13,7 +13,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, INDICES, check_int, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_int, check_seed, check_tensor, check_type
 from kinetrope.pipelines.llada2.offload import TideOffloadStats
 from kinetrope.pipelines.llada2.sampling import Sampler
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
@@ -64,8 +64,7 @@ class BlockDenoiseLoop:
         forward: BlockForward | Pass,
         offload_stats: Callable[[], TideOffloadStats] | None = None,
     ) -> None:
-        if not isinstance(config, BlockDenoiseConfig):
-            raise TypeError(f"config must be a BlockDenoiseConfig, got {type(config).__name__}")
+        check_type("config", config, BlockDenoiseConfig)
         if not isinstance(forward, BlockForward) and not callable(forward):
             raise TypeError(f"forward must be a model with start_generation or a function, got {forward!r:.80}")
         if offload_stats is not None and not callable(offload_stats):
@@ -84,7 +83,7 @@ class BlockDenoiseLoop:
         """What `generate` returns, in parts: each block's share as soon as the block is finished."""
         prompt = _read_prompt(prompt_ids)
         if seed is not None:
-            check_int("seed", seed, 0, 2**64 - 1)
+            check_seed(seed)
         forward = self.forward
         run = forward.start_generation(self.config, list(prompt)) if isinstance(forward, BlockForward) else forward
         return _Generation(self.config, prompt, run, Sampler(self.config, seed), self.offload_stats).blocks()

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_int
+from kinetrope._checks import check_seed, check_type
 from kinetrope.models.building import Device
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
@@ -55,10 +55,9 @@ class WorldEngine:
         if quant is not None:
             raise ValueError(f"quant must be None, since Kinetrope has no quantised kernels, got {quant!r}")
         overrides = {} if model_config_overrides is None else model_config_overrides
-        if not isinstance(overrides, Mapping):
-            raise TypeError(f"model_config_overrides must be a dict, got {type(overrides).__name__}")
+        check_type("model_config_overrides", overrides, Mapping, "be a dict")
         if seed is not None:
-            check_int("seed", seed, least=0, most=2**64 - 1)
+            check_seed(seed)
         if device is None and torch.cuda.is_available():
             device = "cuda"
         self.model_cfg = config_of(Checkpoint(model_uri), **overrides)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor
+from kinetrope._checks import FLOATS, check_int, check_seed, check_shape, check_tensor, check_type
 from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.pipelines.graphs import Function, Graphs
@@ -101,7 +101,7 @@ class WorldPool:
     def open(self, seed: int = 0) -> World:
         """A new world with no past, whose noise depends on `seed` and its own clock alone."""
         seed = int(seed) if isinstance(seed, np.integer) else seed
-        check_int("seed", seed, least=0, most=2**64 - 1)
+        check_seed(seed)
         slot = self._free_slot()
         self.pipeline.state.reset([slot])
         self.pipeline.histories.reset(slot)
@@ -162,8 +162,7 @@ class WorldPool:
         world = World(self._free_slot(), 0) if into is None else into
         if isinstance(snapshot, (str, os.PathLike)):
             snapshot = Snapshot.load(snapshot)
-        if not isinstance(snapshot, Snapshot):
-            raise TypeError(f"snapshot must be a Snapshot or a path, got {type(snapshot).__name__}")
+        check_type("snapshot", snapshot, Snapshot, "be a Snapshot or a path")
         check_belongs(snapshot, self.pipeline)
         world._torn = True
         self.pipeline.state.write(world._slot, snapshot.tensors, snapshot.clock)
@@ -206,8 +205,7 @@ class WorldPool:
         controls = [None] * len(worlds) if controls is None else controls
         _check_one_each("controls", controls, worlds)
         for control in controls:
-            if not isinstance(control, CtrlInput | None):
-                raise TypeError(f"controls must be CtrlInput or None, got {type(control).__name__}")
+            check_type("controls", control, CtrlInput | None, "be CtrlInput or None")
         buttons = self.model.config.n_buttons
         return self._upload(torch.stack([(control or CtrlInput()).vector(buttons) for control in controls]))
 
@@ -245,16 +243,14 @@ class WorldPool:
         return next(slot for slot in range(self.capacity) if slot not in self._worlds)
 
     def _check_open(self, world: World) -> None:
-        if not isinstance(world, World):
-            raise TypeError(f"a world must come from WorldPool.open, got {type(world).__name__}")
+        check_type("a world", world, World, "come from WorldPool.open")
         if world.closed:
             raise ValueError(f"{world} is closed")
         if self._worlds.get(world._slot) is not world:
             raise ValueError(f"{world} belongs to another pool")
 
     def _check_batch(self, worlds: Sequence[World]) -> None:
-        if not isinstance(worlds, Sequence):
-            raise TypeError(f"worlds must be a list of worlds, got {type(worlds).__name__}")
+        check_type("worlds", worlds, Sequence, "be a list of worlds")
         if not worlds:
             raise ValueError("worlds must hold at least one world, got none")
         for row, world in enumerate(worlds):
@@ -269,9 +265,8 @@ class WorldPool:
 
 
 def _check_models(model: Waypoint, taehv: TAEHV) -> None:
-    for name, value, kind in (("model", model, Waypoint), ("taehv", taehv, TAEHV)):
-        if not isinstance(value, kind):
-            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+    check_type("model", model, Waypoint)
+    check_type("taehv", taehv, TAEHV)
     if taehv.latent_channels != model.config.channels:
         raise ValueError(
             f"taehv must have the model's {model.config.channels} latent channels, got {taehv.latent_channels}"
@@ -293,7 +288,6 @@ def _choose_frame_size(model: Waypoint, size: Sequence[int] | None) -> tuple[int
 
 
 def _check_one_each(name: str, values: Any, worlds: Sequence[World]) -> None:
-    if not isinstance(values, Sequence):
-        raise TypeError(f"{name} must be a list with one entry for each world, got {type(values).__name__}")
+    check_type(name, values, Sequence, "be a list with one entry for each world")
     if len(values) != len(worlds):
         raise ValueError(f"{name} must have one entry for each of the {len(worlds)} worlds, got {len(values)}")

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from kinetrope._checks import check_int
+from kinetrope._checks import check_int, check_seed, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
@@ -33,11 +33,10 @@ class Snapshot:
     tensors: dict[str, Tensor] = field(repr=False)
 
     def __post_init__(self) -> None:
-        check_int("seed", self.seed, least=0, most=2**64 - 1)
+        check_seed(self.seed)
         check_int("clock", self.clock, least=0, most=2**53)
         for name, kind in (("decoded", bool), ("model", dict), ("tensors", dict)):
-            if not isinstance(getattr(self, name), kind):
-                raise TypeError(f"{name} must be a {kind.__name__}, got {type(getattr(self, name)).__name__}")
+            check_type(name, getattr(self, name), kind)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. Whatever happens meanwhile, `path` holds its old content or the new."""
