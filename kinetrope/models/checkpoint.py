@@ -5,7 +5,7 @@ import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -100,6 +100,13 @@ class Tensors(Mapping[str, Tensor]):
                 f"{name} is {list(shape)} in the checkpoint, but the config needs {needed} along axis {share.dim}"
             )
         return self._read_share(name, share)
+
+    def stacked(self, names: Sequence[str], share: Share | None = None) -> Tensor:
+        """The rows of tensors of one shape, or of this share of each, as one tensor."""
+        parts = [self.read(name, share) for name in names]
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _read_share(self, name: str, share: Share) -> Tensor:
         return share.of(self[name])

@@ -28,6 +28,24 @@ def check_fields(config: Any, **least: int) -> None:
             check_type(name, value, field.type)
 
 
+def check_heads(config: Any, width_field: str, heads_field: str) -> None:
+    """That the width makes heads of a size that the ops take."""
+    width, heads = getattr(config, width_field), getattr(config, heads_field)
+    if width % (8 * heads) or width // heads > 256:
+        raise ValueError(f"{width_field} / {heads_field} must be a multiple of 8 up to 256, got {width} / {heads}")
+
+
+def check_divides(config: Any, part_field: str, whole_field: str) -> None:
+    part, whole = getattr(config, part_field), getattr(config, whole_field)
+    if whole % part:
+        raise ValueError(f"{part_field} must divide {whole_field}, {whole}, got {part}")
+
+
+def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a file's values that the dataclass `kind` has a field for."""
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+
+
 def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """A nested mapping, which is empty if the key is absent or null."""
     found = values.get(key) or {}

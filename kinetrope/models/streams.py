@@ -1,8 +1,10 @@
 """What the streaming transformers' states share: a ring for every layer, and with them a clock for every stream."""
 
+from typing import Any
+
 from torch import Tensor
 
-from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor
+from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor, check_type
 from kinetrope.ops import RingKV
 
 
@@ -32,6 +34,13 @@ class RingState:
         if stream_ids is None:
             return self.clock[:batch]
         return self.clock[stream_ids.clamp(0, streams - 1)] * (stream_ids >= 0)
+
+
+def check_state(state: Any, kind: type[RingState], model: str, config: object) -> None:
+    """That it came from the `new_state` of a model with this name and config."""
+    check_type("state", state, kind, f"come from {model}.new_state")
+    if state.config is not config and state.config != config:
+        raise ValueError("state must come from this model's new_state, got one made for another config")
 
 
 def check_streams(stream_ids: Tensor | None, batch: int, streams: int, held: Tensor) -> None:

@@ -1,11 +1,11 @@
 """CausalWan's sizes and settings, under the names that a checkpoint's `config.json` uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import WIDEST_ROW, check_choice, check_int
-from kinetrope.models.configs import MAX_SIZE, check_fields, section
+from kinetrope.models.configs import MAX_SIZE, check_divides, check_fields, check_heads, known_fields, section
 
 CLIP_TOKENS, CLIP_WIDTH = 257, 1280
 
@@ -77,14 +77,13 @@ class CausalWanConfig:
         if not (model := section(head, "diffusion_model_cfg")):
             raise ValueError("action_head_cfg.config has no diffusion_model_cfg: is it of another model?")
         found = {**_UNSTATED, **model, **{name: head[name] for name in _FROM_THE_HEAD if name in head}}
-        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+        return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:
         check_fields(self, max_chunk_size=-1, video_inference_final_noise=0)
         check_choice("model_type", self.model_type, ("i2v", "t2v"))
         check_int("dim", self.dim, least=8, most=WIDEST_ROW)
-        if self.dim % (8 * self.num_heads) or self.head_dim > 256:
-            raise ValueError(f"dim / num_heads must be a multiple of 8 up to 256, got {self.dim} / {self.num_heads}")
+        check_heads(self, "dim", "num_heads")
         if not isinstance(self.patch_size, (list, tuple)) or len(self.patch_size) != 3 or self.patch_size[0] != 1:
             raise ValueError(f"patch_size must be (1, height, width), got {self.patch_size!r:.80}")
         for side in self.patch_size:
@@ -93,11 +92,7 @@ class CausalWanConfig:
         check_int("in_dim", self.in_dim, least=self.out_dim, most=MAX_SIZE)
         if self.freq_dim % 2:
             raise ValueError(f"freq_dim must be even, got {self.freq_dim}")
-        if self.num_action_per_block % self.num_state_per_block:
-            raise ValueError(
-                f"num_state_per_block must divide num_action_per_block, {self.num_action_per_block}, "
-                f"got {self.num_state_per_block}"
-            )
+        check_divides(self, "num_state_per_block", "num_action_per_block")
         if self.window < self.num_frame_per_block:
             raise ValueError(
                 f"max_chunk_size must give a window of at least one block of {self.num_frame_per_block} frames, "

@@ -19,7 +19,7 @@ class CausalWanState(RingState):
     ) -> None:
         check_int("streams", streams, least=1)
         check_int("sink", sink, least=0, most=config.window - config.num_frame_per_block)
-        self._config, head_dim = config, config.head_dim
+        self.config, head_dim = config, config.head_dim
         sizes = (config.window, config.frame_seqlen, heads, head_dim)
         ring_bytes = 2 * streams * config.window * config.frame_seqlen * heads * head_dim * dtype.itemsize
         check_fits(f"the cache of {streams} streams", config.num_layers * ring_bytes, device)
@@ -35,7 +35,7 @@ class CausalWanState(RingState):
         self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, of each row's next frames, then of its actions and state."""
-        config, start = self._config, self._clocks(batch, stream_ids)[:, None]
+        config, start = self.config, self._clocks(batch, stream_ids)[:, None]
         frame, row, column = torch.cartesian_prod(*(torch.arange(n, device=start.device) for n in grid)).unbind(1)
         video = rope_table(torch.stack(torch.broadcast_tensors(start + frame, row, column), -1), self._video_freqs)
         if not acting:

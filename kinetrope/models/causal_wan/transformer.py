@@ -27,6 +27,7 @@ from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import read_config
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
+from kinetrope.models.streams import check_state
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -229,11 +230,8 @@ class CausalWan(nn.Module):
         *registers: Tensor | None,
     ) -> tuple[int, int, int]:
         """Returns the frames, rows and columns of the video's tokens."""
-        if not isinstance(state, CausalWanState):
-            raise TypeError(f"state must come from CausalWan.new_state, got {type(state).__name__}")
+        check_state(state, CausalWanState, "CausalWan", self.config)
         ring, inputs = state.rings[0], self._inputs
-        if state._config is not self.config and state._config != self.config:
-            raise ValueError("state must come from this model's new_state, got one made for another config")
         if (ring.kv_heads, ring.dtype, ring.device) != (self._own_heads, self.dtype, self.device):
             raise ValueError("state must come from this model's new_state, got one of another dtype, device or mesh")
 

@@ -1,11 +1,11 @@
 """LLaDA2's sizes, under the names that a checkpoint's `config.json` uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice, check_head_dim, check_int
-from kinetrope.models.configs import check_fields, section
+from kinetrope.models.configs import check_fields, known_fields, section
 
 # Keys that would change the model, with the values that every published checkpoint gives them.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -61,7 +61,7 @@ class LLaDA2Config:
             check_int("hidden_size", width, least=1)
             check_int("num_attention_heads", heads, least=1)
             found["head_dim"] = width // heads
-        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+        return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:
         check_fields(self, first_k_dense_replace=0, num_shared_experts=0)

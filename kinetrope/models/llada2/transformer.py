@@ -27,6 +27,7 @@ from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
 from kinetrope.models.llada2.state import LLaDA2State
+from kinetrope.models.streams import check_state
 from kinetrope.ops import adaln, attention, residual_adaln, ring_attention, rope, rope_table
 from kinetrope.pipelines.llada2.loop import Pass
 from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
@@ -268,15 +269,12 @@ class LLaDA2(nn.Module):
         check_tensor("ids", ids, INDICES, "B,S", beside=("the model", self.lm_head.weight))
         if is_readable(ids):
             check_range("ids", ids, 0, self.config.vocab_size)
-        if state is None:
-            if commit or stream_ids is not None:
-                raise ValueError("commit and stream_ids need a state, from new_state")
-        elif not isinstance(state, LLaDA2State):
-            raise TypeError(f"state must come from LLaDA2.new_state, got {type(state).__name__}")
-        elif state.config is not self.config and state.config != self.config:
-            raise ValueError("state must come from this model's new_state, got one made for another config")
-        elif block_length not in (None, state.block_length):
-            raise ValueError(f"block_length must be the state's, {state.block_length}, got {block_length}")
+        if state is not None:
+            check_state(state, LLaDA2State, "LLaDA2", self.config)
+            if block_length not in (None, state.block_length):
+                raise ValueError(f"block_length must be the state's, {state.block_length}, got {block_length}")
+        elif commit or stream_ids is not None:
+            raise ValueError("commit and stream_ids need a state, from new_state")
         size = state.block_length if state is not None else 32 if block_length is None else block_length
         check_int("block_length", size, least=1)
         if not ids.numel() or ids.shape[1] % size:

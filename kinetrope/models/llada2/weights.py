@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import chain
 
-import torch
 from torch import Tensor
 
 from kinetrope.models.checkpoint import Tensors
@@ -41,8 +40,4 @@ def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) ->
 
 
 def fetch(tensors: Tensors, name: str) -> Tensor:
-    names = hub_names(name)
-    parts = [tensors[part] for part in names]
-    if len({part.shape for part in parts}) > 1:
-        raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+    return tensors.stacked(hub_names(name))

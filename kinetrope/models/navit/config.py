@@ -1,11 +1,11 @@
 """NaViT's sizes and settings, under the names that a checkpoint's `config.json` uses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice
-from kinetrope.models.configs import check_fields, section
+from kinetrope.models.configs import check_fields, check_heads, known_fields, section
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")
@@ -57,16 +57,12 @@ class NaViTConfig:
             "text_hidden_size": text.get("hidden_size", 8192 if values["model_type"] == "muse_spark" else 6656),
             "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
         }
-        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+        return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:
         check_fields(self)
         check_choice("position_order", self.position_order, POSITION_ORDERS)
-        if self.hidden_size % (8 * self.num_attention_heads) or self.head_dim > 256:
-            raise ValueError(
-                "hidden_size / num_attention_heads must be a multiple of 8 up to 256, "
-                f"got {self.hidden_size} / {self.num_attention_heads}"
-            )
+        check_heads(self, "hidden_size", "num_attention_heads")
         if self.layer_types is not None:
             if not isinstance(self.layer_types, (list, tuple)) or len(self.layer_types) != self.num_hidden_layers:
                 raise ValueError(f"layer_types must list {self.num_hidden_layers} layers, got {self.layer_types!r:.80}")

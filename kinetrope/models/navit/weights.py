@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from kinetrope.models.checkpoint import Share, Tensors
@@ -50,11 +49,7 @@ def fetch(tensors: Tensors, name: str, share: Share | None = None) -> Tensor:
     for naming in _VLLM_NAMINGS:
         if (vllm_name := _rename(name, *naming)) in tensors:
             return tensors.read(vllm_name, share)
-    names = hub_names(name)
-    parts = [tensors.read(part, None if share is None else share._replace(blocks=1)) for part in names]
-    if len({part.shape for part in parts}) > 1:
-        raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+    return tensors.stacked(hub_names(name), None if share is None else share._replace(blocks=1))
 
 
 def _rename(name: str, starts: Mapping[str, str], parts: Mapping[str, str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kinetrope._checks import check_int, check_number, check_type
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import MAX_SIZE, check_fields, read_config
+from kinetrope.models.configs import MAX_SIZE, check_divides, check_fields, check_heads, known_fields, read_config
 
 # Key: the one value that is implemented, and the value that a file without the key means.
 _ARCHITECTURE = {
@@ -79,7 +79,7 @@ class WaypointConfig:
         values = {"patch": (1, 1), "temporal_compression": 1, **implied, **values}
         if missing := [name for name in names if name not in values and name not in _OPTIONAL]:
             raise ValueError(f"the config lacks {', '.join(missing)}")
-        config = cls(**{name: values[name] for name in names if name in values})
+        config = cls(**known_fields(cls, values))
         if values.get("tokens_per_frame", config.tokens_per_frame) != config.tokens_per_frame:
             raise ValueError(
                 f"tokens_per_frame must be height × width, {config.tokens_per_frame}, got {values['tokens_per_frame']}"
@@ -94,13 +94,9 @@ class WaypointConfig:
 
     def __post_init__(self) -> None:
         self._check_types()
-        if self.d_model % (8 * self.n_heads) or self.head_dim > 256:
-            raise ValueError(
-                f"d_model / n_heads must be a multiple of 8 up to 256, got {self.d_model} / {self.n_heads}"
-            )
-        for part, whole in (("n_kv_heads", "n_heads"), ("global_pinned_dilation", "global_window")):
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(f"{part} must divide {whole}, {getattr(self, whole)}, got {getattr(self, part)}")
+        check_heads(self, "d_model", "n_heads")
+        check_divides(self, "n_kv_heads", "n_heads")
+        check_divides(self, "global_pinned_dilation", "global_window")
         sigmas = self.scheduler_sigmas
         if len(sigmas) < 2 or sigmas[-1] != 0 or sorted(set(sigmas), reverse=True) != list(sigmas):
             raise ValueError(f"scheduler_sigmas must be two or more levels that descend to 0, got {list(sigmas)}")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.streams import check_state
 from kinetrope.models.waypoint.activation import silu
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
@@ -131,7 +132,7 @@ class Waypoint(nn.Module):
 
     def condition(self, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None) -> Conditioning:
         """The rotary table and controller terms of these streams' next frame. They hold until it is committed."""
-        self._check_state(state)
+        check_state(state, WaypointState, "Waypoint", self.config)
         check_tensor("controls", controls, FLOATS, "B,n_buttons+3", beside=("the model", self.modulation))
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
         # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
@@ -164,7 +165,7 @@ class Waypoint(nn.Module):
         frame = controls
         if not isinstance(frame, Conditioning):
             frame = self.condition(frame, state=state, stream_ids=stream_ids)
-        self._check_state(state)
+        check_state(state, WaypointState, "Waypoint", self.config)
         self._check_latents("latents", latents, frame)
 
         patches = latents.to(self.dtype).unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1))
@@ -209,12 +210,6 @@ class Waypoint(nn.Module):
         x = x.to(self.dtype)
         self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
         return x
-
-    def _check_state(self, state: WaypointState) -> None:
-        if not isinstance(state, WaypointState):
-            raise TypeError(f"state must come from Waypoint.new_state, got {type(state).__name__}")
-        if state.config is not self.config and state.config != self.config:
-            raise ValueError("state must come from this model's new_state, got one made for another config")
 
     def _check_latents(self, name: str, latents: Tensor, frame: Conditioning) -> None:
         check_tensor(name, latents, FLOATS, beside=("the model", self.modulation))
