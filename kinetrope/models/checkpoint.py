@@ -17,11 +17,13 @@ from torch import Tensor, nn
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
 
+Source = str | os.PathLike[str]  # a name on the hub, or a folder
+
 
 class Checkpoint:
     """The files of one model. `revision` is a branch, tag or commit on the hub; a folder has none."""
 
-    def __init__(self, hub_name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, hub_name_or_folder: Source, revision: str | None = None) -> None:
         self.name = os.fspath(hub_name_or_folder)
         self.revision = revision
         folder = Path(self.name).expanduser()
@@ -223,7 +225,7 @@ def fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tens
     return stored
 
 
-def _may_be_on_hub(name: str | os.PathLike[str]) -> bool:
+def _may_be_on_hub(name: Source) -> bool:
     return isinstance(name, str) and name.count("/") == 1 and name[0].isalnum() and not name.endswith("/")
 
 

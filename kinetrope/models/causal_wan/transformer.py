@@ -1,9 +1,8 @@
 """DreamZero's diffusion transformer: the velocities of a block of video and of a chunk of actions, given the past."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +23,10 @@ from kinetrope.models.causal_wan.embeddings import (
 from kinetrope.models.causal_wan.inputs import Inputs
 from kinetrope.models.causal_wan.state import CausalWanState
 from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
-from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.checkpoint import Source
 from kinetrope.models.configs import read_config
-from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
+from kinetrope.models.network import Network
+from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share
 from kinetrope.models.streams import check_state
 
 
@@ -48,7 +48,7 @@ class Head(nn.Module):
         self.head = nn.Linear(width, outputs)
 
 
-class CausalWan(nn.Module):
+class CausalWan(Network):
     """DreamZero's `CausalWanModel`, with random weights unless it comes `from_pretrained`.
 
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. Autocast does not change it.
@@ -58,10 +58,7 @@ class CausalWan(nn.Module):
         self, config: CausalWanConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        config = CausalWanConfig() if config is None else config
-        if not isinstance(config, CausalWanConfig):
-            raise TypeError(f"config must be a CausalWanConfig (see its from_dict), got {type(config).__name__}")
-        self.config = config
+        self.config = config = self._config_or_default(config, CausalWanConfig)
         self.mesh: DeviceMesh | None = None
         width, cell = config.dim, config.patch_size[1] * config.patch_size[2]
         with torch.device("meta"):
@@ -82,29 +79,20 @@ class CausalWan(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        hub_name_or_folder: str | os.PathLike[str],
+        hub_name_or_folder: Source,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         mesh: DeviceMesh | None = None,
-    ) -> "CausalWan":
+    ) -> Self:
         """Load a hub repository or a folder, leaving its encoders alone. With `mesh`, only this rank's share."""
-        device, dtype = rank_placement(device, dtype, mesh)
-        checkpoint = Checkpoint(hub_name_or_folder, revision)
-        model = cls(read_config(checkpoint, CausalWanConfig.from_dict), device="meta", dtype=dtype)
+        read = partial(read_config, parse=CausalWanConfig.from_dict)
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh)
         tensors = checkpoint.tensors()
         load_share(model, partial(fetch, tensors), mesh, device)
         warn_of_unused(tensors, model.state_dict())
         return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.patch_embedding.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.patch_embedding.weight.dtype
 
     def new_state(self, streams: int = 1, *, sink: int = 0) -> CausalWanState:
         """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says."""

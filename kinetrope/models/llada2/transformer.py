@@ -1,10 +1,9 @@
 """LLaDA2's transformer: block-causal attention and a mixture of experts. A position's logits predict its own token."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +20,13 @@ from kinetrope._checks import (
     without_autocast,
 )
 from kinetrope.models.building import Device, check_fits, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, fetch_like, load_into
+from kinetrope.models.checkpoint import Source, fetch_like, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
 from kinetrope.models.llada2.state import LLaDA2State
+from kinetrope.models.network import Network
 from kinetrope.models.streams import check_state
 from kinetrope.ops import adaln, attention, residual_adaln, ring_attention, rope, rope_table
 from kinetrope.pipelines.llada2.loop import Pass
@@ -120,7 +120,7 @@ class Layer(nn.Module):
         self.mlp = MLP(config.hidden_size, config.intermediate_size) if dense else MixtureOfExperts(config)
 
 
-class LLaDA2(nn.Module):
+class LLaDA2(Network):
     """LLaDA2.0 and 2.1, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
 
     Args:
@@ -143,10 +143,7 @@ class LLaDA2(nn.Module):
         reserve_vram_gb: float = 1.5,
     ) -> None:
         super().__init__()
-        config = LLaDA2Config() if config is None else config
-        if not isinstance(config, LLaDA2Config):
-            raise TypeError(f"config must be a LLaDA2Config (see its from_dict), got {type(config).__name__}")
-        self.config = config
+        self.config = config = self._config_or_default(config, LLaDA2Config)
         device, dtype = placement(device, dtype)
         with torch.device("meta"):
             self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
@@ -168,21 +165,20 @@ class LLaDA2(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        hub_name_or_folder: str | os.PathLike[str],
+        hub_name_or_folder: Source,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         gpu_experts: int | None = None,
         reserve_vram_gb: float = 1.5,
-    ) -> "LLaDA2":
+    ) -> Self:
         """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
-        device, dtype = placement(device, dtype)
-        checkpoint = Checkpoint(hub_name_or_folder, revision)
-        model = cls(read_config(checkpoint, LLaDA2Config.from_dict), device="meta", dtype=dtype)
+        read = partial(read_config, parse=LLaDA2Config.from_dict)
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype)
         for mixture in model._mixtures():
             mixture.experts = None
-        model._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
+        model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
         tensors = checkpoint.tensors()
         weights.check_complete(tensors, model.config, list(model.state_dict()))
         fetch = partial(weights.fetch, tensors)
@@ -193,14 +189,6 @@ class LLaDA2(nn.Module):
             for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
                 matrix.copy_(fetch_like(matrix, matrix_name, fetch))
         return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.lm_head.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.lm_head.weight.dtype
 
     def new_state(self, streams: int = 1, *, block_length: int = 32, length: int | None = None) -> LLaDA2State:
         """A prefix cache for `length` tokens a stream, by default the model's limit. It never evicts."""

@@ -1,10 +1,9 @@
 """NaViT's encoder: images and clips of any sizes, packed into one sequence of tokens."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type, widened
 from kinetrope.models.building import Device, randomise
-from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
 from kinetrope.models.navit.weights import fetch
-from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share, rank_placement
+from kinetrope.models.network import Network
+from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share
 from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
 
 
@@ -72,7 +72,7 @@ class Layer(nn.Module):
         return h, self.mlp(x)
 
 
-class NaViT(nn.Module):
+class NaViT(Network):
     """The vision tower and adapter of Muse Spark and Muse Glimmer, with random weights unless `from_pretrained`.
 
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
@@ -82,10 +82,7 @@ class NaViT(nn.Module):
         self, config: NaViTConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        config = NaViTConfig() if config is None else config
-        if not isinstance(config, NaViTConfig):
-            raise TypeError(f"config must be a NaViTConfig (see its from_dict), got {type(config).__name__}")
-        self.config = config
+        self.config = config = self._config_or_default(config, NaViTConfig)
         self.mesh: DeviceMesh | None = None
         width, outputs = config.hidden_size, config.projector_hidden_size
         with torch.device("meta"):
@@ -101,7 +98,7 @@ class NaViT(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        hub_name_or_folder: str | os.PathLike[str],
+        hub_name_or_folder: Source,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -109,27 +106,19 @@ class NaViT(nn.Module):
         position_order: str = "reference",
         projection: bool = False,
         mesh: DeviceMesh | None = None,
-    ) -> "NaViT":
+    ) -> Self:
         """Load the tower from a hub repository or a folder. Shards that hold none of it are left alone.
 
         With `mesh`, only this rank's share is loaded.
         """
-        device, dtype = rank_placement(device, dtype, mesh)
-        checkpoint = Checkpoint(hub_name_or_folder, revision)
-        config = replace(
-            read_config(checkpoint, NaViTConfig.from_dict), position_order=position_order, projection=projection
-        )
-        model = cls(config, device="meta", dtype=dtype)
+
+        def read(checkpoint: Checkpoint) -> NaViTConfig:
+            config = read_config(checkpoint, NaViTConfig.from_dict)
+            return replace(config, position_order=position_order, projection=projection)
+
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh)
         load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
         return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.position_table.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.position_table.dtype
 
     def plan(self, visions: Sequence[Tensor]) -> Plan:
         """How inputs of these sizes are packed. The plans of the last few sets of sizes are kept."""

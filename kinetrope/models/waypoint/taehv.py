@@ -3,7 +3,7 @@
 Inside, a clip is `[B·steps, C, H, W]`, channels-last.
 """
 
-import os
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_int, check_tensor, check_type
 from kinetrope.models.building import Device, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.checkpoint import Checkpoint, Source, load_into
+from kinetrope.models.network import Network
 from kinetrope.models.waypoint.histories import Histories, TAEHVState
 from kinetrope.models.waypoint.weights import check_names
 from kinetrope.ops import pixel_shuffle, pixel_unshuffle
@@ -67,7 +68,7 @@ class SoftClamp(nn.Module):
         return 3 * torch.tanh(x / 3)
 
 
-class TAEHV(nn.Module):
+class TAEHV(Network):
     """`taehv1_5`, with random weights unless it comes `from_pretrained`. Other sizes make small models for tests.
 
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
@@ -102,12 +103,12 @@ class TAEHV(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        hub_name_or_folder: str | os.PathLike[str],
+        hub_name_or_folder: Source,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
-    ) -> "TAEHV":
+    ) -> Self:
         """Load `taehv1_5.pth` from a hub repository or a folder."""
         device, dtype = placement(device, dtype)
         tensors = Checkpoint(hub_name_or_folder, revision).tensors("taehv1_5.pth")
@@ -120,14 +121,6 @@ class TAEHV(nn.Module):
         load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device, dtype=dtype)
         model._lay_channels_last()
         return model
-
-    @property
-    def device(self) -> torch.device:
-        return self._first_weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._first_weight.dtype
 
     def new_state(self, latent_size: tuple[int, int], streams: int = 1) -> TAEHVState:
         """Zero histories for `streams` videos whose latents have this height and width."""
@@ -170,10 +163,6 @@ class TAEHV(nn.Module):
         rows = state.locate(size, len(latents), stream_ids, self._first_weight)
         x = _run(self.decoder, self._fold(latents), state.decoder, rows)
         return pixel_shuffle(x, 2).clamp(0, 1).unflatten(0, (len(latents), -1))
-
-    @property
-    def _first_weight(self) -> Tensor:
-        return next(self.encoder[0].parameters())
 
     def _lay_channels_last(self) -> None:
         for weight in self.parameters():

@@ -1,15 +1,15 @@
 """Waypoint's diffusion transformer: one latent frame from noise, a controller state and the frames before it."""
 
-import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
-from kinetrope.models.building import Device, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, load_into
+from kinetrope.models.building import Device, randomise
+from kinetrope.models.checkpoint import Source, load_into
+from kinetrope.models.network import Network
 from kinetrope.models.streams import check_state
 from kinetrope.models.waypoint.activation import silu
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
@@ -68,7 +68,7 @@ class Block(nn.Module):
         self.mlp = MLP(width, width * config.mlp_ratio, width)
 
 
-class Waypoint(nn.Module):
+class Waypoint(Network):
     """Waypoint-1.5, with random weights unless it comes `from_pretrained`.
 
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
@@ -82,10 +82,7 @@ class Waypoint(nn.Module):
         self, config: WaypointConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        config = WaypointConfig() if config is None else config
-        if not isinstance(config, WaypointConfig):
-            raise TypeError(f"config must be a WaypointConfig (see its from_dict), got {type(config).__name__}")
-        self.config = config
+        self.config = config = self._config_or_default(config, WaypointConfig)
         self.step_sizes: list[float] = noise_levels(config).diff().tolist()
         width, levels = config.d_model, len(config.scheduler_sigmas)
         patch_values = config.channels * config.patch[0] * config.patch[1]
@@ -104,28 +101,19 @@ class Waypoint(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        hub_name_or_folder: str | os.PathLike[str],
+        hub_name_or_folder: Source,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         **overrides: Any,
-    ) -> "Waypoint":
+    ) -> Self:
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
-        device, dtype = placement(device, dtype)
-        checkpoint = Checkpoint(hub_name_or_folder, revision)
-        config = config_of(checkpoint, **overrides)
-        model = cls(config, device="meta", dtype=dtype)
-        load_into(model, PublishedWeights(checkpoint.tensors(), config).fetch, device=device, dtype=dtype)
+        model, checkpoint, device = cls._lay_out(
+            lambda files: config_of(files, **overrides), hub_name_or_folder, revision, device, dtype
+        )
+        load_into(model, PublishedWeights(checkpoint.tensors(), model.config).fetch, device=device, dtype=model.dtype)
         return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.patchify.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.patchify.weight.dtype
 
     def new_state(self, streams: int = 1) -> WaypointState:
         return WaypointState(self.config, streams, self.device, self.dtype)
