@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
-from kinetrope.ops import RingKV, adaln, attention, gated_residual, residual_adaln, ring_attention
+from kinetrope.models.residual import Residual
+from kinetrope.ops import RingKV, attention, gated_residual, residual_adaln, ring_attention
 
 Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
@@ -22,20 +23,6 @@ class Call(NamedTuple):
     registers: int  # the action and state tokens, which follow the video and are never cached
     stream_ids: Tensor | None = None
     commit: bool = False
-
-
-class Residual(NamedTuple):
-    """The stream is `h + gate · branch`. Its add is left to whichever norm comes next, to be fused with it."""
-
-    h: Tensor
-    branch: Tensor | None = None
-    gate: Tensor | None = None
-
-    def modulated(self, scale: Tensor, shift: Tensor, index: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The stream, and its LayerNorm with this scale and shift."""
-        if self.branch is None:
-            return self.h, adaln(self.h, scale, shift, index=index, eps=eps)
-        return residual_adaln(self.h, self.branch, self.gate, scale, shift, index=index, eps=eps)
 
 
 class TanhGELU(nn.Module):
@@ -100,7 +87,7 @@ class Block(nn.Module):
 
     def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)
-        h, x = stream.modulated(scale, shift, call.row, self.eps)
+        h, x = stream.normed(scale, shift, index=call.row, eps=self.eps)
         x = self.self_attn(x, ring, call)
         if self.norm3 is None:
             h = x = gated_residual(h, x, gate, index=call.row)

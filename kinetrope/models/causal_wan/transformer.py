@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import check_type, without_autocast
 from kinetrope.models.building import Device, randomise
-from kinetrope.models.causal_wan.block import Block, Call, Residual, Sources
+from kinetrope.models.causal_wan.block import Block, Call, Sources
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import (
     ActionEncoder,
@@ -27,6 +27,7 @@ from kinetrope.models.checkpoint import Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share
+from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 
 
@@ -156,7 +157,7 @@ class CausalWan(Network):
                 stream = block(stream, ring, sources, call)
 
             shift, scale = (self.head.modulation + time[:, None]).unbind(1)
-            h, x = stream.modulated(scale, shift, row, config.eps)
+            h, x = stream.normed(scale, shift, index=row, eps=config.eps)
             velocity = unpatchify(self.head.head(x)[:, :video_tokens], grid, config.patch_size)
             if action is None:
                 return velocity, None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -27,20 +27,32 @@ from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
 from kinetrope.models.llada2.state import LLaDA2State
 from kinetrope.models.network import Network
+from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
-from kinetrope.ops import adaln, attention, residual_adaln, ring_attention, rope, rope_table
+from kinetrope.ops import RingKV, attention, ring_attention, rope, rope_table
 from kinetrope.pipelines.llada2.loop import Pass
 from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
 from kinetrope.pipelines.llada2.passes import start_passes
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 
+class Call(NamedTuple):
+    """What all the layers of one call share."""
+
+    cos: Tensor
+    sin: Tensor
+    causal_block: int | None
+    stream_ids: Tensor | None
+    committed: int  # the leading tokens that join the cache
+    drafting: bool  # whether any logits are wanted
+    refresh: bool
+
+
 class AddNorm(nn.RMSNorm):
     """A residual add and the RMSNorm that follows it, in one pass."""
 
-    def add(self, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-        options: dict[str, Any] = {"norm": "rms", "weight": self.weight, "eps": self.eps}
-        return (x, adaln(x, **options)) if branch is None else residual_adaln(x, branch, **options)
+    def add(self, stream: Residual) -> tuple[Tensor, Tensor]:
+        return stream.normed(norm="rms", weight=self.weight, eps=self.eps)
 
 
 class Attention(nn.Module):
@@ -53,11 +65,17 @@ class Attention(nn.Module):
         self.key_layernorm = nn.RMSNorm(config.head_dim, self.eps)
         self.dense = nn.Linear(self.heads[0] * config.head_dim, config.hidden_size, bias=False)
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, ring: RingKV | None, call: Call) -> Tensor:
+        """The heads, `[B,S,H,D]`. `dense` is left to the layer, which may have no use for it."""
         q, k, v = self.query_key_value(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
         q_weight, k_weight = self.query_layernorm.weight, self.key_layernorm.weight
-        q, k = rope(q, k, cos, sin, norm="head", q_weight=q_weight, k_weight=k_weight, eps=self.eps)
-        return q, k, v
+        q, k = rope(q, k, call.cos, call.sin, norm="head", q_weight=q_weight, k_weight=k_weight, eps=self.eps)
+        if ring is None:
+            return attention(q, k, v, causal_block=call.causal_block)
+        attended = ring_attention(q, k, v, ring, stream_ids=call.stream_ids, causal_block=call.causal_block)
+        if call.committed:
+            ring.append(k[:, : call.committed], v[:, : call.committed], stream_ids=call.stream_ids)
+        return attended
 
 
 class MLP(nn.Module):
@@ -110,14 +128,21 @@ class MixtureOfExperts(nn.Module):
 
 
 class Layer(nn.Module):
-    """A layer's weights. `LLaDA2.forward` joins them, since each residual add is fused with the next norm."""
-
-    def __init__(self, config: LLaDA2Config, dense: bool) -> None:
+    def __init__(self, config: LLaDA2Config, layer: int) -> None:
         super().__init__()
+        dense, self.last = layer < config.first_k_dense_replace, layer == config.num_hidden_layers - 1
         self.input_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
         self.attention = Attention(config)
         self.post_attention_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config.hidden_size, config.intermediate_size) if dense else MixtureOfExperts(config)
+
+    def forward(self, stream: Residual, ring: RingKV | None, call: Call) -> Residual:
+        h, x = self.input_layernorm.add(stream)
+        attended = self.attention(x, ring, call)
+        if self.last and not call.drafting:  # nothing after these keys and values reaches the cache
+            return Residual(h)
+        h, x = self.post_attention_layernorm.add(Residual(h, self.attention.dense(attended.flatten(2))))
+        return Residual(h, self.mlp(x, call.refresh))
 
 
 class LLaDA2(Network):
@@ -147,9 +172,7 @@ class LLaDA2(Network):
         device, dtype = placement(device, dtype)
         with torch.device("meta"):
             self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
-            self.layers = nn.ModuleList(
-                Layer(config, i < config.first_k_dense_replace) for i in range(config.num_hidden_layers)
-            )
+            self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.num_hidden_layers))
             self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.offload = plan_offload(config, device, dtype, None, 0)
@@ -231,24 +254,15 @@ class LLaDA2(Network):
             positions = state._positions(len(ids), ids.shape[1], stream_ids)
         channels = torch.arange(0, self.config._rotary_dim, 2, dtype=torch.float64, device=ids.device)
         cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config._rotary_dim)])
+        call = Call(cos, sin, causal_block, stream_ids, final if commit else 0, draft > 0, refresh)
 
         with without_autocast(ids):
-            h, branch = self.word_embeddings(ids), None
+            stream = Residual(self.word_embeddings(ids))
             for i, layer in enumerate(self.layers):
-                h, x = layer.input_layernorm.add(h, branch)
-                q, k, v = layer.attention.project(x, cos, sin)
-                if state is None:
-                    attended = attention(q, k, v, causal_block=causal_block)
-                else:
-                    attended = ring_attention(q, k, v, state.rings[i], stream_ids=stream_ids, causal_block=causal_block)
-                    if commit and final:
-                        state.rings[i].append(k[:, :final], v[:, :final], stream_ids=stream_ids)
-                if not draft and i == len(self.layers) - 1:
-                    return None
-                h, x = layer.post_attention_layernorm.add(h, layer.attention.dense(attended.flatten(2)))
-                branch = layer.mlp(x, refresh)
-            assert branch is not None
-            return self.lm_head(self.norm.add(h[:, final:], branch[:, final:])[1])
+                stream = layer(stream, None if state is None else state.rings[i], call)
+            if stream.branch is None:  # there is no draft
+                return None
+            return self.lm_head(self.norm.add(Residual(stream.h[:, final:], stream.branch[:, final:]))[1])
 
     def _check_call(
         self, ids: Tensor, block_length: int | None, state: LLaDA2State | None, stream_ids: Tensor | None, commit: bool

@@ -10,13 +10,14 @@ from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Source, load_into
 from kinetrope.models.network import Network
+from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 from kinetrope.models.waypoint.activation import silu
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
 from kinetrope.models.waypoint.weights import PublishedWeights
-from kinetrope.ops import RingKV, adaln, residual_adaln, ring_attention, rope
+from kinetrope.ops import RingKV, adaln, ring_attention, rope
 
 EPS = 2.0**-23  # float32's machine epsilon, in every dtype
 RMS: dict[str, Any] = {"norm": "rms", "eps": EPS}
@@ -28,6 +29,14 @@ class Conditioning(NamedTuple):
     cos: Tensor
     sin: Tensor
     controls: Tensor  # [controlled layers, B, 1, D]
+
+
+class Call(NamedTuple):
+    """What all the layers of one pass share."""
+
+    frame: Conditioning
+    stream_ids: Tensor | None
+    commit: bool
 
 
 class MLP(nn.Module):
@@ -58,14 +67,33 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """A layer's weights. `Waypoint.forward` joins them, since each residual add is fused with the next norm."""
-
-    def __init__(self, config: WaypointConfig, controlled: bool) -> None:
+    def __init__(self, config: WaypointConfig, layer: int) -> None:
         super().__init__()
-        width = config.d_model
+        width, self.last = config.d_model, layer == config.n_layers - 1
         self.attn = Attention(config)
-        self.fusion = MLP(width, width, width) if controlled else None
+        self.fusion = MLP(width, width, width) if layer in config._controlled_layers else None
         self.mlp = MLP(width, width * config.mlp_ratio, width)
+
+    def forward(
+        self, stream: Residual, first_v: Tensor | None, table: Tensor, control: Tensor, ring: RingKV, call: Call
+    ) -> tuple[Residual, Tensor]:
+        """`first_v` is the first layer's values, which the others mix into theirs. `table` is `[6,D]`."""
+        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind()
+        h, x = stream.normed(scale, shift, **RMS)
+        q, k, v = self.attn.project(x, call.frame, first_v)
+        first_v = v if first_v is None else first_v
+        if call.commit and self.last:  # nothing after these keys and values reaches a ring
+            ring.append(k, v, stream_ids=call.stream_ids)
+            return Residual(h), first_v
+        stream = Residual(h, self.attn(q, k, v, ring, call.stream_ids), gate)
+        if call.commit:
+            ring.append(k, v, stream_ids=call.stream_ids)
+
+        if self.fusion is not None:
+            h, x = stream.normed(**RMS)
+            stream = Residual(h, self.fusion(x, control))
+        h, x = stream.normed(mlp_scale, mlp_shift, **RMS)
+        return Residual(h, self.mlp(x), mlp_gate), first_v
 
 
 class Waypoint(Network):
@@ -90,9 +118,7 @@ class Waypoint(Network):
             self.patchify = nn.Linear(patch_values, width, bias=False)
             self.ctrl_emb = MLP(config.n_buttons + 3, width * config.mlp_ratio, width)
             self.ctrl_proj = nn.Linear(width, len(config._controlled_layers) * width, bias=False)
-            self.blocks: Any = nn.ModuleList(
-                Block(config, layer in config._controlled_layers) for layer in range(config.n_layers)
-            )
+            self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
             self.unpatchify = nn.Linear(width, patch_values)
             self.register_buffer("modulation", torch.empty(levels, config.n_layers, 6, width))
             self.register_buffer("head_modulation", torch.empty(levels, 2, width))
@@ -157,32 +183,15 @@ class Waypoint(Network):
         self._check_latents("latents", latents, frame)
 
         patches = latents.to(self.dtype).unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1))
-        h = self.patchify(patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2))
-        table = self.modulation[level]
-        x = adaln(h, table[0, 0], table[0, 1], **RMS)
-        first_v = None
-        for i, (block, ring) in enumerate(zip(self.blocks, state.rings, strict=True)):
-            last = i == config.n_layers - 1
-            attn_gate, mlp_scale, mlp_shift, mlp_gate = table[i, 2:].unbind()
-            next_scale, next_shift = (self.head_modulation[level] if last else table[i + 1, :2]).unbind()
+        stream, first_v = Residual(self.patchify(patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2))), None
+        call = Call(frame, stream_ids, commit)
+        for i, (block, table, ring) in enumerate(zip(self.blocks, self.modulation[level], state.rings, strict=True)):
+            control = frame.controls[i // config.ctrl_conditioning_period]
+            stream, first_v = block(stream, first_v, table, control, ring, call)
+        if commit:
+            return None
 
-            q, k, v = block.attn.project(x, frame, first_v)
-            first_v = v if first_v is None else first_v
-            if commit and last:  # nothing after these keys and values reaches a ring
-                ring.append(k, v, stream_ids=stream_ids)
-                return None
-            attended = block.attn(q, k, v, ring, stream_ids)
-            if commit:
-                ring.append(k, v, stream_ids=stream_ids)
-
-            if block.fusion is None:
-                h, x = residual_adaln(h, attended, attn_gate, mlp_scale, mlp_shift, **RMS)
-            else:
-                h, x = residual_adaln(h, attended, attn_gate, **RMS)
-                fused = block.fusion(x, frame.controls[i // config.ctrl_conditioning_period])
-                h, x = residual_adaln(h, fused, None, mlp_scale, mlp_shift, **RMS)
-            h, x = residual_adaln(h, block.mlp(x), mlp_gate, next_scale, next_shift, **RMS)
-
+        _, x = stream.normed(*self.head_modulation[level].unbind(), **RMS)
         patches = self.unpatchify(silu(x)).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from kinetrope.models import residual
 from kinetrope.models.llada2 import LLaDA2, transformer
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
 from kinetrope.pipelines.llada2.sampling import Sampler
@@ -91,13 +92,13 @@ def check_run(golden, run, cache):
 def test_llada2_forward(golden, backend, monkeypatch):
     case, model = golden.case, LLaDA2.from_pretrained(golden.folder, dtype=torch.float32)
     rotated, streams, routed = [], [], []
-    for name, results in (("rope", rotated), ("residual_adaln", streams)):
+    for module, name, results in ((transformer, "rope", rotated), (residual, "residual_adaln", streams)):
 
-        def noting(*args, op=getattr(transformer, name), results=results, **kwargs):  # noqa: B008
+        def noting(*args, op=getattr(module, name), results=results, **kwargs):  # noqa: B008
             results.append(op(*args, **kwargs))
             return results[-1]
 
-        monkeypatch.setattr(transformer, name, noting)
+        monkeypatch.setattr(module, name, noting)
     for layer in model.layers[model.config.first_k_dense_replace :]:
         layer.mlp.gate.register_forward_hook(lambda gate, given, out: routed.append((given[0] @ gate.weight.T, *out)))
 

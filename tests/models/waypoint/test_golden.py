@@ -8,8 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from kinetrope.models import TAEHV, Waypoint
-from kinetrope.models.waypoint import transformer
+from kinetrope.models import TAEHV, Waypoint, residual
 from kinetrope.pipelines import CtrlInput, WorldPool
 from tests.models.waypoint import published
 
@@ -146,9 +145,9 @@ def test_waypoint_intermediates(backend, folder, case, monkeypatch):
         q, k = (torch.cat([x[0, ..., 0::2], x[0, ..., 1::2]], -1) for x in args[:2])  # upstream writes half-split
         seen.update(q=q.transpose(0, 1), k=k.transpose(0, 1), v=args[2][0].transpose(0, 1))
 
-    residuals, residual_adaln = [], transformer.residual_adaln
+    residuals, residual_adaln = [], residual.residual_adaln
     monkeypatch.setattr(
-        transformer, "residual_adaln", lambda *a, **k: residuals.append(out := residual_adaln(*a, **k)) or out
+        residual, "residual_adaln", lambda *a, **k: residuals.append(out := residual_adaln(*a, **k)) or out
     )
     watch(model.ctrl_emb, "ctrl")
     watch(model.patchify, "tokens")

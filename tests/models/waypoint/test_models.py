@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from kinetrope.models import TAEHV, Waypoint
+from kinetrope.models import TAEHV, Waypoint, residual
 from kinetrope.models.waypoint import transformer
 from kinetrope.models.waypoint.taehv import Grow
 from tests.models.waypoint import tiny
@@ -27,13 +27,14 @@ def test_every_norm_has_float32s_epsilon(backend, monkeypatch):
     model.modulation[:, :, [0, 1, 3, 4]] = 0
     model.head_modulation.zero_()
 
-    def watch(name, pick):
-        op = getattr(transformer, name)
-        monkeypatch.setattr(transformer, name, lambda *a, **k: pairs.extend(pick(a, out := op(*a, **k))) or out)
+    def watch(module, name, pick):
+        op = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: pairs.extend(pick(a, out := op(*a, **k))) or out)
 
-    watch("adaln", lambda args, y: [(args[0], y)])
-    watch("residual_adaln", lambda args, out: [out])
-    watch("rope", lambda args, out: zip(args[:2], out, strict=True))
+    for module in (transformer, residual):
+        watch(module, "adaln", lambda args, y: [(args[0], y)])
+    watch(residual, "residual_adaln", lambda args, out: [out])
+    watch(transformer, "rope", lambda args, out: zip(args[:2], out, strict=True))
     latents, controls = inputs(model)
     model(latents, 1.0, controls, state=model.new_state())
     assert len(pairs) == 11
