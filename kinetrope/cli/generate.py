@@ -66,8 +66,8 @@ def generate(
     from kinetrope._checks import choose_device
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
-    from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
-    from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+    from kinetrope.models.llada2 import LLaDA2Config
+    from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
     from kinetrope.pipelines.llada2.passes import check_generation, check_length
     from kinetrope.pipelines.llada2.text import Tokenizer
 

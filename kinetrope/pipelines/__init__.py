@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         BlockDenoiseStepStats as BlockDenoiseStepStats,
         BlockForward as BlockForward,
     )
+    from kinetrope.pipelines.llada2.model import LLaDA2 as LLaDA2
     from kinetrope.pipelines.llada2.offload import TideOffloadStats as TideOffloadStats
     from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig as BlockDenoiseConfig
     from kinetrope.pipelines.navit.preprocessing import NaViTPreprocessor as NaViTPreprocessor
@@ -24,6 +25,7 @@ __getattr__, __dir__, __all__ = exports(
     {
         "causal_wan.loop": "CausalWanLoop",
         "llada2.loop": "BlockDenoiseLoop BlockDenoiseStepStats BlockForward",
+        "llada2.model": "LLaDA2",
         "llada2.offload": "TideOffloadStats",
         "llada2.settings": "BlockDenoiseConfig",
         "navit.preprocessing": "NaViTPreprocessor",

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.llada2 import LLaDA2
-from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2 import text
 
 pytest.importorskip("transformers", minversion="5.27")

@@ -6,6 +6,5 @@ from kinetrope._lazy import exports
 
 if TYPE_CHECKING:
     from kinetrope.models.llada2.config import LLaDA2Config as LLaDA2Config
-    from kinetrope.models.llada2.transformer import LLaDA2 as LLaDA2
 
-__getattr__, __dir__, __all__ = exports(__name__, {"config": "LLaDA2Config", "transformer": "LLaDA2"})
+__getattr__, __dir__, __all__ = exports(__name__, {"config": "LLaDA2Config"})

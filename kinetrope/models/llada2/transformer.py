@@ -1,9 +1,7 @@
 """LLaDA2's transformer: block-causal attention and a mixture of experts. A position's logits predict its own token."""
 
-import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +10,13 @@ from torch import Tensor, nn
 from kinetrope._checks import (
     INDICES,
     check_int,
-    check_number,
     check_range,
     check_tensor,
     is_readable,
     widened,
     without_autocast,
 )
-from kinetrope.models.building import Device, check_fits, placement, randomise
-from kinetrope.models.checkpoint import Source, fetch_like, load_into
-from kinetrope.models.configs import read_config
-from kinetrope.models.llada2 import weights
+from kinetrope._moved import follow
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.experts import swiglu
 from kinetrope.models.llada2.state import LLaDA2State
@@ -30,10 +24,8 @@ from kinetrope.models.network import Network
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 from kinetrope.ops import RingKV, attention, ring_attention, rope, rope_table
-from kinetrope.pipelines.llada2.loop import Pass
-from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
-from kinetrope.pipelines.llada2.passes import start_passes
-from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
+
+__getattr__ = partial(follow, __name__)
 
 
 class Call(NamedTuple):
@@ -145,82 +137,27 @@ class Layer(nn.Module):
         return Residual(h, self.mlp(x, call.refresh))
 
 
-class LLaDA2(Network):
-    """LLaDA2.0 and 2.1, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
+class LLaDA2Transformer(Network):
+    """The network, on the meta device and without its routed experts.
 
-    Args:
-        dtype: by default bfloat16 on a GPU and torch's default elsewhere. The routers are kept in float32.
-        gpu_experts: turns on offload. At most this many of each layer's experts stay on `device`, and fewer if its
-            free memory holds fewer. The others live and run on the CPU. `model.offload` says what came of it.
-        reserve_vram_gb: the GiB that offload leaves free for the cache and activations, if more than a tenth.
+    Where those go depends on the memory that is left, so its subclass `kinetrope.pipelines.LLaDA2` places the weights.
     """
 
     layers: Any  # a ModuleList, whose items a type checker would take for bare modules
-    offload: TideOffload
 
-    def __init__(
-        self,
-        config: LLaDA2Config | None = None,
-        *,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-        gpu_experts: int | None = None,
-        reserve_vram_gb: float = 1.5,
-    ) -> None:
+    def __init__(self, config: LLaDA2Config | None = None) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, LLaDA2Config)
-        device, dtype = placement(device, dtype)
         with torch.device("meta"):
             self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
             self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.num_hidden_layers))
             self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.offload = plan_offload(config, device, dtype, None, 0)
-        self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
-        randomise(self, device, dtype)
-        for mixture in self._mixtures():
-            mixture.gate.to(torch.promote_types(dtype, torch.float32))
-        self._place_experts(gpu_experts, reserve_vram_gb)
-        for layer, expert in () if device.type == "meta" else weights.every_expert(config):
-            for matrix in self.layers[layer].mlp.experts.weights_of(expert):
-                matrix.uniform_(-(bound := math.sqrt(3 / matrix.shape[1])), bound)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        hub_name_or_folder: Source,
-        *,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-        revision: str | None = None,
-        gpu_experts: int | None = None,
-        reserve_vram_gb: float = 1.5,
-    ) -> Self:
-        """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
-        read = partial(read_config, parse=LLaDA2Config.from_dict)
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype)
-        for mixture in model._mixtures():
-            mixture.experts = None
-        model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
-        tensors = checkpoint.tensors()
-        weights.check_complete(tensors, model.config, list(model.state_dict()))
-        fetch = partial(weights.fetch, tensors)
-        load_into(model, fetch, device=device, dtype=None)
-        model._place_experts(gpu_experts, reserve_vram_gb)
-        for layer, expert in weights.every_expert(model.config):
-            matrices = model.layers[layer].mlp.experts.weights_of(expert)
-            for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
-                matrix.copy_(fetch_like(matrix, matrix_name, fetch))
-        return model
 
     def new_state(self, streams: int = 1, *, block_length: int = 32, length: int | None = None) -> LLaDA2State:
         """A prefix cache for `length` tokens a stream, by default the model's limit. It never evicts."""
         length = self.config.max_position_embeddings if length is None else length
         return LLaDA2State(self.config, streams, block_length, length, self.device, self.dtype)
-
-    def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
-        """What makes this a `BlockForward`. Each generation gets a cache of its own."""
-        return start_passes(self, config, prompt)
 
     def forward(
         self,
@@ -282,31 +219,3 @@ class LLaDA2(Network):
         if not ids.numel() or ids.shape[1] % size:
             raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
         return size
-
-    def _mixtures(self) -> list[MixtureOfExperts]:
-        return [layer.mlp for layer in self.layers[self.config.first_k_dense_replace :]]
-
-    def _check_placement(
-        self, device: torch.device, dtype: torch.dtype, gpu_experts: int | None, reserve_vram_gb: float
-    ) -> None:
-        """Before anything is allocated or downloaded, and while the model has no experts."""
-        check_number("reserve_vram_gb", reserve_vram_gb, least=0)
-        if gpu_experts is not None:
-            check_int("gpu_experts", gpu_experts, least=0)
-        config, size = self.config, sum(weight.numel() for weight in self.parameters())
-        if gpu_experts is None or device.type != "cuda":
-            size += config._moe_layers * config.num_experts * config._expert_size
-        what = "without offload (gpu_experts)" if gpu_experts is None and device.type == "cuda" else f"in {dtype}"
-        check_fits(f"the weights {what}", size * dtype.itemsize, device)
-
-    def _place_experts(self, gpu_experts: int | None, reserve_vram_gb: float) -> None:
-        self.offload = plan_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
-        for mixture in self._mixtures():
-            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LLaDA2":
-        if self.offload.enabled:
-            moved = fn(self.norm.weight.detach()[:0])
-            if (moved.device, moved.dtype) != (self.device, self.dtype):
-                raise ValueError("a model with offloaded experts cannot be moved or cast: load it as you need it")
-        return super()._apply(fn, recurse)

@@ -1,18 +1,13 @@
-"""The two ways in which the model serves the loop: rerunning the whole window, or running only what is new."""
-
-from typing import TYPE_CHECKING
+"""What the model refuses to generate, and how it serves the loop by running only what is new."""
 
 import torch
 from torch import Tensor
 
 from kinetrope._checks import check_int
 from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.transformer import LLaDA2Transformer
 from kinetrope.pipelines.graphs import Graphs
-from kinetrope.pipelines.llada2.loop import Pass
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
-
-if TYPE_CHECKING:
-    from kinetrope.models.llada2.transformer import LLaDA2
 
 # A prompt is read this many tokens at a time, which bounds the activations and still fills a GPU.
 PREFILL_TOKENS = 2048
@@ -35,22 +30,6 @@ def check_generation(sizes: LLaDA2Config, config: BlockDenoiseConfig, prompt: li
             raise ValueError(f"{name} must be within the model's vocabulary of {sizes.vocab_size}, got {token}")
 
 
-def start_passes(model: "LLaDA2", config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
-    check_generation(model.config, config, prompt)
-
-    def whole_window(window: Tensor, refresh: bool) -> Tensor:
-        return model(window[None].to(model.device), block_length=config.block_length, draft=1, refresh=refresh)[0]
-
-    if not config.prefix_cache:
-        return whole_window
-    graphs = Graphs(model.device) if config.cuda_graphs and can_capture(model) else None
-    return CachedPasses(model, config.block_length, len(prompt) + config.gen_length, graphs)
-
-
-def can_capture(model: "LLaDA2") -> bool:
-    return model.device.type == "cuda" and not model.offload.enabled
-
-
 class CachedPasses:
     """Exact, because a block depends only on itself and the blocks before it, and routing is per token.
 
@@ -58,7 +37,7 @@ class CachedPasses:
     therefore run once more, together with the next block's first step, which reads the same weights anyway.
     """
 
-    def __init__(self, model: "LLaDA2", block_length: int, length: int, graphs: Graphs | None) -> None:
+    def __init__(self, model: LLaDA2Transformer, block_length: int, length: int, graphs: Graphs | None) -> None:
         self._model, self._graphs = model, graphs
         self._state = model.new_state(block_length=block_length, length=length)
         self._stream_ids = torch.zeros(1, dtype=torch.int64, device=model.device)

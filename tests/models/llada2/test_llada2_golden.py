@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from kinetrope.models import residual
-from kinetrope.models.llada2 import LLaDA2, transformer
-from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.models.llada2 import transformer
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2.sampling import Sampler
 
 pytestmark = pytest.mark.golden

@@ -1,6 +1,7 @@
 """Checkpoints, good and bad."""
 
 import json
+from importlib import import_module
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kinetrope.models.llada2 import LLaDA2, LLaDA2Config, weights
+from kinetrope.models.llada2 import LLaDA2Config, weights
+from kinetrope.pipelines import LLaDA2
 from tests.models.llada2 import tiny
 
 CONFIG = json.loads((tiny.CHECKPOINT / "config.json").read_bytes())
@@ -121,3 +123,8 @@ def test_keys_that_may_be_absent_or_moved():
     moved = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0, "partial_rotary_factor": 1.0}}
     config = LLaDA2Config.from_dict({**CONFIG, "head_dim": None, **moved})
     assert (config.head_dim, config._rotary_dim, config.rope_theta) == (16, 16, 5.0)
+
+
+@pytest.mark.parametrize("home", ["models", "models.llada2", "models.llada2.transformer"])
+def test_the_released_import_paths(home):
+    assert import_module(f"kinetrope.{home}").LLaDA2 is LLaDA2

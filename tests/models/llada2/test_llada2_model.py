@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
 from torch.testing import assert_close
 
-from kinetrope.models.llada2 import LLaDA2, experts, state
-from kinetrope.pipelines import BlockDenoiseLoop
+from kinetrope.models.llada2 import experts, state
+from kinetrope.pipelines import BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2 import passes
 from tests.models.llada2 import tiny
 from tests.ops.support import route

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
-from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.models.llada2 import LLaDA2Config
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 
 CHECKPOINT = Path(__file__).parents[2] / "golden" / "llada2"
 CONFIG = LLaDA2Config(

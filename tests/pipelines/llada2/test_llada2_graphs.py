@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kinetrope.models.llada2 import LLaDA2
+from kinetrope.pipelines import LLaDA2
 from kinetrope.pipelines.llada2 import passes
 from kinetrope.pipelines.llada2.sampling import Sampler
 from tests.models.llada2 import tiny
@@ -73,7 +73,7 @@ def test_two_graphs_serve_a_generation(monkeypatch, dtype):
     model = tiny.model(dtype)
     expected, _ = tiny.generate(model, steps=2)
     graphs = fake_cuda.install(monkeypatch)
-    monkeypatch.setattr(passes, "can_capture", lambda model: True)
+    monkeypatch.setattr(LLaDA2, "_can_capture", lambda model: True)
     assert tiny.generate(model, steps=1, cuda_graphs=False) and not graphs
     tokens, records = tiny.generate(model, steps=2)
     assert tokens == expected
@@ -84,7 +84,7 @@ def test_offload_is_never_captured():
     def on_a_gpu(gpu_experts):
         return SimpleNamespace(device=torch.device("cuda"), offload=tiny.model(gpu_experts=gpu_experts).offload)
 
-    assert [passes.can_capture(on_a_gpu(n)) for n in (None, 8, 7)] == [True, True, False]
+    assert [LLaDA2._can_capture(on_a_gpu(n)) for n in (None, 8, 7)] == [True, True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,127 @@
+"""LLaDA2 ready to generate: the network, with its experts placed and a pass for the loop."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import check_int, check_number
+from kinetrope._torch import ChecksConversions
+from kinetrope.models.building import Device, check_fits, placement, randomise
+from kinetrope.models.checkpoint import Source, fetch_like, load_into
+from kinetrope.models.configs import read_config
+from kinetrope.models.llada2 import weights
+from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.transformer import LLaDA2Transformer, MixtureOfExperts
+from kinetrope.pipelines.graphs import Graphs
+from kinetrope.pipelines.llada2.loop import Pass
+from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
+from kinetrope.pipelines.llada2.passes import CachedPasses, check_generation
+from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
+
+
+class LLaDA2(LLaDA2Transformer, ChecksConversions):
+    """LLaDA2.0 and 2.1, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
+
+    Args:
+        dtype: by default bfloat16 on a GPU and torch's default elsewhere. The routers are kept in float32.
+        gpu_experts: turns on offload. At most this many of each layer's experts stay on `device`, and fewer if its
+            free memory holds fewer. The others live and run on the CPU. `model.offload` says what came of it.
+        reserve_vram_gb: the GiB that offload leaves free for the cache and activations, if more than a tenth.
+    """
+
+    offload: TideOffload
+
+    def __init__(
+        self,
+        config: LLaDA2Config | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        gpu_experts: int | None = None,
+        reserve_vram_gb: float = 1.5,
+    ) -> None:
+        super().__init__(config)
+        device, dtype = placement(device, dtype)
+        self.offload = plan_offload(self.config, device, dtype, None, 0)
+        self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
+        randomise(self, device, dtype)
+        for mixture in self._mixtures():
+            mixture.gate.to(torch.promote_types(dtype, torch.float32))
+        self._place_experts(gpu_experts, reserve_vram_gb)
+        for layer, expert in () if device.type == "meta" else weights.every_expert(self.config):
+            for matrix in self.layers[layer].mlp.experts.weights_of(expert):
+                matrix.uniform_(-(bound := math.sqrt(3 / matrix.shape[1])), bound)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        hub_name_or_folder: Source,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        gpu_experts: int | None = None,
+        reserve_vram_gb: float = 1.5,
+    ) -> Self:
+        """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
+        read = partial(read_config, parse=LLaDA2Config.from_dict)
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype)
+        for mixture in model._mixtures():
+            mixture.experts = None
+        model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
+        tensors = checkpoint.tensors()
+        weights.check_complete(tensors, model.config, list(model.state_dict()))
+        fetch = partial(weights.fetch, tensors)
+        load_into(model, fetch, device=device, dtype=None)
+        model._place_experts(gpu_experts, reserve_vram_gb)
+        for layer, expert in weights.every_expert(model.config):
+            matrices = model.layers[layer].mlp.experts.weights_of(expert)
+            for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
+                matrix.copy_(fetch_like(matrix, matrix_name, fetch))
+        return model
+
+    def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
+        """What makes this a `BlockForward`. Each generation gets a cache of its own."""
+        check_generation(self.config, config, prompt)
+
+        def whole_window(window: Tensor, refresh: bool) -> Tensor:
+            return self(window[None].to(self.device), block_length=config.block_length, draft=1, refresh=refresh)[0]
+
+        if not config.prefix_cache:
+            return whole_window
+        graphs = Graphs(self.device) if config.cuda_graphs and self._can_capture() else None
+        return CachedPasses(self, config.block_length, len(prompt) + config.gen_length, graphs)
+
+    def _can_capture(self) -> bool:
+        return self.device.type == "cuda" and not self.offload.enabled
+
+    def _mixtures(self) -> list[MixtureOfExperts]:
+        return [layer.mlp for layer in self.layers[self.config.first_k_dense_replace :]]
+
+    def _check_placement(
+        self, device: torch.device, dtype: torch.dtype, gpu_experts: int | None, reserve_vram_gb: float
+    ) -> None:
+        """Before anything is allocated or downloaded, and while the model has no experts."""
+        check_number("reserve_vram_gb", reserve_vram_gb, least=0)
+        if gpu_experts is not None:
+            check_int("gpu_experts", gpu_experts, least=0)
+        config, size = self.config, sum(weight.numel() for weight in self.parameters())
+        if gpu_experts is None or device.type != "cuda":
+            size += config._moe_layers * config.num_experts * config._expert_size
+        what = "without offload (gpu_experts)" if gpu_experts is None and device.type == "cuda" else f"in {dtype}"
+        check_fits(f"the weights {what}", size * dtype.itemsize, device)
+
+    def _place_experts(self, gpu_experts: int | None, reserve_vram_gb: float) -> None:
+        self.offload = plan_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
+        for mixture in self._mixtures():
+            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype)
+
+    def _check_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if self.offload.enabled:
+            moved = convert(self.norm.weight.detach()[:0])
+            if (moved.device, moved.dtype) != (self.device, self.dtype):
+                raise ValueError("a model with offloaded experts cannot be moved or cast: load it as you need it")
