@@ -15,7 +15,7 @@ from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
-from kinetrope.models.navit.packing import Grids, Plan, Spans, make_plan
+from kinetrope.models.navit.packing import Grids, Packing, Spans, make_packing
 from kinetrope.models.navit.weights import fetch
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share
@@ -65,7 +65,7 @@ class Layer(nn.Module):
         self.norm2 = AddNorm(width, config.layer_norm_eps)
         self.mlp = MLP(width, config.intermediate_size, width, bias=True)
 
-    def forward(self, h: Tensor, branch: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor]:
+    def forward(self, h: Tensor, branch: Tensor | None, plan: Packing) -> tuple[Tensor, Tensor]:
         """The stream is `h + branch`, going in and coming out, so that each add is fused with the next norm."""
         h, x = (h, self.norm1(h)) if branch is None else self.norm1.add(h, branch)
         h, x = self.norm2.add(h, self.attn(x, plan.cos, plan.sin, plan.segments if self.full else plan.windows))
@@ -120,14 +120,14 @@ class NaViT(Network):
         load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
         return model
 
-    def plan(self, visions: Sequence[Tensor]) -> Plan:
+    def plan(self, visions: Sequence[Tensor]) -> Packing:
         """How inputs of these sizes are packed. The plans of the last few sets of sizes are kept."""
         if self.device.type == "cuda" and not torch.compiler.is_compiling():
             if torch.cuda.is_current_stream_capturing():
                 raise ValueError("a CUDA graph needs its plan to stay alive: make it first, keep it, and pass plan=")
-        return make_plan(self.config, self._grids(visions), self.device)
+        return make_packing(self.config, self._grids(visions), self.device)
 
-    def forward(self, visions: Sequence[Tensor], *, plan: Plan | None = None) -> Tensor:
+    def forward(self, visions: Sequence[Tensor], *, plan: Packing | None = None) -> Tensor:
         """The tokens `[T, projector_hidden_size]` of all the inputs, in their order, each in raster order.
 
         Args:
@@ -149,7 +149,7 @@ class NaViT(Network):
         merged = pixel_shuffle_downsample(encoded, plan.packed, self.config.merge_size, rows=plan.rows)
         return F.gelu(self.adapter(merged))
 
-    def _positions(self, plan: Plan) -> Tensor:
+    def _positions(self, plan: Packing) -> Tensor:
         """Each patch's bilinear sample of the position table, in window order."""
         # A bag sums its four taps as it reads them, where indexing would first copy all four.
         table = widened(self.position_table)
@@ -169,7 +169,7 @@ class NaViT(Network):
         layers = {name: kinds[kind] for name, _ in self.named_modules() if (kind := name.rpartition(".")[2]) in kinds}
         return Splits(self.config.num_attention_heads, layers)
 
-    def _embed(self, visions: Sequence[Tensor], plan: Plan) -> Tensor:
+    def _embed(self, visions: Sequence[Tensor], plan: Packing) -> Tensor:
         patches = torch.cat([self._patches(vision) for vision in visions])
         return self.ln_pre.add(self._positions(plan), self.patch_embedding(patches).index_select(0, plan.order))[1]
 

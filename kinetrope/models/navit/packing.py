@@ -1,15 +1,18 @@
 """All that depends on the inputs' sizes alone: the order of the patches, their spans and their positions."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kinetrope._moved import follow
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.ops import PackedGrids, rope_table_2d
+
+__getattr__ = partial(follow, __name__)
 
 Grids = tuple[tuple[int, int, int], ...]  # each input's segments, and their height and width in patches
 
@@ -20,7 +23,7 @@ class Spans(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Packing:
     """How N patches are packed. In window order both kinds of layer attend within consecutive spans."""
 
     config: NaViTConfig
@@ -38,8 +41,8 @@ class Plan:
 
 
 @lru_cache(maxsize=16)
-@torch.inference_mode(False)  # or a plan first made for inference could not serve training
-def make_plan(config: NaViTConfig, grids: Grids, device: torch.device) -> Plan:
+@torch.inference_mode(False)  # or one first made for inference could not serve training
+def make_packing(config: NaViTConfig, grids: Grids, device: torch.device) -> Packing:
     """Every length is worked out on the host, so nothing waits for the device."""
     sizes = [(height, width) for count, height, width in grids for _ in range(count)]
     packed = PackedGrids(sizes, device)
@@ -70,7 +73,7 @@ def make_plan(config: NaViTConfig, grids: Grids, device: torch.device) -> Plan:
     tap_weights = (y_weights[:, :, None] * x_weights[:, None]).flatten(1)
 
     tables = (table[order] for table in (cos, sin, taps, tap_weights))
-    return Plan(config, grids, packed, order, order.argsort(), segments, windows, *tables)
+    return Packing(config, grids, packed, order, order.argsort(), segments, windows, *tables)
 
 
 def _neighbours(index: Tensor, count: Tensor, cells: int) -> tuple[Tensor, Tensor]:

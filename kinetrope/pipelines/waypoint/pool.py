@@ -53,7 +53,7 @@ class World:
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
+def _no_grad_or_autocast() -> Iterator[None]:
     """The pool's tensors and graphs outlive any mode that its caller happens to be in."""
     with torch.inference_mode(False), torch.no_grad():
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -71,7 +71,7 @@ class WorldPool:
         cuda_graphs: on a GPU, capture each kind of call at each batch size on first use, and replay it after that.
     """
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def __init__(
         self,
         model: Waypoint,
@@ -97,7 +97,7 @@ class WorldPool:
         """How many more worlds can be opened."""
         return self.capacity - len(self._worlds)
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def open(self, seed: int = 0) -> World:
         """A new world with no past, whose noise depends on `seed` and its own clock alone."""
         seed = int(seed) if isinstance(seed, np.integer) else seed
@@ -114,7 +114,7 @@ class WorldPool:
         del self._worlds[world._slot]
         world._closed = True
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def prime(self, worlds: Sequence[World], images: Sequence[Any], controls: Controls = None) -> Tensor:
         """Give each world its next frame, at any time, from a uint8 image `[h,w,3]` or 4 frames `[4,h,w,3]`.
 
@@ -127,7 +127,7 @@ class WorldPool:
         clips = torch.stack([self.pipeline.shrink(self._read_image(image)) for image in images])
         return self._advance(self.pipeline.prime, worlds, vectors, clips)
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def step(self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None) -> Tensor:
         """Advance each world by one latent frame. Returns uint8 `[B, 4, *frame_size, 3]` on the model's device.
 
@@ -139,7 +139,7 @@ class WorldPool:
         vectors = self._control_vectors(controls, worlds)
         return self._advance(self.pipeline.step, worlds, vectors, self._noise(noise, worlds))
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def step_latents(
         self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None
     ) -> Tensor:
@@ -148,13 +148,13 @@ class WorldPool:
         vectors = self._control_vectors(controls, worlds)
         return self._advance(self.pipeline.generate, worlds, vectors, self._noise(noise, worlds))
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def snapshot(self, world: World) -> Snapshot:
         """A copy of a world, on the model's device. Its `save` writes a file."""
         self._check_batch([world])
         return take_snapshot(self.pipeline, world._slot, world.seed, world.clock, world._decoded)
 
-    @_plainly()
+    @_no_grad_or_autocast()
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], *, into: World | None = None) -> World:
         """Open a world that continues from a snapshot or its file; or turn the open world `into` into it."""
         if into is not None:

@@ -18,7 +18,7 @@ from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
 FORMAT, VERSION = "kinetrope-waypoint-world", "1"
 
-_NO_BEARING = ("ae_uri", "n_frames", "auto_aspect_ratio")  # on what the rings and histories mean
+_IGNORED_SETTINGS = ("ae_uri", "n_frames", "auto_aspect_ratio")  # they do not change what rings and histories mean
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -87,7 +87,7 @@ def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:
     """As JSON gives it back."""
-    identity = {key: value for key, value in asdict(pipeline.model.config).items() if key not in _NO_BEARING}
+    identity = {key: value for key, value in asdict(pipeline.model.config).items() if key not in _IGNORED_SETTINGS}
     for name, module in (("transformer", pipeline.model), ("autoencoder", pipeline.taehv)):
         identity[f"{name} dtype"] = str(module.dtype)
         identity[f"{name} checksum"] = _checksum(module)

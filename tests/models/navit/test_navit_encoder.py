@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kinetrope
 from kinetrope.models import NaViT, NaViTConfig
-from kinetrope.models.navit.packing import make_plan
+from kinetrope.models.navit import packing
+from kinetrope.models.navit.packing import make_packing
 
 TINY = NaViTConfig(
     hidden_size=16,
@@ -78,10 +79,10 @@ def test_a_table_that_is_not_square(order, height, width):
 
 def test_a_plan_is_made_once_for_a_set_of_sizes():
     model = NaViT(TINY)
-    make_plan.cache_clear()
+    make_packing.cache_clear()
     for visions in (mixed(), mixed(), mixed()[:1], mixed()):
         model(visions)
-    assert make_plan.cache_info().misses == 2
+    assert make_packing.cache_info().misses == 2
 
 
 def test_planning_reads_no_tensor_and_its_steps_do_not_grow_with_the_picture():
@@ -89,7 +90,7 @@ def test_planning_reads_no_tensor_and_its_steps_do_not_grow_with_the_picture():
     steps = []
     for side in (2, 4000):
         with Outputs() as made:
-            make_plan.__wrapped__(TINY, ((1, side, side), (3, 2, 6)), torch.device("meta"))
+            make_packing.__wrapped__(TINY, ((1, side, side), (3, 2, 6)), torch.device("meta"))
         steps.append(len(made.sizes))
     assert steps[0] == steps[1]
     assert NaViT(TINY, device="meta")(mixed("meta")).shape == (11, 8)
@@ -105,7 +106,7 @@ def test_sampling_positions_makes_nothing_larger_than_its_result():
 
 def test_gradients_on_the_kernels_after_a_plan_made_for_inference(launches):
     model, visions = NaViT(TINY).requires_grad_(), [torch.randn(3, 4, 12)]
-    make_plan.cache_clear()
+    make_packing.cache_clear()
     with torch.inference_mode():
         model.plan(visions)
 
@@ -130,7 +131,7 @@ def test_it_compiles_and_with_a_plan_whole():
 def test_it_is_captured_with_a_plan_and_never_waits():
     model, visions = NaViT(TINY, device="cuda"), mixed("cuda")
     expected = model(visions)
-    make_plan.cache_clear()
+    make_packing.cache_clear()
     torch.cuda.set_sync_debug_mode("error")
     try:
         plan = model.plan(visions)
@@ -170,3 +171,7 @@ def test_another_plan_and_a_missing_projection_are_refused():
             model([wide], plan=plan)
     with pytest.raises(ValueError, match="projection=True"):
         model.project(model([wide]))
+
+
+def test_a_packing_answers_to_its_released_name():
+    assert packing.Plan is packing.Packing
