@@ -3,6 +3,8 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -34,6 +36,14 @@ def check_fits(what: str, size: int, device: torch.device) -> None:
         return
     if size > total:
         raise ValueError(f"{what} would take {size / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB in all")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """For random weights that depend on `seed` alone. Afterwards torch's generator goes on where it was."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
 
 
 def randomise(module: nn.Module, device: Device, dtype: torch.dtype | None) -> None:

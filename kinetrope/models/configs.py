@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kinetrope._checks import check_int, check_number, check_type
@@ -61,3 +62,16 @@ def read_config(
         return parse(values)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{filename} of {checkpoint.name}: {error}") from None
+
+
+def published_config(name: str, published: Mapping[str, Config], filename: str = "config.json") -> Config | None:
+    """For random weights, which need no download: the config known by this hub name, or None if it names a folder."""
+    if Path(name).expanduser().exists():
+        return None
+    for known, config in published.items():
+        if name.lower() == known.lower():  # as the hub compares them
+            return config
+    raise ValueError(
+        f"there is no folder {name!r}. With random weights, name a folder that has a {filename}, "
+        f"{' or '.join(published)}"
+    )

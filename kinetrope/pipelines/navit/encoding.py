@@ -9,13 +9,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from kinetrope._files import check_writable, replacing
+from kinetrope.models.building import seeded
+from kinetrope.models.configs import published_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.encoder import NaViT
 from kinetrope.pipelines.navit.preprocessing import NaViTPreprocessor, normalise
 
 BATCH_TOKENS = 4096  # one picture at the cap
 
-# Known here, so that a trial with random weights needs no network.
 _PUBLISHED = {
     "meta-models/Muse-Spark-Open-816B-A42B": NaViTConfig(),
     "meta-models/Muse-Glimmer-30B": NaViTConfig(text_hidden_size=6656),
@@ -23,20 +24,13 @@ _PUBLISHED = {
 
 
 def read_preprocessor(name: str, random_weights: bool, revision: str | None) -> NaViTPreprocessor:
-    if not random_weights or Path(name).expanduser().exists():
-        return NaViTPreprocessor.from_pretrained(name, revision=revision)
-    for published, config in _PUBLISHED.items():
-        if name.lower() == published.lower():
-            return NaViTPreprocessor(config)
-    raise ValueError(
-        f"there is no folder {name!r}. With random weights, name a folder that has a config.json, "
-        f"{' or '.join(_PUBLISHED)}"
-    )
+    if random_weights and (config := published_config(name, _PUBLISHED)):
+        return NaViTPreprocessor(config)
+    return NaViTPreprocessor.from_pretrained(name, revision=revision)
 
 
 def random_model(config: NaViTConfig, seed: int, device: torch.device, dtype: torch.dtype | None) -> NaViT:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
+    with seeded(seed, device):
         return NaViT(config, device=device, dtype=dtype)
 
 

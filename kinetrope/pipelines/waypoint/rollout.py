@@ -1,7 +1,6 @@
 """From a model's name, a picture and controls to the frames of one world."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,32 +8,27 @@ from numpy.typing import NDArray
 
 from kinetrope.media import fit_picture
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.models.building import seeded
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.configs import published_config
 from kinetrope.models.waypoint.config import config_of
 from kinetrope.pipelines.waypoint.inputs import CtrlInput
 from kinetrope.pipelines.waypoint.pool import WorldPool
 
-# So that random weights need no download. The hub ignores case.
 _PUBLISHED = {
-    "overworld/waypoint-1.5-1b": WaypointConfig(),
-    "overworld/waypoint-1.5-1b-360p": WaypointConfig(height=8, width=16),
+    "Overworld/Waypoint-1.5-1B": WaypointConfig(),
+    "Overworld/Waypoint-1.5-1B-360P": WaypointConfig(height=8, width=16),
 }
 
 
 def choose_config(name: str, random_weights: bool, revision: str | None = None) -> WaypointConfig:
-    if random_weights and not Path(name).expanduser().exists():
-        if name.lower() not in _PUBLISHED:
-            raise ValueError(
-                f"there is no folder {name!r}. With random weights, name a folder that has a config.yaml, "
-                "Overworld/Waypoint-1.5-1B or Overworld/Waypoint-1.5-1B-360P"
-            )
-        return _PUBLISHED[name.lower()]
+    if random_weights and (config := published_config(name, _PUBLISHED, "config.yaml")):
+        return config
     return config_of(Checkpoint(name, revision))
 
 
 def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
+    with seeded(seed, device):
         taehv = TAEHV(latent_channels=config.channels, device=device, dtype=dtype)
         return WorldPool(Waypoint(config, device=device, dtype=dtype), taehv)
 
