@@ -19,11 +19,12 @@ _MOVES = (
     ("models", "integrations:", "AdaLNCache AdaLNSchedule AdaLNSidecar"),
     ("models", "pipelines.", "graphs"),
     ("models", "pipelines.waypoint.", "controls rollout"),
-    ("models", "pipelines:", f"{_WORLDS} {_DENOISING} CausalWanLoop NaViTPreprocessor"),
+    ("models", "pipelines:", f"{_WORLDS} {_DENOISING} CausalWanLoop LLaDA2 NaViTPreprocessor"),
     ("models.causal_wan", "pipelines.causal_wan.", "loop solver"),
     ("models.causal_wan", "pipelines:", "CausalWanLoop"),
     ("models.llada2", "pipelines.llada2.", "loop offload passes sampling settings text"),
-    ("models.llada2", "pipelines:", _DENOISING),
+    ("models.llada2", "pipelines:", f"{_DENOISING} LLaDA2"),
+    ("models.llada2.transformer", "pipelines:", "LLaDA2"),
     ("models.navit", "pipelines.navit.", "encoding preprocessing"),
     ("models.navit", "pipelines:", "NaViTPreprocessor"),
     ("models.waypoint", "pipelines.waypoint.", "engine inputs pipeline pool snapshot"),
@@ -43,6 +44,7 @@ _RENAMES = {
     "models.adaln_cache.sources": "integrations.adaln_cache.layout",
     "models.adaln_cache.storage": "integrations.adaln_cache.sidecar",
     "models.adaln_cache.watching": "integrations.adaln_cache.memo",
+    "models.navit.packing.Plan": "models.navit.packing:Packing",
 }
 
 MOVED = {f"kinetrope.{old}.{name}": f"kinetrope.{new}{name}" for old, new, names in _MOVES for name in names.split()}
