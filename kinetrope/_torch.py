@@ -15,6 +15,9 @@ is_jit_tracing = torch._C._is_tracing
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
 in_func_transform = torch._C._are_functorch_transforms_active
+# In place, with one launch for a whole list of tensors.
+copy_each = torch._foreach_copy_
+subtract_from_each = torch._foreach_sub_
 
 
 def has_tangent(tensors: tuple[Any, ...]) -> bool:
