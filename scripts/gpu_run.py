@@ -30,7 +30,8 @@ from kinetrope.bench import results as stored
 from kinetrope.bench.cases import Case
 from kinetrope.bench.isolation import JobLost, Worker
 from kinetrope.bench.machine import Machine, describe
-from kinetrope.bench.measure import blank_result, choose_peers, measure, warm
+from kinetrope.bench.measure import blank_result, measure, warm
+from kinetrope.bench.peers import choose_peers
 from kinetrope.bench.plot import plot
 from kinetrope.bench.verify import Row, blank_row, dtype_name, report_json, verify_case
 from kinetrope.cli import options, run

@@ -1,4 +1,7 @@
-"""The one rule for how wrong a result may be. No tolerance is picked by hand."""
+"""The one rule for how wrong a result may be. No tolerance is picked by hand.
+
+The oracle is the op's plain formula in float64.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

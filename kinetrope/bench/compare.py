@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
+from kinetrope.bench.peers import EAGER
+from kinetrope.bench.results import OURS, CaseResult, Results
 
 # Runs differ by more than the rounds of one run do.
 LEAST_NOISE = 0.05

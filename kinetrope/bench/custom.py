@@ -15,21 +15,6 @@ LARGEST_SIZE = 2**20
 LARGEST_BYTES = 2**36  # of a call's inputs and outputs in 16 bits
 
 _LARGEST_INTERPRETED = 2**22
-_LENGTHS = (
-    "batch",
-    "tokens",
-    "queries",
-    "keys",
-    "lengths",
-    "frame_tokens",
-    "clock",
-    "streams",
-    "grids",
-    "height",
-    "rows",
-    "groups",
-)
-_MAY_BE_ZERO = ("clock", "extra", "sink", "pairs", "lengths")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -45,13 +30,13 @@ def customise(case: Case, settings: Sequence[str]) -> Case:
             raise ValueError(
                 f"--set takes NAME=VALUE with a size of {case.op}, got {setting!r}. {case.id} has {current}"
             )
-        changes[name] = _parse(name, kinds[name], text)
+        changes[name] = _parse(name, kinds[name], text, least=0 if name in case.real.traits.may_be_zero else 1)
     real = replace(case.real, **changes)
     _try_without_memory(case, real)
 
     def shrunk(form: Workload, most_bytes: int) -> Workload:
         """A shrunk head count may not suit the changes, and a changed length may be too great."""
-        lengths = {name: getattr(form, name) for name in _LENGTHS if name in kinds}
+        lengths = {name: getattr(form, name) for name in form.traits.lengths}
         for workload in (replace(form, **changes), replace(real, **lengths | changes), replace(real, **lengths)):
             with suppress(ValueError):
                 if _try_without_memory(case, workload) <= most_bytes:
@@ -62,7 +47,14 @@ def customise(case: Case, settings: Sequence[str]) -> Case:
     return Case(case.op, f"{case.name}+custom", real, medium, small)
 
 
-def _parse(name: str, kind: Any, text: str) -> Any:
+def _parse(name: str, kind: Any, text: str, least: int) -> Any:
+    def size(digits: str) -> int:
+        if not digits.strip().isdecimal() or not least <= int(digits) <= LARGEST_SIZE:
+            raise ValueError(
+                f"{name} must be a whole number from {least} to {LARGEST_SIZE}, in plain digits, got {digits!r}"
+            )
+        return int(digits)
+
     if text == "none" and kind in (int | None, str | None):
         return None
     if kind in (str, str | None):
@@ -72,20 +64,13 @@ def _parse(name: str, kind: Any, text: str) -> Any:
             raise ValueError(f"{name} must be true or false, got {text!r}")
         return _BOOLEANS[text]
     if kind == tuple[int, ...]:
-        return tuple(_size(name, part) for part in text.split(","))
+        return tuple(size(part) for part in text.split(","))
     if kind == tuple[tuple[int, int], ...]:
         grids = [part.replace("×", "x").split("x") for part in text.split(",")]
         if any(len(grid) != 2 for grid in grids):
             raise ValueError(f"{name} must be HEIGHTxWIDTH, with commas between images, got {text!r}")
-        return tuple((_size(name, height), _size(name, width)) for height, width in grids)
-    return _size(name, text)
-
-
-def _size(name: str, text: str) -> int:
-    least = 0 if name in _MAY_BE_ZERO else 1
-    if not text.strip().isdecimal() or not least <= int(text) <= LARGEST_SIZE:
-        raise ValueError(f"{name} must be a whole number from {least} to {LARGEST_SIZE}, in plain digits, got {text!r}")
-    return int(text)
+        return tuple((size(height), size(width)) for height, width in grids)
+    return size(text)
 
 
 def _spell(value: Any) -> str:

@@ -58,7 +58,7 @@ def compile_reports(workload: Workload, dtype: torch.dtype, target: Target, back
         if backward:
             compiled.clear()
             torch.autograd.grad(outputs, inputs, [torch.empty_like(output) for output in outputs])
-    return [read(each) for each in compiled]
+    return [read(each, attention=workload.traits.attention) for each in compiled]
 
 
 def trace_bytes(workload: Workload, dtype: torch.dtype, target: Target) -> Bytes:

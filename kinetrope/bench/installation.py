@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
 
 import torch
 
-from kinetrope.bench.cases import CASES
-from kinetrope.bench.workloads.problem import Filler, Problem
-from kinetrope.kernels.runtime.launch import Plan, launching
-from kinetrope.ops._routes import CPU, TRITON, TWIN, Route
+from kinetrope.bench.cases import CASES, first_of_each_op
+from kinetrope.bench.workloads.problem import Filler, route_of
+from kinetrope.ops._routes import CPU, TRITON, TWIN
 
 _EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffusers": "diffusers"}
 
@@ -21,24 +19,11 @@ class OpRoute:
     why: str
 
 
-def route_of(problem: Problem) -> Route:
-    """The route that a problem's op is given. Nothing runs."""
-    found = []
-
-    def note(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
-        found.append(route)
-        return op.fake
-
-    with launching(observer=note), torch.no_grad():
-        problem.op(*problem.inputs)
-    return found[0]
-
-
 def routes(device: torch.device) -> list[OpRoute]:
     """For the first case of each op."""
     kernel = "kernel" if device.type == "cuda" else "interpreted kernel"
     found = []
-    for case in {case.op: case for case in reversed(CASES)}.values():
+    for case in first_of_each_op(CASES):
         try:
             name, why = route_of(case.small.build(Filler(device, torch.bfloat16)))
         except (ImportError, ValueError) as error:  # a forced backend that cannot run
@@ -46,7 +31,7 @@ def routes(device: torch.device) -> list[OpRoute]:
             continue
         runs = {TRITON: kernel, CPU: "CPU kernel", TWIN: "twin"}.get(name)
         found.append(OpRoute(case.op, runs, why) if runs else OpRoute(case.op, why, "it serves calls like this"))
-    return found[::-1]
+    return found
 
 
 def extras() -> dict[str, str | None]:

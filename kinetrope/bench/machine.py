@@ -3,14 +3,18 @@
 import hashlib
 import platform
 import subprocess
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import kinetrope
+from kinetrope._files import to_json
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,12 @@ class Machine:
             f"{self.device} · kinetrope {self.kinetrope}{commit} · torch {self.torch} · {triton} · Python {self.python}"
         )
 
+    def report(self, command: str, version: int = 1, **content: Any) -> str:
+        """A command's JSON, under the heading that they all share."""
+        return to_json({"format": f"kinetrope-{command}", "version": version, "machine": asdict(self), **content})
 
-def describe(device: torch.device) -> Machine:
+
+def describe(device: torch.device = _CPU) -> Machine:
     gpu, threads = device.type == "cuda", torch.get_num_threads()
     name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
     triton = import_module("triton").__version__ if find_spec("triton") else None

@@ -1,4 +1,4 @@
-"""Benchmarking one case: check it, then time it beside its peers."""
+"""Benchmarking one case: check it, then time the contenders, which are our op and its peers."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -10,44 +10,19 @@ import torch
 from torch import Tensor
 
 import kinetrope
-from kinetrope.bench.accuracy import Function, outputs_of
+from kinetrope.bench.accuracy import outputs_of
 from kinetrope.bench.cases import Case
-from kinetrope.bench.peers import Absent
-from kinetrope.bench.results import COPY, EAGER, OURS, OURS_COMPILED, CaseResult
+from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, Absent, SetUps
+from kinetrope.bench.results import OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-
-PEERS = (
-    EAGER,
-    "compile",
-    "sdpa-cudnn",
-    "sdpa-flash",
-    "cudnn-in-place",
-    "flash-in-place",
-    "varlen",
-    "flex",
-    "flash-attn",
-    "liger",
-    "grouped-mm",
-    OURS_COMPILED,
-    COPY,
-)
-COMPILED_PEERS = ("compile", "flex", OURS_COMPILED)
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
 
 class Disagreement(Exception):
     """Two implementations of one call give different results."""
-
-
-def choose_peers(names: Collection[str]) -> Collection[str]:
-    for name in names:
-        if name not in ("all", *PEERS):
-            raise ValueError(f"unknown peer {name!r}. The peers are {', '.join(PEERS)}, or all")
-    default = [peer for peer in PEERS if peer not in COMPILED_PEERS]  # compiling takes seconds a case
-    return PEERS if "all" in names else names or default
 
 
 def workload_for(case: Case, device: torch.device) -> Workload:
@@ -78,7 +53,7 @@ def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection
     with _benchmarking(device), suppress(Absent, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
         for name, set_up in _contenders(problem).items():
-            if name == OURS or (name in peers and name in COMPILED_PEERS):
+            if name == OURS or (name in peers and PEERS[name].compiles):
                 set_up()(*problem.inputs)
 
 
@@ -144,12 +119,12 @@ def _why_absent(error: Exception) -> str:
     return str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
 
 
-def _contenders(problem: Problem) -> dict[str, Callable[[], Function]]:
+def _contenders(problem: Problem) -> SetUps:
     eager = problem.eager or problem.formula
     return {
         OURS: lambda: problem.op,
         EAGER: lambda: eager,
-        "compile": lambda: torch.compile(problem.compilable or eager, dynamic=False),
+        COMPILE: lambda: torch.compile(problem.compilable or eager, dynamic=False),
         **problem.peers,
     }
 

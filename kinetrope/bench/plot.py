@@ -8,10 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from kinetrope._files import write_atomically
-from kinetrope.bench.measure import PEERS
+from kinetrope.bench.peers import PEERS
 from kinetrope.bench.results import Results
-
-_MARKERS = "osD^d<>vP*hXp"
 
 
 def picture_format(path: Path) -> str:
@@ -30,11 +28,11 @@ def plot(results: Results, path: Path) -> None:
     speed.set_yticks(range(len(cases)), labels, fontsize=8)
     speed.set_ylim(len(cases) - 0.4, -0.6)
 
-    for number, (peer, marker) in enumerate(zip(PEERS, _MARKERS, strict=True)):
-        points = [(ratio, row) for row, case in enumerate(cases) if (ratio := case.speed_up(peer)) is not None]
+    for number, (name, peer) in enumerate(PEERS.items()):
+        points = [(ratio, row) for row, case in enumerate(cases) if (ratio := case.speed_up(name)) is not None]
         if points:
             ratios, rows = zip(*points, strict=True)
-            speed.scatter(ratios, rows, s=28, marker=marker, color=f"C{number}", alpha=0.85, label=peer, zorder=3)
+            speed.scatter(ratios, rows, s=28, marker=peer.marker, color=f"C{number}", alpha=0.85, label=name, zorder=3)
     speed.axvline(1, color="black", linewidth=1)
     speed.set_xscale("log")
     speed.set_xlim(min(speed.get_xlim()[0], 0.45), max(speed.get_xlim()[1], 2.2))

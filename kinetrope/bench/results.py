@@ -1,18 +1,17 @@
-"""Benchmark results, and the versioned JSON that holds them."""
+"""Benchmark results, and the versioned JSON that holds them. Ceilings are the two roofs of a roofline model."""
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any
 
-from kinetrope._files import to_json, write_atomically
+from kinetrope._files import write_atomically
 from kinetrope.bench.machine import Machine
 
 FORMAT, VERSION = "kinetrope-bench", 1
-OURS, EAGER, COPY = "kinetrope", "eager", "copy"
-OURS_COMPILED = "patched-compile"  # a patched block under torch.compile
+OURS = "kinetrope"  # our name beside the peers'
 LARGEST_FILE = 16 * 2**20
 
 
@@ -110,7 +109,7 @@ class Results:
         return any(case.key == key for case in self.timed)
 
     def to_json(self) -> str:
-        return to_json({"format": FORMAT, "version": VERSION, **asdict(self)})
+        return self.machine.report("bench", VERSION, cases=[asdict(case) for case in self.cases])
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.to_json().encode())
@@ -130,7 +129,7 @@ def load(path: Path) -> Results:
     if parsed.get("version") != VERSION:
         raise ValueError(f"{path} has format version {parsed.get('version')!r}, and this Kinetrope reads {VERSION}")
     try:
-        return _decode(Results, parsed, "")
+        return _decode(parsed)
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 
@@ -149,19 +148,28 @@ def check_resumable(path: Path, earlier: dict[str, Any], machine: Machine) -> No
             raise ValueError(f"cannot resume {path}: its {name} was {earlier.get(name)!r}, and is now {now!r}")
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Parsed JSON as the type that the dataclasses above declare."""
-    if isinstance(kind, UnionType):
-        return None if value is None else _decode(get_args(kind)[0], value, where)
-    stored: Any = dict if is_dataclass(kind) else (int, float) if kind is float else get_origin(kind) or kind
-    if not isinstance(value, stored) or (isinstance(value, bool) and kind is not bool):
-        raise ValueError(f"{where.lstrip('.')} is missing or of the wrong type: {value!r:.40}")
-    if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{f.name: _decode(f.type, value.get(f.name), f"{where}.{f.name}") for f in fields(kind)})
-    if stored is list:
-        return [_decode(get_args(kind)[0], item, f"{where}[{place}]") for place, item in enumerate(value)]
-    if stored is dict:
-        return {name: _decode(get_args(kind)[1], item, f"{where}.{name}") for name, item in value.items()}
-    if kind is float and not 0 < value < math.inf:
-        raise ValueError(f"{where.lstrip('.')} must be a positive number, got {value}")
-    return value
+def _decode(parsed: dict[str, Any]) -> Results:
+    import msgspec  # only here, so that a machine without it can still run and save
+
+    if isinstance(parsed.get("machine"), dict):
+        parsed["machine"] = {"commit": None, "triton": None, **parsed["machine"]}
+    try:
+        results = msgspec.convert(parsed, Results)
+    except msgspec.ValidationError as error:
+        why, _, path = str(error).partition(" - at `$.")
+        where = filter(None, [path.rstrip("`"), *re.findall(r"required field `(\w+)`", why)])
+        raise ValueError(f"{'.'.join(where)} is missing or of the wrong type: {why}") from None
+    _check_values(asdict(results), parsed, "")
+    return results
+
+
+def _check_values(read: Any, stored: Any, where: str) -> None:
+    """What the types cannot say: a file may leave out only a null, and its times and rates are positive."""
+    if stored is None and read is not None:
+        raise ValueError(f"{where} is missing")
+    if isinstance(read, float) and not 0 < read < math.inf:
+        raise ValueError(f"{where} must be a positive number, got {stored}")
+    for place, item in enumerate(read) if isinstance(read, list) else ():
+        _check_values(item, stored[place], f"{where}[{place}]")
+    for name, item in read.items() if isinstance(read, dict) else ():
+        _check_values(item, stored.get(name), f"{where}.{name}".lstrip("."))

@@ -1,15 +1,17 @@
 """Timing several implementations of one call against each other.
 
-Their rounds are interleaved, so that a drifting clock speed or a busy neighbour hits all alike.
+A lap times one, and a round is a lap of each. Rounds interleave them, so that a drifting clock speed or a busy
+neighbour hits all alike.
 """
 
 import statistics
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import cycle, islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -22,20 +24,18 @@ _MOST_INPUT_SETS = 512
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
 
 
-class Stopwatch(Protocol):
+class Stopwatch(ABC):
     """Times one implementation, given as the same call on each set of inputs."""
 
-    host_us: float | None
-    peak_bytes: int | None
+    host_us: float | None = None
+    peak_bytes: int | None = None
 
+    @abstractmethod
     def lap(self) -> float:
         """Microseconds for one call, measured afresh."""
 
 
-class WallClock:
-    host_us: float | None = None
-    peak_bytes: int | None = None
-
+class WallClock(Stopwatch):
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls, self._count = calls, len(calls)
         self.lap()
@@ -59,11 +59,8 @@ class WaitingClock(WallClock):
         super().__init__([partial(waited, call) for call in calls])
 
 
-class SingleRun:
+class SingleRun(Stopwatch):
     """For a call that takes many seconds: it runs once, here, and every lap gives that time."""
-
-    host_us: float | None = None
-    peak_bytes: int | None = None
 
     def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
         wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
@@ -77,11 +74,8 @@ class SingleRun:
         return self._microseconds
 
 
-class GraphClock:
+class GraphClock(Stopwatch):
     """Device time from replays of a CUDA graph, which has no gaps for the host."""
-
-    host_us: float | None
-    peak_bytes: int | None
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls = calls  # the graph holds only the addresses of their tensors

@@ -1,10 +1,10 @@
-"""Sweeping tile sizes on the GPU at hand."""
+"""Tuning tile sizes on the GPU at hand. A sweep times every candidate tile of one kernel."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -91,7 +91,7 @@ def compiling_ahead(device: torch.device) -> Iterator[Callable[[Sweep], object]]
 
 def _launch_once(workload: Workload, tile: Tile, device: torch.device) -> None:
     problem = workload.build(Filler(device, _DTYPE))
-    with kinetrope.backend("triton"), launching(tiles=partial(_always, tile)):
+    with kinetrope.backend("triton"), _using(tile):
         problem.op(*problem.inputs)
     del problem
     torch.cuda.empty_cache()
@@ -106,11 +106,9 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
     rejected: dict[Tile, str] = {}
     with kinetrope.backend("triton"), torch.no_grad():
         for workload in sweep.workloads:
-            problems = [workload.build(Filler(device, _DTYPE))]
-            problems += [
-                workload.build(Filler(device, _DTYPE, seed))
-                for seed in range(1, input_sets(problems[0].least_bytes, device))
-            ]
+            first = workload.build(Filler(device, _DTYPE))
+            seeds = range(1, input_sets(first.least_bytes, device))
+            problems = [first, *(workload.build(Filler(device, _DTYPE, seed)) for seed in seeds)]
             calls = [partial(problem.op, *problem.inputs) for problem in problems]
             reference = _stopwatch_with(builtin, calls, device)
             for tile in sweep.candidates[1:]:
@@ -124,7 +122,7 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
 
         means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
-            with launching(tiles=partial(_always, tile)):
+            with _using(tile):
                 if all(check(workload.build(Filler(device, _DTYPE))).passed for workload in sweep.workloads):
                     return Outcome(sweep.key, tile, means[tile], rejected)
             rejected[tile] = "wrong result"
@@ -142,9 +140,9 @@ def save(outcome: Outcome, target: Target) -> None:
 
 
 def _stopwatch_with(tile: Tile, calls: list[partial], device: torch.device) -> Stopwatch:
-    with launching(tiles=partial(_always, tile)):
+    with _using(tile):
         return stopwatch(calls, device)
 
 
-def _always(tile: Tile, key: str, candidates: list[Tile]) -> Tile:
-    return tile
+def _using(tile: Tile) -> AbstractContextManager[object]:
+    return launching(tiles=lambda key, candidates: tile)

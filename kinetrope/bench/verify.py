@@ -8,12 +8,10 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 import kinetrope
-from kinetrope._files import to_json
 from kinetrope.bench.accuracy import Accuracy, compare, worst
 from kinetrope.bench.cases import Case
-from kinetrope.bench.installation import route_of
 from kinetrope.bench.machine import Machine
-from kinetrope.bench.workloads.problem import Filler, Problem, Workload
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload, route_of
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 from kinetrope.kernels.runtime.watch import poisoning, recording
@@ -86,8 +84,7 @@ def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.
 
 
 def report_json(machine: Machine, rows: Sequence[Row]) -> str:
-    heading = {"format": "kinetrope-verify", "version": 1, "machine": asdict(machine)}
-    return to_json({**heading, "passed": not any(row.failed for row in rows), "checks": [asdict(row) for row in rows]})
+    return machine.report("verify", passed=not any(row.failed for row in rows), checks=[asdict(row) for row in rows])
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kinetrope._files import check_writable
+from kinetrope.bench.peers import PEERS, choose_peers
 from kinetrope.cli import options
 from kinetrope.cli.display import print_table, track
 
@@ -16,15 +17,9 @@ if TYPE_CHECKING:
 
     from kinetrope.bench.cases import Case
 
-Peers = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--peers",
-        metavar="PEER",
-        help="all, or some of eager, compile, sdpa-cudnn, sdpa-flash, cudnn-in-place, flash-in-place, varlen, flex, "
-        "flash-attn, liger, grouped-mm, patched-compile, copy. By default those that need no compiling.",
-    ),
-]
+_PEER_LINES = "\n".join(f"{name}: {peer.description}" for name, peer in PEERS.items())
+# Help keeps the lines of a paragraph that starts with \b.
+_PEERS_HELP = f"all, or some of these. By default those that need no compiling.\n\n\b\n{_PEER_LINES}"
 
 
 def bench(
@@ -33,7 +28,7 @@ def bench(
     settings: options.Settings = None,
     dtypes: options.Dtypes = None,
     device: options.Device = None,
-    peers: Peers = None,
+    peers: Annotated[list[str] | None, typer.Option("--peers", metavar="PEER", help=_PEERS_HELP)] = None,
     models: Annotated[bool, typer.Option("--models", help="Time whole models and blocks instead of ops.")] = False,
     host: Annotated[
         bool, typer.Option("--host", help="Time only the host's work for each call. It needs no GPU.")
@@ -68,7 +63,7 @@ def bench(
     from kinetrope._checks import choose_device
     from kinetrope.bench import results as stored
     from kinetrope.bench.machine import describe
-    from kinetrope.bench.measure import blank_result, choose_peers, measure
+    from kinetrope.bench.measure import blank_result, measure
     from kinetrope.cli.bench_report import print_results
 
     if plot is not None:
@@ -101,14 +96,13 @@ def bench(
 
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
-    from kinetrope._checks import choose_device
     from kinetrope.bench.host import GOAL_MICROSECONDS, host_microseconds
     from kinetrope.bench.machine import describe
     from kinetrope.bench.verify import dtype_name
 
     jobs = list(product(cases, dtypes))
     times = [host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
-    print(describe(choose_device("cpu")))
+    print(describe())
     print("Host time for one eager call at the real shape, with the driver's launch stubbed out. No kernel ran.\n")
     rows = [
         [case.op, case.name, dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in zip(jobs, times, strict=True)

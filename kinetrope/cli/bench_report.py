@@ -3,8 +3,8 @@
 from statistics import geometric_mean
 
 from kinetrope.bench.goals import goals
-from kinetrope.bench.measure import PEERS
-from kinetrope.bench.results import EAGER, OURS, CaseResult, Results
+from kinetrope.bench.peers import COMPILE, EAGER, PEERS
+from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_table, size
 from kinetrope.ops._routes import numba_obstacle
 
@@ -21,7 +21,7 @@ def print_results(results: Results, summary: bool = False) -> None:
 
 def _print_summary(results: Results) -> None:
     print("Our speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
-    peers = [peer for peer in (EAGER, "compile") if any(peer in case.timings for case in results.timed)]
+    peers = [peer for peer in (EAGER, COMPILE) if any(peer in case.timings for case in results.timed)]
     rows = []
     for op in dict.fromkeys(case.op for case in results.timed):
         cases = [case for case in results.timed if case.op == op]

@@ -22,6 +22,11 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_col
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
 
 
+def print_records(rows: Sequence[dict[str, str]], text_columns: int) -> None:
+    """A table of one row or more, each with its cells by heading."""
+    print_table(list(rows[0]), [list(row.values()) for row in rows], text_columns)
+
+
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
     """Yields a function that takes what is being worked on, and how many steps have just been finished."""
@@ -45,13 +50,8 @@ def track(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]
 
 
 def duration(microseconds: float) -> str:
-    value, unit = (
-        (microseconds, "µs")
-        if microseconds < 1e3
-        else (microseconds / 1e3, "ms")
-        if microseconds < 1e6
-        else (microseconds / 1e6, "s")
-    )
+    unit, scale = ("µs", 1) if microseconds < 1e3 else ("ms", 1e3) if microseconds < 1e6 else ("s", 1e6)
+    value = microseconds / scale
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 

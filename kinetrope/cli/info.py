@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, astuple
 
-from kinetrope._files import to_json
 from kinetrope.cli import options
 from kinetrope.cli.display import print_table
 
@@ -15,8 +14,7 @@ def info(device: options.Device = None, json: options.Json = False) -> None:
 
     where = choose_device(device)
     if json:
-        heading = {"format": "kinetrope-info", "version": 1, "machine": asdict(describe(where))}
-        print(to_json({**heading, "extras": extras(), "ops": [asdict(route) for route in routes(where)]}), end="")
+        print(describe(where).report("info", extras=extras(), ops=[asdict(route) for route in routes(where)]), end="")
         return
     print(describe(where), end="\n\n")
     print_table(("op", "runs", "why"), [astuple(route) for route in routes(where)], text_columns=3)

@@ -2,16 +2,16 @@
 
 from dataclasses import asdict
 from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kinetrope._files import to_json
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, size, track
+from kinetrope.cli.display import print_records, size, track
 
 if TYPE_CHECKING:
     from kinetrope.bench.inspection import Inspection
+    from kinetrope.kernels.offline.binary import MainLoop, Report
 
 
 def inspect(
@@ -25,94 +25,64 @@ def inspect(
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
-    from kinetrope._checks import choose_device
     from kinetrope.bench.inspection import choose_target, inspect_case
     from kinetrope.bench.machine import describe
 
     target = choose_target(arch)
     jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, ["bfloat16"])))
     found = [inspect_case(case, dtype, target, backward) for case, dtype in track(jobs, lambda job: job[0].id)]
-    machine = describe(choose_device("cpu"))
+    machine = describe()
     if json:
-        heading: dict[str, Any] = {
-            "format": "kinetrope-inspect",
-            "version": 1,
-            "machine": asdict(machine),
-            "arch": target.name,
-        }
-        print(to_json({**heading, "cases": [asdict(each) for each in found]}), end="")
+        print(machine.report("inspect", arch=target.name, cases=[asdict(each) for each in found]), end="")
     else:
         print(
             f"{machine}\nCompiled for {target.name} ({target.processors} processors, "
             f"{size(target.shared_bytes)} of shared memory) at the real shapes. Nothing was timed.\n"
         )
-        _print_kernels(found)
+        rows = [_launch_row(each, report) for each in found for report in each.launches]
+        print_records(rows, text_columns=4)
         print("\nBytes, from an interpreted run at real widths and few tokens, so tables and weights weigh more.\n")
-        _print_bytes(found)
+        print_records([_bytes_row(each) for each in found], text_columns=4)
     raise typer.Exit(
         1 if any(report.shared_bytes > target.shared_bytes for each in found for report in each.launches) else 0
     )
 
 
-def _print_kernels(found: "list[Inspection]") -> None:
-    rows = []
-    for each in found:
-        for place, report in enumerate(each.launches):
-            loop = report.main_loop
-            faults = (
-                {"masked": loop.masked, "serialised": loop.serialised, f"{loop.padding or 0:.0%} padding": loop.padding}
-                if loop
-                else {}
-            )
-            rows.append(
-                [
-                    *((*each.id.split(":"), each.dtype) if place == 0 else ("", "", "")),
-                    report.kernel.removesuffix("_kernel"),
-                    *map(str, (report.programs, report.warps, report.registers)),
-                    size(report.spilled_bytes),
-                    size(report.shared_bytes),
-                    *(",".join(map(str, bits)) for bits in (report.load_bits, report.store_bits)),
-                    report.tensor_core or "",
-                    "yes" if report.pipelined else "no" if report.tensor_core else "",
-                    ", ".join([str(loop.instructions), *filter(faults.get, faults)]) if loop else "",
-                ]
-            )
-    headings = (
-        "op",
-        "case",
-        "dtype",
-        "launch",
-        "grid",
-        "warps",
-        "registers",
-        "spills",
-        "shared",
-        "load bits",
-        "store bits",
-    )
-    print_table((*headings, "tensor core", "pipelined", "loop instructions"), rows, text_columns=4)
+def _case_cells(each: "Inspection") -> dict[str, str]:
+    op, name = each.id.split(":")
+    return {"op": op, "case": name, "dtype": each.dtype}
 
 
-def _print_bytes(found: "list[Inspection]") -> None:
-    rows = [
-        [
-            *each.id.split(":"),
-            each.dtype,
-            each.traced_shape,
-            size(each.bytes.least),
-            *(f"{count / max(each.bytes.least, 1):.2f}×" for count in (each.bytes.requested, each.bytes.distinct)),
-            ", ".join(
-                dict.fromkeys(
-                    t.argument
-                    for t in each.bytes.arguments
-                    if t.read > t.distinct_read or t.written > t.distinct_written
-                )
-            ),
-        ]
-        for each in found
-    ]
-    print_table(
-        ("op", "case", "dtype", "traced shape", "fewest", "requested", "distinct", "asked for more than once"),
-        rows,
-        text_columns=4,
-    )
+def _launch_row(each: "Inspection", report: "Report") -> dict[str, str]:
+    return {
+        **(_case_cells(each) if report is each.launches[0] else dict.fromkeys(_case_cells(each), "")),
+        "launch": report.kernel.removesuffix("_kernel"),
+        "grid": str(report.programs),
+        "warps": str(report.warps),
+        "registers": str(report.registers),
+        "spills": size(report.spilled_bytes),
+        "shared": size(report.shared_bytes),
+        "load bits": ",".join(map(str, report.load_bits)),
+        "store bits": ",".join(map(str, report.store_bits)),
+        "tensor core": report.tensor_core or "",
+        "pipelined": "yes" if report.pipelined else "no" if report.tensor_core else "",
+        "loop instructions": _describe_loop(report.main_loop) if report.main_loop else "",
+    }
+
+
+def _describe_loop(loop: "MainLoop") -> str:
+    faults = {"masked": loop.masked, "serialised": loop.serialised, f"{loop.padding or 0:.0%} padding": loop.padding}
+    return ", ".join([str(loop.instructions), *filter(faults.get, faults)])
+
+
+def _bytes_row(each: "Inspection") -> dict[str, str]:
+    moved = each.bytes
+    repeated = (t.argument for t in moved.arguments if t.read > t.distinct_read or t.written > t.distinct_written)
+    return {
+        **_case_cells(each),
+        "traced shape": each.traced_shape,
+        "fewest": size(moved.least),
+        "requested": f"{moved.requested / max(moved.least, 1):.2f}×",
+        "distinct": f"{moved.distinct / max(moved.least, 1):.2f}×",
+        "asked for more than once": ", ".join(dict.fromkeys(repeated)),
+    }

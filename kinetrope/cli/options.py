@@ -72,7 +72,7 @@ def choose_dtype(name: str | None, device: "torch.device") -> "torch.dtype":
 def choose_cases(
     ops: Sequence[str] | None, shapes: Sequence[str] | None, settings: Sequence[str] | None, models: bool = False
 ) -> "list[Case]":
-    from kinetrope.bench.cases import CASES, select
+    from kinetrope.bench.cases import CASES, first_of_each_op, select
     from kinetrope.bench.custom import customise
 
     if any(op.endswith(".json") for op in words(ops)):
@@ -86,8 +86,7 @@ def choose_cases(
     if not ops:
         raise ValueError("--set needs an op, as in: rope --set tokens=4096")
     # With no model named, each op's first case is the starting point.
-    firsts = {case.op: case for case in reversed(cases)}
-    return [customise(case, settings) for case in cases if shapes or case is firsts[case.op]]
+    return [customise(case, settings) for case in (cases if shapes else first_of_each_op(cases))]
 
 
 def require_triton(command: str) -> None:

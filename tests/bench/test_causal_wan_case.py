@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED
+from kinetrope.bench.peers import EAGER, OURS_COMPILED
+from kinetrope.bench.results import OURS
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models.causal_wan import CausalWanConfig
 

@@ -11,7 +11,8 @@ import kinetrope
 from kinetrope.bench import measure
 from kinetrope.bench.machine import describe
 from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.results import EAGER, OURS, OURS_COMPILED, Results
+from kinetrope.bench.peers import EAGER, OURS_COMPILED
+from kinetrope.bench.results import OURS, Results
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.cli.bench_report import print_results
 

@@ -7,14 +7,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.custom import customise
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases.llada2 import cases
-from kinetrope.bench.results import EAGER, OURS
-from kinetrope.bench.workloads import llada2
+from kinetrope.bench.model_cases import llada2
+from kinetrope.bench.peers import EAGER
+from kinetrope.bench.results import OURS
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
 
 CPU = torch.device("cpu")
-CASES = {case.id: case for case in cases()}
+CASES = {case.id: case for case in llada2.cases()}
 NARROW, PASS = CASES["generate:llada2/narrow"], CASES["pass:llada2/mini"]
 
 

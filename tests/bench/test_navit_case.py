@@ -12,7 +12,8 @@ from kinetrope.bench.goals import goals
 from kinetrope.bench.machine import describe
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.results import EAGER, OURS, CaseResult, Ceilings, Results, Timing
+from kinetrope.bench.peers import EAGER
+from kinetrope.bench.results import OURS, CaseResult, Ceilings, Results, Timing
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.cli.bench_report import print_results
 

@@ -37,7 +37,7 @@ def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
             q, k, v, cu_q.tolist(), cu_k.tolist()
         ),
     )
-    monkeypatch.setattr(peers, "_need_gpu", lambda x: None)
+    monkeypatch.setattr(peers, "need_gpu", lambda x: None)
     workload = replace(BY_ID[name].small, batch=1) if name.startswith("rope") else BY_ID[name].small
     problem = workload.build(Filler(CPU, torch.float32))
     for module in ("flash_attn", "flash_attn.layers.rotary"):
@@ -49,9 +49,23 @@ def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
     assert agrees(problem.peers["flash-attn"](), problem)
 
 
+def test_every_peer_of_a_case_is_in_the_table_with_a_marker_of_its_own():
+    named = {name for case in CASES for name in case.small.build(Filler(torch.device("meta"), torch.float32)).peers}
+    assert named <= set(peers.PEERS)
+    assert len({peer.marker for peer in peers.PEERS.values()}) == len(peers.PEERS)
+
+
+def test_grouped_mm_runs_only_where_torch_has_a_kernel():
+    workload = BY_ID["grouped_linear:llada2/down"].small
+    problem = workload.build(Filler(CPU, torch.float32))
+    assert agrees(problem.peers["grouped-mm"](), problem)
+    with pytest.raises(peers.Absent, match="no kernel"):
+        replace(workload, inputs=7).build(Filler(CPU, torch.float32)).peers["grouped-mm"]()
+
+
 def test_a_peer_that_disagrees_or_crashes_is_listed_and_not_timed(monkeypatch):
     rivals = {"liger": lambda: lambda x, weight: x, "flash-attn": lambda: 1 / 0}
-    monkeypatch.setattr(peers, "for_adaln", lambda *arguments: rivals)
+    monkeypatch.setattr("kinetrope.bench.workloads.adaln._peers", lambda *arguments: rivals)
     result = measure.measure(BY_ID["adaln:llada2"], torch.float32, CPU, rivals)
     assert set(result.timings) == {"kinetrope", "eager"}
     assert "its result is not ours" in result.absent["liger"]
@@ -73,6 +87,6 @@ def test_compiled_peers_run_on_rotating_inputs_without_recompiling(monkeypatch, 
     monkeypatch.setattr(measure, "input_sets", lambda least_bytes, device: 3)
     case = replace(BY_ID[name], medium=BY_ID[name].small)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        result = measure.measure(case, torch.float32, CPU, measure.PEERS)
+        result = measure.measure(case, torch.float32, CPU, peers.PEERS)
     assert set(result.absent.values()) <= {"needs a GPU"}, result.absent
     assert "compile" in result.timings and ("flex" in result.timings) == ("attention" in name)

@@ -18,22 +18,7 @@ from kinetrope.kernels.runtime.targets import TARGETS
 
 BY_ID = {case.id: case for case in CASES}
 NO_SPILLS = ("sm_80", "sm_90", "sm_120")
-# Between them these launch every kernel, in its largest form.
-EVERY_KERNEL = (
-    "rope:dreamzero",
-    "rope:qwen3-vl",
-    "residual_adaln:h3",
-    "activation:waypoint",
-    "varlen_attention:navit/window",
-    "ring_attention:dreamzero",
-    "ring_attention:waypoint/360p",
-    "ring_append:dreamzero",
-    "pixel_shuffle_downsample:navit",
-    "pixel_shuffle:waypoint/nchw",
-    "pixel_shuffle:waypoint/channels-last",
-    "token_confidence:llada2",
-    "grouped_linear:llada2/prompt",
-)
+EVERY_KERNEL = list(dict.fromkeys(name for case in CASES for name in case.real.traits.largest_cases))
 
 
 def on(arch):
@@ -45,13 +30,13 @@ def reports(workload, arch, dtype=torch.bfloat16, backward=False):
     return compile_reports(workload, dtype, TARGETS[arch], backward)
 
 
-def assert_128_bit(launched):
+def assert_128_bit(launched, traits):
     for report in launched:
         # Split attention also passes one float32 for each row.
-        scalars = {32} if "attention" in report.kernel and len(launched) == 2 else set()
-        if report.kernel == "confidence_kernel":  # which stores three numbers for each chunk
+        scalars = {32} if traits.attention and len(launched) == 2 else set()
+        if report.kernel in traits.scalar_stores:
             assert set(report.load_bits) == {128}, report
-        elif report.kernel not in ("ring_advance_kernel", "confidence_merge_kernel"):
+        elif report.kernel not in traits.scalar_kernels:
             assert set(report.load_bits) - scalars == set(report.store_bits) - scalars == {128}, report
 
 
@@ -59,31 +44,27 @@ def assert_128_bit(launched):
 @pytest.mark.parametrize("arch", [on(arch) for arch in TARGETS])
 def test_model_cases(arch, name):
     case = BY_ID[name]
-    launched = reports(case.real, arch)
-    assert len(launched) == 1 or (len(launched) == 2 and case.op.startswith(("ring", "token_confidence")))
+    launched, traits = reports(case.real, arch), case.real.traits
+    assert 1 <= len(launched) <= traits.most_launches
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
-        assert_128_bit(launched)
-    if case.op == "grouped_linear":
+        assert_128_bit(launched, traits)
+    if traits.tensor_cores:
         assert launched[0].tensor_core is not None
         assert arch != "sm_90" or (launched[0].tensor_core, launched[0].pipelined) == ("HGMMA", True)
-    if case.op.endswith("attention"):
-        attention = launched[0]
-        assert attention.tensor_core is not None
-        if arch == "sm_90":
-            assert (attention.tensor_core, attention.pipelined) == ("HGMMA", True)
-            assert (attention.main_loop.serialised, attention.main_loop.masked) == (False, False)
-            # Products come in steps of 16 channels, so only 72 is padded.
-            assert attention.main_loop.padding == pytest.approx(80 / 72 - 1 if case.real.head_dim == 72 else 0)
+    if traits.attention and arch == "sm_90":
+        loop = launched[0].main_loop
+        assert (loop.serialised, loop.masked) == (False, False)
+        # Products come in steps of 16 channels, so only 72 is padded.
+        assert loop.padding == pytest.approx(80 / 72 - 1 if case.real.head_dim == 72 else 0)
 
 
 def test_the_cases_cover_the_promised_sizes():
-    def sizes(op, field):
-        return {getattr(case.real, field) for case in CASES if case.op.endswith(op)}
-
-    assert sizes("rope", "head_dim") == sizes("attention", "head_dim") == {64, 72, 80, 96, 128}
-    assert sizes("adaln", "width") == {1536, 2048, 3072, 5120, 5376}
+    workloads, head_dims = [case.real for case in CASES], {64, 72, 80, 96, 128}
+    assert {each.head_dim for each in workloads if isinstance(each, Rope)} == head_dims
+    assert {each.head_dim for each in workloads if each.traits.attention} == head_dims
+    assert {each.width for each in workloads if isinstance(each, AdaLN) and each.norm} == {1536, 2048, 3072, 5120, 5376}
 
 
 @pytest.mark.parametrize("name", ["waypoint/720p", "waypoint/720p-global", "waypoint/360p", "llada2/4k"])

@@ -115,7 +115,7 @@ def test_a_test_that_kills_pytest_costs_only_itself_and_resuming_retries_what_fa
 
 @pytest.mark.slow
 def test_make_gpu_needs_no_install_and_no_other_package(tmp_path, monkeypatch):
-    hidden = ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub")
+    hidden = ("transformers", "diffusers", "av", "skimage", "scipy", "huggingface_hub", "msgspec")
     for name in hidden:
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('hidden', name={name!r})")
     # An absent package has no pytest plug-in either, but a hidden one's is still registered.

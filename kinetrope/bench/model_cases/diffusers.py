@@ -1,9 +1,177 @@
-"""One block of each diffusers model that `patch` knows."""
+"""One block of each diffusers transformer, patched, beside the stock block with the same weights."""
 
+import copy
+from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
 
-from kinetrope.bench.cases import Case, make_case
-from kinetrope.bench.workloads.diffusers_blocks import FluxBlock, H3Block, QwenImageBlock, WanBlock
+import torch
+from torch import Tensor, nn
+
+from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+from kinetrope.integrations._diffusers import float32_modules
+from kinetrope.integrations.patching import patch
+
+HEAD_DIM = 128
+
+
+@dataclass(frozen=True)
+class _Block(Workload):
+    tokens: int
+    heads: int  # the other widths keep their proportions
+    words: int = 0  # text tokens, where they are a stream of their own
+
+    model: ClassVar[str]
+    traits = Traits(lengths=("tokens",))
+
+    @property
+    def width(self) -> int:
+        return HEAD_DIM * self.heads
+
+    @property
+    def shape(self) -> str:
+        return f"{self.tokens}×{self.width}" + (f", {self.words} text tokens" if self.words else "")
+
+    @property
+    def config(self) -> dict[str, int]:
+        """What differs from the model's defaults, besides the heads and the depth."""
+        return {}
+
+    @abstractmethod
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        """The block's, besides `hidden_states`."""
+
+    @abstractmethod
+    def flops(self, block: Any) -> int: ...
+
+    def build(self, fill: Filler) -> Problem:
+        stock, patched = self._blocks(fill)
+        x, arguments = fill.normal(1, self.tokens, self.width), self.arguments(fill)
+        ours = partial(patched, **arguments)
+        return Problem(
+            (x,),
+            ours,
+            partial(stock, **arguments),
+            least_bytes=bytes_of(x, x, *stock.parameters()),
+            flops=self.flops(stock),
+            peers={
+                COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
+                OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
+            },
+            judged=False,
+        )
+
+    def _blocks(self, fill: Filler) -> tuple[nn.Module, nn.Module]:
+        try:
+            import diffusers
+
+            cls = getattr(diffusers, self.model)
+        except (ImportError, AttributeError):
+            raise Absent("needs diffusers 0.43 or later") from None
+        with torch.device("meta"):
+            model = cls(num_layers=1, num_attention_heads=self.heads, **self.config).eval()
+        patched = (model.blocks if hasattr(model, "blocks") else model.transformer_blocks)[0]
+        stock = copy.deepcopy(patched)
+        patch(model)
+
+        weights = {}
+        for name, like in stock.state_dict().items():
+            wide = {*name.split(".")} & {*(float32_modules(cls) or ())}  # as `from_pretrained` leaves them
+            gain = like.dim() == 1 and name.endswith("weight")
+            weights[name] = fill.normal(
+                *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
+            )
+        for block in (stock, patched):
+            block.load_state_dict(weights, assign=True)
+        return stock, patched
+
+
+class WanBlock(_Block):
+    model = "WanTransformer3DModel"
+
+    @property
+    def config(self) -> dict[str, int]:
+        return {"ffn_dim": 13824 * self.heads // 40}
+
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        angles = _angles(fill, self.tokens).repeat_interleave(2, -1)[None, :, None]
+        return {
+            "encoder_hidden_states": fill.normal(1, self.words, self.width),
+            "temb": fill.normal(1, 6, self.width, std=0.3),
+            "rotary_emb": (angles.cos(), angles.sin()),
+        }
+
+    def flops(self, block: Any) -> int:
+        on_text = _matrices(block.attn2.to_k, block.attn2.to_v)
+        linear = self.tokens * (_matrices(block) - on_text) + self.words * on_text
+        return 2 * linear + 4 * self.width * self.tokens * (self.tokens + self.words)
+
+
+class _TwoStreams(_Block):
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        return {"encoder_hidden_states": fill.normal(1, self.words, self.width), "temb": fill.normal(1, self.width)}
+
+    def flops(self, block: Any) -> int:
+        # Each stream has four C×C matrices in its attention and the equal of eight in its MLP.
+        length = self.tokens + self.words
+        return 2 * length * 12 * self.width**2 + 4 * self.width * length**2
+
+
+class FluxBlock(_TwoStreams):
+    model = "FluxTransformer2DModel"
+
+    @property
+    def config(self) -> dict[str, int]:
+        return {"num_single_layers": 0}
+
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        angles = _angles(fill, self.words + self.tokens).repeat_interleave(2, -1)
+        return super().arguments(fill) | {"image_rotary_emb": (angles.cos(), angles.sin())}
+
+
+class QwenImageBlock(_TwoStreams):
+    model = "QwenImageTransformer2DModel"
+
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        angles = _angles(fill, self.tokens), _angles(fill, self.words)
+        turns = tuple(torch.complex(stream.cos(), stream.sin()) for stream in angles)
+        return super().arguments(fill) | {"encoder_hidden_states_mask": None, "image_rotary_emb": turns}
+
+
+class H3Block(_Block):
+    model = "MiniMaxH3Transformer3DModel"
+
+    @property
+    def width(self) -> int:
+        return 96 * self.heads
+
+    @property
+    def config(self) -> dict[str, int]:
+        widths = {"hidden_size": self.width, "ffn_dim": 256 * self.heads, "time_embed_dim": self.width // 2}
+        return {"num_refiner_layers": 0, **widths}
+
+    def arguments(self, fill: Filler) -> dict[str, Any]:
+        angles = _angles(fill, self.tokens, pairs=48).repeat(1, 2)
+        return {
+            "temb": fill.normal(2, self.width // 2, dtype=torch.float32),
+            # Two timesteps of three modalities, each in one run as a packed sequence has them.
+            "adaln_indices": torch.arange(self.tokens, device=fill.device) * 6 // self.tokens,
+            "rotary_emb": (angles.cos(), angles.sin()),
+        }
+
+    def flops(self, block: Any) -> int:
+        return 2 * self.tokens * _matrices(block.attn, block.ff) + 4 * HEAD_DIM * self.heads * self.tokens**2
+
+
+def _angles(fill: Filler, tokens: int, pairs: int = HEAD_DIM // 2) -> Tensor:
+    return fill.normal(tokens, pairs, dtype=torch.float32)
+
+
+def _matrices(*modules: nn.Module) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters() if weight.dim() == 2)
 
 
 def cases() -> Iterator[Case]:

@@ -1,9 +1,130 @@
-"""A step of Waypoint, decoding included."""
+"""One whole step of Waypoint with full rings: four denoising passes, the commit pass and decoding to uint8."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
-from kinetrope.bench.cases import Case, make_case
-from kinetrope.bench.workloads.waypoint import WaypointStep
+import torch
+from torch import Tensor
+
+from kinetrope import _torch
+from kinetrope.bench.peers import COMPILE
+from kinetrope.bench.plain_waypoint import Pair, Past, PlainWaypoint
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+from kinetrope.bench.workloads.ring import visible_frames
+from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.models.waypoint.taehv import TIME, Grow
+from kinetrope.ops import RingKV
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
+
+# Every ring is full, and a global layer sees 16 earlier frames, as it does in 7 steps out of 8.
+CLOCK = 129
+
+
+@dataclass(frozen=True)
+class WaypointStep(Workload):
+    height: int  # in tokens, as is the width
+    width: int
+    worlds: int = 1
+    layers: int = 24
+    kv_heads: int = 16  # each serves two query heads of 64 channels
+    decoder_width: int = 64
+
+    traits = Traits(lengths=("height",))
+
+    @property
+    def config(self) -> WaypointConfig:
+        return WaypointConfig(
+            height=self.height,
+            width=self.width,
+            n_layers=self.layers,
+            d_model=128 * self.kv_heads,
+            n_heads=2 * self.kv_heads,
+            n_kv_heads=self.kv_heads,
+        )
+
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        return 45 * self.height, 40 * self.width
+
+    @property
+    def shape(self) -> str:
+        height, width = self.frame_size
+        return f"{self.worlds}×{self.height * self.width}×{self.config.d_model}, {self.layers} layers, {width}×{height}"
+
+    def build(self, fill: Filler) -> Problem:
+        config = self.config
+        weights, taehv = _weights(replace(config, height=1, width=1), self.decoder_width, fill.device, fill.dtype)
+        model = Waypoint(config, device="meta", dtype=fill.dtype)
+        model.load_state_dict(weights, assign=True)
+        ours, plain = Pipeline(model, taehv, self.worlds, self.frame_size), PlainWaypoint(model, taehv, self.frame_size)
+
+        histories = [layer[: self.worlds] for layer in ours.histories.decoder.layers]
+        start = [fill.normal(*history.shape).relu_() for history in histories]
+        cache = [_fill(ring, fill) for ring in ours.state.rings]
+        past = Past(CLOCK, cache, [history.permute(0, 3, 1, 2) for history in start])
+        clocks, stream_ids = [ring.clock for ring in ours.state.rings], torch.arange(self.worlds, device=fill.device)
+
+        def step(controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+            # Winding back makes every call the same: a commit overwrites only a frame that it no longer sees.
+            _torch.copy_each(histories, start)
+            outputs = ours.step(stream_ids, controls, noise)
+            _torch.subtract_from_each(clocks, 1)
+            return outputs
+
+        def baseline(runner: PlainWaypoint, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+            return runner.step(past, controls, noise)[:2]
+
+        controls = fill.normal(self.worlds, config.n_buttons + 3, dtype=torch.float32).gt(2).float()
+        noise = fill.normal(self.worlds, *config.latent_shape, dtype=torch.float32)
+        passes, frame_bytes = len(config.scheduler_sigmas), TIME * 3 * self.frame_size[0] * self.frame_size[1]
+        # No cache holds these from one pass to the next.
+        each_pass = bytes_of(*model.blocks.parameters(), *(side for pair in cache for side in pair))
+        return Problem(
+            (controls, noise),
+            step,
+            partial(baseline, plain),
+            least_bytes=passes * each_pass + self.worlds * frame_bytes,
+            flops=self.worlds * (passes * _pass_flops(model, cache) + _decoder_flops(taehv, config)),
+            eager=partial(baseline, plain),
+            peers={COMPILE: lambda: partial(baseline, plain.compiled())},
+            judged=False,
+        )
+
+
+@lru_cache(maxsize=1)
+def _weights(
+    config: WaypointConfig, decoder_width: int, device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], TAEHV]:
+    """One set serves every frame size and number of worlds."""
+    taehv = TAEHV(width=decoder_width, device=device, dtype=dtype)
+    return Waypoint(config, device=device, dtype=dtype).state_dict(), taehv
+
+
+def _fill(ring: RingKV, fill: Filler) -> Pair:
+    """Bring a ring to `CLOCK` with random frames, and return the visible ones as the baseline keeps them."""
+    slots, sizes = ring.window // ring.dilation, (ring.frame_tokens, ring.kv_heads, ring.head_dim)
+    keys, values = fill.normal(2, ring.streams, slots, *sizes)
+    geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
+    ring.load_state({"keys": keys, "values": values, "clock": torch.full([ring.streams], CLOCK), "geometry": geometry})
+    visible = len(visible_frames(CLOCK, 1, ring.window, ring.sink, ring.dilation))
+    in_halves = torch.cat([keys[..., 0::2], keys[..., 1::2]], -1)
+    k, v = (side[:, -visible:].flatten(1, 2).transpose(1, 2).contiguous() for side in (in_halves, values))
+    return k, v
+
+
+def _pass_flops(model: Waypoint, cache: list[Pair]) -> int:
+    tokens, width = model.config.tokens_per_frame, model.config.d_model
+    linear = sum(weight.numel() for weight in model.blocks.parameters())
+    return 2 * tokens * (linear + 2 * width * sum(k.shape[2] + tokens for k, _ in cache))
+
+
+def _decoder_flops(taehv: TAEHV, config: WaypointConfig) -> int:
+    flops, positions = 0, config.latent_shape[1] * config.latent_shape[2]
+    for layer in taehv.decoder:
+        flops += 2 * positions * sum(weight.numel() for weight in layer.parameters() if weight.dim() == 4)
+        positions *= 4 * layer.steps if isinstance(layer, Grow) else 1
+    return flops
 
 
 def cases() -> Iterator[Case]:

@@ -1,19 +1,30 @@
 """An MLP's activation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from kinetrope import ops
-from kinetrope.bench import formulas
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+
+
+def activation(x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    x = x if bias is None else x + bias.unsqueeze(-2)
+    y = F.silu(x) if function == "silu" else F.gelu(x, approximate="tanh")
+    return y if up is None else y * up
 
 
 @dataclass(frozen=True)
-class Activation:
+class Activation(Workload):
     tokens: int
     width: int
     function: str
     batch: int = 1
     gated: bool = False
+
+    traits = Traits(lengths=("batch", "tokens"), largest_cases=("activation:waypoint",))
 
     @property
     def shape(self) -> str:
@@ -24,6 +35,15 @@ class Activation:
         return Problem(
             halves,
             lambda x, up=None: ops.activation(x, self.function, up=up),
-            lambda x, up=None: formulas.activation(x, self.function, up=up),
+            lambda x, up=None: activation(x, self.function, up=up),
             least_bytes=bytes_of(halves[0], *halves),
         )
+
+
+def cases() -> Iterator[Case]:
+    for name, real in {
+        "waypoint": Activation(512, 8192, "silu"),
+        "smolvlm": Activation(1024, 3072, "gelu_tanh", batch=17),
+        "llada2": Activation(32, 5120, "silu", gated=True),
+    }.items():
+        yield make_case("activation", name, real, {"batch": 1}, {"tokens": 3, "batch": 2})

@@ -1,25 +1,39 @@
 """The routed experts' linear layers, on rows that are sorted by expert."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import Function
-from kinetrope.bench.peers import Absent
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
-from kinetrope.ops._grouped import grouped_mm_serves
+from kinetrope.bench.peers import COMPILE, Absent, absent
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case, route_of
+from kinetrope.ops._routes import VENDOR
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Sequence[int]) -> Tensor:
+    """One product for each group that has rows, as the models' own loops over experts make."""
+    y = x.new_zeros(len(x), weight.shape[1])
+    for group, (start, end) in enumerate(pairwise([0, *ends])):
+        if start < end or not group:
+            y[start:end] = x[start:end] @ weight[group].T
+    return y
 
 
 @dataclass(frozen=True)
-class Grouped:
+class Grouped(Workload):
     rows: int  # pairs of a token and an expert
     groups: int
     inputs: int
     outputs: int
+
+    traits = Traits(lengths=("rows", "groups"), tensor_cores=True, largest_cases=("grouped_linear:llada2/prompt",))
 
     @property
     def shape(self) -> str:
@@ -32,22 +46,31 @@ class Grouped:
         routed = torch.randint(self.groups, (self.rows,), generator=torch.Generator().manual_seed(0))
         counts = routed.bincount(minlength=self.groups)
         ends = counts.cumsum(0).to(fill.device, torch.int32)
-
-        def torchs_product() -> Function:
-            if not grouped_mm_serves(weight):
-                raise Absent("has no kernel for this device, dtype or width")
-            return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
-
-        def loop_only() -> Function:
-            raise Absent("would compile one routing into the graph")
-
-        return Problem(
+        problem = Problem(
             (x, weight),
             partial(ops.grouped_linear, ends=ends),
-            partial(formulas.grouped_linear, ends=counts.cumsum(0).tolist()),
+            partial(grouped_linear, ends=counts.cumsum(0).tolist()),
             least_bytes=bytes_of(x)
             + int(counts.count_nonzero()) * bytes_of(weight[0])
             + self.rows * self.outputs * x.itemsize,
             flops=2 * self.rows * self.inputs * self.outputs,
-            peers={"grouped-mm": torchs_product, "compile": loop_only},
         )
+
+        def torchs_product() -> Function:
+            with kinetrope.backend("auto"):  # which takes torch's product wherever that serves
+                if route_of(problem).name != VENDOR:
+                    raise Absent("has no kernel for this device, dtype or width")
+            return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
+
+        not_compiled = absent("would compile one routing into the graph")
+        return replace(problem, peers={"grouped-mm": torchs_product, COMPILE: not_compiled})
+
+
+def cases() -> Iterator[Case]:
+    for name, real in {
+        "llada2/gate-up": Grouped(256, 256, 2048, 1024),
+        "llada2/down": Grouped(256, 256, 512, 2048),
+        "llada2/prompt": Grouped(16384, 256, 2048, 1024),
+    }.items():
+        medium, small = {"rows": real.rows // 32, "groups": 8}, {"rows": 5 if real.rows < 1024 else 70, "groups": 3}
+        yield make_case("grouped_linear", name, real, medium, {**small, "outputs": 80})

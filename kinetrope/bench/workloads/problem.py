@@ -1,13 +1,34 @@
-"""What a workload builds, and the random tensors it builds it from."""
+"""What an op's declaration is made of.
 
-from collections.abc import Callable
-from dataclasses import Field, dataclass, field
-from typing import Any, ClassVar, Protocol
+A *workload* is the sizes that describe one call. It builds a *problem*, which is that call on tensors. A *case* is a
+model's workload at three scales. *Traits* are the facts about an op that hold at any size.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from kinetrope.bench.accuracy import Function, Tokenwise
+from kinetrope.bench.peers import SetUps
+from kinetrope.kernels.runtime.launch import Plan, launching
+from kinetrope.ops._routes import Route
+
+
+@dataclass(frozen=True)
+class Traits:
+    lengths: tuple[str, ...] = ()  # the sizes that stay short in a shrunk form, if `--set` would make it too large
+    may_be_zero: tuple[str, ...] = ()  # the sizes that `--set` takes from 0, not 1
+    bandwidth_goals: tuple[str, ...] = ()  # where the goals for memory-bound kernels count it: "cpu", "gpu"
+    attention: bool = False  # it has attention's main loop, which `inspect` reads
+    # The rest is what the tests expect of the compiled kernels.
+    tensor_cores: bool = False
+    most_launches: int = 1
+    scalar_kernels: tuple[str, ...] = ()  # those that load and store single numbers, not 128 bits at a time
+    scalar_stores: tuple[str, ...] = ()  # those that only store so
+    largest_cases: tuple[str, ...] = ()  # ids that between them launch each of its kernels in its largest form
 
 
 @dataclass(frozen=True)
@@ -23,7 +44,7 @@ class Problem:
     compilable: Function | None = None  # what suits torch.compile best, where that is not `eager`
     checked: Function | None = None  # the op and a look at its effect, where it returns nothing
     tokenwise: Tokenwise | None = None
-    peers: dict[str, Callable[[], Function]] = field(default_factory=dict)  # each sets one up, or raises `Absent`
+    peers: SetUps = field(default_factory=dict)
     backward_kernel: bool = False
     exact: bool = False
     judged: bool = True  # against float64; a whole model need only agree with `eager`
@@ -50,15 +71,54 @@ class Filler:
         return torch.randperm(length, device=self.device, generator=self._generator)
 
 
-class Workload(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+@dataclass(frozen=True)
+class Workload(ABC):
+    """Its `repr` names it in stored results, so its fields must stay as they are."""
+
+    traits: ClassVar = Traits()
 
     @property
+    @abstractmethod
     def shape(self) -> str:
         """The sizes, for a table."""
 
+    @abstractmethod
     def build(self, fill: Filler) -> Problem: ...
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    name: str  # the model, and after a slash which of its calls
+    real: Workload
+    medium: Workload  # for timing on a CPU
+    small: Workload  # for the interpreter: real widths, few and awkward lengths
+
+    @property
+    def model(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def id(self) -> str:
+        return f"{self.op}:{self.name}"
+
+
+def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small: dict[str, Any]) -> Case:
+    return Case(op, name, real, replace(real, **medium), replace(real, **small))
 
 
 def bytes_of(*tensors: Tensor | None) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+
+
+def route_of(problem: Problem) -> Route:
+    """The route that a problem's op is given. Nothing runs."""
+    found = []
+
+    def note(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
+        found.append(route)
+        return op.fake
+
+    with launching(observer=note), torch.no_grad():
+        problem.op(*problem.inputs)
+    return found[0]

@@ -1,19 +1,27 @@
 """Attending over a ring, and appending to one. Both are judged against a plain list of every frame."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas, peers
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
+from kinetrope.bench.accuracy import Function
+from kinetrope.bench.workloads import attention as dense
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+
+
+def visible_frames(clock: int, frames: int, window: int, sink: int, dilation: int) -> list[int]:
+    """Which of all earlier frames a call that brings `frames` new ones sees."""
+    return [g for g in range(clock) if g < sink or (g % dilation == 0 and g >= clock + frames - (window - sink))]
 
 
 @dataclass(frozen=True)
-class _Rollout:
+class _Rollout(Workload):
     window: int
     frame_tokens: int
     kv_heads: int
@@ -23,6 +31,11 @@ class _Rollout:
     streams: int = 1
     sink: int = 0
     dilation: int = 1
+
+    traits = Traits(lengths=("frame_tokens", "clock", "streams"), may_be_zero=("clock", "sink"), most_launches=2)
+
+    def seen(self, clock: int, frames: int = 1) -> list[int]:
+        return visible_frames(clock, frames, self.window, self.sink, self.dilation)
 
     def roll(self, fill: Filler) -> tuple[ops.RingKV, Tensor]:
         """A ring at this clock, and every frame that it was given: [k or v, streams, frame, token, head, channel]."""
@@ -51,9 +64,17 @@ class RingAttention(_Rollout):
     extra: int = 0
     causal_block: int | None = None
 
+    traits = replace(
+        _Rollout.traits,
+        may_be_zero=("clock", "sink", "extra"),
+        attention=True,
+        tensor_cores=True,
+        largest_cases=("ring_attention:dreamzero", "ring_attention:waypoint/360p"),
+    )
+
     @property
     def visible(self) -> list[int]:
-        return formulas.visible_frames(self.clock, self.frames, self.window, self.sink, self.dilation)
+        return self.seen(self.clock, self.frames)
 
     @property
     def queries(self) -> int:
@@ -71,27 +92,48 @@ class RingAttention(_Rollout):
         q = fill.normal(self.streams, self.queries, self.kv_heads * self.group, self.head_dim)
         k, v = (fill.normal(self.streams, self.queries, self.kv_heads, self.head_dim) for _ in range(2))
         block = self.causal_block
-        mask = None if block is None else formulas.block_causal(self.queries, self.queries, block, fill.device, past)
+        mask = None if block is None else dense.block_causal(self.queries, self.queries, block, fill.device, past)
 
         def joined(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             return torch.cat([past_k.to(k.dtype), k], 1), torch.cat([past_v.to(v.dtype), v], 1)
 
         def concatenating(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return peers.sdpa(q, *joined(k, v), mask=mask)
+            return dense.sdpa(q, *joined(k, v), mask=mask)
 
+        def in_place(attend: Function) -> Function:
+            """As Waypoint's engine has it: a cache that is never copied, whose last rows take this call's keys."""
+            caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in joined(k, v)]
+
+            def write_and_attend(q: Tensor, *kv: Tensor) -> Tensor | Sequence[Tensor | None]:
+                for cache, new in zip(caches, kv, strict=True):
+                    cache[:, past:] = new
+                return attend(q, *caches)
+
+            return write_and_attend
+
+        vendors = dense.sdpa_peers(partial(dense.sdpa, mask=mask), q)
+        sees = dense.block_causal_rule(self.queries, self.queries, past, block)
         return Problem(
             (q, k, v),
             lambda q, k, v: ops.ring_attention(q, k, v, ring, extra=self.extra, causal_block=block),
-            lambda q, k, v: formulas.attention(q, *joined(k, v), causal_block=block, past=past),
+            lambda q, k, v: dense.attention(q, *joined(k, v), causal_block=block, past=past),
             least_bytes=bytes_of(q, q, k, v, past_k, past_v),
             flops=4 * q.numel() * (past + self.queries),
             eager=concatenating,
-            peers=peers.for_ring(concatenating, joined, (q, k, v), mask, block),
+            peers={
+                **dense.sdpa_peers(concatenating, q),
+                "cudnn-in-place": lambda: in_place(vendors["sdpa-cudnn"]()),
+                "flash-in-place": lambda: in_place(vendors["sdpa-flash"]()),
+                "flex": lambda: in_place(dense.flex(q, past + self.queries, sees)),
+                "flash-attn": lambda: in_place(dense.flash_attention(q, block)),
+            },
         )
 
 
 @dataclass(frozen=True)
 class RingAppend(_Rollout):
+    traits = replace(_Rollout.traits, scalar_kernels=("ring_advance_kernel",), largest_cases=("ring_append:dreamzero",))
+
     @property
     def shape(self) -> str:
         return f"{self.streams}×{self.frames * self.frame_tokens}×{self.kv_heads}×{self.head_dim}"
@@ -100,10 +142,8 @@ class RingAppend(_Rollout):
         ring, history = self.roll(fill)
         k, v = fill.normal(self.streams, self.frames * self.frame_tokens, 2, self.kv_heads, self.head_dim).unbind(2)
         # Whatever the next call could see must be held.
-        needed = formulas.visible_frames(self.clock + self.frames, 1, self.window, self.sink, self.dilation)
-        cache = history[:, :, formulas.visible_frames(self.clock, 1, self.window, self.sink, self.dilation)].flatten(
-            2, 3
-        )
+        needed = self.seen(self.clock + self.frames)
+        cache = history[:, :, self.seen(self.clock)].flatten(2, 3)
 
         def op(k: Tensor, v: Tensor) -> list[Tensor]:
             ring.append(k, v)
@@ -140,3 +180,41 @@ class RingAppend(_Rollout):
             checked=append_and_read,
             exact=True,
         )
+
+
+def cases() -> Iterator[Case]:
+    local = RingAttention(16, 512, 16, 64, clock=41, group=2)
+    llada2 = RingAttention(1024, 32, 4, 128, clock=127, group=4)
+    for name, real, medium, small in (
+        ("waypoint/720p", local, {"frame_tokens": 128}, {"frame_tokens": 18}),
+        (
+            "waypoint/720p-global",
+            replace(local, window=128, dilation=8, clock=137),
+            {"frame_tokens": 128},
+            {"frame_tokens": 9, "clock": 152},
+        ),
+        ("waypoint/360p", replace(local, frame_tokens=128), {"frame_tokens": 32}, {"frame_tokens": 18, "clock": 0}),
+        ("waypoint/4-worlds", replace(local, streams=4), {"frame_tokens": 32}, {"frame_tokens": 5, "clock": 7}),
+        (
+            "dreamzero",
+            RingAttention(9, 880, 40, 128, clock=11, frames=2, extra=25),
+            {"frame_tokens": 110, "kv_heads": 8},
+            {"frame_tokens": 11},
+        ),
+        (
+            "self-forcing",
+            RingAttention(12, 1560, 12, 128, clock=18, frames=3, sink=3),
+            {"frame_tokens": 104, "kv_heads": 4},
+            {"frame_tokens": 13},
+        ),
+        ("llada2/4k", llada2, {"window": 128}, {"window": 16, "clock": 3, "frames": 2, "causal_block": 32, "group": 1}),
+        ("smolvlm/decode", RingAttention(8192, 1, 3, 64, clock=4095, group=3), {}, {"window": 128, "clock": 70}),
+        ("llada2/32k", replace(llada2, clock=1023), {"clock": 511}, {"window": 16, "clock": 9, "group": 1}),
+    ):
+        yield make_case("ring_attention", name, real, medium, {"kv_heads": 1, **small})
+    for name, append in (
+        ("waypoint", RingAppend(16, 512, 16, 64, clock=41)),
+        ("dreamzero", RingAppend(9, 880, 40, 128, clock=17, frames=2)),
+    ):
+        small = {"frame_tokens": 3, "kv_heads": 4, "streams": 2}
+        yield make_case("ring_append", name, append, {"frame_tokens": append.frame_tokens // 8}, small)

@@ -1,5 +1,6 @@
 """QK norm and RoPE."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,15 +8,40 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.bench import formulas, peers
-from kinetrope.bench.accuracy import Tokenwise
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
+from kinetrope.bench.accuracy import Function, Tokenwise
+from kinetrope.bench.peers import Absent, SetUps, library
+from kinetrope.bench.workloads.adaln import rms
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 
 _EPS = 1e-6
 
 
+def qk_norm(x: Tensor, norm: str | None, weight: Tensor | None, eps: float) -> Tensor:
+    if norm is None:
+        return x
+    y = rms(x.flatten(-2) if norm == "token" else x, eps)
+    return (y if weight is None else y * weight).to(x.dtype).reshape(x.shape)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[-1]
+    cos, sin = cos.to(x.dtype)[..., None, :], sin.to(x.dtype)[..., None, :]
+    if interleaved:
+        a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+        turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
+    else:
+        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+        turned = torch.cat((a * cos - b * sin, a * sin + b * cos), -1)
+    return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
+
+
+def rotate_in_float64(x: Tensor, turns: Tensor) -> Tensor:
+    """As Wan's descendants do, with `turns` in complex128."""
+    return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(x.dtype)
+
+
 @dataclass(frozen=True)
-class Rope:
+class Rope(Workload):
     tokens: int
     heads: int
     kv_heads: int
@@ -27,6 +53,13 @@ class Rope:
     weights: bool = False
     fused_qkv: bool = True
     eager_float64: bool = False  # Wan's descendants rotate with complex128 numbers
+
+    traits = Traits(
+        lengths=("batch", "tokens"),
+        may_be_zero=("pairs",),
+        bandwidth_goals=("cpu", "gpu"),
+        largest_cases=("rope:dreamzero", "rope:qwen3-vl"),
+    )
 
     @property
     def shape(self) -> str:
@@ -44,9 +77,8 @@ class Rope:
         widths = [self.head_dim * (count if self.norm == "token" else 1) for count in counts]
         weights = [fill.normal(width, mean=1, std=0.3) for width in widths] if self.weights else []
 
-        def op(
-            q: Tensor, k: Tensor, q_weight: Tensor | None = None, k_weight: Tensor | None = None
-        ) -> tuple[Tensor, Tensor]:
+        def op(q: Tensor, k: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+            q_weight, k_weight = weights or (None, None)
             return ops.rope(
                 q,
                 k,
@@ -59,20 +91,18 @@ class Rope:
                 eps=_EPS,
             )
 
-        def normalised(
-            q: Tensor, k: Tensor, q_weight: Tensor | None = None, k_weight: Tensor | None = None
-        ) -> list[Tensor]:
-            return [formulas.qk_norm(x, self.norm, weight, _EPS) for x, weight in ((q, q_weight), (k, k_weight))]
+        def normalised(q: Tensor, k: Tensor, *weights: Tensor) -> list[Tensor]:
+            q_weight, k_weight = weights or (None, None)
+            return [qk_norm(q, self.norm, q_weight, _EPS), qk_norm(k, self.norm, k_weight, _EPS)]
 
         def formula(*inputs: Tensor, tokens: slice = slice(None)) -> list[Tensor]:
-            return [formulas.rotate(x, cos[:, tokens], sin[:, tokens], self.interleaved) for x in normalised(*inputs)]
+            return [rotate(x, cos[:, tokens], sin[:, tokens], self.interleaved) for x in normalised(*inputs)]
 
         turns = torch.complex(cos.double(), sin.double())[:, :, None] if self.eager_float64 else None
 
         def in_float64(*inputs: Tensor) -> list[Tensor]:
             assert turns is not None
-            pairs = [torch.view_as_complex(x.double().unflatten(-1, (-1, 2))) for x in normalised(*inputs)]
-            return [torch.view_as_real(x * turns).flatten(-2).to(q.dtype) for x in pairs]
+            return [rotate_in_float64(x, turns) for x in normalised(*inputs)]
 
         whole_head = self.interleaved and 2 * self.pairs == self.head_dim
         return Problem(
@@ -83,6 +113,44 @@ class Rope:
             eager=in_float64 if self.eager_float64 and whole_head else None,
             compilable=formula,
             tokenwise=Tokenwise(2, lambda tokens: partial(formula, tokens=tokens)),
-            peers=peers.for_rope(normalised, cos, sin, self.interleaved, q),
+            peers=_peers(normalised, cos, sin, self.interleaved, q),
             backward_kernel=True,
         )
+
+
+def _peers(normalised: Callable[..., list[Tensor]], cos: Tensor, sin: Tensor, interleaved: bool, q: Tensor) -> SetUps:
+    def flash_attn() -> Function:
+        rotary = library("flash_attn.layers.rotary", q)
+        if len(cos) > 1:
+            raise Absent("takes one table for the batch")
+        tables = cos[0].to(q.dtype), sin[0].to(q.dtype)
+        return lambda *inputs: [rotary.apply_rotary_emb(x, *tables, interleaved) for x in normalised(*inputs)]
+
+    def liger() -> Function:
+        rope = library("liger_kernel.transformers.rope", q)
+        if interleaved or 2 * cos.shape[-1] != q.shape[-1]:
+            raise Absent("rotates only whole heads, in halves")
+        tables = [torch.cat([table, table], -1).to(q.dtype) for table in (cos, sin)]
+
+        def rotate_copies(*inputs: Tensor) -> list[Tensor]:
+            # It overwrites contiguous inputs and copies the others, so it gets its one copy here.
+            copies = [x.clone(memory_format=torch.contiguous_format).transpose(1, 2) for x in normalised(*inputs)]
+            return [x.transpose(1, 2) for x in rope.liger_rotary_pos_emb(*copies, *tables)]
+
+        return rotate_copies
+
+    return {"flash-attn": flash_attn, "liger": liger}
+
+
+def cases() -> Iterator[Case]:
+    for name, real in {
+        "waypoint": Rope(512, 32, 16, 64, 32, interleaved=True, norm="head"),
+        "dreamzero": Rope(1785, 40, 40, 128, 64, interleaved=True, norm="token", weights=True, eager_float64=True),
+        "navit": Rope(10764, 16, 16, 96, 48),
+        "h3": Rope(59008, 56, 56, 128, 48, norm="head", weights=True, fused_qkv=False),
+        "llada2": Rope(32, 16, 4, 128, 32, norm="head", weights=True),
+        "qwen2.5-vl": Rope(10764, 16, 16, 80, 40),
+        "qwen3-vl": Rope(10764, 16, 16, 72, 36),
+    }.items():
+        small = {"tokens": 3, "batch": 1 if real.weights else 2}
+        yield make_case("rope", name, real, {"tokens": min(real.tokens, 512)}, small)

@@ -1,23 +1,41 @@
 """The pixel shuffles."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.bench import formulas
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+
+
+def pixel_shuffle_downsample(
+    x: Tensor, grids: Sequence[tuple[int, int]], factor: int = 2, *, order: str = "channel", rows: Tensor | None = None
+) -> Tensor:
+    channels = x.shape[1]
+    images = (x if rows is None else x[rows]).split([height * width for height, width in grids])
+    merged = []
+    for image, (height, width) in zip(images, grids, strict=True):
+        cells = image.reshape(height // factor, factor, width // factor, factor, channels)
+        cells = cells.permute((0, 2, 4, 1, 3) if order == "channel" else (0, 2, 1, 3, 4))
+        merged.append(cells.reshape(height * width // factor**2, channels * factor**2))
+    return merged[0] if len(merged) == 1 else torch.cat(merged)
 
 
 @dataclass(frozen=True)
-class Downsample:
+class Downsample(Workload):
     grids: tuple[tuple[int, int], ...]
     width: int
     factor: int = 2
     order: str = "channel"
     permuted: bool = False
+
+    traits = Traits(
+        lengths=("grids",), bandwidth_goals=("cpu", "gpu"), largest_cases=("pixel_shuffle_downsample:navit",)
+    )
 
     @property
     def tokens(self) -> int:
@@ -34,7 +52,7 @@ class Downsample:
         return Problem(
             (x,),
             lambda x: ops.pixel_shuffle_downsample(x, grids, self.factor, order=self.order, rows=rows),
-            lambda x: formulas.pixel_shuffle_downsample(x, self.grids, self.factor, order=self.order, rows=rows),
+            lambda x: pixel_shuffle_downsample(x, self.grids, self.factor, order=self.order, rows=rows),
             least_bytes=bytes_of(x, x, rows),
             backward_kernel=True,
             exact=True,
@@ -42,7 +60,7 @@ class Downsample:
 
 
 @dataclass(frozen=True)
-class ImageShuffle:
+class ImageShuffle(Workload):
     batch: int
     channels: int
     height: int
@@ -50,6 +68,12 @@ class ImageShuffle:
     down: bool
     factor: int = 2
     channels_last: bool = False
+
+    traits = Traits(
+        lengths=("batch", "height"),
+        bandwidth_goals=("cpu", "gpu"),
+        largest_cases=("pixel_shuffle:waypoint/nchw", "pixel_shuffle:waypoint/channels-last"),
+    )
 
     @property
     def shape(self) -> str:
@@ -66,3 +90,27 @@ class ImageShuffle:
             backward_kernel=True,
             exact=True,
         )
+
+
+def cases() -> Iterator[Case]:
+    yield make_case(
+        "pixel_shuffle_downsample",
+        "navit",
+        Downsample(((78, 138), (74, 74), (34, 46)), 1536, permuted=True),
+        {"grids": ((34, 46), (32, 32))},
+        {"grids": ((2, 6), (2, 2), (4, 2))},
+    )
+    yield make_case(
+        "pixel_shuffle_downsample",
+        "smolvlm",
+        Downsample(((32, 32),) * 17, 768, factor=4, order="cell"),
+        {"grids": ((32, 32),) * 4},
+        {"grids": ((4, 8),) * 2},
+    )
+    for op, real in (
+        ("pixel_shuffle", ImageShuffle(4, 12, 256, 512, down=False)),
+        ("pixel_unshuffle", ImageShuffle(4, 3, 512, 1024, down=True)),
+    ):
+        for name, channels_last in (("waypoint/nchw", False), ("waypoint/channels-last", True)):
+            small = {"batch": 2, "height": 4, "width": 144}
+            yield make_case(op, name, replace(real, channels_last=channels_last), {"batch": 1}, small)

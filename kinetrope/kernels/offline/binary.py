@@ -67,13 +67,14 @@ def compiling(target: Target) -> Iterator[list[Compiled]]:
         yield compiled
 
 
-def read(compiled: Compiled) -> Report:
+def read(compiled: Compiled, attention: bool = False) -> Report:
+    """With `attention`, the report covers attention's main loop, if this launch has it."""
     launch, binary = compiled.launch, compiled.binary
-    details = _read_amd(binary.asm["amdgcn"]) if "amdgcn" in binary.asm else _read_nvidia(compiled)
+    details = _read_amd(binary.asm["amdgcn"]) if "amdgcn" in binary.asm else _read_nvidia(compiled, attention)
     return Report(launch.name, launch.programs, launch.warps, shared_bytes=binary.metadata.shared, **details)
 
 
-def _read_nvidia(compiled: Compiled) -> dict[str, Any]:
+def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
     with NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.binary.asm["cubin"])
         cubin.flush()
@@ -95,7 +96,7 @@ def _read_nvidia(compiled: Compiled) -> dict[str, Any]:
         "store_bits": tuple(sorted(widths("st"))),
         "tensor_core": next((name for name in ("UTCHMMA", "HGMMA", "HMMA") if name in sass), None),
         "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
-        "main_loop": _main_loop(sass, compiled.launch) if "QUERIES" in compiled.launch.arguments else None,
+        "main_loop": _main_loop(sass, compiled.launch) if attention else None,
     }
 
 

@@ -1,6 +1,7 @@
 """A pretrained SmolVLM captioning a real photo, patched and stock. It downloads 500 MB from the hub once."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,16 +10,15 @@ from matplotlib import cbook
 from PIL import Image
 from torch import Tensor
 
-from kinetrope.bench.accuracy import Function
-from kinetrope.bench.peers import Absent
-from kinetrope.bench.workloads.problem import Filler, Problem, bytes_of
+from kinetrope.bench.peers import COMPILE, Absent, absent
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of, make_case
 from kinetrope.integrations.patching import patch
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
-class Caption:
+class Caption(Workload):
     new_tokens: int = 100  # at most
 
     @property
@@ -44,16 +44,17 @@ class Caption:
             inputs = processor(text=text, images=[photo], do_image_splitting=False, return_tensors="pt")
             return model.generate(**inputs.to(fill.device), max_new_tokens=self.new_tokens, do_sample=False)
 
-        def not_compiled() -> Function:
-            raise Absent("generate is compared only with stock")
-
         return Problem(
             (),
             partial(caption, patched),
             partial(caption, stock),
             least_bytes=bytes_of(*stock.parameters()),
-            peers={"compile": not_compiled},
+            peers={COMPILE: absent("generate is compared only with stock")},
             exact=fill.dtype.itemsize == 4,  # in 16 bits a close tie may fall either way
             judged=False,
             capturable=False,
         )
+
+
+def cases() -> Iterator[Case]:
+    yield make_case("caption", "smolvlm", Caption(), {}, {"new_tokens": 2})
