@@ -32,6 +32,11 @@ _MOVES = (
 )
 # A module that was folded into another, or renamed.
 _RENAMES = {
+    "bench.workloads.causal_wan": "bench.model_cases.causal_wan",
+    "bench.workloads.diffusers_blocks": "bench.model_cases.diffusers",
+    "bench.workloads.llada2": "bench.model_cases.llada2",
+    "bench.workloads.navit": "bench.model_cases.navit",
+    "bench.workloads.waypoint": "bench.model_cases.waypoint",
     "kernels.softmax": "kernels.attention_loop",
     "models.adaln_cache.attaching": "integrations.adaln_cache.cache",
     "models.adaln_cache.building": "integrations.adaln_cache.tables",
