@@ -1,11 +1,13 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from kinetrope import ops
 from kinetrope.bench import measure, results
+from kinetrope.bench.peers import PEERS
 
 SMALL = ("bench", "adaln", "rope", "--shapes", "llada2", "--device", "cpu")
 
@@ -118,6 +120,13 @@ def test_resuming_nothing_replaces_no_picture(cli, tmp_path):
     assert (
         "already exists" in cli(*SMALL, "--out", tmp_path / "new.json", "--resume", "--plot", tmp_path / "mine.png").err
     )
+
+
+def test_the_help_and_the_manual_name_every_peer(cli):
+    printed = " ".join(cli("bench", "--help").out.split())
+    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    for name, peer in PEERS.items():
+        assert f"{name}: {peer.description}" in printed and f"`{name}`" in manual
 
 
 def test_host_time_needs_no_gpu(cli):

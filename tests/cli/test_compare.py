@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from kinetrope.bench import results
+from kinetrope.bench.plot import plot
+from kinetrope.cli.bench_report import print_results
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "bench-v1.json"
 
@@ -52,6 +54,25 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, encoding):
     assert results.load(tmp_path / "saved.json") == results.load(SAMPLE)
 
 
+def test_a_file_may_leave_out_a_null(tmp_path):
+    path = edited(tmp_path, lambda content: (content["machine"].pop("commit"), content["cases"][0].pop("failure")))
+    found = results.load(path)
+    assert (found.machine.commit, found.cases) == (None, results.load(SAMPLE).cases)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_unknown_ops_peers_and_fields_open_print_and_plot(tmp_path, capsys, gpu):
+    def from_a_later_release(content):
+        content["machine"]["gpu"], case = gpu, content["cases"][0]
+        case.update(id="new_op:new-model", dtype="bfloat16", absent={"other-peer": "not installed"}, new_field=1)
+        case["timings"]["new-peer"] = case["timings"]["eager"]
+
+    found = results.load(edited(tmp_path, from_a_later_release))
+    print_results(found)
+    plot(found, tmp_path / "run.png")
+    assert "new_op" in capsys.readouterr().out and (tmp_path / "run.png").exists()
+
+
 def test_names_from_a_file_are_printed_as_text(cli, tmp_path):
     path = edited(tmp_path, lambda content: content["cases"][0].update(id="[/bold]:[red]x"))
     assert "[red]x" in cli("compare", path, path).out
@@ -68,6 +89,9 @@ def test_names_from_a_file_are_printed_as_text(cli, tmp_path):
         (timed(0), "cases[0].timings.kinetrope.median_us must be a positive number"),
         (timed(float("nan")), "must be a positive number"),
         (lambda content: content["cases"][1].update(flops="many"), "cases[1].flops is missing or of the wrong type"),
+        (lambda content: content["cases"][1].pop("flops"), "cases[1].flops is missing"),
+        (lambda content: content["cases"][1].pop("dtype"), "cases[1].dtype is missing"),
+        (lambda content: content["cases"][0]["ceilings"].update(gb_per_s=True), "cases[0].ceilings.gb_per_s is"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(cli, tmp_path, edit, message):
