@@ -146,9 +146,11 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     # Random, since a GPU multiplies zeros faster than real data.
     source = torch.empty(copied, dtype=torch.float16, device=device).uniform_()
     destination = torch.empty_like(source)
-    a, b = torch.randn(2, side, side, device=device).to(dtype)
-    calls: dict[str, Call] = {"copy": lambda: destination.copy_(source), "product": lambda: a @ b}
+    a, b = torch.randn(2, side, side, device=device)
+    # A CPU without 16-bit products does them far faster by widening first, as its attention kernel does.
+    kinds = {dtype} if device.type == "cuda" else {dtype, torch.float32}
+    calls: dict[str, Call] = {str(kind): partial(torch.mm, a.to(kind), b.to(kind)) for kind in kinds}
+    calls["copy"] = lambda: destination.copy_(source)
     timings = race({name: stopwatch([call], device) for name, call in calls.items()})
-    return Ceilings(
-        2 * source.nbytes / timings["copy"].median_us / 1e3, 2 * side**3 / timings["product"].median_us / 1e6
-    )
+    product_us = min(timings[str(kind)].median_us for kind in kinds)
+    return Ceilings(2 * source.nbytes / timings["copy"].median_us / 1e3, 2 * side**3 / product_us / 1e6)
