@@ -11,6 +11,7 @@ from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, widened
 from kinetrope.kernels.runtime.calls import AttentionCall
 
+_LANES = 16  # float32s in a CPU's widest vector
 _LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
 
 
@@ -137,6 +138,9 @@ def sdpa_over_parts(
     parts = [*map(attend, keys[:-1], values[:-1]), attend(keys[-1], values[-1], last_mask)]
     out = parts[0][0]
     if len(parts) > 1:
+        for (_, part_lse), k in zip(parts, keys, strict=True):
+            if k.shape[2] < _LANES:  # there torch's kernel takes a row of NaN scores for a row with no keys
+                part_lse.masked_fill_((rows @ k.mT).isnan().any(-1), torch.nan)
         # Not sigmoid or lerp, which round differently at a vector's tail: a stream would depend on its batch mates.
         shares = torch.stack([lse for _, lse in parts], -1).softmax(-1).split(1, -1)
         out, *others = (widened(part).mul_(share) for (part, _), share in zip(parts, shares, strict=True))

@@ -202,3 +202,10 @@ def test_a_ring_describes_itself():
         "dtype=torch.float16, device=cpu)"
     )
     assert_same(ring.clock, torch.zeros(2, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("spoiled", [0, 1], ids=["q", "k"])
+def test_nan_in_one_new_token_reaches_the_result(spoiled):
+    ring, qkv = History(stale_ring(8, 1, 1, 8)).fill(Maker(), [5]).ring, torch.randn(3, 1, 1, 1, 8)
+    qkv[spoiled] = torch.nan
+    assert ops.ring_attention(*qkv, ring).isnan().all()
