@@ -16,6 +16,7 @@ from kinetrope.kernels.runtime.targets import TARGETS
 from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops._routes import CPU, choice
 
+UNREADABLE_IN = ("kinetrope.ops.", "kinetrope._checks")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DENSE_ROWS = ("contiguous", "fused", "transposed", "offset", "padded", "expanded")
 LAYOUTS = (*DENSE_ROWS, "gaps", "reversed")
@@ -95,7 +96,7 @@ class Maker:
 @contextmanager
 def unreadable():
     """Ops treat CPU tensors as they do a GPU's: no value is checked, and the twins cannot look at any."""
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith("kinetrope.ops.")]
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith(UNREADABLE_IN)]
     with ExitStack() as stack:
         stack.enter_context(launching())  # which forgets the routes chosen so far
         for module in modules:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kinetrope.bench.peers import COMPILE, SetUps, absent
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of, make_case
-from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
-from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop
+from kinetrope.models.llada2 import LLaDA2Config
+from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2.passes import check_length
 
 _NOT_COMPILED: SetUps = {COMPILE: absent("LLaDA2 is compared only with rerunning the window")}
