@@ -15,9 +15,20 @@ is_jit_tracing = torch._C._is_tracing
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
 in_func_transform = torch._C._are_functorch_transforms_active
+next_node_number = torch._C._autograd._get_sequence_nr  # that autograd will give, in this thread
 # In place, with one launch for a whole list of tensors.
 copy_each = torch._foreach_copy_
 subtract_from_each = torch._foreach_sub_
+
+
+def running_node() -> tuple[int, int] | None:
+    """Inside a backward pass: its id, and the number of the autograd node that is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def is_view_of(x: Tensor, base: Tensor) -> bool:
+    return x is base or x._base is base
 
 
 def has_tangent(tensors: tuple[Any, ...]) -> bool:

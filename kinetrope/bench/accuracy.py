@@ -81,6 +81,7 @@ def compare(
     """
     directions: list[Tensor] = []  # the outputs' gradients
 
+    @torch.set_grad_enabled(backward or torch.is_grad_enabled())
     def run(function: Function, arguments: Sequence[Tensor], tokens: Any = ...) -> list[Tensor]:
         if not backward:
             return outputs_of(function(*arguments))

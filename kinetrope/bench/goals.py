@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.peers import COMPILE, COPY, CUDNN, EAGER, FLASH, OURS_COMPILED, PEERS, SDPA
 from kinetrope.bench.results import OURS, CaseResult, Results
+from kinetrope.bench.training import SUFFIX
 
 _LARGE_BYTES = 64_000_000
 
@@ -26,11 +27,12 @@ class Goal:
 
 def goals(results: Results) -> Iterator[Goal]:
     """Those goals that the run has the cases and peers for."""
+    forward = [case for case in results.timed if not case.id.endswith(SUFFIX)]
     if results.machine.gpu:
-        yield from _gpu_goals([case for case in results.timed if case.dtype == "bfloat16"])
+        yield from _gpu_goals([case for case in forward if case.dtype == "bfloat16"])
         return
-    for dtype in dict.fromkeys(case.dtype for case in results.timed):
-        for goal in _cpu_goals([case for case in results.timed if case.dtype == dtype]):
+    for dtype in dict.fromkeys(case.dtype for case in forward):
+        for goal in _cpu_goals([case for case in forward if case.dtype == dtype]):
             yield replace(goal, text=f"{goal.text}, in {dtype},")
 
 

@@ -79,7 +79,8 @@ def _measure(
 ) -> CaseResult:
     first = workload.build(Filler(device, dtype))
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
-    if first.judged and not (accuracy := check(first).accuracy).passed:
+    judged, backward = first.forward or first, first.forward is not None
+    if first.judged and not (accuracy := check(judged, backward).accuracy).passed:
         return replace(result, failure=f"wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
     others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
     problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]

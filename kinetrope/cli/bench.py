@@ -30,6 +30,7 @@ def bench(
     device: options.Device = None,
     peers: Annotated[list[str] | None, typer.Option("--peers", metavar="PEER", help=_PEERS_HELP)] = None,
     models: Annotated[bool, typer.Option("--models", help="Time whole models and blocks instead of ops.")] = False,
+    backward: Annotated[bool, typer.Option("--backward", help="Time forward and backward together.")] = False,
     host: Annotated[
         bool, typer.Option("--host", help="Time only the host's work for each call. It needs no GPU.")
     ] = False,
@@ -48,6 +49,8 @@ def bench(
         raise ValueError(
             "--host prints one table: it does not go with --models, --json, --out, --plot, --peers or --device"
         )
+    if backward and (models or host):
+        raise ValueError("--backward times ops: it does not go with --models or --host")
     if resume and out is None:
         raise ValueError("--resume needs --out, the file to continue")
     if out and plot and out.resolve() == plot.resolve():
@@ -64,8 +67,10 @@ def bench(
     from kinetrope.bench import results as stored
     from kinetrope.bench.machine import describe
     from kinetrope.bench.measure import blank_result, measure
+    from kinetrope.bench.training import with_backward
     from kinetrope.cli.bench_report import print_results
 
+    cases = with_backward(cases) if backward else cases
     if plot is not None:
         from kinetrope.bench import plot as plotting
 

@@ -1,6 +1,7 @@
-"""Flash attention's inner loop: the online softmax over one run of keys.
+"""Flash attention's inner loop: the scores of one run of keys, a tile at a time, each handed to a step.
 
-Scores are in base 2, since exp2 is one instruction.
+The forward's step is the online softmax, and the backward has its own. Scores are in base 2, since exp2 is one
+instruction.
 """
 
 from math import ceil, e, log2
@@ -11,7 +12,23 @@ import triton.language as tl
 
 from kinetrope.kernels.rows import add_product, load_pieces
 
+LOG2_E = tl.constexpr(log2(e))
 _HUGE_SCORE = tl.constexpr(2.0**26)
+
+
+class Form(NamedTuple):
+    """What an attention kernel is compiled for."""
+
+    kv_heads: int
+    group: int  # query heads for each of those
+    head_dim: int
+    queries: int  # of a tile, as are the next two
+    keys: int
+    masked_keys: int
+    causal: bool
+    negate: bool  # the loop takes no negative scale, so one side of the product takes its sign
+    precision: str
+    align: int
 
 
 class KeyRun(NamedTuple):
@@ -23,7 +40,9 @@ class KeyRun(NamedTuple):
     v_stride: tl.tensor
     unmasked: tl.tensor  # how many of them every query of the tile sees
     length: tl.tensor  # how many some query sees
-    limit: tl.tensor  # how many each query sees
+    limit: tl.tensor  # the key before which each query stops
+    floor: tl.tensor  # the key at which each starts, or None
+    key_mask: tl.tensor  # or None
 
 
 class Scale(NamedTuple):
@@ -33,20 +52,12 @@ class Scale(NamedTuple):
 
     exact: float
     power_of_2: float
+    before_cap: float | None  # with a soft cap, a score is the tanh of this times the product
 
     @classmethod
-    def of(cls, scale: float) -> "Scale":
-        exact = max(abs(scale) * log2(e), 2.0**-120)  # a masked score of -inf must stay so
-        return cls(exact, 2.0 ** ceil(log2(exact)))
-
-
-@triton.jit
-def empty_state(QUERIES: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
-    """Each query's weighted values, its highest score and the sum of its weights, before any key."""
-    weighted: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        weighted += (tl.full((QUERIES, PIECES[i][2]), 0, tl.float32),)
-    return weighted, tl.full((QUERIES,), float("-inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    def of(cls, scale: float, softcap: float | None = None) -> "Scale":
+        exact = max(abs(softcap or scale) * log2(e), 2.0**-120)  # a masked score of -inf must stay so
+        return cls(exact, 2.0 ** ceil(log2(exact)), None if softcap is None else abs(scale) / softcap)
 
 
 @triton.jit
@@ -57,17 +68,16 @@ def attend(
     first_tile: tl.tensor,
     end_tile: tl.tensor,
     scale: Scale,
-    KEYS: tl.constexpr,
-    MASKED_KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
     PIECES: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """Fold these tiles of a run into the state: with no mask as far as all queries see, and then with one."""
-    start = tl.maximum(first_tile, 0) * KEYS
-    end = tl.minimum(end_tile * KEYS, run.length)
-    middle = tl.maximum(start, tl.minimum(end_tile, run.unmasked // KEYS) * KEYS)
-    state = _fold(state, q, run, start, middle, scale, KEYS, PIECES, PRECISION, False)
-    return _fold(state, q, run, middle, end, scale, MASKED_KEYS, PIECES, PRECISION, True)
+    start = tl.maximum(first_tile, 0) * FORM.keys
+    end = tl.minimum(end_tile * FORM.keys, run.length)
+    middle = tl.maximum(start, tl.minimum(end_tile, run.unmasked // FORM.keys) * FORM.keys)
+    state = _fold(state, q, run, start, middle, scale, STEP, FORM, PIECES, False)
+    return _fold(state, q, run, middle, end, scale, STEP, FORM, PIECES, True)
 
 
 @triton.jit
@@ -78,44 +88,101 @@ def _fold(
     start: tl.tensor,
     end: tl.tensor,
     scale: Scale,
-    KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
     PIECES: tl.constexpr,
-    PRECISION: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    weighted, highest, total = state
+    KEYS: tl.constexpr = FORM.masked_keys if MASKED else FORM.keys
+    MAY_BE_BLIND: tl.constexpr = MASKED or run.key_mask is not None
     key = tl.arange(0, KEYS)
     k_rows = run.k + key[:, None] * run.k_stride
     v_rows = run.v + key[:, None] * run.v_stride
     # Pipelining the masked loop too makes ptxas serialise the wgmma of both.
     for first in tl.range(start, end, KEYS, num_stages=1 if MASKED else None):
-        # Rows past the end are not loaded: a stale NaN would survive a weight of 0.
+        # Rows that no query sees are not loaded: a stale NaN would survive a weight of 0.
         present = (key < end - first)[:, None] if MASKED else tl.full((KEYS, 1), True, tl.int1)
+        if run.key_mask is not None:
+            counts = tl.load(run.key_mask + first + key, mask=key < end - first, other=0) != 0
+            present = counts[:, None]
         keys = load_pieces(k_rows + first * run.k_stride, present, PIECES)
-        scores = tl.dot(q[0], tl.trans(keys[0]), input_precision=PRECISION)
-        for i in tl.static_range(1, len(PIECES)):
-            scores = tl.dot(q[i], tl.trans(keys[i]), scores, input_precision=PRECISION)
+        scores = capped(row_products(q, keys, FORM), scale)
         if MASKED:
             scores = tl.where(key[None, :] < (tl.minimum(run.limit, end) - first)[:, None], scores, float("-inf"))
+            if run.floor is not None:
+                scores = tl.where(key[None, :] >= (run.floor - first)[:, None], scores, float("-inf"))
+        if run.key_mask is not None:
+            scores = tl.where(counts[None, :], scores, float("-inf"))
+        state = STEP(state, scores, keys, v_rows + first * run.v_stride, present, scale, FORM, PIECES, MAY_BE_BLIND)
+    return state
 
-        # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
-        top = tl.max(scores, axis=1)
-        new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale))
-        base = new_highest
-        if MASKED:
-            base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
-        weights = tl.exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]))
-        decay = tl.exp2(highest - base)
-        highest = new_highest
-        total = total * decay + tl.sum(weights, axis=1)
 
-        values = load_pieces(v_rows + first * run.v_stride, present, PIECES)
-        rounded = weights.to(run.v.dtype.element_ty)
-        updated: tl.tuple = ()
-        for i in tl.static_range(len(PIECES)):
-            updated += (add_product(weighted[i] * decay[:, None], rounded, values[i], PRECISION),)
-        weighted = updated
-    return weighted, highest, total
+@triton.jit
+def row_products(a: tl.tuple, b: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    """Each row of `a` times each row of `b`."""
+    products = tl.dot(a[0], tl.trans(b[0]), input_precision=FORM.precision)
+    for i in tl.static_range(1, len(a)):
+        products = tl.dot(a[i], tl.trans(b[i]), products, input_precision=FORM.precision)
+    return products
+
+
+@triton.jit
+def capped(products: tl.tensor, scale: Scale) -> tl.tensor:
+    if scale.before_cap is not None:
+        x = products * scale.before_cap
+        # The cap multiplies the error, and the hardware's tanh has 11 bits. Near 0, where exp cancels, a series serves.
+        square = x * x
+        series = 62 / 2835 + square * (-1382 / 155925)
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+        products = tl.where(square < 0.16, x + x * square * series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+    return products
+
+
+@triton.jit
+def zero_pieces(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
+    zeros: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        zeros += (tl.full((ROWS, PIECES[i][2]), 0, tl.float32),)
+    return zeros
+
+
+@triton.jit
+def softmax_step(
+    state: tl.tuple,
+    scores: tl.tensor,
+    keys: tl.tuple,
+    v_rows: tl.tensor,
+    present: tl.tensor,
+    scale: Scale,
+    FORM: tl.constexpr,
+    PIECES: tl.constexpr,
+    MAY_BE_BLIND: tl.constexpr,
+) -> tl.tuple:
+    """The state is each query's weighted values, its highest score and the sum of its weights."""
+    weighted, highest, total = state
+    # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
+    top = tl.max(scores, axis=1)
+    new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale))
+    base = new_highest
+    if MAY_BE_BLIND:
+        base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
+    weights = tl.exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]))
+    decay = tl.exp2(highest - base)
+    total = total * decay + tl.sum(weights, axis=1)
+
+    values = load_pieces(v_rows, present, PIECES)
+    rounded = weights.to(v_rows.dtype.element_ty)
+    updated: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        updated += (add_product(weighted[i] * decay[:, None], rounded, values[i], FORM.precision),)
+    return updated, new_highest, total
+
+
+@triton.jit
+def log_sum_exp(highest: tl.tensor, total: tl.tensor, scale: Scale) -> tl.tensor:
+    """The natural log of the softmax's sum, at the exact scale."""
+    exact = tl.where(tl.abs(highest) < _HUGE_SCORE, highest, highest / scale.power_of_2 * scale.exact)
+    return (exact + tl.log2(total)) * (1 / LOG2_E)
 
 
 @triton.jit

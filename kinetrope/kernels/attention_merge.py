@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels.attention_loop import Scale, log_sum_exp
 from kinetrope.kernels.rows import load_pieces, store_pieces, whole
 from kinetrope.kernels.runtime.calls import AttentionCall, getter, tensor_names
-from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, prepare
-from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.launch import Allocator, Plan, Runner, allocator, current_target, prepare
 from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above
 
 
@@ -16,8 +16,10 @@ from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above
 def attention_merge_kernel(
     parts: tl.tensor,
     out: tl.tensor,
+    out_lse: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
+    scale: Scale,
     HEAD_DIM: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -46,10 +48,15 @@ def attention_merge_kernel(
         total = total * decay + tl.sum(weights, axis=0)
         highest = new_highest
     store_pieces(out + row * HEAD_DIM, (weighted / tl.where(total == 0, 1.0, total),), row < rows, PIECES)
+    if out_lse is not None:
+        tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=row < rows)
 
 
-def plan_split(launch: Runner, call: AttentionCall, splits: int, target: Target) -> Plan:
+def plan_split(
+    launch: Runner, call: AttentionCall, splits: int, scale: Scale, new_output: Allocator, new_lse: Allocator | None
+) -> Plan:
     q, tensors = call.q, getter(tensor_names(AttentionCall))
+    target = current_target(q.device)
     rows, head_dim = q.shape[:-1].numel(), q.shape[-1]
     rows_per_program = max(1, target.warp_size * VECTOR // power_of_2_above(head_dim))
     merge = prepare(
@@ -59,19 +66,18 @@ def plan_split(launch: Runner, call: AttentionCall, splits: int, target: Target)
         warps=1,  # there are few rows, or the keys would not have been split
         rows=rows,
         splits=splits,
+        scale=None if new_lse is None else scale,
         HEAD_DIM=head_dim,
         PIECES=whole(head_dim),
         ROWS=rows_per_program,
         SPLITS=8,
     )
-
-    new_output = allocator(q)
     new_parts = allocator(q, [splits * rows * (head_dim + 1)], dtype=torch.float32)
 
     def run(call: AttentionCall) -> list[Tensor]:
-        parts, out = new_parts(), new_output()
-        launch(*tensors(call), parts)
-        merge(parts, out)
-        return [out]
+        parts, out, lse = new_parts(), new_output(), new_lse and new_lse()
+        launch(*tensors(call), parts, None)
+        merge(parts, out, lse)
+        return [out] if lse is None else [out, lse]
 
     return run

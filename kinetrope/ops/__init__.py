@@ -3,6 +3,7 @@
 from kinetrope.ops._activation import activation
 from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
 from kinetrope.ops._attention import attention, varlen_attention
+from kinetrope.ops._attention_merge import merge_attention
 from kinetrope.ops._confidence import token_confidence
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._grouped import grouped_linear
@@ -24,6 +25,7 @@ __all__ = [
     "attention",
     "gated_residual",
     "grouped_linear",
+    "merge_attention",
     "pixel_shuffle",
     "pixel_shuffle_downsample",
     "pixel_unshuffle",

@@ -6,23 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope import kernels
 from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
-from kinetrope.ops._dispatch import Op, fresh_like, uses_tf32
+from kinetrope.ops._attention_op import attention_op, check_attention, results
+from kinetrope.ops._attention_twin import Keys, attend, concatenated
+from kinetrope.ops._dispatch import uses_tf32
 from kinetrope.ops._grids import runs_of
-from kinetrope.ops._routes import Routes, Vendor
-from kinetrope.ops._sdpa import (
-    causal_mask,
-    check_attention,
-    dense_twin,
-    sdpa_or_zeros,
-)
+from kinetrope.ops._routes import Vendor
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, causal_block: int | None = None
-) -> Tensor:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal_block: int | None = None,
+    window: int | None = None,
+    sink: int = 0,
+    lookahead: int = 0,
+    key_mask: Tensor | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`softmax(q · kᵀ · scale) · v`. A query with no keys gives zeros.
 
     Products are in the inputs' dtype (float32 follows torch's TF32 setting) and accumulate in float32. The
@@ -32,9 +38,16 @@ def attention(
         q: `[B,Sq,H,D]`, with D a multiple of 8 up to 256.
         k, v: `[B,Sk,Hk,D]`. Query head h reads head `h // (H/Hk)`.
         scale: `D**-0.5` by default.
-        causal_block: n lets query i see key j when `j // n <= (i + Sk − Sq) // n`. 1 is ordinary causal attention.
+        causal_block: n cuts the keys into blocks of n. Query i stands at key `p = i + Sk − Sq`, and sees the keys
+            before `e = (p // n + 1) · n`, the end of that block. 1 is ordinary causal attention.
+        window, sink: of those keys it sees only the first `sink`, and the `window − sink` before e.
+        lookahead: it also sees this many keys from e on.
+        key_mask: bool `[B,Sk]`, true where a key counts. The other keys and values may hold NaN.
+        softcap: c turns a scaled score s into `c · tanh(s / c)`.
+        return_lse: return `(out, lse)`. lse is float32 `[B,Sq,H]`: the natural log of the softmax's sum, or −inf.
     """
-    return _DENSE(AttentionCall(q, k, v, scale, causal_block, uses_tf32(q)))[0]
+    options = scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap
+    return results(_DENSE(AttentionCall(q, k, v, *options, key_mask)), return_lse)
 
 
 def varlen_attention(
@@ -48,8 +61,13 @@ def varlen_attention(
     max_seqlen_k: int | None = None,
     scale: float | None = None,
     causal_block: int | None = None,
-) -> Tensor:
-    """`attention` within each span of packed tokens. Tokens past the last span give zeros.
+    window: int | None = None,
+    sink: int = 0,
+    lookahead: int = 0,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` within each span of packed tokens. Tokens past the last span have no keys.
 
     Args:
         q: `[T,H,D]`.
@@ -57,78 +75,63 @@ def varlen_attention(
         cu_seqlens: `[N+1]`, the spans' boundaries, rising from 0, on q's device.
         max_seqlen: at least the longest span of `cu_seqlens`.
         cu_seqlens_k: the keys' boundaries, if they differ.
-        max_seqlen_k: at least the longest span of those. Optional; it saves memory in the twin and the backward.
+        max_seqlen_k: at least the longest span of those. Optional; it saves the twin memory on a GPU.
     """
     if cu_seqlens_k is None:
         cu_seqlens_k, max_seqlen_k = cu_seqlens, max_seqlen if max_seqlen_k is None else max_seqlen_k
     elif max_seqlen_k is None:
         max_seqlen_k = 2**31 - 1
-    spans = cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k
-    return _VARLEN(AttentionCall(q, k, v, scale, causal_block, uses_tf32(q), *spans))[0]
+    call = AttentionCall(
+        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap,
+        cu_seqlens=cu_seqlens, cu_seqlens_k=cu_seqlens_k, max_seqlen=max_seqlen, max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
+    return results(_VARLEN(call), return_lse)
 
 
 def _dense_twin(call: AttentionCall) -> list[Tensor]:
-    return [dense_twin(call.q, call.k, call.v, call.scale, call.causal_block)]
+    k, v = call.k, call.v
+    if call.key_mask is not None:
+        k, v = (x.masked_fill(~call.key_mask[..., None, None], 0) for x in (k, v))
+    return attend(call, call.q, Keys(k, v, call.key_mask))
 
 
 def _varlen_twin(call: Any) -> list[Tensor]:
-    q, k, v, scale, causal_block = call.q, call.k, call.v, call.scale, call.causal_block
-    cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = (
-        call.cu_seqlens,
-        call.cu_seqlens_k,
-        call.max_seqlen,
-        call.max_seqlen_k,
-    )
-    if cu_seqlens.shape[0] == 1 or min(q.numel(), k.numel(), max_seqlen, max_seqlen_k) == 0:
-        return [dense_twin(q[None], k[None, :0], v[None, :0], scale, None)[0]]
+    q, k, v, cu_seqlens, cu_seqlens_k = call.q, call.k, call.v, call.cu_seqlens, call.cu_seqlens_k
+    if cu_seqlens.shape[0] == 1 or min(q.numel(), k.numel(), call.max_seqlen, call.max_seqlen_k) == 0:
+        return [x[0] for x in attend(call, q[None], Keys(k[None, :0], v[None, :0]))]
     if is_readable(cu_seqlens) and is_readable(cu_seqlens_k):
-        return [_attend_span_by_span(q, k, v, _lengths(cu_seqlens), _lengths(cu_seqlens_k), scale, causal_block)]
+        return _attend_span_by_span(call, _lengths(cu_seqlens), _lengths(cu_seqlens_k))
 
     # The lengths cannot be read, so every span is padded to the longest.
-    padded_q, queries = _pad_spans(q, cu_seqlens, max_seqlen)
-    padded_k, keys = _pad_spans(k, cu_seqlens_k, max_seqlen_k)
-    padded_v, _ = _pad_spans(v, cu_seqlens_k, max_seqlen_k)
-    mask = torch.arange(padded_k.shape[1], device=q.device) < keys[:, None, None]
-    if causal_block is not None:
-        shift = (keys - queries)[:, None, None]
-        mask = mask & causal_mask(padded_q.shape[1], padded_k.shape[1], shift, causal_block, q.device)
-    padded = sdpa_or_zeros(padded_q, padded_k, padded_v, scale, mask)
+    padded_q, queries = _pad_spans(q, cu_seqlens, call.max_seqlen)
+    padded_k, keys = _pad_spans(k, cu_seqlens_k, call.max_seqlen_k)
+    padded_v, _ = _pad_spans(v, cu_seqlens_k, call.max_seqlen_k)
+    counts = torch.arange(padded_k.shape[1], device=q.device) < keys[:, None]
+    out, *lse = attend(call, padded_q, Keys(padded_k, padded_v, counts), shift=keys - queries)
 
     # Not len(), which fixes a size when torch.compile traces the backward.
-    token, spans = torch.arange(q.shape[0], device=q.device), padded.shape[0]
+    token, spans = torch.arange(q.shape[0], device=q.device), out.shape[0]
     span = (torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1).clamp(0, spans - 1)
-    out = padded[span, (token - cu_seqlens[span]).clamp(0, padded.shape[1] - 1)]
-    return [out.masked_fill((token >= cu_seqlens[-1])[:, None, None], 0)]
+    place, unused = (span, (token - cu_seqlens[span]).clamp(0, out.shape[1] - 1)), (token >= cu_seqlens[-1])[:, None]
+    return [out[place].masked_fill(unused[..., None], 0), *(x[place].masked_fill(unused, -torch.inf) for x in lse)]
 
 
 def _lengths(cu_seqlens: Tensor) -> list[int]:
     return [end - start for start, end in pairwise(cu_seqlens.tolist())]
 
 
-def _attend_span_by_span(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_lengths: list[int],
-    k_lengths: list[int],
-    scale: float | None,
-    causal_block: int | None,
-) -> Tensor:
+def _attend_span_by_span(call: AttentionCall, q_lengths: list[int], k_lengths: list[int]) -> list[Tensor]:
     """Neighbouring spans of equal lengths go as one batch."""
-    runs = runs_of(tuple(zip(q_lengths, k_lengths, strict=True)))
+    spans, unused = list(zip(q_lengths, k_lengths, strict=True)), len(call.q) - sum(q_lengths)
+    runs = runs_of((*spans, (unused, 0)) if unused else tuple(spans))
 
     def batches(x: Tensor, side: int) -> list[Tensor]:
         sizes = [run[0] * run[side] for run in runs]
         parts = x.split([*sizes, len(x) - sum(sizes)])
         return [part.unflatten(0, (run[0], run[side])) for part, run in zip(parts, runs, strict=False)]
 
-    outputs = [
-        dense_twin(*qkv, scale, causal_block).flatten(0, 1)
-        for qkv in zip(batches(q, 1), batches(k, 2), batches(v, 2), strict=True)
-    ]
-    if sum(q_lengths) < len(q):
-        outputs.append(q.new_zeros((len(q) - sum(q_lengths), *q.shape[1:])))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    each = zip(batches(call.q, 1), batches(call.k, 2), batches(call.v, 2), strict=True)
+    return concatenated([[x.flatten(0, 1) for x in attend(call, q, Keys(k, v))] for q, k, v in each])
 
 
 def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Tensor]:
@@ -139,8 +142,26 @@ def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Ten
     return padded.masked_fill((offset >= lengths[:, None])[..., None, None], 0), lengths
 
 
+def _check_window(call: AttentionCall) -> None:
+    if call.window is not None:
+        check_int("window", call.window, least=1)
+    check_int("sink", call.sink, least=0, most=(call.window or 2**31) - 1)
+    check_int("lookahead", call.lookahead, least=0)
+    if call.causal_block is None and (call.window is not None or call.sink or call.lookahead):
+        raise ValueError("causal_block must be given with window, sink or lookahead, which count from its blocks' ends")
+
+
+def _check_dense(call: AttentionCall) -> None:
+    check_attention(call)
+    _check_window(call)
+    if call.key_mask is not None:
+        check_tensor("key_mask", call.key_mask, [torch.bool], beside=("q", call.q))
+        check_shape("key_mask", call.key_mask, call.k.shape[:2], why="one for each key")
+
+
 def _check_varlen(call: Any) -> None:
     check_attention(call, "T,H,D")
+    _check_window(call)
     q, cu_seqlens, cu_seqlens_k = call.q, call.cu_seqlens, call.cu_seqlens_k
     check_tensor("cu_seqlens", cu_seqlens, INDICES, "N+1", beside=("q", q))
     if len(cu_seqlens) == 0:
@@ -164,25 +185,14 @@ def _check_spans(call: Any) -> None:
 
 def _sdpa_serves(call: AttentionCall) -> bool:
     """A GPU's fused SDPA kernels take no mask without losing their lead."""
-    return call.causal_block is None or call.q.is_cpu
+    unmasked = call.causal_block is None and call.key_mask is None
+    return call.softcap is None and not call.return_lse and (unmasked or call.q.is_cpu)
 
 
-_DENSE = Op(
+_DENSE = attention_op(
     "attention",
-    AttentionCall,
-    Routes(
-        _dense_twin,
-        lambda: kernels.attention.plan_attention,
-        vendor=Vendor("torch's SDPA", _sdpa_serves, _dense_twin, differentiable=True),
-    ),
-    fake=lambda call: fresh_like(call.q),
-    check=check_attention,
+    _dense_twin,
+    _check_dense,
+    vendor=Vendor("torch's SDPA", _sdpa_serves, _dense_twin, differentiable=True),
 )
-_VARLEN = Op(
-    "varlen_attention",
-    AttentionCall,
-    Routes(_varlen_twin, lambda: kernels.attention.plan_attention),
-    fake=lambda call: fresh_like(call.q),
-    check=_check_varlen,
-    check_values=_check_spans,
-)
+_VARLEN = attention_op("varlen_attention", _varlen_twin, _check_varlen, check_values=_check_spans)

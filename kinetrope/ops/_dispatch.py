@@ -21,7 +21,8 @@ _TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
 
 Call = TypeVar("Call")
 Gradients = Mapping[str, Any]  # tensors or None, by the name of the argument
-Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], set[str]], Gradients]  # kept outputs, their gradients
+# It takes the call, the outputs kept, the outputs' gradients and the names of the arguments that want one.
+Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], set[str]], Gradients | None]
 
 
 class Op(Generic[Call]):
@@ -30,8 +31,9 @@ class Op(Generic[Call]):
     Args:
         fake: empty tensors like the results.
         check: sees each new combination of layouts and options. `check_values` sees every call on a CPU.
+        recorded: the call that a kernel is given when autograd records it, if that should have further outputs.
         keep: what `backward` needs of a call and its outputs. By default, the call alone.
-        backward: the gradients of the Triton kernel. Without it, the twin is differentiated.
+        backward: the gradients of the Triton kernel. Without it, or if it returns None, the twin is differentiated.
         any_layout: whether the planners take last axes with gaps. Otherwise such tensors are copied first.
     """
 
@@ -44,6 +46,7 @@ class Op(Generic[Call]):
         fake: Callable[[Call], list[Tensor]],
         check: Callable[[Call], None] = lambda call: None,
         check_values: Callable[[Call], None] | None = None,
+        recorded: Callable[[Call], Call] | None = None,
         keep: Callable[[Call, list[Tensor]], tuple[Call, list[Tensor]]] = lambda call, outputs: (call, []),
         backward: Backward[Call] | None = None,
         mutates: Sequence[str] = (),
@@ -51,7 +54,7 @@ class Op(Generic[Call]):
     ) -> None:
         self.name, self.routes, self.fake = name, routes, fake
         self._kind, self._check, self._check_values = kind, check, check_values
-        self._keep, self._backward, self._any_layout = keep, backward, any_layout
+        self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
         hints = get_type_hints(kind)
         self._names, self._tensor_names = tuple(hints), tensor_names(kind)
         self._tensors = getter(self._tensor_names)
@@ -106,7 +109,7 @@ class Op(Generic[Call]):
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
         if route is not None:
             check_forced(route, tensors[0], watchers)
-            return self._through_torch(route) if watchers else self._plan_kernel(call, route)
+            return self._through_torch(route, watchers) if watchers else self._plan_kernel(call, route)
         chosen = choose(self.routes, call, tensors[0], watchers)
         if chosen.name == TWIN:
             plan = self._in_pytorch(self.routes.twin)
@@ -114,7 +117,7 @@ class Op(Generic[Call]):
             plan = self._in_pytorch(self.routes.vendor and self.routes.vendor.run)
         else:
             # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
-            plan = self._through_torch(chosen.name) if watchers else self._plan_kernel(call, chosen.name)
+            plan = self._through_torch(chosen.name, watchers) if watchers else self._plan_kernel(call, chosen.name)
         if not torch.compiler.is_compiling() and active.scope.observer is not None:
             return active.scope.observer(self, call, chosen, plan)
         return plan
@@ -126,8 +129,13 @@ class Op(Generic[Call]):
 
         return run
 
-    def _through_torch(self, route: str) -> Plan:
-        return lambda call: self.operator(*[getattr(call, name) for name in self._names], route)
+    def _through_torch(self, route: str, watchers: Sequence[Watcher]) -> Plan:
+        def run(call: Call) -> list[Tensor]:
+            if self._recorded is not None and Watcher.AUTOGRAD in watchers:
+                call = self._recorded(call)
+            return self.operator(*[getattr(call, name) for name in self._names], route)
+
+        return run
 
     def _plan_kernel(self, call: Any, route: str) -> Plan:
         gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
@@ -148,9 +156,8 @@ class Op(Generic[Call]):
         saved, count = ctx.saved_tensors, len(self._tensor_names)
         call = self._kind(**dict(zip(self._tensor_names, saved[:count], strict=True)), **ctx.options)
         wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
-        if self._backward is not None:
-            found = self._backward(call, saved[count:], grads, wanted)
-        else:
+        found = None if self._backward is None else self._backward(call, saved[count:], grads, wanted)
+        if found is None:
             found = self._recompute(call, grads, sorted(wanted))
         return *(found.get(name) for name in self._names), None
 

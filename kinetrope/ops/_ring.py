@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kinetrope import _torch
 from kinetrope._checks import (
     FLOATS,
     INDICES,
@@ -18,10 +19,12 @@ from kinetrope._checks import (
     check_shape,
     check_stream_values,
     check_tensor,
+    is_readable,
 )
 from kinetrope.kernels.runtime.calls import AppendCall
-from kinetrope.ops._ring_append import APPEND
-from kinetrope.ops._ring_slots import frames_by_slot
+from kinetrope.ops._ring_append import APPEND, check_frames
+from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held
+from kinetrope.ops._ring_writes import Writes
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 
@@ -31,6 +34,7 @@ class RingKV:
 
     From a call that brings n frames at clock t, `ring_attention` sees each earlier frame g for which `g < sink`,
     or both `g % dilation == 0` and `g >= t + n − (window − sink)`. So `window` counts the sinks and the current frames.
+    Memory holds `spare` older frames too, which only `at` and `rewind` bring back into view.
 
     `stream_ids` is an integer tensor `[B]` that says which stream each batch row is, by default `0…B−1`. The ids
     are distinct, except that −1 pads a captured batch: it sees no past, and `append` and `reset` skip it.
@@ -46,6 +50,7 @@ class RingKV:
         streams: int = 1,
         sink: int = 0,
         dilation: int = 1,
+        spare: int = 0,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -53,20 +58,31 @@ class RingKV:
         for name, size in {**sizes, "streams": streams, "dilation": dilation}.items():
             check_int(name, size, least=1)
         check_int("sink", sink, least=0, most=window - 1)
+        check_int("spare", spare, least=0)
         check_head_dim("head_dim", head_dim)
         check_choice("dtype", dtype, (None, *FLOATS))
-        tokens = (sink + -(-(window - sink) // dilation)) * frame_tokens
+        tokens = (sink + -(-(window - sink + spare) // dilation)) * frame_tokens
         if tokens > _MOST_TOKENS:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
-        self._geometry = (window, frame_tokens, sink, dilation)
+        self._geometry, self._spare = (window, frame_tokens, sink, dilation), spare
+        self._writes = None if torch.compiler.is_compiling() else Writes()
         with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
             self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=dtype, device=device)
             self._values = torch.empty_like(self._keys)
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
+            self._marks = self._clock.new_zeros(streams, 3)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Rings were pickled without marks or spare frames before they had any."""
+        marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
+        vars(self).update({"_spare": 0, "_writes": Writes(), "_marks": marks} | state)
 
     @property
     def clock(self) -> Tensor:
-        """int64 `[streams]`, on the ring's device: the frames appended so far, stored or not."""
+        """int64 `[streams]`, on the ring's device: the frames appended so far, stored or not.
+
+        It is the ring's own tensor, and is read-only: a frame's number follows from it. `rewind` moves it back.
+        """
         return self._clock
 
     @property
@@ -84,6 +100,10 @@ class RingKV:
     @property
     def dilation(self) -> int:
         return self._geometry[3]
+
+    @property
+    def spare(self) -> int:
+        return self._spare
 
     @property
     def streams(self) -> int:
@@ -111,7 +131,8 @@ class RingKV:
         return 2 * self._keys.nbytes
 
     def __repr__(self) -> str:
-        names = ("window", "frame_tokens", "kv_heads", "head_dim", "streams", "sink", "dilation", "dtype", "device")
+        names: tuple[str, ...] = ("window", "frame_tokens", "kv_heads", "head_dim", "streams", "sink", "dilation")
+        names += ("spare", "dtype", "device") if self.spare else ("dtype", "device")
         return f"RingKV({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def append(self, k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None) -> None:
@@ -119,23 +140,62 @@ class RingKV:
 
         Old frames are evicted silently. What is stored is constant: no gradient flows back from it.
         """
-        if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
-            k, v = k.detach(), v.detach()
-        APPEND(AppendCall(k, v, self._keys, self._values, self._clock, stream_ids, *self._geometry[1:]))
+        if self._admits(appends=True):
+            self._store(k, v, self._clock, stream_ids)
+
+    def rewind(self, frames: int | Tensor, *, stream_ids: StreamIds = None) -> None:
+        """Drop the newest frames of these streams, by default all, and move their clocks back.
+
+        A frame that has been overwritten stays gone, and is not seen. With `spare` frames, that many can be dropped
+        with no such loss.
+
+        Args:
+            frames: an int, or an integer tensor with one for each of those streams. More than a stream has is an
+                error on a CPU, and empties the stream on a GPU.
+        """
+        ids = self._stream_tensor(stream_ids, padding=True)
+        wanted = self._for_each_row("frames", frames, ids.shape[0])
+        dropped = torch.zeros_like(self._clock).index_add_(0, *self._without_padding(ids, wanted))
+        if is_readable(dropped) and ((dropped < 0) | (dropped > self._clock)).any():
+            given = f"{wanted.tolist()!s:.80} for the clocks {self._clock[ids].tolist()!s:.80}"
+            raise ValueError(f"frames must be from 0 to each stream's clock, got {given}")
+        self._admits()
+        clock, (floor, floor_since, sinks_since) = (self._clock - dropped.clamp(min=0)).clamp(min=0), self._marks.T
+        held = oldest_held(self._clock, floor, self._slots, self.sink, self.dilation)
+        new_floor = torch.where(dropped > 0, held.minimum(clock), floor)
+        floor_since = torch.where(new_floor == floor, floor_since.minimum(clock), clock)
+        self._marks.copy_(torch.stack([new_floor, floor_since, sinks_since.minimum(clock)], 1))
+        self._clock.copy_(clock)
+
+    def write_sinks(self, k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None) -> None:
+        """Replace all the sink frames by `[B, sink·frame_tokens, kv_heads, head_dim]`. No clock moves.
+
+        A stream whose clock is below `sink` has only that many frames, and takes only that many.
+        """
+        check_frames(k, v, self._keys, stream_ids)
+        check_shape("k", k, (k.shape[0], self.sink * self.frame_tokens, *k.shape[2:]), why="the ring's sink frames")
+        self._admits()
+        self._store(k, v, torch.zeros_like(self._clock), stream_ids)
+        if self.sink:
+            ids = torch.arange(k.shape[0], device=self.device) if stream_ids is None else stream_ids
+            self._marks[:, SINKS_SINCE] = torch.where(self._among(ids), self._clock, self._marks[:, SINKS_SINCE])
 
     def reset(self, stream_ids: StreamIds = None) -> None:
         """Make these streams, by default all, as good as new. No memory is cleared."""
-        if stream_ids is None:
+        chosen = None if stream_ids is None else self._among(self._stream_tensor(stream_ids, padding=True))
+        self._admits(begins=chosen is None)
+        if chosen is None:
             self._clock.zero_()
+            self._marks.zero_()
         else:
-            ids = self._stream_tensor(stream_ids, padding=True)
-            self._clock.masked_fill_((torch.arange(self.streams, device=self.device)[:, None] == ids).any(1), 0)
+            self._clock.masked_fill_(chosen, 0)
+            self._marks.masked_fill_(chosen[:, None], 0)
 
     def read(self, stream: int) -> tuple[Tensor, Tensor, Tensor]:
         """A copy of what a stream holds, oldest first: k and v `[n·frame_tokens, kv_heads, head_dim]`, and the
         numbers of those n frames."""
         check_int("stream", stream, least=0, most=self.streams - 1)
-        frames, slots = self._oldest_first(self._clock[stream, None])
+        frames, slots = self._oldest_first(self._clock[stream, None], self._marks[stream, None])
         held = frames[0] >= 0
         k, v = (self._by_slot(storage)[stream, slots[0, held]].flatten(0, 1) for storage in (self._keys, self._values))
         return k, v, frames[0, held]
@@ -144,46 +204,93 @@ class RingKV:
         """A copy of these streams, by default all, that `load_state` takes and safetensors can save.
 
         `keys` and `values` are `[streams, slots, frame_tokens, kv_heads, head_dim]`: the frames held, oldest first,
-        then zeros. `clock` is `[streams]`, and `geometry` lists window, frame_tokens, sink and dilation.
+        then zeros. `clock` is `[streams]`, and `geometry` lists window, frame_tokens, sink, dilation and any spare.
+        If `rewind` or `write_sinks` has taken frames away, `marks` `[streams, 3]` records that.
         """
         ids = self._stream_tensor(stream_ids, padding=False)
-        frames, slots = self._oldest_first(self._clock[ids])
+        marks = self._marks[ids]
+        frames, slots = self._oldest_first(self._clock[ids], marks)
         unused = (frames < 0)[..., None, None, None]
         return {
             "keys": self._by_slot(self._keys)[ids[:, None], slots].masked_fill_(unused, 0).contiguous(),
             "values": self._by_slot(self._values)[ids[:, None], slots].masked_fill_(unused, 0).contiguous(),
             "clock": self._clock[ids],
-            "geometry": torch.tensor(self._geometry, device="cpu"),
+            "geometry": torch.tensor(self._stated_geometry, device="cpu"),
+            **({"marks": marks} if not marks.is_meta and marks.any() else {}),
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
         """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing."""
         ids = self._stream_tensor(stream_ids, padding=False)
         self._check_state(state, len(ids))
+        self._admits(begins=stream_ids is None)
         keys, values, clock = (state[name].detach().to(self.device) for name in ("keys", "values", "clock"))
-        _, slots = self._oldest_first(clock)
+        marks = state["marks"].to(self.device) if "marks" in state else clock.new_zeros(len(clock), 3)
+        _, slots = self._oldest_first(clock, marks)
         self._by_slot(self._keys)[ids[:, None], slots] = keys
         self._by_slot(self._values)[ids[:, None], slots] = values
-        self._clock[ids] = clock
+        self._clock[ids], self._marks[ids] = clock, marks
+
+    def _admits(self, appends: bool = False, begins: bool = False) -> bool:
+        return torch.compiler.is_compiling() or self._writes is None or self._writes.admit(appends, begins)
+
+    def _check_read(self, at: object) -> None:
+        if not torch.compiler.is_compiling() and self._writes is not None:
+            # The ring's own clock has moved on by the time of a recomputation.
+            self._writes.check_read(
+                at is not None and not (isinstance(at, Tensor) and _torch.is_view_of(at, self._clock))
+            )
+
+    def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None) -> None:
+        if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
+            k, v = k.detach(), v.detach()
+        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:]))
+
+    @property
+    def _slots(self) -> int:
+        return self._keys.shape[2] // self.frame_tokens
+
+    @property
+    def _stated_geometry(self) -> list[int]:
+        return [*self._geometry, self.spare] if self.spare else [*self._geometry]
 
     def _check_state(self, state: Mapping[str, Tensor], streams: int) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from RingKV.state, got {type(state).__name__}")
-        if set(state) != {"keys", "values", "clock", "geometry"}:
+        if set(state) - {"marks"} != {"keys", "values", "clock", "geometry"}:
             raise ValueError(f"state must hold keys, values, clock and geometry, got {list(state)}")
         check_tensor("state['geometry']", state["geometry"], [torch.int64])
-        if state["geometry"].tolist() != list(self._geometry):
+        if state["geometry"].tolist() != self._stated_geometry:
             raise ValueError(
-                f"state must come from a ring with this one's window, frame_tokens, sink and dilation, "
-                f"{list(self._geometry)}, got {state['geometry'].tolist()}"
+                f"state must come from a ring with this one's window, frame_tokens, sink, dilation and any spare, "
+                f"{self._stated_geometry}, got {state['geometry'].tolist()}"
             )
         for name in ("keys", "values"):
             check_tensor(f"state['{name}']", state[name], [self.dtype])
             shape = (streams, *self._by_slot(self._keys).shape[1:])
             check_shape(f"state['{name}']", state[name], shape, why="the streams to load, in this ring's sizes")
-        check_tensor("state['clock']", state["clock"], [torch.int64])
-        check_shape("state['clock']", state["clock"], (streams,), why="the streams to load")
-        check_range("state['clock']", state["clock"], 0, 2**62)
+        for name, shape in (("clock", (streams,)), ("marks", (streams, 3))):
+            if name in state:
+                check_tensor(f"state['{name}']", state[name], [torch.int64])
+                check_shape(f"state['{name}']", state[name], shape, why="the streams to load")
+                check_range(f"state['{name}']", state[name], 0, 2**62)
+
+    def _for_each_row(self, name: str, value: Any, rows: int) -> Tensor:
+        """An int or an integer tensor `[rows]`, as the latter."""
+        if not isinstance(value, Tensor):
+            check_int(name, value, least=0, most=2**62)
+            return self._clock.new_full((rows,), value)
+        check_tensor(name, value, INDICES, beside=("the ring", self._clock))
+        check_shape(name, value, (rows,), why="one for each batch row")
+        return value
+
+    def _without_padding(self, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Padding becomes stream 0 with a count of 0, since a graph cannot drop rows."""
+        exists = (ids >= 0) & (ids < self.streams)
+        return ids * exists, counts.long() * exists
+
+    def _among(self, ids: Tensor) -> Tensor:
+        return (torch.arange(self.streams, device=self.device)[:, None] == ids).any(1)
 
     def _stream_tensor(self, stream_ids: StreamIds, padding: bool) -> Tensor:
         if stream_ids is None:
@@ -201,8 +308,9 @@ class RingKV:
     def _by_slot(self, storage: Tensor) -> Tensor:
         return storage.transpose(1, 2).unflatten(1, (-1, self.frame_tokens))
 
-    def _oldest_first(self, clock: Tensor) -> tuple[Tensor, Tensor]:
+    def _oldest_first(self, clock: Tensor, marks: Tensor) -> tuple[Tensor, Tensor]:
         """The frame numbers held, in order and then −1 for each unused slot, and the slots that they are in."""
-        frames = frames_by_slot(clock, self._keys.shape[2] // self.frame_tokens, self.sink, self.dilation)
+        frames = frames_by_slot(clock, self._slots, self.sink, self.dilation)
+        frames = frames.masked_fill((frames >= self.sink) & (frames < marks[:, FLOOR, None]), -1)
         slots = torch.where(frames < 0, clock[:, None], frames).argsort(dim=1, stable=True)
         return frames.gather(1, slots), slots

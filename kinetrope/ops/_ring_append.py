@@ -14,7 +14,7 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import AppendCall
 from kinetrope.ops._dispatch import Op
-from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs
+from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs, stream_runs, streams_are_readable
 from kinetrope.ops._routes import Routes
 
 
@@ -47,8 +47,8 @@ def _twin(call: AppendCall) -> list[Tensor]:
     if k.numel() == 0:
         return []
     count, cycle = k.shape[1] // frame_tokens, keys.shape[2] // frame_tokens - sink
-    if (runs := read_streams(clock, stream_ids, len(k))) is not None:
-        for row, stream, rows, now in runs:
+    if streams_are_readable(call):
+        for row, stream, rows, now in stream_runs(*read_streams(call)):
             if stream < 0:
                 continue
             for frames, first, end in slot_runs(now, now + count, sink + cycle, sink, dilation):

@@ -1,27 +1,31 @@
 """Attention over a ring's past and a call's own frames."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope import kernels
-from kinetrope._checks import check_int, is_readable
+from kinetrope._checks import check_int, check_shape, check_tensor, check_type, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
-from kinetrope.ops._dispatch import Op, fresh_like, uses_tf32
+from kinetrope.ops._attention_op import attention_op, check_attention, results
+from kinetrope.ops._attention_twin import MOST_SCORES, Keys, Rule, attend, concatenated
+from kinetrope.ops._dispatch import uses_tf32
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import check_frames, check_streams
-from kinetrope.ops._ring_slots import frames_by_slot, locate_streams, read_streams, slot_runs
-from kinetrope.ops._routes import Routes, Vendor
-from kinetrope.ops._sdpa import (
-    causal_mask,
-    check_attention,
-    sdpa,
-    sdpa_or_zeros,
-    sdpa_over_parts,
+from kinetrope.ops._ring_slots import (
+    FLOOR,
+    frames_by_slot,
+    is_lost,
+    locate_streams,
+    read_streams,
+    slot_runs,
+    stream_runs,
+    streams_are_readable,
 )
+from kinetrope.ops._routes import Vendor
+from kinetrope.ops._sdpa import sdpa_over_parts
 
 
 def ring_attention(
@@ -34,54 +38,75 @@ def ring_attention(
     stream_ids: Tensor | None = None,
     scale: float | None = None,
     causal_block: int | None = None,
-) -> Tensor:
+    at: int | Tensor | None = None,
+    sink_q: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`attention` over k and v and the frames of `ring` that are visible. The ring is read in place, and not changed.
 
     Args:
         q: `[B,Sq,H,D]`.
-        k, v: `[B,Sk,Hk,D]` in the ring's dtype: from 1 to `window − sink` whole frames, then `extra` tokens.
+        k, v: `[B,Sk,Hk,D]` in the ring's dtype: any number of whole frames, then `extra` tokens.
         extra: how many tokens belong to no frame, such as actions or state.
         stream_ids: `[B]`, each row's stream. `RingKV` says which frames it sees.
         causal_block: limits which of k's tokens a query sees, as in `attention`. It hides none of the past.
+        at: an int or an integer tensor `[B]`. The call reads as one at that clock did, so its backward may follow
+            later appends. If a frame that it needs is gone, that is an error on a CPU and NaN on a GPU.
+        sink_q: like q, whose place it takes against the sink frames that the ring holds.
+        return_lse: return `(out, lse)`, as `attention` does.
     """
-    if not isinstance(ring, RingKV):
-        raise TypeError(f"ring must be a RingKV, got {type(ring).__name__}")
-    window, frame_tokens, sink, dilation = ring._geometry
+    check_type("ring", ring, RingKV)
+    ring._check_read(at)
+    keys, values, clock, (window, frame_tokens, sink, dilation) = ring._keys, ring._values, ring._clock, ring._geometry
+    if at is not None:
+        check_tensor("q", q, [ring.dtype], "B,S,H,D")
+        at = ring._for_each_row("at", at, q.shape[0])
+        if not torch.compiler.is_compiling():
+            # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
+            keys, values, clock = keys.data, values.data, clock.data
     call = AttentionCall(
-        q, k, v, scale, causal_block, uses_tf32(q),
-        ring_k=ring._keys, ring_v=ring._values, clock=ring._clock, stream_ids=stream_ids,
-        extra=extra, window=window, frame_tokens=frame_tokens, sink=sink, dilation=dilation,
+        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink,
+        ring_k=keys, ring_v=values, clock=clock, marks=ring._marks, stream_ids=stream_ids, at=at, sink_q=sink_q,
+        extra=extra, frame_tokens=frame_tokens, dilation=dilation,
     )  # fmt: skip
-    return _RING_ATTENTION(call)[0]
+    return results(_RING_ATTENTION(call), return_lse)
 
 
-def _own_mask(call: AttentionCall) -> Tensor | None:
-    """Which of the call's own keys each query sees, if not all."""
-    queries, keys = call.q.shape[1], call.k.shape[1]
-    if call.causal_block is None or queries <= 1 or call.causal_block >= keys >= queries:
-        return None
-    return causal_mask(queries, keys, keys - queries, call.causal_block, call.q.device)
+class _Run(NamedTuple):
+    """Neighbouring streams that see the same slots, and views `[B,Hk,S,D]` of those, with the call's own last."""
+
+    q: Tensor
+    sink_q: Tensor | None
+    sink_tokens: int  # beside a `sink_q`, these are the first view
+    keys: list[Tensor]
+    values: list[Tensor]
 
 
-def _runs(call: Any) -> Iterator[tuple[Tensor, list[Tensor], list[Tensor]]]:
-    """For each run of streams at one clock: its q, and views [B,Hk,S,D] of the keys and values seen, its own last."""
-    runs = read_streams(call.clock, call.stream_ids, call.q.shape[0]) or []
-    tokens, sink = call.frame_tokens, call.sink
+def _runs(call: Any) -> Iterator[_Run]:
+    (streams, clocks), marks = read_streams(call), call.marks.tolist()
+    if call.at is not None:
+        clocks = [at if stream >= 0 else 0 for stream, at in zip(streams, call.at.tolist(), strict=True)]
+    tokens, sink, lookback = call.frame_tokens, call.sink, call.lookback
+    views = [
+        (max(now - lookback, sink, marks[stream][FLOOR]), now) for stream, now in zip(streams, clocks, strict=True)
+    ]
+    runs = stream_runs(streams, views)
     slots, sizes = call.ring_k.shape[2] // tokens, [rows for _, _, rows, _ in runs]
     # One split: the gradient of each slice taken apart would be as large as the whole batch.
-    parts = [[x] if len(runs) == 1 else x.split(sizes) for x in (call.q, call.k, call.v)]
-    for (_, stream, rows, now), q, k, v in zip(runs, *parts, strict=True):
-        spans: list[tuple[int, int]] = []
-        for start, end in ((0, min(now, sink)), (max(now - call.lookback, sink), now)):
-            spans += [(first, last) for _, first, last in slot_runs(start, end, slots, sink, call.dilation)]
-        spans.sort()
-        if len(spans) > 1 and spans[0][1] == spans[1][0]:  # softmax ignores the order of keys
+    parts = [
+        [x] * len(runs) if x is None or len(runs) == 1 else x.split(sizes)
+        for x in (call.q, call.sink_q, call.k, call.v)
+    ]
+    for (_, stream, rows, (oldest, now)), q, sink_q, k, v in zip(runs, *parts, strict=True):
+        sinks = [(0, min(now, sink))] if min(now, sink) else []
+        spans = sinks + sorted((first, last) for _, first, last in slot_runs(oldest, now, slots, sink, call.dilation))
+        if len(spans) > 1 and spans[0][1] == spans[1][0] and sink_q is None:  # softmax ignores the order of keys
             spans[:2] = [(spans[0][0], spans[1][1])]
         keys, values = (
             [*(_rows(past, stream, rows, a * tokens, b * tokens) for a, b in spans), new.transpose(1, 2)]
             for past, new in ((call.ring_k, k), (call.ring_v, v))
         )
-        yield q, keys, values
+        yield _Run(q, sink_q, min(now, sink) * tokens, keys, values)
 
 
 def _rows(past: Tensor, stream: int, streams: int, start: int, end: int) -> Tensor:
@@ -92,66 +117,91 @@ def _rows(past: Tensor, stream: int, streams: int, start: int, end: int) -> Tens
 
 
 def _is_readable(call: Any) -> bool:
-    return call.q.numel() > 0 and is_readable(call.clock) and (call.stream_ids is None or is_readable(call.stream_ids))
+    return call.q.numel() > 0 and streams_are_readable(call) and (call.at is None or is_readable(call.at))
+
+
+def _hides_own_keys(call: AttentionCall) -> bool:
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    return not (call.causal_block is None or queries <= 1 or call.causal_block >= keys >= queries)
+
+
+def _serves_in_place(call: AttentionCall) -> bool:
+    if not _is_readable(call) or call.k.shape[1] == 0:
+        return False
+    mask_size = call.q.shape[1] * call.q.shape[2] // call.k.shape[2] * call.k.shape[1]
+    return mask_size <= MOST_SCORES or not _hides_own_keys(call)
 
 
 def _in_place(call: AttentionCall) -> list[Tensor]:
-    own = _own_mask(call)
-    outputs = [sdpa_over_parts(q, keys, values, call.scale, own) for q, keys, values in _runs(call)]
-    return [outputs[0] if len(outputs) == 1 else torch.cat(outputs)]
+    mask, queries, keys = None, call.q.shape[1], call.k.shape[1]
+    if _hides_own_keys(call):
+        mask = Rule.of(call).sees(*(torch.arange(start, keys, device="cpu") for start in (keys - queries, 0)))
+    outputs = []
+    for q, sink_q, sink_tokens, ks, vs in _runs(call):
+        first_q = sink_q if sink_tokens else None
+        outputs.append(sdpa_over_parts(q, ks, vs, call.scale, mask, first_q, call.return_lse))
+    return concatenated(outputs)
 
 
 def _twin(call: Any) -> list[Tensor]:
-    q, k, v, keys, values, scale, own = call.q, call.k, call.v, call.ring_k, call.ring_v, call.scale, _own_mask(call)
+    q, k, v = call.q, call.k, call.v
     if _is_readable(call):
         outputs = []
-        for queries, *parts in _runs(call):
-            all_k, all_v = (torch.cat(side, 2).transpose(1, 2) for side in parts)
-            if own is None:
-                outputs.append(sdpa(queries, all_k, all_v, scale))
-            else:
-                mask = F.pad(own, (all_k.shape[1] - k.shape[1], 0), value=True)
-                outputs.append(sdpa_or_zeros(queries, all_k, all_v, scale, mask))
-        return [outputs[0] if len(outputs) == 1 else torch.cat(outputs)]
+        for run in _runs(call):
+            all_k, all_v = (torch.cat(side, 2).transpose(1, 2) for side in (run.keys, run.values))
+            keys = Keys(all_k, all_v, first=k.shape[1] - all_k.shape[1])
+            outputs.append(attend(call, run.q, keys, None, run.sink_q, run.sink_tokens))
+        return concatenated(outputs)
 
     frame_tokens, sink = call.frame_tokens, call.sink
     # The clocks cannot be read, so all slots take part, masked. Stale ones are zeroed too, since 0 × NaN is NaN.
-    ids, clocks, _ = locate_streams(call.clock, call.stream_ids, q.shape[0])
-    frames = frames_by_slot(clocks, keys.shape[2] // frame_tokens, sink, call.dilation)
-    visible = (frames >= 0) & ((frames < sink) | (frames >= clocks[:, None] - call.lookback))
+    ids, clocks, exists = locate_streams(call.clock, call.stream_ids, q.shape[0])
+    marks, now = call.marks[ids], (clocks if call.at is None else call.at)[:, None]
+    frames = frames_by_slot(clocks, call.ring_k.shape[2] // frame_tokens, sink, call.dilation)
+    recent = frames >= (now - call.lookback).maximum(marks[:, FLOOR, None])
+    visible = (frames >= 0) & (frames < now) & ((frames < sink) | recent)
     seen = visible[:, :, None].expand(-1, -1, frame_tokens).flatten(1)
     all_k, all_v = (
         torch.cat([past[ids].masked_fill(~seen[:, None, :, None], 0), new.transpose(1, 2)], 2).transpose(1, 2)
-        for past, new in ((keys, k), (values, v))
+        for past, new in ((call.ring_k, k), (call.ring_v, v))
     )
-    mask = F.pad(seen[:, None], (0, k.shape[1]), value=True)
-    if own is None:
-        return [sdpa(q, all_k, all_v, scale, mask)]
-    return [sdpa_or_zeros(q, all_k, all_v, scale, mask & F.pad(own, (keys.shape[2], 0), value=True))]
+    keys = Keys(all_k, all_v, F.pad(seen, (0, k.shape[1]), value=True), first=-seen.shape[1])
+    found = attend(call, q, keys, None, call.sink_q, sink * frame_tokens)
+    if call.at is None:
+        return found
+    spoiler = torch.where(exists & is_lost(call, clocks, marks), torch.nan, 1.0)  # a product spoils gradients too
+    return [x * spoiler.to(x.dtype).view(-1, *[1] * (x.dim() - 1)) for x in found]
 
 
 def _check(call: Any) -> None:
-    k, extra, window, frame_tokens, sink = call.k, call.extra, call.window, call.frame_tokens, call.sink
+    k, extra, frame_tokens = call.k, call.extra, call.frame_tokens
     check_attention(call)
     check_frames(k, call.v, call.ring_k, call.stream_ids)
     check_int("extra", extra, least=0)
-    framed = k.shape[1] - extra
-    if framed % frame_tokens or not 1 <= framed // frame_tokens <= window - sink:
+    if k.shape[1] < extra or (k.shape[1] - extra) % frame_tokens:
         raise ValueError(
-            f"k must hold from 1 to {window - sink} whole frames of {frame_tokens} tokens and then extra={extra}, "
-            f"got {k.shape[1]} tokens"
+            f"k must hold whole frames of {frame_tokens} tokens and then extra={extra}, got {k.shape[1]} tokens"
         )
+    if call.sink_q is not None:
+        check_tensor("sink_q", call.sink_q, [call.q.dtype], beside=("q", call.q))
+        check_shape("sink_q", call.sink_q, call.q.shape, why="as q")
 
 
-_RING_ATTENTION = Op(
+def _check_values(call: Any) -> None:
+    check_streams(call)
+    if call.at is not None and _is_readable(call):
+        ids, clocks, exists = locate_streams(call.clock, call.stream_ids, len(call.q))
+        for row in (exists & is_lost(call, clocks, call.marks[ids])).nonzero().flatten().tolist():
+            raise ValueError(
+                f"at must be a clock whose frames the ring still holds as they were, got {call.at[row]} for stream "
+                f"{ids[row]}, which is at {clocks[row]}. A ring with more `spare` frames reaches further back."
+            )
+
+
+_RING_ATTENTION = attention_op(
     "ring_attention",
-    AttentionCall,
-    Routes(
-        _twin,
-        lambda: kernels.attention.plan_attention,
-        vendor=Vendor("torch's SDPA, on the ring in place", _is_readable, _in_place),
-    ),
-    fake=lambda call: fresh_like(call.q),
-    check=_check,
-    check_values=check_streams,
+    _twin,
+    _check,
+    check_values=_check_values,
+    vendor=Vendor("torch's SDPA, on the ring in place", _serves_in_place, _in_place),
 )

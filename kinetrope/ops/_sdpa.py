@@ -1,4 +1,4 @@
-"""What the attention ops share: their checks, and their twins' call of SDPA."""
+"""Calling torch's SDPA, within the limits that it does not check."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,33 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, widened
-from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope._checks import widened
 
 _LANES = 16  # float32s in a CPU's widest vector
 _LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
-
-
-def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
-    q, k, v, scale, causal_block = call.q, call.k, call.v, call.scale, call.causal_block
-    check_tensor("q", q, FLOATS, layout)
-    check_tensor("k", k, [q.dtype], layout, beside=("q", q))
-    check_tensor("v", v, [q.dtype], layout, beside=("q", q))
-    check_head_dim("q's head size", q.shape[-1])
-    check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), why="q's batch and head size")
-    check_shape("v", v, k.shape, why="as k")
-    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
-    if scale is not None:
-        check_number("scale", scale)
-    if causal_block is not None:
-        check_int("causal_block", causal_block, least=1)
-
-
-def causal_mask(queries: int, keys: int, shift: int | Tensor, causal_block: int, device: torch.device) -> Tensor:
-    """[..., queries, keys], where query i stands at key `i + shift`."""
-    position = torch.arange(queries, device=device)[:, None] + shift
-    return torch.arange(keys, device=device) // causal_block <= position // causal_block
 
 
 def sdpa(
@@ -95,60 +72,66 @@ def _has_flash(device: torch.device) -> bool:
     return device.type == "cuda" and built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def sdpa_or_zeros(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor) -> Tensor:
-    """The same for any mask. SDPA's back ends disagree about a query with no keys, so none of them sees one."""
-    blind = ~mask.any(-1, keepdim=True)
-    return sdpa(q, k, v, scale, mask | blind).masked_fill(blind.unsqueeze(-1), 0)
-
-
-def dense_twin(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal_block: int | None) -> Tensor:
-    queries, keys = q.shape[1], k.shape[1]
-    if causal_block is None or queries <= 1:
-        return sdpa(q, k, v, scale)
-    if causal_block == 1 and queries == keys:
-        return sdpa(q, k, v, scale, causal=True)
-    mask = causal_mask(queries, keys, keys - queries, causal_block, q.device)
-    return sdpa(q, k, v, scale, mask) if queries <= keys else sdpa_or_zeros(q, k, v, scale, mask)
-
-
 def sdpa_over_parts(
-    q: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], scale: float | None, last_mask: Tensor | None
-) -> Tensor:
-    """On a CPU, over keys and values [B,Hk,S,D] that lie in several places. Only the last part may have a mask."""
+    q: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    scale: float | None,
+    last_mask: Tensor | None,
+    first_q: Tensor | None,
+    return_lse: bool,
+) -> list[Tensor]:
+    """On a CPU, over keys and values [B,Hk,S,D] that lie in several places.
+
+    The last part may have a mask, and the first one queries of its own.
+    """
     batch, queries, heads, head_dim = q.shape
     kv_heads = keys[0].shape[1]
-    # A CPU multiplies a few tall matrices faster than many short ones, so grouped heads become more queries.
     count = queries * heads // kv_heads
-    rows = q if queries == 1 else q.unflatten(2, (kv_heads, -1)).transpose(1, 2)
-    rows = rows.reshape(batch, kv_heads, count, head_dim)
-    if scale is not None and scale <= 0:
-        rows, scale = rows * (-1 if scale else 0), abs(scale) or 1.0
-    if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
-        rows = F.pad(rows, (0, 0, 0, 1))  # MKL multiplies four rows sooner than three
 
-    def attend(k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def to_rows(x: Tensor) -> Tensor:
+        # A CPU multiplies a few tall matrices faster than many short ones, so grouped heads become more queries.
+        x = x if queries == 1 else x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
+        x = x.reshape(batch, kv_heads, count, head_dim)
+        if scale is not None and scale <= 0:
+            x = x * (-1 if scale else 0)
+        if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
+            x = F.pad(x, (0, 0, 0, 1))  # MKL multiplies four rows sooner than three
+        return x
+
+    def from_rows(x: Tensor) -> Tensor:
+        x = x if x.shape[2] == count else x[:, :, :count]
+        x = x if queries == 1 else x.unflatten(2, (queries, -1)).transpose(1, 2)
+        return x.reshape(batch, queries, heads, -1)
+
+    def attend(rows: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         qkv = [x if x.stride(-1) == 1 else x.contiguous() for x in (rows, k, v)]
+        positive = None if scale is None else abs(scale) or 1.0
         if mask is None:
-            return _torch.cpu_flash_attention(*qkv, scale=scale)
+            return _torch.cpu_flash_attention(*qkv, scale=positive)
         hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
         bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=scale)
+        out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=positive)
         return out, lse.masked_fill(hidden.all(-1), -torch.inf)
 
-    parts = [*map(attend, keys[:-1], values[:-1]), attend(keys[-1], values[-1], last_mask)]
-    out = parts[0][0]
+    rows = [to_rows(q)] * len(keys)
+    if first_q is not None:
+        rows[0] = to_rows(first_q)
+    parts = [*map(attend, rows, keys[:-1], values[:-1]), attend(rows[-1], keys[-1], values[-1], last_mask)]
+    out, lse = parts[0]
     if len(parts) > 1:
-        for (_, part_lse), k in zip(parts, keys, strict=True):
+        for (_, part_lse), part_q, k in zip(parts, rows, keys, strict=True):
             if k.shape[2] < _LANES:  # there torch's kernel takes a row of NaN scores for a row with no keys
-                part_lse.masked_fill_((rows @ k.mT).isnan().any(-1), torch.nan)
+                part_lse.masked_fill_((part_q @ k.mT).isnan().any(-1), torch.nan)
+        lses = torch.stack([lse for _, lse in parts], -1)
         # Not sigmoid or lerp, which round differently at a vector's tail: a stream would depend on its batch mates.
-        shares = torch.stack([lse for _, lse in parts], -1).softmax(-1).split(1, -1)
+        shares = lses.softmax(-1).split(1, -1)
         out, *others = (widened(part).mul_(share) for (part, _), share in zip(parts, shares, strict=True))
         for other in others:
             out += other
-    out = out if out.shape[2] == count else out[:, :, :count]
-    out = out if queries == 1 else out.unflatten(2, (queries, -1)).transpose(1, 2)
-    return out.reshape(q.shape).to(q.dtype).contiguous()
+        lse = lses.logsumexp(-1) if return_lse else lse
+    out = from_rows(out).to(q.dtype).contiguous()
+    return [out, from_rows(lse[..., None])[..., 0].contiguous()] if return_lse else [out]
 
 
 def aligned(x: Tensor) -> Tensor:

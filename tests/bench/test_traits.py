@@ -14,5 +14,5 @@ WORKLOADS = {type(case.real) for case in (*CASES, *MODEL_CASES)}
 def test_traits_name_what_exists(workload):
     traits = workload.traits
     assert {*traits.lengths, *traits.may_be_zero} <= {field.name for field in fields(workload)}
-    assert set(traits.largest_cases) <= {case.id for case in CASES if type(case.real) is workload}
+    assert set(traits.largest_cases) <= {case.id for case in CASES if issubclass(workload, type(case.real))}
     assert set(traits.bandwidth_goals) <= {"cpu", "gpu"}

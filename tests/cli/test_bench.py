@@ -142,8 +142,8 @@ def test_inspect(cli):
     assert all(word in table.out for word in ("sm_90", "HGMMA", "attention_merge", "requested"))
     (case,) = json.loads(cli(*arguments, "--json").out)["cases"]
     assert [launch["programs"] for launch in case["launches"]] == [128, 1024]
-    clock, split_results = 8, 2 * 36 * 65 * 4  # two splits of 36 rows, written and then read
-    assert case["bytes"]["distinct"] == case["bytes"]["least"] + clock + 2 * split_results
+    clock_and_floor, split_results = 16, 2 * 36 * 65 * 4  # two splits of 36 rows, written and then read
+    assert case["bytes"]["distinct"] == case["bytes"]["least"] + clock_and_floor + 2 * split_results
 
 
 def test_the_summary_has_a_line_for_each_op(cli):
@@ -151,3 +151,29 @@ def test_the_summary_has_a_line_for_each_op(cli):
     assert len(lines) == 7
     assert [re.fullmatch(r"(\w+) +1 +\d+\.\d\d×", line)[1] for line in lines[-2:]] == ["rope", "adaln"]
     assert "GB/s" in cli(*SMALL, "--summary", "--long").out
+
+
+BACKWARD = ("bench", "attention", "--shapes", "llada2", "--device", "cpu")
+
+
+def test_forward_and_backward_are_timed_together_beside_the_peers(cli):
+    (forward,), (both,) = (json.loads(cli(*BACKWARD, "--json", *flag).out)["cases"] for flag in ((), ("--backward",)))
+    assert {"kinetrope", "eager", "sdpa-flash"} <= set(both["timings"])
+    assert both["id"] == forward["id"] + "+backward"
+    assert both["flops"] == 3 * forward["flops"]
+
+
+def test_a_wrong_gradient_of_a_right_result_is_not_timed(cli, monkeypatch):
+    attention = ops.attention
+    monkeypatch.setattr(ops, "attention", lambda q, k, v, **options: attention(q, 2 * k - k.detach(), v, **options))
+    assert cli(*BACKWARD).status == 0
+    assert cli(*BACKWARD, "--backward").status == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(("ring_append",), "ring_append has no backward kernel"), (("--models",), "does not go with --models")],
+)
+def test_backward_is_refused_where_there_is_none(cli, arguments, message):
+    ran = cli("bench", *arguments, "--backward")
+    assert ran.status == 2 and message in ran.err

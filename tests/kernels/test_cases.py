@@ -18,7 +18,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_kernels(case):
     checks = verify(case.small, torch.bfloat16, CPU)
     assert all(each.passed for each in checks), checks
-    assert len(checks) == (1 if case.op.endswith(("attention", "append", "confidence", "linear", "activation")) else 2)
+    assert len(checks) == (1 if case.op.endswith(("append", "confidence", "linear", "activation")) else 2)
 
 
 @each_case

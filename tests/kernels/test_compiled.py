@@ -34,6 +34,7 @@ def assert_128_bit(launched, traits):
     for report in launched:
         # Split attention also passes one float32 for each row.
         scalars = {32} if traits.attention and len(launched) == 2 else set()
+        scalars |= {8} if traits.key_mask else set()
         if report.kernel in traits.scalar_stores:
             assert set(report.load_bits) == {128}, report
         elif report.kernel not in traits.scalar_kernels:
@@ -55,7 +56,7 @@ def test_model_cases(arch, name):
         assert arch != "sm_90" or (launched[0].tensor_core, launched[0].pipelined) == ("HGMMA", True)
     if traits.attention and arch == "sm_90":
         loop = launched[0].main_loop
-        assert (loop.serialised, loop.masked) == (False, False)
+        assert (loop.serialised, loop.masked) == (False, traits.key_mask)
         # Products come in steps of 16 channels, so only 72 is padded.
         assert loop.padding == pytest.approx(80 / 72 - 1 if case.real.head_dim == 72 else 0)
 

@@ -5,8 +5,12 @@ import torch
 
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.inspection import trace_bytes
+from kinetrope.bench.workloads.attention import SlidingWindow
 from kinetrope.bench.workloads.confidence import Confidence
+from kinetrope.bench.workloads.problem import Filler
 from kinetrope.bench.workloads.ring import RingAttention
+from kinetrope.kernels.offline.tracer import tracing
+from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 
 STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence", "linear"))]
@@ -42,3 +46,21 @@ def test_attention_reads_only_visible_frames_and_once_for_grouped_heads(clock):
     frame_bytes = 10 * 2 * 64 * 2
     assert read["ring_k"] == read["ring_v"] == len(workload.visible) * frame_bytes
     assert read["k"] == read["v"] == frame_bytes
+
+
+def test_a_window_reads_keys_in_proportion_to_its_size_and_not_to_the_length(launches):
+    def rows_read(tokens, window):
+        """For each tile of 128 tokens: k's forward and backward, and q's in the kernel that walks the queries."""
+        problem = SlidingWindow(tokens, tokens, 1, 1, 16, causal_block=1, window=window, sink=4).build(
+            Filler(torch.device("cpu"), torch.bfloat16)
+        )
+        with launching(target=TARGETS["sm_90"]), tracing() as traffic:
+            problem.op(*(x.requires_grad_() for x in problem.inputs)).sum().backward()
+        read = {(each.kernel, each.argument): each.read for each in traffic}
+        walked = ("attention_kernel", "k"), ("attention_q_gradient_kernel", "k"), ("attention_kv_gradient_kernel", "q")
+        return [read[each] / (16 * 2) / (tokens / 128) for each in walked]
+
+    for tokens, window in ((512, 64), (1536, 64), (1536, 256)):
+        forward, for_q, for_kv = rows_read(tokens, window)
+        assert window <= forward == for_q <= window + 128
+        assert for_kv <= window + 3 * 128  # every query sees the first tile, which has the sinks

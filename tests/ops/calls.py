@@ -100,6 +100,12 @@ def _attention(make, n, **options):
     return Call(ops.attention, formulas.attention, inputs, options)
 
 
+def _attention_options(make, n):
+    call = _attention(make, n, causal_block=2, window=5, sink=1, lookahead=1, softcap=2.0, return_lse=True)
+    key_mask = torch.arange(5 * n) != torch.tensor([[2], [3], [-1]])
+    return call._replace(others=call.others | {"key_mask": make.place(key_mask)})
+
+
 def _varlen_attention(make, n):
     bounds, k_bounds = [0, n, n, 4 * n], [0, 3 * n, 4 * n, 7 * n]
     inputs = {"q": make(5 * n, 6, 16), "k": make(7 * n, 3, 16), "v": make(7 * n, 3, 16)}
@@ -117,7 +123,19 @@ def _ring_attention(make, n):
     history = oracles.History(ring).fill(make, [2, 0, 11])
     inputs = {"q": make(3, 3 * n, 3, 16), "k": make(3, 2 * size + 1, 3, 16), "v": make(3, 2 * size + 1, 3, 16)}
     others = {"ring": ring, "extra": 1, "stream_ids": make.integers(ids)}
-    return Call(ops.ring_attention, lambda q, k, v, **_: history.attention(q, k, v, ids, extra=1), inputs, others)
+    return Call(ops.ring_attention, lambda q, k, v, **_: history.attention(q, k, v, None, ids, extra=1), inputs, others)
+
+
+def _ring_attention_options(make, n):
+    size, at = max(n, 1), [7, 1, 3]
+    ring = oracles.stale_ring(5, size, 3, 16, streams=3, sink=2, spare=3, dtype=make.dtype, device=make.device)
+    history = oracles.History(ring).fill(make, [10, 1, 4])
+    inputs = {name: make(3, size if name in "kv" else 3 * n, 3, 16) for name in ("q", "k", "v", "sink_q")}
+
+    def formula(q, k, v, sink_q, **_):
+        return history.attention(q, k, v, sink_q, at=at, return_lse=True)
+
+    return Call(ops.ring_attention, formula, inputs, {"ring": ring, "at": make.integers(at), "return_lse": True})
 
 
 def _downsample(make, n):
@@ -166,8 +184,10 @@ _BUILDERS = {
     "activation": partial(_activation, function="gelu_tanh"),
     "attention": _attention,
     "attention-causal": partial(_attention, causal_block=2, scale=0.15),
+    "attention-options": _attention_options,
     "varlen_attention": _varlen_attention,
     "ring_attention": _ring_attention,
+    "ring_attention-options": _ring_attention_options,
     "downsample": _downsample,
     "downsample-cells": _downsample_cells,
     "pixel_shuffle": partial(_image, down=False, channels=12),

@@ -35,7 +35,7 @@ def lay_out(x, layout):
     """x's values in another layout, with NaN or -1 all around them. `expanded` repeats the first entry."""
 
     def junk(*shape):
-        return x.new_full(shape, torch.nan if x.is_floating_point() else -1)
+        return x.new_full(shape, torch.nan if x.is_floating_point() else x.dtype is torch.bool or -1)
 
     *leading, width = x.shape
     if layout == "expanded" and leading:
@@ -142,6 +142,25 @@ def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=
         assert not any(launch.is_triton for launch in launched)
         assert launched or not (inputs[0].numel() and CPU in routes), "no CPU kernel ran"
     return traffic
+
+
+def assert_attention_gradients(op, formula, inputs):
+    """Each by the one rule. But where no query has two keys, those of q and k are 0 only by cancellation, and the rule
+    would allow no rounding at all. Then all are judged as one tensor."""
+
+    def gradients(function, *tensors):
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        outputs = outputs_of(function(*leaves))
+        directions = [Maker(inputs[0].dtype, device=y.device)(*y.shape).to(y.dtype) for y in outputs]
+        return torch.autograd.grad(outputs, leaves, directions)
+
+    def joined(function):
+        return lambda *tensors: torch.cat([x.flatten() for x in gradients(function, *tensors)])
+
+    if all(x.any() for x in gradients(formula, *inputs)):
+        assert_accurate(op, formula, inputs, backward=True)
+    else:
+        assert_accurate(joined(op), joined(formula), inputs)
 
 
 def assert_same(results, expected):

@@ -197,4 +197,4 @@ def test_float32_follows_the_tf32_setting(setting, launches):
         ops.attention(x, x, x)
         ops.varlen_attention(x[0], x[0], x[0], torch.tensor([0, 4]), 4)
         ops.ring_attention(x, x, x, ops.RingKV(2, 4, 1, 8))
-    assert [launch.arguments["PRECISION"] for launch in launches] == ["ieee"] + [setting] * 3
+    assert [launch.arguments["FORM"].precision for launch in launches] == ["ieee"] + [setting] * 3

@@ -103,7 +103,7 @@ def test_one_graph_serves_a_ring_as_it_fills_and_wraps(compiler, dynamic, backen
         q, k, v = make(2, 2, 2, 8), make(2, 2, 1, 8), make(2, 2, 1, 8)
         assert_accurate(
             lambda *qkv, ids=ids, finished=finished: step(*qkv, make.integers(ids), make.integers(finished)),
-            lambda *qkv, ids=ids: history.attention(*qkv, ids),
+            lambda *qkv, ids=ids: history.attention(*qkv, ids=ids),
             [q, k, v],
         )
         history.append(k, v, ids)
@@ -153,7 +153,7 @@ def test_a_change_of_tf32_is_honoured(launches):
     for precision in ("ieee", "tf32", "ieee"):
         with matmul_precision(precision):
             call.op()
-        assert launches[-1].arguments["PRECISION"] == precision
+        assert launches[-1].arguments["FORM"].precision == precision
 
 
 def test_tables_and_modules_compile(backend):

@@ -137,9 +137,8 @@ BAD_CALLS = [
     (ring_attention, QKV | {"stream_ids": tensor([2, -1])}, [
         ({"ring": None}, TypeError, "ring must be a RingKV, got None"),
         ({"extra": 1}, ValueError, "k.*whole frames of 2.*extra=1, got 6"),
-        ({"extra": 6}, ValueError, "k.*from 1 to 3.*extra=6, got 6"),
+        ({"extra": 8}, ValueError, "k.*whole frames of 2.*extra=8, got 6"),
         ({"extra": -2}, ValueError, "extra.*at least 0, got -2"),
-        (dict.fromkeys("kv", ones(2, 8, 2, 8)), ValueError, "k.*from 1 to 3.*got 8"),
         (dict.fromkeys("kv", ones(2, 6, 1, 8)), ValueError, r"k.*kv_heads.*got \[2, 6, 1, 8\]"),
         (dict.fromkeys("qkv", ones(2, 6, 2, 8, **HALF)), TypeError, "k.*float32, got torch.float16"),
         (dict.fromkeys("qkv", ones(2, 6, 2, 8, device="meta")), ValueError, "k.*cpu.*ring.*got meta"),

@@ -89,8 +89,8 @@ def test_graph_replay_across_a_ring_wrap(device, backend):
         for x in (q, k, v):
             x.copy_(make(*x.shape))
         plain, oracle = (
-            history.attention(q, k, v, streams),
-            history.attention(q.double(), k.double(), v.double(), streams),
+            history.attention(q, k, v, ids=streams),
+            history.attention(q.double(), k.double(), v.double(), ids=streams),
         )
         assert judge(replay(), plain, oracle).passed
         history.append(k, v, streams)

@@ -14,6 +14,7 @@ REACHED_BY = {
     "adaln_backward": ["adaln", "gated_residual", "residual_adaln"],
     "activation": ["activation"],
     "attention": ["attention-causal"],
+    "attention_backward": ["attention-options", "ring_attention-options"],
     "varlen_attention": ["varlen_attention"],
     "ring_attention": ["ring_attention"],
     "ring_append": ["ring_attention"],

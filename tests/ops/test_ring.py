@@ -209,3 +209,71 @@ def test_nan_in_one_new_token_reaches_the_result(spoiled):
     ring, qkv = History(stale_ring(8, 1, 1, 8)).fill(Maker(), [5]).ring, torch.randn(3, 1, 1, 1, 8)
     qkv[spoiled] = torch.nan
     assert ops.ring_attention(*qkv, ring).isnan().all()
+
+
+def test_rewinding_brings_back_spare_frames_but_no_overwritten_one():
+    for spare, held in ((0, [0, 7]), (2, [0, 5, 6, 7])):
+        ring = History(stale_ring(4, 1, 1, 8, sink=1, spare=spare)).fill(Maker(), [10]).ring
+        assert set(ring.state()) == {"keys", "values", "clock", "geometry"}
+        ring.rewind(2)
+        other = stale_ring(4, 1, 1, 8, sink=1, spare=spare)
+        other.load_state(ring.state())
+        assert ring.read(0)[2].tolist() == other.read(0)[2].tolist() == held
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ring, x: ring.rewind(4), "frames must be from 0 to each stream's clock"),
+        (lambda ring, x: ring.rewind(torch.tensor([-1])), "frames must be from 0 to each stream's clock"),
+        (lambda ring, x: ring.rewind(torch.tensor([1, 1])), "frames must have shape"),
+        (lambda ring, x: ring.rewind(1.0), "frames must be an int"),
+        (lambda ring, x: ring.write_sinks(x, x), r"k must have shape \[1, 2, 1, 8\]"),
+        (lambda ring, x: ring.load_state(stale_ring(4, 1, 1, 8, sink=2, spare=1).state()), "state must come from"),
+        (lambda ring, x: ops.ring_attention(x, x, x, ring, at=4), "at must be a clock"),
+        (lambda ring, x: ops.ring_attention(x, x, x, ring, at=-1), "at must be at least 0"),
+        (lambda ring, x: ops.ring_attention(x, x, x, ring, at=torch.ones(1)), "at must have dtype"),
+        (lambda ring, x: ops.ring_attention(x, x, x, ring, sink_q=x[0]), "sink_q must have shape"),
+        (lambda ring, x: ops.RingKV(4, 1, 1, 8, spare=-1), "spare must be at least 0"),
+    ],
+)
+def test_a_bad_read_or_write_names_its_argument_and_changes_nothing(call, message):
+    ring = History(stale_ring(4, 1, 1, 8, sink=2)).fill(Maker(), [3]).ring
+    before = list(ring.state().values())
+    with pytest.raises((TypeError, ValueError), match=f"^{message}"):
+        call(ring, torch.ones(1, 1, 1, 8))
+    assert_same(list(ring.state().values()), before)
+
+
+def cut_scene(ring, x, frames, ids):
+    ring.append(x, x, stream_ids=ids)
+    ring.rewind(frames, stream_ids=ids)
+    ring.write_sinks(x[:, :2], x[:, 2:4], stream_ids=ids)
+    return ops.ring_attention(x, x, x, ring, stream_ids=ids, at=ring.clock[ids], sink_q=-x, return_lse=True)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_every_read_and_write_fits_in_one_graph(device, backend):
+    make = Maker(device=device)
+    rings = [
+        History(stale_ring(6, 2, 1, 16, streams=3, sink=1, device=device)).fill(Maker(device=device), [9, 0, 2]).ring
+        for _ in "ab"
+    ]
+    x, frames, ids = make(2, 6, 1, 16), make.integers([2, 1]), make.integers([2, 0])
+    if device == "cpu":
+        step = partial(torch.compile(cut_scene, fullgraph=True, backend="aot_eager"), rings[0], x, frames, ids)
+    else:
+        cut_scene(copy.deepcopy(rings[0]), x, frames, ids)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = cut_scene(rings[0], x, frames, ids)
+
+        def step():
+            graph.replay()
+            return outputs
+
+    for _ in range(3):
+        torch.testing.assert_close(step(), cut_scene(rings[1], x, frames, ids))
+        torch.testing.assert_close(rings[0].state(), rings[1].state())
+        frames.copy_(frames.flip(0))

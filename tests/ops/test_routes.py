@@ -22,6 +22,8 @@ pytest.importorskip("numba")
 LEFT_TO_TORCH = {
     "attention": "vendor",
     "attention-causal": "vendor",
+    "attention-options": "twin",
+    "ring_attention-options": "vendor",
     "varlen_attention": "twin",
     "ring_attention": "vendor",
     "grouped_linear": "vendor",

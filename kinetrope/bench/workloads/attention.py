@@ -1,67 +1,103 @@
 """Dense and variable-length attention, and the peers that the ring shares with them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from kinetrope import ops
-from kinetrope.bench.accuracy import Function
+from kinetrope._checks import widened
+from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.peers import Absent, SetUps, library, need_gpu
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 
 Visibility = Callable[[Tensor, Tensor], Tensor]  # whether a query, by number, sees a key
 
+_MOST_KEPT_SCORES = 2**24  # of one head; past that, a backward recomputes them
 
-def block_causal_rule(queries: int, keys: int, past: int, block: int | None) -> Visibility:
-    """A query sees all of the `past` keys that come first, and what `block` leaves of the others."""
+
+def block_causal_rule(
+    queries: int, keys: int, past: int, block: int | None, window: int | None = None, sink: int = 0, lookahead: int = 0
+) -> Visibility:
+    """A query sees all of the `past` keys that come first, and what the options leave of the others."""
     if block is None:
         return lambda query, key: key >= 0
-    return lambda query, key: (key < past) | ((key - past) // block <= (query + (keys - queries)) // block)
+
+    def sees(query: Tensor, key: Tensor) -> Tensor:
+        end = past + ((query + (keys - queries)) // block + 1) * block
+        seen = (key < past) | (key < end + lookahead)
+        return seen if window is None else seen & ((key < sink) | (key >= end - (window - sink)))
+
+    return sees
 
 
-def block_causal(queries: int, keys: int, causal_block: int, device: torch.device, past: int = 0) -> Tensor:
+def block_causal(
+    queries: int, keys: int, causal_block: int | None, device: torch.device, past: int = 0, **window: Any
+) -> Tensor:
     """That rule as a mask, [queries, past + keys]."""
-    sees = block_causal_rule(queries, keys, past, causal_block)
-    return sees(torch.arange(queries, device=device)[:, None], torch.arange(past + keys, device=device))
+    sees = block_causal_rule(queries, keys, past, causal_block, **window)
+    mask = sees(torch.arange(queries, device=device)[:, None], torch.arange(past + keys, device=device))
+    return mask.expand(queries, past + keys)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, causal_block: int | None = None, past: int = 0
-) -> Tensor:
-    """On [..., S, H, D], a head at a time to bound the memory. The first `past` keys are never masked."""
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    group = q.shape[-2] // k.shape[-2]
-    heads = []
-    for head in range(q.shape[-2]):
-        scores = q[..., head, :] @ k[..., head // group, :].mT * scale
-        if causal_block is None:
-            weights = scores.softmax(-1)
-        else:
-            hidden = ~block_causal(q.shape[-3], k.shape[-3] - past, causal_block, q.device, past)
-            weights = scores.masked_fill(hidden, torch.finfo(q.dtype).min).softmax(-1).masked_fill(hidden, 0)
-        heads.append(weights @ v[..., head // group, :])
-    return torch.stack(heads, -2)
-
-
-def varlen_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bounds: Sequence[int],
-    k_bounds: Sequence[int],
     *,
     scale: float | None = None,
     causal_block: int | None = None,
-) -> Tensor:
-    spans = zip(pairwise(bounds), pairwise(k_bounds), strict=True)
-    outputs = [attention(q[a:b], k[c:d], v[c:d], scale=scale, causal_block=causal_block) for (a, b), (c, d) in spans]
-    return torch.cat([*outputs, torch.zeros_like(q[bounds[-1] :])])
+    past: int = 0,
+    key_mask: Tensor | None = None,
+    softcap: float | None = None,
+    sink_q: Tensor | None = None,
+    sinks: int = 0,
+    return_lse: bool = False,
+    **window: Any,
+) -> Any:
+    """On [..., S, H, D], a head at a time to bound the memory. The first `past` keys are never masked, and the first
+    `sinks` of them meet `sink_q`."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    hidden = None
+    if causal_block is not None or key_mask is not None:
+        hidden = ~block_causal(q.shape[-3], k.shape[-3] - past, causal_block, q.device, past, **window)
+    if hidden is not None and key_mask is not None:
+        hidden = hidden | ~key_mask[..., None, :]
+        k, v = (x.where(key_mask[..., None, None], 0) for x in (k, v))
+
+    def one_head(head: int) -> tuple[Tensor, Tensor | None]:
+        keys, values = (x[..., head * k.shape[-2] // q.shape[-2], :] for x in (k, v))
+        scores = q[..., head, :] @ keys.mT * scale
+        if sink_q is not None:
+            scores = torch.cat([sink_q[..., head, :] @ keys[..., :sinks, :].mT * scale, scores[..., sinks:]], -1)
+        if softcap is not None:
+            scores = softcap * (scores / softcap).tanh()
+        if hidden is None:
+            return scores.softmax(-1) @ values, widened(scores).logsumexp(-1) if return_lse else None
+        scores = scores.masked_fill(hidden, torch.finfo(q.dtype).min)
+        lse = widened(scores).logsumexp(-1).masked_fill(hidden.all(-1), -torch.inf) if return_lse else None
+        return scores.softmax(-1).masked_fill(hidden, 0) @ values, lse
+
+    large = q.requires_grad and q.shape[:-2].numel() * k.shape[-3] > _MOST_KEPT_SCORES
+    run = partial(checkpoint, one_head, use_reentrant=False) if large else one_head
+    outs, lses = zip(*map(run, range(q.shape[-2])), strict=True)
+    return (torch.stack(outs, -2), torch.stack(lses, -1)) if return_lse else torch.stack(outs, -2)
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], k_bounds: Sequence[int], **options: Any
+) -> Any:
+    spans = [*zip(pairwise(bounds), pairwise(k_bounds), strict=True), ((bounds[-1], len(q)), (0, 0))]
+    found = [outputs_of(attention(q[a:b], k[c:d], v[c:d], **options)) for (a, b), (c, d) in spans]
+    out, *lse = (torch.cat(each) for each in zip(*found, strict=True))
+    return (out, *lse) if lse else out
 
 
 @dataclass(frozen=True)
@@ -80,30 +116,73 @@ class Dense(Workload):
     def shape(self) -> str:
         return f"{self.batch}×{self.queries}×{self.heads}×{self.head_dim}, {self.keys} keys"
 
+    @property
+    def sliding(self) -> dict[str, int]:
+        return {}
+
+    def padding(self) -> list[int] | None:
+        """How many keys at the start of each row do not count."""
+        return None
+
+    def scores(self) -> int:
+        """How many the result depends on, for one head."""
+        block, end = self.causal_block, torch.full((self.queries,), self.keys, device="cpu")
+        if block is not None:
+            end = ((torch.arange(self.keys - self.queries, self.keys, device="cpu") // block + 1) * block).minimum(end)
+        skipped = torch.tensor(self.padding() or [0] * self.batch, device="cpu")[:, None]
+        return int((end - skipped).clamp(0, self.sliding.get("window")).sum())
+
     def build(self, fill: Filler) -> Problem:
         q = fill.normal(self.batch, self.queries, self.heads, self.head_dim)
         k, v = (fill.normal(self.batch, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
-        mask, scores = None, self.queries * self.keys
-        if self.causal_block is not None:
-            block = self.causal_block
-            mask = block_causal(self.queries, self.keys, block, fill.device)
-            scores = sum(
-                min(max(p // block + 1, 0) * block, self.keys) for p in range(self.keys - self.queries, self.keys)
-            )
+        block, sizes, padding = self.causal_block, (self.queries, self.keys), self.padding()
+        options: dict[str, Any] = {"causal_block": block, **self.sliding}
+        mask = None if block is None else block_causal(*sizes, block, fill.device, **self.sliding)
+        peers: dict[str, Callable[[], Function]] = {}
+        if padding is None:
+            peers["flex"] = lambda: flex(q, self.keys, block_causal_rule(*sizes, 0, block, **self.sliding))
+            peers["flash-attn"] = lambda: flash_attention(q, block, **self.sliding)
+        else:
+            counts = torch.arange(self.keys, device=fill.device) >= torch.tensor(padding, device=fill.device)[:, None]
+            options["key_mask"] = counts
+            mask = counts[:, None, None] if mask is None else mask & counts[:, None, None]
         eager = partial(sdpa, mask=mask)
         return Problem(
             (q, k, v),
-            partial(ops.attention, causal_block=self.causal_block),
-            partial(attention, causal_block=self.causal_block),
+            partial(ops.attention, **options),
+            partial(attention, **options),
             least_bytes=bytes_of(q, q, k, v),
-            flops=4 * self.batch * scores * self.heads * self.head_dim,
+            flops=4 * self.scores() * self.heads * self.head_dim,
             eager=eager,
-            peers={
-                **sdpa_peers(eager, q),
-                "flex": lambda: flex(q, self.keys, block_causal_rule(self.queries, self.keys, 0, self.causal_block)),
-                "flash-attn": lambda: flash_attention(q, self.causal_block),
-            },
+            peers={**sdpa_peers(eager, q), **peers},
+            backward_kernel=True,
         )
+
+
+@dataclass(frozen=True)
+class SlidingWindow(Dense):
+    window: int = 1
+    sink: int = 0
+
+    traits = replace(Dense.traits, may_be_zero=("sink",))
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape}, window {self.window}"
+
+    @property
+    def sliding(self) -> dict[str, int]:
+        return {"window": self.window, "sink": self.sink}
+
+
+@dataclass(frozen=True)
+class PaddedBatch(Dense):
+    """A prompt's last tokens, in a batch that is padded on the left by up to half."""
+
+    traits = replace(Dense.traits, key_mask=True)
+
+    def padding(self) -> list[int]:
+        return [row * self.keys // (2 * self.batch) for row in range(self.batch)]
 
 
 @dataclass(frozen=True)
@@ -141,6 +220,7 @@ class Varlen(Workload):
             flops=4 * sum(length**2 for length in self.lengths) * self.heads * self.head_dim,
             eager=span_by_span,
             peers=_varlen_peers(span_by_span, q, cu_seqlens, max(self.lengths)),
+            backward_kernel=True,
         )
 
 
@@ -162,11 +242,11 @@ def sdpa_peers(eager: Function, q: Tensor) -> SetUps:
     }
 
 
-def flash_attention(q: Tensor, causal_block: int | None) -> Callable[..., Tensor]:
+def flash_attention(q: Tensor, causal_block: int | None, window: int = 0, sink: int = 0) -> Callable[..., Tensor]:
     attend = library("flash_attn", q).flash_attn_func
-    if causal_block not in (None, 1):
-        raise Absent("has no block-causal mask")
-    return partial(attend, causal=causal_block == 1)
+    if causal_block not in (None, 1) or sink:
+        raise Absent("has no block-causal mask, and no sinks")
+    return partial(attend, causal=causal_block == 1, window_size=(window - 1, -1))
 
 
 def flex(q: Tensor, keys: int, sees: Visibility) -> Callable[..., Tensor]:
@@ -217,6 +297,20 @@ def cases() -> Iterator[Case]:
         Dense(2048, 2048, 16, 4, 128, causal_block=32),
         {"queries": 512, "keys": 512},
         {"queries": 40, "keys": 100, "heads": 4, "kv_heads": 1},
+    )
+    yield make_case(
+        "attention",
+        "smolvlm/window",
+        SlidingWindow(8192, 8192, 9, 3, 64, causal_block=1, window=1024),
+        {"queries": 2048, "keys": 2048, "window": 256},
+        {"queries": 50, "keys": 200, "window": 70, "sink": 3, "heads": 3, "kv_heads": 1},
+    )
+    yield make_case(
+        "attention",
+        "smolvlm/padded",
+        PaddedBatch(1024, 2048, 9, 3, 64, batch=8, causal_block=1),
+        {"queries": 256, "keys": 512, "batch": 4},
+        {"queries": 20, "keys": 150, "batch": 2, "heads": 3, "kv_heads": 1},
     )
     # The windows of a 1080p picture; that picture with a 1024-pixel square and a 640×480 one; 112-pixel windows.
     windows = (*[1024] * 4, 320) * 2 + (*[448] * 4, 140)

@@ -25,6 +25,7 @@ class Traits:
     attention: bool = False  # it has attention's main loop, which `inspect` reads
     # The rest is what the tests expect of the compiled kernels.
     tensor_cores: bool = False
+    key_mask: bool = False  # so it loads single bytes, and masks every tile
     most_launches: int = 1
     scalar_kernels: tuple[str, ...] = ()  # those that load and store single numbers, not 128 bits at a time
     scalar_stores: tuple[str, ...] = ()  # those that only store so
@@ -43,6 +44,7 @@ class Problem:
     eager: Function | None = None  # what the models run today, where that is not the formula
     compilable: Function | None = None  # what suits torch.compile best, where that is not `eager`
     checked: Function | None = None  # the op and a look at its effect, where it returns nothing
+    forward: "Problem | None" = None  # if this one returns that one's gradients, which are then what is judged
     tokenwise: Tokenwise | None = None
     peers: SetUps = field(default_factory=dict)
     backward_kernel: bool = False

@@ -85,9 +85,15 @@ class RingAttention(_Rollout):
         keys = len(self.visible) * self.frame_tokens + self.queries
         return f"{self.streams}×{self.queries}×{self.kv_heads * self.group}×{self.head_dim}, {keys} keys"
 
+    def sink_turn(self, fill: Filler) -> Tensor | None:
+        """What multiplies q to give `sink_q`."""
+        return None
+
     def build(self, fill: Filler) -> Problem:
         ring, history = self.roll(fill)
         past_k, past_v = history[:, :, self.visible].flatten(2, 3)
+        if (turn := self.sink_turn(fill)) is not None:
+            past_k[:, : self.sink * self.frame_tokens] *= turn  # the peers are given sinks that have been moved
         past = past_k.shape[1]
         q = fill.normal(self.streams, self.queries, self.kv_heads * self.group, self.head_dim)
         k, v = (fill.normal(self.streams, self.queries, self.kv_heads, self.head_dim) for _ in range(2))
@@ -105,17 +111,22 @@ class RingAttention(_Rollout):
             caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in joined(k, v)]
 
             def write_and_attend(q: Tensor, *kv: Tensor) -> Tensor | Sequence[Tensor | None]:
-                for cache, new in zip(caches, kv, strict=True):
+                held = [cache.detach() for cache in caches] if q.requires_grad else caches
+                for cache, new in zip(held, kv, strict=True):
                     cache[:, past:] = new
-                return attend(q, *caches)
+                return attend(q, *held)
 
             return write_and_attend
+
+        def op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            sink_q = None if turn is None else q * turn
+            return ops.ring_attention(q, k, v, ring, extra=self.extra, causal_block=block, sink_q=sink_q)
 
         vendors = dense.sdpa_peers(partial(dense.sdpa, mask=mask), q)
         sees = dense.block_causal_rule(self.queries, self.queries, past, block)
         return Problem(
             (q, k, v),
-            lambda q, k, v: ops.ring_attention(q, k, v, ring, extra=self.extra, causal_block=block),
+            op,
             lambda q, k, v: dense.attention(q, *joined(k, v), causal_block=block, past=past),
             least_bytes=bytes_of(q, q, k, v, past_k, past_v),
             flops=4 * q.numel() * (past + self.queries),
@@ -127,7 +138,15 @@ class RingAttention(_Rollout):
                 "flex": lambda: in_place(dense.flex(q, past + self.queries, sees)),
                 "flash-attn": lambda: in_place(dense.flash_attention(q, block)),
             },
+            backward_kernel=True,
         )
+
+
+@dataclass(frozen=True)
+class MovedSinks(RingAttention):
+    def sink_turn(self, fill: Filler) -> Tensor:
+        """Half a turn of half the channels, which rounds nothing."""
+        return torch.where(torch.arange(self.head_dim, device=fill.device) < self.head_dim // 2, -1, 1).to(fill.dtype)
 
 
 @dataclass(frozen=True)
@@ -204,6 +223,12 @@ def cases() -> Iterator[Case]:
         (
             "self-forcing",
             RingAttention(12, 1560, 12, 128, clock=18, frames=3, sink=3),
+            {"frame_tokens": 104, "kv_heads": 4},
+            {"frame_tokens": 13},
+        ),
+        (
+            "self-forcing/moved-sinks",
+            MovedSinks(12, 1560, 12, 128, clock=18, frames=3, sink=3),
             {"frame_tokens": 104, "kv_heads": 4},
             {"frame_tokens": 13},
         ),

@@ -16,6 +16,8 @@ from kinetrope.kernels.offline import harness
 from kinetrope.kernels.runtime.launch import Launch, Runner, launching
 from kinetrope.kernels.runtime.targets import Target
 
+# For each tile of scores.
+_PRODUCTS = {"attention_kernel": 2, "attention_q_gradient_kernel": 3, "attention_kv_gradient_kernel": 4}
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 
 
@@ -112,14 +114,15 @@ def _main_loop(sass: str, launch: Launch) -> MainLoop | None:
         if not re.search(r"HG?MMA", body):
             continue
         shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
-        sizes = launch.arguments
+        form, pieces = launch.arguments["FORM"], launch.arguments["PIECES"]
+        products = _PRODUCTS[launch.name]
         work = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * (launch.warps // 4)
-        scores_per_thread = sizes["QUERIES"] * sizes["KEYS"] // (32 * launch.warps)
+        scores_per_thread = form.queries * form.keys // (32 * launch.warps)
         return MainLoop(
             instructions=len(lines),
             masked=body.count("FSEL") >= scores_per_thread // 2,  # a mask selects every score
-            serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > 2 * len(sizes["PIECES"]),
-            padding=work / (2 * sizes["QUERIES"] * sizes["KEYS"] * sizes["HEAD_DIM"]) - 1 if shapes else None,
+            serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > products * len(pieces),
+            padding=work / (products * form.queries * form.keys * form.head_dim) - 1 if shapes else None,
         )
     return None
 

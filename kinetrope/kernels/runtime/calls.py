@@ -117,7 +117,7 @@ class ActivationCall:
 
 @dataclass
 class AttentionCall:
-    """Dense, unless it has `cu_seqlens` or a ring."""
+    """Dense, unless it has `cu_seqlens` or a ring. It returns the result, and then the log-sum-exp if asked."""
 
     q: Tensor
     k: Tensor
@@ -125,6 +125,12 @@ class AttentionCall:
     scale: float | None
     causal_block: int | None
     tf32: bool
+    return_lse: bool
+    window: int | None  # it and `sink` count a ring's frames, and otherwise tokens
+    sink: int
+    lookahead: int = 0
+    softcap: float | None = None
+    key_mask: Tensor | None = None
 
     cu_seqlens: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
@@ -134,17 +140,33 @@ class AttentionCall:
     ring_k: Tensor | None = None
     ring_v: Tensor | None = None
     clock: Tensor | None = None
+    marks: Tensor | None = None
     stream_ids: Tensor | None = None
+    at: Tensor | None = None
+    sink_q: Tensor | None = None
     extra: int = 0
-    window: int = 0
     frame_tokens: int = 1
-    sink: int = 0
     dilation: int = 1
 
     @property
     def lookback(self) -> int:
         """How many frames before the clock a ring is visible, besides its sinks."""
-        return self.window - self.sink - (self.k.shape[1] - self.extra) // self.frame_tokens
+        return max((self.window or 0) - self.sink - (self.k.shape[1] - self.extra) // self.frame_tokens, 0)
+
+    @property
+    def recent(self) -> int | None:
+        """How many of the call's own keys a query sees up to its block's end, besides the sinks, if not all."""
+        return None if self.window is None or self.ring_k is not None else self.window - self.sink
+
+
+@dataclass
+class AttentionBackwardCall(AttentionCall):
+    """It returns the gradients of q, k and v, and then of `sink_q` if there is one."""
+
+    result: Tensor | None = None
+    lse: Tensor | None = None
+    grad: Tensor | None = None
+    lse_grad: Tensor | None = None
 
 
 @dataclass

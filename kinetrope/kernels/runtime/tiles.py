@@ -105,6 +105,22 @@ def builtin_attention_tile(target: Target, dtype: torch.dtype, head_dim: int, qu
     return AttentionTile(*(few if queries <= FEW_QUERIES else many))
 
 
+def builtin_attention_backward_tiles(
+    target: Target, dtype: torch.dtype, head_dim: int
+) -> tuple[AttentionTile, AttentionTile]:
+    """For the gradient of q, and for those of k and v. A program holds rows of one side, and steps over the other."""
+    if target is INTERPRETER:
+        held, step, warps = 128, 128, 4
+    elif dtype is torch.float32 or head_dim > 128:
+        held, step, warps = 32 if head_dim <= 128 or dtype is not torch.float32 else 16, 16, 4
+    else:
+        # Two accumulators of a head's width leave registers for few scores.
+        warps = 8 if target.name == "sm_90" else 4
+        held, step = 16 * warps, 64 if head_dim <= 64 else 32
+    stages = 1 if target.name == "gfx942" or dtype is torch.float32 else 2
+    return AttentionTile(held, step, warps, stages), AttentionTile(step, held, warps, stages)
+
+
 def builtin_product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
     """`rows` is a group's mean. With few, the time goes in reading weights, and narrow bands keep more in flight."""
     if target is INTERPRETER:

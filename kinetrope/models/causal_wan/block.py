@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
 from kinetrope.models.residual import Residual
-from kinetrope.ops import RingKV, attention, gated_residual, residual_adaln, ring_attention
+from kinetrope.ops import RingKV, attention, gated_residual, residual_adaln, ring_attention, rope
 
 Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
@@ -23,6 +23,7 @@ class Call(NamedTuple):
     registers: int  # the action and state tokens, which follow the video and are never cached
     stream_ids: Tensor | None = None
     commit: bool = False
+    to_sinks: tuple[Tensor, Tensor] | None = None  # the rotation from q to `sink_q`
 
 
 class TanhGELU(nn.Module):
@@ -47,7 +48,8 @@ class SelfAttention(Attention):
             self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, call.cos, call.sin
         )
         v = self.heads(self.v(x))
-        attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids)
+        sink_q = None if call.to_sinks is None else rope(q, None, *call.to_sinks, interleaved=True)[0]
+        attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids, sink_q=sink_q)
         if call.commit:
             video = x.shape[1] - call.registers
             ring.append(k[:, :video], v[:, :video], stream_ids=call.stream_ids)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_int
+from kinetrope._checks import check_int, check_type
 from kinetrope.models.building import check_fits
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import frequencies
@@ -14,12 +14,24 @@ from kinetrope.ops import RingKV, rope_table
 class CausalWanState(RingState):
     """The past of `streams` independent rollouts, for this rank's `heads`. `CausalWan.new_state` makes one."""
 
+    move_sinks = False
+
     def __init__(
-        self, config: CausalWanConfig, streams: int, sink: int, heads: int, device: torch.device, dtype: torch.dtype
+        self,
+        config: CausalWanConfig,
+        streams: int,
+        sink: int,
+        heads: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        move_sinks: bool = False,
     ) -> None:
         check_int("streams", streams, least=1)
         check_int("sink", sink, least=0, most=config.window - config.num_frame_per_block)
-        self.config, head_dim = config, config.head_dim
+        check_type("move_sinks", move_sinks, bool)
+        if move_sinks and not sink:
+            raise ValueError("move_sinks needs a sink of at least 1 frame, got 0")
+        self.config, self.move_sinks, head_dim = config, move_sinks, config.head_dim
         sizes = (config.window, config.frame_seqlen, heads, head_dim)
         ring_bytes = 2 * streams * config.window * config.frame_seqlen * heads * head_dim * dtype.itemsize
         check_fits(f"the cache of {streams} streams", config.num_layers * ring_bytes, device)
@@ -30,6 +42,16 @@ class CausalWanState(RingState):
         side = 2 * (head_dim // 6)
         self._video_freqs = [frequencies(width, device) for width in (head_dim - 2 * side, side, side)]
         self._register_freqs = [frequencies(head_dim, device)]
+
+    def _to_sinks(
+        self, batch: int, frames: int, tokens: int, stream_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """cos and sin that turn a query back in time, as far as the sinks would have to move to touch the window."""
+        if not self.move_sinks:
+            return None
+        back = (self.config.window - frames - self._clocks(batch, stream_ids)).clamp(max=0)
+        cos, sin = rope_table(back[:, None, None], self._video_freqs[:1])
+        return cos.expand(-1, tokens, -1), sin.expand(-1, tokens, -1)
 
     def _rope_table(
         self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None

@@ -95,9 +95,12 @@ class CausalWan(Network):
         warn_of_unused(tensors, model.state_dict())
         return model
 
-    def new_state(self, streams: int = 1, *, sink: int = 0) -> CausalWanState:
-        """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says."""
-        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype)
+    def new_state(self, streams: int = 1, *, sink: int = 0, move_sinks: bool = False) -> CausalWanState:
+        """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says.
+
+        `move_sinks` keeps their positions just before the window's other frames, however long the rollout.
+        """
+        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks)
 
     def condition(self, context: Tensor, clip_feature: Tensor | None = None) -> Conditioning:
         """Prepare a prompt for each batch row, once for any number of calls.
@@ -150,7 +153,8 @@ class CausalWan(Network):
             h = self._tokens(latents, y, action, timestep_action, robot_state)
             time = self.time_embedding(torch.cat(sinusoid(times, config.freq_dim), -1).to(self.dtype))
             table = self.time_projection(time).unflatten(1, (6, -1))
-            call = Call(table, row, cos, sin, h.shape[1] - video_tokens, stream_ids, commit)
+            to_sinks = state._to_sinks(len(latents), grid[0], h.shape[1], stream_ids)
+            call = Call(table, row, cos, sin, h.shape[1] - video_tokens, stream_ids, commit, to_sinks)
 
             stream = Residual(h)
             for block, ring, sources in zip(self.blocks, state.rings, conditioning._layers, strict=True):

@@ -36,6 +36,7 @@ class CausalWanLoop:
         seed: every control step starts from this seed's noise, as upstream's does.
         slide: when the window is full, drop its oldest frames instead of starting a new episode.
         sink: the first frames, which sliding never drops.
+        move_sinks: keep their positions just before the window, however long it slides.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class CausalWanLoop:
         seed: int = 1140,
         slide: bool = False,
         sink: int = 0,
+        move_sinks: bool = False,
     ) -> None:
         check_type("model", _torch.uncompiled(model), CausalWan)
         check_int("batch", batch, least=1, most=MAX_SIZE)
@@ -75,7 +77,7 @@ class CausalWanLoop:
         final = config.video_inference_final_noise if config.decouple_inference_noise else 0.0
         self._levels = noise_levels(steps, shift, final), noise_levels(steps, shift)  # the video's, and the actions'
         self._timesteps = torch.tensor([timesteps(levels) for levels in self._levels], device=model.device)
-        self._state = model.new_state(batch if self._negative is None else 2 * batch, sink=sink)
+        self._state = model.new_state(batch if self._negative is None else 2 * batch, sink=sink, move_sinks=move_sinks)
         self._episode: _Episode | None = None
 
     def reset(self) -> None:

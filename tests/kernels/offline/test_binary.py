@@ -1,5 +1,7 @@
 """The reader of binaries must be able to say no, or the gates that rest on it could not fail."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import kinetrope
 from kinetrope import ops
 from kinetrope.bench.inspection import compile_reports
 from kinetrope.bench.workloads.attention import Dense
+from kinetrope.kernels.attention import attention_kernel
 from kinetrope.kernels.offline.binary import MainLoop, _main_loop, compiling, read
 from kinetrope.kernels.runtime.launch import Launch, launching
 from kinetrope.kernels.runtime.targets import TARGETS
@@ -69,5 +72,7 @@ def test_the_main_loop_is_found_and_read(body, masked, serialised):
     # A search loop with no products comes first, as in packed attention.
     code = ["LDG.E R0, [R2]", "@P0 BRA 0x0", *body, "@P1 BRA 0x20", "EXIT"]
     sass = "\n".join(f"        /*{16 * place:04x}*/    {line} ;" for place, line in enumerate(code))
-    sizes = {"QUERIES": 64, "KEYS": 16, "HEAD_DIM": 32, "PIECES": ((0, 32, 32),)}
-    assert _main_loop(sass, Launch(None, 1, sizes, 4, 2)) == MainLoop(len(body) + 1, masked, serialised, 0.0)
+    sizes = {"FORM": SimpleNamespace(queries=64, keys=16, head_dim=32), "PIECES": ((0, 32, 32),)}
+    assert _main_loop(sass, Launch(attention_kernel, 1, sizes, 4, 2)) == MainLoop(
+        len(body) + 1, masked, serialised, 0.0
+    )

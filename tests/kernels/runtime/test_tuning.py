@@ -31,7 +31,7 @@ def tiles_in_use():
         ops.adaln(x)
         ops.attention(q, q, q)
     norm, attention = launches
-    return norm.warps, attention.arguments["QUERIES"], attention.arguments["KEYS"], attention.stages
+    return norm.warps, attention.arguments["FORM"].queries, attention.arguments["FORM"].keys, attention.stages
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,8 +10,8 @@ def angles(positions, width):
 
 
 class PlainStream:
-    def __init__(self, config, weights, context, clip_feature=None, sink=0):
-        self.config, self.sink = config, sink
+    def __init__(self, config, weights, context, clip_feature=None, sink=0, move_sinks=False):
+        self.config, self.sink, self.move_sinks = config, sink, move_sinks
         self.w = {name: weight.double() for name, weight in weights.items()}
         self.frames = [[] for _ in range(config.num_layers)]
         hidden = F.gelu(self.linear("text_embedding.0", context.double()), approximate="tanh")
@@ -67,7 +67,7 @@ class PlainStream:
         e = self.linear("time_embedding.2", F.silu(e))
         e6 = self.linear("time_projection.1", F.silu(e)).unflatten(1, (6, -1))
 
-        def rotate(x):
+        def rotate(x, theta=theta):
             pairs = torch.view_as_complex(x.unflatten(2, (-1, 2)))
             return torch.view_as_real(pairs * (1j * theta[:, None]).exp()).flatten(2)
 
@@ -77,6 +77,9 @@ class PlainStream:
             q, k, v = (self.heads(own, part, self.norm(x) * (1 + m[1]) + m[0]) for part in "qkv")
             pairs, oldest = torch.stack([rotate(k), v]), start + count - (c.window - self.sink)
             past = [frame for g, frame in enumerate(frames) if g < self.sink or g >= oldest]
+            if self.move_sinks:
+                later = F.pad(angles([max(0, start + count - c.window)], sections[0]), (0, side))
+                past[: self.sink] = [torch.stack([rotate(key, later), value]) for key, value in past[: self.sink]]
             x = x + m[2] * self.linear(f"{own}.o", self.attend(rotate(q), *torch.cat([*past, pairs], 1)))
             if commit:
                 frames.extend(pairs[:, :length].split(c.frame_seqlen, 1))

@@ -17,17 +17,17 @@ def close(got, expected):
     assert_close(got, expected, atol=1e-4, rtol=0, check_dtype=False)
 
 
-def compare(folder, changes, sink, script):
+def compare(folder, changes, sink, script, **moving):
     """Runs calls of (streams, frames, acting, commit), each stream with a prompt of its own, beside plain models."""
     config = CausalWanConfig(**{**tiny.SIZES, "model_type": "t2v", **changes})
     weights = published.random_weights(config)
     model = CausalWan.from_pretrained(published.save(folder, asdict(config), weights))
-    state, prompts = model.new_state(3, sink=sink), tiny.prompt(config, 3)
+    state, prompts = model.new_state(3, sink=sink, **moving), tiny.prompt(config, 3)
 
     def rows(tensors, which):
         return {name: tensor[which] for name, tensor in tensors.items() if tensor is not None}
 
-    plain = [PlainStream(config, weights, **rows(prompts, stream), sink=sink) for stream in range(3)]
+    plain = [PlainStream(config, weights, **rows(prompts, stream), sink=sink, **moving) for stream in range(3)]
     for streams, frames, acting, commit in script:
         given, ids = tiny.inputs(config, len(streams), frames, acting), torch.tensor(streams)
         conditioning = model.condition(**rows(prompts, ids))
@@ -61,6 +61,11 @@ def test_a_batch_at_different_clocks_with_several_state_tokens(tmp_path, sink, b
 def test_other_configs_as_the_window_slides(tmp_path, changes):
     blocks = 12 if "max_chunk_size" in changes else 4
     compare(tmp_path, changes, 1, [([0, 1], 2, not commit, commit) for commit in (True, False) * blocks])
+
+
+def test_moved_sinks_stay_just_before_the_window(tmp_path, backend):
+    script = [([0], 3, False, True), ([0, 1], 2, False, True), ([0], 3, True, True), ([1, -1, 0], 2, True, False)]
+    compare(tmp_path, {"num_layers": 1}, 2, script, move_sinks=True)
 
 
 def test_positions_have_no_last_frame(tmp_path):
@@ -191,6 +196,7 @@ def test_bad_prompts_and_states_are_named():
         (lambda: model.condition(torch.zeros(1, 4, 7)), r"context must have shape \[1, 5, 7\].*got \[1, 4, 7\]"),
         (lambda: model.condition(context, torch.zeros(1, 257, 1280)), "clip_feature must be None"),
         (lambda: image_model.condition(context), "clip_feature must be a tensor"),
+        (lambda: model.new_state(move_sinks=True), "move_sinks needs a sink"),
         (lambda: model.new_state(sink=4), "sink must be at most 3"),
         (lambda: model.new_state(2**30), "the cache of 1073741824 streams would take"),
         (lambda: model(**given, conditioning=conditioning, state=image_model.new_state()), "another config"),

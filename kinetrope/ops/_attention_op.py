@@ -1,0 +1,90 @@
+"""What dense, packed and ring attention share as ops: their checks, their outputs and their backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, check_type
+from kinetrope.kernels.runtime.calls import AttentionBackwardCall, AttentionCall
+from kinetrope.kernels.runtime.launch import Plan
+from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._routes import TRITON, Routes, Vendor
+
+
+def attention_op(
+    name: str,
+    twin: Plan,
+    check: Callable[[AttentionCall], None],
+    *,
+    check_values: Callable[[AttentionCall], None] | None = None,
+    vendor: Vendor | None = None,
+) -> Op[AttentionCall]:
+    def backward(call: AttentionCall, kept: Sequence[Tensor], grads: Sequence[Tensor], _: set[str]) -> Gradients | None:
+        if check_values is not None and call.q.is_cpu:
+            check_values(call)  # a ring may since have lost what `at` saw
+        if torch.is_grad_enabled():
+            return None
+        # A graph that was exported with no gradients has not asked for the log-sum-exp.
+        result, lse = kept if call.return_lse else op(_with_lse(call), TRITON)
+        lse_grad = grads[1].contiguous() if call.return_lse else torch.zeros_like(lse)
+        given: dict[str, Any] = {"result": result, "lse": lse, "grad": grads[0], "lse_grad": lse_grad}
+        found = _BACKWARD(AttentionBackwardCall(**vars(call), **given), TRITON)
+        return named(found, q=call.q, k=call.k, v=call.v, sink_q=call.sink_q)
+
+    op = Op(
+        name,
+        AttentionCall,
+        Routes(twin, lambda: kernels.attention.plan_attention, vendor=vendor),
+        fake=_fake,
+        check=check,
+        check_values=check_values,
+        recorded=_with_lse,
+        # A copy, since the caller may change the result in place.
+        keep=lambda call, outputs: (call, [outputs[0].clone(), outputs[1]] if call.return_lse else []),
+        backward=backward,
+    )
+    return op
+
+
+def results(outputs: list[Tensor], return_lse: bool) -> Any:
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+
+
+def _with_lse(call: AttentionCall) -> AttentionCall:
+    return replace(call, return_lse=True)
+
+
+def _fake(call: AttentionCall) -> list[Tensor]:
+    lse = [call.q.new_empty(call.q.shape[:-1], dtype=torch.float32)] if call.return_lse else []
+    return fresh_like(call.q) + lse
+
+
+def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
+    q, k, v = call.q, call.k, call.v
+    check_tensor("q", q, FLOATS, layout)
+    check_tensor("k", k, [q.dtype], layout, beside=("q", q))
+    check_tensor("v", v, [q.dtype], layout, beside=("q", q))
+    check_head_dim("q's head size", q.shape[-1])
+    check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), why="q's batch and head size")
+    check_shape("v", v, k.shape, why="as k")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
+    check_type("return_lse", call.return_lse, bool)
+    if call.scale is not None:
+        check_number("scale", call.scale)
+    if call.softcap is not None:
+        check_number("softcap", call.softcap, least=1e-6)
+    if call.causal_block is not None:
+        check_int("causal_block", call.causal_block, least=1)
+
+
+_BACKWARD = Op(
+    "attention_backward",
+    AttentionBackwardCall,
+    Routes(None, lambda: kernels.attention_backward.plan_attention_backward),
+    fake=lambda call: fresh_like(call.q, call.k, call.v, call.sink_q),
+)

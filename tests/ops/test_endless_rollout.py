@@ -1,0 +1,48 @@
+"""Moved sinks on a real language model, whose weights were trained on positions below 8,192."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kinetrope import ops
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHUNK, WINDOW, TOKENS = 32, 9, 1024  # one chunk of sinks, and 256 other tokens in view
+
+
+def perplexity(model, tokens, skipped, move_sinks):
+    """Over the second half of the text. All but the first chunk come `skipped` positions late."""
+    config, position = model.config, torch.arange(TOKENS)
+    freqs = [model.model.rotary_emb.inv_freq.double()]
+    table = ops.rope_table((position + skipped * (position >= CHUNK))[:, None], freqs)
+    near = ops.rope_table(((position // CHUNK).clamp(max=WINDOW - 1) * CHUNK + position % CHUNK)[:, None], freqs)
+    h = model.model.embed_tokens(tokens[None])
+    for layer in model.model.layers:
+        x, attention = layer.input_layernorm(h), layer.self_attn
+        q, k, v = (
+            f(x).unflatten(2, (-1, config.head_dim)) for f in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        ring, outs = ops.RingKV(WINDOW, CHUNK, config.num_key_value_heads, config.head_dim, sink=1), []
+        rotated = *ops.rope(q, k, *table), v, ops.rope(q, None, *near)[0]
+        for q, k, v, sink_q in zip(*(each.split(CHUNK, 1) for each in rotated), strict=True):
+            outs.append(ops.ring_attention(q, k, v, ring, causal_block=1, sink_q=sink_q if move_sinks else None))
+            ring.append(k, v)
+        h = h + attention.o_proj(torch.cat(outs, 1).flatten(2))
+        h = h + layer.mlp(layer.post_attention_layernorm(h))
+    logits = model.lm_head(model.model.norm(h[0, TOKENS // 2 : -1]))
+    return F.cross_entropy(logits, tokens[TOKENS // 2 + 1 :]).exp().item()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_sinks_kept_before_the_window_hold_the_perplexity_at_any_position():
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    text = "\n".join(topics.values())[:10_000]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0, :TOKENS]
+    early, late, moved = (perplexity(model, tokens, *each) for each in ((0, False), (20_000, False), (20_000, True)))
+    print(f"perplexity: {early:.2f} early, {late:.2f} late, {moved:.2f} late with moved sinks")
+    assert late > 10 * early
+    assert moved < 1.05 * early < 30
