@@ -11,6 +11,7 @@ from kinetrope.bench import formulas, measure, peers
 from kinetrope.bench.accuracy import compare
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.workloads.problem import Filler
+from tests.ops.compat import plain
 
 CPU = torch.device("cpu")
 BY_ID = {case.id: case for case in CASES}
@@ -32,7 +33,7 @@ def test_what_the_models_run_today_is_the_formula(case):
 def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
     library = SimpleNamespace(
         apply_rotary_emb=lambda x, cos, sin, interleaved=False: formulas.rotate(x, cos, sin, interleaved),
-        flash_attn_func=lambda q, k, v, causal=False: formulas.attention(q, k, v, causal_block=1 if causal else None),
+        flash_attn_func=plain.attention,
         flash_attn_varlen_func=lambda q, k, v, cu_q, cu_k, max_q, max_k: formulas.varlen_attention(
             q, k, v, cu_q.tolist(), cu_k.tolist()
         ),

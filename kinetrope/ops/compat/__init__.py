@@ -4,14 +4,37 @@ DreamZero's stay in their module, `dreamzero`, since it and Wan each have a `rop
 """
 
 from kinetrope.ops.compat import dreamzero
-from kinetrope.ops.compat.flash_attn import apply_rotary_emb, flash_attn_func, flash_attn_varlen_func
-from kinetrope.ops.compat.wan import causal_rope_apply, rope_apply
+from kinetrope.ops.compat.flash_attn import (
+    apply_rotary_emb,
+    apply_rotary_emb_kv_,
+    apply_rotary_emb_qkv_,
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+    pad_input,
+    unpad_input,
+)
+from kinetrope.ops.compat.wan import causal_rope_apply, flash_attention, rope_apply
 
 __all__ = [
     "apply_rotary_emb",
+    "apply_rotary_emb_kv_",
+    "apply_rotary_emb_qkv_",
     "causal_rope_apply",
     "dreamzero",
+    "flash_attention",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "pad_input",
     "rope_apply",
+    "unpad_input",
 ]

@@ -1,12 +1,57 @@
-"""Wan's 3D rotary embedding, and the causal form that Self-Forcing and its descendants use."""
+"""Wan's attention and 3D rotary embedding, and the causal form that Self-Forcing and its descendants use."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, INDICES, check_int, check_shape, check_tensor, is_readable, widened
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_shape, check_tensor, is_readable, widened
+from kinetrope.ops.compat._arguments import refuse, sight
+from kinetrope.ops.compat._attention import run
+from kinetrope.ops.compat._padding import attend_within, lengths_of
 
-__all__ = ["causal_rope_apply", "rope_apply"]
+__all__ = ["causal_rope_apply", "flash_attention", "rope_apply"]
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_lens: Tensor | None = None,
+    k_lens: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    q_scale: float | Tensor | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | Tensor = (-1, -1),
+    deterministic: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    version: int | None = None,
+) -> Tensor:
+    """`flash_attn_func` on each row's first `q_lens` queries and `k_lens` keys. Later queries give zeros.
+
+    As in Wan, it computes in v's dtype if that has 16 bits, and otherwise in `dtype`. The result has q's dtype.
+    `version` has no effect.
+    """
+    refuse(dropout_p)
+    check_choice("dtype", dtype, FLOATS)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, FLOATS, "B,S,H,D")
+    attend = partial(ops.attention, **sight(causal, window_size))
+    if not (_is_whole(q_lens, q) and _is_whole(k_lens, k)):
+        q_ends = lengths_of("q_lens", q.shape[1] if q_lens is None else q_lens, q, most=q.shape[1])
+        k_ends = lengths_of("k_lens", k.shape[1] if k_lens is None else k_lens, k, most=k.shape[1])
+        attend = partial(attend_within, q_ends=q_ends, k_starts=0 * k_ends, k_ends=k_ends, **attend.keywords)
+    dtype = v.dtype if v.dtype.itemsize == 2 else dtype
+    qkv = q.to(dtype) if q_scale is None else (q.to(dtype) * q_scale).to(dtype), k.to(dtype), v.to(dtype)
+    return run(attend, qkv, "B,S,H,D", softmax_scale, deterministic=deterministic).to(q.dtype)
+
+
+def _is_whole(lengths: Tensor | None, x: Tensor) -> bool:
+    """Wan passes lengths on the CPU even when nothing is padded."""
+    return lengths is None or (is_readable(lengths) and lengths.tolist() == [x.shape[1]] * x.shape[0])
 
 
 def rope_apply(x: Tensor, grid_sizes: Tensor, freqs: Tensor) -> Tensor:

@@ -18,13 +18,18 @@ def rotary(x, cos, sin, interleaved=False, seqlen_offsets=0, cu_seqlens=None, ma
     return torch.stack(outputs) if cu_seqlens is None else torch.cat(outputs)
 
 
-def attention(q, k, v, softmax_scale=None, causal=False):
+def attention(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, return_attn_probs=False):
     k, v = (x.repeat_interleave(q.shape[-2] // k.shape[-2], -2) for x in (k, v))
     scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
-    queries, keys = scores.shape[-2:]
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries if causal else keys)
-    weights = scores.masked_fill(~seen, torch.finfo(q.dtype).min).softmax(-1) * seen
-    return torch.einsum("...hqk,...khd->...qhd", weights, v)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    (queries, keys), left, right = scores.shape[-2:], window_size[0], 0 if causal else window_size[1]
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+    seen = seen.tril(keys if right < 0 else keys - queries + right).triu(
+        -queries if left < 0 else keys - queries - left
+    )
+    scores = scores.masked_fill(~seen, torch.finfo(q.dtype).min)
+    out = torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1) * seen, v)
+    return (out, scores.logsumexp(-1).masked_fill(~seen.any(-1), torch.inf)) if return_attn_probs else out
 
 
 def varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):

@@ -1,4 +1,4 @@
-"""All five functions read no device data, and so fit in one graph."""
+"""The functions read no device data, and so fit in one graph."""
 
 import pytest
 import torch
@@ -15,6 +15,10 @@ def everything(x, cos, sin, offsets, spans, grids, freqs, start):
     x = compat.apply_rotary_emb(x, cos, sin, seqlen_offsets=1)
     x = compat.apply_rotary_emb(x, cos, sin, True, True, offsets)
     x = compat.causal_rope_apply(compat.rope_apply(x, grids, freqs), grids, freqs, start)
+    x = compat.apply_rotary_emb_kv_(torch.stack([x, x], 2), cos, sin, seqlen_offsets=offsets).sum(2)
+    x = compat.flash_attention(x, x, x, k_lens=offsets, window_size=(2, 1), dtype=x.dtype)
+    cache = x.detach().repeat(1, 2, 1, 1)
+    x = x + compat.flash_attn_with_kvcache(x, cache, cache.clone(), x, x, cos, sin, offsets, causal=True)
     x = compat.flash_attn_func(x, x[:, 1:, :1], x[:, :-1, 1:], causal=True, deterministic=x.is_cpu).flatten(0, 1)
     x = compat.apply_rotary_emb(x, cos, sin, seqlen_offsets=offsets, cu_seqlens=spans, max_seqlen=longest)
     return compat.flash_attn_varlen_func(x, x, x, spans, spans, 8, longest, causal=True)

@@ -1,5 +1,7 @@
 """Against flash-attn itself: its Triton rotary kernel in the interpreter, and its attention on a GPU."""
 
+import ast
+import inspect
 import os
 from contextlib import nullcontext
 from functools import partial
@@ -16,14 +18,28 @@ from tests.ops.compat.plain import ROTARY_CASES, int32
 
 
 @pytest.fixture
-def their_rotary(monkeypatch):
+def package():
     """`KINETROPE_FLASH_ATTN` names a folder that must hold flash-attn. Otherwise an installed one serves, if any."""
     if folder := os.environ.get("KINETROPE_FLASH_ATTN"):
-        package = Path(folder) / "flash_attn"
-    elif installed := find_spec("flash_attn"):
-        package = Path(installed.submodule_search_locations[0])
-    else:
-        pytest.skip("needs flash-attn: make test-flash-attn")
+        return Path(folder) / "flash_attn"
+    if installed := find_spec("flash_attn"):
+        return Path(installed.submodule_search_locations[0])
+    pytest.skip("needs flash-attn: make test-flash-attn")
+
+
+@pytest.mark.parametrize("name", compat.flash_attn.__all__)
+def test_arguments_have_flash_attns_names_order_and_defaults(name, package):
+    files = ("flash_attn_interface.py", "layers/rotary.py", "bert_padding.py")
+    nodes = (node for file in files for node in ast.parse((package / file).read_bytes()).body)
+    (theirs,) = (node.args for node in nodes if getattr(node, "name", None) == name)
+    ours = inspect.signature(getattr(compat, name)).parameters
+    assert list(ours) == [argument.arg for argument in theirs.args]
+    defaults = [each.default for each in ours.values() if each.default is not each.empty]
+    assert defaults == [ast.literal_eval(default) for default in theirs.defaults]
+
+
+@pytest.fixture
+def their_rotary(package, monkeypatch):
     import triton.language  # noqa: F401  (so that Triton's own library is not defined as interpreted)
 
     # By path, since the package imports its CUDA extension.
