@@ -1,5 +1,6 @@
 """The private names of torch that the package reads. A torch release that moves one breaks only this file."""
 
+import traceback
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, Self, TypeVar, cast
@@ -21,14 +22,29 @@ copy_each = torch._foreach_copy_
 subtract_from_each = torch._foreach_sub_
 
 
-def running_node() -> tuple[int, int] | None:
-    """Inside a backward pass: its id, and the number of the autograd node that is running."""
+def recomputed_node() -> tuple[int, int] | None:
+    """While a backward pass runs a forward again: its id, and the number of the autograd node that asked.
+
+    torch's checkpoint does that from its own module, and others from a Function's backward. Hooks do not.
+    """
     node = torch._C._current_autograd_node()
-    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+    if node is None:
+        return None
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__")
+        if module == "torch.autograd.graph" and frame.f_code.co_name == "_engine_run_backward":
+            break
+        if module in ("torch.utils.checkpoint", "torch.autograd.function"):
+            return torch._C._current_graph_task_id(), node._sequence_nr()
+    return None
 
 
-def is_view_of(x: Tensor, base: Tensor) -> bool:
-    return x is base or x._base is base
+def version_of(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def has_tangent(tensors: tuple[Any, ...]) -> bool:
@@ -41,6 +57,20 @@ def untraced(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@untraced
+def checkpoint_has_read(reading: bool = False) -> bool:
+    """Whether a checkpointed block of the graph that torch.compile is tracing has called this with `reading`."""
+    from torch._dynamo.symbolic_convert import tls
+
+    translator: Any = getattr(tls, "current_tx", None)
+    tracer = translator and translator.output.current_tracer
+    while tracer and "checkpoint" not in str(tracer.source_target):
+        tracer = tracer.parent
+    if tracer and reading:
+        translator.output.kinetrope_has_read = True
+    return translator is not None and hasattr(translator.output, "kinetrope_has_read")
 
 
 def constant(function: Function) -> Function:

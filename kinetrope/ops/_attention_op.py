@@ -22,6 +22,7 @@ def attention_op(
     *,
     check_values: Callable[[AttentionCall], None] | None = None,
     vendor: Vendor | None = None,
+    if_changed: str = "",
 ) -> Op[AttentionCall]:
     def backward(call: AttentionCall, kept: Sequence[Tensor], grads: Sequence[Tensor], _: set[str]) -> Gradients | None:
         if check_values is not None and call.q.is_cpu:
@@ -46,6 +47,7 @@ def attention_op(
         # A copy, since the caller may change the result in place.
         keep=lambda call, outputs: (call, [outputs[0].clone(), outputs[1]] if call.return_lse else []),
         backward=backward,
+        if_changed=if_changed,
     )
     return op
 

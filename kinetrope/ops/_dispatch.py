@@ -34,6 +34,7 @@ class Op(Generic[Call]):
         recorded: the call that a kernel is given when autograd records it, if that should have further outputs.
         keep: what `backward` needs of a call and its outputs. By default, the call alone.
         backward: the gradients of the Triton kernel. Without it, or if it returns None, the twin is differentiated.
+        if_changed: advice to add to torch's error when a tensor has changed before the backward.
         any_layout: whether the planners take last axes with gaps. Otherwise such tensors are copied first.
     """
 
@@ -49,10 +50,11 @@ class Op(Generic[Call]):
         recorded: Callable[[Call], Call] | None = None,
         keep: Callable[[Call, list[Tensor]], tuple[Call, list[Tensor]]] = lambda call, outputs: (call, []),
         backward: Backward[Call] | None = None,
+        if_changed: str = "",
         mutates: Sequence[str] = (),
         any_layout: bool = False,
     ) -> None:
-        self.name, self.routes, self.fake = name, routes, fake
+        self.name, self.routes, self.fake, self._if_changed = name, routes, fake, if_changed
         self._kind, self._check, self._check_values = kind, check, check_values
         self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
         hints = get_type_hints(kind)
@@ -153,7 +155,12 @@ class Op(Generic[Call]):
         ctx.options = {name: value for name, value in vars(call).items() if name not in self._tensor_names}
 
     def _differentiate(self, ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(self._tensor_names)
+        try:
+            saved, count = ctx.saved_tensors, len(self._tensor_names)
+        except RuntimeError as error:
+            if self._if_changed and "inplace" in str(error):
+                error.add_note(self._if_changed)
+            raise
         call = self._kind(**dict(zip(self._tensor_names, saved[:count], strict=True)), **ctx.options)
         wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
         found = None if self._backward is None else self._backward(call, saved[count:], grads, wanted)

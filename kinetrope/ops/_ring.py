@@ -24,7 +24,7 @@ from kinetrope._checks import (
 from kinetrope.kernels.runtime.calls import AppendCall
 from kinetrope.ops._ring_append import APPEND, check_frames
 from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held
-from kinetrope.ops._ring_writes import Writes
+from kinetrope.ops._ring_writes import USE_AT, Writes
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 
@@ -72,6 +72,10 @@ class RingKV:
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
             self._marks = self._clock.new_zeros(streams, 3)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The record of writes means nothing to another ring, or in another process."""
+        return {name: value for name, value in vars(self).items() if name != "_writes"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Rings were pickled without marks or spare frames before they had any."""
         marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
@@ -83,6 +87,7 @@ class RingKV:
 
         It is the ring's own tensor, and is read-only: a frame's number follows from it. `rewind` moves it back.
         """
+        self._check_read()
         return self._clock
 
     @property
@@ -195,6 +200,7 @@ class RingKV:
         """A copy of what a stream holds, oldest first: k and v `[n·frame_tokens, kv_heads, head_dim]`, and the
         numbers of those n frames."""
         check_int("stream", stream, least=0, most=self.streams - 1)
+        self._check_read()
         frames, slots = self._oldest_first(self._clock[stream, None], self._marks[stream, None])
         held = frames[0] >= 0
         k, v = (self._by_slot(storage)[stream, slots[0, held]].flatten(0, 1) for storage in (self._keys, self._values))
@@ -208,6 +214,7 @@ class RingKV:
         If `rewind` or `write_sinks` has taken frames away, `marks` `[streams, 3]` records that.
         """
         ids = self._stream_tensor(stream_ids, padding=False)
+        self._check_read()
         marks = self._marks[ids]
         frames, slots = self._oldest_first(self._clock[ids], marks)
         unused = (frames < 0)[..., None, None, None]
@@ -232,14 +239,18 @@ class RingKV:
         self._clock[ids], self._marks[ids] = clock, marks
 
     def _admits(self, appends: bool = False, begins: bool = False) -> bool:
-        return torch.compiler.is_compiling() or self._writes is None or self._writes.admit(appends, begins)
+        if torch.compiler.is_compiling():
+            if _torch.checkpoint_has_read():
+                raise RuntimeError(f"a compiled graph changes a ring after a checkpointed block has read one. {USE_AT}")
+            return True
+        held = self._keys, self._values, self._clock, self._marks
+        return self._writes is None or self._writes.admit(held, appends, begins)
 
-    def _check_read(self, at: object) -> None:
-        if not torch.compiler.is_compiling() and self._writes is not None:
-            # The ring's own clock has moved on by the time of a recomputation.
-            self._writes.check_read(
-                at is not None and not (isinstance(at, Tensor) and _torch.is_view_of(at, self._clock))
-            )
+    def _check_read(self, at: object = None) -> None:
+        if torch.compiler.is_compiling():
+            _torch.checkpoint_has_read(reading=at is None and torch.is_grad_enabled())
+        elif self._writes is not None:
+            self._writes.read(self._clock, at)
 
     def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None) -> None:
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):

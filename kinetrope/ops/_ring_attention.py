@@ -24,6 +24,7 @@ from kinetrope.ops._ring_slots import (
     stream_runs,
     streams_are_readable,
 )
+from kinetrope.ops._ring_writes import USE_AT
 from kinetrope.ops._routes import Vendor
 from kinetrope.ops._sdpa import sdpa_over_parts
 
@@ -194,7 +195,8 @@ def _check_values(call: Any) -> None:
         for row in (exists & is_lost(call, clocks, call.marks[ids])).nonzero().flatten().tolist():
             raise ValueError(
                 f"at must be a clock whose frames the ring still holds as they were, got {call.at[row]} for stream "
-                f"{ids[row]}, which is at {clocks[row]}. A ring with more `spare` frames reaches further back."
+                f"{ids[row]}, which is at {clocks[row]}. It cannot pass the clock or reach back over new sinks, "
+                "and a ring with more `spare` frames reaches further back over appends."
             )
 
 
@@ -203,5 +205,6 @@ _RING_ATTENTION = attention_op(
     _twin,
     _check,
     check_values=_check_values,
+    if_changed=USE_AT,
     vendor=Vendor("torch's SDPA, on the ring in place", _serves_in_place, _in_place),
 )

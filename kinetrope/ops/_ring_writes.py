@@ -4,13 +4,18 @@ Autograd numbers its nodes in the order of their making. So a recomputation for 
 last write came after node n was made. A write inside the checkpointed block may come before it, but is then met again.
 """
 
+from collections.abc import Sequence
 from math import inf
+from threading import get_ident
+
+import torch
+from torch import Tensor
 
 from kinetrope import _torch
 
-_USE_AT = (
-    "Pass ring_attention `at`, the clock of the first forward, and give the ring enough `spare` frames to hold what "
-    "that saw; or run the backward before the ring changes."
+USE_AT = (
+    "Pass ring_attention `at`, a copy of the clock that is made outside any checkpointed block, take positions from "
+    "that too, and give the ring enough `spare` frames to hold what it saw; or run the backward before it changes."
 )
 
 
@@ -19,16 +24,32 @@ class Writes:
 
     def __init__(self) -> None:
         self._last = self._last_but_appends = -inf
-        self._begun_in = _torch.running_node()  # a recomputation that makes or resets the whole ring is on its own
+        self._begun_in = _torch.recomputed_node()  # a recomputation that makes or resets the whole ring is on its own
         self._read_in: tuple[int, int] | None = None
+        self._reader, self._read_at = 0, -inf  # the thread of the last forward, whose numbers these are, and its time
+        self._version = 0  # the clock's at that time, which shows the writes of compiled code too
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Writes, ()  # the numbers mean nothing to another ring, or in another process
+    def read(self, clock: Tensor, at: object = None) -> None:
+        """Note a forward's read, or check a recomputation's."""
+        node, version = _torch.recomputed_node(), _torch.version_of(clock)
+        if node is None:
+            self._note_forward(version)
+        elif node != self._begun_in:
+            # The ring's own clock has moved on by the time of a recomputation.
+            is_clock = isinstance(at, Tensor) and at.untyped_storage() is clock.untyped_storage()
+            self._check_recomputation(node, version, has_at=at is not None and not is_clock)
 
-    def check_read(self, has_at: bool) -> None:
-        node = _torch.running_node()
-        if node is None or node == self._begun_in:
-            return
+    def _note_forward(self, version: int) -> None:
+        now = _torch.next_node_number()
+        if self._reader != get_ident():
+            self._reader, self._last, self._last_but_appends = get_ident(), -inf, -inf
+        elif self._last == inf or (version != self._version and self._last < self._read_at):
+            # A write at an unknown time since the last read. With gradients off, a reentrant block's node may exist.
+            self._last = now if torch.is_grad_enabled() else self._read_at
+            self._last_but_appends = min(self._last_but_appends, self._last)
+        self._read_at, self._version = now, version
+
+    def _check_recomputation(self, node: tuple[int, int], version: int, has_at: bool) -> None:
         if has_at and self._last_but_appends > node[1]:
             raise RuntimeError(
                 "a checkpointed ring_attention cannot be repeated: `at` reaches back over appends, but the ring has "
@@ -36,22 +57,35 @@ class Writes:
             )
         if not has_at:
             self._read_in = node
-            if self._last > node[1]:
-                raise RuntimeError(f"the ring has changed since a checkpointed ring_attention first ran. {_USE_AT}")
+            if self._last > node[1] or version != self._version:
+                raise RuntimeError(f"the ring has changed since a checkpointed block first read it. {USE_AT}")
 
-    def admit(self, appends: bool = False, begins: bool = False) -> bool:
+    def admit(self, held: Sequence[Tensor], appends: bool = False, begins: bool = False) -> bool:
         """Whether a write is to happen. A recomputation's append does not, since the first forward has made it."""
-        node = _torch.running_node()
+        node = _torch.recomputed_node()
         if node is not None and node != self._begun_in:
             if node == self._read_in:
-                raise RuntimeError(f"the ring is changed inside a checkpointed block that reads it. {_USE_AT}")
+                raise RuntimeError(f"the ring is changed inside a checkpointed block that reads it. {USE_AT}")
             if appends:
                 return False
             if not begins:
                 raise RuntimeError("a checkpointed block may append to a ring, but not rewind it or replace its frames")
+            if self._begun_in is None or self._begun_in[0] != node[0]:
+                _restore_after_backward(held)
             self._begun_in = node
-        # A backward may have a thread, and so a numbering, of its own.
-        self._last = _torch.next_node_number() if node is None else inf
+        # Each thread has a numbering of its own, and a backward may have a thread of its own.
+        self._last = _torch.next_node_number() if node is None and get_ident() == self._reader else inf
         if not appends:
             self._last_but_appends = self._last
         return True
+
+
+def _restore_after_backward(held: Sequence[Tensor]) -> None:
+    """A block that begins a ring anew would otherwise leave it wherever its recomputation stopped."""
+    copies = [x.clone() for x in held]
+
+    @torch.no_grad()
+    def restore() -> None:
+        _torch.copy_each(list(held), copies)
+
+    _torch.after_backward(restore)

@@ -1,7 +1,9 @@
 """Gradients through a ring that changes, with and without activation checkpointing."""
 
 import copy
+import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -172,6 +174,97 @@ def test_a_whole_clip_equals_its_rollout(backend):
 def test_a_ring_that_an_earlier_release_pickled_still_works():
     ring, x = full_ring(), frame()
     old = copy.copy(ring)
-    for name in ("_spare", "_marks", "_writes"):
+    for name in ("_spare", "_marks"):
         delattr(old, name)
     assert_same(block(x, pickle.loads(pickle.dumps(old))), block(x, ring))
+
+
+def test_a_saved_ring_needs_only_its_own_class_to_be_trusted():
+    ring, x, file = full_ring(), frame(), io.BytesIO()
+    torch.save(ring, file)
+    with torch.serialization.safe_globals([ops.RingKV]):
+        assert_same(block(x, torch.load(io.BytesIO(file.getvalue()))), block(x, ring))
+
+
+LOOKS = {
+    "position": lambda x, ring, alias: block(x * ring.clock[0], ring, at=6),
+    "at": lambda x, ring, alias: block(x, ring, at=ring.clock.clone()),
+    "alias": lambda x, ring, alias: block(x, ring, at=alias),
+    "read": lambda x, ring, alias: x * ring.read(0)[0].sum(),
+    "state": lambda x, ring, alias: x * ring.state()["keys"].sum(),
+}
+
+
+@either_checkpoint
+@pytest.mark.parametrize("look", LOOKS)
+def test_any_look_at_a_changed_ring_is_refused(look, reentrant):
+    ring, x = full_ring(spare=4), frame()
+    out = checkpoint(partial(LOOKS[look], alias=ring.clock.detach()), x, ring, use_reentrant=reentrant)
+    ring.append(x, x)
+    with pytest.raises(RuntimeError, match="take positions from that"):
+        out.sum().backward()
+
+
+def test_torchs_own_error_points_to_at(launches):
+    ring, x = full_ring(), frame()
+    out = block(x, ring)
+    ring.append(x, x)
+    with pytest.raises(RuntimeError, match="Pass ring_attention `at`"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["append after", "append inside"])
+def test_a_compiled_checkpoint_gives_the_first_gradient_or_an_error(inside):
+    ring, x = full_ring(), frame()
+
+    def step(x):
+        out = checkpoint(block, x, ring, commit=inside, use_reentrant=False)
+        if not inside:
+            ring.append(x, x)
+        return out
+
+    expected = torch.autograd.grad(block(x, ring).sum(), x)
+    try:
+        found = torch.autograd.grad(torch.compile(step, backend="aot_eager")(x).sum(), x)
+    except RuntimeError as error:
+        assert "`at`" in str(error) or "inplace" in str(error)
+    else:
+        torch.testing.assert_close(found, expected)
+
+
+@either_checkpoint
+def test_a_block_that_resets_the_ring_leaves_it_as_the_backward_found_it(reentrant):
+    ring, x = full_ring(), frame()
+
+    def restart(x):
+        ring.reset()
+        return block(x, ring, commit=True)
+
+    out = sum(checkpoint(restart, each, use_reentrant=reentrant) for each in (x, 2 * x))
+    ring.append(x, x)
+    before = ring.state()
+    out.sum().backward()
+    torch.testing.assert_close(ring.state(), before, rtol=0, atol=0)
+
+
+@either_checkpoint
+def test_hooks_and_other_threads_may_write_between_steps(reentrant):
+    ring, x = full_ring(), frame()
+
+    def step(hook=None, between=None):
+        out = checkpoint(block, x, ring, use_reentrant=reentrant)
+        if between:
+            between()
+        handle = hook and x.register_hook(lambda grad: hook())
+        out.sum().backward()
+        return handle and handle.remove()
+
+    step(hook=lambda: ring.append(x, x))
+    assert ring.clock.tolist() == [7]
+    step(hook=lambda: ring.reset([0]))
+    assert ring.clock.tolist() == [0]
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(step).result()
+        step()
+        with pytest.raises(RuntimeError, match="has changed"):
+            step(between=lambda: worker.submit(ring.append, x, x).result())

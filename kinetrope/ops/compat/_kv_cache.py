@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_shape, check_tensor
+from kinetrope._checks import FLOATS, check_head_dim, check_number, check_shape, check_tensor
 from kinetrope.ops.compat._arguments import refuse, sight
 from kinetrope.ops.compat._attention import run
 from kinetrope.ops.compat._padding import attend_within, lengths_of
@@ -50,6 +50,10 @@ def flash_attn_with_kvcache(
     refuse(alibi_slopes=alibi_slopes, block_table=block_table)
     options = sight(causal, window_size)
     _check(q, k_cache, v_cache, k, v, cache_seqlens, cache_batch_idx)
+    # Before the cache is written, so that a refused call leaves it as it was.
+    check_head_dim("q's head size, rounded up,", q.shape[3] + -q.shape[3] % 8)
+    check_number("softcap", softcap or 1.0, least=1e-6)
+    check_number("softmax_scale", softmax_scale or 1.0)
     batch, room, added = q.shape[0], k_cache.shape[1], 0 if k is None else k.shape[1]
     held = lengths_of("cache_seqlens", room if cache_seqlens is None else cache_seqlens, q, most=room - added)
     starts = lengths_of("cache_leftpad", 0 if cache_leftpad is None else cache_leftpad, q, most=room)
@@ -78,6 +82,9 @@ def _check(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, cache_se
     check_tensor("k_cache", k_cache, [q.dtype], "rows,S,Hk,D", beside=("q", q))
     check_tensor("v_cache", v_cache, [q.dtype], beside=("q", q))
     check_shape("v_cache", v_cache, k_cache.shape, why="as k_cache")
+    check_shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[3]), why="q's head size")
+    if k_cache.shape[2] == 0 or q.shape[2] % k_cache.shape[2]:
+        raise ValueError(f"k_cache must have a head count that divides q's {q.shape[2]}, got {k_cache.shape[2]}")
     if rows is None and q.shape[0] > k_cache.shape[0]:
         raise ValueError(f"k_cache must have a row for each of q's {q.shape[0]}, got {k_cache.shape[0]}")
     if k is None and v is None:

@@ -1,5 +1,6 @@
 """Batches whose rows are padded: packing them, and attending within them where they lie."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
 
 def lengths_of(name: str, lengths: Tensor | int, x: Tensor, most: int) -> Tensor:
     """An int, or one for each row of x, as int64 `[B]` beside x. Those that cannot be checked are clamped."""
+    check_type(name, lengths, (Tensor, int, Integral), "be an integer tensor or an int")
     if not isinstance(lengths, Tensor):
         check_int(name, lengths, least=0, most=most)
         return torch.full(x.shape[:1], lengths, device=x.device)

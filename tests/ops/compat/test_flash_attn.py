@@ -323,3 +323,13 @@ def test_wans_wrapper(lengths, backend):
     for backward in (False, True):
         assert_accurate(op, formula, [x.half() for x in (q, k, v)], backward=backward)
     assert_same(op(q, k, v), op(q.bfloat16(), k.bfloat16(), v.bfloat16()).float())
+
+
+@pytest.mark.parametrize(("heads", "options"), [(3, {}), (2, {"softcap": -1.0}), (2, {"softmax_scale": "1"})])
+def test_a_refused_call_leaves_the_cache_as_it_was(heads, options):
+    (k_cache, v_cache), new = torch.zeros(2, 1, 4, 2, 8), torch.ones(1, 1, 2, 8)
+    with pytest.raises((ValueError, TypeError)):
+        compat.flash_attn_with_kvcache(
+            torch.ones(1, 1, heads, 8), k_cache, v_cache, new, new, cache_seqlens=0, **options
+        )
+    assert not k_cache.any() and not v_cache.any()
