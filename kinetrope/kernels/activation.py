@@ -1,4 +1,4 @@
-"""An MLP's activation. SiLU and GELU's tanh form are both x / (1 + 2^p(x)), for an odd polynomial p."""
+"""An MLP's activation. SiLU and GELU's tanh form are both x / (1 + 2^p(x)), for an odd polynomial p; ReLU has none."""
 
 from typing import Any
 
@@ -7,15 +7,18 @@ import triton.language as tl
 
 from kinetrope.kernels.adaln import locate, row_arguments
 from kinetrope.kernels.rows import add_pieces, alignment, load_floats, multiply_pieces, row_offsets, store_pieces
-from kinetrope.kernels.runtime.calls import ActivationCall, AdaLNCall, strides_of
+from kinetrope.kernels.runtime.calls import EXPONENTS, ActivationCall, AdaLNCall, strides_of
 from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.runtime.tuning import row_tile
 
 
 @triton.jit
 def activate(x: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
-    exponent = x * EXPONENT[0] if EXPONENT[1] == 0 else x * (EXPONENT[0] + x * x * EXPONENT[1])
-    return x / (1.0 + tl.exp2(exponent))
+    if EXPONENT is None:
+        return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        exponent = x * EXPONENT[0] if EXPONENT[1] == 0 else x * (EXPONENT[0] + x * x * EXPONENT[1])
+        return x / (1.0 + tl.exp2(exponent))
 
 
 @triton.jit(do_not_specialize=["index_stride", "length", "table_rows"])
@@ -23,10 +26,12 @@ def activation_kernel(
     source: tl.tensor,
     up: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     strides: tl.tuple,
     up_strides: tl.tuple,
     bias_strides: tl.tuple,
+    residual_strides: tl.tuple,
     index_stride: tl.tensor,
     length: tl.tensor,
     table_rows: tl.tensor,
@@ -40,6 +45,8 @@ def activation_kernel(
     x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
     if bias is not None:
         x = add_pieces(x, load_floats(bias + row_offsets(bias_strides, sample, token, ALIGN), valid, PIECES))
+    if residual is not None:
+        x = add_pieces(x, load_floats(residual + row_offsets(residual_strides, sample, token, ALIGN), valid, PIECES))
     y: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         y += (activate(x[i], EXPONENT),)
@@ -51,13 +58,13 @@ def activation_kernel(
 def plan_activation(call: ActivationCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
     strides: dict[str, Any] = {"strides": strides_of(x, 2), "up_strides": strides_of(call.up, 2)}
-    strides["bias_strides"] = (*strides_of(call.bias, 1), 0)
+    strides |= {"bias_strides": (*strides_of(call.bias, 1), 0), "residual_strides": strides_of(call.residual, 2)}
     launch = prepare(
         activation_kernel,
         x.device,
         **row_arguments(AdaLNCall(x), row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
         **strides,
-        EXPONENT=call.exponent,
+        EXPONENT=EXPONENTS.get(call.function),
         ALIGN=alignment(*(stride for pair in strides.values() for stride in pair)),
     )
     return filling(launch, call, allocator(x))

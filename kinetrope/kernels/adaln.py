@@ -51,7 +51,8 @@ def load_conditioning(
     ALIGN: tl.constexpr,
 ) -> tl.tuple:
     """`layout` is the stride between samples, the stride between rows, and the keys that share a row."""
-    return load_floats(table + row_offsets(layout, sample, key // layout[2], ALIGN), valid, PIECES)
+    row = tl.maximum(key, 0) // tl.maximum(layout[2], 1)  # a division that has no signs to mind is shorter
+    return load_floats(table + row_offsets(layout, sample, row, ALIGN), valid, PIECES)
 
 
 @triton.jit
@@ -103,7 +104,10 @@ def adaln_kernel(
     ROWS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    sample, token, valid, key = locate(index, index_stride, length, table_rows, ROWS)
+    sample, token, exists, key = locate(index, index_stride, length, table_rows, ROWS)
+    # Rows past the end read the last one again: a masked load would first have its registers cleared.
+    token, valid = tl.minimum(token, length - 1), tl.full(exists.shape, True, tl.int1)
+    key = token.to(length.dtype) if index is None else key  # it is divided, which takes far longer in 64 bits
     out_rows = (sample * length + token) * WIDTH
     x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
 
@@ -112,7 +116,7 @@ def adaln_kernel(
         if gate is not None:
             update = multiply_pieces(update, load_conditioning(gate, gate_layout, sample, key, valid, PIECES, ALIGN))
         rounded = cast_pieces(add_pieces(x, update), out_x.dtype.element_ty)
-        store_pieces(out_x + out_rows, rounded, valid, PIECES)
+        store_pieces(out_x + out_rows, rounded, exists, PIECES)
         x = cast_pieces(rounded, tl.float32)  # as the two ops would see it, were they called apart
 
     if NORM is not None:
@@ -124,8 +128,9 @@ def adaln_kernel(
         if scale is not None:
             y = times_one_plus(y, load_conditioning(scale, scale_layout, sample, key, valid, PIECES, ALIGN))
         if shift is not None:
-            y = add_pieces(y, load_conditioning(shift, shift_layout, sample, key, valid, PIECES, ALIGN))
-        store_pieces(out_y + out_rows, y, valid, PIECES)
+            layout = scale_layout if shift_layout is None else shift_layout
+            y = add_pieces(y, load_conditioning(shift, layout, sample, key, valid, PIECES, ALIGN))
+        store_pieces(out_y + out_rows, y, exists, PIECES)
 
 
 @triton.jit
@@ -142,6 +147,8 @@ def row_arguments(call: AdaLNCall, tile: RowTile, target: Target) -> dict[str, A
     length, width = x.shape[-2], max(x.shape[-1], 1)
     warp_span = target.warp_size * VECTOR
     chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
+    if chunk > tile.warps * warp_span and width <= 0.75 * tile.vectors * chunk:
+        chunk //= 2  # half the warps repeat what each does once, and at 5120 no lane idles
     pieces = chunks(0, width, chunk)
     rows = max(tile.warps * warp_span // chunk, power_of_2_below(tile.elements(target) // (chunk * len(pieces))))
     rows = fit(rows, length, target)
@@ -172,7 +179,7 @@ def plan_adaln(call: AdaLNCall) -> Plan:
         branch_strides=branch_strides,
         gate_layout=layouts[0],
         scale_layout=layouts[1],
-        shift_layout=layouts[2],
+        shift_layout=None if layouts[2] == layouts[1] else layouts[2],  # then their row is worked out once
         eps=float(call.eps),
         NORM=norm,
         ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),

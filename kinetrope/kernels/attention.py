@@ -1,9 +1,10 @@
 """Flash attention over dense batches, packed spans and rings: one kernel, which differs in where it finds keys.
 
 A program takes a tile of the queries that share one key head, grouped heads packed together so that each key is
-read once for all of them. When that makes too few programs to fill the GPU, the keys are split among more.
+read once for all of them. Tiles that would leave SMs idle have their keys split among several programs.
 """
 
+from math import e, log2
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ from kinetrope.kernels.attention_keys import (
     find_past,
     find_queries,
     load_rows,
+    output_rows,
     query_rows,
     share,
     with_sign,
 )
 from kinetrope.kernels.attention_loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
-from kinetrope.kernels.attention_merge import plan_split
+from kinetrope.kernels.attention_merge import find_share, plan_split
 from kinetrope.kernels.ring import Geometry
 from kinetrope.kernels.rows import Pieces, alignment, scale_pieces, store_pieces
 from kinetrope.kernels.runtime.calls import AttentionCall, strides_of
@@ -33,6 +35,7 @@ from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, fi
 from kinetrope.kernels.runtime.targets import Target
 from kinetrope.kernels.runtime.tiles import VECTOR, AttentionTile, ceil_div, power_of_2_above, power_of_2_below
 from kinetrope.kernels.runtime.tuning import attention_tile
+from kinetrope.kernels.runtime.waves import choose_split
 
 LENGTHS = ["samples", "q_tokens", "k_tokens", "tiles", "lookback", "causal_block", "mask_stride"]
 INDICES = ["cu_seqlens_q", "cu_seqlens_k", "stream_ids", "at", "key_mask"]
@@ -43,7 +46,7 @@ NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
 
 
 # Triton specialises on every number in a tuple, so lengths come one by one, and are grouped inside.
-@triton.jit(do_not_specialize=[*LENGTHS, "splits"], do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
 def attention_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -60,6 +63,7 @@ def attention_kernel(
     sink_q: tl.tensor,
     out: tl.tensor,
     out_lse: tl.tensor,
+    parts: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -70,24 +74,25 @@ def attention_kernel(
     q_tokens: tl.tensor,
     k_tokens: tl.tensor,
     tiles: tl.tensor,
+    whole: tl.tensor,
     splits: tl.tensor,
     lookback: tl.tensor,
     causal_block: tl.tensor,
     window: Window,
     scale: Scale,
-    SPLIT: tl.constexpr,
     FORM: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
     # Programs that run together read the same keys, so L2 serves all but the first.
-    tile = tl.program_id(0) % tiles
-    split = tl.program_id(0) // tiles % splits
+    tile, part, split = tl.program_id(0), None, (tl.zeros((), tl.int32), tl.full((), 1, tl.int32))
+    if parts is not None:
+        tile, part, split = find_share(samples if cu_seqlens_q is None else 1, tiles * FORM.kv_heads, whole, splits)
     sequence, first_row = find_queries(
-        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile, tl.program_id(0) // tiles // splits, FORM
+        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile % tiles, tile // tiles, FORM
     )
-    rows = query_rows(sequence, first_row, FORM)
-    highest, total = tl.full((FORM.queries,), float("-inf"), tl.float32), tl.full((FORM.queries,), 0, tl.float32)
-    state = zero_pieces(FORM.queries, PIECES), highest, total
+    rows = query_rows(sequence, first_row, FORM.queries, FORM)
+    highest = tl.full((FORM.queries,), 0 if FORM.bounded else float("-inf"), tl.float32)
+    state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
 
     past = None
     if ring_k is not None:
@@ -96,27 +101,28 @@ def attention_kernel(
         if sink_q is not None:
             q_tile = with_sign(load_rows(sink_q, sink_q_strides, sequence, rows, FORM, PIECES), FORM)
             sinks = tl.zeros((), tl.int32), past.apart
-            sink_tiles = share(tl.cdiv(past.apart, FORM.keys), (splits - 1 - split, splits))  # the last have least else
+            sink_tiles = share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))  # evens the load
             state = attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
     q_tile = with_sign(load_rows(q, q_strides, sequence, rows, FORM, PIECES), FORM)
     own = Own(k, v, k_strides, v_strides, causal_block, window, key_mask, mask_stride)
     weighted, highest, total = attend_all(
-        state, q_tile, sequence, first_row, own, past, (split, splits), scale, softmax_step, FORM, PIECES
+        state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES
     )
     if past is not None and at is not None:
         total = tl.where(past.lost, float("nan"), total)
 
-    HEADS: tl.constexpr = FORM.kv_heads * FORM.group
-    token, head, valid = rows
-    out_tokens = q_tokens.to(tl.int64) * (samples if cu_seqlens_q is None else 1)
-    out_row = (split * out_tokens + sequence.sample * q_tokens + sequence.first_query + token) * HEADS + head
-    result = scale_pieces(weighted, (1.0 / tl.where(total == 0, 1.0, total))[:, None])
-    store_pieces(out + out_row[:, None] * FORM.head_dim, result, valid[:, None], PIECES)
-    if SPLIT:
-        log_totals = out + splits * out_tokens * (HEADS * FORM.head_dim)
-        tl.store(log_totals + out_row, highest + tl.log2(total), mask=valid)
-    elif out_lse is not None:
-        tl.store(out_lse + out_row, log_sum_exp(highest, total, scale), mask=valid)
+    result, valid = scale_pieces(weighted, (1.0 / tl.where(total == 0, 1.0, total))[:, None]), rows[2]
+    if parts is not None:
+        row, is_part = tl.arange(0, FORM.queries), valid & (part >= 0)
+        parts += part.to(tl.int64) * (FORM.queries * (FORM.head_dim + 1))
+        store_pieces(parts + row[:, None] * FORM.head_dim, result, is_part[:, None], PIECES)
+        tl.store(parts + FORM.queries * FORM.head_dim + row, highest + tl.log2(total), mask=is_part)
+        valid &= part < 0
+    if out is not None:
+        row = output_rows(sequence, rows, q_tokens, FORM)
+        store_pieces(out + row[:, None] * FORM.head_dim, result, valid[:, None], PIECES)
+        if out_lse is not None:
+            tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=valid)
 
 
 def _cut_head(head_dim: int) -> Pieces:
@@ -190,29 +196,28 @@ def count_tiles(call: AttentionCall, rows: int, tile_rows: int) -> tuple[int, in
     return call.k.shape[-2], rows // tile_rows + len(call.cu_seqlens)
 
 
-def _longest(call: AttentionCall) -> tuple[int, int]:
-    """The most queries of one sequence, and the most keys that one sees. They only guide the tiling."""
-    if call.cu_seqlens is None:
-        queries, keys = call.q.shape[1], call.k.shape[1]
-    else:
-        queries, keys = call.max_seqlen, min(call.max_seqlen_k, len(call.k))
-    if call.ring_k is not None:
-        return queries, keys + (call.sink + ceil_div(call.lookback, call.dilation)) * call.frame_tokens
-    return queries, keys if call.window is None else min(keys, call.window + call.lookahead)
-
-
 def plan_attention(call: AttentionCall) -> Plan:
     q, target = call.q, current_target(call.q.device)
-    group, (most_queries, most_keys) = q.shape[-2] // call.k.shape[-2], _longest(call)
-    kind = "ring" if call.ring_k is not None else "dense" if call.cu_seqlens is None else "varlen"
-    tile = attention_tile(kind, target, q.dtype, q.shape[-1], most_queries * group, q.shape[:-1].numel())
+    group, tile = q.shape[-2] // call.k.shape[-2], attention_tile(call, target)
     kv_heads, tiles = count_tiles(call, q.shape[-3] * group, tile.queries)
-    room = tile.waves * target.processors // max(kv_heads * ceil_div(q.shape[-3] * group, tile.queries), 1)
-    splits = max(1, min(room, ceil_div(most_keys, tile.keys) // _LEAST_TILES_PER_SPLIT))
-    arguments = shared_arguments(call, tile, target) | ring_arguments(call)
-    programs = kv_heads * splits * tiles if q.numel() else 0
-    launch = prepare(attention_kernel, q.device, programs, **arguments, tiles=tiles, splits=splits, SPLIT=splits > 1)
+    samples = kv_heads // call.k.shape[-2] if q.numel() else 0
+    most_splits = ceil_div(call.longest[1], tile.keys) // _LEAST_TILES_PER_SPLIT
+    split = choose_split(samples, tiles * call.k.shape[-2], most_splits, tile.waves * target.processors)
+    arguments = shared_arguments(call, tile, target) | ring_arguments(call) | {"tiles": tiles}
+    arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
+    arguments |= {"whole": split.whole or None, "splits": split.splits}
+    launch = prepare(attention_kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
     outputs = allocator(q), allocator(q, q.shape[:-1], dtype=torch.float32) if call.return_lse else None
-    if splits == 1:
-        return filling(launch, call, *outputs)
-    return plan_split(launch, call, splits, arguments["scale"], *outputs)
+    if split.others == 0:
+        return filling(launch, call, *outputs, None)
+    return plan_split(launch, arguments, call, split, *outputs)
+
+
+def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
+    # With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype.
+    most_exponent = 14 if call.q.dtype is torch.float16 else 32
+    bounded = call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
+    # Only wgmma runs beside other instructions. Elsewhere the longer lives of two tiles would spill, or gain nothing.
+    has_room = form.head_dim == 128 or (bounded and form.head_dim == 64)
+    plain = call.key_mask is None and call.softcap is None and call.q.dtype.itemsize == 2
+    return form._replace(bounded=bounded, overlapped=target.name == "sm_90" and has_room and plain)

@@ -32,15 +32,15 @@ from kinetrope.kernels.attention_keys import (
     find_queries,
     find_span,
     load_rows,
+    output_rows,
     query_rows,
     round_down,
     span_bounds,
     with_sign,
 )
-from kinetrope.kernels.attention_loop import LOG2_E, Scale, capped, row_products, zero_pieces
+from kinetrope.kernels.attention_loop import LOG2_E, Scale, add_products, capped, row_products, zero_pieces
 from kinetrope.kernels.ring import Geometry
 from kinetrope.kernels.rows import (
-    add_product,
     cast_pieces,
     head_offsets,
     load_pieces,
@@ -75,15 +75,6 @@ def _load_log_total(lse: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_products(sums: tl.tuple, factors: tl.tensor, rows: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    rounded = factors.to(rows[0].dtype)
-    updated: tl.tuple = ()
-    for i in tl.static_range(len(sums)):
-        updated += (add_product(sums[i], rounded, rows[i], FORM.precision),)
-    return updated
-
-
-@triton.jit
 def _q_gradient_step(
     state: tl.tuple,
     scores: tl.tensor,
@@ -98,7 +89,7 @@ def _q_gradient_step(
     q_grad, grad, log_total, delta = state
     weight_grads = row_products(grad, load_pieces(v_rows, present, PIECES), FORM)
     _, grads = _score_gradients(scores, weight_grads, log_total[:, None], delta[:, None], scale)
-    return _add_products(q_grad, grads, keys, FORM), grad, log_total, delta
+    return add_products(q_grad, grads, keys, FORM), grad, log_total, delta
 
 
 @triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=INDICES)
@@ -147,9 +138,8 @@ def attention_q_gradient_kernel(
     sequence, first_row = find_queries(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile, head_of_batch, FORM
     )
-    rows = query_rows(sequence, first_row, FORM)
-    token, head, valid = rows
-    row = (sequence.sample * q_tokens + sequence.first_query + token) * (FORM.kv_heads * FORM.group) + head
+    rows = query_rows(sequence, first_row, FORM.queries, FORM)
+    row, valid = output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
     grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM, PIECES)
@@ -244,7 +234,7 @@ def attention_kv_gradient_kernel(
         start, end = tl.min(firsts), tl.max(tl.where(counts, ends, 0))
     k_grad, v_grad = zero_pieces(FORM.keys, PIECES), zero_pieces(FORM.keys, PIECES)
     for first_row in range(start * FORM.group, end * FORM.group, FORM.queries):
-        rows = query_rows(sequence, first_row, FORM)
+        rows = query_rows(sequence, first_row, FORM.queries, FORM)
         token, head, valid = rows
         row = (sample * q_tokens + first_query + token) * (FORM.kv_heads * FORM.group) + head
         q_tile = load_rows(q, q_strides, sequence, rows, FORM, PIECES)
@@ -257,8 +247,8 @@ def attention_kv_gradient_kernel(
         log_total, row_delta = _load_log_total(lse + row, valid), tl.load(delta + row, mask=valid, other=0.0)
         weight_grads = row_products(v_tile, grad_tile, FORM)
         weights, grads = _score_gradients(scores, weight_grads, log_total[None, :], row_delta[None, :], scale)
-        v_grad = _add_products(v_grad, weights, grad_tile, FORM)
-        k_grad = _add_products(k_grad, grads, q_tile, FORM)
+        v_grad = add_products(v_grad, weights, grad_tile, FORM)
+        k_grad = add_products(k_grad, grads, q_tile, FORM)
 
     place = ((sample * k_tokens + first_key + key) * FORM.kv_heads + kv_head)[:, None] * FORM.head_dim
     store_pieces(out_k_grad + place, _where(counts, scale_pieces(k_grad, gain)), exists[:, None], PIECES)

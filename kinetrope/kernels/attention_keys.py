@@ -116,11 +116,17 @@ def find_queries(
 
 
 @triton.jit
-def query_rows(sequence: Sequence, first_row: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def query_rows(sequence: Sequence, first_row: tl.tensor, ROWS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """Each row's token in its sequence and its head, and whether it exists."""
-    row = first_row + tl.arange(0, FORM.queries)
+    row = first_row + tl.arange(0, ROWS)
     token = row // FORM.group
     return token, sequence.kv_head * FORM.group + row % FORM.group, token < sequence.queries
+
+
+@triton.jit
+def output_rows(sequence: Sequence, rows: tl.tuple, q_tokens: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Their numbers in a contiguous tensor of q's shape."""
+    return (sequence.sample * q_tokens + sequence.first_query + rows[0]) * (FORM.kv_heads * FORM.group) + rows[1]
 
 
 @triton.jit
@@ -245,7 +251,8 @@ def attend_all(
             low = past.low - past.apart
             tiles = tl.cdiv(low, FORM.keys) + tl.cdiv(past.high, FORM.keys) + tl.cdiv(seen, FORM.keys)
             first_tile, end_tile = share(tiles, split)
-            for part in range(2):
+            # Addresses hoisted out of this loop would stay in registers, which the loops within it need.
+            for part in tl.range(0, 2, disable_licm=True):
                 rows = tl.where(part == 0, past.apart, past.high_start), tl.where(part == 0, low, past.high)
                 state = attend_past(state, q, past, rows, (first_tile, end_tile), scale, STEP, FORM, PIECES)
                 first_tile -= tl.cdiv(rows[1], FORM.keys)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.rows import add_product, load_pieces
+from kinetrope.kernels.rows import add_product, load_pieces, scale_pieces
 
 LOG2_E = tl.constexpr(log2(e))
 _HUGE_SCORE = tl.constexpr(2.0**26)
@@ -29,6 +29,8 @@ class Form(NamedTuple):
     negate: bool  # the loop takes no negative scale, so one side of the product takes its sign
     precision: str
     align: int
+    bounded: bool = False  # no score is large, so the softmax needs no running maximum
+    overlapped: bool = False  # see `_fold_overlapped`
 
 
 class KeyRun(NamedTuple):
@@ -76,7 +78,10 @@ def attend(
     start = tl.maximum(first_tile, 0) * FORM.keys
     end = tl.minimum(end_tile * FORM.keys, run.length)
     middle = tl.maximum(start, tl.minimum(end_tile, run.unmasked // FORM.keys) * FORM.keys)
-    state = _fold(state, q, run, start, middle, scale, STEP, FORM, PIECES, False)
+    if FORM.overlapped:
+        state = _fold_overlapped(state, q, run, start, middle, scale, FORM, PIECES)
+    else:
+        state = _fold(state, q, run, start, middle, scale, STEP, FORM, PIECES, False)
     return _fold(state, q, run, middle, end, scale, STEP, FORM, PIECES, True)
 
 
@@ -115,6 +120,55 @@ def _fold(
             scores = tl.where(counts[None, :], scores, float("-inf"))
         state = STEP(state, scores, keys, v_rows + first * run.v_stride, present, scale, FORM, PIECES, MAY_BE_BLIND)
     return state
+
+
+@triton.jit
+def _fold_overlapped(
+    state: tl.tuple,
+    q: tl.tuple,
+    run: KeyRun,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: Scale,
+    FORM: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> tl.tuple:
+    """The forward over whole tiles, with each tile's product with v issued after the next tile's scores.
+
+    A wgmma runs by itself until it is waited for, so the tensor cores then work while the softmax does. The two loops
+    issue the same products in the same order, and differ in what they carry round: each form spills with the other's.
+    """
+    weighted, highest, total = state
+    if start < end:
+        scores = row_products(q, _load_tile(run.k, run.k_stride, start, FORM, PIECES), FORM)
+        if FORM.bounded:
+            weights, _, _, total = _weigh(scores, highest, total, scale, FORM, False)
+            rounded = weights.to(q[0].dtype)
+            for first in tl.range(start + FORM.keys, end, FORM.keys):
+                scores = row_products(q, _load_tile(run.k, run.k_stride, first, FORM, PIECES), FORM)
+                values = _load_tile(run.v, run.v_stride, first - FORM.keys, FORM, PIECES)
+                weighted = add_products(weighted, rounded, values, FORM)
+                weights, _, _, total = _weigh(scores, highest, total, scale, FORM, False)
+                rounded = weights.to(q[0].dtype)
+            values = _load_tile(run.v, run.v_stride, end - FORM.keys, FORM, PIECES)
+            weighted = add_products(weighted, rounded, values, FORM)
+        else:
+            for first in tl.range(start, end, FORM.keys):
+                weights, decay, highest, total = _weigh(scores, highest, total, scale, FORM, False)
+                rounded = weights.to(q[0].dtype)
+                ahead = tl.minimum(first + FORM.keys, end - FORM.keys)  # the last step's scores go unused
+                scores = row_products(q, _load_tile(run.k, run.k_stride, ahead, FORM, PIECES), FORM)
+                weighted = _decayed(weighted, decay, FORM)
+                weighted = add_products(weighted, rounded, _load_tile(run.v, run.v_stride, first, FORM, PIECES), FORM)
+    return weighted, highest, total
+
+
+@triton.jit
+def _load_tile(
+    rows: tl.tensor, stride: tl.tensor, first: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
+) -> tl.tuple:
+    rows += tl.arange(0, FORM.keys)[:, None] * stride
+    return load_pieces(rows + first * stride, tl.full((FORM.keys, 1), True, tl.int1), PIECES)
 
 
 @triton.jit
@@ -160,22 +214,50 @@ def softmax_step(
 ) -> tl.tuple:
     """The state is each query's weighted values, its highest score and the sum of its weights."""
     weighted, highest, total = state
-    # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
-    top = tl.max(scores, axis=1)
-    new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale))
-    base = new_highest
-    if MAY_BE_BLIND:
-        base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
-    weights = tl.exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]))
-    decay = tl.exp2(highest - base)
-    total = total * decay + tl.sum(weights, axis=1)
-
+    weights, decay, highest, total = _weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND)
     values = load_pieces(v_rows, present, PIECES)
-    rounded = weights.to(v_rows.dtype.element_ty)
+    return add_products(_decayed(weighted, decay, FORM), weights, values, FORM), highest, total
+
+
+@triton.jit
+def _weigh(
+    scores: tl.tensor,
+    highest: tl.tensor,
+    total: tl.tensor,
+    scale: Scale,
+    FORM: tl.constexpr,
+    MAY_BE_BLIND: tl.constexpr,
+) -> tl.tuple:
+    """A tile's weights, the factor by which earlier ones shrink, and the new highest score and sum."""
+    if FORM.bounded:
+        weights = tl.exp2(scores * scale.exact)
+        decay = tl.full(total.shape, 1, tl.float32)
+    else:
+        # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
+        top = tl.max(scores, axis=1)
+        new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale))
+        base = new_highest
+        if MAY_BE_BLIND:
+            base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
+        weights = tl.exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]))
+        decay, highest = tl.exp2(highest - base), new_highest
+    return weights, decay, highest, total * decay + tl.sum(weights, axis=1)
+
+
+@triton.jit
+def _decayed(weighted: tl.tuple, decay: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    if not FORM.bounded:
+        weighted = scale_pieces(weighted, decay[:, None])
+    return weighted
+
+
+@triton.jit
+def add_products(sums: tl.tuple, factors: tl.tensor, rows: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    rounded = factors.to(rows[0].dtype)
     updated: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        updated += (add_product(weighted[i] * decay[:, None], rounded, values[i], FORM.precision),)
-    return updated, new_highest, total
+    for i in tl.static_range(len(sums)):
+        updated += (add_product(sums[i], rounded, rows[i], FORM.precision),)
+    return updated
 
 
 @triton.jit

@@ -1,83 +1,127 @@
-"""Attention whose keys are split among programs, as in flash decoding: a second launch merges their results."""
+"""Attention whose keys are split among programs, as in flash decoding: a second launch merges their results.
+
+Each such program writes a *part*: its tile's outputs in float32, and then the log of each row's total weight, which is
+-inf if it had no keys.
+"""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels.attention_keys import find_queries, output_rows, query_rows
 from kinetrope.kernels.attention_loop import Scale, log_sum_exp
 from kinetrope.kernels.rows import load_pieces, store_pieces, whole
 from kinetrope.kernels.runtime.calls import AttentionCall, getter, tensor_names
 from kinetrope.kernels.runtime.launch import Allocator, Plan, Runner, allocator, current_target, prepare
 from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above
+from kinetrope.kernels.runtime.waves import Split
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit
+def find_share(samples: tl.tensor, tiles: tl.tensor, whole: tl.tensor, splits: tl.tensor) -> tl.tuple:
+    """A program's tile, its part, and which split it is of how many. `tiles` and `whole` count one sample's.
+
+    The whole tiles of all samples come first, and their part is negative.
+    """
+    first = 0 if whole is None else whole
+    part, others = tl.program_id(0) - samples * first, tiles - first
+    later = tl.maximum(part, 0)
+    tile, split = later // others // splits * tiles + first + later % others, later // others % splits
+    if whole is not None:
+        tile = tl.where(part < 0, tl.program_id(0) // whole * tiles + tl.program_id(0) % whole, tile)
+        splits = tl.where(part < 0, 1, splits)
+    return tile, part, (split, splits)
+
+
+@triton.jit(
+    do_not_specialize=["samples", "q_tokens", "tiles", "others", "splits", "blocks"],
+    do_not_specialize_on_alignment=["cu_seqlens"],
+)
 def attention_merge_kernel(
     parts: tl.tensor,
+    cu_seqlens: tl.tensor,
     out: tl.tensor,
     out_lse: tl.tensor,
-    rows: tl.tensor,
+    samples: tl.tensor,
+    q_tokens: tl.tensor,
+    tiles: tl.tensor,
+    others: tl.tensor,
     splits: tl.tensor,
+    blocks: tl.tensor,
     scale: Scale,
-    HEAD_DIM: tl.constexpr,
+    FORM: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Average the splits' outputs, each weighted by its share of the softmax.
+    """Average the parts of one of a tile's `blocks` of rows, each weighted by its share of the softmax."""
+    block, other = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    sample, other = other // others, other % others
+    tile = (sample + 1) * tiles * FORM.kv_heads - others + other
+    sequence, first_row = find_queries(
+        (cu_seqlens, cu_seqlens), (samples, q_tokens, q_tokens), tile % tiles, tile // tiles, FORM
+    )
+    rows = query_rows(sequence, first_row + block * ROWS, ROWS, FORM)
+    row, exists = block * ROWS + tl.arange(0, ROWS)[:, None], rows[2][:, None]
 
-    `parts` holds those outputs, then the log of each one's total weight, which is -inf for a split with no keys.
-    """
-    log_totals = parts + splits.to(tl.int64) * rows * HEAD_DIM
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     weighted = tl.full((ROWS, PIECES[0][2]), 0, tl.float32)
     highest = tl.full((ROWS, 1), float("-inf"), tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
     for first in range(0, splits, SPLITS):
         # Several splits a step, so that their loads are in flight together.
         split = first + tl.arange(0, SPLITS).to(tl.int64)[:, None, None]
-        part = split * rows + row
-        valid = (split < splits) & (row < rows)
-        log_total = tl.load(log_totals + part, mask=valid, other=float("-inf"))
+        part = parts + ((sample * splits + split) * others + other) * (FORM.queries * (FORM.head_dim + 1))
+        valid = (split < splits) & exists
+        log_total = tl.load(part + FORM.queries * FORM.head_dim + row, mask=valid, other=float("-inf"))
         new_highest = tl.maximum(highest, tl.max(log_total, axis=0))
         base = tl.where(new_highest == float("-inf"), 0.0, new_highest)
         weights = tl.exp2(log_total - base)
         decay = tl.exp2(highest - base)
-        weighted = weighted * decay + tl.sum(load_pieces(parts + part * HEAD_DIM, valid, PIECES)[0] * weights, axis=0)
+        outputs = load_pieces(part + row * FORM.head_dim, valid, PIECES)[0]
+        weighted = weighted * decay + tl.sum(outputs * weights, axis=0)
         total = total * decay + tl.sum(weights, axis=0)
         highest = new_highest
-    store_pieces(out + row * HEAD_DIM, (weighted / tl.where(total == 0, 1.0, total),), row < rows, PIECES)
+    place = output_rows(sequence, rows, q_tokens, FORM)[:, None]
+    store_pieces(out + place * FORM.head_dim, (weighted / tl.where(total == 0, 1.0, total),), exists, PIECES)
     if out_lse is not None:
-        tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=row < rows)
+        tl.store(out_lse + place, log_sum_exp(highest, total, scale), mask=exists)
 
 
 def plan_split(
-    launch: Runner, call: AttentionCall, splits: int, scale: Scale, new_output: Allocator, new_lse: Allocator | None
+    launch: Runner,
+    arguments: dict[str, Any],
+    call: AttentionCall,
+    split: Split,
+    new_output: Allocator,
+    new_lse: Allocator | None,
 ) -> Plan:
-    q, tensors = call.q, getter(tensor_names(AttentionCall))
-    target = current_target(q.device)
-    rows, head_dim = q.shape[:-1].numel(), q.shape[-1]
-    rows_per_program = max(1, target.warp_size * VECTOR // power_of_2_above(head_dim))
+    """`arguments` are those of `launch`."""
+    q, form, tensors = call.q, arguments["FORM"], getter(tensor_names(AttentionCall))
+    split_tiles = split.others * (len(q) if call.cu_seqlens is None else 1)
+    rows = min(max(1, current_target(q.device).warp_size * VECTOR // power_of_2_above(form.head_dim)), form.queries)
+    blocks = ceil_div(min(form.queries, q.shape[-3] * form.group), rows)
     merge = prepare(
         attention_merge_kernel,
         q.device,
-        ceil_div(rows, rows_per_program),
+        split_tiles * blocks,
         warps=1,  # there are few rows, or the keys would not have been split
-        rows=rows,
-        splits=splits,
-        scale=None if new_lse is None else scale,
-        HEAD_DIM=head_dim,
-        PIECES=whole(head_dim),
-        ROWS=rows_per_program,
+        **{name: arguments[name] for name in ("samples", "q_tokens", "tiles", "splits", "FORM")},
+        others=split.others,
+        blocks=blocks,
+        scale=None if new_lse is None else arguments["scale"],
+        PIECES=whole(form.head_dim),
+        ROWS=rows,
         SPLITS=8,
     )
-    new_parts = allocator(q, [splits * rows * (head_dim + 1)], dtype=torch.float32)
+    new_parts = allocator(q, [split_tiles * split.splits * form.queries * (form.head_dim + 1)], dtype=torch.float32)
 
     def run(call: AttentionCall) -> list[Tensor]:
         parts, out, lse = new_parts(), new_output(), new_lse and new_lse()
-        launch(*tensors(call), parts, None)
-        merge(parts, out, lse)
+        launch(*tensors(call), *((out, lse) if split.whole else (None, None)), parts)
+        merge(parts, call.cu_seqlens, out, lse)
         return [out] if lse is None else [out, lse]
 
     return run

@@ -6,10 +6,12 @@ A band is a run of outputs and the depth a run of inputs: a GEMM's BLOCK_N and B
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from kinetrope.kernels.activation import activate
 from kinetrope.kernels.rows import add_product, aligned, alignment
-from kinetrope.kernels.runtime.calls import GroupedCall, strides_of
-from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.calls import EXPONENTS, GroupedCall, strides_of
+from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, current_target, filling, prepare
 from kinetrope.kernels.runtime.tiles import ceil_div, power_of_2_above
 from kinetrope.kernels.runtime.tuning import product_tile
 
@@ -45,6 +47,8 @@ def grouped_linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     ends: tl.tensor,
+    sources: tl.tensor,
+    places: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     weight_strides: tl.tuple,
@@ -56,20 +60,27 @@ def grouped_linear_kernel(
     ROWS: tl.constexpr,
     BAND: tl.constexpr,
     DEPTH: tl.constexpr,
+    REPEATS: tl.constexpr,
+    EXPONENT: tl.constexpr,
     PRECISION: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
+    """If they are given, row r reads x's row `sources[r] // REPEATS`, and writes row `places[r]`.
+
+    With an activation's EXPONENT, a matrix has twice the outputs: gates, and below them what those multiply.
+    """
     BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
     group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, SEARCH, ROWS)
     if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
         row = first + tl.arange(0, ROWS)[:, None]
         output = tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)
         channel = tl.arange(0, DEPTH)[None, :]
-        inputs = x + row * aligned(x_stride, ALIGN) + channel
+        source = row if sources is None else tl.load(sources + row, mask=row < end, other=0) // REPEATS
+        inputs = x + source * aligned(x_stride, ALIGN) + channel
         matrix = weight + group * aligned(weight_strides[0], ALIGN)
         band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
         # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
-        total = tl.zeros((BAND, ROWS), tl.float32)
+        total, up = tl.zeros((BAND, ROWS), tl.float32), tl.zeros((BAND, ROWS), tl.float32)
         for done in range(0, tl.where(group < GROUPS, INPUTS, 0), DEPTH):
             is_output, is_row = output[:, None] < OUTPUTS, row < end
             if INPUTS % DEPTH != 0:
@@ -77,18 +88,34 @@ def grouped_linear_kernel(
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
             total = add_product(total, left, tl.trans(right), PRECISION)
-        place = out + row * OUTPUTS + output[None, :]
+            if EXPONENT is not None:
+                left = tl.load(band + OUTPUTS * aligned(weight_strides[1], ALIGN) + done, mask=is_output, other=0.0)
+                up = add_product(up, left, tl.trans(right), PRECISION)
+        if EXPONENT is not None:
+            total = activate(total, EXPONENT) * up
+        target = row if places is None else tl.load(places + row, mask=row < end, other=0).to(tl.int64)
+        place = out + target * OUTPUTS + output[None, :]
         tl.store(place, tl.trans(total).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
 
 
 def plan_grouped_linear(call: GroupedCall) -> Plan:
-    x, weight = call.x, call.weight
-    rows, (groups, outputs, inputs) = len(x), weight.shape
-    tile = product_tile(current_target(x.device), x.dtype, rows // groups)
-    (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
-    launch = prepare(
+    x = call.x
+    launch = prepare_grouped(strides_of(x, 1)[0], call.weight, len(x), call.tf32)
+    new_output = allocator(x, [len(x), call.weight.shape[1]])
+    return filling(launch, call, None, None, new_output)
+
+
+def prepare_grouped(
+    x_stride: int, weight: Tensor, rows: int, tf32: bool, repeats: int = 1, gated: bool = False
+) -> Runner:
+    (groups, outputs, inputs), weight_strides = weight.shape, strides_of(weight, 2)
+    tile = product_tile(current_target(weight.device), weight.dtype, rows // groups)
+    if gated:  # two bands are loaded, into the shared memory of one
+        outputs //= 2
+        tile = tile._replace(band=tile.band // 2) if tile.band > 64 else tile._replace(depth=tile.depth // 2)
+    return prepare(
         grouped_linear_kernel,
-        x.device,
+        weight.device,
         (rows // tile.rows + groups + 1) * ceil_div(outputs, tile.band) if rows else 0,
         tile.warps,
         tile.stages,
@@ -102,7 +129,8 @@ def plan_grouped_linear(call: GroupedCall) -> Plan:
         ROWS=tile.rows,
         BAND=tile.band,
         DEPTH=tile.depth,
-        PRECISION="tf32" if call.tf32 else "ieee",
+        REPEATS=repeats,
+        EXPONENT=EXPONENTS["silu"] if gated else None,
+        PRECISION="tf32" if tf32 else "ieee",
         ALIGN=alignment(x_stride, *weight_strides),
     )
-    return filling(launch, call, allocator(x, [rows, outputs]))

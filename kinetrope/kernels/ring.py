@@ -162,7 +162,7 @@ def plan_append(call: AppendCall) -> Plan:
     advance = prepare(
         ring_advance_kernel,
         k.device,
-        ceil_div(samples, 64),
+        ceil_div(samples, 64) * call.advance,
         warps=1,
         samples=samples,
         streams=len(call.clock),

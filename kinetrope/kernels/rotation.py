@@ -95,15 +95,6 @@ def _rotate_heads(
         a, b = tl.split(tl.reshape(x[0], (TOKENS, HEADS, BLOCK // 2, 2)))
         turned = tl.join(tl.where(pair < PAIRS, a * c - b * s, a), tl.where(pair < PAIRS, a * s + b * c, b))
         rotated = (tl.reshape(turned, (TOKENS, HEADS, BLOCK)),)
-    elif PAIRING == "gathered":
-        channel = tl.arange(0, BLOCK)
-        first = channel < PAIRS
-        second = (channel >= PAIRS) & (channel < 2 * PAIRS)
-        c = _load_angles(cos + channel, valid & first) + _load_angles(cos + (channel - PAIRS), valid & second)
-        s = _load_angles(sin + (channel - PAIRS), valid & second) - _load_angles(sin + channel, valid & first)
-        partner = tl.where(first, channel + PAIRS, tl.where(second, channel - PAIRS, channel))
-        partners = tl.gather(x[0], tl.broadcast_to(partner[None, None, :], (TOKENS, HEADS, BLOCK)), axis=2)
-        rotated = (tl.where(first | second, x[0] * c + partners * (s * DIRECTION), x[0]),)
     else:
         rotated = x
     return rotated
@@ -134,9 +125,10 @@ def load_norm_weight(
 @triton.jit
 def locate(program: tl.tensor, length: tl.tensor, TILE: tl.constexpr, STEPS: tl.constexpr) -> tl.tuple:
     """A program's sample, first token and heads. Neighbours take the same tokens, and share table rows."""
-    HEAD_TILES: tl.constexpr = (TILE.heads // TILE.repeats + TILE.head_block - 1) // TILE.head_block
+    HEADS: tl.constexpr = TILE.head_block * TILE.turns
+    HEAD_TILES: tl.constexpr = (TILE.heads // TILE.repeats + HEADS - 1) // HEADS
     token_tiles = tl.cdiv(length, TILE.token_block * STEPS)
-    head = program % HEAD_TILES * TILE.head_block + tl.arange(0, TILE.head_block)[None, :, None]
+    head = program % HEAD_TILES * HEADS + tl.arange(0, TILE.head_block)[None, :, None]
     first_token = (program // HEAD_TILES % token_tiles).to(tl.int64) * (TILE.token_block * STEPS)
     return (program // HEAD_TILES // token_tiles).to(tl.int64), first_token, head
 
@@ -146,6 +138,12 @@ class HeadTile(NamedTuple):
     head_block: int
     token_block: int
     repeats: int  # blocks of heads that one program holds, as further pieces: 40 heads are 5 × 8
+    turns: int = 1  # blocks of heads that it takes one after another, with one load of the tables
+
+    def in_two_turns(self) -> "HeadTile":
+        if self.head_block == 1 or self.heads % self.head_block:
+            return self
+        return self._replace(head_block=self.head_block // 2, token_block=2 * self.token_block, turns=2)
 
     def repeat(self, pieces: Pieces, head_dim: int) -> Pieces:
         steps = [repeat * self.head_block * head_dim for repeat in range(self.repeats)]
@@ -153,7 +151,7 @@ class HeadTile(NamedTuple):
 
     @property
     def head_tiles(self) -> int:
-        return ceil_div(self.heads, self.head_block * self.repeats)
+        return ceil_div(self.heads, self.head_block * self.repeats * self.turns)
 
     def programs(self, x: Tensor, steps: int = 1) -> int:
         if x.numel() == 0:
@@ -168,9 +166,7 @@ def cut_head(head_dim: int, pairs: int, interleaved: bool) -> tuple[Pieces, str]
         return whole(head_dim), "none"
     if interleaved:
         return whole(head_dim), "interleaved"
-    if pairs % VECTOR and head_dim % VECTOR == 0:
-        # The second half starts off a 16-byte boundary (head size 72), so the head is loaded whole.
-        return whole(head_dim), "gathered"
+    # At head size 72 the halves take 64-bit accesses, which cost far less than finding partners in a whole head.
     # Pieces of one size share a layout, so a norm sums them without going through shared memory.
     block = power_of_2_above(max(pairs, ceil_div(head_dim - 2 * pairs, 4)))
     return ((0, pairs, block), (pairs, pairs, block), *chunks(2 * pairs, head_dim, block)), "halves"

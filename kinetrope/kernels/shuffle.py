@@ -16,6 +16,7 @@ from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_ab
 from kinetrope.kernels.runtime.tuning import row_tile
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
+_NARROW_ROWS = tl.constexpr(2)  # for each program: they share the sums that find each element's place
 _PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane
 
 
@@ -159,11 +160,12 @@ def planar_shuffle_kernel(
     _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FACTOR, BLOCK, not DOWN)
 
 
-@triton.jit(do_not_specialize=["row_length"])
+@triton.jit(do_not_specialize=["row_length", "rows"])
 def narrow_shuffle_kernel(
     source: tl.tensor,
     out: tl.tensor,
     row_length: tl.tensor,
+    rows: tl.tensor,
     CHANNELS: tl.constexpr,
     FACTOR: tl.constexpr,
     FACTOR_BLOCK: tl.constexpr,
@@ -177,28 +179,30 @@ def narrow_shuffle_kernel(
     AREA: tl.constexpr = FACTOR * FACTOR
     RUN: tl.constexpr = PIXELS * FACTOR * CHANNELS
     length = aligned(row_length, ALIGN)
-    tiles = tl.cdiv(length, RUN)
-    row_start = tl.program_id(0) // tiles * FACTOR * length
-    first = tl.program_id(0) % tiles * RUN
-    run = tl.minimum(length - first, RUN)
+    tiles = tl.cdiv(length, RUN).to(tl.int32)
+    first = (tl.program_id(0) % tiles).to(tl.int64) * RUN
+    run = tl.minimum(length - first, RUN).to(tl.int32)
 
     i = tl.arange(0, FACTOR_BLOCK * BLOCK)
-    coarse = row_start + first * FACTOR + i
-    coarse_mask = i < run * FACTOR
     line, along = tl.arange(0, FACTOR_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    fine = row_start + line * length + first + along
-    fine_mask = (line < FACTOR) & (along < run)
     if DOWN:
-        tile = tl.reshape(tl.load(source + fine, mask=fine_mask), (FACTOR_BLOCK * BLOCK,))
         origin = i % AREA // FACTOR * BLOCK + (i // (AREA * CHANNELS) * FACTOR + i % FACTOR) * CHANNELS
         origin += i // AREA % CHANNELS
-        tl.store(out + coarse, tl.gather(tile, tl.where(i < RUN * FACTOR, origin, 0), axis=0), mask=coarse_mask)
+        origin = tl.where(i < RUN * FACTOR, origin, 0)
     else:
-        tile = tl.load(source + coarse, mask=coarse_mask)
         pixel = i % BLOCK // CHANNELS
         origin = (pixel // FACTOR * CHANNELS + i % BLOCK % CHANNELS) * AREA + i // BLOCK * FACTOR + pixel % FACTOR
-        tile = tl.gather(tile, tl.where((i % BLOCK < RUN) & (i // BLOCK < FACTOR), origin, 0), axis=0)
-        tl.store(out + fine, tl.reshape(tile, (FACTOR_BLOCK, BLOCK)), mask=fine_mask)
+        origin &= FACTOR_BLOCK * BLOCK - 1  # lanes that are not stored stay in bounds
+    for turn in tl.static_range(_NARROW_ROWS):
+        row = tl.program_id(0) // tiles * _NARROW_ROWS + turn
+        coarse, coarse_mask = (row * length + first) * FACTOR + i, (row < rows) & (i < run * FACTOR)
+        fine, fine_mask = (row * FACTOR * length + first) + line * length + along, (row < rows) & (along < run)
+        if DOWN:
+            tile = tl.reshape(tl.load(source + fine, mask=fine_mask & (line < FACTOR)), (FACTOR_BLOCK * BLOCK,))
+            tl.store(out + coarse, tl.gather(tile, origin, axis=0), mask=coarse_mask)
+        else:
+            tile = tl.gather(tl.load(source + coarse, mask=coarse_mask), origin, axis=0)
+            tl.store(out + fine, tl.reshape(tile, (FACTOR_BLOCK, BLOCK)), mask=fine_mask & (line < FACTOR))
 
 
 def _prepare_packed(
@@ -288,8 +292,9 @@ def plan_image(call: ImageShuffleCall) -> Plan:
         launch = prepare(
             narrow_shuffle_kernel,
             x.device,
-            images * height * ceil_div(width, pixels),
+            ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels),
             tile.warps,
+            rows=images * height,
             row_length=width * factor * channels,
             CHANNELS=channels,
             FACTOR=factor,

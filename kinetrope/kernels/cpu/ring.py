@@ -31,7 +31,7 @@ def ring_append_streams(first: int, end: int, call: Any) -> None:
                     v = sample * call.v_strides[0] + token * call.v_strides[1] + head * call.v_strides[2]
                     copy(call.ring_k, place, call.k, k, call.width)
                     copy(call.ring_v, place, call.v, v, call.width)
-        store_index(call.clock, stream, now + call.frames)
+        store_index(call.clock, stream, now + call.step)
 
 
 def plan_append(call: AppendCall) -> Plan:
@@ -43,6 +43,7 @@ def plan_append(call: AppendCall) -> Plan:
         samples,
         streams=len(call.clock),
         frames=length // call.frame_tokens,
+        step=length // call.frame_tokens * call.advance,
         frame_tokens=call.frame_tokens,
         slots=call.ring_k.shape[2] // call.frame_tokens,
         sink=call.sink,

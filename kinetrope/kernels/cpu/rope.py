@@ -79,6 +79,19 @@ def rope_tokens(first: int, end: int, call: Any) -> None:
             rotate_head(start, (row * heads + head) * head_dim, weight_start, cos_row, sin_row, factor)
 
 
+def mix_values(first: int, end: int, call: Any) -> None:
+    share, head_dim = lane(load(call.share, 0, 1), 0), call.head_dim
+    for row in range(first, end):
+        sample, token = row // call.length, row % call.length
+        for head in range(call.heads):
+            own = sample * call.strides[0] + token * call.strides[1] + head * call.strides[2]
+            other = sample * call.first_strides[0] + token * call.first_strides[1] + head * call.first_strides[2]
+            for i in range(0, head_dim, LANES):
+                v = load(call.v, own + i, head_dim - i)
+                mixed = fma(load(call.first_v, other + i, head_dim - i) - v, share, v)
+                store(call.out, (row * call.heads + head) * head_dim + i, head_dim - i, mixed)
+
+
 def plan_rope(call: RopeCall) -> Plan:
     def prepare_side(x: Tensor) -> Runner:
         return prepare(
@@ -99,12 +112,27 @@ def plan_rope(call: RopeCall) -> Plan:
             token_norm=call.norm == "token",
         )
 
-    launches, allocators = zip(*((prepare_side(x), fresh(x)) for x in (call.q, call.k) if x is not None), strict=True)
+    launches = [prepare_side(x) for x in (call.q, call.k) if x is not None]
+    allocators, v = [fresh(x) for x in (call.q, call.k, call.v) if x is not None], call.v
+    if v is not None:
+        mix = prepare(
+            mix_values,
+            ("v", "first_v", "share", "out"),
+            v,
+            v.shape[:-2].numel(),
+            length=v.shape[-3],
+            heads=v.shape[-2],
+            head_dim=v.shape[-1],
+            strides=strides_of(v, 3),
+            first_strides=strides_of(call.first_v, 3),
+        )
 
     def run(call: RopeCall) -> list[Tensor]:
         outputs = [new() for new in allocators]
         for launch, side, out in zip(launches, call.sides.values(), outputs, strict=False):
             launch(*side, call.cos, call.sin, out)
+        if call.v is not None:
+            mix(call.v, call.first_v, call.share, outputs[2])
         return outputs
 
     return run

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch import Tensor
 from kinetrope.kernels.offline import harness
 from kinetrope.kernels.runtime.launch import Launch, Runner, launching
 from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.waves import wave_fill
+
+Code = list[tuple[int, str]]  # each instruction's address and text
 
 # For each tile of scores.
 _PRODUCTS = {"attention_kernel": 2, "attention_q_gradient_kernel": 3, "attention_kv_gradient_kernel": 4}
@@ -25,7 +29,8 @@ _AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, 
 class Compiled:
     launch: Launch
     binary: Any  # Triton's CompiledKernel
-    dtypes: frozenset[torch.dtype]  # of its tensors
+    tensors: dict[str, torch.dtype]
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class MainLoop:
     masked: bool
     serialised: bool  # it waits for each wgmma, instead of for each product
     padding: float | None  # matrix work done ÷ needed − 1, where the instructions give their shapes
+    overlapped: float  # the share of its exponentials that are issued between a wgmma and the wait for it
+    shuffles: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,9 @@ class Report:
     tensor_core: str | None
     pipelined: bool
     main_loop: MainLoop | None
+    instructions: int | None = None  # of one thread's longest way through, if the kernel has no loop
+    resident: int | None = None  # how many programs fit an SM at once
+    wave_fill: float | None = None  # of attention: the share of the SMs' places that is busy, while any is
 
 
 @contextmanager
@@ -60,8 +70,8 @@ def compiling(target: Target) -> Iterator[list[Compiled]]:
 
     def compile_instead(launch: Launch, run: Runner) -> Runner:
         def compile_launch(*tensors: Tensor | None) -> None:
-            dtypes = frozenset(tensor.dtype for tensor in tensors if tensor is not None)
-            compiled.append(Compiled(launch, harness.compile_for(target, launch, tensors), dtypes))
+            dtypes = {name: tensor.dtype for name, tensor in launch.named(tensors).items()}
+            compiled.append(Compiled(launch, harness.compile_for(target, launch, tensors), dtypes, target))
 
         return compile_launch
 
@@ -85,31 +95,74 @@ def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
     ptx = compiled.binary.asm["ptx"]
     copies = {8 * int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", ptx)}
     # Triton packs 16-bit data into vectors of 32-bit words, so a lone 64-bit word is an index.
-    index_words = {"64", "32"} if torch.int32 in compiled.dtypes else {"64"}
+    index_words = {"64", "32"} if torch.int32 in compiled.tensors.values() else {"64"}
 
     def widths(verb: str) -> set[int]:
         accesses = re.findall(rf"\b{verb}\.global[.\w:]*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
         return {int(count or 1) * int(word) for count, word in accesses if count or word not in index_words}
 
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    launch, registers = compiled.launch, _number(r"REG:(\d+)", sass)
+    resident = compiled.target.resident(launch.warps, registers, compiled.binary.metadata.shared)
     return {
-        "registers": _number(r"REG:(\d+)", sass),
+        "registers": registers,
+        "instructions": _longest_path(code),
+        "resident": resident,
+        "wave_fill": _wave_fill(launch, "cu_seqlens_q" in compiled.tensors, resident * compiled.target.processors),
         "spilled_bytes": _number(r"STACK:(\d+)", sass),
         "load_bits": tuple(sorted(widths("ld") | copies)),
         "store_bits": tuple(sorted(widths("st"))),
         "tensor_core": next((name for name in ("UTCHMMA", "HGMMA", "HMMA") if name in sass), None),
         "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
-        "main_loop": _main_loop(sass, compiled.launch) if attention else None,
+        "main_loop": _main_loop(code, launch) if attention else None,
     }
 
 
-def _main_loop(sass: str, launch: Launch) -> MainLoop | None:
-    """The first loop to close that multiplies matrices. The masked one comes after it."""
-    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
-    for address, text in code:
-        branch = re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)
-        if branch is None or int(branch[1], 16) >= address:
+def _wave_fill(launch: Launch, packed: bool, places: int) -> float | None:
+    if launch.name != "attention_kernel" or not places:
+        return None
+    samples = 1 if packed else launch.arguments["samples"]
+    whole, splits = (launch.arguments["whole"] or 0) * samples, launch.arguments["splits"]
+    return wave_fill(whole, (launch.programs - whole) // splits, splits, places)
+
+
+def _branch_target(text: str) -> int | None:
+    branch = re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)
+    return None if branch is None else int(branch[1], 16)
+
+
+def _longest_path(code: Code) -> int | None:
+    """It does not enter calls, which are the slow paths of divisions."""
+    before = {code[0][0]: 0}  # the most instructions that come before each one that is reached
+    longest = 0
+    for (address, text), (following, _) in pairwise(code):
+        if address not in before:
             continue
-        lines = [line for place, line in code if int(branch[1], 16) <= place <= address]
+        count, target, is_exit = before[address] + 1, _branch_target(text), "EXIT" in text
+        if target is not None and target <= address:
+            return None
+        longest = max(longest, count * is_exit)
+        falls_through = text.startswith("@") or "P" in text.partition("0x")[0] or not (is_exit or target)
+        for place in filter(None, (target, following * falls_through)):
+            before[place] = max(before.get(place, 0), count)
+    return longest
+
+
+def _overlapped(lines: list[str]) -> float:
+    running, during = False, []
+    for line in 2 * lines:  # the second time round counts, since a wgmma may run on from the loop's end
+        running = "HGMMA" in line or (running and "WARPGROUP.DEPBAR" not in line)
+        during += [running] * ("MUFU.EX2" in line)
+    return sum(during[len(during) // 2 :]) / max(len(during) // 2, 1)
+
+
+def _main_loop(code: Code, launch: Launch) -> MainLoop | None:
+    """The first loop to close that multiplies matrices. The masked one comes after it."""
+    for address, text in code:
+        start = _branch_target(text)
+        if start is None or start >= address:
+            continue
+        lines = [line for place, line in code if start <= place <= address]
         body = "\n".join(lines)
         if not re.search(r"HG?MMA", body):
             continue
@@ -123,6 +176,8 @@ def _main_loop(sass: str, launch: Launch) -> MainLoop | None:
             masked=body.count("FSEL") >= scores_per_thread // 2,  # a mask selects every score
             serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > products * len(pieces),
             padding=work / (products * form.queries * form.keys * form.head_dim) - 1 if shapes else None,
+            overlapped=_overlapped(lines),
+            shuffles=body.count("SHFL"),
         )
     return None
 

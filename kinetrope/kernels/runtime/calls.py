@@ -11,6 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
+# For each smooth activation, the a and b for which it is x / (1 + 2^(a·x + b·x³)).
+EXPONENTS = {
+    "silu": (-log2(e), 0.0),
+    "gelu_tanh": (-log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715),
+}
+
 
 @dataclass
 class RopeCall:
@@ -25,6 +31,10 @@ class RopeCall:
     interleaved: bool
     norm: str | None
     eps: float
+    # With these it also returns `v + share · (first_v − v)`.
+    v: Tensor | None = None
+    first_v: Tensor | None = None
+    share: Tensor | None = None
 
     @property
     def sides(self) -> dict[str, tuple[Tensor | None, ...]]:
@@ -106,13 +116,7 @@ class ActivationCall:
     up: Tensor | None
     bias: Tensor | None
     function: str
-
-    @property
-    def exponent(self) -> tuple[float, float]:
-        """The a and b for which the function is x / (1 + 2^(a·x + b·x³))."""
-        if self.function == "silu":
-            return -log2(e), 0.0
-        return -log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715
+    residual: Tensor | None = None
 
 
 @dataclass
@@ -130,6 +134,7 @@ class AttentionCall:
     sink: int
     lookahead: int = 0
     softcap: float | None = None
+    score_bound: float | None = None
     key_mask: Tensor | None = None
 
     cu_seqlens: Tensor | None = None
@@ -152,6 +157,21 @@ class AttentionCall:
     def lookback(self) -> int:
         """How many frames before the clock a ring is visible, besides its sinks."""
         return max((self.window or 0) - self.sink - (self.k.shape[1] - self.extra) // self.frame_tokens, 0)
+
+    @property
+    def kind(self) -> str:
+        return "ring" if self.ring_k is not None else "dense" if self.cu_seqlens is None else "varlen"
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """The most queries of one sequence, and the most keys that one sees. They only guide the tiling."""
+        if self.cu_seqlens is None:
+            queries, keys = self.q.shape[1], self.k.shape[1]
+        else:
+            queries, keys = self.max_seqlen, min(self.max_seqlen_k, len(self.k))
+        if self.ring_k is not None:
+            return queries, keys + (self.sink + -(-self.lookback // self.dilation)) * self.frame_tokens
+        return queries, keys if self.window is None else min(keys, self.window + self.lookahead)
 
     @property
     def recent(self) -> int | None:
@@ -180,6 +200,7 @@ class AppendCall:
     frame_tokens: int
     sink: int
     dilation: int
+    advance: bool = True  # the clock
 
 
 @dataclass
@@ -247,13 +268,43 @@ class GroupedCall:
     tf32: bool
 
 
+@dataclass
+class RouterCall:
+    """It returns the chosen experts, and then their shares."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    count: int
+    groups: int
+    kept_groups: int
+    normalise: bool
+    scale: float
+
+
+@dataclass
+class ExpertCall:
+    x: Tensor
+    chosen: Tensor
+    gate_up: Tensor
+    down: Tensor
+    tf32: bool
+
+
+@dataclass
+class WeightedSumCall:
+    values: Tensor
+    shares: Tensor
+    base: Tensor | None
+
+
 def tensor_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.type in (Tensor, Tensor | None))
 
 
 def getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     """A function that gives these fields of a call, always as a tuple."""
-    return attrgetter(*names) if len(names) > 1 else lambda call: (getattr(call, names[0]),)
+    return attrgetter(*names) if len(names) > 1 else lambda call: tuple(getattr(call, name) for name in names)
 
 
 def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:

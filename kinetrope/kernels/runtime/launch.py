@@ -56,7 +56,8 @@ class Launch:
 
 
 Wrapper = Callable[[Launch, Runner], Runner]
-TileChooser = Callable[[str, list[Tile]], Tile]  # takes a tuning key and its candidates, the built-in one first
+# Takes a tuning key and its candidates, the built-in one first. None leaves the choice to the tuning file.
+TileChooser = Callable[[str, list[Tile]], Tile | None]
 Observer = Callable[[Any, Any, Any, Plan], Plan]  # takes an op, a call, its route and its plan, which it may wrap
 
 

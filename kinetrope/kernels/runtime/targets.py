@@ -12,16 +12,26 @@ class Target:
     shared_bytes: int  # the most that one program may use
     warp_size: int = 32
     gpu: str | None = None  # the card's name, where there is a real one
+    most_warps: int = 64  # on one processor
+
+    def resident(self, warps: int, registers: int, shared_bytes: int) -> int:
+        """How many programs fit an NVIDIA SM. Registers come in eights, and each program takes 1 KiB more memory."""
+        warps_of_a_scheduler = 2**14 // (-(-registers // 8) * 8 * self.warp_size)  # each of 4 has its own registers
+        return min(
+            4 * warps_of_a_scheduler // warps,
+            self.most_warps // warps,
+            (self.shared_bytes + 1024) // (shared_bytes + 1024),
+        )
 
 
 TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", 108, 163 * 1024),  # A100
-        Target("sm_89", 128, 99 * 1024),  # RTX 4090
+        Target("sm_89", 128, 99 * 1024, most_warps=48),  # RTX 4090
         Target("sm_90", 132, 227 * 1024),  # H100 SXM
         Target("sm_100", 148, 227 * 1024),  # B200
-        Target("sm_120", 170, 99 * 1024),  # RTX 5090
+        Target("sm_120", 170, 99 * 1024, most_warps=48),  # RTX 5090
         Target("gfx942", 304, 64 * 1024, warp_size=64),  # MI300X
     )
 }

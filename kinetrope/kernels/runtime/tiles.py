@@ -24,7 +24,7 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    waves: int = 1  # keys are split until there are this many programs per processor
+    waves: int = 1  # the programs that run at once on one processor
 
 
 class ProductTile(NamedTuple):
@@ -35,7 +35,13 @@ class ProductTile(NamedTuple):
     stages: int
 
 
-Tile = RowTile | AttentionTile | ProductTile
+class RouteChoice(NamedTuple):
+    """Whose kernel runs. It is tuned and saved as tiles are."""
+
+    route: str
+
+
+Tile = RowTile | AttentionTile | ProductTile | RouteChoice
 
 _ROW_TILES = {
     "rope": RowTile(4, 4),
@@ -49,19 +55,20 @@ _ROW_TILES = {
 }
 
 # By the largest head size served: the tiles for many queries and for few, with 16-bit inputs. At head sizes 72 and 80
-# a tile has at least 16 keys for each warp, or the 16-channel piece would be read 64 bits at a time.
+# a tile has at least 16 keys for each warp, or the 16-channel piece would be read 64 bits at a time. Without wgmma,
+# a tile with fewer queries than channels is reduced across its warps, in 64 shuffles and not 8.
 _ATTENTION_TILES = {
     "sm_80": {
         64: ((128, 64, 8, 3), (64, 64, 4, 3)),
         80: ((64, 64, 4, 3), (64, 64, 4, 3)),
-        128: ((128, 64, 8, 3), (64, 32, 4, 3)),
+        128: ((128, 64, 8, 3), (128, 32, 8, 3)),
         256: ((64, 32, 8, 2), (32, 32, 4, 2)),
     },
     "sm_89": {
         64: ((128, 64, 8, 3), (64, 64, 4, 3)),
         80: ((64, 64, 4, 3), (64, 64, 4, 3)),
         96: ((128, 64, 8, 3), (64, 32, 4, 3)),
-        128: ((128, 32, 8, 3), (64, 32, 4, 3)),
+        128: ((128, 32, 8, 3), (128, 32, 8, 3)),
         256: ((64, 32, 8, 2), (32, 32, 4, 2)),
     },
     # wgmma needs 64 rows for each 4 warps. Small heads are bound by the softmax's instructions, and 128 keys at a
@@ -74,7 +81,7 @@ _ATTENTION_TILES = {
     "sm_100": {
         64: ((128, 64, 8, 3), (64, 64, 4, 3)),
         80: ((64, 64, 4, 3), (64, 64, 4, 3)),
-        128: ((128, 64, 8, 3), (64, 32, 4, 3)),
+        128: ((128, 64, 8, 3), (128, 32, 8, 3)),
         256: ((128, 32, 8, 2), (64, 32, 4, 2)),
     },
     "gfx942": {

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from kinetrope.kernels.runtime.calls import AttentionCall
 from kinetrope.kernels.runtime.launch import active
 from kinetrope.kernels.runtime.targets import Target
 from kinetrope.kernels.runtime.tiles import (
@@ -19,6 +20,7 @@ from kinetrope.kernels.runtime.tiles import (
     FEW_ROWS,
     AttentionTile,
     ProductTile,
+    RouteChoice,
     RowTile,
     builtin_attention_tile,
     builtin_product_tile,
@@ -37,7 +39,7 @@ _ATTENTION_CANDIDATES = [
     )
 ]
 
-SomeTile = TypeVar("SomeTile", RowTile, AttentionTile, ProductTile)
+SomeTile = TypeVar("SomeTile", RowTile, AttentionTile, ProductTile, RouteChoice)
 
 
 def row_tile(kernel: str, target: Target, dtype: torch.dtype, variant: str) -> RowTile:
@@ -45,14 +47,11 @@ def row_tile(kernel: str, target: Target, dtype: torch.dtype, variant: str) -> R
     return _choose(key, target, builtin_row_tile(kernel, target), _ROW_CANDIDATES)
 
 
-def attention_tile(
-    kind: str, target: Target, dtype: torch.dtype, head_dim: int, queries: int, rows: int
-) -> AttentionTile:
-    """`queries` share one key head, out of `rows` in the whole call."""
-    builtin = builtin_attention_tile(target, dtype, head_dim, queries)
+def attention_tile(call: AttentionCall, target: Target) -> AttentionTile:
+    dtype, head_dim = call.q.dtype, call.q.shape[-1]
+    builtin = builtin_attention_tile(target, dtype, head_dim, _queries_of_a_key_head(call))
     if dtype is torch.float32:
         return builtin
-    load = "few" if queries <= FEW_QUERIES else "some" if rows < FEW_QUERIES * target.processors // 2 else "many"
     row_bytes = 2 * 16 * ceil_div(head_dim, 16)
     candidates = [
         tile
@@ -60,7 +59,23 @@ def attention_tile(
         if (tile.queries + 2 * tile.stages * tile.keys) * row_bytes <= target.shared_bytes
         and (tile.stages > 1 or builtin.stages == 1)
     ]
-    return _choose(f"{kind}-attention/16-bit/{head_dim}-{load}", target, builtin, candidates)
+    return _choose(_attention_key(call, target), target, builtin, [*candidates, builtin._replace(waves=1)])
+
+
+def attention_route(call: AttentionCall, target: Target, libraries: list[str]) -> str:
+    """ "triton", or the one of these libraries that was measured to be faster."""
+    others = [RouteChoice(name) for name in libraries]
+    return _choose(f"{_attention_key(call, target)}/route", target, RouteChoice("triton"), others).route
+
+
+def _queries_of_a_key_head(call: AttentionCall) -> int:
+    return call.longest[0] * (call.q.shape[-2] // call.k.shape[-2])
+
+
+def _attention_key(call: AttentionCall, target: Target) -> str:
+    load = "some" if call.q.shape[:-1].numel() < FEW_QUERIES * target.processors // 2 else "many"
+    load = "few" if _queries_of_a_key_head(call) <= FEW_QUERIES else load
+    return f"{call.kind}-attention/16-bit/{call.q.shape[-1]}-{load}"
 
 
 def product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
@@ -77,10 +92,9 @@ def product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
 
 
 def _choose(key: str, target: Target, builtin: SomeTile, others: list[SomeTile]) -> SomeTile:
-    candidates: list[SomeTile] = [builtin]
-    candidates += [tile for tile in others if tile != builtin]
-    if active.scope.tiles is not None:
-        return cast(SomeTile, active.scope.tiles(key, [*candidates]))
+    candidates: list[SomeTile] = list(dict.fromkeys([builtin, *others]))
+    if active.scope.tiles is not None and (chosen := active.scope.tiles(key, [*candidates])) is not None:
+        return cast(SomeTile, chosen)
     if target.gpu is None:
         return builtin
     path = path_for(target.gpu)
@@ -88,7 +102,8 @@ def _choose(key: str, target: Target, builtin: SomeTile, others: list[SomeTile])
     for tile in candidates:
         if tile._asdict() == saved:
             return tile
-    warnings.warn(f"{path} has an unusable tile for {key}, so the built-in one is used", stacklevel=2)
+    if not isinstance(builtin, RouteChoice):  # a library serves only some of a key's calls
+        warnings.warn(f"{path} has an unusable tile for {key}, so the built-in one is used", stacklevel=2)
     return builtin
 
 
