@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

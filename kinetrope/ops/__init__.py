@@ -5,12 +5,13 @@ from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln
 from kinetrope.ops._attention import attention, varlen_attention
 from kinetrope.ops._attention_merge import merge_attention
 from kinetrope.ops._confidence import token_confidence
+from kinetrope.ops._experts import expert_mlp, route_experts, weighted_sum
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._grouped import grouped_linear
 from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_attention import ring_attention
-from kinetrope.ops._rope import rope
+from kinetrope.ops._rope import rope, rope_with_value_residual
 from kinetrope.ops._rope_tables import rope_table, rope_table_2d
 from kinetrope.ops._shuffle import pixel_shuffle, pixel_shuffle_downsample, pixel_unshuffle
 
@@ -23,6 +24,7 @@ __all__ = [
     "activation",
     "adaln",
     "attention",
+    "expert_mlp",
     "gated_residual",
     "grouped_linear",
     "merge_attention",
@@ -34,6 +36,9 @@ __all__ = [
     "rope",
     "rope_table",
     "rope_table_2d",
+    "rope_with_value_residual",
+    "route_experts",
     "token_confidence",
     "varlen_attention",
+    "weighted_sum",
 ]

@@ -1,34 +1,48 @@
 """An MLP's activation, with the bias before it and the gate's product after it."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, widened
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, is_readable, widened
 from kinetrope.kernels.runtime.calls import ActivationCall
 from kinetrope.ops._dispatch import Op, fresh_like
 from kinetrope.ops._routes import Routes
 
-FUNCTIONS = ("silu", "gelu_tanh")
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
-def activation(x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    """`f(x + bias) · up` in float32, rounded once. Whatever is None is left out.
+def activation(
+    x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`f(x + bias + residual) · up` in float32, rounded once. Whatever is None is left out.
 
     Args:
         x: `[B,S,C]` or `[T,C]`.
-        function: f is `"silu"` or `"gelu_tanh"`.
+        function: f is `"silu"`, `"gelu_tanh"` or `"relu"`.
         up: like x. With `"silu"` this is SwiGLU, and the two may be halves of one projection.
         bias: `[C]`, or `[B,C]` for an x with a batch.
+        residual: like x.
     """
-    return _ACTIVATION(ActivationCall(x, up, bias, function))[0]
+    return _ACTIVATION(ActivationCall(x, up, bias, function, residual))[0]
 
 
 def _twin(call: ActivationCall) -> list[Tensor]:
     x = widened(call.x)
     if call.bias is not None:
         x = x + call.bias.to(x.dtype).unsqueeze(-2)
-    y = F.silu(x) if call.function == "silu" else F.gelu(x, approximate="tanh")
+    x, function = x if call.residual is None else x + call.residual, FUNCTIONS[call.function]
+    # On a CPU torch rounds the last few elements of each thread's share differently, wherever those happen to fall.
+    # Taken one by one, a sample has the same bits in any row of a batch.
+    y = torch.stack([function(each) for each in x]) if is_readable(x) and x.dim() == 3 and len(x) > 1 else function(x)
     return [(y if call.up is None else y * call.up).to(call.x.dtype).contiguous()]
 
 
@@ -37,10 +51,11 @@ def _check(call: ActivationCall) -> None:
     check_tensor("x", x, FLOATS, "B,S,C", "T,C")
     if x.shape[-1] > WIDEST_ROW:
         raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
-    check_choice("function", call.function, FUNCTIONS)
-    if call.up is not None:
-        check_tensor("up", call.up, [x.dtype], beside=("x", x))
-        check_shape("up", call.up, x.shape, why="as x")
+    check_choice("function", call.function, list(FUNCTIONS))
+    for name, other in (("up", call.up), ("residual", call.residual)):
+        if other is not None:
+            check_tensor(name, other, [x.dtype], beside=("x", x))
+            check_shape(name, other, x.shape, why="as x")
     if call.bias is not None:
         check_tensor("bias", call.bias, FLOATS, beside=("x", x))
         check_shape("bias", call.bias, x.shape[-1:], (*x.shape[:-2], x.shape[-1]), why="shared, or for each sample")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope.ops._attention_libraries import PACKED_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import Keys, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
@@ -27,6 +28,7 @@ def attention(
     lookahead: int = 0,
     key_mask: Tensor | None = None,
     softcap: float | None = None,
+    score_bound: float | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`softmax(q · kᵀ · scale) · v`. A query with no keys gives zeros.
@@ -44,9 +46,11 @@ def attention(
         lookahead: it also sees this many keys from e on.
         key_mask: bool `[B,Sk]`, true where a key counts. The other keys and values may hold NaN.
         softcap: c turns a scaled score s into `c · tanh(s / c)`.
+        score_bound: your promise that no scaled score exceeds this in magnitude. The kernel then needs no running
+            maximum. It is not checked.
         return_lse: return `(out, lse)`. lse is float32 `[B,Sq,H]`: the natural log of the softmax's sum, or −inf.
     """
-    options = scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap
+    options = scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap, score_bound
     return results(_DENSE(AttentionCall(q, k, v, *options, key_mask)), return_lse)
 
 
@@ -65,6 +69,7 @@ def varlen_attention(
     sink: int = 0,
     lookahead: int = 0,
     softcap: float | None = None,
+    score_bound: float | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`attention` within each span of packed tokens. Tokens past the last span have no keys.
@@ -82,7 +87,7 @@ def varlen_attention(
     elif max_seqlen_k is None:
         max_seqlen_k = 2**31 - 1
     call = AttentionCall(
-        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap,
+        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, lookahead, softcap, score_bound,
         cu_seqlens=cu_seqlens, cu_seqlens_k=cu_seqlens_k, max_seqlen=max_seqlen, max_seqlen_k=max_seqlen_k,
     )  # fmt: skip
     return results(_VARLEN(call), return_lse)
@@ -195,4 +200,6 @@ _DENSE = attention_op(
     _check_dense,
     vendor=Vendor("torch's SDPA", _sdpa_serves, _dense_twin, differentiable=True),
 )
-_VARLEN = attention_op("varlen_attention", _varlen_twin, _check_varlen, check_values=_check_spans)
+_VARLEN = attention_op(
+    "varlen_attention", _varlen_twin, _check_varlen, check_values=_check_spans, tuned=PACKED_LIBRARIES
+)

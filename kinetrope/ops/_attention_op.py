@@ -22,6 +22,7 @@ def attention_op(
     *,
     check_values: Callable[[AttentionCall], None] | None = None,
     vendor: Vendor | None = None,
+    tuned: tuple[Vendor, ...] = (),
     if_changed: str = "",
 ) -> Op[AttentionCall]:
     def backward(call: AttentionCall, kept: Sequence[Tensor], grads: Sequence[Tensor], _: set[str]) -> Gradients | None:
@@ -39,7 +40,7 @@ def attention_op(
     op = Op(
         name,
         AttentionCall,
-        Routes(twin, lambda: kernels.attention.plan_attention, vendor=vendor),
+        Routes(twin, lambda: kernels.attention.plan_attention, vendor=vendor, tuned=tuned),
         fake=_fake,
         check=check,
         check_values=check_values,
@@ -80,6 +81,8 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
         check_number("scale", call.scale)
     if call.softcap is not None:
         check_number("softcap", call.softcap, least=1e-6)
+    if call.score_bound is not None:
+        check_number("score_bound", call.score_bound, least=0)
     if call.causal_block is not None:
         check_int("causal_block", call.causal_block, least=1)
 

@@ -11,7 +11,7 @@ from kinetrope import _torch
 from kinetrope._checks import without_autocast
 from kinetrope.kernels.runtime.calls import getter, tensor_names
 from kinetrope.kernels.runtime.launch import Plan, active
-from kinetrope.ops._routes import TWIN, VENDOR, Routes, Watcher, check_forced, choice, choose
+from kinetrope.ops._routes import TWIN, Routes, Watcher, check_forced, choice, choose
 
 _MOST_REMEMBERED = 4096
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
@@ -111,15 +111,15 @@ class Op(Generic[Call]):
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
         if route is not None:
             check_forced(route, tensors[0], watchers)
-            return self._through_torch(route, watchers) if watchers else self._plan_kernel(call, route)
+            return self._through_torch(route, watchers) if watchers else self.plan_kernel(call, route)
         chosen = choose(self.routes, call, tensors[0], watchers)
         if chosen.name == TWIN:
             plan = self._in_pytorch(self.routes.twin)
-        elif chosen.name == VENDOR:
-            plan = self._in_pytorch(self.routes.vendor and self.routes.vendor.run)
+        elif chosen.vendor is not None:
+            plan = self._in_pytorch(chosen.vendor.run)
         else:
             # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
-            plan = self._through_torch(chosen.name, watchers) if watchers else self._plan_kernel(call, chosen.name)
+            plan = self._through_torch(chosen.name, watchers) if watchers else self.plan_kernel(call, chosen.name)
         if not torch.compiler.is_compiling() and active.scope.observer is not None:
             return active.scope.observer(self, call, chosen, plan)
         return plan
@@ -139,7 +139,7 @@ class Op(Generic[Call]):
 
         return run
 
-    def _plan_kernel(self, call: Any, route: str) -> Plan:
+    def plan_kernel(self, call: Any, route: str) -> Plan:
         gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
         if gapped:
             return lambda call: self._remembered(
@@ -190,7 +190,7 @@ def _declare(name: str, hint: Any, mutated: bool) -> str:
 
 
 def _has_gaps(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.numel() > 0 and tensor.shape[-1] > 1 and tensor.stride(-1) != 1
+    return tensor is not None and tensor.numel() > 1 and tensor.shape[-1] > 1 and tensor.stride(-1) != 1
 
 
 def _watchers(tensors: tuple[Any, ...], compiling: bool = False) -> tuple[Watcher, ...]:

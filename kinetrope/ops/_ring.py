@@ -1,6 +1,6 @@
 """The ring-buffer KV cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -252,10 +252,10 @@ class RingKV:
         elif self._writes is not None:
             self._writes.read(self._clock, at)
 
-    def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None) -> None:
+    def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None, advance: bool = True) -> None:
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
             k, v = k.detach(), v.detach()
-        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:]))
+        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:], advance))
 
     @property
     def _slots(self) -> int:
@@ -325,3 +325,12 @@ class RingKV:
         frames = frames.masked_fill((frames >= self.sink) & (frames < marks[:, FLOOR, None]), -1)
         slots = torch.where(frames < 0, clock[:, None], frames).argsort(dim=1, stable=True)
         return frames.gather(1, slots), slots
+
+
+def append_in_step(rings: Sequence[RingKV], layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
+    """`rings[layer].append`, for rings at one clock that each take their turn. The last moves all the clocks."""
+    ring, last = rings[layer], layer == len(rings) - 1
+    if ring._admits(appends=True):
+        ring._store(k, v, ring._clock, stream_ids, advance=last)
+        if last and layer:
+            _torch.copy_each([other._clock for other in rings[:-1]], [ring._clock] * layer)

@@ -61,7 +61,7 @@ def _twin(call: AppendCall) -> list[Tensor]:
                     storage[stream : stream + rows, :, first * frame_tokens : end * frame_tokens] = taken.transpose(
                         1, 2
                     )
-            clock[stream : stream + rows] = now + count
+            clock[stream : stream + rows] = now + (count if call.advance else 0)
         return []
 
     ids, clocks, exists = locate_streams(clock, stream_ids, len(k))
@@ -78,7 +78,8 @@ def _twin(call: AppendCall) -> list[Tensor]:
         by_slot = storage.view(*storage.shape[:2], -1, frame_tokens, storage.shape[3])
         written = new.unflatten(1, (count, frame_tokens))[source, chosen % count].transpose(1, 2)
         by_slot[ids[source], :, slot] = torch.where(kept.any(), written, by_slot[ids[source], :, slot])
-    clock.index_add_(0, ids, exists * count)
+    if call.advance:
+        clock.index_add_(0, ids, exists * count)
     return []
 
 

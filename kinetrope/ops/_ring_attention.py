@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kinetrope._checks import check_int, check_shape, check_tensor, check_type, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope.ops._attention_libraries import RING_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import MOST_SCORES, Keys, Rule, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
@@ -41,6 +42,7 @@ def ring_attention(
     causal_block: int | None = None,
     at: int | Tensor | None = None,
     sink_q: Tensor | None = None,
+    score_bound: float | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`attention` over k and v and the frames of `ring` that are visible. The ring is read in place, and not changed.
@@ -54,7 +56,7 @@ def ring_attention(
         at: an int or an integer tensor `[B]`. The call reads as one at that clock did, so its backward may follow
             later appends. If a frame that it needs is gone, that is an error on a CPU and NaN on a GPU.
         sink_q: like q, whose place it takes against the sink frames that the ring holds.
-        return_lse: return `(out, lse)`, as `attention` does.
+        score_bound, return_lse: as in `attention`.
     """
     check_type("ring", ring, RingKV)
     ring._check_read(at)
@@ -66,7 +68,7 @@ def ring_attention(
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
             keys, values, clock = keys.data, values.data, clock.data
     call = AttentionCall(
-        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink,
+        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, score_bound=score_bound,
         ring_k=keys, ring_v=values, clock=clock, marks=ring._marks, stream_ids=stream_ids, at=at, sink_q=sink_q,
         extra=extra, frame_tokens=frame_tokens, dilation=dilation,
     )  # fmt: skip
@@ -206,5 +208,6 @@ _RING_ATTENTION = attention_op(
     _check,
     check_values=_check_values,
     if_changed=USE_AT,
+    tuned=RING_LIBRARIES,
     vendor=Vendor("torch's SDPA, on the ring in place", _serves_in_place, _in_place),
 )

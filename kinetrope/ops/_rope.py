@@ -53,14 +53,53 @@ def rope(
         q_mean_square, k_mean_square: `[B,S]` or `[T]`, float32, to use as `mean(x²)` with `norm="token"` when
             the heads are split across ranks. They get a gradient.
     """
-    if torch.is_grad_enabled() and (getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)):
-        raise ValueError("cos and sin get no gradient, but one of them requires it: pass them detached")
+    _check_constant(cos, sin)
     if isinstance(q_mean_square, Tensor):  # they are small, and the kernels take no strides for them
         q_mean_square = q_mean_square.contiguous()
     if isinstance(k_mean_square, Tensor):
         k_mean_square = k_mean_square.contiguous()
     rotated = _ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
     return rotated[0], k if k is None else rotated[1]
+
+
+def rope_with_value_residual(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    first_v: Tensor,
+    share: Tensor,
+    *,
+    interleaved: bool = False,
+    norm: str | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`rope` of q and k, and in the same launch `v + share · (first_v − v)`, which mixes in a first layer's values.
+
+    Args:
+        v, first_v: like k.
+        share: a tensor with no axes.
+    """
+    _check_constant(cos, sin)
+    check_tensor("k", k, FLOATS)
+    check_tensor("v", v, FLOATS)
+    q, k, v = _ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps, v, first_v, share))
+    return q, k, v
+
+
+def _check_constant(cos: Tensor, sin: Tensor) -> None:
+    if torch.is_grad_enabled() and (getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)):
+        raise ValueError("cos and sin get no gradient, but one of them requires it: pass them detached")
+
+
+def _mixed_values(call: Any) -> list[Tensor]:
+    if call.v is None:
+        return []
+    v = widened(call.v)
+    return [(v + call.share.to(v.dtype) * (call.first_v - v)).to(call.v.dtype).contiguous()]
 
 
 def _twin(call: RopeCall) -> list[Tensor]:
@@ -73,7 +112,7 @@ def _twin(call: RopeCall) -> list[Tensor]:
             x = _normalise(x, call.norm, weight, mean_square, call.eps)
         x = _rotate(x, call.cos.to(x.dtype).unsqueeze(-2), call.sin.to(x.dtype).unsqueeze(-2), call.interleaved)
         rotated.append(x.to(given.dtype).contiguous())
-    return rotated
+    return rotated + _mixed_values(call)
 
 
 def _normalise(x: Tensor, norm: str, weight: Tensor | None, mean_square: Tensor | None, eps: float) -> Tensor:
@@ -119,6 +158,16 @@ def _check(call: RopeCall) -> None:
         _check_norm(name, x, weight, mean_square, norm)
     if k is not None and (call.q_mean_square is None) != (call.k_mean_square is None):
         raise ValueError("q_mean_square and k_mean_square must be given together, got only one")
+    if call.v is not None:
+        _check_values(call)
+
+
+def _check_values(call: Any) -> None:
+    for name in ("v", "first_v"):
+        check_tensor(name, getattr(call, name), [call.q.dtype], beside=("q", call.q))
+        check_shape(name, getattr(call, name), call.k.shape, why="as k")
+    check_tensor("share", call.share, FLOATS, beside=("q", call.q))
+    check_shape("share", call.share, (), why="one number")
 
 
 def _check_norm(
@@ -158,14 +207,22 @@ def _backward(call: RopeCall, outputs: Sequence[Tensor], grads: Sequence[Tensor]
         side = RopeBackwardCall(grad, x, call.cos, call.sin, weight, mean_square, call.interleaved, call.norm, call.eps)
         places = {name: grad, f"{name}_weight": weight, f"{name}_mean_square": mean_square}
         found.update(named(_ROPE_BACKWARD(side, TRITON), **places))
+    if call.v is not None:
+        found.update(_value_gradients(call, widened(grads[2])))
     return found
+
+
+def _value_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
+    share = call.share.to(grad.dtype)
+    found = {"v": grad * (1 - share), "first_v": grad * share, "share": (grad * (call.first_v - widened(call.v))).sum()}
+    return {name: value.to(getattr(call, name).dtype) for name, value in found.items()}
 
 
 _ROPE = Op(
     "rope",
     RopeCall,
     Routes(_twin, lambda: kernels.rope.plan_rope, cpu=lambda: kernels.cpu.rope.plan_rope),
-    fake=lambda call: fresh_like(call.q, call.k),
+    fake=lambda call: fresh_like(call.q, call.k, call.v),
     check=_check,
     keep=_keep,
     backward=_backward,

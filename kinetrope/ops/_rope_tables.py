@@ -27,7 +27,8 @@ def rope_table(positions: Tensor, freqs: Sequence[Tensor]) -> tuple[Tensor, Tens
             f"positions must have shape [..., {len(freqs)}], a column for each of freqs, got {list(positions.shape)}"
         )
     exact = positions.double()
-    angles = torch.cat([exact[..., axis, None] * freq.to(exact.device) for axis, freq in enumerate(freqs)], -1)
+    axes = [exact[..., axis, None] * freq.to(exact.device) for axis, freq in enumerate(freqs)]
+    angles = torch.cat(axes, -1) if len(axes) > 1 else axes[0]
     return angles.cos().float(), angles.sin().float()
 
 

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._checks import check_choice
-from kinetrope.kernels.runtime import toolchain
-from kinetrope.kernels.runtime.launch import Plan
+from kinetrope.kernels.runtime import toolchain, tuning
+from kinetrope.kernels.runtime.launch import Plan, current_target
+from kinetrope.kernels.runtime.targets import Target
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
 TRITON, CPU, VENDOR, TWIN = "triton", "cpu", "vendor", "twin"
@@ -83,11 +84,13 @@ class Routes:
     triton: Callable[[], Callable[[Any], Plan]]
     cpu: Callable[[], Callable[[Any], Plan]] | None = None
     vendor: Vendor | None = None
+    tuned: tuple[Vendor, ...] = ()  # attention kernels that a GPU's tuning file may prefer to ours
 
 
 class Route(NamedTuple):
     name: str
     why: str
+    vendor: Vendor | None = None
 
 
 def choose(routes: Routes, call: Any, x: Tensor, watchers: Sequence[Watcher]) -> Route:
@@ -106,12 +109,16 @@ def choose(routes: Routes, call: Any, x: Tensor, watchers: Sequence[Watcher]) ->
             return Route(TWIN, f"the call {watcher.value}")
     vendor = routes.vendor
     if vendor is not None and (vendor.differentiable or Watcher.AUTOGRAD not in watchers) and vendor.serves(call):
-        return Route(VENDOR, vendor.name)
+        return Route(VENDOR, vendor.name, vendor)
     if x.dtype is torch.float64:
         return Route(TWIN, "no kernel takes float64")
     if x.is_cuda and choice.name == "auto":
-        obstacle = triton_obstacle(x.device.index)
-        return Route(TRITON, "the tensors are on a GPU") if obstacle is None else Route(TWIN, obstacle)
+        if (obstacle := triton_obstacle(x.device.index)) is not None:
+            return Route(TWIN, obstacle)
+        library = None if watchers else tuned_library(routes, call, current_target(x.device))
+        if library is not None:
+            return Route(VENDOR, f"tuning found the kernel of {library.name} faster", library)
+        return Route(TRITON, "the tensors are on a GPU")
     if not x.is_cpu or routes.cpu is None:
         return Route(TWIN, "it has no kernel for this device")
     for watcher in watchers:
@@ -120,6 +127,11 @@ def choose(routes: Routes, call: Any, x: Tensor, watchers: Sequence[Watcher]) ->
             return Route(TWIN, f"the call {watcher.value}")
     obstacle = numba_obstacle()
     return Route(CPU, "the tensors are on a CPU") if obstacle is None else Route(TWIN, obstacle)
+
+
+def tuned_library(routes: Routes, call: Any, target: Target) -> Vendor | None:
+    serving = {library.name: library for library in routes.tuned if library.serves(call)}
+    return serving.get(tuning.attention_route(call, target, list(serving))) if serving else None
 
 
 def check_forced(name: str, x: Tensor, watchers: Sequence[Watcher] = ()) -> None:

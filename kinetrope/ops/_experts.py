@@ -1,0 +1,184 @@
+"""The three steps of a mixture of experts: routing, the experts' MLPs, and the sum of their outputs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope._checks import FLOATS, INDICES, check_int, check_number, check_shape, check_tensor, check_type, widened
+from kinetrope.kernels.runtime.calls import ExpertCall, RouterCall, WeightedSumCall
+from kinetrope.kernels.runtime.tiles import FEW_ROWS
+from kinetrope.ops._activation import activation
+from kinetrope.ops._dispatch import Op, uses_tf32
+from kinetrope.ops._grouped import grouped_linear, grouped_mm_serves
+from kinetrope.ops._routes import Routes, Vendor
+
+_MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
+
+
+def route_experts(
+    x: Tensor,
+    weight: Tensor,
+    count: int,
+    *,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    normalise: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `count` best experts, int64 `[T,count]` in rising order, and their float32 shares.
+
+    An expert's score is `sigmoid(x · weightᵀ)`, in float32 whatever the dtypes. Ties go to the lower id.
+
+    Args:
+        x: `[T,D]`.
+        weight: `[E,D]`, for at most 4,096 experts.
+        bias: `[E]`. It is added to the scores for the choice, and has no part in the shares.
+        groups, kept_groups: the experts lie in equal groups, each worth the sum of its two best. Only those of the
+            best `kept_groups` can be chosen, by default all.
+        normalise, scale: a share is the score, over the sum of the chosen scores if `normalise`, times `scale`.
+    """
+    kept_groups = groups if kept_groups is None else kept_groups
+    chosen, shares = _ROUTE(RouterCall(x, weight, bias, count, groups, kept_groups, normalise, scale))
+    return chosen, shares
+
+
+def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """`[T,K,D]`: what the SwiGLU MLPs of the `chosen` experts make of x. An id outside `0…E−1` gives zeros.
+
+    Only the matrices of chosen experts are read, and nothing is read back to the host.
+
+    Args:
+        x: `[T,D]`.
+        chosen: integer `[T,K]`.
+        gate_up: `[E,2F,D]`, each expert's gate above its up projection.
+        down: `[E,D,F]`.
+    """
+    return _EXPERTS(ExpertCall(x, chosen, gate_up, down, uses_tf32(x)))[0]
+
+
+def weighted_sum(values: Tensor, shares: Tensor, *, base: Tensor | None = None) -> Tensor:
+    """`base + Σₖ shares[:, k] · values[:, k]` in float32, rounded once to the values' dtype.
+
+    Args:
+        values: `[T,K,D]`.
+        shares: `[T,K]`.
+        base: `[T,D]`, such as a shared expert's output.
+    """
+    return _WEIGHTED_SUM(WeightedSumCall(values, shares, base))[0]
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)
+
+
+def _route_twin(call: RouterCall) -> list[Tensor]:
+    x = widened(call.x)
+    scores = F.linear(x, call.weight.to(x.dtype)).sigmoid()
+    merits = (scores if call.bias is None else scores + call.bias.to(x.dtype)).detach()
+    if call.kept_groups < call.groups:
+        groups = merits.unflatten(1, (call.groups, -1))
+        worst = _best_first(groups.topk(2).values.sum(-1))[:, call.kept_groups :]
+        merits = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    chosen = _best_first(merits)[:, : call.count].sort().values.contiguous()
+    shares = scores.gather(1, chosen)
+    return [chosen, (shares / (shares.sum(1, keepdim=True) + 1e-20) if call.normalise else shares) * call.scale]
+
+
+def _check_route(call: RouterCall) -> None:
+    x, weight = call.x, call.weight
+    check_tensor("x", x, FLOATS, "T,D")
+    check_tensor("weight", weight, FLOATS, "E,D", beside=("x", x))
+    check_shape("weight", weight, (weight.shape[0], x.shape[1]), why="x's width")
+    experts = weight.shape[0]
+    if weight.numel() == 0 or experts > _MOST_EXPERTS:
+        raise ValueError(f"weight must have 1 to {_MOST_EXPERTS} rows and some columns, got {list(weight.shape)}")
+    if call.bias is not None:
+        check_tensor("bias", call.bias, FLOATS, beside=("x", x))
+        check_shape("bias", call.bias, (experts,), why="one for each expert")
+    check_int("groups", call.groups, least=1)
+    check_int("kept_groups", call.kept_groups, least=1, most=call.groups)
+    if experts % call.groups or (call.kept_groups < call.groups and experts < 2 * call.groups):
+        raise ValueError(f"groups must divide the {experts} experts into twos or more, got {call.groups}")
+    check_int("count", call.count, least=1, most=experts // call.groups * call.kept_groups)
+    check_type("normalise", call.normalise, bool)
+    check_number("scale", call.scale)
+
+
+def _fake_route(call: RouterCall) -> list[Tensor]:
+    dtypes = torch.int64, torch.promote_types(call.x.dtype, torch.float32)
+    return [call.x.new_empty(call.x.shape[0], call.count, dtype=dtype) for dtype in dtypes]
+
+
+def _sorted_products(call: ExpertCall) -> list[Tensor]:
+    """The pairs of token and expert are sorted by expert, so that each expert multiplies one run of rows."""
+    x, chosen, count = call.x, call.chosen.flatten(), call.down.shape[0]
+    experts, order = chosen.masked_fill(chosen < 0, count).long().sort(stable=True)
+    # Not bincount, which waits for the device to learn its own length.
+    ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
+    gate, up = grouped_linear(x.index_select(0, order // call.chosen.shape[1]), call.gate_up, ends).chunk(2, -1)
+    outputs = grouped_linear(activation(gate, "silu", up=up), call.down, ends)
+    return [torch.zeros_like(outputs).index_copy(0, order, outputs).unflatten(0, call.chosen.shape)]
+
+
+def _is_long(call: ExpertCall) -> bool:
+    """Whether the products outweigh the launches that fusing saves, so that torch's own are worth having."""
+    many = call.chosen.numel() >= FEW_ROWS * call.down.shape[0]
+    return call.x.is_cuda and many and grouped_mm_serves(call.gate_up) and grouped_mm_serves(call.down)
+
+
+def _check_experts(call: ExpertCall) -> None:
+    x, chosen, gate_up, down = call.x, call.chosen, call.gate_up, call.down
+    check_tensor("x", x, FLOATS, "T,D")
+    check_tensor("chosen", chosen, INDICES, "T,K", beside=("x", x))
+    check_shape("chosen", chosen, (x.shape[0], max(chosen.shape[1], 1)), why="one or more for each token")
+    check_tensor("down", down, [x.dtype], "E,D,F", beside=("x", x))
+    check_shape("down", down, (down.shape[0], x.shape[1], down.shape[2]), why="x's width")
+    if down.numel() == 0:
+        raise ValueError(f"down must have no empty axis, got shape {list(down.shape)}")
+    check_tensor("gate_up", gate_up, [x.dtype], beside=("x", x))
+    check_shape("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), why="[E,2F,D], to suit down")
+
+
+def _sum_twin(call: WeightedSumCall) -> list[Tensor]:
+    values = widened(call.values)
+    total = (values * call.shares.to(values.dtype)[..., None]).sum(1)
+    return [(total if call.base is None else total + call.base).to(call.values.dtype).contiguous()]
+
+
+def _check_sum(call: WeightedSumCall) -> None:
+    values = call.values
+    check_tensor("values", values, FLOATS, "T,K,D")
+    check_tensor("shares", call.shares, FLOATS, beside=("values", values))
+    check_shape("shares", call.shares, values.shape[:2], why="one for each row of values")
+    if call.base is not None:
+        check_tensor("base", call.base, [values.dtype], beside=("values", values))
+        check_shape("base", call.base, (values.shape[0], values.shape[2]), why="as the result")
+
+
+_ROUTE = Op(
+    "route_experts",
+    RouterCall,
+    Routes(_route_twin, lambda: kernels.experts.plan_route),
+    fake=_fake_route,
+    check=_check_route,
+)
+_EXPERTS = Op(
+    "expert_mlp",
+    ExpertCall,
+    Routes(
+        _sorted_products,
+        lambda: kernels.experts.plan_experts,
+        vendor=Vendor("torch's grouped_mm", _is_long, _sorted_products),
+    ),
+    fake=lambda call: [call.x.new_empty(*call.chosen.shape, call.x.shape[1])],
+    check=_check_experts,
+)
+_WEIGHTED_SUM = Op(
+    "weighted_sum",
+    WeightedSumCall,
+    Routes(_sum_twin, lambda: kernels.experts.plan_weighted_sum),
+    fake=lambda call: [call.values.new_empty(call.values.shape[0], call.values.shape[2])],
+    check=_check_sum,
+)
