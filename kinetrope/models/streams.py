@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor, check_type
 from kinetrope.ops import RingKV
+from kinetrope.ops._ring import append_in_step
 
 
 class RingState:
@@ -27,13 +29,17 @@ class RingState:
         for ring in self.rings:
             ring.reset(stream_ids)
 
+    def _append(self, layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
+        """Each layer calls this in turn, and the clocks move with the last."""
+        append_in_step(self.rings, layer, k, v, stream_ids)
+
     def _clocks(self, batch: int, stream_ids: Tensor | None) -> Tensor:
         """Each batch row's clock. A padding row sees no past, so its clock is 0."""
         streams = len(self.clock)
         check_streams(stream_ids, batch, streams, self.clock)
         if stream_ids is None:
             return self.clock[:batch]
-        return self.clock[stream_ids.clamp(0, streams - 1)] * (stream_ids >= 0)
+        return F.pad(self.clock, (0, 1))[stream_ids.clamp(-1, streams)]
 
 
 def check_state(state: Any, kind: type[RingState], model: str, config: object) -> None:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope._checks import (
@@ -13,17 +12,15 @@ from kinetrope._checks import (
     check_range,
     check_tensor,
     is_readable,
-    widened,
     without_autocast,
 )
 from kinetrope._moved import follow
 from kinetrope.models.llada2.config import LLaDA2Config
-from kinetrope.models.llada2.experts import swiglu
 from kinetrope.models.llada2.state import LLaDA2State
 from kinetrope.models.network import Network
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
-from kinetrope.ops import RingKV, attention, ring_attention, rope, rope_table
+from kinetrope.ops import RingKV, activation, attention, ring_attention, rope, rope_table, route_experts, weighted_sum
 
 __getattr__ = partial(follow, __name__)
 
@@ -77,7 +74,8 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(hidden, width, bias=False)
 
     def forward(self, x: Tensor, refresh: bool = False) -> Tensor:
-        return self.down_proj(swiglu(self.gate_up_proj(x)))
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return self.down_proj(activation(gate, "silu", up=up))
 
 
 class Router(nn.Module):
@@ -92,16 +90,9 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both `[T,K]`."""
         config = self.config
-        scores = F.linear(widened(x), widened(self.weight)).sigmoid()
-        groups = (scores + self.expert_bias).unflatten(1, (config.n_group, -1))
-        merits = groups.topk(2, sorted=False).values.sum(-1)
-        worst = merits.topk(config.n_group - config.topk_group, largest=False, sorted=False).indices
-        eligible = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
-        chosen = eligible.flatten(1).topk(config.num_experts_per_tok, sorted=False).indices
-        shares = scores.gather(1, chosen)
-        if config.num_experts_per_tok > 1:
-            shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-        return chosen, shares * config.routed_scaling_factor
+        count, scale = config.num_experts_per_tok, config.routed_scaling_factor
+        groups: dict[str, Any] = {"groups": config.n_group, "kept_groups": config.topk_group}
+        return route_experts(x, self.weight, count, bias=self.expert_bias, **groups, normalise=count > 1, scale=scale)
 
 
 class MixtureOfExperts(nn.Module):
@@ -115,8 +106,8 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, refresh: bool = False) -> Tensor:
         rows = x.flatten(0, 1)
         chosen, shares = self.gate(rows)
-        routed = (self.experts(rows, chosen, refresh) * shares[..., None]).sum(1).to(x.dtype).view_as(x)
-        return routed if self.shared_experts is None else routed + self.shared_experts(x)
+        shared = None if self.shared_experts is None else self.shared_experts(rows)
+        return weighted_sum(self.experts(rows, chosen, refresh), shares, base=shared).view_as(x)
 
 
 class Layer(nn.Module):
@@ -189,8 +180,9 @@ class LLaDA2Transformer(Network):
             positions = torch.arange(ids.shape[1], device=ids.device)
         else:
             positions = state._positions(len(ids), ids.shape[1], stream_ids)
-        channels = torch.arange(0, self.config._rotary_dim, 2, dtype=torch.float64, device=ids.device)
-        cos, sin = rope_table(positions[..., None], [self.config.rope_theta ** (-channels / self.config._rotary_dim)])
+        pairs, theta = self.config._rotary_dim // 2, self.config.rope_theta
+        freqs = torch.logspace(0, 1 / pairs - 1, pairs, theta, dtype=torch.float64, device=ids.device)
+        cos, sin = rope_table(positions[..., None], [freqs])
         call = Call(cos, sin, causal_block, stream_ids, final if commit else 0, draft > 0, refresh)
 
         with without_autocast(ids):

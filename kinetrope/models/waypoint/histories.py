@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -16,17 +17,25 @@ class Histories:
     def __init__(
         self, shapes: Sequence[tuple[int, int, int]], streams: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.layers = [torch.zeros((streams + 1, *shape), device=device, dtype=dtype) for shape in shapes]
+        # Side by side, so that a call takes one launch to read them all, and two to write them.
+        self._shapes, self._sizes = list(shapes), [prod(shape) for shape in shapes]
+        self._joined = torch.zeros(streams + 1, sum(self._sizes), device=device, dtype=dtype)
 
-    def delay(self, layer: int, x: Tensor, rows: Tensor) -> Tensor:
-        """The clips x, `[B·steps, C, H, W]`, one step late. Their last step is kept, in place, for the next call."""
-        history = self.layers[layer]
-        clips = x.permute(0, 2, 3, 1).unflatten(0, (len(rows), -1))
-        late = history[rows]
-        if clips.shape[1] > 1:
-            late = torch.cat([late[:, None], clips[:, :-1]], 1).flatten(0, 1)
-        history[rows] = clips[:, -1].detach().to(history.dtype)
-        return late.permute(0, 3, 1, 2)
+    @property
+    def layers(self) -> list[Tensor]:
+        return self._parted(self._joined)
+
+    def of_rows(self, rows: Tensor) -> list[Tensor]:
+        """A copy, `[B, H, W, C]` for each layer."""
+        return self._parted(self._joined[rows])
+
+    def keep(self, rows: Tensor, steps: Sequence[Tensor]) -> None:
+        """The opposite, in place."""
+        self._joined[rows] = torch.cat([step.detach().flatten(1) for step in steps], 1).to(self._joined.dtype)
+
+    def _parted(self, joined: Tensor) -> list[Tensor]:
+        parts = joined.split(self._sizes, 1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class TAEHVState:
         check_streams(stream_ids, batch, self.streams, first)
         if stream_ids is None:
             return torch.arange(batch, device=first.device)
-        return torch.where((stream_ids >= 0) & (stream_ids < self.streams), stream_ids.long(), self.streams)
+        return stream_ids.clamp(-1, self.streams).long()  # both ends are the last row
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that `read` gives."""

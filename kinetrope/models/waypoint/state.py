@@ -1,15 +1,17 @@
 """What the transformer remembers of each stream: a ring for every layer, and with them a clock."""
 
 from collections.abc import Mapping
+from math import pi
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.models.building import check_fits
 from kinetrope.models.streams import RingState
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
-from kinetrope.ops import RingKV, rope_table
+from kinetrope.ops import RingKV
 
 
 class WaypointState(RingState):
@@ -24,15 +26,19 @@ class WaypointState(RingState):
         ]
         check_fits(f"the rings of {streams} streams", self.nbytes, device)
         # These are not buffers of the model, where `model.to(dtype)` would round them.
-        self._freqs = [freqs.to(device) for freqs in rotary_freqs(config)]
+        across, down, time = (freqs.to(device) for freqs in rotary_freqs(config))
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
-        self._centres = torch.cartesian_prod(y, x).flip(-1)
+        y, x = torch.cartesian_prod(y, x).T[..., None]
+        angles = F.pad(torch.cat([x * across, y * down], -1), (0, len(time)))
+        # A cosine is the sine of a quarter turn more, so a frame's two tables take three launches.
+        self._angles = torch.stack([angles + pi / 2, angles])[:, None]
+        self._turn_of_a_frame = F.pad(time * config._time_stride, (len(across) + len(down), 0))
 
     def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
-        frames = self._clocks(batch, stream_ids)
-        times = (frames * self.config._time_stride).double()[:, None, None].expand(-1, len(self._centres), 1)
-        return rope_table(torch.cat([self._centres.expand(batch, -1, -1), times], -1), self._freqs)
+        frames = self._clocks(batch, stream_ids)[:, None, None]
+        cos, sin = self._angles.addcmul(frames, self._turn_of_a_frame).sin().float().unbind()
+        return cos, sin
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that `read` gives."""

@@ -3,7 +3,7 @@
 Inside, a clip is `[B·steps, C, H, W]`, channels-last.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +15,22 @@ from kinetrope.models.checkpoint import Checkpoint, Source, load_into
 from kinetrope.models.network import Network
 from kinetrope.models.waypoint.histories import Histories, TAEHVState
 from kinetrope.models.waypoint.weights import check_names
-from kinetrope.ops import pixel_shuffle, pixel_unshuffle
+from kinetrope.ops import activation, pixel_shuffle, pixel_unshuffle
 
 SPACE, TIME = 16, 4
 
 
 def conv(inputs: int, outputs: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=bias)
+
+
+def conv_relu(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """`relu(layer(x) + residual)`. cuDNN adds no bias, so torch would take a pass over memory for each of the three."""
+    pixels = F.conv2d(x, layer.weight, None, layer.stride, layer.padding).permute(0, 2, 3, 1)
+    rows = None if residual is None else residual.permute(0, 2, 3, 1).flatten(0, 2).to(pixels.dtype)
+    return (
+        activation(pixels.flatten(0, 2), "relu", bias=layer.bias, residual=rows).view(pixels.shape).permute(0, 3, 1, 2)
+    )
 
 
 class Mem(nn.Module):
@@ -34,7 +43,8 @@ class Mem(nn.Module):
         )
 
     def forward(self, x: Tensor, previous: Tensor) -> Tensor:
-        return (self.conv(torch.cat([x, previous], 1)) + x).relu_()
+        first, _, second, _, third = self.conv
+        return conv_relu(third, conv_relu(second, conv_relu(first, torch.cat([x, previous], 1))), x)
 
 
 class Pool(nn.Module):
@@ -59,8 +69,10 @@ class Grow(nn.Module):
         self.conv = nn.Conv2d(width, steps * width, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        split = self.conv(x).unflatten(1, (self.steps, -1)).permute(0, 1, 3, 4, 2).flatten(0, 1)
-        return F.interpolate(split.permute(0, 3, 1, 2), scale_factor=2.0)
+        split = self.conv(x).unflatten(1, (self.steps, -1)).permute(0, 1, 3, 4, 2)
+        # One copy both parts the steps and repeats the pixels.
+        doubled = split[:, :, :, None, :, None].expand(-1, -1, -1, 2, -1, 2, -1)
+        return doubled.reshape(-1, 2 * x.shape[2], 2 * x.shape[3], x.shape[1]).permute(0, 3, 1, 2)
 
 
 class SoftClamp(nn.Module):
@@ -183,11 +195,17 @@ class TAEHV(Network):
 
 
 def _run(layers: nn.Sequential, x: Tensor, histories: Histories, rows: Tensor) -> Tensor:
-    index = 0
+    before = histories.of_rows(rows)
+    last_steps: list[Tensor] = []
     for layer in layers:
         if isinstance(layer, Mem):
-            x = layer(x, histories.delay(index, x, rows))
-            index += 1
+            clips, late = x.permute(0, 2, 3, 1).unflatten(0, (len(rows), -1)), before[len(last_steps)]
+            if clips.shape[1] > 1:
+                late = torch.cat([late[:, None], clips[:, :-1]], 1).flatten(0, 1)
+            # A view would keep the whole of a long clip in memory.
+            last_steps.append(clips[:, -1].clone() if clips.shape[1] > TIME else clips[:, -1])
+            x = layer(x, late.permute(0, 3, 1, 2))
         else:
             x = layer(x)
+    histories.keep(rows, last_steps)
     return x

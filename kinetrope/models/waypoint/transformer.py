@@ -12,15 +12,15 @@ from kinetrope.models.checkpoint import Source, load_into
 from kinetrope.models.network import Network
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
-from kinetrope.models.waypoint.activation import silu
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
 from kinetrope.models.waypoint.weights import PublishedWeights
-from kinetrope.ops import RingKV, adaln, ring_attention, rope
+from kinetrope.ops import RingKV, activation, adaln, ring_attention, rope, rope_with_value_residual
 
 EPS = 2.0**-23  # float32's machine epsilon, in every dtype
 RMS: dict[str, Any] = {"norm": "rms", "eps": EPS}
+QK_NORM: dict[str, Any] = {"interleaved": True, "norm": "head", "eps": EPS}
 
 
 class Conditioning(NamedTuple):
@@ -35,6 +35,7 @@ class Call(NamedTuple):
     """What all the layers of one pass share."""
 
     frame: Conditioning
+    state: WaypointState
     stream_ids: Tensor | None
     commit: bool
 
@@ -46,7 +47,8 @@ class MLP(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs, bias=False)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.fc2(silu(self.fc1(x) if bias is None else self.fc1(x) + bias))
+        """x is `[B,S,C]`, and `bias` `[B,hidden]`."""
+        return self.fc2(activation(self.fc1(x), "silu", bias=bias))
 
 
 class Attention(nn.Module):
@@ -59,23 +61,25 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, frame: Conditioning, first_v: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv_proj(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
-        q, k = rope(q, k, frame.cos, frame.sin, interleaved=True, norm="head", eps=EPS)
-        return q, k, v if first_v is None else torch.lerp(v, first_v, self.v_lamb.to(v.dtype))
+        if first_v is None:
+            return *rope(q, k, frame.cos, frame.sin, **QK_NORM), v
+        return rope_with_value_residual(q, k, v, frame.cos, frame.sin, first_v, self.v_lamb, **QK_NORM)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, ring: RingKV, stream_ids: Tensor | None) -> Tensor:
-        return self.out_proj(ring_attention(q, k, v, ring, stream_ids=stream_ids).flatten(-2))
+        bound = q.shape[-1] ** 0.5  # q and k have an RMS of 1
+        return self.out_proj(ring_attention(q, k, v, ring, stream_ids=stream_ids, score_bound=bound).flatten(-2))
 
 
 class Block(nn.Module):
     def __init__(self, config: WaypointConfig, layer: int) -> None:
         super().__init__()
-        width, self.last = config.d_model, layer == config.n_layers - 1
+        width, self.layer, self.last = config.d_model, layer, layer == config.n_layers - 1
         self.attn = Attention(config)
         self.fusion = MLP(width, width, width) if layer in config._controlled_layers else None
         self.mlp = MLP(width, width * config.mlp_ratio, width)
 
     def forward(
-        self, stream: Residual, first_v: Tensor | None, table: Tensor, control: Tensor, ring: RingKV, call: Call
+        self, stream: Residual, first_v: Tensor | None, table: Tensor, control: Tensor, call: Call
     ) -> tuple[Residual, Tensor]:
         """`first_v` is the first layer's values, which the others mix into theirs. `table` is `[6,D]`."""
         scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind()
@@ -83,15 +87,15 @@ class Block(nn.Module):
         q, k, v = self.attn.project(x, call.frame, first_v)
         first_v = v if first_v is None else first_v
         if call.commit and self.last:  # nothing after these keys and values reaches a ring
-            ring.append(k, v, stream_ids=call.stream_ids)
+            call.state._append(self.layer, k, v, call.stream_ids)
             return Residual(h), first_v
-        stream = Residual(h, self.attn(q, k, v, ring, call.stream_ids), gate)
+        stream = Residual(h, self.attn(q, k, v, call.state.rings[self.layer], call.stream_ids), gate)
         if call.commit:
-            ring.append(k, v, stream_ids=call.stream_ids)
+            call.state._append(self.layer, k, v, call.stream_ids)
 
         if self.fusion is not None:
             h, x = stream.normed(**RMS)
-            stream = Residual(h, self.fusion(x, control))
+            stream = Residual(h, self.fusion(x, control[:, 0]))
         h, x = stream.normed(mlp_scale, mlp_shift, **RMS)
         return Residual(h, self.mlp(x), mlp_gate), first_v
 
@@ -151,7 +155,7 @@ class Waypoint(Network):
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
         # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
         aligned = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
-        terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned), **RMS))
+        terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned[:, None])[:, 0], **RMS))
         terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
         return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
 
@@ -182,30 +186,42 @@ class Waypoint(Network):
         check_state(state, WaypointState, "Waypoint", self.config)
         self._check_latents("latents", latents, frame)
 
-        patches = latents.to(self.dtype).unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1))
-        stream, first_v = Residual(self.patchify(patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2))), None
-        call = Call(frame, stream_ids, commit)
-        for i, (block, table, ring) in enumerate(zip(self.blocks, self.modulation[level], state.rings, strict=True)):
+        patches = latents.unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1)).permute(0, 2, 4, 1, 3, 5)
+        patches = patches.to(self.dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
+        stream, first_v, call = Residual(self.patchify(patches)), None, Call(frame, state, stream_ids, commit)
+        for i, (block, table) in enumerate(zip(self.blocks, self.modulation[level], strict=True)):
             control = frame.controls[i // config.ctrl_conditioning_period]
-            stream, first_v = block(stream, first_v, table, control, ring, call)
+            stream, first_v = block(stream, first_v, table, control, call)
         if commit:
             return None
 
         _, x = stream.normed(*self.head_modulation[level].unbind(), **RMS)
-        patches = self.unpatchify(silu(x)).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
+        patches = (
+            self.unpatchify(activation(x, "silu")).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
+        )
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 
     def generate(
-        self, noise: Tensor, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None
+        self,
+        noise: Tensor,
+        controls: Tensor,
+        *,
+        state: WaypointState,
+        stream_ids: Tensor | None = None,
+        commit: bool = True,
     ) -> Tensor:
-        """Denoise each stream's next frame with Euler steps, commit it and return it."""
+        """Denoise each stream's next frame with Euler steps, commit it and return it.
+
+        With `commit=False` the state is left as it was, for `self(frame, 0.0, controls, ..., commit=True)` later.
+        """
         frame = self.condition(controls, state=state, stream_ids=stream_ids)
         self._check_latents("noise", noise, frame)
         x = noise.to(torch.promote_types(self.dtype, torch.float32))
         for sigma, step in zip(self.config.scheduler_sigmas, self.step_sizes, strict=False):
             x = x.add(self(x, sigma, frame, state=state, stream_ids=stream_ids), alpha=step)
         x = x.to(self.dtype)
-        self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
+        if commit:
+            self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
         return x
 
     def _check_latents(self, name: str, latents: Tensor, frame: Conditioning) -> None:

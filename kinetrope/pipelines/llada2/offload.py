@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config
-from kinetrope.models.llada2.experts import Experts, run_experts
+from kinetrope.models.llada2.experts import Experts
+from kinetrope.ops import expert_mlp
 
 CPU = torch.device("cpu")
 
@@ -128,7 +129,7 @@ class OffloadedExperts(nn.Module):
             outputs = self.resident(x, slots_on_device) if self.budget else x.new_empty(*slots.shape, x.shape[1])
         if len(rows):
             with self._timing("cpu_compute_time"):
-                computed = run_experts(rows, slots[is_away][:, None] - self.budget, *self.host)
+                computed = expert_mlp(rows, slots[is_away][:, None] - self.budget, *self.host)
             with self._timing("cpu_tokens_move_time"):
                 outputs[token, choice] = computed[:, 0].to(x.device)
         return outputs

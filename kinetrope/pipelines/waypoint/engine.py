@@ -15,7 +15,7 @@ from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.pipelines.waypoint.inputs import CtrlInput
-from kinetrope.pipelines.waypoint.pool import WorldPool
+from kinetrope.pipelines.waypoint.pool import OnFrames, WorldPool
 from kinetrope.pipelines.waypoint.snapshot import Snapshot
 
 QUANTS = [None]  # the values that `quant` may take
@@ -72,12 +72,20 @@ class WorldEngine:
         self._pool = WorldPool(self.model, self.vae)
         self._world = self._pool.open(seed or 0)
 
-    def gen_frame(self, ctrl: CtrlInput | None = None, return_img: bool = True) -> Tensor:
-        """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees."""
+    def gen_frame(
+        self, ctrl: CtrlInput | None = None, return_img: bool = True, *, on_frames: OnFrames = None
+    ) -> Tensor:
+        """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees.
+
+        `on_frames` is given those frames one pass sooner, as in `WorldPool.step`.
+        """
+        if on_frames is not None and not (return_img and callable(on_frames)):
+            raise ValueError("on_frames must be a function, and needs return_img=True")
         self._pool._control_vectors([ctrl], [self._world])  # so that a refused call draws no noise
         noise = None if self._seed is not None else torch.randn(self.frm_shape, device=self.device, dtype=self.dtype)[0]
         if return_img:
-            return self._pool.step([self._world], [ctrl], noise=noise)[0]
+            show = None if on_frames is None else lambda frames: on_frames(frames[0])
+            return self._pool.step([self._world], [ctrl], noise=noise, on_frames=show)[0]
         return self._pool.step_latents([self._world], [ctrl], noise=noise)
 
     def append_frame(self, img: Tensor, ctrl: CtrlInput | None = None) -> Tensor:

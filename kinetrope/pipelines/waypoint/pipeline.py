@@ -11,7 +11,7 @@ from kinetrope.models.waypoint.transformer import Waypoint
 class Pipeline:
     """Two models and the state of `streams` worlds, all at fixed addresses.
 
-    `step`, `generate`, `prime` and `decode` take the stream of each batch row first. They read nothing back to the
+    All its functions but `shrink` take the stream of each batch row first. They read nothing back to the
     host, and do the same work whatever the clocks say.
     """
 
@@ -27,6 +27,15 @@ class Pipeline:
         (latents,) = self.generate(stream_ids, controls, noise)
         return latents, *self.decode(stream_ids, latents)
 
+    def show(self, stream_ids: Tensor, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        """`step` without its commit pass, which the frames do not need. `commit` must follow."""
+        latents = self.model.generate(noise, controls, state=self.state, stream_ids=stream_ids, commit=False)
+        return latents, *self.decode(stream_ids, latents)
+
+    def commit(self, stream_ids: Tensor, controls: Tensor, latents: Tensor) -> tuple[Tensor, ...]:
+        self.model(latents, 0.0, controls, state=self.state, stream_ids=stream_ids, commit=True)
+        return ()
+
     def generate(self, stream_ids: Tensor, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
         """The next latents alone."""
         return (self.model.generate(noise, controls, state=self.state, stream_ids=stream_ids),)
@@ -34,7 +43,7 @@ class Pipeline:
     def prime(self, stream_ids: Tensor, controls: Tensor, clips: Tensor) -> tuple[Tensor, ...]:
         """Commit clips from `shrink` as the next frames. Gives their latents, and those decoded."""
         latents = self.taehv.encode(clips, state=self.histories, stream_ids=stream_ids)[:, 0]
-        self.model(latents, 0.0, controls, state=self.state, stream_ids=stream_ids, commit=True)
+        self.commit(stream_ids, controls, latents)
         return latents, *self.decode(stream_ids, latents)
 
     def decode(self, stream_ids: Tensor, latents: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,7 @@
 """Many worlds on one model: opening, priming, stepping, saving and closing them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from kinetrope.pipelines.waypoint.snapshot import Snapshot, check_belongs, take_
 _FRAME_SIZES = {(512, 1024): (720, 1280), (256, 512): (360, 640)}
 
 Controls = Sequence[CtrlInput | None] | None
+OnFrames = Callable[[Tensor], object] | None
 
 
 @dataclass(eq=False, repr=False)
@@ -86,6 +87,7 @@ class WorldPool:
         self.model, self.taehv, self.capacity = model, taehv, capacity
         self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size))
         self._worlds: dict[int, World] = {}  # by slot
+        self._is_showing = False
         self._graphs = Graphs(model.device) if cuda_graphs and model.device.type == "cuda" else None
 
     @property
@@ -128,16 +130,28 @@ class WorldPool:
         return self._advance(self.pipeline.prime, worlds, vectors, clips)
 
     @_no_grad_or_autocast()
-    def step(self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None) -> Tensor:
+    def step(
+        self,
+        worlds: Sequence[World],
+        controls: Controls = None,
+        *,
+        noise: Tensor | None = None,
+        on_frames: OnFrames = None,
+    ) -> Tensor:
         """Advance each world by one latent frame. Returns uint8 `[B, 4, *frame_size, 3]` on the model's device.
 
         Args:
             controls: one for each world. None is idle.
             noise: `[B, *config.latent_shape]`, in place of what the worlds' seeds give.
+            on_frames: is given the frames one pass sooner, before they are committed to the worlds' past. It may not
+                use the pool. If it raises, the step is still completed.
         """
         self._check_batch(worlds)
         vectors = self._control_vectors(controls, worlds)
-        return self._advance(self.pipeline.step, worlds, vectors, self._noise(noise, worlds))
+        if on_frames is None:
+            return self._advance(self.pipeline.step, worlds, vectors, self._noise(noise, worlds))
+        check_type("on_frames", on_frames, Callable, "be a function")
+        return self._advance(self.pipeline.show, worlds, vectors, self._noise(noise, worlds), on_frames=on_frames)
 
     @_no_grad_or_autocast()
     def step_latents(
@@ -171,29 +185,44 @@ class WorldPool:
         self._worlds[world._slot] = world
         return world
 
-    def _advance(self, function: Function, worlds: Sequence[World], *inputs: Tensor) -> Tensor:
+    def _advance(
+        self, function: Function, worlds: Sequence[World], *inputs: Tensor, on_frames: OnFrames = None
+    ) -> Tensor:
         """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
         slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
         run = self._runner(function, slots, *inputs)
         decodes = function != self.pipeline.generate
         starting = [row for row, world in enumerate(worlds) if decodes and not world._decoded]
+        # Captured before any world changes, since a capture can run out of memory.
         if starting:
-            # Captured before any world changes, since a capture can run out of memory.
-            latent = torch.zeros(1, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
-            decode = self._runner(self.pipeline.decode, slots[:1], latent)
+            decode = self._runner(self.pipeline.decode, slots[:1], self._blank_latents(1))
+        if on_frames is not None:
+            commit = self._runner(self.pipeline.commit, slots, inputs[0], self._blank_latents(len(worlds)))
         for world in worlds:
             world._torn = True
         latents, *decoded = run(slots, *inputs)
         for row, world in enumerate(worlds):
             world._clock += 1
-            world._torn = row in starting
+            world._torn = row in starting or on_frames is not None
         # A world's first latent is decoded four times, to fill the histories. It is decoded alone, so that its bits
         # do not depend on how many others start with it.
         for row in starting:
             for _ in range(TIME - 1):
                 decoded[0][row] = decode(slots[row, None], latents[row, None])[0][0]
-            worlds[row]._decoded, worlds[row]._torn = True, False
+            worlds[row]._decoded, worlds[row]._torn = True, on_frames is not None
+        if on_frames is not None:
+            try:
+                self._is_showing = True
+                on_frames(decoded[0])
+            finally:
+                self._is_showing = False
+                commit(slots, inputs[0], latents)
+                for world in worlds:
+                    world._torn = False
         return decoded[0] if decoded else latents
+
+    def _blank_latents(self, batch: int) -> Tensor:
+        return torch.zeros(batch, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
 
     def _runner(self, function: Function, *inputs: Tensor) -> Function:
         return function if self._graphs is None else self._graphs.get(function, *inputs)
@@ -244,6 +273,8 @@ class WorldPool:
 
     def _check_open(self, world: World) -> None:
         check_type("a world", world, World, "come from WorldPool.open")
+        if self._is_showing:
+            raise RuntimeError("on_frames may not use the pool, which is half-way through a step")
         if world.closed:
             raise ValueError(f"{world} is closed")
         if self._worlds.get(world._slot) is not world:

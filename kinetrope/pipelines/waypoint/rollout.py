@@ -45,10 +45,13 @@ def roll_out(
 ) -> Iterator[NDArray[np.uint8]]:
     """The frames `[4, H, W, 3]` that follow a picture of any shape, for each control."""
     world = pool.open(seed)
+    shown: list[torch.Tensor] = []
     try:
         if picture is not None:
             pool.prime([world], [fit_picture(picture, pool.frame_size)])
         for control in controls:
-            yield pool.step([world], [control])[0].cpu().numpy()
+            # Fetched before the commit pass is queued, so that a GPU runs that while the caller writes them.
+            pool.step([world], [control], on_frames=lambda frames: shown.append(frames[0].cpu()))
+            yield shown.pop().numpy()
     finally:
         pool.close(world)
