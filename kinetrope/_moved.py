@@ -50,6 +50,8 @@ _RENAMES = {
     "models.adaln_cache.storage": "integrations.adaln_cache.sidecar",
     "models.adaln_cache.watching": "integrations.adaln_cache.memo",
     "models.navit.packing.Plan": "models.navit.packing:Packing",
+    "models.llada2.experts.run_experts": "ops:expert_mlp",
+    "models.waypoint.activation": "ops._activation",
 }
 
 MOVED = {f"kinetrope.{old}.{name}": f"kinetrope.{new}{name}" for old, new, names in _MOVES for name in names.split()}

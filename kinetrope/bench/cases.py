@@ -8,7 +8,7 @@ from kinetrope.bench.workloads.problem import Case
 
 FAMILIES = [
     import_module(f"kinetrope.bench.workloads.{name}")
-    for name in ("rope", "adaln", "activation", "attention", "ring", "shuffle", "confidence", "grouped")
+    for name in ("rope", "adaln", "activation", "attention", "ring", "shuffle", "confidence", "grouped", "experts")
 ]
 CASES: tuple[Case, ...] = tuple(case for family in FAMILIES for case in family.cases())
 

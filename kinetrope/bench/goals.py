@@ -68,7 +68,7 @@ def _gpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
 
     steps = _named(cases, "step:waypoint/720p")
     rates = {case.id: 4e6 / case.timings[OURS].median_us for case in steps}
-    yield from _each("Waypoint's RGB frames a second (160 is 25 ms a step)", 160, rates)
+    yield from _each("Waypoint's RGB frames a second (200 is 20 ms a step)", 200, rates)
     yield from _each("Waypoint's step ÷ torch.compile", 1.3, _speed_ups(steps, COMPILE))
 
     towers = _named(cases, "encode:navit/mixed")

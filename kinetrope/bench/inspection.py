@@ -15,6 +15,9 @@ from kinetrope.kernels.offline.tracer import Traffic, tracing
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS, Target
 
+_H100_SLOTS_PER_SECOND = 132 * 4 * 1.755e9  # SMs, the schedulers of each, and their clock
+_H100_BYTES_PER_SECOND = 3e12
+
 
 @dataclass(frozen=True)
 class Bytes:
@@ -31,6 +34,7 @@ class Inspection:
     launches: list[Report]
     traced_shape: str
     bytes: Bytes
+    issue_share: float | None = None
 
 
 def choose_target(name: str) -> Target:
@@ -44,7 +48,23 @@ def inspect_case(case: Case, dtype: torch.dtype, target: Target, backward: bool)
     launches = compile_reports(case.real, dtype, target) + (
         compile_reports(case.real, dtype, target, True) if backward else []
     )
-    return Inspection(case.id, dtype_name(dtype), launches, case.small.shape, trace_bytes(case.small, dtype, target))
+    traced, share = trace_bytes(case.small, dtype, target), issue_share(case.real, dtype, target)
+    return Inspection(case.id, dtype_name(dtype), launches, case.small.shape, traced, share)
+
+
+def issue_share(workload: Workload, dtype: torch.dtype, target: Target) -> float | None:
+    """The share of an H100's issue slots that a row kernel takes while its bytes move at 3 TB/s.
+
+    Above about a half, instructions and not memory may set its speed. None for other kernels and architectures.
+    """
+    problem = workload.build(Filler(torch.device("meta"), dtype))
+    if target.name != "sm_90" or problem.flops:
+        return None
+    reports = compile_reports(workload, dtype, target)
+    if any(report.instructions is None for report in reports):
+        return None
+    issued = sum((report.instructions or 0) * report.warps * report.programs for report in reports)
+    return issued / (_H100_SLOTS_PER_SECOND * problem.least_bytes / _H100_BYTES_PER_SECOND)
 
 
 def compile_reports(workload: Workload, dtype: torch.dtype, target: Target, backward: bool = False) -> list[Report]:

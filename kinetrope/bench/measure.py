@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import kinetrope
+from kinetrope.bench.account import replays
 from kinetrope.bench.accuracy import outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, Absent, SetUps
@@ -111,7 +112,10 @@ def _measure(
             stopwatches[COPY] = stopwatch([_copy_like(expected, first.least_bytes) for _ in problems], device)
         except torch.OutOfMemoryError:
             absent[COPY] = TOO_LARGE
-    return replace(result, timings=race(stopwatches), absent=absent)
+    parts = {} if first.judged or first.once else replays(first, device)
+    timings = race(stopwatches | {part: stopwatch([call], device, first.capturable) for part, call in parts.items()})
+    of_parts = {part: timings.pop(part) for part in parts}
+    return replace(result, timings=timings, absent=absent, parts=of_parts or None)
 
 
 def _why_absent(error: Exception) -> str:

@@ -50,6 +50,7 @@ class CaseResult:
     timings: dict[str, Timing] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # peers that were not timed, and why
     failure: str | None = None
+    parts: dict[str, Timing] | None = None  # of a whole model's step, each timed by itself
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -1,16 +1,17 @@
-"""Tuning tile sizes on the GPU at hand. A sweep times every candidate tile of one kernel."""
+"""Tuning on the GPU at hand. A sweep times every candidate tile of one kernel, or every route of one attention."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 
@@ -20,9 +21,10 @@ from kinetrope.bench.timing import Stopwatch, input_sets, race, stopwatch
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler, Workload
 from kinetrope.kernels.runtime import tuning
-from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.launch import Plan, launching
 from kinetrope.kernels.runtime.targets import Target, target_of
-from kinetrope.kernels.runtime.tiles import Tile
+from kinetrope.kernels.runtime.tiles import RouteChoice, Tile
+from kinetrope.ops._routes import Route, tuned_library
 
 _DTYPE = torch.bfloat16  # float16 compiles alike, and takes the same tiles
 LEAST_GAIN = 1.02  # below it, a winner may be noise
@@ -64,11 +66,16 @@ def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
             sweep.workloads.append(workload)
         return candidates[0]
 
+    def note_routes(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
+        tuned_library(op.routes, call, target)
+        return plan
+
     for workload in workloads:
         problem = workload.build(Filler(torch.device("meta"), _DTYPE))
-        with kinetrope.backend("triton"), launching(target=target, tiles=partial(note, workload)):
+        with kinetrope.backend("triton"), launching(target=target, tiles=partial(note, workload), observer=note_routes):
             problem.op(*problem.inputs)
-    return list(sweeps.values())
+    # Routes come last, so that a library has to beat our best tile.
+    return sorted(sweeps.values(), key=lambda sweep: isinstance(sweep.candidates[0], RouteChoice))
 
 
 def unsaved(sweeps: list[Sweep], target: Target) -> list[Sweep]:
@@ -85,13 +92,13 @@ def compiling_ahead(device: torch.device) -> Iterator[Callable[[Sweep], object]]
         return
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         yield lambda sweep: wait(
-            [pool.submit(_launch_once, *job, device) for job in product(sweep.workloads, sweep.candidates)]
+            [pool.submit(_launch_once, sweep.key, *job, device) for job in product(sweep.workloads, sweep.candidates)]
         )
 
 
-def _launch_once(workload: Workload, tile: Tile, device: torch.device) -> None:
+def _launch_once(key: str, workload: Workload, tile: Tile, device: torch.device) -> None:
     problem = workload.build(Filler(device, _DTYPE))
-    with kinetrope.backend("triton"), _using(tile):
+    with _using(key, tile):
         problem.op(*problem.inputs)
     del problem
     torch.cuda.empty_cache()
@@ -104,17 +111,18 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
         torch.cuda.set_device(device)
     gains: dict[Tile, list[float]] = defaultdict(list)
     rejected: dict[Tile, str] = {}
-    with kinetrope.backend("triton"), torch.no_grad():
+    with torch.no_grad():
         for workload in sweep.workloads:
             first = workload.build(Filler(device, _DTYPE))
             seeds = range(1, input_sets(first.least_bytes, device))
             problems = [first, *(workload.build(Filler(device, _DTYPE, seed)) for seed in seeds)]
             calls = [partial(problem.op, *problem.inputs) for problem in problems]
-            reference = _stopwatch_with(builtin, calls, device)
+            reference = _stopwatch_with(sweep.key, builtin, calls, device)
             for tile in sweep.candidates[1:]:
                 try:
                     # In pairs, since each graph holds its own outputs.
-                    timings = race({"built-in": reference, "candidate": _stopwatch_with(tile, calls, device)})
+                    candidate = _stopwatch_with(sweep.key, tile, calls, device)
+                    timings = race({"built-in": reference, "candidate": candidate})
                     gains[tile].append(timings["built-in"].median_us / timings["candidate"].median_us)
                 except Exception as error:  # most often, it needs more shared memory or registers than there are
                     rejected[tile] = type(error).__name__
@@ -122,11 +130,18 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
 
         means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
-            with _using(tile):
-                if all(check(workload.build(Filler(device, _DTYPE))).passed for workload in sweep.workloads):
+            with _using(sweep.key, tile):
+                if _verifies(tile, sweep.workloads, device):
                     return Outcome(sweep.key, tile, means[tile], rejected)
             rejected[tile] = "wrong result"
     return Outcome(sweep.key, builtin, 1.0, rejected)
+
+
+def _verifies(tile: Tile, workloads: list[Workload], device: torch.device) -> bool:
+    if isinstance(tile, RouteChoice):  # another library's kernel, which meets our corner cases here first
+        workloads = [each for workload in workloads for each in (workload, *workload.corner_cases())]
+        return all(check(workload.build(Filler(device, _DTYPE))).accuracy.passed for workload in workloads)
+    return all(check(workload.build(Filler(device, _DTYPE))).passed for workload in workloads)
 
 
 def save(outcome: Outcome, target: Target) -> None:
@@ -139,10 +154,13 @@ def save(outcome: Outcome, target: Target) -> None:
     tuning.saved_tiles.cache_clear()
 
 
-def _stopwatch_with(tile: Tile, calls: list[partial], device: torch.device) -> Stopwatch:
-    with _using(tile):
+def _stopwatch_with(key: str, tile: Tile, calls: list[partial], device: torch.device) -> Stopwatch:
+    with _using(key, tile):
         return stopwatch(calls, device)
 
 
-def _using(tile: Tile) -> AbstractContextManager[object]:
-    return launching(tiles=lambda key, candidates: tile)
+@contextmanager
+def _using(key: str, tile: Tile) -> Iterator[None]:
+    with kinetrope.backend("auto" if isinstance(tile, RouteChoice) else "triton"):
+        with launching(tiles=lambda asked, candidates: tile if asked == key and tile in candidates else None):
+            yield

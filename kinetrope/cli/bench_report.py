@@ -2,6 +2,7 @@
 
 from statistics import geometric_mean
 
+from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.goals import goals
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
@@ -53,6 +54,7 @@ def _print_cases(results: Results) -> None:
     ]
     print_table(headings, [_row(case, gpu, peers) for case in results.timed], text_columns=4)
     print()
+    _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
         if ceilings is not None:
             print(
@@ -97,6 +99,20 @@ def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:
     return row + [
         f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent) for peer in peers
     ]
+
+
+def _print_parts(cases: list[CaseResult]) -> None:
+    rows = []
+    for case in cases:
+        whole, parts = case.timings[OURS].median_us, {name: t.median_us for name, t in (case.parts or {}).items()}
+        times = [parts.get(part, 0.0) for part in (PRODUCTS, ATTENTION)]
+        times.append(max(whole - sum(times), 0.0))
+        shares = [f"{duration(time)} ({time / whole:.0%})" for time in times]
+        rows.append([case.id, case.dtype, *shares, duration(parts[UNTIL_FRAMES]) if UNTIL_FRAMES in parts else ""])
+    if rows:
+        print("Where our time goes. Products and attention are timed alone, and the rest is what is left.\n")
+        print_table(("case", "dtype", PRODUCTS, ATTENTION, REST, UNTIL_FRAMES), rows, text_columns=2)
+        print()
 
 
 def _print_absent(results: Results) -> None:

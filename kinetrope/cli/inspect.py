@@ -1,17 +1,18 @@
 """`kinetrope inspect`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from itertools import product
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kinetrope.cli import options
-from kinetrope.cli.display import print_records, size, track
+from kinetrope.cli.display import print_records, print_table, size, track
 
 if TYPE_CHECKING:
     from kinetrope.bench.inspection import Inspection
     from kinetrope.kernels.offline.binary import MainLoop, Report
+    from kinetrope.kernels.runtime.targets import Target
 
 
 def inspect(
@@ -21,6 +22,9 @@ def inspect(
     settings: options.Settings = None,
     dtypes: options.Dtypes = None,
     backward: Annotated[bool, typer.Option("--backward", help="Report the backward kernels too.")] = False,
+    models: Annotated[
+        bool, typer.Option("--models", help="Count the launches, bytes and FLOPs of whole models instead.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
@@ -29,7 +33,12 @@ def inspect(
     from kinetrope.bench.machine import describe
 
     target = choose_target(arch)
-    jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, ["bfloat16"])))
+    cases = options.choose_cases(ops, shapes, settings, models)
+    jobs = list(product(cases, options.choose_dtypes(dtypes, ["bfloat16"])))
+    if models and backward:
+        raise ValueError("--backward reports kernels: it does not go with --models")
+    if models:
+        return _count_models(jobs, target, json)
     found = [inspect_case(case, dtype, target, backward) for case, dtype in track(jobs, lambda job: job[0].id)]
     machine = describe()
     if json:
@@ -46,6 +55,34 @@ def inspect(
     raise typer.Exit(
         1 if any(report.shared_bytes > target.shared_bytes for each in found for report in each.launches) else 0
     )
+
+
+def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
+    from kinetrope.bench.account import Count, count_parts
+    from kinetrope.bench.machine import describe
+    from kinetrope.bench.peers import Absent
+    from kinetrope.bench.verify import dtype_name
+
+    records: list[dict[str, Any]] = []
+    rows, notes = [], []
+    for case, dtype in track(jobs, lambda job: job[0].id):
+        try:
+            counts = count_parts(case.real, dtype, target)
+        except Absent as error:
+            records.append({"id": case.id, "dtype": dtype_name(dtype), "absent": str(error)})
+            notes.append(f"Absent: {case.id}, which {error}.")
+            continue
+        records.append({"id": case.id, "dtype": dtype_name(dtype), "parts": {p: asdict(c) for p, c in counts.items()}})
+        counts["all"] = Count(*map(sum, zip(*map(astuple, counts.values()), strict=True)))
+        for i, (part, count) in enumerate(counts.items()):
+            names = ["", ""] if i else [case.id, dtype_name(dtype)]
+            rows.append([*names, part, str(count.launches), size(count.bytes), f"{count.flops / 1e12:.3f}"])
+    if json:
+        return print(describe().report("inspect-models", arch=target.name, cases=records), end="")
+    print(f"{describe()}\nThese are counts and not times: what one step asks of {target.name}. Nothing ran.")
+    print("Bytes and FLOPs are upper bounds, which ignore caches and masks, and take every ring as full.\n")
+    print_table(("case", "dtype", "part", "launches", "bytes", "TFLOP"), rows, text_columns=3)
+    print(*notes, sep="\n")
 
 
 def _case_cells(each: "Inspection") -> dict[str, str]:
@@ -67,11 +104,15 @@ def _launch_row(each: "Inspection", report: "Report") -> dict[str, str]:
         "tensor core": report.tensor_core or "",
         "pipelined": "yes" if report.pipelined else "no" if report.tensor_core else "",
         "loop instructions": _describe_loop(report.main_loop) if report.main_loop else "",
+        "fit an SM": str(report.resident or ""),
+        "waves filled": f"{report.wave_fill:.0%}" if report.wave_fill else "",
+        "issue slots": f"{each.issue_share:.0%}" if each.issue_share and report is each.launches[0] else "",
     }
 
 
 def _describe_loop(loop: "MainLoop") -> str:
     faults = {"masked": loop.masked, "serialised": loop.serialised, f"{loop.padding or 0:.0%} padding": loop.padding}
+    faults[f"{loop.overlapped:.0%} overlapped"] = loop.overlapped
     return ", ".join([str(loop.instructions), *filter(faults.get, faults)])
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from kinetrope.bench.peers import COMPILE, Absent, absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of, make_case
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 from kinetrope.integrations.patching import patch
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -20,6 +20,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 @dataclass(frozen=True)
 class Caption(Workload):
     new_tokens: int = 100  # at most
+
+    traits = Traits(countable=False)
 
     @property
     def shape(self) -> str:

@@ -72,6 +72,9 @@ class WaypointStep(Workload):
             _torch.subtract_from_each(clocks, 1)
             return outputs
 
+        def until_frames(controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+            return ours.show(stream_ids, controls, noise)
+
         def baseline(runner: PlainWaypoint, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
             return runner.step(past, controls, noise)[:2]
 
@@ -88,6 +91,7 @@ class WaypointStep(Workload):
             flops=self.worlds * (passes * _pass_flops(model, cache) + _decoder_flops(taehv, config)),
             eager=partial(baseline, plain),
             peers={COMPILE: lambda: partial(baseline, plain.compiled())},
+            until_frames=until_frames,
             judged=False,
         )
 

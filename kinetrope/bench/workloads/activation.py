@@ -10,9 +10,12 @@ from kinetrope import ops
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 
 
-def activation(x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+def activation(
+    x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     x = x if bias is None else x + bias.unsqueeze(-2)
-    y = F.silu(x) if function == "silu" else F.gelu(x, approximate="tanh")
+    x = x if residual is None else x + residual
+    y = F.gelu(x, approximate="tanh") if function == "gelu_tanh" else getattr(F, function)(x)
     return y if up is None else y * up
 
 
@@ -40,10 +43,23 @@ class Activation(Workload):
         )
 
 
+@dataclass(frozen=True)
+class AfterConvolution(Activation):
+    def build(self, fill: Filler) -> Problem:
+        x, residual = fill.normal(2, self.batch, self.tokens, self.width)
+        return Problem(
+            (x, residual, fill.normal(self.width)),
+            lambda x, residual, bias: ops.activation(x, self.function, bias=bias, residual=residual),
+            lambda x, residual, bias: activation(x, self.function, bias=bias, residual=residual),
+            least_bytes=3 * bytes_of(x),
+        )
+
+
 def cases() -> Iterator[Case]:
     for name, real in {
         "waypoint": Activation(512, 8192, "silu"),
         "smolvlm": Activation(1024, 3072, "gelu_tanh", batch=17),
         "llada2": Activation(32, 5120, "silu", gated=True),
+        "waypoint/decoder": AfterConvolution(16384, 64, "relu", batch=4),
     }.items():
         yield make_case("activation", name, real, {"batch": 1}, {"tokens": 3, "batch": 2})

@@ -203,6 +203,9 @@ class Varlen(Workload):
     def shape(self) -> str:
         return f"{sum(self.lengths)}×{self.heads}×{self.head_dim}, {len(self.lengths)} spans"
 
+    def corner_cases(self) -> list[Workload]:
+        return [replace(self, lengths=(1, 0, *self.lengths))]
+
     def build(self, fill: Filler) -> Problem:
         q, k, v = fill.normal(sum(self.lengths), 3, self.heads, self.head_dim).unbind(1)
         bounds = [0, *accumulate(self.lengths)]

@@ -23,10 +23,12 @@ class Traits:
     may_be_zero: tuple[str, ...] = ()  # the sizes that `--set` takes from 0, not 1
     bandwidth_goals: tuple[str, ...] = ()  # where the goals for memory-bound kernels count it: "cpu", "gpu"
     attention: bool = False  # it has attention's main loop, which `inspect` reads
+    countable: bool = True  # it runs on meta tensors
     # The rest is what the tests expect of the compiled kernels.
     tensor_cores: bool = False
     key_mask: bool = False  # so it loads single bytes, and masks every tile
     most_launches: int = 1
+    scalar_bits: tuple[int, ...] = ()  # the widths of the single numbers that it reads or writes for a whole row
     scalar_kernels: tuple[str, ...] = ()  # those that load and store single numbers, not 128 bits at a time
     scalar_stores: tuple[str, ...] = ()  # those that only store so
     largest_cases: tuple[str, ...] = ()  # ids that between them launch each of its kernels in its largest form
@@ -46,6 +48,7 @@ class Problem:
     checked: Function | None = None  # the op and a look at its effect, where it returns nothing
     forward: "Problem | None" = None  # if this one returns that one's gradients, which are then what is judged
     tokenwise: Tokenwise | None = None
+    until_frames: Function | None = None  # the part of a world's step that comes before its frames are ready
     peers: SetUps = field(default_factory=dict)
     backward_kernel: bool = False
     exact: bool = False
@@ -86,6 +89,10 @@ class Workload(ABC):
 
     @abstractmethod
     def build(self, fill: Filler) -> Problem: ...
+
+    def corner_cases(self) -> list["Workload"]:
+        """Calls of the same kind that a library's kernel might get wrong."""
+        return []
 
 
 @dataclass(frozen=True)

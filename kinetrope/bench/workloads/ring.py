@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -63,6 +63,7 @@ class RingAttention(_Rollout):
     group: int = 1  # query heads for each KV head
     extra: int = 0
     causal_block: int | None = None
+    bounded: bool = field(default=False, repr=False)  # it changes no result, so stored runs compare
 
     traits = replace(
         _Rollout.traits,
@@ -85,6 +86,10 @@ class RingAttention(_Rollout):
         keys = len(self.visible) * self.frame_tokens + self.queries
         return f"{self.streams}×{self.queries}×{self.kv_heads * self.group}×{self.head_dim}, {keys} keys"
 
+    def corner_cases(self) -> list[Workload]:
+        """No past, and one that ends beside stale rows."""
+        return [replace(self, clock=0), replace(self, clock=1, streams=self.streams + 1)]
+
     def sink_turn(self, fill: Filler) -> Tensor | None:
         """What multiplies q to give `sink_q`."""
         return None
@@ -97,7 +102,7 @@ class RingAttention(_Rollout):
         past = past_k.shape[1]
         q = fill.normal(self.streams, self.queries, self.kv_heads * self.group, self.head_dim)
         k, v = (fill.normal(self.streams, self.queries, self.kv_heads, self.head_dim) for _ in range(2))
-        block = self.causal_block
+        block, bound = self.causal_block, 8.0 if self.bounded else None  # the scores' standard deviation is 1
         mask = None if block is None else dense.block_causal(self.queries, self.queries, block, fill.device, past)
 
         def joined(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +125,9 @@ class RingAttention(_Rollout):
 
         def op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             sink_q = None if turn is None else q * turn
-            return ops.ring_attention(q, k, v, ring, extra=self.extra, causal_block=block, sink_q=sink_q)
+            return ops.ring_attention(
+                q, k, v, ring, extra=self.extra, causal_block=block, sink_q=sink_q, score_bound=bound
+            )
 
         vendors = dense.sdpa_peers(partial(dense.sdpa, mask=mask), q)
         sees = dense.block_causal_rule(self.queries, self.queries, past, block)
@@ -202,7 +209,7 @@ class RingAppend(_Rollout):
 
 
 def cases() -> Iterator[Case]:
-    local = RingAttention(16, 512, 16, 64, clock=41, group=2)
+    local = RingAttention(16, 512, 16, 64, clock=41, group=2, bounded=True)
     llada2 = RingAttention(1024, 32, 4, 128, clock=127, group=4)
     for name, real, medium, small in (
         ("waypoint/720p", local, {"frame_tokens": 128}, {"frame_tokens": 18}),

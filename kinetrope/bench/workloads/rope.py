@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,6 +119,30 @@ class Rope(Workload):
         )
 
 
+@dataclass(frozen=True)
+class ValueResidual(Rope):
+    traits = Traits(lengths=("batch", "tokens"), may_be_zero=("pairs",), scalar_bits=(16,))
+
+    def build(self, fill: Filler) -> Problem:
+        qkv = fill.normal(self.batch, self.tokens, self.heads + 3 * self.kv_heads, self.head_dim)
+        q, *others = qkv.split([self.heads, *[self.kv_heads] * 3], 2)
+        angles = fill.normal(self.batch, self.tokens, self.pairs, std=3, dtype=torch.float32)
+        cos, sin, share = angles.cos(), angles.sin(), fill.normal()
+        options: dict[str, Any] = {"interleaved": self.interleaved, "norm": self.norm, "eps": _EPS}
+
+        def formula(q: Tensor, k: Tensor, v: Tensor, first_v: Tensor) -> list[Tensor]:
+            rotated = [rotate(qk_norm(x, self.norm, None, _EPS), cos, sin, self.interleaved) for x in (q, k)]
+            return [*rotated, v.lerp(first_v, share.to(v.dtype))]
+
+        return Problem(
+            (q, *others),
+            lambda q, k, v, first_v: ops.rope_with_value_residual(q, k, v, cos, sin, first_v, share, **options),
+            formula,
+            least_bytes=bytes_of(qkv, q, *others[:2], cos, sin),
+            backward_kernel=True,
+        )
+
+
 def _peers(normalised: Callable[..., list[Tensor]], cos: Tensor, sin: Tensor, interleaved: bool, q: Tensor) -> SetUps:
     def flash_attn() -> Function:
         rotary = library("flash_attn.layers.rotary", q)
@@ -154,3 +179,5 @@ def cases() -> Iterator[Case]:
     }.items():
         small = {"tokens": 3, "batch": 1 if real.weights else 2}
         yield make_case("rope", name, real, {"tokens": min(real.tokens, 512)}, small)
+    mixing = ValueResidual(512, 32, 16, 64, 32, interleaved=True, norm="head")
+    yield make_case("rope_with_value_residual", "waypoint", mixing, {}, {"tokens": 3, "batch": 2})

@@ -1,0 +1,175 @@
+"""Where a whole model's step goes: to matrix products, to attention, or to the rest."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import flop_registry
+
+import kinetrope
+from kinetrope import _torch
+from kinetrope.bench.peers import Absent
+from kinetrope.bench.timing import Call, input_sets
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
+from kinetrope.kernels.runtime.calls import AttentionCall, ExpertCall, GroupedCall, RouterCall
+from kinetrope.kernels.runtime.launch import Plan, launching
+from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime.watch import recording
+from kinetrope.ops._routes import TRITON
+
+PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"
+
+_PARTS_OF_CALLS = {AttentionCall: ATTENTION, ExpertCall: PRODUCTS, GroupedCall: PRODUCTS, RouterCall: PRODUCTS}
+_PARTS_OF_FUNCTIONS = {
+    **dict.fromkeys((F.linear, F.conv2d, F.conv3d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul), PRODUCTS),
+    F.scaled_dot_product_attention: ATTENTION,
+}
+_KEEP_LAYOUT = (torch.ops.aten.convolution.default, torch.ops.aten.upsample_bilinear2d.default)  # on a GPU, not on meta
+
+
+@dataclass
+class Count:
+    launches: int = 0
+    bytes: int = 0  # of every launch's tensors, whether a cache holds them or not
+    flops: int = 0
+
+    def add(self, launches: int, moved: int, flops: int) -> None:
+        self.launches, self.bytes, self.flops = self.launches + launches, self.bytes + moved, self.flops + flops
+
+
+def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[str, Count]:
+    """What one step would ask of this GPU. It runs on meta tensors, so it takes rings as full and experts as distinct.
+
+    Each of torch's operators that computes something is one launch, though its library may choose to make two.
+    """
+    with kinetrope.backend(TRITON), torch.no_grad(), launching(target=target):
+        problem = workload.build(Filler(torch.device("meta"), dtype)) if workload.traits.countable else None
+        if problem is None or problem.once:
+            raise Absent("chooses its steps by the values that it finds")
+        counts = {part: Count() for part in (PRODUCTS, ATTENTION, REST)}
+
+        def count_kernels(op: Any, call: Any, route: Any, plan: Plan) -> Plan:
+            def run(call: Any) -> list[Tensor]:
+                launched.clear()
+                outputs = op.plan_kernel(call, TRITON)(call)
+                moved, flops = _work_of(call)
+                counts[_PARTS_OF_CALLS.get(type(call), REST)].add(len(launched), moved + bytes_of(*outputs), flops)
+                return outputs
+
+            return run
+
+        with recording() as launched, launching(observer=count_kernels), _Counting(counts), _FusedSDPA(counts):
+            problem.op(*problem.inputs)
+    return counts
+
+
+def _work_of(call: Any) -> tuple[int, int]:
+    """The bytes that one of our ops reads, and its FLOPs."""
+    moved = _bytes_in([value for name, value in vars(call).items() if not name.startswith("ring_")])
+    if isinstance(call, AttentionCall):
+        past = 0 if call.ring_k is None else call.longest[1] - call.k.shape[1]
+        moved += 0 if call.ring_k is None else 2 * len(call.q) * bytes_of(call.ring_k[0, :, :past])
+        return moved, 4 * call.q.numel() * call.longest[1]
+    if isinstance(call, ExpertCall):
+        pairs, expert = call.chosen.numel(), (call.gate_up[0], call.down[0])
+        return moved - max(len(call.down) - pairs, 0) * bytes_of(*expert), 2 * pairs * sum(map(torch.numel, expert))
+    if isinstance(call, GroupedCall | RouterCall):
+        return moved, 2 * call.x.numel() * call.weight.shape[-2]
+    return moved, 0
+
+
+class _Counting(_torch.DispatchMode):
+    def __init__(self, counts: dict[str, Count]) -> None:
+        super().__init__()
+        self._counts = counts
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = operator(*arguments, **(options or {}))
+        if operator in _KEEP_LAYOUT and arguments[0].dim() == 4 and arguments[0].stride(1) == 1:
+            result = torch.empty_like(result, memory_format=torch.channels_last)
+        name, tensors = operator.overloadpacket.__name__, list(_tensors_in([arguments, result]))
+        if not (operator.is_view or "view" in name or "empty" in name) and any(x.is_meta for x in tensors):
+            formula = flop_registry.get(operator.overloadpacket)
+            flops = 0 if formula is None else formula(*arguments, **(options or {}), out_val=result)
+            # These touch only some rows of their first argument.
+            moved = _bytes_in([arguments[1:]] * 2 if name == "index_put_" else tensors)
+            moved = 2 * _bytes_in([result]) if name in ("embedding", "index") else moved
+            self._counts[PRODUCTS if flops else REST].add(1, moved, flops)
+        return result
+
+
+class _FusedSDPA(TorchFunctionMode):
+    """On meta tensors torch would spell attention out."""
+
+    def __init__(self, counts: dict[str, Count]) -> None:
+        super().__init__()
+        self._counts = counts
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is not F.scaled_dot_product_attention:
+            return function(*arguments, **(options or {}))
+        q, k, v, *_ = _tensors_in([*arguments, *(options or {}).values()])
+        self._counts[ATTENTION].add(1, bytes_of(q, k, v, q), 4 * q.numel() * k.shape[-2])
+        return torch.empty_like(q)
+
+
+def replays(problem: Problem, device: torch.device) -> dict[str, Call]:
+    """Functions that repeat only a step's products, or only its attention, to be timed beside the whole."""
+    steps: dict[str, list[Call]] = {}
+    kept: dict[object, list[Call]] = {}
+    inside = False
+
+    def note(part: str | None, name: object, arguments: Any, run: Call) -> Any:
+        nonlocal inside
+        if inside:  # torch's functions within one of our ops
+            return run()
+        if part is not None:
+            # Keeping every call would keep every activation. Only enough are kept that no weight stays in L2.
+            alike = kept.setdefault((name, *((x.shape, x.stride()) for x in _tensors_in(arguments))), [])
+            alike.append(run if len(alike) < input_sets(_bytes_in(arguments), device) else alike.pop(0))
+            steps.setdefault(part, []).append(alike[-1])
+        inside = True
+        try:
+            return run()
+        finally:
+            inside = False
+
+    def noting(op: Any, call: Any, route: Any, plan: Plan) -> Plan:
+        part = _PARTS_OF_CALLS.get(type(call))
+        return lambda call: note(part, plan, list(vars(call).values()), partial(plan, call))
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+            run = partial(function, *arguments, **(options or {}))
+            return note(_PARTS_OF_FUNCTIONS.get(function), function, arguments, run)
+
+    with launching(observer=noting), Noting():
+        problem.op(*problem.inputs)
+    found: dict[str, Call] = {part: partial(_run_each, calls) for part, calls in steps.items()}
+    return (
+        found
+        if problem.until_frames is None
+        else found | {UNTIL_FRAMES: partial(problem.until_frames, *problem.inputs)}
+    )
+
+
+def _run_each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+def _bytes_in(values: Any) -> int:
+    return bytes_of(*_tensors_in(values))
