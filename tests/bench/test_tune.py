@@ -84,5 +84,6 @@ def test_a_fast_but_wrong_tile_is_not_saved(tuned, monkeypatch):
 
 def test_every_case_has_a_sweep():
     sweeps = tune.plan_sweeps([case.real for case in CASES], CARD)
-    assert {workload for sweep in sweeps for workload in sweep.workloads} == {case.real for case in CASES}
-    assert all(len(sweep.candidates) > 10 for sweep in sweeps)
+    untiled = {case.real for case in CASES if case.op in ("route_experts", "weighted_sum")}
+    assert {workload for sweep in sweeps for workload in sweep.workloads} == {case.real for case in CASES} - untiled
+    assert all(len(sweep.candidates) > (1 if sweep.key.endswith("route") else 10) for sweep in sweeps)

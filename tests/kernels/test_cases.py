@@ -11,6 +11,7 @@ from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 
 CPU = torch.device("cpu")
+FORWARD_ONLY = ("append", "confidence", "linear", "activation", "experts", "mlp", "sum")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
 
@@ -18,7 +19,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_kernels(case):
     checks = verify(case.small, torch.bfloat16, CPU)
     assert all(each.passed for each in checks), checks
-    assert len(checks) == (1 if case.op.endswith(("append", "confidence", "linear", "activation")) else 2)
+    assert len(checks) == (1 if case.op.endswith(FORWARD_ONLY) else 2)
 
 
 @each_case

@@ -1,12 +1,13 @@
 """What the kernels compile to, at the models' real shapes."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
 from kinetrope.bench.cases import CASES
-from kinetrope.bench.inspection import compile_reports
+from kinetrope.bench.inspection import compile_reports, issue_share
 from kinetrope.bench.workloads.adaln import AdaLN
 from kinetrope.bench.workloads.attention import Dense
 from kinetrope.bench.workloads.confidence import Confidence
@@ -30,15 +31,15 @@ def reports(workload, arch, dtype=torch.bfloat16, backward=False):
     return compile_reports(workload, dtype, TARGETS[arch], backward)
 
 
-def assert_128_bit(launched, traits):
+def assert_128_bit(launched, traits, bits=128):
     for report in launched:
         # Split attention also passes one float32 for each row.
         scalars = {32} if traits.attention and len(launched) == 2 else set()
-        scalars |= {8} if traits.key_mask else set()
+        scalars |= {*traits.scalar_bits, *[8] * traits.key_mask}
         if report.kernel in traits.scalar_stores:
             assert set(report.load_bits) == {128}, report
         elif report.kernel not in traits.scalar_kernels:
-            assert set(report.load_bits) - scalars == set(report.store_bits) - scalars == {128}, report
+            assert min(set(report.load_bits) - scalars) == min(set(report.store_bits) - scalars) == bits, report
 
 
 @pytest.mark.parametrize("name", BY_ID)
@@ -50,15 +51,52 @@ def test_model_cases(arch, name):
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
-        assert_128_bit(launched, traits)
+        # Half of a head of 72 ends inside a vector. Regrouping whole vectors would take 2.5 times the instructions.
+        assert_128_bit(launched, traits, 64 if name == "rope:qwen3-vl" else 128)
     if traits.tensor_cores:
-        assert launched[0].tensor_core is not None
-        assert arch != "sm_90" or (launched[0].tensor_core, launched[0].pipelined) == ("HGMMA", True)
+        product = next(report for report in launched if report.kernel not in traits.scalar_kernels)
+        assert product.tensor_core is not None
+        assert arch != "sm_90" or (product.tensor_core, product.pipelined) == ("HGMMA", True)
     if traits.attention and arch == "sm_90":
         loop = launched[0].main_loop
         assert (loop.serialised, loop.masked) == (False, traits.key_mask)
         # Products come in steps of 16 channels, so only 72 is padded.
         assert loop.padding == pytest.approx(80 / 72 - 1 if case.real.head_dim == 72 else 0)
+
+
+CARDS = {name: TARGETS[arch] for name, arch in (("A100", "sm_80"), ("4090", "sm_89"), ("5090", "sm_120"))}
+CARDS |= {"H100": TARGETS["sm_90"], "PRO 6000": replace(TARGETS["sm_120"], processors=188)}
+ATTENTION = [name for name, case in BY_ID.items() if case.real.traits.attention]
+
+
+@pytest.mark.parametrize("name", [name for name in ATTENTION if not name.endswith("decode")])
+@pytest.mark.parametrize("card", [pytest.param(card, marks=[pytest.mark.slow] * (card != "H100")) for card in CARDS])
+def test_attention_fills_its_waves(card, name):
+    assert compile_reports(BY_ID[name].real, torch.bfloat16, CARDS[card])[0].wave_fill >= 0.9
+
+
+def test_a_bounded_softmax_is_short_and_runs_beside_the_products():
+    loop = reports(BY_ID["ring_attention:waypoint/720p"].real, "sm_90")[0].main_loop
+    assert loop.instructions <= 370
+    assert loop.overlapped >= 0.9
+
+
+@pytest.mark.parametrize("name", [name for name in ATTENTION if BY_ID[name].real.head_dim == 128])
+def test_at_head_size_128_the_ordinary_softmax_does_too(name):
+    assert reports(BY_ID[name].real, "sm_90")[0].main_loop.overlapped >= 0.9
+
+
+@pytest.mark.slow
+def test_few_queries_are_not_reduced_across_warps_on_a_geforce():
+    assert reports(BY_ID["ring_attention:llada2/4k"].real, "sm_120")[0].main_loop.shuffles <= 8
+
+
+@pytest.mark.parametrize("name", BY_ID)
+def test_row_kernels_take_at_most_half_of_the_issue_slots(name):
+    share = issue_share(BY_ID[name].real, torch.bfloat16, TARGETS["sm_90"])
+    assert share is not None or not name.startswith(("rope", "adaln"))
+    # An exponential and an argmax for every two bytes cannot be done in half.
+    assert (share or 0) <= (0.8 if name.startswith("token_confidence") else 0.5)
 
 
 def test_the_cases_cover_the_promised_sizes():

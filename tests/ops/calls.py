@@ -69,6 +69,17 @@ def _rope_mean_square(make, n):
     return Call(ops.rope, oracles.rope, inputs, {"cos": cos, "sin": sin, "norm": "token"})
 
 
+def _value_residual(make, n):
+    cos, sin = make.table(3 * n, 8)
+    inputs = {"q": make(3, 3 * n, 4, 24)} | {name: make(3, 3 * n, 3, 24) for name in ("k", "v", "first_v")}
+
+    def formula(q, k, v, first_v, share, **options):
+        return *oracles.rope(q, k, **options), v + share.to(v.dtype) * (first_v - v)
+
+    others = {"cos": cos, "sin": sin, "share": make(1)[0], "norm": "head"}
+    return Call(ops.rope_with_value_residual, formula, inputs, others)
+
+
 def _adaln(make, n):
     inputs = {"x": make(3, 3 * n, 40), "scale": make(3, 40), "shift": make(3, 3, 1, 40)}
     return Call(ops.adaln, formulas.adaln, inputs | {"weight": make(40), "bias": make(40)}, {"eps": 0.1})
@@ -172,11 +183,31 @@ def _grouped(make, n):
     return Call(ops.grouped_linear, formulas.grouped_linear, inputs, {"ends": make.integers(ends)})
 
 
+def _route(make, n):
+    def shares(library):  # the choices have no gradient, and tests of their own
+        return lambda x, weight, **options: library.route_experts(x, weight, **options)[1]
+
+    inputs = {"x": make(5 * n, 24), "weight": make(12, 24)}
+    others = {"count": 3, "bias": make(12), "groups": 3, "kept_groups": 2, "scale": 2.5}
+    return Call(shares(ops), shares(formulas), inputs, others)
+
+
+def _experts(make, n):
+    inputs = {"x": make(5 * n, 24), "gate_up": make(3, 32, 24), "down": make(3, 24, 16)}
+    return Call(ops.expert_mlp, oracles.expert_mlp, inputs, {"chosen": make.index(4, 5 * n, 2)})
+
+
+def _weighted_sum(make, n):
+    inputs = {"values": make(5 * n, 3, 24), "shares": make(5 * n, 3), "base": make(5 * n, 24)}
+    return Call(ops.weighted_sum, formulas.weighted_sum, inputs, {})
+
+
 _BUILDERS = {
     "rope": _rope,
     "rope-head_norm": _rope_head_norm,
     "rope-token_norm": _rope_token_norm,
     "rope-mean_square": _rope_mean_square,
+    "rope-value_residual": _value_residual,
     "adaln": _adaln,
     "adaln-indexed": _adaln_indexed,
     "gated_residual": _gated_residual,
@@ -196,6 +227,9 @@ _BUILDERS = {
     "pixel_unshuffle-channels_last": partial(_image, down=True, channels=3, channels_last=True),
     "token_confidence": _confidence,
     "grouped_linear": _grouped,
+    "route_experts": _route,
+    "expert_mlp": _experts,
+    "weighted_sum": _weighted_sum,
 }
 NAMES = tuple(_BUILDERS)
 every_call = pytest.mark.parametrize("name", NAMES)

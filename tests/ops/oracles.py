@@ -24,6 +24,13 @@ def residual_adaln(x, branch, gate=None, scale=None, shift=None, *, index=None, 
     return x_new, formulas.adaln(x_new, scale, shift, index=index, **options)
 
 
+def expert_mlp(x, chosen, gate_up, down):
+    """Every expert on every token, and then the chosen results."""
+    gate, up = torch.einsum("td,efd->tef", x, gate_up).chunk(2, -1)
+    outputs = torch.einsum("tef,edf->ted", torch.nn.functional.silu(gate) * up, down)
+    return torch.einsum("tke,ted->tkd", (chosen[..., None] == torch.arange(len(down), device=x.device)).to(x), outputs)
+
+
 def stale_ring(*sizes, **options):
     """A new ring whose memory is all NaN, as if left by an earlier user."""
     ring = RingKV(*sizes, **options)

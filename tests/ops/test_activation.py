@@ -7,7 +7,7 @@ from kinetrope.bench import formulas
 from kinetrope.kernels.runtime.launch import launching
 from tests.ops.support import Maker, assert_accurate, by_name, dtypes, targets
 
-FUNCTIONS = ["silu", "gelu_tanh"]
+FUNCTIONS = ["silu", "gelu_tanh", "relu"]
 
 
 @settings(max_examples=12)
@@ -17,7 +17,11 @@ def test_any_shape_layout_and_dtype(data, dtype, function, target, backend):
     *batch, _, width = shape = data.draw(st.sampled_from([(2, 5, 24), (7, 1), (1, 3, 1100), (4, 37)]))
     tensors = {"x": make(*shape)}
     if data.draw(st.booleans()):
-        tensors |= {"up": make(*shape), "bias": make(*data.draw(st.sampled_from([(), batch])), width)}
+        tensors |= {
+            "up": make(*shape),
+            "residual": make(*shape),
+            "bias": make(*data.draw(st.sampled_from([(), batch])), width),
+        }
     op, formula = (by_name(each.activation, tensors, function=function) for each in (ops, formulas))
     with launching(target=target):
         assert_accurate(op, formula, list(tensors.values()))
@@ -30,5 +34,5 @@ def test_huge_values_saturate(function, backend):
 
 
 def test_an_unknown_function_is_named():
-    with pytest.raises(ValueError, match="function must be one of 'silu', 'gelu_tanh', got 'gelu'"):
+    with pytest.raises(ValueError, match="function must be one of 'silu', 'gelu_tanh', 'relu', got 'gelu'"):
         ops.activation(torch.ones(1, 8), "gelu")

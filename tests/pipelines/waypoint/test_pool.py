@@ -244,3 +244,28 @@ def test_a_real_size_360p_step():
     frames = pool.step([world], [CtrlInput({87}, (0.2, 0.0))])
     assert frames.shape == (1, 4, 360, 640, 3) and frames.float().std((2, 3)).min() > 1
     assert all(tensor.isfinite().all() and tensor.any() for tensor in pool.pipeline.state.read(0).values())
+
+
+def test_frames_are_handed_over_before_the_commit_with_the_same_bits():
+    pools, seen = [tiny.pool(2), tiny.pool(2)], []
+    worlds = [[pool.open(seed) for seed in (1, 2)] for pool in pools]
+
+    def on_frames(frames):
+        seen.append((frames.clone(), pools[1].pipeline.state.clock.tolist()))
+
+    for step in range(3):
+        controls = [tiny.control(step), None]
+        expected = pools[0].step(worlds[0], controls)
+        assert_equal(pools[1].step(worlds[1], controls, on_frames=on_frames), expected)
+        assert_equal(seen[-1], (expected, [step, step]))
+    assert_equal(*map(tiny.everything, pools))
+
+
+def test_a_step_is_completed_even_if_on_frames_misuses_the_pool():
+    pool, other = tiny.pool(), tiny.pool()
+    world = pool.open(1)
+    with pytest.raises(RuntimeError, match="on_frames may not use the pool"):
+        pool.step([world], on_frames=lambda frames: pool.step([world]))
+    other.step([other.open(1)])
+    assert_equal(tiny.everything(pool), tiny.everything(other))
+    assert pool.snapshot(world).clock == 1
