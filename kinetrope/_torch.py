@@ -16,6 +16,9 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
+# Products of 8-bit matrices: of INT8 into int32, and of FP8 with a scale for each row and column.
+int_mm: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 in_func_transform = torch._C._are_functorch_transforms_active
 next_node_number = torch._C._autograd._get_sequence_nr  # that autograd will give, in this thread
 # In place, with one launch for a whole list of tensors.

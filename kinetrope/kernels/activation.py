@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.adaln import locate, row_arguments
+from kinetrope.kernels.eight_bits import allocators, rounding, store_quantized
 from kinetrope.kernels.rows import add_pieces, alignment, load_floats, multiply_pieces, row_offsets, store_pieces
 from kinetrope.kernels.runtime.calls import EXPONENTS, ActivationCall, AdaLNCall, strides_of
-from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
+from kinetrope.kernels.runtime.launch import Plan, current_target, filling, prepare
 from kinetrope.kernels.runtime.tuning import row_tile
 
 
@@ -28,6 +29,7 @@ def activation_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     strides: tl.tuple,
     up_strides: tl.tuple,
     bias_strides: tl.tuple,
@@ -36,6 +38,7 @@ def activation_kernel(
     length: tl.tensor,
     table_rows: tl.tensor,
     EXPONENT: tl.constexpr,
+    ROUNDING: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -52,7 +55,11 @@ def activation_kernel(
         y += (activate(x[i], EXPONENT),)
     if up is not None:
         y = multiply_pieces(y, load_floats(up + row_offsets(up_strides, sample, token, ALIGN), valid, PIECES))
-    store_pieces(out + (sample * length + token) * WIDTH, y, valid, PIECES)
+    row = sample * length + token
+    if ROUNDING is None:
+        store_pieces(out + row * WIDTH, y, valid, PIECES)
+    else:
+        store_quantized(out + row * WIDTH, out_scales + row, y, valid, PIECES, ROUNDING)
 
 
 def plan_activation(call: ActivationCall) -> Plan:
@@ -65,6 +72,7 @@ def plan_activation(call: ActivationCall) -> Plan:
         **row_arguments(AdaLNCall(x), row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
         **strides,
         EXPONENT=EXPONENTS.get(call.function),
+        ROUNDING=rounding(call.quantize, target),
         ALIGN=alignment(*(stride for pair in strides.values() for stride in pair)),
     )
-    return filling(launch, call, allocator(x))
+    return filling(launch, call, *allocators(x, call.quantize))

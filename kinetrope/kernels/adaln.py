@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from kinetrope.kernels.eight_bits import allocators, rounding, store_quantized
 from kinetrope.kernels.rows import (
     add_pieces,
     alignment,
@@ -89,6 +90,7 @@ def adaln_kernel(
     index: tl.tensor,
     out_x: tl.tensor,
     out_y: tl.tensor,
+    out_scales: tl.tensor,
     strides: tl.tuple,
     branch_strides: tl.tuple,
     gate_layout: tl.tuple,
@@ -99,6 +101,7 @@ def adaln_kernel(
     table_rows: tl.tensor,
     eps: tl.float32,
     NORM: tl.constexpr,
+    ROUNDING: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -130,7 +133,10 @@ def adaln_kernel(
         if shift is not None:
             layout = scale_layout if shift_layout is None else shift_layout
             y = add_pieces(y, load_conditioning(shift, layout, sample, key, valid, PIECES, ALIGN))
-        store_pieces(out_y + out_rows, y, exists, PIECES)
+        if ROUNDING is None:
+            store_pieces(out_y + out_rows, y, exists, PIECES)
+        else:
+            store_quantized(out_y + out_rows, out_scales + sample * length + token, y, exists, PIECES, ROUNDING)
 
 
 @triton.jit
@@ -182,6 +188,8 @@ def plan_adaln(call: AdaLNCall) -> Plan:
         shift_layout=None if layouts[2] == layouts[1] else layouts[2],  # then their row is worked out once
         eps=float(call.eps),
         NORM=norm,
+        ROUNDING=rounding(call.quantize, target),
         ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),
     )
-    return filling(launch, call, None if branch is None else allocator(x), None if norm is None else allocator(x))
+    normalised = (None, None) if norm is None else allocators(x, call.quantize)
+    return filling(launch, call, None if branch is None else allocator(x), *normalised)

@@ -61,6 +61,8 @@ def attention_kernel(
     stream_ids: tl.tensor,
     at: tl.tensor,
     sink_q: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     out: tl.tensor,
     out_lse: tl.tensor,
     parts: tl.tensor,
@@ -84,7 +86,8 @@ def attention_kernel(
     PIECES: tl.constexpr,
 ) -> None:
     # Programs that run together read the same keys, so L2 serves all but the first.
-    tile, part, split = tl.program_id(0), None, (tl.zeros((), tl.int32), tl.full((), 1, tl.int32))
+    tile, part = tl.program_id(0), tl.full((), -1, tl.int32)
+    split = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
     if parts is not None:
         tile, part, split = find_share(samples if cu_seqlens_q is None else 1, tiles * FORM.kv_heads, whole, splits)
     sequence, first_row = find_queries(
@@ -96,7 +99,7 @@ def attention_kernel(
 
     past = None
     if ring_k is not None:
-        ring = Ring(ring_k, ring_v, clock, marks, stream_ids, at, geometry, lookback)
+        ring = Ring(ring_k, ring_v, key_scales, value_scales, clock, marks, stream_ids, at, geometry, lookback)
         past = find_past(ring, sequence, sink_q is not None, FORM)
         if sink_q is not None:
             q_tile = with_sign(load_rows(sink_q, sink_q_strides, sequence, rows, FORM, PIECES), FORM)
@@ -203,9 +206,9 @@ def plan_attention(call: AttentionCall) -> Plan:
     samples = kv_heads // call.k.shape[-2] if q.numel() else 0
     most_splits = ceil_div(call.longest[1], tile.keys) // _LEAST_TILES_PER_SPLIT
     split = choose_split(samples, tiles * call.k.shape[-2], most_splits, tile.waves * target.processors)
-    arguments = shared_arguments(call, tile, target) | ring_arguments(call) | {"tiles": tiles}
+    arguments = shared_arguments(call, tile, target) | ring_arguments(call)
     arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
-    arguments |= {"whole": split.whole or None, "splits": split.splits}
+    arguments |= {"tiles": tiles, "whole": split.whole or None, "splits": split.splits}
     launch = prepare(attention_kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
     outputs = allocator(q), allocator(q, q.shape[:-1], dtype=torch.float32) if call.return_lse else None
     if split.others == 0:
@@ -214,10 +217,15 @@ def plan_attention(call: AttentionCall) -> Plan:
 
 
 def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
+    target.require(call.storage)
+    if call.has_int8_scores(target.name):
+        return form._replace(past="int8-scores")  # its float16 weights need the running maximum
+    if call.storage is not None:
+        form = form._replace(past="int8" if call.storage is torch.int8 else "fp8")
     # With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype.
     most_exponent = 14 if call.q.dtype is torch.float16 else 32
     bounded = call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
     # Only wgmma runs beside other instructions. Elsewhere the longer lives of two tiles would spill, or gain nothing.
     has_room = form.head_dim == 128 or (bounded and form.head_dim == 64)
-    plain = call.key_mask is None and call.softcap is None and call.q.dtype.itemsize == 2
+    plain = call.key_mask is None and call.softcap is None and call.storage is None and call.q.dtype.itemsize == 2
     return form._replace(bounded=bounded, overlapped=target.name == "sm_90" and has_room and plain)

@@ -107,6 +107,8 @@ def attention_q_gradient_kernel(
     stream_ids: tl.tensor,
     at: tl.tensor,
     sink_q: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     result: tl.tensor,
     lse: tl.tensor,
     grad: tl.tensor,
@@ -151,7 +153,7 @@ def attention_q_gradient_kernel(
 
     past = None
     if ring_k is not None:
-        ring = Ring(ring_k, ring_v, clock, marks, stream_ids, at, geometry, lookback)
+        ring = Ring(ring_k, ring_v, key_scales, value_scales, clock, marks, stream_ids, at, geometry, lookback)
         past = find_past(ring, sequence, sink_q is not None, FORM)
         gain = tl.where(past.lost, float("nan"), gain)
         if sink_q is not None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kinetrope.kernels.attention_8bit import QuantizedRun, attend_8bit
 from kinetrope.kernels.attention_loop import KeyRun, Scale, attend
 from kinetrope.kernels.ring import find_stream, head_start, is_lost, visible_rows
 from kinetrope.kernels.rows import aligned, cast_pieces, head_offsets, load_pieces, scale_pieces
@@ -49,6 +50,8 @@ class Own(NamedTuple):
 class Ring(NamedTuple):
     k: tl.tensor
     v: tl.tensor
+    k_scales: tl.tensor  # or None, as is the next
+    v_scales: tl.tensor
     clock: tl.tensor
     marks: tl.tensor
     stream_ids: tl.tensor
@@ -62,6 +65,8 @@ class Past(NamedTuple):
 
     k: tl.tensor
     v: tl.tensor
+    k_scales: tl.tensor  # or None, as is the next
+    v_scales: tl.tensor
     apart: tl.tensor  # how many of the first are sinks that have queries of their own
     low: tl.tensor
     high_start: tl.tensor
@@ -160,8 +165,18 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     apart = tl.zeros((), tl.int32)
     if SINKS_APART:
         apart = (tl.minimum(now, geometry.sink) * geometry.frame_tokens).to(tl.int32)
-    place = head_start(stream, sequence.kv_head, geometry, FORM.kv_heads) * FORM.head_dim
-    return Past(ring.k + place, ring.v + place, apart, low.to(tl.int32), high_start, high.to(tl.int32), lost)
+    row = head_start(stream, sequence.kv_head, geometry, FORM.kv_heads)
+    return Past(
+        ring.k + row * FORM.head_dim,
+        ring.v + row * FORM.head_dim,
+        None if FORM.past is None else ring.k_scales + row,
+        None if FORM.past is None else ring.v_scales + row,
+        apart,
+        low.to(tl.int32),
+        high_start,
+        high.to(tl.int32),
+        lost,
+    )
 
 
 @triton.jit
@@ -178,9 +193,13 @@ def attend_past(
 ) -> tl.tuple:
     """Over `rows`, a first one and a count, from the first of `tiles` up to the second."""
     place, count = rows[0].to(tl.int64) * FORM.head_dim, rows[1]
-    stride, limit = tl.full((), FORM.head_dim, tl.int64), tl.full((FORM.queries,), count, tl.int32)
-    run = KeyRun(past.k + place, past.v + place, stride, stride, count, count, limit, None, None)
-    return attend(state, q, run, tiles[0], tiles[1], scale, STEP, FORM, PIECES)
+    if FORM.past is None:
+        stride, limit = tl.full((), FORM.head_dim, tl.int64), tl.full((FORM.queries,), count, tl.int32)
+        run = KeyRun(past.k + place, past.v + place, stride, stride, count, count, limit, None, None)
+        return attend(state, q, run, tiles[0], tiles[1], scale, STEP, FORM, PIECES)
+    else:
+        held = QuantizedRun(past.k + place, past.v + place, past.k_scales + rows[0], past.v_scales + rows[0])
+        return attend_8bit(state, q, held, count, tiles, scale, FORM, PIECES)
 
 
 @triton.jit

@@ -31,6 +31,7 @@ class Form(NamedTuple):
     align: int
     bounded: bool = False  # no score is large, so the softmax needs no running maximum
     overlapped: bool = False  # see `_fold_overlapped`
+    past: str | None = None  # how `attend_8bit` reads a ring of 8 bits
 
 
 class KeyRun(NamedTuple):
@@ -142,19 +143,19 @@ def _fold_overlapped(
     if start < end:
         scores = row_products(q, _load_tile(run.k, run.k_stride, start, FORM, PIECES), FORM)
         if FORM.bounded:
-            weights, _, _, total = _weigh(scores, highest, total, scale, FORM, False)
+            weights, _, _, total = weigh(scores, highest, total, scale, FORM, False)
             rounded = weights.to(q[0].dtype)
             for first in tl.range(start + FORM.keys, end, FORM.keys):
                 scores = row_products(q, _load_tile(run.k, run.k_stride, first, FORM, PIECES), FORM)
                 values = _load_tile(run.v, run.v_stride, first - FORM.keys, FORM, PIECES)
                 weighted = add_products(weighted, rounded, values, FORM)
-                weights, _, _, total = _weigh(scores, highest, total, scale, FORM, False)
+                weights, _, _, total = weigh(scores, highest, total, scale, FORM, False)
                 rounded = weights.to(q[0].dtype)
             values = _load_tile(run.v, run.v_stride, end - FORM.keys, FORM, PIECES)
             weighted = add_products(weighted, rounded, values, FORM)
         else:
             for first in tl.range(start, end, FORM.keys):
-                weights, decay, highest, total = _weigh(scores, highest, total, scale, FORM, False)
+                weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, False)
                 rounded = weights.to(q[0].dtype)
                 ahead = tl.minimum(first + FORM.keys, end - FORM.keys)  # the last step's scores go unused
                 scores = row_products(q, _load_tile(run.k, run.k_stride, ahead, FORM, PIECES), FORM)
@@ -214,13 +215,13 @@ def softmax_step(
 ) -> tl.tuple:
     """The state is each query's weighted values, its highest score and the sum of its weights."""
     weighted, highest, total = state
-    weights, decay, highest, total = _weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND)
+    weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND)
     values = load_pieces(v_rows, present, PIECES)
     return add_products(_decayed(weighted, decay, FORM), weights, values, FORM), highest, total
 
 
 @triton.jit
-def _weigh(
+def weigh(
     scores: tl.tensor,
     highest: tl.tensor,
     total: tl.tensor,

@@ -3,6 +3,8 @@
 A *pair* is a token and one of its experts. Pairs are never copied into sorted order: the products follow a list.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ from torch import Tensor
 from kinetrope.kernels.confidence import best_of
 from kinetrope.kernels.grouped import prepare_grouped
 from kinetrope.kernels.rows import add_product, aligned, alignment, row_offsets
-from kinetrope.kernels.runtime.calls import ExpertCall, RouterCall, WeightedSumCall, strides_of
+from kinetrope.kernels.runtime.calls import ExpertCall, GroupedCall, RouterCall, WeightedSumCall, strides_of
 from kinetrope.kernels.runtime.launch import Plan, allocator, current_target, filling, prepare
 from kinetrope.kernels.runtime.targets import INTERPRETER
 from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above
@@ -182,16 +184,19 @@ def plan_experts(call: ExpertCall) -> Plan:
     sort = prepare(
         sort_pairs_kernel, x.device, (experts + 1) * (pairs > 0), warps=4, pairs=pairs, EXPERTS=experts, BLOCK=512
     )
-    expand = prepare_grouped(strides_of(x, 1)[0], call.gate_up, pairs, call.tf32, call.chosen.shape[1], gated=True)
-    contract = prepare_grouped(hidden, call.down, pairs, call.tf32)
+    first = GroupedCall(x, call.gate_up, call.chosen, call.tf32, x.dtype, weight_scales=call.gate_up_scales)
+    second = replace(
+        first, x=x.new_empty(pairs, hidden, device="meta"), weight=call.down, weight_scales=call.down_scales
+    )
+    expand, contract = prepare_grouped(first, call.chosen.shape[1], gated=True), prepare_grouped(second)
     new_order, new_ends = (allocator(x, [size], dtype=torch.int32) for size in (pairs, experts))
     new_hidden, new_output = allocator(x, [pairs, hidden]), allocator(x, [*call.chosen.shape, width])
 
     def run(call: ExpertCall) -> list[Tensor]:
         order, ends, activations, out = new_order(), new_ends(), new_hidden(), new_output()
         sort(call.chosen.contiguous(), order, ends)
-        expand(call.x, call.gate_up, ends, order, None, activations)
-        contract(activations, call.down, ends, None, order, out)
+        expand(call.x, call.gate_up, ends, None, call.gate_up_scales, order, None, activations)
+        contract(activations, call.down, ends, None, call.down_scales, None, order, out)
         return [out]
 
     return run

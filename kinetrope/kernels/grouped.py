@@ -6,13 +6,13 @@ A band is a run of outputs and the depth a run of inputs: a GEMM's BLOCK_N and B
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kinetrope.kernels.activation import activate
+from kinetrope.kernels.eight_bits import add_8bit_product, product_of
 from kinetrope.kernels.rows import add_product, aligned, alignment
 from kinetrope.kernels.runtime.calls import EXPONENTS, GroupedCall, strides_of
 from kinetrope.kernels.runtime.launch import Plan, Runner, allocator, current_target, filling, prepare
-from kinetrope.kernels.runtime.tiles import ceil_div, power_of_2_above
+from kinetrope.kernels.runtime.tiles import VECTOR, ceil_div, power_of_2_above
 from kinetrope.kernels.runtime.tuning import product_tile
 
 _MOST_SEARCHED = 1024  # ends that a program holds at once
@@ -42,16 +42,19 @@ def within(end: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(end.to(tl.int64), 0), rows)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ends"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ends", "x_scales"])
 def grouped_linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     ends: tl.tensor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
     sources: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     weight_strides: tl.tuple,
+    scale_strides: tl.tuple,
     rows: tl.tensor,
     GROUPS: tl.constexpr,
     SEARCH: tl.constexpr,
@@ -62,7 +65,7 @@ def grouped_linear_kernel(
     DEPTH: tl.constexpr,
     REPEATS: tl.constexpr,
     EXPONENT: tl.constexpr,
-    PRECISION: tl.constexpr,
+    PRODUCT: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
     """If they are given, row r reads x's row `sources[r] // REPEATS`, and writes row `places[r]`.
@@ -80,36 +83,57 @@ def grouped_linear_kernel(
         matrix = weight + group * aligned(weight_strides[0], ALIGN)
         band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
         # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
-        total, up = tl.zeros((BAND, ROWS), tl.float32), tl.zeros((BAND, ROWS), tl.float32)
+        total = tl.zeros((BAND, ROWS), tl.int32 if PRODUCT == "int8" else tl.float32)
+        up = tl.zeros((BAND, ROWS), tl.float32)
         for done in range(0, tl.where(group < GROUPS, INPUTS, 0), DEPTH):
             is_output, is_row = output[:, None] < OUTPUTS, row < end
             if INPUTS % DEPTH != 0:
                 is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
-            total = add_product(total, left, tl.trans(right), PRECISION)
+            total = _add_product(total, left, right, PRODUCT)
             if EXPONENT is not None:
                 left = tl.load(band + OUTPUTS * aligned(weight_strides[1], ALIGN) + done, mask=is_output, other=0.0)
-                up = add_product(up, left, tl.trans(right), PRECISION)
+                up = _add_product(up, left, right, PRODUCT)
+        y = total.to(tl.float32)
+        if x_scales is not None:
+            y *= tl.trans(tl.load(x_scales + source * scale_strides[0], mask=(row < end) & (group < GROUPS), other=0.0))
+        if weight_scales is not None:
+            scales = weight_scales + group * scale_strides[1] + output[:, None].to(tl.int64) * scale_strides[2]
+            has_scale = (output[:, None] < OUTPUTS) & (group < GROUPS)
+            y *= tl.load(scales, mask=has_scale, other=0.0)
+            if EXPONENT is not None:
+                up *= tl.load(scales + OUTPUTS * scale_strides[2], mask=has_scale, other=0.0)
         if EXPONENT is not None:
-            total = activate(total, EXPONENT) * up
+            y = activate(y, EXPONENT) * up
         target = row if places is None else tl.load(places + row, mask=row < end, other=0).to(tl.int64)
         place = out + target * OUTPUTS + output[None, :]
-        tl.store(place, tl.trans(total).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
+        tl.store(place, tl.trans(y).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
+
+
+@triton.jit
+def _add_product(total: tl.tensor, band: tl.tensor, rows: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    if PRODUCT == "ieee" or PRODUCT == "tf32":
+        return add_product(total, band.to(rows.dtype), tl.trans(rows), PRODUCT)  # any 8-bit value is exact in 16 bits
+    else:
+        return add_8bit_product(total, band, rows, PRODUCT)
 
 
 def plan_grouped_linear(call: GroupedCall) -> Plan:
-    x = call.x
-    launch = prepare_grouped(strides_of(x, 1)[0], call.weight, len(x), call.tf32)
-    new_output = allocator(x, [len(x), call.weight.shape[1]])
-    return filling(launch, call, None, None, new_output)
+    new_output = allocator(call.x, [len(call.x), call.weight.shape[1]], dtype=call.dtype)
+    return filling(prepare_grouped(call), call, None, None, new_output)
 
 
-def prepare_grouped(
-    x_stride: int, weight: Tensor, rows: int, tf32: bool, repeats: int = 1, gated: bool = False
-) -> Runner:
-    (groups, outputs, inputs), weight_strides = weight.shape, strides_of(weight, 2)
-    tile = product_tile(current_target(weight.device), weight.dtype, rows // groups)
+def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) -> Runner:
+    """Each row of x counts `repeats` times."""
+    x, weight, target = call.x, call.weight, current_target(call.weight.device)
+    target.require(weight.dtype)
+    (groups, outputs, inputs), rows = weight.shape, len(x) * repeats
+    (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
+    tile = product_tile(target, x.dtype, weight.dtype, rows // groups)
+    product = "tf32" if call.tf32 else "ieee"
+    if call.x_scales is not None:
+        product = product_of(x.dtype, call.dtype, target)
     if gated:  # two bands are loaded, into the shared memory of one
         outputs //= 2
         tile = tile._replace(band=tile.band // 2) if tile.band > 64 else tile._replace(depth=tile.depth // 2)
@@ -121,6 +145,7 @@ def prepare_grouped(
         tile.stages,
         x_stride=x_stride,
         weight_strides=weight_strides,
+        scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 2)),
         rows=rows,
         GROUPS=groups,
         SEARCH=min(power_of_2_above(groups), _MOST_SEARCHED),
@@ -131,6 +156,6 @@ def prepare_grouped(
         DEPTH=tile.depth,
         REPEATS=repeats,
         EXPONENT=EXPONENTS["silu"] if gated else None,
-        PRECISION="tf32" if tf32 else "ieee",
-        ALIGN=alignment(x_stride, *weight_strides),
+        PRODUCT=product,
+        ALIGN=alignment(x_stride, *weight_strides, vector=16 if weight.dtype.itemsize == 1 else VECTOR),
     )

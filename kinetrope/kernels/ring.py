@@ -1,7 +1,8 @@
 """Where a ring keeps its frames, and appending to it.
 
 Keys and values are [streams, kv_heads, slots · frame_tokens, head_dim]. Frame g < sink has slot g. After those,
-every frame that is a multiple of the dilation takes the next of `cycle` slots, round and round.
+every frame that is a multiple of the dilation takes the next of `cycle` slots, round and round. A ring of 8 bits
+holds bytes there, and a scale for each such row beside them.
 
 Beside its clock each stream has three marks, all 0 until it is rewound or its sinks are replaced. The floor is the
 oldest frame past the sinks that a rewind left it; then come the clocks from which the floor and the sinks have held.
@@ -14,7 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.rows import alignment, head_offsets, load_pieces, store_pieces, whole
+from kinetrope.kernels.eight_bits import rounding, store_quantized
+from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_pieces, store_pieces, whole
 from kinetrope.kernels.runtime.calls import AppendCall, strides_of
 from kinetrope.kernels.runtime.launch import Plan, current_target, prepare
 from kinetrope.kernels.runtime.tiles import ceil_div, fit, power_of_2_above
@@ -89,6 +91,8 @@ def ring_append_kernel(
     ring_v: tl.tensor,
     clock: tl.tensor,
     stream_ids: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     ring: tl.tuple,
@@ -97,6 +101,7 @@ def ring_append_kernel(
     HEAD_DIM: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
+    ROUNDING: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(length.to(tl.int64) * KV_HEADS, ROWS)
@@ -113,12 +118,17 @@ def ring_append_kernel(
     lasts = turn >= turns_before(now + length // ring.frame_tokens, ring) - ring.cycle
     kept = exists & (token < length) & ((frame < ring.sink) | ((frame % ring.dilation == 0) & lasts))
     slot = tl.where(frame < ring.sink, frame, ring.sink + turn % ring.cycle)
-    place = (head_start(stream, head, ring, KV_HEADS) + slot * ring.frame_tokens + token % ring.frame_tokens) * HEAD_DIM
+    place = head_start(stream, head, ring, KV_HEADS) + slot * ring.frame_tokens + token % ring.frame_tokens
 
     keys = load_pieces(k + head_offsets(k_strides, sample, token, head, ALIGN), kept, PIECES)
     values = load_pieces(v + head_offsets(v_strides, sample, token, head, ALIGN), kept, PIECES)
-    store_pieces(ring_k + place, keys, kept, PIECES)
-    store_pieces(ring_v + place, values, kept, PIECES)
+    if ROUNDING is None:
+        store_pieces(ring_k + place * HEAD_DIM, keys, kept, PIECES)
+        store_pieces(ring_v + place * HEAD_DIM, values, kept, PIECES)
+    else:
+        keys, values = cast_pieces(keys, tl.float32), cast_pieces(values, tl.float32)
+        store_quantized(ring_k + place * HEAD_DIM, key_scales + place, keys, kept, PIECES, ROUNDING)
+        store_quantized(ring_v + place * HEAD_DIM, value_scales + place, values, kept, PIECES, ROUNDING)
 
 
 @triton.jit(do_not_specialize=["samples", "streams", "frames"], do_not_specialize_on_alignment=["stream_ids"])
@@ -157,6 +167,7 @@ def plan_append(call: AppendCall) -> Plan:
         HEAD_DIM=head_dim,
         PIECES=whole(head_dim),
         ROWS=rows,
+        ROUNDING=rounding(call.storage, target),
         ALIGN=alignment(*k_strides, *v_strides),
     )
     advance = prepare(
@@ -171,7 +182,9 @@ def plan_append(call: AppendCall) -> Plan:
     )
 
     def run(call: AppendCall) -> list[Tensor]:
-        append(call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids)
+        append(
+            call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids, call.key_scales, call.value_scales
+        )
         advance(call.clock, call.stream_ids)
         # So that a backward that would read the old past raises.
         torch.autograd.graph.increment_version((call.ring_k, call.ring_v, call.clock))

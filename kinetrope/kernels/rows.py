@@ -22,9 +22,9 @@ def chunks(start: int, end: int, block: int) -> Pieces:
     return tuple((first, min(block, end - first), block) for first in range(start, end, block))
 
 
-def alignment(*strides: int) -> int:
+def alignment(*strides: int, vector: int = VECTOR) -> int:
     """How many elements, up to one 128-bit access, every stride is a multiple of."""
-    common = gcd(VECTOR, *strides)
+    common = gcd(vector, *strides)
     return common if common >= 4 else 1
 
 

@@ -9,6 +9,8 @@ from kinetrope.ops._experts import expert_mlp, route_experts, weighted_sum
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._grouped import grouped_linear
 from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
+from kinetrope.ops._quantize import Quantized, quantize
+from kinetrope.ops._quantized_linear import quantized_linear
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_attention import ring_attention
 from kinetrope.ops._rope import rope, rope_with_value_residual
@@ -19,6 +21,7 @@ __all__ = [
     "AdaLN",
     "PackedGrids",
     "PixelShuffleDownsample",
+    "Quantized",
     "RingKV",
     "RotaryEmbedding",
     "activation",
@@ -31,6 +34,8 @@ __all__ = [
     "pixel_shuffle",
     "pixel_shuffle_downsample",
     "pixel_unshuffle",
+    "quantize",
+    "quantized_linear",
     "residual_adaln",
     "ring_attention",
     "rope",

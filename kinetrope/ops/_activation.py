@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,8 @@ from torch import Tensor
 from kinetrope import kernels
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, is_readable, widened
 from kinetrope.kernels.runtime.calls import ActivationCall
-from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._dispatch import Op
+from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
 from kinetrope.ops._routes import Routes
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -21,8 +23,14 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activation(
-    x: Tensor, function: str, *, up: Tensor | None = None, bias: Tensor | None = None, residual: Tensor | None = None
-) -> Tensor:
+    x: Tensor,
+    function: str,
+    *,
+    up: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    quantize: torch.dtype | None = None,
+) -> Any:
     """`f(x + bias + residual) · up` in float32, rounded once. Whatever is None is left out.
 
     Args:
@@ -31,8 +39,9 @@ def activation(
         up: like x. With `"silu"` this is SwiGLU, and the two may be halves of one projection.
         bias: `[C]`, or `[B,C]` for an x with a batch.
         residual: like x.
+        quantize: as in `adaln`.
     """
-    return _ACTIVATION(ActivationCall(x, up, bias, function, residual))[0]
+    return last_result(_ACTIVATION(ActivationCall(x, up, bias, function, residual, quantize)), quantize)
 
 
 def _twin(call: ActivationCall) -> list[Tensor]:
@@ -43,7 +52,7 @@ def _twin(call: ActivationCall) -> list[Tensor]:
     # On a CPU torch rounds the last few elements of each thread's share differently, wherever those happen to fall.
     # Taken one by one, a sample has the same bits in any row of a batch.
     y = torch.stack([function(each) for each in x]) if is_readable(x) and x.dim() == 3 and len(x) > 1 else function(x)
-    return [(y if call.up is None else y * call.up).to(call.x.dtype).contiguous()]
+    return finished(y if call.up is None else y * call.up, call.x, call.quantize)
 
 
 def _check(call: ActivationCall) -> None:
@@ -51,6 +60,7 @@ def _check(call: ActivationCall) -> None:
     check_tensor("x", x, FLOATS, "B,S,C", "T,C")
     if x.shape[-1] > WIDEST_ROW:
         raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
+    check_quantize(call)
     check_choice("function", call.function, list(FUNCTIONS))
     for name, other in (("up", call.up), ("residual", call.residual)):
         if other is not None:
@@ -64,7 +74,12 @@ def _check(call: ActivationCall) -> None:
 _ACTIVATION = Op(
     "activation",
     ActivationCall,
-    Routes(_twin, lambda: kernels.activation.plan_activation, cpu=lambda: kernels.cpu.activation.plan_activation),
-    fake=lambda call: fresh_like(call.x),
+    Routes(
+        _twin,
+        lambda: kernels.activation.plan_activation,
+        cpu=lambda: then_quantizing(kernels.cpu.activation.plan_activation),
+    ),
+    fake=lambda call: fake_result(call.x, call.quantize),
     check=_check,
+    is_8bit=is_quantizing,
 )

@@ -24,6 +24,7 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
 from kinetrope.ops._routes import TRITON, Routes
 
 NORMS = ("layer", "rms")
@@ -39,7 +40,8 @@ def adaln(
     bias: Tensor | None = None,
     eps: float = 1e-6,
     index: Tensor | None = None,
-) -> Tensor:
+    quantize: torch.dtype | None = None,
+) -> Any:
     """`(N(x) · weight + bias) · (1 + scale) + shift` in float32, rounded once. Whatever is None is left out.
 
     Args:
@@ -49,9 +51,12 @@ def adaln(
         norm: N is LayerNorm (`"layer"`) or RMSNorm (`"rms"`).
         weight, bias: `[C]`.
         index: `[S]`, `[B,S]` or `[T]`, the table row of each token.
+        quantize: `torch.int8` or `torch.float8_e4m3fn`, to get a `Quantized`, made from the float32 result.
     """
     check_choice("norm", norm, NORMS)
-    return _ADALN(AdaLNCall(x, scale=scale, shift=shift, weight=weight, bias=bias, index=index, norm=norm, eps=eps))[0]
+    return last_result(
+        _ADALN(AdaLNCall(x, None, None, scale, shift, weight, bias, index, norm, eps, quantize)), quantize
+    )
 
 
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
@@ -75,15 +80,16 @@ def residual_adaln(
     bias: Tensor | None = None,
     eps: float = 1e-6,
     index: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    quantize: torch.dtype | None = None,
+) -> tuple[Tensor, Any]:
     """`x_new = gated_residual(x, branch, gate)` and `adaln(x_new, scale, shift)`, in one launch.
 
     `x_new` is rounded to x's dtype before it is normalised, as it would be between the two calls.
     """
     _require_branch(branch)
     check_choice("norm", norm, NORMS)
-    x_new, y = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps))
-    return x_new, y
+    outputs = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps, quantize))
+    return outputs[0], last_result(outputs, quantize)
 
 
 def _require_branch(branch: Tensor | None) -> None:
@@ -125,7 +131,7 @@ def _twin(call: AdaLNCall) -> list[Tensor]:
         if shift is not None:
             shift = rows(shift)
             y = (Tensor.add_ if in_place else Tensor.add)(frames(y, shift), shift).flatten(-3, -2)
-        outputs.append(y.to(x.dtype).contiguous())
+        outputs += finished(y, x, call.quantize)
     return outputs
 
 
@@ -141,6 +147,7 @@ def _check(call: AdaLNCall) -> None:
     check_tensor("x", x, FLOATS, "B,S,C", "T,C")
     if x.shape[-1] > WIDEST_ROW:
         raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
+    check_quantize(call)
     check_number("eps", call.eps, least=0)
     if branch is not None:
         narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
@@ -190,6 +197,11 @@ def _check_index(call: AdaLNCall) -> None:
         check_range("index", call.index, 0, call.table_rows)
 
 
+def _fake(call: AdaLNCall) -> list[Tensor]:
+    y = [] if call.norm is None else fake_result(call.x, call.quantize)
+    return fresh_like(None if call.branch is None else call.x) + y
+
+
 def _conditioning(call: AdaLNCall) -> dict[str, Tensor | None]:
     return {name: getattr(call, name) for name in ("gate", "scale", "shift", "weight", "bias")}
 
@@ -214,8 +226,9 @@ def _backward(call: AdaLNCall, outputs: Sequence[Tensor], grads: Sequence[Tensor
 _ADALN = Op(
     "adaln",
     AdaLNCall,
-    Routes(_twin, lambda: kernels.adaln.plan_adaln, cpu=lambda: kernels.cpu.adaln.plan_adaln),
-    fake=lambda call: fresh_like(None if call.branch is None else call.x, None if call.norm is None else call.x),
+    Routes(_twin, lambda: kernels.adaln.plan_adaln, cpu=lambda: then_quantizing(kernels.cpu.adaln.plan_adaln)),
+    fake=_fake,
+    is_8bit=is_quantizing,
     check=_check,
     check_values=_check_index,
     keep=_keep,

@@ -109,7 +109,8 @@ def _is_plain(call: AttentionCall) -> bool:
     if call.q.dtype.itemsize != 2 or not call.q.numel() or not 0 < call.k.numel() < 2**31:
         return False
     if call.ring_k is not None:
-        return call.at is None and call.ring_k.numel() < 2**31 and len(call.q) < 2**16  # their offsets and grids
+        fits = call.ring_k.numel() < 2**31 and len(call.q) < 2**16  # their offsets and grids
+        return fits and call.at is None and call.storage is None
     assert call.cu_seqlens is not None
     return not call.return_lse and min(call.longest) > 0 and 1 < len(call.cu_seqlens) < 2**16
 

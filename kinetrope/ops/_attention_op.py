@@ -49,6 +49,7 @@ def attention_op(
         keep=lambda call, outputs: (call, [outputs[0].clone(), outputs[1]] if call.return_lse else []),
         backward=backward,
         if_changed=if_changed,
+        is_8bit=lambda call: call.storage is not None,
     )
     return op
 

@@ -14,7 +14,7 @@ from kinetrope.kernels.runtime.launch import Plan, active
 from kinetrope.ops._routes import TWIN, Routes, Watcher, check_forced, choice, choose
 
 _MOST_REMEMBERED = 4096
-_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 # These hand any operator on to the tensors that they stand for, so they keep the kernels.
 _TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
@@ -35,6 +35,7 @@ class Op(Generic[Call]):
         keep: what `backward` needs of a call and its outputs. By default, the call alone.
         backward: the gradients of the Triton kernel. Without it, or if it returns None, the twin is differentiated.
         if_changed: advice to add to torch's error when a tensor has changed before the backward.
+        is_8bit: whether a call rounds to 8 bits or reads such values, and so has no gradient.
         any_layout: whether the planners take last axes with gaps. Otherwise such tensors are copied first.
     """
 
@@ -52,10 +53,11 @@ class Op(Generic[Call]):
         backward: Backward[Call] | None = None,
         if_changed: str = "",
         mutates: Sequence[str] = (),
+        is_8bit: Callable[[Call], bool] = lambda call: False,
         any_layout: bool = False,
     ) -> None:
         self.name, self.routes, self.fake, self._if_changed = name, routes, fake, if_changed
-        self._kind, self._check, self._check_values = kind, check, check_values
+        self._kind, self._check, self._check_values, self._is_8bit = kind, check, check_values, is_8bit
         self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
         hints = get_type_hints(kind)
         self._names, self._tensor_names = tuple(hints), tensor_names(kind)
@@ -109,6 +111,11 @@ class Op(Generic[Call]):
         return plan(call)
 
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
+        if watchers and self._is_8bit(call) and (Watcher.AUTOGRAD in watchers or _torch.has_tangent(tensors)):
+            raise RuntimeError(
+                f"{self.name} in 8 bits is for inference only, but an input needs a gradient: "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
         if route is not None:
             check_forced(route, tensors[0], watchers)
             return self._through_torch(route, watchers) if watchers else self.plan_kernel(call, route)

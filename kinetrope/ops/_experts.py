@@ -11,6 +11,7 @@ from kinetrope.kernels.runtime.tiles import FEW_ROWS
 from kinetrope.ops._activation import activation
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._grouped import grouped_linear, grouped_mm_serves
+from kinetrope.ops._quantize import Quantized, check_weight, parts_of
 from kinetrope.ops._routes import Routes, Vendor
 
 _MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
@@ -44,10 +45,11 @@ def route_experts(
     return chosen, shares
 
 
-def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor | Quantized, down: Tensor | Quantized) -> Tensor:
     """`[T,K,D]`: what the SwiGLU MLPs of the `chosen` experts make of x. An id outside `0…E−1` gives zeros.
 
-    Only the matrices of chosen experts are read, and nothing is read back to the host.
+    Only the matrices of chosen experts are read, and nothing is read back to the host. Quantised matrices are widened
+    to x's dtype as they are read.
 
     Args:
         x: `[T,D]`.
@@ -55,7 +57,8 @@ def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tens
         gate_up: `[E,2F,D]`, each expert's gate above its up projection.
         down: `[E,D,F]`.
     """
-    return _EXPERTS(ExpertCall(x, chosen, gate_up, down, uses_tf32(x)))[0]
+    (first, first_scales), (second, second_scales) = parts_of(gate_up), parts_of(down)
+    return _EXPERTS(ExpertCall(x, chosen, first, second, uses_tf32(x), first_scales, second_scales))[0]
 
 
 def weighted_sum(values: Tensor, shares: Tensor, *, base: Tensor | None = None) -> Tensor:
@@ -117,8 +120,10 @@ def _sorted_products(call: ExpertCall) -> list[Tensor]:
     experts, order = chosen.masked_fill(chosen < 0, count).long().sort(stable=True)
     # Not bincount, which waits for the device to learn its own length.
     ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
-    gate, up = grouped_linear(x.index_select(0, order // call.chosen.shape[1]), call.gate_up, ends).chunk(2, -1)
-    outputs = grouped_linear(activation(gate, "silu", up=up), call.down, ends)
+    gate_up = call.gate_up if call.gate_up_scales is None else Quantized(call.gate_up, call.gate_up_scales)
+    down = call.down if call.down_scales is None else Quantized(call.down, call.down_scales)
+    gate, up = grouped_linear(x.index_select(0, order // call.chosen.shape[1]), gate_up, ends).chunk(2, -1)
+    outputs = grouped_linear(activation(gate, "silu", up=up), down, ends)
     return [torch.zeros_like(outputs).index_copy(0, order, outputs).unflatten(0, call.chosen.shape)]
 
 
@@ -133,11 +138,11 @@ def _check_experts(call: ExpertCall) -> None:
     check_tensor("x", x, FLOATS, "T,D")
     check_tensor("chosen", chosen, INDICES, "T,K", beside=("x", x))
     check_shape("chosen", chosen, (x.shape[0], max(chosen.shape[1], 1)), why="one or more for each token")
-    check_tensor("down", down, [x.dtype], "E,D,F", beside=("x", x))
+    check_weight("down", down, call.down_scales, x, "E,D,F")
     check_shape("down", down, (down.shape[0], x.shape[1], down.shape[2]), why="x's width")
     if down.numel() == 0:
         raise ValueError(f"down must have no empty axis, got shape {list(down.shape)}")
-    check_tensor("gate_up", gate_up, [x.dtype], beside=("x", x))
+    check_weight("gate_up", gate_up, call.gate_up_scales, x)
     check_shape("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), why="[E,2F,D], to suit down")
 
 
@@ -174,6 +179,7 @@ _EXPERTS = Op(
     ),
     fake=lambda call: [call.x.new_empty(*call.chosen.shape, call.x.shape[1])],
     check=_check_experts,
+    is_8bit=lambda call: call.gate_up_scales is not None or call.down_scales is not None,
 )
 _WEIGHTED_SUM = Op(
     "weighted_sum",

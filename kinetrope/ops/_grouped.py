@@ -1,21 +1,36 @@
 """A linear layer with a matrix for each run of rows."""
 
 import sys
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import kernels
-from kinetrope._checks import FLOATS, INDICES, check_rising, check_shape, check_tensor, is_readable
-from kinetrope.kernels.runtime.calls import GroupedCall
+from kinetrope._checks import (
+    FLOATS,
+    INDICES,
+    check_choice,
+    check_int,
+    check_rising,
+    check_shape,
+    check_tensor,
+    is_readable,
+    widened,
+)
+from kinetrope.kernels.runtime.calls import EIGHT_BITS, GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
+from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result, parts_of
 from kinetrope.ops._routes import Routes, Vendor
 from kinetrope.ops._sdpa import aligned
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(
+    x: Tensor | Quantized, weight: Tensor | Quantized, ends: Tensor, *, dtype: torch.dtype | None = None
+) -> Tensor:
     """`y[i] = weight[g] @ x[i]`, for the rows i from `ends[g − 1]` up to `ends[g]`. Rows past the last end give zeros.
 
     This is torch's `grouped_mm(x, weight.mT, offs=ends)` for any GPU, dtype and width, with no host read. The kernel
@@ -23,11 +38,15 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     setting) and accumulate in float32.
 
     Args:
-        x: `[T,K]`, sorted by group.
-        weight: `[G,N,K]`, the weights of G `nn.Linear` layers.
+        x: `[T,K]`, sorted by group. If it is quantised, the weight is too, and K is at most 65,536.
+        weight: `[G,N,K]`, the weights of G `nn.Linear` layers. Quantised ones are widened to a float x's dtype.
         ends: `[G]`, rising to at most T, on x's device.
+        dtype: of the result, for a quantised x, with `quantized_linear`'s default. Otherwise it is x's.
     """
-    return _GROUPED(GroupedCall(x, weight, ends, uses_tf32(x)))[0]
+    (rows, x_scales), (matrices, weight_scales) = parts_of(x), parts_of(weight)
+    if dtype is None:
+        dtype = x.dtype if isinstance(x, Tensor) else default_result(rows)
+    return _GROUPED(GroupedCall(rows, matrices, ends, uses_tf32(x), dtype, x_scales, weight_scales))[0]
 
 
 def _torchs_product(call: GroupedCall) -> list[Tensor]:
@@ -44,7 +63,7 @@ def _torch_serves(call: GroupedCall) -> bool:
 
 def grouped_mm_serves(weight: Tensor) -> bool:
     """Whether torch's own product takes this weight and its transpose, and on a GPU reads nothing on the host."""
-    if weight.dtype is torch.float64 or any(width * weight.dtype.itemsize % 16 for width in weight.shape[1:]):
+    if weight.dtype not in RESULTS or any(width * weight.dtype.itemsize % 16 for width in weight.shape[1:]):
         return False
     if not weight.is_cuda:
         return weight.dtype is torch.bfloat16 or (weight.is_cpu and not torch.compiler.is_compiling())
@@ -54,18 +73,24 @@ def grouped_mm_serves(weight: Tensor) -> bool:
 
 
 def _twin(call: GroupedCall) -> list[Tensor]:
-    x, weight, ends = call.x, call.weight, call.ends
+    x, weight, ends, scales = call.x, call.weight, call.ends, call.weight_scales
+    if scales is not None:
+        x = widened(x) if call.x_scales is None else Quantized(x, call.x_scales).dequantize()
+
+    def wide(matrices: Tensor, groups: Any) -> Tensor:
+        return matrices if scales is None else Quantized(matrices, scales[groups]).dequantize(x.dtype)
+
     if not is_readable(ends):
-        return [_multiply_tiles(x, weight, ends)]
+        return [_multiply_tiles(x, weight, ends, wide).to(call.dtype)]
     # One split and one unbind: the gradient of each slice taken apart would be as large as the whole.
     *runs, rest = x.split([end - start for start, end in pairwise([0, *ends.tolist(), len(x)])])
     pairs = enumerate(zip(runs, weight.unbind(), strict=True))
     # Group 0 is kept even if empty, so that autograd can always follow the result.
-    products = [F.linear(run, matrix) for group, (run, matrix) in pairs if len(run) or not group]
-    return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])]
+    products = [F.linear(run, wide(matrix, group)) for group, (run, matrix) in pairs if len(run) or not group]
+    return [torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])]).to(call.dtype)]
 
 
-def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor, wide: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Cuts each group into tiles of about the mean group's rows, so that 2G tiles hold them wherever the ends fall."""
     rows, groups = x.shape[0], weight.shape[0]
     size = rows // groups + 2  # never 1, for which torch.compile would make a graph of its own
@@ -77,14 +102,18 @@ def _multiply_tiles(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     first = starts[group] + (tile - (tile_ends - tiles)[group]) * size
     row = first[:, None] + torch.arange(size, device=x.device)
     row = row.masked_fill(row >= ends[group, None], rows)  # a spare row, which pads the tiles and is then dropped
-    products = torch.bmm(F.pad(x, (0, 0, 0, 1))[row], weight[group].mT)
+    products = torch.bmm(F.pad(x, (0, 0, 0, 1))[row], wide(weight[group], group).mT)
     return x.new_zeros(rows + 1, weight.shape[1]).index_put((row,), products)[:rows]
 
 
 def _check(call: GroupedCall) -> None:
     x, weight, ends = call.x, call.weight, call.ends
-    check_tensor("x", x, FLOATS, "T,K")
-    check_tensor("weight", weight, [x.dtype], "G,N,K", beside=("x", x))
+    check_tensor("x", x, FLOATS if call.x_scales is None else list(EIGHT_BITS), "T,K")
+    check_choice("dtype", call.dtype, [x.dtype] if call.x_scales is None else RESULTS)
+    if call.x_scales is not None:
+        check_scales("x", x, call.x_scales)
+        check_int("a quantised x's width", x.shape[1], least=0, most=2**16)  # or int32 could overflow
+    check_weight("weight", weight, call.weight_scales, x, "G,N,K")
     check_shape("weight", weight, (*weight.shape[:2], x.shape[1]), why="x's width")
     if weight.numel() == 0:
         raise ValueError(f"weight must have no empty axis, got shape {list(weight.shape)}")
@@ -105,7 +134,8 @@ _GROUPED = Op(
         lambda: kernels.grouped.plan_grouped_linear,
         vendor=Vendor("torch's grouped_mm", _torch_serves, _torchs_product),
     ),
-    fake=lambda call: [call.x.new_empty(call.x.shape[0], call.weight.shape[1])],
+    fake=lambda call: [call.x.new_empty(call.x.shape[0], call.weight.shape[1], dtype=call.dtype)],
     check=_check,
+    is_8bit=lambda call: call.weight_scales is not None,
     check_values=_check_ends,
 )

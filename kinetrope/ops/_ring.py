@@ -21,7 +21,9 @@ from kinetrope._checks import (
     check_tensor,
     is_readable,
 )
-from kinetrope.kernels.runtime.calls import AppendCall
+from kinetrope.kernels.runtime.calls import EIGHT_BITS, AppendCall
+from kinetrope.kernels.runtime.launch import current_target
+from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring_append import APPEND, check_frames
 from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held
 from kinetrope.ops._ring_writes import USE_AT, Writes
@@ -38,6 +40,9 @@ class RingKV:
 
     `stream_ids` is an integer tensor `[B]` that says which stream each batch row is, by default `0…B−1`. The ids
     are distinct, except that −1 pads a captured batch: it sees no past, and `append` and `reset` skip it.
+
+    With a `storage` of `torch.int8` or `torch.float8_e4m3fn`, the past is held in 8 bits with a scale for each token and
+    head, for inference. Inputs, outputs and `read` keep the ring's `dtype`.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class RingKV:
         sink: int = 0,
         dilation: int = 1,
         spare: int = 0,
+        storage: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -61,25 +67,35 @@ class RingKV:
         check_int("spare", spare, least=0)
         check_head_dim("head_dim", head_dim)
         check_choice("dtype", dtype, (None, *FLOATS))
+        check_choice("storage", storage, (None, *EIGHT_BITS))
         tokens = (sink + -(-(window - sink + spare) // dilation)) * frame_tokens
         if tokens > _MOST_TOKENS:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
         self._geometry, self._spare = (window, frame_tokens, sink, dilation), spare
+        self._storage, self._dtype = storage, dtype or torch.get_default_dtype()
         self._writes = None if torch.compiler.is_compiling() else Writes()
         with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
-            self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=dtype, device=device)
-            self._values = torch.empty_like(self._keys)
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
             self._marks = self._clock.new_zeros(streams, 3)
+            if storage is not None and not torch.compiler.is_compiling():
+                current_target(self._clock.device).require(storage)
+            held = dtype if storage is None else torch.int8  # as plain bytes, since torch can do little with float8
+            self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=held, device=device)
+            self._values = torch.empty_like(self._keys)
+            self._key_scales, self._value_scales = (
+                None if storage is None else self._keys.new_empty((streams, kv_heads, tokens, 1), dtype=torch.float32)
+                for _ in range(2)
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """The record of writes means nothing to another ring, or in another process."""
         return {name: value for name, value in vars(self).items() if name != "_writes"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Rings were pickled without marks or spare frames before they had any."""
+        """Rings were pickled without marks, spare frames or a storage before they had any."""
         marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
-        vars(self).update({"_spare": 0, "_writes": Writes(), "_marks": marks} | state)
+        plain = dict.fromkeys(("_storage", "_key_scales", "_value_scales")) | {"_dtype": state["_keys"].dtype}
+        vars(self).update({"_spare": 0, "_writes": Writes(), "_marks": marks} | plain | state)
 
     @property
     def clock(self) -> Tensor:
@@ -124,7 +140,11 @@ class RingKV:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._keys.dtype
+        return self._dtype
+
+    @property
+    def storage(self) -> torch.dtype | None:
+        return self._storage
 
     @property
     def device(self) -> torch.device:
@@ -132,12 +152,12 @@ class RingKV:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the keys and values take."""
-        return 2 * self._keys.nbytes
+        """The memory that the keys and values take, with any scales."""
+        return sum(held.nbytes for held in self._held.values())
 
     def __repr__(self) -> str:
         names: tuple[str, ...] = ("window", "frame_tokens", "kv_heads", "head_dim", "streams", "sink", "dilation")
-        names += ("spare", "dtype", "device") if self.spare else ("dtype", "device")
+        names += (*(name for name in ("spare", "storage") if getattr(self, name)), "dtype", "device")
         return f"RingKV({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def append(self, k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None) -> None:
@@ -203,7 +223,10 @@ class RingKV:
         self._check_read()
         frames, slots = self._oldest_first(self._clock[stream, None], self._marks[stream, None])
         held = frames[0] >= 0
-        k, v = (self._by_slot(storage)[stream, slots[0, held]].flatten(0, 1) for storage in (self._keys, self._values))
+        k, v, *scales = (self._by_slot(part)[stream, slots[0, held]].flatten(0, 1) for part in self._held.values())
+        if self._storage is not None:
+            k = Quantized(k.view(self._storage), scales[0]).dequantize(self.dtype)
+            v = Quantized(v.view(self._storage), scales[1]).dequantize(self.dtype)
         return k, v, frames[0, held]
 
     def state(self, stream_ids: StreamIds = None) -> dict[str, Tensor]:
@@ -211,31 +234,42 @@ class RingKV:
 
         `keys` and `values` are `[streams, slots, frame_tokens, kv_heads, head_dim]`: the frames held, oldest first,
         then zeros. `clock` is `[streams]`, and `geometry` lists window, frame_tokens, sink, dilation and any spare.
-        If `rewind` or `write_sinks` has taken frames away, `marks` `[streams, 3]` records that.
+        If `rewind` or `write_sinks` has taken frames away, `marks` `[streams, 3]` records that. With a `storage`,
+        `keys` and `values` have that dtype, and `key_scales` and `value_scales` have 1 in place of `head_dim`.
         """
         ids = self._stream_tensor(stream_ids, padding=False)
         self._check_read()
         marks = self._marks[ids]
         frames, slots = self._oldest_first(self._clock[ids], marks)
         unused = (frames < 0)[..., None, None, None]
+        held = {
+            name: self._by_slot(part)[ids[:, None], slots].masked_fill_(unused, 0).contiguous()
+            for name, part in self._held.items()
+        }
         return {
-            "keys": self._by_slot(self._keys)[ids[:, None], slots].masked_fill_(unused, 0).contiguous(),
-            "values": self._by_slot(self._values)[ids[:, None], slots].masked_fill_(unused, 0).contiguous(),
+            **{name: part.view(self._stated_dtype(name)) for name, part in held.items()},
             "clock": self._clock[ids],
             "geometry": torch.tensor(self._stated_geometry, device="cpu"),
             **({"marks": marks} if not marks.is_meta and marks.any() else {}),
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
-        """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing."""
+        """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing.
+
+        A ring with a `storage` also takes the state of one without, and quantises it.
+        """
         ids = self._stream_tensor(stream_ids, padding=False)
         self._check_state(state, len(ids))
         self._admits(begins=stream_ids is None)
-        keys, values, clock = (state[name].detach().to(self.device) for name in ("keys", "values", "clock"))
+        held = {name: state[name].detach().to(self.device) for name in self._held if name in state}
+        if self._storage is not None and "key_scales" not in state:
+            held["keys"], held["key_scales"] = quantized_rows(held["keys"], self._storage)
+            held["values"], held["value_scales"] = quantized_rows(held["values"], self._storage)
+        clock = state["clock"].to(self.device)
         marks = state["marks"].to(self.device) if "marks" in state else clock.new_zeros(len(clock), 3)
         _, slots = self._oldest_first(clock, marks)
-        self._by_slot(self._keys)[ids[:, None], slots] = keys
-        self._by_slot(self._values)[ids[:, None], slots] = values
+        for name, part in self._held.items():
+            self._by_slot(part)[ids[:, None], slots] = held[name].view(part.dtype)
         self._clock[ids], self._marks[ids] = clock, marks
 
     def _admits(self, appends: bool = False, begins: bool = False) -> bool:
@@ -243,8 +277,9 @@ class RingKV:
             if _torch.checkpoint_has_read():
                 raise RuntimeError(f"a compiled graph changes a ring after a checkpointed block has read one. {USE_AT}")
             return True
-        held = self._keys, self._values, self._clock, self._marks
-        return self._writes is None or self._writes.admit(held, appends, begins)
+        return self._writes is None or self._writes.admit(
+            (*self._held.values(), self._clock, self._marks), appends, begins
+        )
 
     def _check_read(self, at: object = None) -> None:
         if torch.compiler.is_compiling():
@@ -255,7 +290,25 @@ class RingKV:
     def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None, advance: bool = True) -> None:
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
             k, v = k.detach(), v.detach()
-        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:], advance))
+        if self._storage is not None:
+            check_tensor("k", k, [self.dtype])
+        eight_bits = self._key_scales, self._value_scales, self._storage
+        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:], advance, *eight_bits))
+
+    @property
+    def _held(self) -> dict[str, Tensor]:
+        """Each tensor that has a row for every token and head, by its name in a state."""
+        if self._key_scales is None or self._value_scales is None:
+            return {"keys": self._keys, "values": self._values}
+        return {
+            "keys": self._keys,
+            "values": self._values,
+            "key_scales": self._key_scales,
+            "value_scales": self._value_scales,
+        }
+
+    def _stated_dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if name.endswith("scales") else self._storage or self.dtype
 
     @property
     def _slots(self) -> int:
@@ -268,17 +321,21 @@ class RingKV:
     def _check_state(self, state: Mapping[str, Tensor], streams: int) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from RingKV.state, got {type(state).__name__}")
-        if set(state) - {"marks"} != {"keys", "values", "clock", "geometry"}:
-            raise ValueError(f"state must hold keys, values, clock and geometry, got {list(state)}")
+        is_8bit = "key_scales" in state
+        if is_8bit and self._storage is None:
+            raise ValueError("state comes from a ring with a storage of 8 bits, so this ring must have the same")
+        parts = list(self._held)[: 4 if is_8bit else 2]
+        if set(state) - {"marks"} != {*parts, "clock", "geometry"}:
+            raise ValueError(f"state must hold {', '.join(parts)}, clock and geometry, got {list(state)}")
         check_tensor("state['geometry']", state["geometry"], [torch.int64])
         if state["geometry"].tolist() != self._stated_geometry:
             raise ValueError(
                 f"state must come from a ring with this one's window, frame_tokens, sink, dilation and any spare, "
                 f"{self._stated_geometry}, got {state['geometry'].tolist()}"
             )
-        for name in ("keys", "values"):
-            check_tensor(f"state['{name}']", state[name], [self.dtype])
-            shape = (streams, *self._by_slot(self._keys).shape[1:])
+        for name in parts:
+            check_tensor(f"state['{name}']", state[name], [self._stated_dtype(name) if is_8bit else self.dtype])
+            shape = (streams, *self._by_slot(self._held[name]).shape[1:])
             check_shape(f"state['{name}']", state[name], shape, why="the streams to load, in this ring's sizes")
         for name, shape in (("clock", (streams,)), ("marks", (streams, 3))):
             if name in state:

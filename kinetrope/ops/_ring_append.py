@@ -1,5 +1,6 @@
 """Appending frames to a ring, and the checks that attending to one shares with that."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,21 +8,24 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope._checks import (
+    FLOATS,
     INDICES,
     check_shape,
     check_stream_values,
     check_tensor,
 )
 from kinetrope.kernels.runtime.calls import AppendCall
+from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Op
+from kinetrope.ops._quantize import quantized_rows
 from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs, stream_runs, streams_are_readable
-from kinetrope.ops._routes import Routes
+from kinetrope.ops._routes import CPU, Routes
 
 
 def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
     """That k and v suit a ring with this storage."""
-    check_tensor("k", k, [keys.dtype], "B,S,Hk,D", beside=("the ring", keys))
-    check_tensor("v", v, [keys.dtype], beside=("the ring", keys))
+    check_tensor("k", k, FLOATS if keys.dtype is torch.int8 else [keys.dtype], "B,S,Hk,D", beside=("the ring", keys))
+    check_tensor("v", v, [k.dtype], beside=("the ring", keys))
     check_shape("k", k, (*k.shape[:2], keys.shape[1], keys.shape[3]), why="the ring's kv_heads and head_dim")
     check_shape("v", v, k.shape, why="as k")
     if stream_ids is not None:
@@ -41,7 +45,30 @@ def _check(call: AppendCall) -> None:
         raise ValueError(f"k must hold whole frames of {call.frame_tokens} tokens, got {call.k.shape[1]} tokens")
 
 
+def _plain_appends(call: Any) -> tuple[AppendCall, AppendCall]:
+    """An append to a ring of 8 bits, as one of the scales and then one of the bytes."""
+    k, v = quantized_rows(call.k, call.storage), quantized_rows(call.v, call.storage)
+    plain = replace(call, key_scales=None, value_scales=None, storage=None)
+    scales = replace(plain, k=k.scales, v=v.scales, ring_k=call.key_scales, ring_v=call.value_scales, advance=False)
+    return scales, replace(plain, k=k.values.view(torch.int8), v=v.values.view(torch.int8))
+
+
+def _plan_on_cpu(call: AppendCall) -> Plan:
+    if call.storage is None:
+        return kernels.cpu.ring.plan_append(call)
+
+    def run(call: AppendCall) -> list[Tensor]:
+        for part in _plain_appends(call):  # the kernel only copies, so any bytes can pass for float32
+            floats = {name: getattr(part, name).view(torch.float32) for name in ("k", "v", "ring_k", "ring_v")}
+            APPEND(replace(part, **floats), CPU)
+        return []
+
+    return run
+
+
 def _twin(call: AppendCall) -> list[Tensor]:
+    if call.storage is not None:
+        return [output for part in _plain_appends(call) for output in _twin(part)]
     k, v, keys, values, clock, stream_ids = call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids
     frame_tokens, sink, dilation = call.frame_tokens, call.sink, call.dilation
     if k.numel() == 0:
@@ -83,12 +110,12 @@ def _twin(call: AppendCall) -> list[Tensor]:
     return []
 
 
-APPEND = Op(
+APPEND: Op[AppendCall] = Op(
     "ring_append",
     AppendCall,
-    Routes(_twin, lambda: kernels.ring.plan_append, cpu=lambda: kernels.cpu.ring.plan_append),
+    Routes(_twin, lambda: kernels.ring.plan_append, cpu=lambda: _plan_on_cpu),
     fake=lambda call: [],
     check=_check,
     check_values=check_streams,
-    mutates=("ring_k", "ring_v", "clock"),
+    mutates=("ring_k", "ring_v", "clock", "key_scales", "value_scales"),
 )

@@ -1,18 +1,22 @@
 """Attention over a ring's past and a call's own frames."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kinetrope import _torch
 from kinetrope._checks import check_int, check_shape, check_tensor, check_type, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope.kernels.runtime.launch import current_target
 from kinetrope.ops._attention_libraries import RING_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import MOST_SCORES, Keys, Rule, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
+from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import check_frames, check_streams
 from kinetrope.ops._ring_slots import (
@@ -61,8 +65,9 @@ def ring_attention(
     check_type("ring", ring, RingKV)
     ring._check_read(at)
     keys, values, clock, (window, frame_tokens, sink, dilation) = ring._keys, ring._values, ring._clock, ring._geometry
-    if at is not None:
+    if at is not None or ring._storage is not None:
         check_tensor("q", q, [ring.dtype], "B,S,H,D")
+    if at is not None:
         at = ring._for_each_row("at", at, q.shape[0])
         if not torch.compiler.is_compiling():
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
@@ -70,7 +75,8 @@ def ring_attention(
     call = AttentionCall(
         q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, score_bound=score_bound,
         ring_k=keys, ring_v=values, clock=clock, marks=ring._marks, stream_ids=stream_ids, at=at, sink_q=sink_q,
-        extra=extra, frame_tokens=frame_tokens, dilation=dilation,
+        key_scales=ring._key_scales, value_scales=ring._value_scales, extra=extra, frame_tokens=frame_tokens,
+        dilation=dilation, storage=ring._storage,
     )  # fmt: skip
     return results(_RING_ATTENTION(call), return_lse)
 
@@ -106,13 +112,24 @@ def _runs(call: Any) -> Iterator[_Run]:
         if len(spans) > 1 and spans[0][1] == spans[1][0] and sink_q is None:  # softmax ignores the order of keys
             spans[:2] = [(spans[0][0], spans[1][1])]
         keys, values = (
-            [*(_rows(past, stream, rows, a * tokens, b * tokens) for a, b in spans), new.transpose(1, 2)]
-            for past, new in ((call.ring_k, k), (call.ring_v, v))
+            [
+                *(_read(call, side, partial(_rows, stream, rows, a * tokens, b * tokens)) for a, b in spans),
+                new.transpose(1, 2),
+            ]
+            for side, new in enumerate((k, v))
         )
         yield _Run(q, sink_q, min(now, sink) * tokens, keys, values)
 
 
-def _rows(past: Tensor, stream: int, streams: int, start: int, end: int) -> Tensor:
+def _read(call: Any, side: int, part: Callable[[Tensor], Tensor]) -> Tensor:
+    """A part of the ring's keys, or for side 1 its values, in q's dtype."""
+    past, scales = (call.ring_v, call.value_scales) if side else (call.ring_k, call.key_scales)
+    if scales is None:
+        return part(past)
+    return Quantized(part(past).view(call.storage), part(scales)).dequantize(call.q.dtype)
+
+
+def _rows(stream: int, streams: int, start: int, end: int, past: Tensor) -> Tensor:
     """`past[stream : stream + streams, :, start:end]`, in a third of the time."""
     (_, heads, _, head_dim), strides = past.shape, past.stride()
     offset = past.storage_offset() + stream * strides[0] + start * strides[2]
@@ -146,6 +163,17 @@ def _in_place(call: AttentionCall) -> list[Tensor]:
     return concatenated(outputs)
 
 
+@_torch.untraced
+def _architecture(device: torch.device) -> str:
+    return current_target(device).name
+
+
+def _attend(call: Any, q: Tensor, keys: Keys, sink_q: Tensor | None, sink_tokens: int) -> list[Tensor]:
+    if call.storage is not None and call.has_int8_scores(_architecture(q.device)):
+        return attend(call, q, keys, None, quantized_rows(q, torch.int8).dequantize(q.dtype), -keys.first)
+    return attend(call, q, keys, None, sink_q, sink_tokens)
+
+
 def _twin(call: Any) -> list[Tensor]:
     q, k, v = call.q, call.k, call.v
     if _is_readable(call):
@@ -153,7 +181,7 @@ def _twin(call: Any) -> list[Tensor]:
         for run in _runs(call):
             all_k, all_v = (torch.cat(side, 2).transpose(1, 2) for side in (run.keys, run.values))
             keys = Keys(all_k, all_v, first=k.shape[1] - all_k.shape[1])
-            outputs.append(attend(call, run.q, keys, None, run.sink_q, run.sink_tokens))
+            outputs.append(_attend(call, run.q, keys, run.sink_q, run.sink_tokens))
         return concatenated(outputs)
 
     frame_tokens, sink = call.frame_tokens, call.sink
@@ -164,12 +192,12 @@ def _twin(call: Any) -> list[Tensor]:
     recent = frames >= (now - call.lookback).maximum(marks[:, FLOOR, None])
     visible = (frames >= 0) & (frames < now) & ((frames < sink) | recent)
     seen = visible[:, :, None].expand(-1, -1, frame_tokens).flatten(1)
+    pasts = (_read(call, side, lambda past: past[ids].masked_fill(~seen[:, None, :, None], 0)) for side in (0, 1))
     all_k, all_v = (
-        torch.cat([past[ids].masked_fill(~seen[:, None, :, None], 0), new.transpose(1, 2)], 2).transpose(1, 2)
-        for past, new in ((call.ring_k, k), (call.ring_v, v))
+        torch.cat([past, new.transpose(1, 2)], 2).transpose(1, 2) for past, new in zip(pasts, (k, v), strict=True)
     )
     keys = Keys(all_k, all_v, F.pad(seen, (0, k.shape[1]), value=True), first=-seen.shape[1])
-    found = attend(call, q, keys, None, call.sink_q, sink * frame_tokens)
+    found = _attend(call, q, keys, call.sink_q, sink * frame_tokens)
     if call.at is None:
         return found
     spoiler = torch.where(exists & is_lost(call, clocks, marks), torch.nan, 1.0)  # a product spoils gradients too

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import LANES, exp2, fma, larger, load, smaller, store
 from kinetrope.kernels.runtime.calls import EXPONENTS, ActivationCall, strides_of
@@ -32,12 +34,13 @@ def activation_rows(first: int, end: int, call: Any) -> None:
 
 
 def plan_activation(call: ActivationCall) -> Plan:
+    """A result that is to be quantised comes in float32."""
     x, (linear, cubic) = call.x, EXPONENTS.get(call.function, (0.0, 0.0))
     return plan(
         activation_rows,
         call,
         x.shape[:-1].numel(),
-        {"out": fresh(x)},
+        {"out": fresh(x, dtype=x.dtype if call.quantize is None else torch.float32)},
         length=x.shape[-2],
         width=x.shape[-1],
         strides=strides_of(x, 2),

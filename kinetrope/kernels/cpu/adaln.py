@@ -3,6 +3,8 @@
 from math import inf
 from typing import Any
 
+import torch
+
 from kinetrope.kernels.cpu.launch import fresh, plan
 from kinetrope.kernels.cpu.vectors import (
     LANES,
@@ -84,12 +86,16 @@ def adaln_rows(first: int, end: int, call: Any) -> None:
 
 
 def plan_adaln(call: AdaLNCall) -> Plan:
-    x = call.x
+    """A y that is to be quantised comes in float32."""
+    x, dtype = call.x, call.x.dtype if call.quantize is None else torch.float32
     return plan(
         adaln_rows,
         call,
         x.shape[:-1].numel(),
-        {"out_x": None if call.branch is None else fresh(x), "out_y": None if call.norm is None else fresh(x)},
+        {
+            "out_x": None if call.branch is None else fresh(x),
+            "out_y": None if call.norm is None else fresh(x, dtype=dtype),
+        },
         length=x.shape[-2],
         width=x.shape[-1],
         strides=strides_of(x, 2),

@@ -41,7 +41,7 @@ def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Obse
         _set(undo, JITFunction, __call__=lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
         _set(undo, JITFunction, __get__=lambda self, owner, _: self if owner is None else partial(self, owner))
         _set(undo, builder, options=replace(builder.options, sanitize_overflow=False))
-        _mend_bfloat16(undo, builder)
+        _mend_narrow_floats(undo, builder)
         _mend_comparisons(undo, builder)
         _set(undo, builder, create_fma=_fused_multiply_add)
         if observer is not None:
@@ -111,23 +111,34 @@ def _set(undo: ExitStack, owner: object, **values: object) -> None:
         setattr(owner, name, value)
 
 
-def _mend_bfloat16(undo: ExitStack, builder: Any) -> None:
-    """The interpreter holds bfloat16 as uint16: it truncates on casts, and multiplies matrices as integers."""
-    cast, dot = builder.cast_impl, builder.create_dot
+def _mend_narrow_floats(undo: ExitStack, builder: Any) -> None:
+    """The interpreter holds bfloat16 and float8 as integers. It rounds both wrongly, and multiplies the former's bits.
+
+    Its products of INT8 are also slow, and it sums those of float16 in float16 where a tensor core rounds far less.
+    """
+    cast = builder.cast_impl
+    narrow = {tl.bfloat16: torch.bfloat16, tl.float16: torch.float16, tl.float8e4nv: torch.float8_e4m3fn}
 
     def widened(value: Any) -> Any:
-        if value.dtype.scalar not in (tl.bfloat16, tl.float16):
+        if (dtype := narrow.get(value.dtype.scalar)) is None:
             return value
-        dtype = torch.bfloat16 if value.dtype.scalar == tl.bfloat16 else torch.float16
         return interpreter.TensorHandle(torch.from_numpy(value.data.copy()).view(dtype).float().numpy(), tl.float32)
 
-    def rounding_cast(value: Any, to: Any) -> Any:
-        if to.scalar != tl.bfloat16:
+    def rounding_cast(value: Any, to: Any, rounding: object = None) -> Any:
+        if to.scalar not in (tl.bfloat16, tl.float8e4nv):
             return cast(widened(value), to)
-        rounded = torch.from_numpy(widened(value).data.astype(np.float32)).bfloat16()
-        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        wide = torch.from_numpy(widened(value).data.astype(np.float32))
+        if to.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(wide.bfloat16().view(torch.uint16).numpy(), to.scalar)
+        saturated = wide.clamp(-448, 448).to(torch.float8_e4m3fn)  # as a GPU's conversion is
+        return interpreter.TensorHandle(saturated.view(torch.uint8).numpy(), to.scalar)
 
-    _set(undo, builder, cast_impl=rounding_cast, create_dot=lambda a, b, *rest: dot(widened(a), widened(b), *rest))
+    def dot(a: Any, b: Any, total: Any, *options: Any) -> Any:
+        exact = np.float32 if total.dtype.scalar.is_floating() else np.float64
+        product = np.matmul(widened(a).data.astype(exact), widened(b).data.astype(exact))
+        return interpreter.TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
+
+    _set(undo, builder, cast_impl=rounding_cast, create_fp_to_fp=rounding_cast, create_dot=dot)
 
 
 def _mend_comparisons(undo: ExitStack, builder: Any) -> None:

@@ -9,6 +9,7 @@ from math import e, log2, pi, sqrt
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # For each smooth activation, the a and b for which it is x / (1 + 2^(a·x + b·x³)).
@@ -16,6 +17,9 @@ EXPONENTS = {
     "silu": (-log2(e), 0.0),
     "gelu_tanh": (-log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715),
 }
+# The largest value of each 8-bit dtype, which a row's largest magnitude becomes.
+EIGHT_BITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+LEAST_DIVISOR = 2.0**-126  # so that a row of zeros gives zeros
 
 
 @dataclass
@@ -58,7 +62,7 @@ class RopeBackwardCall:
 
 @dataclass
 class AdaLNCall:
-    """It returns the new x if there is a branch, and then y if there is a norm."""
+    """It returns the new x if there is a branch, and then y if there is a norm: quantised, its values and scales."""
 
     x: Tensor
     branch: Tensor | None = None
@@ -70,6 +74,7 @@ class AdaLNCall:
     index: Tensor | None = None
     norm: str | None = None
     eps: float = 0.0
+    quantize: torch.dtype | None = None
 
     @property
     def tables(self) -> tuple[Tensor | None, ...]:
@@ -117,6 +122,25 @@ class ActivationCall:
     bias: Tensor | None
     function: str
     residual: Tensor | None = None
+    quantize: torch.dtype | None = None
+
+
+@dataclass
+class QuantizeCall:
+    """It returns the values, and then the scales."""
+
+    x: Tensor
+    quantize: torch.dtype
+
+
+@dataclass
+class QuantizedLinearCall:
+    x: Tensor
+    x_scales: Tensor
+    weight: Tensor
+    weight_scales: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
 
 
 @dataclass
@@ -149,9 +173,17 @@ class AttentionCall:
     stream_ids: Tensor | None = None
     at: Tensor | None = None
     sink_q: Tensor | None = None
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
     extra: int = 0
     frame_tokens: int = 1
     dilation: int = 1
+    storage: torch.dtype | None = None  # what the bytes of a ring with scales stand for
+
+    def has_int8_scores(self, architecture: str) -> bool:
+        """Whether q is quantised against the past. Only a GeForce's tensor cores gain enough by that."""
+        suits = self.q.dtype.itemsize == 2 and self.q.shape[-1] % 32 == 0 and self.sink_q is None
+        return self.storage is torch.int8 and architecture in ("sm_89", "sm_120") and suits
 
     @property
     def lookback(self) -> int:
@@ -201,6 +233,9 @@ class AppendCall:
     sink: int
     dilation: int
     advance: bool = True  # the clock
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    storage: torch.dtype | None = None
 
 
 @dataclass
@@ -266,6 +301,9 @@ class GroupedCall:
     weight: Tensor
     ends: Tensor
     tf32: bool
+    dtype: torch.dtype
+    x_scales: Tensor | None = None
+    weight_scales: Tensor | None = None
 
 
 @dataclass
@@ -289,6 +327,8 @@ class ExpertCall:
     gate_up: Tensor
     down: Tensor
     tf32: bool
+    gate_up_scales: Tensor | None = None
+    down_scales: Tensor | None = None
 
 
 @dataclass

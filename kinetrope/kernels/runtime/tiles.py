@@ -50,6 +50,7 @@ _ROW_TILES = {
     "adaln": RowTile(4, 4),
     "adaln_backward": RowTile(4, 3),
     "confidence": RowTile(4, 4),
+    "quantize": RowTile(4, 4),
     "ring_append": RowTile(4, 2),
     "shuffle": RowTile(4, 4),
 }
@@ -136,6 +137,16 @@ def builtin_product_tile(target: Target, dtype: torch.dtype, rows: int) -> Produ
     if dtype is torch.float32:
         return ProductTile(FEW_ROWS if rows < FEW_ROWS else 32, 64, 32, 4, stages)
     return ProductTile(FEW_ROWS, 64, 128, 4, stages) if rows < FEW_ROWS else ProductTile(64, 128, 64, 4, stages)
+
+
+def builtin_quantized_tile(target: Target, rows: int, outputs: int) -> ProductTile:
+    """The largest tile that still gives nearly every processor one."""
+    if target is INTERPRETER:
+        return ProductTile(256, 256, 256, 4, 1)
+    stages = 2 if target.name == "gfx942" else 3
+    if ceil_div(rows, 128) * ceil_div(outputs, 128) >= 0.9 * target.processors:
+        return ProductTile(128, 128, 128, 8, stages)
+    return ProductTile(64, 128, 128, 4, stages)
 
 
 def fit(block: int, length: int, target: Target, least: int = 1) -> int:

@@ -24,6 +24,7 @@ from kinetrope.kernels.runtime.tiles import (
     RowTile,
     builtin_attention_tile,
     builtin_product_tile,
+    builtin_quantized_tile,
     builtin_row_tile,
     ceil_div,
 )
@@ -75,10 +76,14 @@ def _queries_of_a_key_head(call: AttentionCall) -> int:
 def _attention_key(call: AttentionCall, target: Target) -> str:
     load = "some" if call.q.shape[:-1].numel() < FEW_QUERIES * target.processors // 2 else "many"
     load = "few" if _queries_of_a_key_head(call) <= FEW_QUERIES else load
-    return f"{call.kind}-attention/16-bit/{call.q.shape[-1]}-{load}"
+    return f"{call.kind}-attention/{_name_of(call.storage)}/{call.q.shape[-1]}-{load}"
 
 
-def product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
+def _name_of(eight_bits: torch.dtype | None) -> str:
+    return {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}.get(eight_bits or torch.bfloat16, "16-bit")
+
+
+def product_tile(target: Target, dtype: torch.dtype, weights: torch.dtype, rows: int) -> ProductTile:
     """`rows` is a group's mean."""
     builtin = builtin_product_tile(target, dtype, rows)
     if dtype is torch.float32:
@@ -88,12 +93,25 @@ def product_tile(target: Target, dtype: torch.dtype, rows: int) -> ProductTile:
         for band, depth, stages in product((64, 128), (64, 128), (2, 3, 4))
         if 2 * stages * (builtin.rows + band) * depth <= target.shared_bytes
     ]
-    return _choose(f"grouped/16-bit/{'few' if rows < FEW_ROWS else 'many'}", target, builtin, candidates)
+    return _choose(f"grouped/{_name_of(weights)}/{'few' if rows < FEW_ROWS else 'many'}", target, builtin, candidates)
+
+
+def quantized_tile(target: Target, dtype: torch.dtype, rows: int, outputs: int) -> ProductTile:
+    builtin = builtin_quantized_tile(target, rows, outputs)
+    candidates = [
+        ProductTile(height, band, depth, warps, stages)
+        for (height, band, warps), depth, stages in product(
+            ((64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8)), (64, 128), (2, 3, 4)
+        )
+        if stages * (height + band) * depth <= target.shared_bytes
+    ]
+    load = "many" if builtin.rows > 64 else "some"
+    return _choose(f"quantized-linear/{_name_of(dtype)}/{load}", target, builtin, candidates)
 
 
 def _choose(key: str, target: Target, builtin: SomeTile, others: list[SomeTile]) -> SomeTile:
-    candidates: list[SomeTile] = list(dict.fromkeys([builtin, *others]))
-    if active.scope.tiles is not None and (chosen := active.scope.tiles(key, [*candidates])) is not None:
+    candidates: list[Any] = [builtin, *dict.fromkeys(tile for tile in others if tile != builtin)]
+    if active.scope.tiles is not None and (chosen := active.scope.tiles(key, candidates)) is not None:
         return cast(SomeTile, chosen)
     if target.gpu is None:
         return builtin

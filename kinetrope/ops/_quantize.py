@@ -1,0 +1,140 @@
+"""Rows in 8 bits: making them, and what the ops that make or take them share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kinetrope import kernels
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, check_type
+from kinetrope.kernels.runtime.calls import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
+from kinetrope.kernels.runtime.launch import Plan
+from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._routes import Routes, Vendor
+
+RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
+
+
+class Quantized(NamedTuple):
+    """Rows that stand for `values · scales`: INT8 or FP8 `values` `[...,C]`, and float32 `scales` `[...,1]`."""
+
+    values: Tensor
+    scales: Tensor
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return (self.values.to(torch.promote_types(dtype, torch.float32)) * self.scales).to(dtype)
+
+
+def quantize(x: Tensor, dtype: torch.dtype) -> Quantized:
+    """x `[...,C]` in `torch.int8` or `torch.float8_e4m3fn`, for inference.
+
+    A row's scale is its largest magnitude over 127 or 448, and values round to nearest. A row with a NaN or an infinity
+    gets one for its scale, which spoils all that is computed from it.
+    """
+    check_type("x", x, Tensor, "be a tensor")
+    if x.dim() == 0:
+        raise ValueError("x must have shape [...,C], got []")
+    if x.dim() in (2, 3):
+        return Quantized(*_QUANTIZE(QuantizeCall(x, dtype)))
+    values, scales = _QUANTIZE(QuantizeCall(x[None].flatten(0, -2), dtype))
+    return Quantized(values.view(x.shape), scales.view(*x.shape[:-1], 1))
+
+
+def quantized_rows(y: Tensor, dtype: torch.dtype) -> Quantized:
+    """In plain PyTorch."""
+    y = y.float()
+    largest = y.abs().amax(-1, keepdim=True)
+    scales = largest / torch.full_like(largest, EIGHT_BITS[dtype])  # a GPU would multiply by a number's inverse
+    values = y / scales.clamp(min=LEAST_DIVISOR)
+    return Quantized((values.round() if dtype is torch.int8 else values).to(dtype).contiguous(), scales.contiguous())
+
+
+def finished(y: Tensor, like: Tensor, dtype: torch.dtype | None) -> list[Tensor]:
+    """A twin's float32 y, as its op returns it."""
+    return [y.to(like.dtype).contiguous()] if dtype is None else list(quantized_rows(y, dtype))
+
+
+def fake_result(like: Tensor, dtype: torch.dtype | None) -> list[Tensor]:
+    if dtype is None:
+        return fresh_like(like)
+    return [like.new_empty(like.shape, dtype=dtype), like.new_empty(*like.shape[:-1], 1, dtype=torch.float32)]
+
+
+def last_result(outputs: list[Tensor], dtype: torch.dtype | None) -> Any:
+    return outputs[-1] if dtype is None else Quantized(*outputs[-2:])
+
+
+def then_quantizing(planner: Callable[[Any], Plan]) -> Callable[[Any], Plan]:
+    """For a CPU kernel, which leaves in float32 the last output of a call that is to `quantize` it."""
+
+    def plan(call: Any) -> Plan:
+        kernel = planner(call)
+
+        def run(call: Any) -> list[Tensor]:
+            *others, y = kernel(call)
+            return [*others, *quantized_rows(y, call.quantize)]
+
+        return kernel if call.quantize is None else run
+
+    return plan
+
+
+def check_quantize(call: Any) -> None:
+    check_choice("quantize", call.quantize, [None, *EIGHT_BITS])
+    if call.quantize is not None and call.x.shape[-1] == 0:
+        raise ValueError(f"x must have a channel to quantize, got shape {list(call.x.shape)}")
+
+
+def is_quantizing(call: Any) -> bool:
+    return call.quantize is not None
+
+
+def parts_of(x: Any) -> tuple[Any, Any]:
+    """The values and scales of a `Quantized`, or else x and None."""
+    return (x.values, x.scales) if isinstance(x, Quantized) else (x, None)
+
+
+def check_scales(name: str, values: Tensor, scales: Tensor) -> None:
+    check_tensor(f"{name}.scales", scales, [torch.float32], beside=(f"{name}.values", values))
+    check_shape(f"{name}.scales", scales, (*values.shape[:-1], 1), why="one for each row")
+
+
+def check_weight(name: str, values: Tensor, scales: Tensor | None, x: Tensor, *layouts: str) -> None:
+    """A weight has x's dtype, or beside a float x any 8 bits."""
+    eight_bits = scales is not None and x.dtype not in EIGHT_BITS
+    check_tensor(name, values, list(EIGHT_BITS) if eight_bits else [x.dtype], *layouts, beside=("x", x))
+    if scales is not None:
+        check_scales(name, values, scales)
+    elif x.dtype in EIGHT_BITS:
+        raise TypeError(f"{name} must be a Quantized, as x is, got a tensor")
+
+
+def default_result(x: Any) -> torch.dtype:
+    return torch.bfloat16 if isinstance(x, Tensor) and x.is_cuda else torch.float32
+
+
+def _check(call: QuantizeCall) -> None:
+    check_tensor("x", call.x, FLOATS)
+    check_choice("dtype", call.quantize, list(EIGHT_BITS))
+    check_quantize(call)
+
+
+def _twin(call: QuantizeCall) -> list[Tensor]:
+    return list(quantized_rows(call.x, call.quantize))
+
+
+_QUANTIZE = Op(
+    "quantize",
+    QuantizeCall,
+    Routes(
+        _twin,
+        lambda: kernels.quantize.plan_quantize,
+        vendor=Vendor(
+            "plain PyTorch, since registers hold no such row", lambda call: call.x.shape[-1] > WIDEST_ROW, _twin
+        ),
+    ),
+    fake=lambda call: fake_result(call.x, call.quantize),
+    check=_check,
+    is_8bit=is_quantizing,
+)
