@@ -150,3 +150,28 @@ class ChecksConversions(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._check_conversion(fn)
         return super()._apply(fn, recurse)
+
+
+class KeepsPrecision(nn.Module):
+    """A module whose tensors move with its parent, and may widen to float64, but which no cast narrows."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def convert(x: Tensor) -> Tensor:
+            wanted = fn(x.new_empty(0)).dtype
+            if wanted is x.dtype or (x.itemsize >= 4 and wanted.itemsize >= 4):
+                return fn(x)
+            if x.itemsize == 8:
+                return convert(x.float())
+            return fn(x.view(torch.int8 if x.itemsize == 1 else torch.int32)).view(x.dtype)  # no cast touches these
+
+        return super()._apply(convert, recurse)
+
+
+class FollowsCasts(nn.Module):
+    """A module whose `dtype` follows `to`, `half` and the like, though it may have no tensor of that dtype."""
+
+    dtype: torch.dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.dtype = fn(next(self.parameters()).new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)

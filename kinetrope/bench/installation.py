@@ -25,7 +25,7 @@ def routes(device: torch.device) -> list[OpRoute]:
     found = []
     for case in first_of_each_op(CASES):
         try:
-            name, why = route_of(case.small.build(Filler(device, torch.bfloat16)))
+            name, why, *_ = route_of(case.small.build(Filler(device, torch.bfloat16)))
         except (ImportError, ValueError) as error:  # a forced backend that cannot run
             found.append(OpRoute(case.op, "nothing", str(error)))
             continue

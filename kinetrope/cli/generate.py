@@ -56,6 +56,8 @@ def generate(
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
+    quant: options.Quant = None,
+    kv: options.Kv = None,
 ) -> None:
     """Answer a prompt with LLaDA2. Each block of text is printed as it is finished."""
     if (top_k is not None or top_p is not None) and not temperature:
@@ -73,6 +75,7 @@ def generate(
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
+    storage = options.choose_storage(quant, kv, where, precision)
     checkpoint = Checkpoint(model, revision)
     sizes, tokenizer = read_config(checkpoint, LLaDA2Config.from_dict), Tokenizer(checkpoint)
     prompt_ids = tokenizer.encode(prompt, chat=not raw)
@@ -96,13 +99,14 @@ def generate(
         jump_steps=jump_steps,
         prefix_cache=not no_cache,
         collect_stats=True,
+        storage=storage,
     )
     check_generation(sizes, config, prompt_ids)  # so that a bad setting costs no download of weights
 
     with progress_bar(1) as update:
         update("loading", 0)
         network = LLaDA2.from_pretrained(
-            model, device=where, dtype=precision, revision=revision, gpu_experts=gpu_experts
+            model, device=where, dtype=precision, revision=revision, gpu_experts=gpu_experts, quant=quant
         )
     offload = network.offload
     if gpu_experts is not None:

@@ -39,6 +39,12 @@ Device = Annotated[
     typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N; the GPU by default, if there is one."),
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of the model on the hub.")]
+Quant = Annotated[
+    str | None, typer.Option("--quant", metavar="BITS", help="int8 or fp8: hold and multiply the weights in 8 bits.")
+]
+Kv = Annotated[
+    str | None, typer.Option("--kv", metavar="BITS", help="int8 or fp8: hold past keys and values in 8 bits.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Summary = Annotated[bool, typer.Option("--summary/--long", help="Print a few lines, or a row for each case.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
@@ -67,6 +73,19 @@ def choose_dtype(name: str | None, device: "torch.device") -> "torch.dtype":
     if others:
         raise ValueError(f"--dtype takes one dtype here, got {name}")
     return dtype
+
+
+def choose_storage(
+    quant: str | None, kv: str | None, device: "torch.device", dtype: "torch.dtype"
+) -> "torch.dtype | None":
+    """The rings' storage. Both options are checked here, before anything is downloaded."""
+    from kinetrope.models.quantized import EIGHT_BITS_BY_NAME, eight_bits_of
+
+    for option, name in (("--quant", quant), ("--kv", kv)):
+        if name is not None and name not in EIGHT_BITS_BY_NAME:
+            raise ValueError(f"{option} must be {' or '.join(EIGHT_BITS_BY_NAME)}, got {name!r}")
+    eight_bits_of(quant, device, dtype)
+    return eight_bits_of(kv, device, dtype)
 
 
 def choose_cases(

@@ -48,6 +48,8 @@ def rollout(
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     force: options.Force = False,
+    quant: options.Quant = None,
+    kv: options.Kv = None,
 ) -> None:
     """Play a Waypoint world into a video. It starts from a picture, and follows a file of controls."""
     if steps is None and controls is None:
@@ -65,6 +67,7 @@ def rollout(
     moves = Controls() if controls is None else read_controls(controls)
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
+    storage = options.choose_storage(quant, kv, where, precision)
     config = choose_config(model, random_weights, revision)
     moves.check_buttons(config.n_buttons)
     video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
@@ -75,9 +78,9 @@ def rollout(
     with _exiting_on_sigterm(), progress_bar(steps) as update:
         update("loading", 0)
         if random_weights:
-            pool = random_pool(config, seed, where, precision)
+            pool = random_pool(config, seed, where, precision, quant, storage)
         else:
-            pool = pretrained_pool(model, revision, taehv or config.ae_uri, where, precision)
+            pool = pretrained_pool(model, revision, taehv or config.ae_uri, where, precision, quant, storage)
         update("first step", 0)
         speed = _Speed()
         with _reporting_a_stop(video), video:

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice
+from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
+from kinetrope.ops import Quantized
 
 Device = torch.device | str | None
 
@@ -47,10 +49,24 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def randomise(module: nn.Module, device: Device, dtype: torch.dtype | None) -> None:
-    """Matrices and kernels keep the variance of their input; all else is small. Nothing is made in a wider dtype."""
+    """Matrices and kernels keep the variance of their input; all else is small. The model is never held wider."""
     device, dtype = placement(device, dtype)
     check_fits("the weights", sum(tensor.nbytes for tensor in module.to(dtype).state_dict().values()), device)
     module.to_empty(device=device).requires_grad_(False).eval()
     for name, tensor in module.state_dict().items():
-        bound = math.sqrt(3 / math.prod(tensor.shape[1:])) if name.endswith("weight") else 0.25
-        tensor.uniform_(-bound, bound)
+        owner = module.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, QuantizedWeight):
+            if name.endswith("values"):
+                draw_matrix(owner.rows)
+        elif name.endswith("weight"):
+            draw_matrix(tensor)
+        else:
+            tensor.uniform_(-0.25, 0.25)
+
+
+def draw_matrix(weight: Tensor | Quantized) -> None:
+    bound = math.sqrt(3 / math.prod(stand_in(weight).shape[1:]))
+    if isinstance(weight, Tensor):
+        weight.uniform_(-bound, bound)
+    elif not weight.values.is_meta:
+        fill(weight, torch.empty_like(weight.values, dtype=torch.float32).uniform_(-bound, bound))

@@ -14,6 +14,8 @@ import yaml
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
+
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
 
@@ -198,19 +200,34 @@ def load_into(
     """Fill a module built on the meta device with copies of `fetch(name)`, one `state_dict` entry at a time.
 
     Floating-point entries take `dtype`; the others, and all of them if it is None, keep the dtype they were built
-    with. Memory formats and `requires_grad` are kept. Tied entries are fetched once, by their first name.
+    with. Memory formats and `requires_grad` are kept. Tied entries are fetched once, by their first name. A
+    `QuantizedWeight` is fetched by its own name, and quantised.
     """
     device = torch.get_default_device() if device is None else device
     filled: dict[Tensor, Tensor] = {}
     for name, empty in module.state_dict(keep_vars=True).items():
+        path, _, attribute = name.rpartition(".")
+        owner = module.get_submodule(path)
+        if isinstance(owner, QuantizedWeight):
+            if attribute == "values":
+                stored = fetch_like(stand_in(owner.rows), path, fetch)
+                fill(owner.to_empty(device=device).rows, stored)
+                del stored
+            continue
         if empty not in filled:
             stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
             value = torch.empty_like(empty, device=device, dtype=dtype if empty.is_floating_point() else None)
             value.copy_(stored)
             del stored
             filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, filled[empty])
+        setattr(owner, attribute, filled[empty])
+
+
+def fetched_names(module: nn.Module) -> list[str]:
+    """The names that `load_into` fetches."""
+    quantized = {path for path, child in module.named_modules() if isinstance(child, QuantizedWeight)}
+    paths = ((name, name.rpartition(".")[0]) for name in module.state_dict())
+    return list(dict.fromkeys(path if path in quantized else name for name, path in paths))
 
 
 def fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tensor:

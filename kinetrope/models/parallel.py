@@ -94,6 +94,8 @@ def _cut(model: Any, mesh: DeviceMesh) -> dict[str, Share]:
     _check_mesh(mesh)
     if model.mesh is not None:
         raise ValueError("model must be whole, got one that is already sharded")
+    if model.quant is not None:
+        raise ValueError(f"a model with quant={model.quant!r} cannot be sharded: leave out quant, or the mesh")
     (heads, layers), ranks, rank = model._splits(), mesh.size(), mesh.get_local_rank()
     if heads % ranks:
         counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)

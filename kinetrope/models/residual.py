@@ -14,7 +14,7 @@ class Residual(NamedTuple):
     branch: Tensor | None = None
     gate: Tensor | None = None
 
-    def normed(self, scale: Tensor | None = None, shift: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
+    def normed(self, scale: Tensor | None = None, shift: Tensor | None = None, **options: Any) -> tuple[Tensor, Any]:
         """The stream, and what `adaln` makes of it."""
         if self.branch is None:
             return self.h, adaln(self.h, scale, shift, **options)

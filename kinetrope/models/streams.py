@@ -1,11 +1,14 @@
 """What the streaming transformers' states share: a ring for every layer, and with them a clock for every stream."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor, check_type
+from kinetrope.models.building import check_fits
 from kinetrope.ops import RingKV
 from kinetrope.ops._ring import append_in_step
 
@@ -28,6 +31,10 @@ class RingState:
         """Make these streams, by default all, as good as new."""
         for ring in self.rings:
             ring.reset(stream_ids)
+
+    def _allocate(self, what: str, make: Callable[[torch.device], list[RingKV]], device: torch.device) -> None:
+        check_fits(what, sum(ring.nbytes for ring in make(torch.device("meta"))), device)
+        self.rings = make(device)
 
     def _append(self, layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
         """Each layer calls this in turn, and the clocks move with the last."""

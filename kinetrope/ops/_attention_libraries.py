@@ -41,7 +41,7 @@ def _torch_attend(q: Tensor, k: Tensor, v: Tensor, runs: Runs | None, scale: flo
         stream, first, options["seqused_k"] = runs
         starts = stream * apart + first
         starts = torch.cat([starts, starts[-1:] + runs[2][-1:]])
-    out, lse = varlen.varlen_attn(q.flatten(0, 1), k, v, steps * queries, starts, queries, keys, **options)  # type: ignore[arg-type]
+    out, lse = varlen.varlen_attn(q.flatten(0, 1), k, v, steps * queries, starts, queries, keys, **options)
     return out.unflatten(0, (batch, queries)), lse.view(-1, batch, queries).transpose(0, 1)
 
 

@@ -41,8 +41,8 @@ class RingKV:
     `stream_ids` is an integer tensor `[B]` that says which stream each batch row is, by default `0…B−1`. The ids
     are distinct, except that −1 pads a captured batch: it sees no past, and `append` and `reset` skip it.
 
-    With a `storage` of `torch.int8` or `torch.float8_e4m3fn`, the past is held in 8 bits with a scale for each token and
-    head, for inference. Inputs, outputs and `read` keep the ring's `dtype`.
+    With a `storage` of `torch.int8` or `torch.float8_e4m3fn`, the past is held in 8 bits with a scale for each token
+    and head, for inference. Inputs, outputs and `read` keep the ring's `dtype`.
     """
 
     def __init__(

@@ -1,14 +1,15 @@
 """One of CausalWan's layers: self-attention over a ring, cross-attention to the prompt, and an MLP."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
+from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
-from kinetrope.ops import RingKV, attention, gated_residual, residual_adaln, ring_attention, rope
+from kinetrope.ops import RingKV, activation, attention, gated_residual, residual_adaln, ring_attention, rope
 
 Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
@@ -51,7 +52,7 @@ class SelfAttention(Attention):
         sink_q = None if call.to_sinks is None else rope(q, None, *call.to_sinks, interleaved=True)[0]
         attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids, sink_q=sink_q)
         if call.commit:
-            video = x.shape[1] - call.registers
+            video = v.shape[1] - call.registers
             ring.append(k[:, :video], v[:, :video], stream_ids=call.stream_ids)
         return self.o(attended.flatten(2))
 
@@ -89,12 +90,16 @@ class Block(nn.Module):
 
     def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)
-        h, x = stream.normed(scale, shift, index=call.row, eps=self.eps)
+        eight_bits = takes(self.self_attn.q)
+        norm: dict[str, Any] = {"index": call.row, "eps": self.eps, "quantize": eight_bits}
+        h, x = stream.normed(scale, shift, **norm)
         x = self.self_attn(x, ring, call)
         if self.norm3 is None:
             h = x = gated_residual(h, x, gate, index=call.row)
         else:
-            weight, bias = self.norm3.weight, self.norm3.bias
-            h, x = residual_adaln(h, x, gate, weight=weight, bias=bias, index=call.row, eps=self.eps)
-        h, x = residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, index=call.row, eps=self.eps)
-        return Residual(h, self.ffn(x), ffn_gate)
+            h, x = residual_adaln(h, x, gate, weight=self.norm3.weight, bias=self.norm3.bias, **norm)
+        h, x = residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, **norm)
+        if eight_bits is None:
+            return Residual(h, self.ffn(x), ffn_gate)
+        up, _, down = self.ffn
+        return Residual(h, down(activation(up(x), "gelu_tanh", quantize=eight_bits)), ffn_gate)

@@ -1,10 +1,11 @@
 """What the transformer remembers of each stream: a ring for every layer, and with them a clock."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kinetrope._checks import check_int, check_type
-from kinetrope.models.building import check_fits
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import frequencies
 from kinetrope.models.streams import RingState
@@ -25,6 +26,7 @@ class CausalWanState(RingState):
         device: torch.device,
         dtype: torch.dtype,
         move_sinks: bool = False,
+        storage: torch.dtype | None = None,
     ) -> None:
         check_int("streams", streams, least=1)
         check_int("sink", sink, least=0, most=config.window - config.num_frame_per_block)
@@ -33,11 +35,9 @@ class CausalWanState(RingState):
             raise ValueError("move_sinks needs a sink of at least 1 frame, got 0")
         self.config, self.move_sinks, head_dim = config, move_sinks, config.head_dim
         sizes = (config.window, config.frame_seqlen, heads, head_dim)
-        ring_bytes = 2 * streams * config.window * config.frame_seqlen * heads * head_dim * dtype.itemsize
-        check_fits(f"the cache of {streams} streams", config.num_layers * ring_bytes, device)
-        self.rings = [
-            RingKV(*sizes, streams=streams, sink=sink, dtype=dtype, device=device) for _ in range(config.num_layers)
-        ]
+        ring = partial(RingKV, *sizes, streams=streams, sink=sink, storage=storage, dtype=dtype)
+        layers = range(config.num_layers)
+        self._allocate(f"the cache of {streams} streams", lambda where: [ring(device=where) for _ in layers], device)
         # These are not buffers of the model, where `model.to(dtype)` would round them.
         side = 2 * (head_dim // 6)
         self._video_freqs = [frequencies(width, device) for width in (head_dim - 2 * side, side, side)]

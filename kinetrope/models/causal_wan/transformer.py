@@ -23,7 +23,7 @@ from kinetrope.models.causal_wan.embeddings import (
 from kinetrope.models.causal_wan.inputs import Inputs
 from kinetrope.models.causal_wan.state import CausalWanState
 from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
-from kinetrope.models.checkpoint import Source
+from kinetrope.models.checkpoint import Source, fetched_names
 from kinetrope.models.configs import read_config
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share
@@ -52,11 +52,17 @@ class Head(nn.Module):
 class CausalWan(Network):
     """DreamZero's `CausalWanModel`, with random weights unless it comes `from_pretrained`.
 
-    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. Autocast does not change it.
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. Autocast does not change it. With
+    `quant`, "int8" or "fp8", the blocks' linear layers are held and multiplied in 8 bits, for inference.
     """
 
     def __init__(
-        self, config: CausalWanConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        config: CausalWanConfig | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        quant: str | None = None,
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, CausalWanConfig)
@@ -75,6 +81,7 @@ class CausalWan(Network):
             self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.num_layers))
             self.action_decoder = TwoLayers(width, config.hidden_size, config.action_dim)
             self.head = Head(width, config.out_dim * cell)
+        self._quantize(self.blocks, quant, device, dtype)
         randomise(self, device, dtype)
 
     @classmethod
@@ -86,21 +93,25 @@ class CausalWan(Network):
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         mesh: DeviceMesh | None = None,
+        quant: str | None = None,
     ) -> Self:
         """Load a hub repository or a folder, leaving its encoders alone. With `mesh`, only this rank's share."""
         read = partial(read_config, parse=CausalWanConfig.from_dict)
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh)
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh, quant=quant)
         tensors = checkpoint.tensors()
         load_share(model, partial(fetch, tensors), mesh, device)
-        warn_of_unused(tensors, model.state_dict())
+        warn_of_unused(tensors, fetched_names(model))
         return model
 
-    def new_state(self, streams: int = 1, *, sink: int = 0, move_sinks: bool = False) -> CausalWanState:
+    def new_state(
+        self, streams: int = 1, *, sink: int = 0, move_sinks: bool = False, storage: torch.dtype | None = None
+    ) -> CausalWanState:
         """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says.
 
-        `move_sinks` keeps their positions just before the window's other frames, however long the rollout.
+        `move_sinks` keeps their positions just before the window's other frames, however long the rollout. With a
+        `storage`, as for `RingKV`, the past is held in 8 bits.
         """
-        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks)
+        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks, storage)
 
     def condition(self, context: Tensor, clip_feature: Tensor | None = None) -> Conditioning:
         """Prepare a prompt for each batch row, once for any number of calls.

@@ -5,7 +5,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from kinetrope._moved import follow
-from kinetrope.ops import expert_mlp
+from kinetrope.models.quantized import QuantizedWeight
+from kinetrope.ops import Quantized, expert_mlp
 
 __getattr__ = partial(follow, __name__)
 
@@ -24,3 +25,17 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, refresh: bool = False) -> Tensor:
         return expert_mlp(x, chosen, self.gate_up_proj, self.down_proj)
+
+
+class QuantizedExperts(nn.Module):
+    """The same in 8 bits. A few tokens meet each expert, so reading it is the cost, and x stays as it is."""
+
+    def __init__(self, gate_up_proj: QuantizedWeight, down_proj: QuantizedWeight) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
+
+    def weights_of(self, expert: int) -> list[Quantized]:
+        return [Quantized(stack.values[expert], stack.scales[expert]) for stack in (self.gate_up_proj, self.down_proj)]
+
+    def forward(self, x: Tensor, chosen: Tensor, refresh: bool = False) -> Tensor:
+        return expert_mlp(x, chosen, self.gate_up_proj.rows, self.down_proj.rows)

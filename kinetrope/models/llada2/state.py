@@ -1,10 +1,11 @@
 """The prefix cache: each layer's keys and values of the blocks that are finished."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kinetrope._checks import check_int, is_readable
-from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV
@@ -21,18 +22,16 @@ class LLaDA2State(RingState):
         length: int,
         device: torch.device,
         dtype: torch.dtype,
+        storage: torch.dtype | None = None,
     ) -> None:
         check_int("streams", streams, least=1)
         check_int("block_length", block_length, 1, config.max_position_embeddings)
         check_int("length", length, 1, config.max_position_embeddings)
         blocks, heads = -(-length // block_length), (config.num_key_value_heads, config.head_dim)
         self.config, self.block_length, self.length = config, block_length, blocks * block_length
-        token_bytes = 2 * config.num_hidden_layers * heads[0] * heads[1] * dtype.itemsize
-        check_fits("the prefix cache", streams * self.length * token_bytes, device)
-        self.rings = [
-            RingKV(blocks, block_length, *heads, streams=streams, dtype=dtype, device=device)
-            for _ in range(config.num_hidden_layers)
-        ]
+        ring = partial(RingKV, blocks, block_length, *heads, streams=streams, storage=storage, dtype=dtype)
+        layers = range(config.num_hidden_layers)
+        self._allocate("the prefix cache", lambda where: [ring(device=where) for _ in layers], device)
 
     def _positions(self, batch: int, tokens: int, stream_ids: Tensor | None) -> Tensor:
         """float64 `[batch, tokens]`: where each row's next tokens stand."""

@@ -15,9 +15,11 @@ from kinetrope._checks import (
     without_autocast,
 )
 from kinetrope._moved import follow
+from kinetrope._torch import KeepsPrecision
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.state import LLaDA2State
 from kinetrope.models.network import Network
+from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 from kinetrope.ops import RingKV, activation, attention, ring_attention, rope, rope_table, route_experts, weighted_sum
@@ -40,8 +42,8 @@ class Call(NamedTuple):
 class AddNorm(nn.RMSNorm):
     """A residual add and the RMSNorm that follows it, in one pass."""
 
-    def add(self, stream: Residual) -> tuple[Tensor, Tensor]:
-        return stream.normed(norm="rms", weight=self.weight, eps=self.eps)
+    def add(self, stream: Residual, before: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+        return stream.normed(norm="rms", weight=self.weight, eps=self.eps, quantize=takes(before))
 
 
 class Attention(nn.Module):
@@ -75,17 +77,17 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, refresh: bool = False) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, -1)
-        return self.down_proj(activation(gate, "silu", up=up))
+        return self.down_proj(activation(gate, "silu", up=up, quantize=takes(self.down_proj)))
 
 
-class Router(nn.Module):
-    """Works in float32. Its bias steers which experts are chosen, and has no part in their weights."""
+class Router(KeepsPrecision):
+    """Stays in float32 under any cast. Its bias steers which experts are chosen, and has no part in their weights."""
 
     def __init__(self, config: LLaDA2Config) -> None:
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
-        self.expert_bias = nn.Parameter(torch.empty(config.num_experts))
+        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, dtype=torch.float32))
+        self.expert_bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both `[T,K]`."""
@@ -120,11 +122,12 @@ class Layer(nn.Module):
         self.mlp = MLP(config.hidden_size, config.intermediate_size) if dense else MixtureOfExperts(config)
 
     def forward(self, stream: Residual, ring: RingKV | None, call: Call) -> Residual:
-        h, x = self.input_layernorm.add(stream)
+        h, x = self.input_layernorm.add(stream, self.attention.query_key_value)
         attended = self.attention(x, ring, call)
         if self.last and not call.drafting:  # nothing after these keys and values reaches the cache
             return Residual(h)
-        h, x = self.post_attention_layernorm.add(Residual(h, self.attention.dense(attended.flatten(2))))
+        stream = Residual(h, self.attention.dense(attended.flatten(2)))
+        h, x = self.post_attention_layernorm.add(stream, self.mlp.gate_up_proj if isinstance(self.mlp, MLP) else None)
         return Residual(h, self.mlp(x, call.refresh))
 
 
@@ -145,10 +148,15 @@ class LLaDA2Transformer(Network):
             self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
-    def new_state(self, streams: int = 1, *, block_length: int = 32, length: int | None = None) -> LLaDA2State:
-        """A prefix cache for `length` tokens a stream, by default the model's limit. It never evicts."""
+    def new_state(
+        self, streams: int = 1, *, block_length: int = 32, length: int | None = None, storage: torch.dtype | None = None
+    ) -> LLaDA2State:
+        """A prefix cache for `length` tokens a stream, by default the model's limit. It never evicts.
+
+        With a `storage`, as for `RingKV`, it is held in 8 bits.
+        """
         length = self.config.max_position_embeddings if length is None else length
-        return LLaDA2State(self.config, streams, block_length, length, self.device, self.dtype)
+        return LLaDA2State(self.config, streams, block_length, length, self.device, self.dtype, storage)
 
     def forward(
         self,

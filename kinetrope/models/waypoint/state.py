@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope.models.building import check_fits
 from kinetrope.models.streams import RingState
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import rotary_freqs
@@ -17,14 +16,24 @@ from kinetrope.ops import RingKV
 class WaypointState(RingState):
     """The past of `streams` independent rollouts. `Waypoint.new_state` makes one."""
 
-    def __init__(self, config: WaypointConfig, streams: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: WaypointConfig,
+        streams: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        storage: torch.dtype | None = None,
+    ) -> None:
         self.config = config
         sizes = (config.tokens_per_frame, config.n_kv_heads, config.head_dim)
-        self.rings = [
-            RingKV(window, *sizes, streams=streams, dilation=dilation, dtype=dtype, device=device)
-            for window, dilation in map(config.window, range(config.n_layers))
-        ]
-        check_fits(f"the rings of {streams} streams", self.nbytes, device)
+
+        def make(where: torch.device) -> list[RingKV]:
+            return [
+                RingKV(window, *sizes, streams=streams, dilation=dilation, storage=storage, dtype=dtype, device=where)
+                for window, dilation in map(config.window, range(config.n_layers))
+            ]
+
+        self._allocate(f"the rings of {streams} streams", make, device)
         # These are not buffers of the model, where `model.to(dtype)` would round them.
         across, down, time = (freqs.to(device) for freqs in rotary_freqs(config))
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
@@ -40,25 +49,26 @@ class WaypointState(RingState):
         cos, sin = self._angles.addcmul(frames, self._turn_of_a_frame).sin().float().unbind()
         return cos, sin
 
-    def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each tensor that `read` gives."""
+    def layout(self, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor that `read` gives, or with `plain` would give without a storage."""
         return {
             f"rings.{layer}.{part}": (
-                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, ring.head_dim),
-                ring.dtype,
+                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, held.shape[-1]),
+                ring.dtype if plain else ring._stated_dtype(part),
             )
             for layer, ring in enumerate(self.rings)
-            for part in ("keys", "values")
+            for part, held in ring._held.items()
+            if not (plain and part.endswith("scales"))
         }
 
     def read(self, stream: int) -> dict[str, Tensor]:
         """A copy of a stream's keys and values, oldest frame first."""
-        held = (ring.state([stream]) for ring in self.rings)
-        return {f"rings.{i}.{part}": ring[part][0] for i, ring in enumerate(held) for part in ("keys", "values")}
+        states = (ring.state([stream]) for ring in self.rings)
+        return {f"rings.{i}.{part}": state[part][0] for i, state in enumerate(states) for part in self.rings[i]._held}
 
     def write(self, stream: int, tensors: Mapping[str, Tensor], clock: int) -> None:
         """Put back, in place, what `read` gave at that clock."""
         for layer, ring in enumerate(self.rings):
-            held = {part: tensors[f"rings.{layer}.{part}"][None] for part in ("keys", "values")}
+            held = {part: tensors[name][None] for part in ring._held if (name := f"rings.{layer}.{part}") in tensors}
             geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])

@@ -10,6 +10,7 @@ from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Source, load_into
 from kinetrope.models.network import Network
+from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
@@ -48,7 +49,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x is `[B,S,C]`, and `bias` `[B,hidden]`."""
-        return self.fc2(activation(self.fc1(x), "silu", bias=bias))
+        return self.fc2(activation(self.fc1(x), "silu", bias=bias, quantize=takes(self.fc2)))
 
 
 class Attention(nn.Module):
@@ -83,7 +84,7 @@ class Block(nn.Module):
     ) -> tuple[Residual, Tensor]:
         """`first_v` is the first layer's values, which the others mix into theirs. `table` is `[6,D]`."""
         scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind()
-        h, x = stream.normed(scale, shift, **RMS)
+        h, x = stream.normed(scale, shift, **RMS, quantize=takes(self.attn.qkv_proj))
         q, k, v = self.attn.project(x, call.frame, first_v)
         first_v = v if first_v is None else first_v
         if call.commit and self.last:  # nothing after these keys and values reaches a ring
@@ -94,16 +95,17 @@ class Block(nn.Module):
             call.state._append(self.layer, k, v, call.stream_ids)
 
         if self.fusion is not None:
-            h, x = stream.normed(**RMS)
+            h, x = stream.normed(**RMS, quantize=takes(self.fusion.fc1))
             stream = Residual(h, self.fusion(x, control[:, 0]))
-        h, x = stream.normed(mlp_scale, mlp_shift, **RMS)
+        h, x = stream.normed(mlp_scale, mlp_shift, **RMS, quantize=takes(self.mlp.fc1))
         return Residual(h, self.mlp(x), mlp_gate), first_v
 
 
 class Waypoint(Network):
     """Waypoint-1.5, with random weights unless it comes `from_pretrained`.
 
-    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
+    `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. With `quant`, "int8" or "fp8", the blocks'
+    linear layers are held and multiplied in 8 bits, for inference.
     """
 
     # Scales, shifts and gates depend on the noise level alone, so tables stand in for the layers that make them.
@@ -111,7 +113,12 @@ class Waypoint(Network):
     head_modulation: Tensor  # [levels, 2, D]
 
     def __init__(
-        self, config: WaypointConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        config: WaypointConfig | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        quant: str | None = None,
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, WaypointConfig)
@@ -126,6 +133,7 @@ class Waypoint(Network):
             self.unpatchify = nn.Linear(width, patch_values)
             self.register_buffer("modulation", torch.empty(levels, config.n_layers, 6, width))
             self.register_buffer("head_modulation", torch.empty(levels, 2, width))
+        self._quantize(self.blocks, quant, device, dtype)
         randomise(self, device, dtype)
 
     @classmethod
@@ -136,17 +144,19 @@ class Waypoint(Network):
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
+        quant: str | None = None,
         **overrides: Any,
     ) -> Self:
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
         model, checkpoint, device = cls._lay_out(
-            lambda files: config_of(files, **overrides), hub_name_or_folder, revision, device, dtype
+            lambda files: config_of(files, **overrides), hub_name_or_folder, revision, device, dtype, quant=quant
         )
-        load_into(model, PublishedWeights(checkpoint.tensors(), model.config).fetch, device=device, dtype=model.dtype)
+        load_into(model, PublishedWeights(checkpoint.tensors(), model.config).fetch, device=device, dtype=None)
         return model
 
-    def new_state(self, streams: int = 1) -> WaypointState:
-        return WaypointState(self.config, streams, self.device, self.dtype)
+    def new_state(self, streams: int = 1, *, storage: torch.dtype | None = None) -> WaypointState:
+        """With a `storage`, as for `RingKV`, the past is held in 8 bits."""
+        return WaypointState(self.config, streams, self.device, self.dtype, storage)
 
     def condition(self, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None) -> Conditioning:
         """The rotary table and controller terms of these streams' next frame. They hold until it is committed."""

@@ -37,6 +37,7 @@ class CausalWanLoop:
         slide: when the window is full, drop its oldest frames instead of starting a new episode.
         sink: the first frames, which sliding never drops.
         move_sinks: keep their positions just before the window, however long it slides.
+        storage: `torch.int8` or `torch.float8_e4m3fn` holds the past's keys and values in 8 bits.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class CausalWanLoop:
         slide: bool = False,
         sink: int = 0,
         move_sinks: bool = False,
+        storage: torch.dtype | None = None,
     ) -> None:
         check_type("model", _torch.uncompiled(model), CausalWan)
         check_int("batch", batch, least=1, most=MAX_SIZE)
@@ -77,7 +79,8 @@ class CausalWanLoop:
         final = config.video_inference_final_noise if config.decouple_inference_noise else 0.0
         self._levels = noise_levels(steps, shift, final), noise_levels(steps, shift)  # the video's, and the actions'
         self._timesteps = torch.tensor([timesteps(levels) for levels in self._levels], device=model.device)
-        self._state = model.new_state(batch if self._negative is None else 2 * batch, sink=sink, move_sinks=move_sinks)
+        streams = batch if self._negative is None else 2 * batch
+        self._state = model.new_state(streams, sink=sink, move_sinks=move_sinks, storage=storage)
         self._episode: _Episode | None = None
 
     def reset(self) -> None:

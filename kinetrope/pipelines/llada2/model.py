@@ -1,6 +1,5 @@
 """LLaDA2 ready to generate: the network, with its experts placed and a pass for the loop."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -10,12 +9,13 @@ from torch import Tensor
 
 from kinetrope._checks import check_int, check_number
 from kinetrope._torch import ChecksConversions
-from kinetrope.models.building import Device, check_fits, placement, randomise
-from kinetrope.models.checkpoint import Source, fetch_like, load_into
+from kinetrope.models.building import Device, check_fits, draw_matrix, placement, randomise
+from kinetrope.models.checkpoint import Source, fetch_like, fetched_names, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.transformer import LLaDA2Transformer, MixtureOfExperts
+from kinetrope.models.quantized import eight_bits_of, fill, stand_in
 from kinetrope.pipelines.graphs import Graphs
 from kinetrope.pipelines.llada2.loop import Pass
 from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
@@ -31,6 +31,7 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         gpu_experts: turns on offload. At most this many of each layer's experts stay on `device`, and fewer if its
             free memory holds fewer. The others live and run on the CPU. `model.offload` says what came of it.
         reserve_vram_gb: the GiB that offload leaves free for the cache and activations, if more than a tenth.
+        quant: "int8" or "fp8" holds the experts and the layers' other matrices in 8 bits. It excludes offload.
     """
 
     offload: TideOffload
@@ -43,18 +44,18 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         dtype: torch.dtype | None = None,
         gpu_experts: int | None = None,
         reserve_vram_gb: float = 1.5,
+        quant: str | None = None,
     ) -> None:
         super().__init__(config)
         device, dtype = placement(device, dtype)
         self.offload = plan_offload(self.config, device, dtype, None, 0)
+        self._quantize(self.layers, quant, device, dtype)
         self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
         randomise(self, device, dtype)
-        for mixture in self._mixtures():
-            mixture.gate.to(torch.promote_types(dtype, torch.float32))
         self._place_experts(gpu_experts, reserve_vram_gb)
         for layer, expert in () if device.type == "meta" else weights.every_expert(self.config):
             for matrix in self.layers[layer].mlp.experts.weights_of(expert):
-                matrix.uniform_(-(bound := math.sqrt(3 / matrix.shape[1])), bound)
+                draw_matrix(matrix)
 
     @classmethod
     def from_pretrained(
@@ -66,22 +67,23 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         revision: str | None = None,
         gpu_experts: int | None = None,
         reserve_vram_gb: float = 1.5,
+        quant: str | None = None,
     ) -> Self:
         """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
         read = partial(read_config, parse=LLaDA2Config.from_dict)
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype)
+        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, quant=quant)
         for mixture in model._mixtures():
             mixture.experts = None
         model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
         tensors = checkpoint.tensors()
-        weights.check_complete(tensors, model.config, list(model.state_dict()))
+        weights.check_complete(tensors, model.config, fetched_names(model))
         fetch = partial(weights.fetch, tensors)
         load_into(model, fetch, device=device, dtype=None)
         model._place_experts(gpu_experts, reserve_vram_gb)
         for layer, expert in weights.every_expert(model.config):
             matrices = model.layers[layer].mlp.experts.weights_of(expert)
             for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
-                matrix.copy_(fetch_like(matrix, matrix_name, fetch))
+                fill(matrix, fetch_like(stand_in(matrix), matrix_name, fetch))
         return model
 
     def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
@@ -94,7 +96,7 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         if not config.prefix_cache:
             return whole_window
         graphs = Graphs(self.device) if config.cuda_graphs and self._can_capture() else None
-        return CachedPasses(self, config.block_length, len(prompt) + config.gen_length, graphs)
+        return CachedPasses(self, config.block_length, len(prompt) + config.gen_length, graphs, config.storage)
 
     def _can_capture(self) -> bool:
         return self.device.type == "cuda" and not self.offload.enabled
@@ -109,16 +111,26 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         check_number("reserve_vram_gb", reserve_vram_gb, least=0)
         if gpu_experts is not None:
             check_int("gpu_experts", gpu_experts, least=0)
-        config, size = self.config, sum(weight.numel() for weight in self.parameters())
+            if self.quant is not None:
+                raise ValueError(f"offload does not work with quant={self.quant!r}: leave out gpu_experts, or quant")
+        config = self.config
+        size = sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in self.parameters())
         if gpu_experts is None or device.type != "cuda":
-            size += config._moe_layers * config.num_experts * config._expert_size
-        what = "without offload (gpu_experts)" if gpu_experts is None and device.type == "cuda" else f"in {dtype}"
-        check_fits(f"the weights {what}", size * dtype.itemsize, device)
+            size += (
+                config._moe_layers * config.num_experts * config._expert_size * (1 if self.quant else dtype.itemsize)
+            )
+        what = (
+            "without offload (gpu_experts)"
+            if gpu_experts is None and device.type == "cuda"
+            else f"in {self.quant or dtype}"
+        )
+        check_fits(f"the weights {what}", size, device)
 
     def _place_experts(self, gpu_experts: int | None, reserve_vram_gb: float) -> None:
         self.offload = plan_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
+        eight_bits = eight_bits_of(self.quant, self.device, self.dtype)
         for mixture in self._mixtures():
-            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype)
+            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype, eight_bits)
 
     def _check_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
         if self.offload.enabled:

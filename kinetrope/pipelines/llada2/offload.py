@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config
-from kinetrope.models.llada2.experts import Experts
+from kinetrope.models.llada2.experts import Experts, QuantizedExperts
+from kinetrope.models.quantized import QuantizedWeight
 from kinetrope.ops import expert_mlp
 
 CPU = torch.device("cpu")
@@ -80,11 +81,17 @@ def plan_offload(
 
 
 def empty_experts(
-    config: LLaDA2Config, offload: TideOffload, device: torch.device, dtype: torch.dtype
-) -> "Experts | OffloadedExperts":
+    config: LLaDA2Config,
+    offload: TideOffload,
+    device: torch.device,
+    dtype: torch.dtype,
+    eight_bits: torch.dtype | None = None,
+) -> "Experts | QuantizedExperts | OffloadedExperts":
     """One layer's experts, placed as planned, for the caller to fill through `weights_of`."""
     width, hidden, budget = config.hidden_size, config.moe_intermediate_size, offload.gpu_expert_budget_per_layer
     shapes = (2 * hidden, width), (width, hidden)
+    if eight_bits is not None:
+        return QuantizedExperts(*(QuantizedWeight((budget, *shape), eight_bits, device) for shape in shapes))
     resident = Experts(*(torch.empty(budget, *shape, dtype=dtype, device=device) for shape in shapes))
     return OffloadedExperts(resident, config.num_experts, offload._counts) if offload.enabled else resident
 

@@ -37,9 +37,16 @@ class CachedPasses:
     therefore run once more, together with the next block's first step, which reads the same weights anyway.
     """
 
-    def __init__(self, model: LLaDA2Transformer, block_length: int, length: int, graphs: Graphs | None) -> None:
+    def __init__(
+        self,
+        model: LLaDA2Transformer,
+        block_length: int,
+        length: int,
+        graphs: Graphs | None,
+        storage: torch.dtype | None = None,
+    ) -> None:
         self._model, self._graphs = model, graphs
-        self._state = model.new_state(block_length=block_length, length=length)
+        self._state = model.new_state(block_length=block_length, length=length, storage=storage)
         self._stream_ids = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._cached = 0  # the state's clock in tokens, known without asking the device
 

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from kinetrope._checks import check_int, check_number
+import torch
+
+from kinetrope._checks import check_choice, check_int, check_number
+from kinetrope.kernels.runtime.calls import EIGHT_BITS
 from kinetrope.models.configs import check_fields
 
 
@@ -27,6 +30,7 @@ class BlockDenoiseConfig:
         collect_stats: keep a record of each step.
         prefix_cache: keep the keys and values of finished blocks, instead of running the whole window at every step.
         cuda_graphs: with the cache, on a GPU and without offload, replay each pass as a CUDA graph.
+        storage: `torch.int8` or `torch.float8_e4m3fn` holds the cache in 8 bits.
     """
 
     block_length: int = 32
@@ -48,9 +52,13 @@ class BlockDenoiseConfig:
     collect_stats: bool = False
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    storage: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, threshold=0, minimal_topk=0, temperature=0, mask_id=0, max_post_steps=0, jump_steps=0)
+        check_choice("storage", self.storage, (None, *EIGHT_BITS))
+        if self.storage is not None and not self.prefix_cache:
+            raise ValueError("a storage of 8 bits is for the prefix cache, which is turned off")
         for name in ("top_k", "eos_id"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), least=0)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_seed, check_type
+from kinetrope._checks import check_choice, check_seed, check_type
 from kinetrope.models.building import Device
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
@@ -18,7 +18,8 @@ from kinetrope.pipelines.waypoint.inputs import CtrlInput
 from kinetrope.pipelines.waypoint.pool import OnFrames, WorldPool
 from kinetrope.pipelines.waypoint.snapshot import Snapshot
 
-QUANTS = [None]  # the values that `quant` may take
+_OUR_QUANTS = {None: None, "intw8a8": "int8", "fp8w8a8": "fp8"}
+QUANTS = list(_OUR_QUANTS)  # the values that `quant` may take
 
 
 class WorldEngine:
@@ -26,12 +27,13 @@ class WorldEngine:
 
     Args:
         model_uri: a hub name, or a folder with `config.yaml` and `model.safetensors`.
-        quant: must be None, since there are no quantised kernels.
+        quant: "intw8a8" or "fp8w8a8" for products in INT8 or FP8.
         model_config_overrides: merged over the config. Its `ae_uri` says where the autoencoder is.
         device: by default a GPU if there is one.
         load_weights: if false, the transformer's weights are random.
         seed: by default noise comes from torch's global generator, as upstream. With a seed it depends on that and
             the clock alone, so that `load_state` repeats a rollout.
+        storage: `torch.int8` or `torch.float8_e4m3fn` holds the world's keys and values in 8 bits.
     """
 
     model: Waypoint
@@ -51,9 +53,12 @@ class WorldEngine:
         load_weights: bool = True,
         *,
         seed: int | None = None,
+        storage: torch.dtype | None = None,
     ) -> None:
-        if quant is not None:
-            raise ValueError(f"quant must be None, since Kinetrope has no quantised kernels, got {quant!r}")
+        if quant == "nvfp4":
+            raise ValueError("quant='nvfp4' is not supported, since Kinetrope has no 4-bit kernels: use 'fp8w8a8'")
+        check_choice("quant", quant, QUANTS)
+        quant = _OUR_QUANTS[quant]
         overrides = {} if model_config_overrides is None else model_config_overrides
         check_type("model_config_overrides", overrides, Mapping, "be a dict")
         if seed is not None:
@@ -63,13 +68,13 @@ class WorldEngine:
         self.model_cfg = config_of(Checkpoint(model_uri), **overrides)
         self.vae = TAEHV.from_pretrained(self.model_cfg.ae_uri, device=device, dtype=dtype)
         if load_weights:
-            self.model = Waypoint.from_pretrained(model_uri, device=device, dtype=dtype, **overrides)
+            self.model = Waypoint.from_pretrained(model_uri, device=device, dtype=dtype, quant=quant, **overrides)
         else:
-            self.model = Waypoint(self.model_cfg, device=device, dtype=dtype)
+            self.model = Waypoint(self.model_cfg, device=device, dtype=dtype, quant=quant)
         self.device, self.dtype = self.model.device, self.model.dtype
         self.frm_shape = (1, 1, *self.model_cfg.latent_shape)
         self._seed = seed
-        self._pool = WorldPool(self.model, self.vae)
+        self._pool = WorldPool(self.model, self.vae, storage=storage)
         self._world = self._pool.open(seed or 0)
 
     def gen_frame(

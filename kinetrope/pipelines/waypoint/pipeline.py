@@ -15,11 +15,18 @@ class Pipeline:
     host, and do the same work whatever the clocks say.
     """
 
-    def __init__(self, model: Waypoint, taehv: TAEHV, streams: int, frame_size: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        model: Waypoint,
+        taehv: TAEHV,
+        streams: int,
+        frame_size: tuple[int, int],
+        storage: torch.dtype | None = None,
+    ) -> None:
         self.model, self.taehv, self.frame_size = model, taehv, frame_size
         _, height, width = model.config.latent_shape
         self.inner_size = (SPACE * height, SPACE * width)
-        self.state = model.new_state(streams)
+        self.state = model.new_state(streams, storage=storage)
         self.histories = taehv.new_state((height, width), streams)
 
     def step(self, stream_ids: Tensor, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:

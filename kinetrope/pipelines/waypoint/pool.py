@@ -70,6 +70,7 @@ class WorldPool:
         frame_size: the `(height, width)` of the frames made. By default 720p or 360p for the published models,
             and otherwise 16 times the latent's.
         cuda_graphs: on a GPU, capture each kind of call at each batch size on first use, and replay it after that.
+        storage: `torch.int8` or `torch.float8_e4m3fn` holds the worlds' keys and values in 8 bits.
     """
 
     @_no_grad_or_autocast()
@@ -81,11 +82,12 @@ class WorldPool:
         *,
         frame_size: Sequence[int] | None = None,
         cuda_graphs: bool = True,
+        storage: torch.dtype | None = None,
     ) -> None:
         _check_models(model, taehv)
         check_int("capacity", capacity, least=1)
         self.model, self.taehv, self.capacity = model, taehv, capacity
-        self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size))
+        self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size), storage)
         self._worlds: dict[int, World] = {}  # by slot
         self._is_showing = False
         self._graphs = Graphs(model.device) if cuda_graphs and model.device.type == "cuda" else None

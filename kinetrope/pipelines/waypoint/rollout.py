@@ -27,17 +27,31 @@ def choose_config(name: str, random_weights: bool, revision: str | None = None) 
     return config_of(Checkpoint(name, revision))
 
 
-def random_pool(config: WaypointConfig, seed: int, device: torch.device, dtype: torch.dtype) -> WorldPool:
+def random_pool(
+    config: WaypointConfig,
+    seed: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    quant: str | None = None,
+    storage: torch.dtype | None = None,
+) -> WorldPool:
     with seeded(seed, device):
         taehv = TAEHV(latent_channels=config.channels, device=device, dtype=dtype)
-        return WorldPool(Waypoint(config, device=device, dtype=dtype), taehv)
+        return WorldPool(Waypoint(config, device=device, dtype=dtype, quant=quant), taehv, storage=storage)
 
 
 def pretrained_pool(
-    name: str, revision: str | None, taehv_name: str, device: torch.device, dtype: torch.dtype
+    name: str,
+    revision: str | None,
+    taehv_name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    quant: str | None = None,
+    storage: torch.dtype | None = None,
 ) -> WorldPool:
     taehv = TAEHV.from_pretrained(taehv_name, device=device, dtype=dtype)  # the small one first, to fail early
-    return WorldPool(Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision), taehv)
+    model = Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision, quant=quant)
+    return WorldPool(model, taehv, storage=storage)
 
 
 def roll_out(

@@ -19,7 +19,7 @@ from kinetrope.pipelines.waypoint.pipeline import Pipeline
 FORMAT, VERSION = "kinetrope-waypoint-world", "1"
 
 _IGNORED_SETTINGS = ("ae_uri", "n_frames", "auto_aspect_ratio")  # they do not change what rings and histories mean
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +72,12 @@ def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decode
 
 
 def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
+    plain = snapshot.model.get("storage") is None  # which a ring of any storage can take
     for key, ours in _identity(pipeline).items():
-        if (theirs := snapshot.model.get(key)) != ours:
+        if (theirs := snapshot.model.get(key)) != ours and not (key == "storage" and plain):
             raise ValueError(f"the snapshot is from another model: its {key} is {theirs}, and this one's is {ours}")
     sample = _modulation_sample(pipeline)
-    expected = pipeline.state.layout() | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
+    expected = pipeline.state.layout(plain) | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
     found = {name: (x.shape, x.dtype) for name, x in snapshot.tensors.items() if isinstance(x, Tensor)}
     for name in sorted(expected.keys() | found.keys()):
         if found.get(name) != expected.get(name):
@@ -88,6 +89,8 @@ def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
 def _identity(pipeline: Pipeline) -> dict[str, Any]:
     """As JSON gives it back."""
     identity = {key: value for key, value in asdict(pipeline.model.config).items() if key not in _IGNORED_SETTINGS}
+    storage = pipeline.state.rings[0].storage
+    identity |= {"quant": pipeline.model.quant, "storage": storage and str(storage)}
     for name, module in (("transformer", pipeline.model), ("autoencoder", pipeline.taehv)):
         identity[f"{name} dtype"] = str(module.dtype)
         identity[f"{name} checksum"] = _checksum(module)
