@@ -16,7 +16,7 @@ from kinetrope import _torch
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.timing import Call, input_sets
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-from kinetrope.kernels.runtime.calls import AttentionCall, ExpertCall, GroupedCall, RouterCall
+from kinetrope.kernels.runtime.calls import AttentionCall, ExpertCall, GroupedCall, QuantizedLinearCall, RouterCall
 from kinetrope.kernels.runtime.launch import Plan, launching
 from kinetrope.kernels.runtime.targets import Target
 from kinetrope.kernels.runtime.watch import recording
@@ -24,11 +24,15 @@ from kinetrope.ops._routes import TRITON
 
 PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"
 
-_PARTS_OF_CALLS = {AttentionCall: ATTENTION, ExpertCall: PRODUCTS, GroupedCall: PRODUCTS, RouterCall: PRODUCTS}
+_PARTS_OF_CALLS = {
+    AttentionCall: ATTENTION,
+    **dict.fromkeys((ExpertCall, GroupedCall, QuantizedLinearCall, RouterCall), PRODUCTS),
+}
 _PARTS_OF_FUNCTIONS = {
     **dict.fromkeys((F.linear, F.conv2d, F.conv3d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul), PRODUCTS),
     F.scaled_dot_product_attention: ATTENTION,
 }
+_OF_A_RING = ("ring_", "key_scales", "value_scales")
 _KEEP_LAYOUT = (torch.ops.aten.convolution.default, torch.ops.aten.upsample_bilinear2d.default)  # on a GPU, not on meta
 
 
@@ -70,15 +74,15 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
 
 def _work_of(call: Any) -> tuple[int, int]:
     """The bytes that one of our ops reads, and its FLOPs."""
-    moved = _bytes_in([value for name, value in vars(call).items() if not name.startswith("ring_")])
+    moved = _bytes_in([value for name, value in vars(call).items() if not name.startswith(_OF_A_RING)])
     if isinstance(call, AttentionCall):
         past = 0 if call.ring_k is None else call.longest[1] - call.k.shape[1]
-        moved += 0 if call.ring_k is None else 2 * len(call.q) * bytes_of(call.ring_k[0, :, :past])
+        moved += 2 * len(call.q) * bytes_of(*(x[0, :, :past] for x in (call.ring_k, call.key_scales) if x is not None))
         return moved, 4 * call.q.numel() * call.longest[1]
     if isinstance(call, ExpertCall):
         pairs, expert = call.chosen.numel(), (call.gate_up[0], call.down[0])
         return moved - max(len(call.down) - pairs, 0) * bytes_of(*expert), 2 * pairs * sum(map(torch.numel, expert))
-    if isinstance(call, GroupedCall | RouterCall):
+    if isinstance(call, GroupedCall | QuantizedLinearCall | RouterCall):
         return moved, 2 * call.x.numel() * call.weight.shape[-2]
     return moved, 0
 

@@ -119,7 +119,9 @@ def _pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def outputs_of(result: Tensor | Sequence[Tensor | None]) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else [output for output in result if output is not None]
+    return (
+        [result] if isinstance(result, Tensor) else [x for part in result if part is not None for x in outputs_of(part)]
+    )
 
 
 def worst(accuracies: Sequence[Accuracy]) -> Accuracy:

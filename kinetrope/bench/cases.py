@@ -8,7 +8,18 @@ from kinetrope.bench.workloads.problem import Case
 
 FAMILIES = [
     import_module(f"kinetrope.bench.workloads.{name}")
-    for name in ("rope", "adaln", "activation", "attention", "ring", "shuffle", "confidence", "grouped", "experts")
+    for name in (
+        "rope",
+        "adaln",
+        "activation",
+        "attention",
+        "ring",
+        "shuffle",
+        "confidence",
+        "grouped",
+        "experts",
+        "eight_bits",
+    )
 ]
 CASES: tuple[Case, ...] = tuple(case for family in FAMILIES for case in family.cases())
 

@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from statistics import geometric_mean
 
 from kinetrope.bench.cases import CASES
-from kinetrope.bench.peers import COMPILE, COPY, CUDNN, EAGER, FLASH, OURS_COMPILED, PEERS, SDPA
+from kinetrope.bench.peers import COMPILE, COPY, CUDNN, EAGER, FLASH, OURS_COMPILED, PEERS, SDPA, UNQUANTISED
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.bench.training import SUFFIX
+from kinetrope.bench.workloads.eight_bits import is_8bit
 
 _LARGE_BYTES = 64_000_000
 
@@ -19,6 +20,7 @@ class Goal:
     least: float
     reached: float
     case: str | None  # the worst one, unless the goal is for a mean
+    card: str = "an H100"
 
     @property
     def met(self) -> bool:
@@ -28,8 +30,14 @@ class Goal:
 def goals(results: Results) -> Iterator[Goal]:
     """Those goals that the run has the cases and peers for."""
     forward = [case for case in results.timed if not case.id.endswith(SUFFIX)]
+    quantised = [case for case in forward if is_8bit(case.id) and case.dtype == "bfloat16"]
+    forward = [case for case in forward if not is_8bit(case.id)]
     if results.machine.gpu:
         yield from _gpu_goals([case for case in forward if case.dtype == "bfloat16"])
+        if ratios := _speed_ups(_named(quantised, "step:waypoint/720p-*"), UNQUANTISED):
+            least, card = (1.8, "an RTX 4090 or 5090") if "RTX" in results.machine.device else (1.15, "an H100")
+            best = max(ratios, key=ratios.__getitem__)
+            yield Goal("Waypoint's step in the better 8 bits ÷ bfloat16", least, ratios[best], best, card)
         return
     for dtype in dict.fromkeys(case.dtype for case in forward):
         for goal in _cpu_goals([case for case in forward if case.dtype == dtype]):
@@ -78,6 +86,9 @@ def _gpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
     yield from _each("DreamZero's block ÷ upstream's", 1.25, _speed_ups(blocks, EAGER))
     compiled = {case.id: case.speed_up(COMPILE, ours=OURS_COMPILED) for case in blocks}
     yield from _each("the same, both compiled", 1.0, {name: ratio for name, ratio in compiled.items() if ratio})
+
+    chunks = _named(cases, "chunk:longlive")
+    yield from _each("a chunk of video ÷ upstream's shifting cache", 1.3, _speed_ups(chunks, EAGER))
 
     passes = {case.id: case.copy_share for case in _named(cases, "pass:llada2/mini")}
     yield from _each("LLaDA2's pass ÷ reading its active weights", 0.5, passes)

@@ -18,6 +18,7 @@ from kinetrope.bench.results import OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
+from kinetrope.kernels.runtime.targets import UnsupportedError
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -41,7 +42,7 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
     try:
         with _benchmarking(device):
             return _measure(result, workload_for(case, device), dtype, device, peers)
-    except Absent as error:
+    except (Absent, UnsupportedError) as error:
         return replace(result, absent={OURS: str(error)})
     except torch.OutOfMemoryError:
         return replace(result, absent={OURS: TOO_LARGE})
@@ -51,7 +52,7 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
 
 def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> None:
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
-    with _benchmarking(device), suppress(Absent, torch.OutOfMemoryError):
+    with _benchmarking(device), suppress(Absent, UnsupportedError, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
         for name, set_up in _contenders(problem).items():
             if name == OURS or (name in peers and PEERS[name].compiles):
@@ -140,7 +141,7 @@ def _check_agreement(outputs: list[Tensor], expected: list[Tensor], exact: bool)
         ours = ours.float()  # a difference of uint8 frames would wrap around
         if (
             output.shape != ours.shape
-            or not (output - ours).norm() <= (0 if exact else _ANOTHER_FUNCTION) * ours.norm()
+            or not (output.float() - ours).norm() <= (0 if exact else _ANOTHER_FUNCTION) * ours.norm()
         ):
             raise Disagreement("its result is not ours")
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EAGER, COMPILE, OURS_COMPILED, COPY = "eager", "compile", "patched-compile", "copy"
+UNQUANTISED = "unquantised"
 SDPA, CUDNN, FLASH = "SDPA", "cuDNN", "FlashAttention-2"
 
 # For each peer that a problem has, what sets it up and returns its function, or raises `Absent`.
@@ -37,6 +38,9 @@ PEERS = {
     "flash-attn": Peer("P", "flash-attn's attention and RoPE", groups=(FLASH,)),
     "liger": Peer("*", "Liger's norms and RoPE"),
     "grouped-mm": Peer("h", "torch's grouped_mm"),
+    UNQUANTISED: Peer("8", "our own call without 8 bits"),
+    "torchao": Peer("H", "torchao's 8-bit linear layer, compiled", compiles=True),
+    "sage": Peer("1", "SageAttention"),
     OURS_COMPILED: Peer("X", "a patched block, compiled", compiles=True),
     COPY: Peer("p", "a copy of as many bytes"),
 }

@@ -71,6 +71,8 @@ def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
         return plan
 
     for workload in workloads:
+        if not target.has_fp8 and getattr(workload, "bits", None) == "fp8":
+            continue
         problem = workload.build(Filler(torch.device("meta"), _DTYPE))
         with kinetrope.backend("triton"), launching(target=target, tiles=partial(note, workload), observer=note_routes):
             problem.op(*problem.inputs)

@@ -8,16 +8,18 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 import kinetrope
-from kinetrope.bench.accuracy import Accuracy, compare, worst
+from kinetrope.bench.accuracy import Accuracy, compare, outputs_of, worst
 from kinetrope.bench.cases import Case
 from kinetrope.bench.machine import Machine
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, route_of
 from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError
 from kinetrope.kernels.runtime.watch import poisoning, recording
+from kinetrope.ops import Quantized
 from kinetrope.ops._routes import CPU
 
 TOO_LARGE = "does not fit in the GPU's free memory"
+NO_FP8 = "needs FP8, and so sm_89 or later"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Check:
     direction: str  # "forward" or "backward"
     accuracy: Accuracy  # of the output or gradient that came closest to its limit
     kernels: tuple[str, ...]
+    loss: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -46,6 +49,7 @@ class Row:
     kernels: tuple[str, ...] = ()
     failure: str | None = None
     absent: str | None = None  # why it could not be checked here, which is no failure
+    loss: float | None = None  # what 8 bits cost: the relative error against float64 without them
 
     @property
     def failed(self) -> bool:
@@ -63,6 +67,8 @@ def verify_case(
         checks = verify(workload, dtype, device, backend)
     except torch.OutOfMemoryError:
         return [replace(blank, absent=TOO_LARGE)]
+    except UnsupportedError:
+        return [replace(blank, absent=NO_FP8)]
     except Exception as error:
         return [replace(blank, failure=describe_failure(error))]
     return [
@@ -73,6 +79,7 @@ def verify_case(
             error=each.accuracy.error if math.isfinite(each.accuracy.error) else None,
             allowed=each.accuracy.allowed if math.isfinite(each.accuracy.allowed) else None,
             kernels=each.kernels,
+            loss=each.loss,
             failure=None if each.kernels else "no kernel ran",
         )
         for each in checks
@@ -115,7 +122,18 @@ def check(problem: Problem, backward: bool = False) -> Check:
             op, problem.formula, problem.inputs, backward=backward, exact=problem.exact, tokenwise=problem.tokenwise
         )
     kernels = tuple(dict.fromkeys(launch.name for launch in launches))
-    return Check("backward" if backward else "forward", worst(accuracies), kernels)
+    return Check("backward" if backward else "forward", worst(accuracies), kernels, _loss(problem))
+
+
+def _loss(problem: Problem) -> float | None:
+    if problem.unquantised is None:
+        return None
+    seen = outputs_of(problem.checked(*problem.inputs)) if problem.checked else []  # before the op changes a ring
+    result = outputs_of(problem.op(*problem.inputs)) or seen
+    found = Quantized(*result[-2:]).dequantize() if any(x.itemsize == 1 for x in result) else result[-1]
+    exact = outputs_of(problem.unquantised(*(x.double() for x in problem.inputs)))[-1]
+    loss = float((found - exact).norm() / exact.norm())
+    return loss if math.isfinite(loss) else None
 
 
 @contextmanager

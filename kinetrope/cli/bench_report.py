@@ -71,7 +71,7 @@ def _print_cases(results: Results) -> None:
         worst = f", at {goal.case}" if goal.case else ""
         print(
             f"Goal {'met' if goal.met else 'MISSED'}: {goal.text} is {goal.reached:.2f}{worst}; "
-            f"at least {goal.least:.2f} is wanted{' on an H100' * gpu}."
+            f"at least {goal.least:.2f} is wanted{f' on {goal.card}' * gpu}."
         )
 
 

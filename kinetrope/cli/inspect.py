@@ -39,6 +39,8 @@ def inspect(
         raise ValueError("--backward reports kernels: it does not go with --models")
     if models:
         return _count_models(jobs, target, json)
+    if not target.has_fp8 and (lacking := [job for job in jobs if job[0].id.endswith("fp8")]):
+        jobs = [job for job in jobs if job not in lacking] or lacking  # which then says what it needs
     found = [inspect_case(case, dtype, target, backward) for case, dtype in track(jobs, lambda job: job[0].id)]
     machine = describe()
     if json:
@@ -61,16 +63,17 @@ def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
     from kinetrope.bench.account import Count, count_parts
     from kinetrope.bench.machine import describe
     from kinetrope.bench.peers import Absent
-    from kinetrope.bench.verify import dtype_name
+    from kinetrope.bench.verify import NO_FP8, dtype_name
+    from kinetrope.kernels.runtime.targets import UnsupportedError
 
     records: list[dict[str, Any]] = []
     rows, notes = [], []
     for case, dtype in track(jobs, lambda job: job[0].id):
         try:
             counts = count_parts(case.real, dtype, target)
-        except Absent as error:
+        except (Absent, UnsupportedError) as error:
             records.append({"id": case.id, "dtype": dtype_name(dtype), "absent": str(error)})
-            notes.append(f"Absent: {case.id}, which {error}.")
+            notes.append(f"Absent: {case.id}, which {error if isinstance(error, Absent) else NO_FP8}.")
             continue
         records.append({"id": case.id, "dtype": dtype_name(dtype), "parts": {p: asdict(c) for p, c in counts.items()}})
         counts["all"] = Count(*map(sum, zip(*map(astuple, counts.values()), strict=True)))

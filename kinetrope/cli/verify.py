@@ -64,6 +64,7 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
     print(machine)
     print(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
     absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
+    lossy = any(row.loss is not None for row in rows)
     cells = [
         [
             *row.id.split(":"),
@@ -71,14 +72,18 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
             row.direction,
             row.ran_on,
             *("-" if row.failure else "NaN" if value is None else f"{value:.1e}" for value in (row.error, row.allowed)),
+            *["" if row.loss is None else f"{row.loss:.1%}"] * lossy,
             "ok" if row.passed else "FAILED",
         ]
         for row in rows
     ]
     if not summary:
         print()
-        print_table(("op", "case", "dtype", "pass", "ran on", "error", "allowed", ""), cells, text_columns=5)
+        headings = ("op", "case", "dtype", "pass", "ran on", "error", "allowed", *["loss"] * lossy, "")
+        print_table(headings, cells, text_columns=5)
         print()
+        if lossy:
+            print("In 8 bits the error is against a formula that rounds alike, and the loss against one that does not.")
     for row in absent:
         print(f"Absent: {row.id}, {row.dtype}, which {row.absent}.")
     failed = [row for row in rows if not row.passed]

@@ -72,7 +72,7 @@ def _fold(
     key = tl.arange(0, FORM.keys)
     for first in tl.range(start, end, FORM.keys, num_stages=1 if MASKED else None):
         present = key < end - first if MASKED else tl.full((FORM.keys,), True, tl.int1)
-        place = first.to(tl.int64) * FORM.head_dim + key[:, None] * FORM.head_dim
+        place = tl.cast(first, tl.int64) * FORM.head_dim + key[:, None] * FORM.head_dim
         keys = load_pieces(run.k + place, present[:, None], PIECES)
         k_scales = tl.load(run.k_scales + first + key, mask=present, other=0.0)
         if q_scales is None:

@@ -5,9 +5,7 @@ from torch import Tensor, nn
 
 from kinetrope._checks import check_choice
 from kinetrope._torch import FollowsCasts, KeepsPrecision
-from kinetrope.kernels.runtime.launch import current_target
 from kinetrope.ops import Quantized, quantize, quantized_linear
-from kinetrope.ops._quantize import RESULTS, quantized_rows
 
 EIGHT_BITS_BY_NAME = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
@@ -17,8 +15,8 @@ def eight_bits_of(quant: str | None, device: torch.device, dtype: torch.dtype) -
     check_choice("quant", quant, (None, *EIGHT_BITS_BY_NAME))
     if quant is None:
         return None
-    check_choice("with quant, dtype", dtype, RESULTS)
-    current_target(device).require(EIGHT_BITS_BY_NAME[quant])
+    check_choice("with quant, dtype", dtype, (torch.float32, torch.float16, torch.bfloat16))
+    quantize(torch.empty(0, 16, device=device), EIGHT_BITS_BY_NAME[quant])  # which an older card refuses for FP8
     return EIGHT_BITS_BY_NAME[quant]
 
 
@@ -40,7 +38,9 @@ def fill(weight: Tensor | Quantized, source: Tensor) -> None:
     if isinstance(weight, Tensor):
         weight.copy_(source)
         return
-    for part, value in zip(weight, quantized_rows(source.to(weight.values.device), weight.values.dtype), strict=True):
+    for part, value in zip(
+        weight, quantize(source.detach().to(weight.values.device), weight.values.dtype), strict=True
+    ):
         part.copy_(value)
 
 

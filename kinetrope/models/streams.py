@@ -10,7 +10,6 @@ from torch import Tensor
 from kinetrope._checks import INDICES, StreamIds, check_shape, check_stream_values, check_tensor, check_type
 from kinetrope.models.building import check_fits
 from kinetrope.ops import RingKV
-from kinetrope.ops._ring import append_in_step
 
 
 class RingState:
@@ -38,7 +37,7 @@ class RingState:
 
     def _append(self, layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
         """Each layer calls this in turn, and the clocks move with the last."""
-        append_in_step(self.rings, layer, k, v, stream_ids)
+        self.rings[layer].append_in_step(self.rings, k, v, stream_ids=stream_ids)
 
     def _clocks(self, batch: int, stream_ids: Tensor | None) -> Tensor:
         """Each batch row's clock. A padding row sees no past, so its clock is 0."""

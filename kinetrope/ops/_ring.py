@@ -168,6 +168,19 @@ class RingKV:
         if self._admits(appends=True):
             self._store(k, v, self._clock, stream_ids)
 
+    def append_in_step(
+        self, rings: Sequence["RingKV"], k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None
+    ) -> None:
+        """`append`, for one of a model's `rings`, which are at one clock and take their turns in order.
+
+        The last one moves all the clocks at once, which saves a launch for each of the others.
+        """
+        last = self is rings[-1]
+        if self._admits(appends=True):
+            self._store(k, v, self._clock, stream_ids, advance=last)
+            if last and len(rings) > 1:
+                _torch.copy_each([other._clock for other in rings[:-1]], [self._clock] * (len(rings) - 1))
+
     def rewind(self, frames: int | Tensor, *, stream_ids: StreamIds = None) -> None:
         """Drop the newest frames of these streams, by default all, and move their clocks back.
 
@@ -382,12 +395,3 @@ class RingKV:
         frames = frames.masked_fill((frames >= self.sink) & (frames < marks[:, FLOOR, None]), -1)
         slots = torch.where(frames < 0, clock[:, None], frames).argsort(dim=1, stable=True)
         return frames.gather(1, slots), slots
-
-
-def append_in_step(rings: Sequence[RingKV], layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
-    """`rings[layer].append`, for rings at one clock that each take their turn. The last moves all the clocks."""
-    ring, last = rings[layer], layer == len(rings) - 1
-    if ring._admits(appends=True):
-        ring._store(k, v, ring._clock, stream_ids, advance=last)
-        if last and layer:
-            _torch.copy_each([other._clock for other in rings[:-1]], [ring._clock] * layer)

@@ -11,7 +11,7 @@ from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 
 CPU = torch.device("cpu")
-FORWARD_ONLY = ("append", "confidence", "linear", "activation", "experts", "mlp", "sum")
+FORWARD_ONLY = ("append", "confidence", "linear", "activation", "experts", "mlp", "sum", "quantize")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
 
@@ -19,7 +19,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_kernels(case):
     checks = verify(case.small, torch.bfloat16, CPU)
     assert all(each.passed for each in checks), checks
-    assert len(checks) == (1 if case.op.endswith(FORWARD_ONLY) else 2)
+    assert len(checks) == (1 if case.op.endswith(FORWARD_ONLY) or case.real.traits.eight_bits else 2)
 
 
 @each_case
@@ -36,5 +36,7 @@ def test_twins(case, dtype):
     "case", [case for case in CASES if case.model in ("navit", "dreamzero")], ids=lambda case: case.id
 )
 def test_other_architectures_tiles(case, arch):
+    if case.id.endswith("fp8") and not TARGETS[arch].has_fp8:
+        pytest.skip("this card has no FP8")
     with kinetrope.backend("triton"), launching(target=TARGETS[arch]):
         assert check(case.small.build(Filler(CPU, torch.float16))).passed

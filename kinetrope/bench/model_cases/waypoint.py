@@ -1,5 +1,6 @@
 """One whole step of Waypoint with full rings: four denoising passes, the commit pass and decoding to uint8."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope.bench.peers import COMPILE
+from kinetrope.bench.peers import COMPILE, UNQUANTISED
 from kinetrope.bench.plain_waypoint import Pair, Past, PlainWaypoint
+from kinetrope.bench.workloads.eight_bits import dtype_named
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 from kinetrope.bench.workloads.ring import visible_frames
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.models.checkpoint import load_into
 from kinetrope.models.waypoint.taehv import TIME, Grow
 from kinetrope.ops import RingKV
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
@@ -52,12 +55,16 @@ class WaypointStep(Workload):
         height, width = self.frame_size
         return f"{self.worlds}×{self.height * self.width}×{self.config.d_model}, {self.layers} layers, {width}×{height}"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler, bits: str | None = None) -> Problem:
         config = self.config
         weights, taehv = _weights(replace(config, height=1, width=1), self.decoder_width, fill.device, fill.dtype)
         model = Waypoint(config, device="meta", dtype=fill.dtype)
         model.load_state_dict(weights, assign=True)
-        ours, plain = Pipeline(model, taehv, self.worlds, self.frame_size), PlainWaypoint(model, taehv, self.frame_size)
+        plain, storage = PlainWaypoint(model, taehv, self.frame_size), None if bits is None else dtype_named(bits)
+        if bits is not None:
+            model = Waypoint(config, device="meta", dtype=fill.dtype, quant=bits)
+            load_into(model, weights.__getitem__, device=fill.device, dtype=None)
+        ours = Pipeline(model, taehv, self.worlds, self.frame_size, storage)
 
         histories = [layer[: self.worlds] for layer in ours.histories.decoder.layers]
         start = [fill.normal(*history.shape).relu_() for history in histories]
@@ -83,6 +90,7 @@ class WaypointStep(Workload):
         passes, frame_bytes = len(config.scheduler_sigmas), TIME * 3 * self.frame_size[0] * self.frame_size[1]
         # No cache holds these from one pass to the next.
         each_pass = bytes_of(*model.blocks.parameters(), *(side for pair in cache for side in pair))
+        each_pass -= 0 if bits is None else sum(side.nbytes - side.numel() for pair in cache for side in pair)
         return Problem(
             (controls, noise),
             step,
@@ -94,6 +102,19 @@ class WaypointStep(Workload):
             until_frames=until_frames,
             judged=False,
         )
+
+
+@dataclass(frozen=True)
+class QuantizedWaypointStep(WaypointStep):
+    """Its products and its rings are both in 8 bits."""
+
+    bits: str = "int8"
+
+    def build(self, fill: Filler, bits: str | None = None) -> Problem:
+        alike = copy.deepcopy(fill)
+        problem = super().build(fill, self.bits)
+        unquantised = partial(WaypointStep.build, self, alike)
+        return replace(problem, peers={UNQUANTISED: lambda: unquantised().op, COMPILE: problem.peers[COMPILE]})
 
 
 @lru_cache(maxsize=1)
@@ -139,3 +160,5 @@ def cases() -> Iterator[Case]:
         for worlds in (1, 2, 4, 8):
             suffix = f"-{worlds}-worlds" if worlds > 1 else ""
             yield make_case("step", f"waypoint/{name}{suffix}", WaypointStep(height, 2 * height, worlds), medium, small)
+        for bits in ("int8", "fp8") if name == "720p" else ():
+            yield make_case("step", f"waypoint/{name}-{bits}", QuantizedWaypointStep(16, 32, bits=bits), medium, small)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,11 +34,11 @@ class Activation(Workload):
     def shape(self) -> str:
         return f"{self.batch}×{self.tokens}×{self.width}"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
         halves = fill.normal(self.batch, self.tokens, 1 + self.gated, self.width, std=2).unbind(2)
         return Problem(
             halves,
-            lambda x, up=None: ops.activation(x, self.function, up=up),
+            lambda x, up=None: ops.activation(x, self.function, up=up, quantize=quantize),
             lambda x, up=None: activation(x, self.function, up=up),
             least_bytes=bytes_of(halves[0], *halves),
         )
@@ -45,11 +46,11 @@ class Activation(Workload):
 
 @dataclass(frozen=True)
 class AfterConvolution(Activation):
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
         x, residual = fill.normal(2, self.batch, self.tokens, self.width)
         return Problem(
             (x, residual, fill.normal(self.width)),
-            lambda x, residual, bias: ops.activation(x, self.function, bias=bias, residual=residual),
+            lambda x, residual, bias: ops.activation(x, self.function, bias=bias, residual=residual, quantize=quantize),
             lambda x, residual, bias: activation(x, self.function, bias=bias, residual=residual),
             least_bytes=3 * bytes_of(x),
         )

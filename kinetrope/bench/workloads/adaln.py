@@ -83,7 +83,7 @@ class AdaLN(Workload):
     def shape(self) -> str:
         return f"{self.batch}×{self.tokens}×{self.width}"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
         if self.norm is None and not self.residual:
             raise ValueError("norm may be none only with residual=true")
         given = {"x": fill.normal(self.batch, self.tokens, self.width, mean=0.5)}
@@ -110,10 +110,10 @@ class AdaLN(Workload):
             call = partial(function, index=None if index is None else index[tokens], **options)
             return lambda *inputs: call(**{name: inputs[place] for place, name in enumerate(names)})
 
-        outputs = self.residual + (self.norm is not None)
+        op, outputs = getattr(ops, formula.__name__), self.residual + (self.norm is not None)
         return Problem(
             tuple(given.values()),
-            calling(getattr(ops, formula.__name__)),
+            calling(op if quantize is None else partial(op, quantize=quantize)),
             calling(formula),
             least_bytes=bytes_of(*given.values(), index) + outputs * bytes_of(given["x"]),
             tokenwise=None if self.conditioning == "frame" else Tokenwise(1 + self.residual, partial(calling, formula)),

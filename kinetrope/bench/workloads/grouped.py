@@ -39,20 +39,24 @@ class Grouped(Workload):
     def shape(self) -> str:
         return f"{self.rows}×{self.inputs}→{self.outputs}, {self.groups} groups"
 
+    def ends(self) -> Tensor:
+        """Every set of inputs is routed alike, so that each costs the same."""
+        routed = torch.randint(self.groups, (self.rows,), generator=torch.Generator().manual_seed(0))
+        return routed.bincount(minlength=self.groups).cumsum(0)
+
+    @property
+    def groups_used(self) -> int:
+        return int(self.ends().unique().count_nonzero())
+
     def build(self, fill: Filler) -> Problem:
         x = fill.normal(self.rows, self.inputs)
         weight = fill.normal(self.groups, self.outputs, self.inputs, std=self.inputs**-0.5)
-        # Every set of inputs is routed alike, so that each costs the same.
-        routed = torch.randint(self.groups, (self.rows,), generator=torch.Generator().manual_seed(0))
-        counts = routed.bincount(minlength=self.groups)
-        ends = counts.cumsum(0).to(fill.device, torch.int32)
+        ends = self.ends().to(fill.device, torch.int32)
         problem = Problem(
             (x, weight),
             partial(ops.grouped_linear, ends=ends),
-            partial(grouped_linear, ends=counts.cumsum(0).tolist()),
-            least_bytes=bytes_of(x)
-            + int(counts.count_nonzero()) * bytes_of(weight[0])
-            + self.rows * self.outputs * x.itemsize,
+            partial(grouped_linear, ends=self.ends().tolist()),
+            least_bytes=bytes_of(x) + self.groups_used * bytes_of(weight[0]) + self.rows * self.outputs * x.itemsize,
             flops=2 * self.rows * self.inputs * self.outputs,
         )
 

@@ -27,6 +27,7 @@ class Traits:
     # The rest is what the tests expect of the compiled kernels.
     tensor_cores: bool = False
     key_mask: bool = False  # so it loads single bytes, and masks every tile
+    eight_bits: bool = False  # so it has no gradient, and moves scales one at a time
     most_launches: int = 1
     scalar_bits: tuple[int, ...] = ()  # the widths of the single numbers that it reads or writes for a whole row
     scalar_kernels: tuple[str, ...] = ()  # those that load and store single numbers, not 128 bits at a time
@@ -46,6 +47,7 @@ class Problem:
     eager: Function | None = None  # what the models run today, where that is not the formula
     compilable: Function | None = None  # what suits torch.compile best, where that is not `eager`
     checked: Function | None = None  # the op and a look at its effect, where it returns nothing
+    unquantised: Function | None = None  # the formula without 8 bits, to tell what they lose
     forward: "Problem | None" = None  # if this one returns that one's gradients, which are then what is judged
     tokenwise: Tokenwise | None = None
     until_frames: Function | None = None  # the part of a world's step that comes before its frames are ready

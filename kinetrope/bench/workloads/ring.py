@@ -11,6 +11,7 @@ from torch import Tensor
 import kinetrope
 from kinetrope import ops
 from kinetrope.bench.accuracy import Function
+from kinetrope.bench.peers import library
 from kinetrope.bench.workloads import attention as dense
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 
@@ -39,6 +40,10 @@ class _Rollout(Workload):
 
     def roll(self, fill: Filler) -> tuple[ops.RingKV, Tensor]:
         """A ring at this clock, and every frame that it was given: [k or v, streams, frame, token, head, channel]."""
+        history = fill.normal(2, self.streams, self.clock, self.frame_tokens, self.kv_heads, self.head_dim)
+        return self.ring_of(history), history
+
+    def ring_of(self, history: Tensor, storage: torch.dtype | None = None) -> ops.RingKV:
         sizes = (self.frame_tokens, self.kv_heads, self.head_dim)
         ring = ops.RingKV(
             self.window,
@@ -46,16 +51,16 @@ class _Rollout(Workload):
             streams=self.streams,
             sink=self.sink,
             dilation=self.dilation,
-            dtype=fill.dtype,
-            device=fill.device,
+            storage=storage,
+            dtype=history.dtype,
+            device=history.device,
         )
-        history = fill.normal(2, self.streams, self.clock, *sizes)
         stale = history.new_full((), torch.nan).expand(self.streams, self.window * self.frame_tokens, *sizes[1:])
         with kinetrope.backend("torch"):
             ring.append(stale, stale)  # so that reading an unused slot shows
             ring.reset()
             ring.append(*history.flatten(2, 3))
-        return ring, history
+        return ring
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,9 @@ class RingAttention(_Rollout):
         return None
 
     def build(self, fill: Filler) -> Problem:
-        ring, history = self.roll(fill)
+        return self.build_on(*self.roll(fill), fill)
+
+    def build_on(self, ring: ops.RingKV, history: Tensor, fill: Filler) -> Problem:
         past_k, past_v = history[:, :, self.visible].flatten(2, 3)
         if (turn := self.sink_turn(fill)) is not None:
             past_k[:, : self.sink * self.frame_tokens] *= turn  # the peers are given sinks that have been moved
@@ -144,9 +151,14 @@ class RingAttention(_Rollout):
                 "flash-in-place": lambda: in_place(vendors["sdpa-flash"]()),
                 "flex": lambda: in_place(dense.flex(q, past + self.queries, sees)),
                 "flash-attn": lambda: in_place(dense.flash_attention(q, block)),
+                **({} if ring.storage is None else {"sage": lambda: in_place(_sage_attention(q))}),
             },
             backward_kernel=True,
         )
+
+
+def _sage_attention(q: Tensor) -> Function:
+    return partial(library("sageattention", q).sageattn, tensor_layout="NHD")
 
 
 @dataclass(frozen=True)
@@ -165,7 +177,9 @@ class RingAppend(_Rollout):
         return f"{self.streams}×{self.frames * self.frame_tokens}×{self.kv_heads}×{self.head_dim}"
 
     def build(self, fill: Filler) -> Problem:
-        ring, history = self.roll(fill)
+        return self.build_on(*self.roll(fill), fill)
+
+    def build_on(self, ring: ops.RingKV, history: Tensor, fill: Filler) -> Problem:
         k, v = fill.normal(self.streams, self.frames * self.frame_tokens, 2, self.kv_heads, self.head_dim).unbind(2)
         # Whatever the next call could see must be held.
         needed = self.seen(self.clock + self.frames)

@@ -22,6 +22,8 @@ Code = list[tuple[int, str]]  # each instruction's address and text
 
 # For each tile of scores.
 _PRODUCTS = {"attention_kernel": 2, "attention_q_gradient_kernel": 3, "attention_kv_gradient_kernel": 4}
+# H, I and Q are for 16-bit floats, INT8 and FP8. On sm_120 only FP8's scaled form, .SF, runs at full rate.
+_PRODUCT = r"\b(?:UTC[HIQ]MMA|[HIQ]G?MMA(?:\.SF)?)"
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 
 
@@ -112,7 +114,7 @@ def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
         "spilled_bytes": _number(r"STACK:(\d+)", sass),
         "load_bits": tuple(sorted(widths("ld") | copies)),
         "store_bits": tuple(sorted(widths("st"))),
-        "tensor_core": next((name for name in ("UTCHMMA", "HGMMA", "HMMA") if name in sass), None),
+        "tensor_core": "+".join(sorted(set(re.findall(_PRODUCT, sass)))) or None,
         "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
         "main_loop": _main_loop(code, launch) if attention else None,
     }
@@ -164,7 +166,7 @@ def _main_loop(code: Code, launch: Launch) -> MainLoop | None:
             continue
         lines = [line for place, line in code if start <= place <= address]
         body = "\n".join(lines)
-        if not re.search(r"HG?MMA", body):
+        if not re.search(_PRODUCT, body):
             continue
         shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
         form, pieces = launch.arguments["FORM"], launch.arguments["PIECES"]

@@ -53,22 +53,29 @@ class WaypointState(RingState):
         """The shape and dtype of each tensor that `read` gives, or with `plain` would give without a storage."""
         return {
             f"rings.{layer}.{part}": (
-                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, held.shape[-1]),
-                ring.dtype if plain else ring._stated_dtype(part),
+                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, width),
+                dtype,
             )
             for layer, ring in enumerate(self.rings)
-            for part, held in ring._held.items()
-            if not (plain and part.endswith("scales"))
+            for part, (width, dtype) in _parts(ring, plain).items()
         }
 
     def read(self, stream: int) -> dict[str, Tensor]:
         """A copy of a stream's keys and values, oldest frame first."""
         states = (ring.state([stream]) for ring in self.rings)
-        return {f"rings.{i}.{part}": state[part][0] for i, state in enumerate(states) for part in self.rings[i]._held}
+        return {f"rings.{i}.{part}": state[part][0] for i, state in enumerate(states) for part in _parts(self.rings[0])}
 
     def write(self, stream: int, tensors: Mapping[str, Tensor], clock: int) -> None:
         """Put back, in place, what `read` gave at that clock."""
         for layer, ring in enumerate(self.rings):
-            held = {part: tensors[name][None] for part in ring._held if (name := f"rings.{layer}.{part}") in tensors}
+            held = {part: tensors[name][None] for part in _parts(ring) if (name := f"rings.{layer}.{part}") in tensors}
             geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
+
+
+def _parts(ring: RingKV, plain: bool = False) -> dict[str, tuple[int, torch.dtype]]:
+    """The width and dtype of what a ring's state holds for each token and head."""
+    if plain or ring.storage is None:
+        return dict.fromkeys(("keys", "values"), (ring.head_dim, ring.dtype))
+    scales = dict.fromkeys(("key_scales", "value_scales"), (1, torch.float32))
+    return dict.fromkeys(("keys", "values"), (ring.head_dim, ring.storage)) | scales

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from kinetrope._checks import check_choice, check_int, check_number
-from kinetrope.kernels.runtime.calls import EIGHT_BITS
 from kinetrope.models.configs import check_fields
+from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class BlockDenoiseConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, threshold=0, minimal_topk=0, temperature=0, mask_id=0, max_post_steps=0, jump_steps=0)
-        check_choice("storage", self.storage, (None, *EIGHT_BITS))
+        check_choice("storage", self.storage, (None, *EIGHT_BITS_BY_NAME.values()))
         if self.storage is not None and not self.prefix_cache:
             raise ValueError("a storage of 8 bits is for the prefix cache, which is turned off")
         for name in ("top_k", "eos_id"):
