@@ -208,6 +208,8 @@ def plan_attention(call: AttentionCall) -> Plan:
     split = choose_split(samples, tiles * call.k.shape[-2], most_splits, tile.waves * target.processors)
     arguments = shared_arguments(call, tile, target) | ring_arguments(call)
     arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
+    if arguments["FORM"].past == "int8-scores" and q.shape[-1] == 128:
+        arguments["PIECES"] = (0, 64, 64), (64, 64, 64)  # a whole head's float16 sums beside its float32 ones spill
     arguments |= {"tiles": tiles, "whole": split.whole or None, "splits": split.splits}
     launch = prepare(attention_kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
     outputs = allocator(q), allocator(q, q.shape[:-1], dtype=torch.float32) if call.return_lse else None
@@ -221,7 +223,7 @@ def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
     if call.has_int8_scores(target.name):
         return form._replace(past="int8-scores")  # its float16 weights need the running maximum
     if call.storage is not None:
-        form = form._replace(past="int8" if call.storage is torch.int8 else "fp8")
+        form = form._replace(past="int8" if call.storage is torch.int8 else "fp8", wgmma=target.name == "sm_90")
     # With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype.
     most_exponent = 14 if call.q.dtype is torch.float16 else 32
     bounded = call.score_bound is not None and call.score_bound * log2(e) <= most_exponent

@@ -106,5 +106,8 @@ def _widened(rows: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr, FORM: tl.co
     wide: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         values = rows[i].to(tl.float8e4nv, bitcast=True) if FORM.past == "fp8" else rows[i]
-        wide += ((values.to(tl.float32) * scales[:, None]).to(DTYPE),)
+        scaled = values.to(tl.float32) * scales[:, None]
+        if not FORM.wgmma:  # a sum of one number keeps the compiler from widening the whole tile in every warp
+            scaled = tl.sum(scaled[:, :, None], axis=2)
+        wide += (scaled.to(DTYPE),)
     return wide

@@ -32,6 +32,7 @@ class Form(NamedTuple):
     bounded: bool = False  # no score is large, so the softmax needs no running maximum
     overlapped: bool = False  # see `_fold_overlapped`
     past: str | None = None  # how `attend_8bit` reads a ring of 8 bits
+    wgmma: bool = False  # with such a ring: whether products take their operands from shared memory
 
 
 class KeyRun(NamedTuple):
