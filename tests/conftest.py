@@ -22,6 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 EXTRAS = {
     "av": "15",
     "diffusers": "0.43",
+    "ftfy": "0",
     "huggingface_hub": "0",
     "msgspec": "0.19",
     "skimage": "0",

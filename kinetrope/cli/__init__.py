@@ -1,5 +1,6 @@
 """The `kinetrope` command: arguments and printing. Commands import torch only once they run, to keep help quick."""
 
+import io
 import re
 import sys
 from typing import Annotated
@@ -7,7 +8,8 @@ from typing import Annotated
 import typer
 
 import kinetrope
-from kinetrope.cli import adaln_cache, bench, compare, encode, generate, info, inspect, rollout, tune, verify
+from kinetrope.cli import adaln_cache, bench, compare, encode, generate, info, inspect, rollout, tune, verify, video
+from kinetrope.cli.display import printable
 
 _INTERRUPTED = 130  # the status that typer turns Ctrl-C into
 
@@ -27,6 +29,7 @@ for _command in (
     inspect.inspect,
     tune.tune,
     rollout.rollout,
+    video.video,
     encode.encode,
     generate.generate,
 ):
@@ -55,6 +58,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
     """Exits with 1 when a check fails, and with 2 and one line when the input is at fault."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that a name which its encoding lacks does not end a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         commands(arguments, prog_name=name)
     except SystemExit as stop:
@@ -64,7 +69,7 @@ def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) ->
     except Exception as error:
         if (cause := _cause(error)) is None:
             raise
-        print(f"kinetrope: {cause}", file=sys.stderr)
+        print(f"kinetrope: {printable(cause, lines=True)}", file=sys.stderr)
         sys.exit(2)
 
 

@@ -1,11 +1,23 @@
 """Tables and progress bars. Results go to standard output, and progress to standard error."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: object, lines: bool = False) -> str:
+    """With what would steer a terminal spelled out, as `\\x1b`. With `lines`, line ends and tabs are left alone."""
+
+    def spelled(found: re.Match[str]) -> str:
+        return found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1]
+
+    return _CONTROLS.sub(spelled, str(text))
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
@@ -16,9 +28,9 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_col
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if place < text_columns else "right")
+        table.add_column(printable(heading), justify="left" if place < text_columns else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
 
 
@@ -39,7 +51,7 @@ def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda label, steps: bar.update(task, description=label, advance=steps, refresh=True)
+        yield lambda label, steps: bar.update(task, description=printable(label), advance=steps, refresh=True)
 
 
 def track(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:

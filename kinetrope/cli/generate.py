@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, progress_bar
+from kinetrope.cli.display import print_table, printable, progress_bar
 
 if TYPE_CHECKING:
     from kinetrope.pipelines import BlockDenoiseStepStats
@@ -58,6 +58,10 @@ def generate(
     revision: options.Revision = None,
     quant: options.Quant = None,
     kv: options.Kv = None,
+    quota: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="LLaDA2.1's own loop: a pass commits at least N tokens; 1 is usual."),
+    ] = None,
 ) -> None:
     """Answer a prompt with LLaDA2. Each block of text is printed as it is finished."""
     if (top_k is not None or top_p is not None) and not temperature:
@@ -94,12 +98,13 @@ def generate(
         mask_id=tokenizer.mask_id,
         eos_id=tokenizer.eos_id,
         # An EOS that editing may yet revise should not end the block.
-        eos_early_stop=not editing_threshold,
+        eos_early_stop=not (editing_threshold or (quota and editing_threshold == 0)),
         predictive_offload_enabled=gpu_experts is not None,
         jump_steps=jump_steps,
         prefix_cache=not no_cache,
         collect_stats=True,
         storage=storage,
+        quota=quota,
     )
     check_generation(sizes, config, prompt_ids)  # so that a bad setting costs no download of weights
 
@@ -119,7 +124,7 @@ def generate(
     records: list[BlockDenoiseStepStats] = []
     try:
         for new_tokens, new_records in loop.stream(prompt_ids, seed=seed):
-            _print_text(decode(new_tokens))
+            print(printable(decode(new_tokens), lines=True), end="", flush=True)
             tokens += new_tokens
             records += new_records
     finally:
@@ -135,12 +140,6 @@ def generate(
         f"{len(tokens) / seconds:.1f} tokens per second, {len(tokens) / len(records):.2f} tokens per pass.",
         file=sys.stderr,
     )
-
-
-def _print_text(text: str) -> None:
-    """Escapes what the output's encoding lacks, such as Chinese in a file on Windows, rather than lose the answer."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def _print_records(records: Sequence["BlockDenoiseStepStats"]) -> None:

@@ -1,21 +1,15 @@
 """`kinetrope rollout`."""
 
-import signal
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
-
-if TYPE_CHECKING:
-    from kinetrope.media import VideoWriter
+from kinetrope.cli.recording import exiting_on_sigterm, record
 
 
 def rollout(
@@ -75,77 +69,11 @@ def rollout(
     if 0 < moves.steps < steps:
         print(f"{controls} ends after step {moves.steps} of {steps}: the rest are idle.", file=sys.stderr)
 
-    with _exiting_on_sigterm(), progress_bar(steps) as update:
+    with exiting_on_sigterm(), progress_bar(steps) as update:
         update("loading", 0)
         if random_weights:
             pool = random_pool(config, seed, where, precision, quant, storage)
         else:
             pool = pretrained_pool(model, revision, taehv or config.ae_uri, where, precision, quant, storage)
-        update("first step", 0)
-        speed = _Speed()
-        with _reporting_a_stop(video), video:
-            for frames in roll_out(pool, picture, islice(moves, steps), seed):
-                speed.made(len(frames))
-                video.write(frames)
-                speed.written()
-                update(f"{speed.overall:.2f} frames per second", 1)
-    height, width = pool.frame_size
-    print(f"Wrote {video.frames} frames of {width}×{height} to {video.path}.")
-    print(speed)
-
-
-class _Speed:
-    """Frames per second. The first step primes the world and compiles, so it counts only while it is the only one."""
-
-    def __init__(self) -> None:
-        self._steps = self._frames = 0
-        self._making = self._writing = 0.0
-        self._last = time.perf_counter()
-
-    def made(self, frames: int) -> None:
-        self._steps += 1
-        if self._steps == 2:
-            self._frames, self._making, self._writing = 0, 0.0, 0.0
-        self._frames += frames
-        self._making += self._lap()
-
-    def written(self) -> None:
-        self._writing += self._lap()
-
-    @property
-    def overall(self) -> float:
-        return self._frames / (self._making + self._writing)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.overall:.2f} frames per second {'after the first step' if self._steps > 1 else 'with start-up'}; "
-            f"{self._frames / self._making:.2f} without writing the video."
-        )
-
-    def _lap(self) -> float:
-        start, self._last = self._last, time.perf_counter()
-        return self._last - start
-
-
-@contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """By an exception, as Ctrl-C does, so that the video is closed."""
-
-    def leave(number: int, frame: Any) -> None:
-        sys.exit(128 + number)
-
-    earlier = signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
-@contextmanager
-def _reporting_a_stop(video: "VideoWriter") -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if video.frames:
-            print(f"Stopped early. The frames so far are in {video.path}.", file=sys.stderr)
-        raise
+        report = record(video, roll_out(pool, picture, islice(moves, steps), seed), update)
+    print(report)

@@ -28,26 +28,31 @@ class Checkpoint:
     def __init__(self, hub_name_or_folder: Source, revision: str | None = None) -> None:
         self.name = os.fspath(hub_name_or_folder)
         self.revision = revision
-        folder = Path(self.name).expanduser()
+        folder = Path(os.path.expanduser(self.name))
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file: name the folder that holds it")
         if self._folder is None and not _may_be_on_hub(hub_name_or_folder):
             raise FileNotFoundError(f"there is no folder {self.name!r} (a name on the hub looks like owner/model)")
 
+    @property
+    def is_folder(self) -> bool:
+        return self._folder is not None
+
     def config(self, filename: str) -> dict[str, Any]:
         """The mapping in a JSON or YAML file of at most `MAX_CONFIG_BYTES`."""
         return _read_mapping(self.path(filename), MAX_CONFIG_BYTES)
 
-    def tensors(self, filename: str = "model.safetensors") -> "Tensors":
-        """The tensors of a safetensors file, of the shards that its `.index.json` lists, or of a `.pth` file.
+    def tensors(self, filename: str = "model.safetensors", keys: Sequence[str] = ()) -> "Tensors":
+        """The tensors of a safetensors file, of the shards that its `.index.json` lists, or of a file of `torch.save`.
 
-        A shard is downloaded and opened when one of its tensors is first asked for.
+        A shard is downloaded and opened when one of its tensors is first asked for. If a saved dict has any of `keys`,
+        the tensors are those under the first.
         """
         if filename.endswith(".index.json"):
             return _Sharded(self, filename)
-        if filename.endswith(".pth"):
-            return _Pickled(self.path(filename))
+        if filename.endswith((".pth", ".pt")):
+            return _Pickled(self.path(filename), keys)
         try:
             return _Single(self.path(filename))
         except FileNotFoundError as no_single_file:
@@ -55,6 +60,18 @@ class Checkpoint:
                 return _Sharded(self, f"{filename}.index.json")
             except FileNotFoundError:
                 raise no_single_file from None
+
+    def first_tensors(self, *filenames: str) -> "Tensors":
+        """Of the first of these files that exists."""
+        errors = []
+        for filename in filenames:
+            try:
+                return self.tensors(filename)
+            except FileNotFoundError as error:
+                errors.append(error)
+        if str(errors[0]).endswith(f"has no {filenames[0]}"):
+            raise FileNotFoundError(f"{errors[0]}, nor {' or '.join(filenames[1:])}")
+        raise errors[0]
 
     def path(self, filename: str) -> Path:
         """Where one of the files is on disk, after downloading it if need be."""
@@ -178,16 +195,22 @@ class _Sharded(Tensors):
 
 
 class _Pickled(Tensors):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keys: Sequence[str]) -> None:
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, struct.error) as error:
             if "GLOBAL" in str(error):  # the pickle instruction that names a function or a class
                 raise ValueError(f"{path} holds more than tensors, and is not loaded: it could run code") from error
             raise ValueError(f"{path} is cut short or is not a file of torch.save: download it again") from error
+        if isinstance(state, dict):
+            state = next((state[key] for key in keys if key in state), state)
         if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
-            raise ValueError(f"{path} is not a flat mapping from names to tensors")
+            wanted = f", and has none under {' or '.join(keys)}" * bool(keys)
+            raise ValueError(f"{path} is not a flat mapping from names to tensors{wanted}")
         super().__init__(path, state)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name].shape)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._entries[name].clone()

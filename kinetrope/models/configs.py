@@ -1,8 +1,10 @@
 """What every model's config does: check its fields, and say which file a bad value came from."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, TypeVar
 
 from kinetrope._checks import check_int, check_number, check_type
@@ -11,6 +13,13 @@ from kinetrope.models.checkpoint import Checkpoint
 # Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
 MAX_LAYERS = 1024
 MAX_SIZE = 1 << 20
+
+# Keys for bookkeeping and training, which change no result.
+_INERT = re.compile(
+    r"^_|dropout|_token_ids?$|dtype$|_version$|^(architectures|auto_map|use_cache|initializer_range|return_dict)$"
+    r"|^(output_(attentions|hidden_states|router_logits)|id2label|label2id|model_type|(.*_)?processor_(class|type))$"
+    r"|(^|_)(lr|learning_rate|batch_size|epochs?|warmup|optimi[sz]er|opt|loss|ema|wandb|checkpointing|train(ing)?)(_|$)"
+)
 
 Config = TypeVar("Config")
 
@@ -47,6 +56,19 @@ def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
+def warn_of_unknown(model: str, values: Mapping[str, Any], kind: Any, others: Iterable[str] = ()) -> None:
+    """A new variant of a model often differs by one key, and would otherwise load well and compute something else."""
+    known = {*(field.name for field in fields(kind)), *others}
+    found = [key for key, value in values.items() if key not in known and value is not None]
+    if unknown := [f"{key!r:.60}" for key in found if not _INERT.search(str(key))]:
+        more = f" and {len(unknown) - 20} more" * (len(unknown) > 20)
+        warnings.warn(
+            f"Kinetrope's {model} does not know the config's {', '.join(unknown[:20])}{more}. Such keys are ignored, "
+            "so if one changes the model's maths, the results will be wrong.",
+            stacklevel=3,
+        )
+
+
 def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """A nested mapping, which is empty if the key is absent or null."""
     found = values.get(key) or {}
@@ -66,7 +88,7 @@ def read_config(
 
 def published_config(name: str, published: Mapping[str, Config], filename: str = "config.json") -> Config | None:
     """For random weights, which need no download: the config known by this hub name, or None if it names a folder."""
-    if Path(name).expanduser().exists():
+    if os.path.exists(os.path.expanduser(name)):
         return None
     for known, config in published.items():
         if name.lower() == known.lower():  # as the hub compares them

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from kinetrope.pipelines.llada2.offload import TideOffloadStats as TideOffloadStats
     from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig as BlockDenoiseConfig
     from kinetrope.pipelines.navit.preprocessing import NaViTPreprocessor as NaViTPreprocessor
+    from kinetrope.pipelines.video.stream import VideoSettings as VideoSettings, VideoStream as VideoStream
+    from kinetrope.pipelines.video.text import TextEncoder as TextEncoder
     from kinetrope.pipelines.waypoint.engine import QUANTS as QUANTS, WorldEngine as WorldEngine
     from kinetrope.pipelines.waypoint.inputs import CtrlInput as CtrlInput
     from kinetrope.pipelines.waypoint.pool import World as World, WorldPool as WorldPool
@@ -29,6 +31,8 @@ __getattr__, __dir__, __all__ = exports(
         "llada2.offload": "TideOffloadStats",
         "llada2.settings": "BlockDenoiseConfig",
         "navit.preprocessing": "NaViTPreprocessor",
+        "video.stream": "VideoSettings VideoStream",
+        "video.text": "TextEncoder",
         "waypoint.engine": "QUANTS WorldEngine",
         "waypoint.inputs": "CtrlInput",
         "waypoint.pool": "World WorldPool",

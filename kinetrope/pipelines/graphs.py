@@ -1,6 +1,7 @@
 """Running functions of tensors as CUDA graphs, each captured the first time that it meets a shape."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from kinetrope.pipelines.capture import Capturer
 
 # Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
 Function = Callable[..., tuple[Tensor, ...]]
+
+
+@contextmanager
+def outside_callers_modes() -> Iterator[None]:
+    """No gradients, autocast or inference mode. A pipeline's tensors and graphs outlive any mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
 
 
 class Graphs:

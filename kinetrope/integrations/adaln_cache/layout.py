@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kinetrope.integrations.adaln_cache.schedule import Plan
 from kinetrope.models.checkpoint import Checkpoint, Tensors
-from kinetrope.models.configs import Config, check_fields, read_config
+from kinetrope.models.configs import Config, check_fields, read_config, warn_of_unknown
 
 FilePath = str | os.PathLike[str]
 Stream = Iterable[tuple[str, Tensor]]
@@ -56,6 +56,13 @@ class Entry(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
 
+# Sizes of the rest of the transformer, and those that follow from the others.
+_OTHER_KEYS = (
+    "num_attention_heads attention_head_dim num_refiner_layers ffn_dim in_channels audio_in_channels patch_size "
+    "text_dim rope_freq_dim rope_theta norm_eps qk_norm_eps final_norm_eps adaln_out_features final_adaln_out_features"
+).split()
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The sizes that modulation depends on. The defaults are the published model's."""
@@ -77,6 +84,7 @@ class Architecture:
                 f"config must be a mapping, such as the content of config.json, got {type(config).__name__}"
             )
         keys = [*_DIFFUSERS_KEYS.items(), *((field.name, field.name) for field in fields(cls))]
+        warn_of_unknown("AdaLN cache", config, cls, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
         return cls(**{name: config[key] for name, key in keys if key in config})
 
     def projections(self) -> dict[str, int]:
@@ -139,7 +147,7 @@ class Transformer:
 
     def __init__(self, name: FilePath, variant: str, revision: str | None = None) -> None:
         checkpoint = Checkpoint(name, revision)
-        if (named := _variant_by_name(Path(name).expanduser())) not in (None, variant):
+        if (named := _variant_by_name(Path(os.path.expanduser(name)))) not in (None, variant):
             raise ValueError(f"{checkpoint.name} holds the {named} variant of the model, but {variant} is needed")
         folder = _find_folder(checkpoint, variant)
         self.name = checkpoint.name
@@ -198,7 +206,7 @@ def _variant_by_name(folder: Path) -> str | None:
 
 
 def _find_folder(checkpoint: Checkpoint, variant: str) -> str:
-    local = Path(checkpoint.name).expanduser()
+    local = Path(os.path.expanduser(checkpoint.name))
     own = ("transformer/",) if _variant_by_name(local) == variant else ()
     for folder in (*_FOLDERS[variant], *own, ""):
         try:

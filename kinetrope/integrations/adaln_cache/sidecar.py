@@ -60,7 +60,7 @@ class AdaLNSidecar:
     def __init__(self, path: FilePath, *, config: Mapping[str, Any] | None = None, variant: str | None = None) -> None:
         check_choice("variant", variant, (None, *VARIANTS))
         architecture = None if config is None else Architecture.from_config(config)
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))
         with self._refusing():
             self._manifest = _check_file(self.path, architecture, variant)
         self._tables: Tables | None = None
@@ -101,7 +101,7 @@ class AdaLNSidecar:
             progress: called with each finished projection's name, and the number of projections.
         """
         _check_is_schedule(schedule)
-        device, out = _device(device), Path(out).expanduser()
+        device, out = _device(device), Path(os.path.expanduser(out))
         _check_publishable(out)
         adapter_digest, math, plans = _file_digest(adapter), tables.environment(device), schedule.plans()
         if isinstance(weights, str | os.PathLike):
@@ -266,7 +266,7 @@ def _device(device: Device) -> torch.device:
 def _file_digest(path: FilePath | None) -> str | None:
     if path is None:
         return None
-    with Path(path).expanduser().open("rb") as file:
+    with Path(os.path.expanduser(path)).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

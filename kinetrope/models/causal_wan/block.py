@@ -25,6 +25,7 @@ class Call(NamedTuple):
     stream_ids: Tensor | None = None
     commit: bool = False
     to_sinks: tuple[Tensor, Tensor] | None = None  # the rotation from q to `sink_q`
+    new_sinks: int | None = None  # in a re-cache, which sees no past: the leading tokens that replace the sinks
 
 
 class TanhGELU(nn.Module):
@@ -49,12 +50,24 @@ class SelfAttention(Attention):
             self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, call.cos, call.sin
         )
         v = self.heads(self.v(x))
+        if call.new_sinks is not None:
+            self._recache(k, v, ring, call.new_sinks, call)
+            return self.o(attention(q, k, v).flatten(2))
         sink_q = None if call.to_sinks is None else rope(q, None, *call.to_sinks, interleaved=True)[0]
         attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids, sink_q=sink_q)
         if call.commit:
             video = v.shape[1] - call.registers
             ring.append(k[:, :video], v[:, :video], stream_ids=call.stream_ids)
         return self.o(attended.flatten(2))
+
+    @staticmethod
+    def _recache(k: Tensor, v: Tensor, ring: RingKV, sinks: int, call: Call) -> None:
+        if sinks:
+            first = k[:, :sinks]
+            if call.to_sinks is not None:  # sinks that move are held at the video's first positions
+                first = rope(first, None, *(table[:, :sinks] for table in call.to_sinks), interleaved=True)[0]
+            ring.write_sinks(first, v[:, :sinks], stream_ids=call.stream_ids)
+        ring.append(k[:, sinks:], v[:, sinks:], stream_ids=call.stream_ids)
 
 
 class CrossAttention(Attention):

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import WIDEST_ROW, check_choice, check_int
-from kinetrope.models.configs import MAX_SIZE, check_divides, check_fields, check_heads, known_fields, section
+from kinetrope.models.configs import (
+    MAX_SIZE,
+    check_divides,
+    check_fields,
+    check_heads,
+    known_fields,
+    section,
+    warn_of_unknown,
+)
 
 CLIP_TOKENS, CLIP_WIDTH = 257, 1280
 
@@ -29,6 +37,8 @@ _FROM_THE_HEAD = (
     "decouple_inference_noise",
     "video_inference_final_noise",
 )
+# Upstream accepts these, and does nothing with them.
+_WITHOUT_EFFECT = ("sink_size", "num_registers", "max_num_embodiments", "diffusion_model_pretrained_path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +50,10 @@ class CausalWanConfig:
         in_dim, out_dim: the channels of the latents and the conditioning video together, and of the latents.
         frame_seqlen: the tokens of one latent frame.
         max_chunk_size: the blocks that the window holds after the first frame. With −1 it holds 21 frames.
+        num_action_per_block: with 0 the model makes video alone, and has no layers for actions.
         hidden_size: the width inside the state encoder and the action decoder.
         decouple_inference_noise: whether the loop leaves the video at the level `video_inference_final_noise`.
+        concat_first_frame_latent: false in the 5B model, which ignores the conditioning video.
     """
 
     model_type: str = "i2v"
@@ -68,6 +80,7 @@ class CausalWanConfig:
     hidden_size: int = 1024
     decouple_inference_noise: bool = False
     video_inference_final_noise: float = 0.8
+    concat_first_frame_latent: bool = True
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "CausalWanConfig":
@@ -77,10 +90,13 @@ class CausalWanConfig:
         if not (model := section(head, "diffusion_model_cfg")):
             raise ValueError("action_head_cfg.config has no diffusion_model_cfg: is it of another model?")
         found = {**_UNSTATED, **model, **{name: head[name] for name in _FROM_THE_HEAD if name in head}}
+        warn_of_unknown("CausalWan", model, cls, _WITHOUT_EFFECT)
+        if found["model_type"] == "ti2v":  # which has the same layers
+            found["model_type"] = "i2v"
         return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:
-        check_fields(self, max_chunk_size=-1, video_inference_final_noise=0)
+        check_fields(self, max_chunk_size=-1, num_action_per_block=0, video_inference_final_noise=0)
         check_choice("model_type", self.model_type, ("i2v", "t2v"))
         check_int("dim", self.dim, least=8, most=WIDEST_ROW)
         check_heads(self, "dim", "num_heads")
@@ -89,7 +105,9 @@ class CausalWanConfig:
         for side in self.patch_size:
             check_int("patch_size", side, least=1, most=64)
         object.__setattr__(self, "patch_size", tuple(self.patch_size))
-        check_int("in_dim", self.in_dim, least=self.out_dim, most=MAX_SIZE)
+        check_int(
+            "in_dim", self.in_dim, least=self.out_dim, most=MAX_SIZE if self.concat_first_frame_latent else self.out_dim
+        )
         if self.freq_dim % 2:
             raise ValueError(f"freq_dim must be even, got {self.freq_dim}")
         check_divides(self, "num_state_per_block", "num_action_per_block")

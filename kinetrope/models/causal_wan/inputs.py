@@ -53,7 +53,7 @@ class Inputs:
     def y(self, y: Any, latents: Tensor, frames: int) -> None:
         if channels := self._config.in_dim - self._config.out_dim:
             self.shaped("y", y, len(latents), channels, frames, *latents.shape[3:], why="the conditioning video")
-        elif y is not None:
+        elif y is not None and self._config.concat_first_frame_latent:
             raise ValueError("y must be None, as the config's in_dim leaves it no channels, got a value")
 
     def timesteps(self, name: str, timesteps: Any, batch: int, count: int, of: str) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_type
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.embeddings import frequencies
+from kinetrope.models.configs import MAX_SIZE
 from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV, rope_table
 
@@ -27,14 +28,18 @@ class CausalWanState(RingState):
         dtype: torch.dtype,
         move_sinks: bool = False,
         storage: torch.dtype | None = None,
+        window: int | None = None,
     ) -> None:
         check_int("streams", streams, least=1)
-        check_int("sink", sink, least=0, most=config.window - config.num_frame_per_block)
+        room = config.num_frame_per_block if window is None else 1
+        window = config.window if window is None else window
+        check_int("window", window, least=1, most=MAX_SIZE)
+        check_int("sink", sink, least=0, most=window - room)
         check_type("move_sinks", move_sinks, bool)
         if move_sinks and not sink:
             raise ValueError("move_sinks needs a sink of at least 1 frame, got 0")
         self.config, self.move_sinks, head_dim = config, move_sinks, config.head_dim
-        sizes = (config.window, config.frame_seqlen, heads, head_dim)
+        sizes = (window, config.frame_seqlen, heads, head_dim)
         ring = partial(RingKV, *sizes, streams=streams, sink=sink, storage=storage, dtype=dtype)
         layers = range(config.num_layers)
         self._allocate(f"the cache of {streams} streams", lambda where: [ring(device=where) for _ in layers], device)
@@ -49,15 +54,19 @@ class CausalWanState(RingState):
         """cos and sin that turn a query back in time, as far as the sinks would have to move to touch the window."""
         if not self.move_sinks:
             return None
-        back = (self.config.window - frames - self._clocks(batch, stream_ids)).clamp(max=0)
+        back = (self.rings[0].window - frames - self._clocks(batch, stream_ids)).clamp(max=0)
         cos, sin = rope_table(back[:, None, None], self._video_freqs[:1])
         return cos.expand(-1, tokens, -1), sin.expand(-1, tokens, -1)
 
     def _rope_table(
-        self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None
+        self, batch: int, grid: tuple[int, int, int], acting: bool, stream_ids: Tensor | None, earlier: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """cos and sin, `[B, tokens, head_dim / 2]`, of each row's next frames, then of its actions and state."""
+        """cos and sin, `[B, tokens, head_dim / 2]`, of each row's next frames, then of its actions and state.
+
+        The frames start `earlier` than the clock.
+        """
         config, start = self.config, self._clocks(batch, stream_ids)[:, None]
+        start = start - earlier if earlier else start
         frame, row, column = torch.cartesian_prod(*(torch.arange(n, device=start.device) for n in grid)).unbind(1)
         video = rope_table(torch.stack(torch.broadcast_tensors(start + frame, row, column), -1), self._video_freqs)
         if not acting:

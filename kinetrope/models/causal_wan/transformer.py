@@ -1,7 +1,6 @@
-"""DreamZero's diffusion transformer: the velocities of a block of video and of a chunk of actions, given the past."""
+"""Wan with a rolling cache: the velocities of a block of video, and of DreamZero's actions, given the past."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -21,9 +20,10 @@ from kinetrope.models.causal_wan.embeddings import (
     unpatchify,
 )
 from kinetrope.models.causal_wan.inputs import Inputs
+from kinetrope.models.causal_wan.releases import find_release, read_release, release_weights
 from kinetrope.models.causal_wan.state import CausalWanState
-from kinetrope.models.causal_wan.weights import fetch, warn_of_unused
-from kinetrope.models.checkpoint import Source, fetched_names
+from kinetrope.models.causal_wan.weights import policy_weights
+from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share
@@ -50,7 +50,7 @@ class Head(nn.Module):
 
 
 class CausalWan(Network):
-    """DreamZero's `CausalWanModel`, with random weights unless it comes `from_pretrained`.
+    """The transformer of DreamZero and Self-Forcing, with random weights unless it comes `from_pretrained`.
 
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere. Autocast does not change it. With
     `quant`, "int8" or "fp8", the blocks' linear layers are held and multiplied in 8 bits, for inference.
@@ -76,10 +76,12 @@ class CausalWan(Network):
             self.time_embedding = nn.Sequential(nn.Linear(config.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
             self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
             self.img_emb = ImageEmbedding(config) if config.model_type == "i2v" else None
-            self.action_encoder = ActionEncoder(config)
-            self.state_encoder = TwoLayers(config.max_state_dim, config.hidden_size, width)
+            if config.num_action_per_block:
+                self.action_encoder = ActionEncoder(config)
+                self.state_encoder = TwoLayers(config.max_state_dim, config.hidden_size, width)
             self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.num_layers))
-            self.action_decoder = TwoLayers(width, config.hidden_size, config.action_dim)
+            if config.num_action_per_block:
+                self.action_decoder = TwoLayers(width, config.hidden_size, config.action_dim)
             self.head = Head(width, config.out_dim * cell)
         self._quantize(self.blocks, quant, device, dtype)
         randomise(self, device, dtype)
@@ -94,24 +96,54 @@ class CausalWan(Network):
         revision: str | None = None,
         mesh: DeviceMesh | None = None,
         quant: str | None = None,
+        base: Source | None = None,
+        variant: str | None = None,
+        latent_size: tuple[int, int] | None = None,
     ) -> Self:
-        """Load a hub repository or a folder, leaving its encoders alone. With `mesh`, only this rank's share."""
-        read = partial(read_config, parse=CausalWanConfig.from_dict)
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh, quant=quant)
-        tensors = checkpoint.tensors()
-        load_share(model, partial(fetch, tensors), mesh, device)
-        warn_of_unused(tensors, fetched_names(model))
+        """Load DreamZero, Self-Forcing, LongLive or Causal-Forcing from the hub or a folder, merging any LoRA.
+
+        Args:
+            mesh: load only this rank's share.
+            base: for a DreamZero checkpoint that holds only a LoRA, the model that it was trained on.
+            variant, latent_size: for text-to-video, as in `VideoStream.from_pretrained`.
+        """
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
+        if release := find_release(checkpoint, variant):
+            if base is not None:
+                raise ValueError(f"{checkpoint.name} holds a whole model, so it takes no base")
+            config, _, alpha = read_release(checkpoint, release, **{"latent_size": latent_size} if latent_size else {})
+        elif latent_size is not None:
+            raise ValueError(f"latent_size is for a text-to-video model, and {checkpoint.name} is none that is known")
+        else:
+            config = read_config(checkpoint, CausalWanConfig.from_dict)
+        model, _, device = cls._lay_out(
+            lambda _: config, hub_name_or_folder, revision, device, dtype, mesh, quant=quant
+        )
+        if release:
+            weights = release_weights(checkpoint, release, alpha)
+        else:
+            weights = policy_weights(checkpoint, None if base is None else Checkpoint(base), model.img_emb is not None)
+        load_share(model, weights.fetch, mesh, device)
+        weights.warn_of_unused()
         return model
 
     def new_state(
-        self, streams: int = 1, *, sink: int = 0, move_sinks: bool = False, storage: torch.dtype | None = None
+        self,
+        streams: int = 1,
+        *,
+        sink: int = 0,
+        move_sinks: bool = False,
+        storage: torch.dtype | None = None,
+        window: int | None = None,
     ) -> CausalWanState:
         """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says.
 
         `move_sinks` keeps their positions just before the window's other frames, however long the rollout. With a
-        `storage`, as for `RingKV`, the past is held in 8 bits.
+        `storage`, as for `RingKV`, the past is held in 8 bits. `window` replaces the config's.
         """
-        return CausalWanState(self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks, storage)
+        return CausalWanState(
+            self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks, storage, window
+        )
 
     def condition(self, context: Tensor, clip_feature: Tensor | None = None) -> Conditioning:
         """Prepare a prompt for each batch row, once for any number of calls.
@@ -154,18 +186,70 @@ class CausalWan(Network):
             commit: whether the frames join their streams' past. Otherwise nothing is written. Layers commit in turn,
                 so reset the streams of a commit that was interrupted.
         """
-        config = self.config
-        grid = self._check(latents, timestep, conditioning, state, y, action, timestep_action, robot_state)
-        cos, sin = state._rope_table(len(latents), grid, action is not None, stream_ids)
+        registers = action, timestep_action, robot_state
+        grid = self._check(latents, timestep, conditioning, state, y, *registers)
+        if grid[0] > (room := state.rings[0].window - state.rings[0].sink):
+            raise ValueError(f"latents must have at most the window's {room} frames, got {grid[0]}")
+        return self._run(latents, timestep, conditioning, state, grid, y, registers, stream_ids, commit)
+
+    @torch.no_grad()
+    def recache(
+        self,
+        latents: Tensor,
+        conditioning: Conditioning,
+        *,
+        state: CausalWanState,
+        stream_ids: Tensor | None = None,
+        keep_sinks: bool = True,
+    ) -> None:
+        """Compute the window's keys and values anew under another prompt, in one pass, as LongLive does.
+
+        Args:
+            latents: the last `min(window, clock)` finished frames of these streams, which are all at one clock.
+            keep_sinks: whether sinks that are older than those frames stay. Otherwise the first frames replace them.
+        """
+        clean = torch.zeros(1, 1, device=self.device)
+        frames, *size = self._check(latents, clean, conditioning, state, None)
+        window, sink = state.rings[0].window, state.rings[0].sink
+        clock, *others = set(state._clocks(len(latents), stream_ids).tolist())
+        if others or frames != min(window, clock):
+            raise ValueError(
+                f"latents must be the last {min(window, clock)} frames of streams at one clock, got {frames}"
+            )
+        new_sinks = 0 if clock <= window else None if keep_sinks else sink
+        if new_sinks is None:
+            latents, frames = latents[:, :, sink:], frames - sink
+        for ring in state.rings:
+            ring.rewind(frames - (new_sinks or 0), stream_ids=range(len(latents)) if stream_ids is None else stream_ids)
+        self._run(latents, clean, conditioning, state, (frames, *size), None, (None,) * 3, stream_ids, True, new_sinks)
+
+    def _run(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        conditioning: Conditioning,
+        state: CausalWanState,
+        grid: Any,
+        y: Tensor | None,
+        registers: tuple[Tensor | None, ...],
+        stream_ids: Tensor | None,
+        commit: bool,
+        new_sinks: int | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        config, (action, timestep_action, robot_state), earlier = self.config, registers, new_sinks or 0
+        cos, sin = state._rope_table(len(latents), grid, action is not None, stream_ids, earlier)
         times, row = self._time_rows(timestep, timestep_action, len(latents), grid[0])
         video_tokens = grid[0] * config.frame_seqlen
 
         with without_autocast(latents):  # the rings and the conditioning hold the model's dtype
-            h = self._tokens(latents, y, action, timestep_action, robot_state)
+            h = self._tokens(
+                latents, y if config.concat_first_frame_latent else None, action, timestep_action, robot_state
+            )
             time = self.time_embedding(torch.cat(sinusoid(times, config.freq_dim), -1).to(self.dtype))
             table = self.time_projection(time).unflatten(1, (6, -1))
-            to_sinks = state._to_sinks(len(latents), grid[0], h.shape[1], stream_ids)
-            call = Call(table, row, cos, sin, h.shape[1] - video_tokens, stream_ids, commit, to_sinks)
+            to_sinks = state._to_sinks(len(latents), grid[0] - earlier, h.shape[1], stream_ids)
+            sink_tokens = None if new_sinks is None else new_sinks * config.frame_seqlen
+            call = Call(table, row, cos, sin, h.shape[1] - video_tokens, stream_ids, commit, to_sinks, sink_tokens)
 
             stream = Residual(h)
             for block, ring, sources in zip(self.blocks, state.rings, conditioning._layers, strict=True):
@@ -241,11 +325,11 @@ class CausalWan(Network):
 
         grid = inputs.grid("latents", latents)
         batch, frames = len(latents), grid[0]
-        if frames > ring.window - ring.sink:
-            raise ValueError(f"latents must have at most the window's {ring.window - ring.sink} frames, got {frames}")
         inputs.y(y, latents, frames)
         inputs.timesteps("timestep", timestep, batch, frames, "frame")
         if any(given is not None for given in registers):
+            if not self.config.num_action_per_block:
+                raise ValueError("this model makes video alone, so it takes no action, timestep_action or robot_state")
             if any(given is None for given in registers):
                 raise ValueError("action, timestep_action and robot_state must be given together, got only some")
             action, timestep_action, robot_state = registers

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice, check_head_dim, check_int
-from kinetrope.models.configs import check_fields, known_fields, section
+from kinetrope.models.configs import check_fields, known_fields, section, warn_of_unknown
 
 # Keys that would change the model, with the values that every published checkpoint gives them.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -16,6 +16,11 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "tie_word_embeddings": (False,),
     "quantization_config": (None,),
 }
+# The published files have these, and upstream's forward reads none of them.
+_WITHOUT_EFFECT = (
+    "rotary_dim norm_topk_prob score_function moe_router_enable_expert_bias norm_head norm_softmax max_window_layers "
+    "sliding_window use_sliding_window use_rmsnorm using_split_qkv_in_self_attention"
+).split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,9 @@ class LLaDA2Config:
     Attributes:
         first_k_dense_replace: how many leading layers have a plain MLP, of width `intermediate_size`.
         n_group, topk_group: the experts are cut into `n_group` runs, and a token chooses within its best few.
+        expert_capacity, block_size: LLaDA2.2's routing, which replaces that one. Each run of `block_size` tokens
+            shares `expert_capacity` experts, among which its tokens choose.
+        delete_token_id, split_token_id: LLaDA2.2's edit marks, which are never generated here.
     """
 
     hidden_size: int = 2048
@@ -46,11 +54,15 @@ class LLaDA2Config:
     vocab_size: int = 157184
     rms_norm_eps: float = 1e-6
     max_position_embeddings: int = 32768
+    expert_capacity: int | None = None
+    block_size: int | None = None
+    delete_token_id: int | None = None
+    split_token_id: int | None = None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "LLaDA2Config":
         """Read a `config.json`. A key that it leaves out has its default, except that `head_dim` is then derived."""
-        check_choice("model_type", values.get("model_type"), ("llada2_moe",))
+        check_choice("model_type", values.get("model_type"), ("llada2_moe", "llada2_moe_veomni"))
         for key, allowed in _FIXED.items():
             check_choice(key, values.get(key, allowed[0]), allowed)
         rope = {**section(values, "rope_scaling"), **section(values, "rope_parameters")}
@@ -61,6 +73,8 @@ class LLaDA2Config:
             check_int("hidden_size", width, least=1)
             check_int("num_attention_heads", heads, least=1)
             found["head_dim"] = width // heads
+        rotary = ("rope_scaling", "rope_parameters", "rope_type", "type")
+        warn_of_unknown("LLaDA2", found, cls, [*_FIXED, *_WITHOUT_EFFECT, *rotary])
         return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:
@@ -81,7 +95,21 @@ class LLaDA2Config:
             )
         check_int("topk_group", self.topk_group, 1, self.n_group)
         eligible = self.topk_group * self.num_experts // self.n_group
+        if self.expert_capacity is not None:
+            check_int("expert_capacity", self.expert_capacity, 1, self.num_experts)
+            check_int("with expert_capacity, block_size", self.block_size, 1, self.max_position_embeddings)
+            eligible = self.expert_capacity
+        for name in ("delete_token_id", "split_token_id"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 0, self.vocab_size - 1)
         check_int("num_experts_per_tok", self.num_experts_per_tok, 1, eligible)
+
+    def _check_block_length(self, block_length: int) -> None:
+        if self.expert_capacity is not None and block_length % (self.block_size or 1):
+            raise ValueError(
+                f"block_length must be a multiple of the {self.block_size} tokens that this model routes together, "
+                f"got {block_length}"
+            )
 
     @property
     def _rotary_dim(self) -> int:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope._checks import (
@@ -93,8 +94,22 @@ class Router(KeepsPrecision):
         """Each token's experts and their weights, both `[T,K]`."""
         config = self.config
         count, scale = config.num_experts_per_tok, config.routed_scaling_factor
+        if config.expert_capacity is not None:
+            return self._within_runs(x)
         groups: dict[str, Any] = {"groups": config.n_group, "kept_groups": config.topk_group}
         return route_experts(x, self.weight, count, bias=self.expert_bias, **groups, normalise=count > 1, scale=scale)
+
+    def _within_runs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A run of tokens keeps the experts that any of them wants most. Ties go to the lower id."""
+        config, count = self.config, self.config.num_experts_per_tok
+        scores = F.linear(x.to(self.weight.dtype), self.weight).sigmoid()
+        merits = (scores + self.expert_bias).unflatten(0, (-1, config.block_size))
+        dropped = merits.amax(1, keepdim=True).argsort(descending=True, stable=True)[..., config.expert_capacity :]
+        merits = merits.scatter(2, dropped.expand(-1, merits.shape[1], -1), -torch.inf).flatten(0, 1)
+        chosen = merits.argsort(descending=True, stable=True)[:, :count].sort().values
+        shares = scores.gather(1, chosen)
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20) if count > 1 else shares
+        return chosen, shares * config.routed_scaling_factor
 
 
 class MixtureOfExperts(nn.Module):
@@ -216,6 +231,7 @@ class LLaDA2Transformer(Network):
             raise ValueError("commit and stream_ids need a state, from new_state")
         size = state.block_length if state is not None else 32 if block_length is None else block_length
         check_int("block_length", size, least=1)
+        self.config._check_block_length(size)
         if not ids.numel() or ids.shape[1] % size:
             raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
         return size

@@ -1,11 +1,12 @@
-"""Where each of our tensors is in a published checkpoint, which keeps every matrix of every expert apart."""
+"""Where each of our tensors is in a published checkpoint, whose experts are apart, or merged by layer."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 
 from torch import Tensor
 
-from kinetrope.models.checkpoint import Tensors
+from kinetrope.models.checkpoint import Share, Tensors
 from kinetrope.models.llada2.config import LLaDA2Config
 
 
@@ -33,11 +34,28 @@ def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) ->
         return chain.from_iterable(map(hub_names, ours))
 
     for name in needed():
-        if name not in tensors:
+        if _stored_as(tensors, name)[0] not in tensors:
             raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
     for name in needed():
-        tensors.shape(name)
+        stored, expert = _stored_as(tensors, name)
+        shape = tensors.shape(stored)
+        if expert is not None and (len(shape) != 3 or shape[0] != config.num_experts):
+            raise ValueError(
+                f"{stored} is {list(shape)} in the checkpoint, but must stack {config.num_experts} matrices"
+            )
 
 
 def fetch(tensors: Tensors, name: str) -> Tensor:
-    return tensors.stacked(hub_names(name))
+    names, experts = zip(*(_stored_as(tensors, each) for each in hub_names(name)), strict=True)
+    if experts[0] is None:
+        return tensors.stacked(names)
+    one = Share(0, tensors.shape(names[0])[0], experts[0], experts[0] + 1)
+    return tensors.stacked(names, one).flatten(0, 1)
+
+
+def _stored_as(tensors: Tensors, name: str) -> tuple[str, int | None]:
+    """The stored name and, if that merges a layer's experts, which of them this is."""
+    found = None if name in tensors else re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name)
+    if found and (merged := f"{found[1]}.{found[3]}") in tensors:
+        return merged, int(found[2])
+    return name, None

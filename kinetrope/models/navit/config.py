@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice
-from kinetrope.models.configs import check_fields, check_heads, known_fields, section
+from kinetrope.models.configs import check_fields, check_heads, known_fields, section, warn_of_unknown
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")
+# They are read or checked under another name, or belong to the language model.
+_OTHER_KEYS = (
+    "vision_config text_config audio_config rope_parameters rope_type hidden_act projector_hidden_act out_hidden_size "
+    "max_position_embeddings tie_word_embeddings"
+).split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,7 @@ class NaViTConfig:
             "text_hidden_size": text.get("hidden_size", 8192 if values["model_type"] == "muse_spark" else 6656),
             "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
         }
+        warn_of_unknown("NaViT", {**values, **vision, **rope}, cls, _OTHER_KEYS)
         return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:

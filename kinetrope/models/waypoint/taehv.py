@@ -3,13 +3,14 @@
 Inside, a clip is `[B·steps, C, H, W]`, channels-last.
 """
 
+import os
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope._checks import FLOATS, check_int, check_tensor, check_type
+from kinetrope._checks import FLOATS, check_choice, check_int, check_tensor, check_type
 from kinetrope.models.building import Device, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source, load_into
 from kinetrope.models.network import Network
@@ -17,7 +18,8 @@ from kinetrope.models.waypoint.histories import Histories, TAEHVState
 from kinetrope.models.waypoint.weights import check_names
 from kinetrope.ops import activation, pixel_shuffle, pixel_unshuffle
 
-SPACE, TIME = 16, 4
+SPACE, TIME = 16, 4  # the first with patches of 2
+VARIANTS = ("taehv1_5", "taew2_1")
 
 
 def conv(inputs: int, outputs: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -81,20 +83,28 @@ class SoftClamp(nn.Module):
 
 
 class TAEHV(Network):
-    """`taehv1_5`, with random weights unless it comes `from_pretrained`. Other sizes make small models for tests.
+    """`taehv1_5`, with random weights unless it comes `from_pretrained`.
 
+    `latent_channels=16, patch_size=1` is `taew2_1`, for Wan 2.1's latents, which is 8× in space where this is 16×.
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
     """
 
     def __init__(
-        self, *, latent_channels: int = 32, width: int = 64, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        *,
+        latent_channels: int = 32,
+        width: int = 64,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        patch_size: int = 2,
     ) -> None:
         super().__init__()
         check_int("latent_channels", latent_channels, least=1)
         check_int("width", width, least=1)
-        self.latent_channels, self.width = latent_channels, width
+        check_int("patch_size", patch_size, least=1, most=2)
+        self.latent_channels, self.width, self.patch_size = latent_channels, width, patch_size
         with torch.device("meta"):
-            self.encoder = nn.Sequential(conv(12, width), nn.ReLU(True))
+            self.encoder = nn.Sequential(conv(3 * patch_size**2, width), nn.ReLU(True))
             for steps in (2, 2, 1):
                 self.encoder.extend([Pool(width, steps), conv(width, width, stride=2, bias=False)])
                 self.encoder.extend(Mem(width) for _ in range(3))
@@ -105,7 +115,7 @@ class TAEHV(Network):
                 self.decoder.extend(Mem(wide) for _ in range(3))
                 # The identity stands where the file's numbering has the upsampling.
                 self.decoder.extend([nn.Identity(), Grow(wide, steps), conv(wide, narrow, bias=False)])
-            self.decoder.extend([nn.ReLU(True), conv(width, 12)])
+            self.decoder.extend([nn.ReLU(True), conv(width, 3 * patch_size**2)])
         randomise(self, device, dtype)
         self._lay_channels_last()
         # So that random pixels lie around mid-grey, where the clamp hides nothing.
@@ -120,14 +130,26 @@ class TAEHV(Network):
         device: Device = None,
         dtype: torch.dtype | None = None,
         revision: str | None = None,
+        variant: str | None = None,
     ) -> Self:
-        """Load `taehv1_5.pth` from a hub repository or a folder."""
+        """Load a `.pth` or `.safetensors` file: one that is named, or a `variant`'s in a hub repository or a folder.
+
+        The variants are "taehv1_5" and "taew2_1". By default it is the first that is there.
+        """
+        check_choice("variant", variant, (None, *VARIANTS))
         device, dtype = placement(device, dtype)
-        tensors = Checkpoint(hub_name_or_folder, revision).tensors("taehv1_5.pth")
+        folder, file = os.path.split(os.path.expanduser(hub_name_or_folder))
+        if file.endswith((".pth", ".safetensors")) and os.path.isfile(os.path.join(folder, file)):
+            tensors = Checkpoint(folder or ".").tensors(file)
+        else:
+            forms = ("{}.pth", "{}.safetensors", "safetensors/{}.safetensors")
+            files = [form.format(name) for name in ([variant] if variant else VARIANTS) for form in forms]
+            tensors = Checkpoint(hub_name_or_folder, revision).first_tensors(*files)
         names = cls(device="meta").state_dict().keys()
         check_names("TAEHV", names - set(tensors), set(tensors) - names)
         latent_channels, width = tensors.shape("encoder.17.weight")[:2]
-        model = cls(latent_channels=latent_channels, width=width, device="meta", dtype=dtype)
+        patch_size = 1 if tensors.shape("decoder.22.bias") == (3,) else 2
+        model = cls(latent_channels=latent_channels, width=width, device="meta", dtype=dtype, patch_size=patch_size)
         # A file made for more steps than a Grow takes has extra rows in front.
         rows = {f"{n}.conv.weight": m.conv.out_channels for n, m in model.named_modules() if isinstance(m, Grow)}
         load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device, dtype=dtype)
@@ -150,16 +172,17 @@ class TAEHV(Network):
         whose last frame is repeated up to a multiple of 4.
         """
         self._check_clip("frames", frames, 3, state, stream_ids)
-        if frames.shape[3] % SPACE or frames.shape[4] % SPACE:
-            raise ValueError(f"frames must have sides that are multiples of {SPACE}, got {list(frames.shape[3:])}")
-        size = (frames.shape[3] // SPACE, frames.shape[4] // SPACE)
+        space = SPACE * self.patch_size // 2
+        if frames.shape[3] % space or frames.shape[4] % space:
+            raise ValueError(f"frames must have sides that are multiples of {space}, got {list(frames.shape[3:])}")
+        size = (frames.shape[3] // space, frames.shape[4] // space)
         if lacking := -frames.shape[1] % TIME:
             if state is not None:
                 raise ValueError(f"frames must continue a stream {TIME} at a time, got {frames.shape[1]}")
             frames = torch.cat([frames, *[frames[:, -1:]] * lacking], 1)
         state = self.new_state(size, len(frames)) if state is None else state
         rows = state.locate(size, len(frames), stream_ids, self._first_weight)
-        x = _run(self.encoder, pixel_unshuffle(self._fold(frames), 2), state.encoder, rows)
+        x = _run(self.encoder, pixel_unshuffle(self._fold(frames), self.patch_size), state.encoder, rows)
         return x.unflatten(0, (len(frames), -1))
 
     def decode(self, latents: Tensor, *, state: TAEHVState | None = None, stream_ids: Tensor | None = None) -> Tensor:
@@ -174,7 +197,7 @@ class TAEHV(Network):
             return self.decode(latents, state=self.new_state(size, len(latents)))[:, TIME - 1 :]
         rows = state.locate(size, len(latents), stream_ids, self._first_weight)
         x = _run(self.decoder, self._fold(latents), state.decoder, rows)
-        return pixel_shuffle(x, 2).clamp(0, 1).unflatten(0, (len(latents), -1))
+        return pixel_shuffle(x, self.patch_size).clamp(0, 1).unflatten(0, (len(latents), -1))
 
     def _lay_channels_last(self) -> None:
         for weight in self.parameters():

@@ -1,5 +1,6 @@
 """DreamZero's closed loop: commit what the robot saw, then denoise its next actions and their video."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,15 @@ from kinetrope.pipelines.causal_wan.solver import UniPC, noise_levels, timesteps
 
 MAX_STEPS = 1000  # the model tells no more timesteps apart
 MAX_SHIFT = 1000
+# The steps of 16 that run the model, for each NUM_DIT_STEPS of DreamZero's own loop.
+_SCHEDULES = {
+    8: (0, 1, 2, 6, 10, 13, 14, 15),
+    7: (0, 1, 2, 6, 10, 14, 15),
+    6: (0, 1, 5, 10, 14, 15),
+    5: (0, 1, 2, 7, 12),
+}
+# When the last two velocities have a cosine above the first number, the second is how many steps reuse the last.
+_REUSE = ((0.95, 4), (0.93, 2))
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,9 @@ class CausalWanLoop:
         sink: the first frames, which sliding never drops.
         move_sinks: keep their positions just before the window, however long it slides.
         storage: `torch.int8` or `torch.float8_e4m3fn` holds the past's keys and values in 8 bits.
+        model_steps: run the model on only some steps, and reuse its last velocities on the others, which is
+            approximate. It lists those steps; or is 8, 7, 6 or 5, for DreamZero's own lists; or is "dynamic", which
+            skips while the velocity hardly turns.
     """
 
     def __init__(
@@ -54,6 +67,7 @@ class CausalWanLoop:
         sink: int = 0,
         move_sinks: bool = False,
         storage: torch.dtype | None = None,
+        model_steps: int | Sequence[int] | str | None = None,
     ) -> None:
         check_type("model", _torch.uncompiled(model), CausalWan)
         check_int("batch", batch, least=1, most=MAX_SIZE)
@@ -65,6 +79,9 @@ class CausalWanLoop:
             raise ValueError(f"shift must be from {1 / MAX_SHIFT} to {MAX_SHIFT}, got {shift}")
         self._model, self._batch, self._guidance, self._seed = model, batch, guidance, seed
         config = model.config
+        if not config.num_action_per_block:
+            raise ValueError("model must have layers for actions. For one that makes video alone, use VideoStream")
+        self._model_steps = _choose_steps(model_steps, steps)
         self._restarts = not slide and config.max_chunk_size != -1
 
         self._negative = None
@@ -121,6 +138,7 @@ class CausalWanLoop:
         """
         model, block = self._model, self._model.config.num_frame_per_block
         episode = None if self.starts_episode(context) else self._episode
+        y = y if model.config.concat_first_frame_latent else None
         self._check(episode, latents, robot_state, clip_feature, y)
         noise = self._noise(noise, latents.shape[3:])
         # One NaN would reach the robot in every action, and stay in the cache.
@@ -152,7 +170,13 @@ class CausalWanLoop:
     ) -> tuple[Tensor, Tensor]:
         video, actions = (UniPC(levels, start) for levels, start in zip(self._levels, noise, strict=True))
         robot_state, batch = self._branches(robot_state), self._batch
-        for video_time, action_time in self._timesteps.T[..., None, None]:
+        computed: list[Tensor] = []  # the video's last two velocities
+        resume, action_velocity = 0, actions.sample
+        for step, (video_time, action_time) in enumerate(self._timesteps.T[..., None, None]):
+            if step < resume or (self._model_steps is not None and step not in self._model_steps):
+                video.step(computed[-1])
+                actions.step(action_velocity[:batch])
+                continue
             video_velocity, action_velocity = self._model(
                 self._branches(video.sample),
                 video_time,
@@ -164,8 +188,13 @@ class CausalWanLoop:
                 robot_state=robot_state,
             )
             velocity = video_velocity.to(video.sample.dtype)
-            video.step(velocity if self._negative is None else velocity[batch:].lerp(velocity[:batch], self._guidance))
+            guided = velocity if self._negative is None else velocity[batch:].lerp(velocity[:batch], self._guidance)
+            computed = [*computed[-1:], guided]
+            video.step(guided)
             actions.step(action_velocity[:batch])
+            if self._model_steps is None and step:
+                cosine = torch.cosine_similarity(*(each.flatten(1) for each in computed)).mean().item()
+                resume = step + 1 + next((count for least, count in _REUSE if cosine > least), 0)
         return video.sample, actions.sample
 
     def _branches(self, x: Tensor) -> Tensor:
@@ -224,3 +253,21 @@ class CausalWanLoop:
         if y is not None:
             check_tensor("y", y, FLOATS, "B,C,F,H,W")
             inputs.y(y, latents, max(y.shape[2], block))
+
+
+def _choose_steps(model_steps: int | Sequence[int] | str | None, steps: int) -> Sequence[int] | None:
+    """None leaves it to the velocities."""
+    if model_steps == "dynamic":
+        return None
+    if model_steps is None or model_steps == steps:
+        return range(steps)
+    if isinstance(model_steps, int) and steps == 16 and model_steps in _SCHEDULES:
+        return _SCHEDULES[model_steps]
+    if isinstance(model_steps, list | tuple | range) and 0 in model_steps:
+        for step in model_steps:
+            check_int("each of model_steps", step, least=0, most=steps - 1)
+        return tuple(model_steps)
+    raise ValueError(
+        f"model_steps must list steps, 0 among them, or be 'dynamic', or with steps=16 be 8, 7, 6 or 5, "
+        f"got {model_steps!r:.80}"
+    )

@@ -23,7 +23,10 @@ Pass = Callable[[Tensor, bool], Tensor]
 
 @runtime_checkable
 class BlockForward(Protocol):
-    """A model that `BlockDenoiseLoop` can drive. One that keeps nothing between passes can be a bare pass instead."""
+    """A model that `BlockDenoiseLoop` can drive. One that keeps nothing between passes can be a bare pass instead.
+
+    The loop never writes the mask, nor any of the model's `barred_ids`, if it has that attribute.
+    """
 
     def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
         """Refuse what cannot be generated, or return this generation's pass: `(window, refresh) -> logits`.
@@ -86,7 +89,8 @@ class BlockDenoiseLoop:
             check_seed(seed)
         forward = self.forward
         run = forward.start_generation(self.config, list(prompt)) if isinstance(forward, BlockForward) else forward
-        return _Generation(self.config, prompt, run, Sampler(self.config, seed), self.offload_stats).blocks()
+        barred = [self.config.mask_id, *getattr(forward, "barred_ids", ())]
+        return _Generation(self.config, prompt, run, Sampler(self.config, seed), barred, self.offload_stats).blocks()
 
 
 class _Generation:
@@ -96,10 +100,11 @@ class _Generation:
         prompt: list[int],
         run: Pass,
         sample: Sampler,
+        barred: list[int],
         offload_stats: Callable[[], TideOffloadStats] | None,
     ) -> None:
         self.config, self.run, self.sample, self.offload_stats = config, run, sample, offload_stats
-        self.start, self.end = len(prompt), len(prompt) + config.gen_length
+        self.start, self.end, self.barred = len(prompt), len(prompt) + config.gen_length, barred
         self.tokens = prompt + [config.mask_id] * (config.gen_length + -self.end % config.block_length)
         self.window = torch.tensor(self.tokens, device="cpu")  # the same, as the model takes it
 
@@ -120,13 +125,15 @@ class _Generation:
         steps = min(config.steps, config.gen_length // max(config.minimal_topk, 1))
         records: list[BlockDenoiseStepStats] = []
         step = passes_without_masks = 0
-        while step < steps and passes_without_masks <= config.max_post_steps:
-            masked = [i for i in block if tokens[i] == config.mask_id]
-            if not masked and not config._editing:
+        while config.quota or step < steps:
+            masked = [i for i in block if i >= self.start and tokens[i] == config.mask_id]
+            if not masked and (
+                not config._editing or passes_without_masks >= config.max_post_steps + (not config.quota)
+            ):
                 break
             began = time.perf_counter()
             candidate, confidence = self._predict(block, step)
-            quota = len(block) // steps + (step < len(block) % steps)
+            quota = config.quota or len(block) // steps + (step < len(block) % steps)
             commits = _commits(masked, confidence, quota, config.threshold)
             edits = self._edits(block, candidate, confidence)
             for i in commits + edits:
@@ -153,10 +160,20 @@ class _Generation:
         check_tensor("forward's result", logits, FLOATS, "rows,vocabulary")
         if len(logits) < len(block):
             raise ValueError(f"forward's result must have a row for the block's {len(block)} tokens, got {len(logits)}")
-        candidates, confidences = torch.stack([x.double() for x in self.sample(logits[-len(block) :])]).tolist()
+        candidates, confidences = self._choose(logits[-len(block) :])
         if any(map(math.isnan, confidences)):
             raise ValueError("the model's logits are not finite: its weights are damaged, or float16 overflowed")
         return dict(zip(block, map(int, candidates), strict=True)), dict(zip(block, confidences, strict=True))
+
+    def _choose(self, logits: Tensor) -> tuple[list[float], list[float]]:
+        """A barred candidate is rare, so only then is the choice made again, from the probability that it left."""
+        candidates, confidences = torch.stack([x.double() for x in self.sample(logits)]).tolist()
+        if rows := [row for row, token in enumerate(candidates) if token in self.barred]:
+            barred = torch.tensor([token for token in self.barred if token < logits.shape[1]], device=logits.device)
+            others = torch.stack([x.double() for x in self.sample(logits[rows].index_fill(1, barred, -torch.inf))])
+            for row, token, share in zip(rows, *others.tolist(), strict=True):
+                candidates[row], confidences[row] = token, share * (1 - confidences[row])
+        return candidates, confidences
 
     def _edits(self, block: range, candidate: dict[int, int], confidence: dict[int, float]) -> list[int]:
         threshold = self.config.editing_threshold

@@ -24,7 +24,7 @@ from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 
 class LLaDA2(LLaDA2Transformer, ChecksConversions):
-    """LLaDA2.0 and 2.1, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
+    """LLaDA2.0, 2.1 and 2.2, with random weights unless `from_pretrained`. `BlockDenoiseLoop` generates with it.
 
     Args:
         dtype: by default bfloat16 on a GPU and torch's default elsewhere. The routers are kept in float32.
@@ -97,6 +97,11 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
             return whole_window
         graphs = Graphs(self.device) if config.cuda_graphs and self._can_capture() else None
         return CachedPasses(self, config.block_length, len(prompt) + config.gen_length, graphs, config.storage)
+
+    @property
+    def barred_ids(self) -> list[int]:
+        """The tokens that the loop must never write, besides the mask."""
+        return [token for token in (self.config.delete_token_id, self.config.split_token_id) if token is not None]
 
     def _can_capture(self) -> bool:
         return self.device.type == "cuda" and not self.offload.enabled

@@ -25,6 +25,7 @@ def check_generation(sizes: LLaDA2Config, config: BlockDenoiseConfig, prompt: li
     """All that can be refused without the weights."""
     check_length(sizes, len(prompt), config.gen_length)
     check_int("block_length", config.block_length, 1, sizes.max_position_embeddings)
+    sizes._check_block_length(config.block_length)
     for name, token in (("mask_id", config.mask_id), ("eos_id", config.eos_id), ("prompt_ids", max(prompt, default=0))):
         if token is not None and token >= sizes.vocab_size:
             raise ValueError(f"{name} must be within the model's vocabulary of {sizes.vocab_size}, got {token}")

@@ -25,6 +25,9 @@ class BlockDenoiseConfig:
         editing_threshold: turns on LLaDA2.1's editing, for which 0.5 is usual: a token of the current block gives way
             to a candidate more probable than this. Greedy confidence then ignores the temperature and the filters.
         max_post_steps: with editing, a block with no masks left gets at most this many passes and one more.
+        quota: LLaDA2.1's own loop, usually with 1. A pass commits at least this many tokens, whatever `steps` and
+            `minimal_topk` say. An `editing_threshold` of 0 then leaves editing on, and a block with no masks left
+            gets at most `max_post_steps` passes.
         predictive_offload_enabled, jump_steps: ask the model to refresh its resident experts every `jump_steps`
             steps of a block. It is always asked throughout the first block.
         collect_stats: keep a record of each step.
@@ -53,6 +56,7 @@ class BlockDenoiseConfig:
     prefix_cache: bool = True
     cuda_graphs: bool = True
     storage: torch.dtype | None = None
+    quota: int | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, threshold=0, minimal_topk=0, temperature=0, mask_id=0, max_post_steps=0, jump_steps=0)
@@ -62,6 +66,8 @@ class BlockDenoiseConfig:
         for name in ("top_k", "eos_id"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), least=0)
+        if self.quota is not None:
+            check_int("quota", self.quota, least=1)
         if self.editing_threshold is not None:
             check_number("editing_threshold", self.editing_threshold)
         if self.top_p is not None:
@@ -78,4 +84,5 @@ class BlockDenoiseConfig:
 
     @property
     def _editing(self) -> bool:
-        return self.editing_threshold is not None and self.editing_threshold > 0
+        threshold = self.editing_threshold
+        return threshold is not None and (threshold > 0 or (threshold == 0 and self.quota is not None))

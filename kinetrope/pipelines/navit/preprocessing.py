@@ -17,7 +17,7 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_number
 from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import read_config
+from kinetrope.models.configs import read_config, warn_of_unknown
 from kinetrope.models.navit.config import NaViTConfig
 
 # Each processor's section of processor_config.json, its own file in older checkpoints, and its settings.
@@ -25,6 +25,15 @@ _PROCESSORS = (
     ("video_processor", "video_preprocessor_config.json", ("max_video_frame_tokens", "fps", "num_frames")),
     ("image_processor", "preprocessor_config.json", ("max_image_tokens",)),
 )
+# What this preprocessor does. Any other value is a setting that it does not know.
+_USUAL: dict[str, Any] = {
+    **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_convert_rgb", "do_sample_frames"), True),
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "rescale_factor": 1 / 255,
+    "resample": 1,
+}
+_WITHOUT_EFFECT = ("default_to_square", "frame_timestamp_format", "return_metadata", "data_format")
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,11 @@ class NaViTPreprocessor:
         checkpoint = Checkpoint(hub_name_or_folder, revision)
         config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")
         sections = [(joint.get(key) or _optional(checkpoint, file), names) for key, file, names in _PROCESSORS]
+        for found, _ in sections:
+            usual = _USUAL | {"patch_size": config.patch_size, "merge_size": config.merge_size}
+            usual["temporal_patch_size"] = config.patch_temporal
+            unusual = {key: value for key, value in found.items() if key not in usual or value != usual[key]}
+            warn_of_unknown("NaViT preprocessor", unusual, cls, _WITHOUT_EFFECT)
         try:
             return cls(config, **{key: found[key] for found, names in sections for key in names if key in found})
         except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What drives a world: controller states, and noise that depends on its seed and its clock alone."""
+"""The controller's state, which drives a world."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 _FARTHEST = 2**15  # what a mouse can report, and within float16's range
-_MASK = 2**64 - 1
 
 
 @dataclass
@@ -43,19 +42,6 @@ class CtrlInput:
         if scroll not in (-1, 0, 1):
             raise ValueError(f"scroll_wheel must be -1, 0 or 1, got {self.scroll_wheel!r}")
         return torch.tensor([*map(float, mouse), *flags, scroll], dtype=torch.float32, device="cpu")
-
-
-def draw_noise(seed: int, frame: int, shape: Sequence[int], device: torch.device) -> Tensor:
-    """The float32 noise of one frame of one world. Torch's global generator is left alone."""
-    generator = torch.Generator(device).manual_seed(_splitmix64(_splitmix64(seed) + frame))
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
-
-
-def _splitmix64(x: int) -> int:
-    x = (x + 0x9E3779B97F4A7C15) & _MASK
-    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
-    return x ^ (x >> 31)
 
 
 def _plain(value: Any) -> Any:

@@ -1,8 +1,7 @@
 """Many worlds on one model: opening, priming, stepping, saving and closing them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, check_int, check_seed, check_shape, check_tensor, check_type
 from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
-from kinetrope.pipelines.graphs import Function, Graphs
-from kinetrope.pipelines.waypoint.inputs import CtrlInput, draw_noise
+from kinetrope.pipelines.graphs import Function, Graphs, outside_callers_modes
+from kinetrope.pipelines.noise import draw_noise
+from kinetrope.pipelines.waypoint.inputs import CtrlInput
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 from kinetrope.pipelines.waypoint.snapshot import Snapshot, check_belongs, take_snapshot
 
@@ -53,14 +53,6 @@ class World:
         return f"World(seed={self.seed}, clock={self.clock}{', closed' if self.closed else ''})"
 
 
-@contextmanager
-def _no_grad_or_autocast() -> Iterator[None]:
-    """The pool's tensors and graphs outlive any mode that its caller happens to be in."""
-    with torch.inference_mode(False), torch.no_grad():
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-
-
 class WorldPool:
     """Memory for `capacity` worlds, allocated once. Any of them, whatever their clocks, run as one batch.
 
@@ -73,7 +65,7 @@ class WorldPool:
         storage: `torch.int8` or `torch.float8_e4m3fn` holds the worlds' keys and values in 8 bits.
     """
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def __init__(
         self,
         model: Waypoint,
@@ -101,7 +93,7 @@ class WorldPool:
         """How many more worlds can be opened."""
         return self.capacity - len(self._worlds)
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def open(self, seed: int = 0) -> World:
         """A new world with no past, whose noise depends on `seed` and its own clock alone."""
         seed = int(seed) if isinstance(seed, np.integer) else seed
@@ -118,7 +110,7 @@ class WorldPool:
         del self._worlds[world._slot]
         world._closed = True
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def prime(self, worlds: Sequence[World], images: Sequence[Any], controls: Controls = None) -> Tensor:
         """Give each world its next frame, at any time, from a uint8 image `[h,w,3]` or 4 frames `[4,h,w,3]`.
 
@@ -131,7 +123,7 @@ class WorldPool:
         clips = torch.stack([self.pipeline.shrink(self._read_image(image)) for image in images])
         return self._advance(self.pipeline.prime, worlds, vectors, clips)
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def step(
         self,
         worlds: Sequence[World],
@@ -155,7 +147,7 @@ class WorldPool:
         check_type("on_frames", on_frames, Callable, "be a function")
         return self._advance(self.pipeline.show, worlds, vectors, self._noise(noise, worlds), on_frames=on_frames)
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def step_latents(
         self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None
     ) -> Tensor:
@@ -164,13 +156,13 @@ class WorldPool:
         vectors = self._control_vectors(controls, worlds)
         return self._advance(self.pipeline.generate, worlds, vectors, self._noise(noise, worlds))
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def snapshot(self, world: World) -> Snapshot:
         """A copy of a world, on the model's device. Its `save` writes a file."""
         self._check_batch([world])
         return take_snapshot(self.pipeline, world._slot, world.seed, world.clock, world._decoded)
 
-    @_no_grad_or_autocast()
+    @outside_callers_modes()
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], *, into: World | None = None) -> World:
         """Open a world that continues from a snapshot or its file; or turn the open world `into` into it."""
         if into is not None:
@@ -304,6 +296,8 @@ def _check_models(model: Waypoint, taehv: TAEHV) -> None:
         raise ValueError(
             f"taehv must have the model's {model.config.channels} latent channels, got {taehv.latent_channels}"
         )
+    if taehv.patch_size != 2:
+        raise ValueError("taehv must be taehv1_5, which is 16× in space, got one that is 8×, such as taew2_1")
     if taehv.device != model.device:
         raise ValueError(f"taehv must be on {model.device}, as the model is, got {taehv.device}")
 

@@ -6,7 +6,7 @@ import torch
 
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.pipelines import CtrlInput, WorldPool
-from kinetrope.pipelines.waypoint.inputs import draw_noise
+from kinetrope.pipelines.noise import draw_noise
 from tests.models.waypoint import tiny
 from tests.models.waypoint.tiny import assert_equal
 

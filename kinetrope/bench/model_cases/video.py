@@ -1,0 +1,133 @@
+"""One chunk of LongLive with a full window, beside upstream's form: a cache that shifts, and RoPE in float64."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope import _torch
+from kinetrope.bench.peers import COMPILE, absent
+from kinetrope.bench.workloads.adaln import rms
+from kinetrope.bench.workloads.attention import sdpa
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+from kinetrope.bench.workloads.rope import rotate_in_float64
+from kinetrope.models import CausalWan
+from kinetrope.models.causal_wan.block import Block, Sources
+from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
+from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
+from kinetrope.pipelines import VideoStream
+
+CLOCK = 18
+
+
+@dataclass(frozen=True)
+class VideoChunk(Workload):
+    height: int  # in tokens, as is the width
+    width: int
+    layers: int = 30
+    heads: int = 12  # of 128 channels; the MLP keeps its proportion
+    words: int = 512
+
+    traits = Traits(lengths=("height",))
+
+    @property
+    def shape(self) -> str:
+        return f"{3 * self.height * self.width}×{128 * self.heads}, {self.layers} layers, 5 passes"
+
+    def build(self, fill: Filler) -> Problem:
+        tokens, sizes = self.height * self.width, {"dim": 128 * self.heads, "ffn_dim": 8960 * self.heads // 96 * 8}
+        config = replace(
+            WAN_1_3B, num_heads=self.heads, num_layers=self.layers, text_len=self.words, frame_seqlen=tokens, **sizes
+        )
+        # Upstream leaves its sinks where they are, unless it is asked to move them.
+        settings = replace(
+            RELEASES["longlive"].settings, latent_size=(2 * self.height, 2 * self.width), move_sinks=False
+        )
+        model = CausalWan(config, device=fill.device, dtype=fill.dtype)
+        stream = VideoStream(model, settings, cuda_graphs=False)
+        stream._conditioning = conditioning = model.condition(fill.normal(1, self.words, config.text_dim))
+        state, frames, sinks = stream._state, settings.chunk_frames, settings.sink * tokens
+        caches = []
+        for ring in state.rings:
+            past = fill.normal(2, 1, CLOCK * tokens, self.heads, config.head_dim)
+            ring.append(*past)
+            caches.append(torch.cat([past[:, :, :sinks], past[:, :, sinks - settings.window * tokens :]], 2))
+        clocks, grid = [ring.clock for ring in state.rings], (frames, self.height, self.width)
+        turns = torch.complex(*(table.double() for table in state._rope_table(1, grid, False, None)))[0, :, None]
+        # The frames that stay. Shifting from these, and not within the cache, makes every call the same.
+        staying = [cache[:, :, sinks + frames * tokens :].clone() for cache in caches]
+
+        def ours(noise: Tensor) -> Tensor:
+            (latents,) = stream._chunk(stream._ids, noise)
+            _torch.subtract_from_each(clocks, frames)  # the commit overwrote only frames that it no longer saw
+            return latents
+
+        def shifting(noise: Tensor) -> Tensor:
+            for cache, kept in zip(caches, staying, strict=True):
+                cache[:, :, sinks : sinks + kept.shape[2]] = kept.clone()
+            run = partial(_plain_pass, model, conditioning._layers, caches, turns, grid)
+            (levels, timesteps), clean = stream._schedules[1], noise[0]
+            for level, timestep, fresh in zip(levels, timesteps, noise, strict=False):
+                noisy = ((1 - level) * clean + level * fresh).to(fill.dtype)
+                clean = (noisy.double() - level * run(noisy, timestep).double()).to(fill.dtype)
+            run(clean, timesteps[-1])
+            return clean
+
+        noise = fill.normal(len(settings.steps), 1, config.out_dim, frames, *settings.latent_size, dtype=torch.float32)
+        products = self.layers * config.dim * (6 * config.dim + 2 * config.ffn_dim)
+        keys = self.layers * (settings.window * tokens + self.words)
+        return Problem(
+            (noise,),
+            ours,
+            shifting,
+            least_bytes=5 * (products * fill.dtype.itemsize + bytes_of(*caches)),
+            flops=5 * 2 * frames * tokens * (products + 2 * config.dim * keys),
+            peers={COMPILE: absent("is not how upstream runs")},
+            judged=False,
+        )
+
+
+def _plain_pass(
+    model: CausalWan,
+    prompt: tuple[Sources, ...],
+    caches: list[Tensor],
+    turns: Tensor,
+    grid: tuple[int, int, int],
+    latents: Tensor,
+    timestep: Tensor,
+) -> Tensor:
+    config = model.config
+    x = model.patch_embedding(patchify(latents, config.patch_size))
+    time = model.time_embedding(torch.cat(sinusoid(timestep[0], config.freq_dim), -1).to(x.dtype))
+    table = model.time_projection(time).unflatten(1, (6, -1))
+    for block, sources, cache in zip(model.blocks, prompt, caches, strict=True):
+        x = _plain_block(block, table, turns, cache, sources, x)
+    shift, scale = (model.head.modulation + time).unbind(1)
+    x = F.layer_norm(x, x.shape[-1:], eps=config.eps) * (1 + scale) + shift
+    return unpatchify(model.head.head(x), grid, config.patch_size)
+
+
+def _plain_block(block: Block, time: Tensor, turns: Tensor, cache: Tensor, sources: Sources, x: Tensor) -> Tensor:
+    """Every pass writes its keys and values over the end of the cache."""
+    own, cross, width = block.self_attn, block.cross_attn, x.shape[-1:]
+    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.modulation + time).unbind(1)
+    h = F.layer_norm(x, width, eps=block.eps) * (1 + scale) + shift
+    q, k = (
+        own.heads(rms(layer(h), block.eps) * norm.weight) for layer, norm in ((own.q, own.norm_q), (own.k, own.norm_k))
+    )
+    cache[0, :, -x.shape[1] :], cache[1, :, -x.shape[1] :] = rotate_in_float64(k, turns), own.heads(own.v(h))
+    x = x + gate * own.o(sdpa(rotate_in_float64(q, turns), *cache).flatten(2))
+    assert block.norm3 is not None
+    q = cross.heads(rms(cross.q(block.norm3(x)), block.eps) * cross.norm_q.weight)
+    x = x + cross.o(sdpa(q, *sources[0]).flatten(2))
+    h = F.layer_norm(x, width, eps=block.eps) * (1 + ffn_scale) + ffn_shift
+    return x + ffn_gate * block.ffn[2](F.gelu(block.ffn[0](h), approximate="tanh"))
+
+
+def cases() -> Iterator[Case]:
+    medium = {"height": 8, "width": 13, "layers": 2, "heads": 3, "words": 64}
+    small = {"height": 1, "width": 2, "layers": 1, "heads": 1, "words": 3}
+    yield make_case("chunk", "longlive", VideoChunk(30, 52), medium, small)

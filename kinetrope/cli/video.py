@@ -1,0 +1,108 @@
+"""`kinetrope video`."""
+
+from bisect import bisect_left
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kinetrope.cli import options
+from kinetrope.cli.display import progress_bar
+from kinetrope.cli.recording import exiting_on_sigterm, record
+
+_LONGEST = 24 * 3600  # seconds
+
+
+def video(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A folder, or a hub name such as Efficient-Large-Model/LongLive-1.3B."),
+    ],
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT", help="What the video shows, in quotes.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
+    seconds: Annotated[float, typer.Option(metavar="S", help="The video's length, at 16 frames a second.")] = 5.0,
+    then: Annotated[
+        list[float] | None,
+        typer.Option(metavar="SECONDS PROMPT", help="Go on with another prompt from this time. Repeatable."),
+    ] = None,
+    window: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The latent frames in view; by default the model's.")
+    ] = None,
+    sink: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="How many of those are the video's first.")
+    ] = None,
+    replace_sinks: Annotated[
+        bool, typer.Option("--replace-sinks", help="At a new prompt, forget the first frames, so more can change.")
+    ] = False,
+    variant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of Causal-Forcing: chunkwise, framewise or framewise-2step.")
+    ] = None,
+    wan: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The diffusers pipeline that has the text encoder and the VAE.")
+    ] = None,
+    taehv: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Decode with TAEHV's taew2_1, which is faster than the VAE.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
+    ] = 0,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
+    ] = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    quant: options.Quant = None,
+    kv: options.Kv = None,
+    revision: options.Revision = None,
+    force: options.Force = False,
+) -> None:
+    """Turn a prompt into a video of any length, with Self-Forcing, LongLive or Causal-Forcing."""
+    times = then or []
+    if len(prompts) != 1 + len(times):
+        raise ValueError(
+            f"give one prompt, and one more after each --then SECONDS, got {len(prompts)} with {len(times)} --then. "
+            "Put each prompt in quotes"
+        )
+    if not 0 < seconds <= _LONGEST:
+        raise ValueError(f"--seconds must be above 0 and at most {_LONGEST}, got {seconds:g}")
+    if random_weights and (wan or taehv):
+        raise ValueError("--random-weights loads nothing, so it does not go with --wan or --taehv")
+
+    from kinetrope._checks import choose_device
+    from kinetrope.media import VideoWriter
+    from kinetrope.models import CausalWan
+    from kinetrope.pipelines.video import clip
+    from kinetrope.pipelines.video.stream import FPS, VideoStream, load_decoder
+    from kinetrope.pipelines.video.text import WAN, TextEncoder
+
+    where: dict[str, Any] = {"device": choose_device(device)}
+    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    storage = options.choose_storage(quant, kv, **where)
+    changes = {name: value for name, value in (("window", window), ("sink", sink)) if value is not None}
+    config, settings = clip.choose_release(
+        model, variant, revision, random_weights, keep_sinks=not replace_sinks, **changes
+    )
+    frames = max(round(seconds * FPS), 1)
+    starts = clip.chunk_starts(settings, frames)
+    switches = [0, *(bisect_left(starts, time * FPS) for time in times)]
+    if switches != sorted(set(switches)) or switches[-1] == len(starts):
+        raise ValueError(
+            f"the times of --then must rise from above 0 to at most {starts[-1] / FPS:g}, where the last chunk begins, "
+            f"with at most one in each chunk of {4 * settings.chunk_frames / FPS:g} s, "
+            f"got {', '.join(f'{time:g}' for time in times)}"
+        )
+    writer = VideoWriter(out, overwrite=force, fps=FPS)
+
+    with exiting_on_sigterm(), progress_bar(len(starts)) as update:
+        update("loading", 0)
+        if random_weights:
+            network, decoder, contexts = clip.random_parts(config, prompts, seed, quant, **where)
+        else:
+            decoder = load_decoder(wan or WAN, taehv, **where)
+            # The encoder is the largest of the three, so it is gone before the transformer comes.
+            contexts = list(TextEncoder.from_pretrained(wan or WAN, **where)(prompts, config.text_len).split(1))
+            network = CausalWan.from_pretrained(model, revision=revision, quant=quant, variant=variant, **where)
+        stream = VideoStream(network, settings, decoder=decoder, seed=seed, storage=storage)
+        timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}
+        report = record(writer, clip.play(stream, timed, frames), update)
+    print(report)

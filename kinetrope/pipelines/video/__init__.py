@@ -1,0 +1,1 @@
+"""Streaming text-to-video with Self-Forcing, LongLive and Causal-Forcing."""

@@ -1,0 +1,67 @@
+"""From prompts to the context that Wan attends to, through transformers' UMT5."""
+
+import html
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from kinetrope.models.building import Device, placement
+from kinetrope.models.checkpoint import Checkpoint, Source
+
+WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+MOST_CHARACTERS = 100_000
+
+
+def require(*libraries: str) -> None:
+    if missing := [name for name in libraries if find_spec(name) is None]:
+        raise ImportError(f"text-to-video needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+
+
+def part_of(source: Source, part: str, loader: Any, config: str = "config.json", **options: Any) -> Any:
+    """One subfolder of a diffusers pipeline. Its config is fetched first, for our own errors if it is missing."""
+    checkpoint = Checkpoint(source)
+    found = checkpoint.path(f"{part}/{config}")
+    return loader.from_pretrained(found.parent.parent if checkpoint.is_folder else source, subfolder=part, **options)
+
+
+class TextEncoder:
+    """A tokenizer and a `UMT5EncoderModel`."""
+
+    def __init__(self, tokenizer: Any, model: Any) -> None:
+        require("ftfy")
+        self.tokenizer, self.model = tokenizer, model
+
+    @classmethod
+    def from_pretrained(cls, source: Source = WAN, *, device: Device = None, dtype: torch.dtype | None = None) -> Self:
+        """From the `tokenizer` and `text_encoder` of a diffusers pipeline."""
+        require("transformers", "ftfy")
+        from transformers import AutoTokenizer, UMT5EncoderModel
+
+        device, dtype = placement(device, dtype)
+        tokenizer = part_of(source, "tokenizer", AutoTokenizer, "tokenizer_config.json")
+        dtype = torch.bfloat16 if dtype is torch.float16 else dtype  # T5 overflows float16
+        return cls(tokenizer, part_of(source, "text_encoder", UMT5EncoderModel, dtype=dtype).to(device))
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str], length: int) -> Tensor:
+        """`[B, length, width]`, with zeros past each prompt's end. A longer prompt is refused, never cut."""
+        tokens = self.tokenizer([_clean(prompt) for prompt in prompts], padding=True, padding_side="right")
+        ids, mask = (torch.tensor(tokens[name], device=self.model.device) for name in ("input_ids", "attention_mask"))
+        if ids.shape[1] > length:
+            raise ValueError(f"a prompt has {ids.shape[1]} tokens, and the model's limit is {length}: shorten it")
+        context = self.model(input_ids=ids, attention_mask=mask).last_hidden_state.masked_fill(mask[..., None] == 0, 0)
+        return torch.nn.functional.pad(context, (0, 0, 0, length - ids.shape[1]))
+
+
+def _clean(prompt: str) -> str:
+    """As the prompts that Wan was trained on were."""
+    import ftfy
+
+    if len(prompt) > MOST_CHARACTERS:
+        raise ValueError(f"a prompt has {len(prompt):,} characters, far more than the model can read: shorten it")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise ValueError("the prompt is not valid UTF-8")
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
