@@ -91,11 +91,11 @@ def _cut(model: Any, mesh: DeviceMesh) -> dict[str, Share]:
     """Replace each split parameter by this rank's share, and say which that is."""
     if not hasattr(model, "_splits"):
         raise TypeError(f"model must be a CausalWan or a NaViT, got {type(model).__name__}")
+    if model.quant is not None:
+        raise ValueError(f"a model with quant={model.quant!r} cannot be sharded: leave out quant, or the mesh")
     _check_mesh(mesh)
     if model.mesh is not None:
         raise ValueError("model must be whole, got one that is already sharded")
-    if model.quant is not None:
-        raise ValueError(f"a model with quant={model.quant!r} cannot be sharded: leave out quant, or the mesh")
     (heads, layers), ranks, rank = model._splits(), mesh.size(), mesh.get_local_rank()
     if heads % ranks:
         counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)

@@ -123,7 +123,8 @@ def _sorted_products(call: ExpertCall) -> list[Tensor]:
     gate_up = call.gate_up if call.gate_up_scales is None else Quantized(call.gate_up, call.gate_up_scales)
     down = call.down if call.down_scales is None else Quantized(call.down, call.down_scales)
     gate, up = grouped_linear(x.index_select(0, order // call.chosen.shape[1]), gate_up, ends).chunk(2, -1)
-    outputs = grouped_linear(activation(gate, "silu", up=up), down, ends)
+    hidden = activation(gate, "silu", up=up) if x.is_cuda else (F.silu(widened(gate)) * up).to(x.dtype)
+    outputs = grouped_linear(hidden, down, ends)
     return [torch.zeros_like(outputs).index_copy(0, order, outputs).unflatten(0, call.chosen.shape)]
 
 

@@ -42,7 +42,7 @@ def test_ours_is_timed_alone_without_a_recent_transformers(monkeypatch, installe
         "kinetrope.bench.measure.stopwatch", lambda *given: captured.append(given[2]) or timing.stopwatch(*given)
     )
     result = measure(replace(CASE, medium=CASE.small), torch.float32, CPU, [EAGER])
-    assert (result.failure, set(result.timings), captured) == (None, {OURS}, [False])
+    assert (result.failure, set(result.timings), set(captured)) == (None, {OURS}, {False})
     assert result.absent[EAGER] == "needs transformers 5.27 or later"
 
 

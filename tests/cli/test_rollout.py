@@ -133,10 +133,10 @@ def test_bad_config_is_one_line(cli, changes):
 def test_interrupted_run_keeps_its_frames_and_the_old_video(cli, monkeypatch, number):
     step = WorldPool.step
 
-    def interrupted(pool, worlds, controls):
+    def interrupted(pool, worlds, controls, **options):
         if worlds[0].clock == 2:
             signal.raise_signal(number)
-        return step(pool, worlds, controls)
+        return step(pool, worlds, controls, **options)
 
     monkeypatch.setattr(WorldPool, "step", interrupted)
     Path("clip.mp4").write_text("old")
@@ -157,8 +157,8 @@ from kinetrope.cli import main
 from kinetrope.models import WorldPool
 
 step = WorldPool.step
-WorldPool.step = lambda pool, worlds, controls: (
-    signal.raise_signal(signal.SIGKILL) if worlds[0].clock == 2 else step(pool, worlds, controls)
+WorldPool.step = lambda pool, worlds, controls, **options: (
+    signal.raise_signal(signal.SIGKILL) if worlds[0].clock == 2 else step(pool, worlds, controls, **options)
 )
 main()
 """

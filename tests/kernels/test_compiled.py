@@ -42,13 +42,32 @@ def assert_128_bit(launched, traits, bits=128):
             assert min(set(report.load_bits) - scalars) == min(set(report.store_bits) - scalars) == bits, report
 
 
+def assert_8_bits_at_full_rate(name, arch, launched):
+    full_rate = {"sm_89": ("IMMA", "QMMA"), "sm_90": ("IGMMA", "QGMMA"), "sm_120": ("IMMA", "QMMA.SF")}
+    if arch not in full_rate:
+        return
+    assert [report.spilled_bytes for report in launched] == [0] * len(launched)
+    if "linear" in name:
+        assert (launched[0].tensor_core, launched[0].pipelined) == (full_rate[arch][name.endswith("fp8")], True)
+    if name.startswith("ring_attention"):
+        int8_scores = name.endswith("int8") and arch != "sm_90"
+        assert launched[0].tensor_core == ("HMMA+IMMA" if int8_scores else "HGMMA" if arch == "sm_90" else "HMMA")
+        assert launched[0].main_loop.instructions < 700  # it doubles if every warp widens the whole tile
+
+
 @pytest.mark.parametrize("name", BY_ID)
 @pytest.mark.parametrize("arch", [on(arch) for arch in TARGETS])
 def test_model_cases(arch, name):
     case = BY_ID[name]
+    if name.endswith("fp8") and not TARGETS[arch].has_fp8:
+        with pytest.raises(ValueError, match=r"FP8 needs .*sm_89.*INT8"):
+            reports(case.real, arch)
+        return
     launched, traits = reports(case.real, arch), case.real.traits
     assert 1 <= len(launched) <= traits.most_launches
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
+    if traits.eight_bits:
+        return assert_8_bits_at_full_rate(name, arch, launched)
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
         # Half of a head of 72 ends inside a vector. Regrouping whole vectors would take 2.5 times the instructions.
@@ -66,7 +85,7 @@ def test_model_cases(arch, name):
 
 CARDS = {name: TARGETS[arch] for name, arch in (("A100", "sm_80"), ("4090", "sm_89"), ("5090", "sm_120"))}
 CARDS |= {"H100": TARGETS["sm_90"], "PRO 6000": replace(TARGETS["sm_120"], processors=188)}
-ATTENTION = [name for name, case in BY_ID.items() if case.real.traits.attention]
+ATTENTION = [name for name, case in BY_ID.items() if case.real.traits.attention and not case.real.traits.eight_bits]
 
 
 @pytest.mark.parametrize("name", [name for name in ATTENTION if not name.endswith("decode")])
@@ -95,8 +114,8 @@ def test_few_queries_are_not_reduced_across_warps_on_a_geforce():
 def test_row_kernels_take_at_most_half_of_the_issue_slots(name):
     share = issue_share(BY_ID[name].real, torch.bfloat16, TARGETS["sm_90"])
     assert share is not None or not name.startswith(("rope", "adaln"))
-    # An exponential and an argmax for every two bytes cannot be done in half.
-    assert (share or 0) <= (0.8 if name.startswith("token_confidence") else 0.5)
+    # An exponential and an argmax for every two bytes cannot be done in half, nor can an exact division.
+    assert (share or 0) <= (0.8 if name.startswith("token_confidence") or BY_ID[name].real.traits.eight_bits else 0.5)
 
 
 def test_the_cases_cover_the_promised_sizes():

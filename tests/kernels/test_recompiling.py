@@ -74,7 +74,8 @@ def test_pictures_of_any_size(layout, kernel):
 
 def test_a_rollout_of_any_length_in_any_batch():
     ring = ops.RingKV(16, 128, 16, 64, streams=8, dtype=torch.bfloat16, device="meta")
-    with at_most(attention=2, attention_merge=1, ring_append=1, ring_advance=1):
+    # Every tile is whole, or every tile is split, or only the last wave's are.
+    with at_most(attention=3, attention_merge=1, ring_append=1, ring_advance=1):
         for step in range(100):
             batch = step % 8 + 1
             q, k, ids = empty(batch, 128, 32, 64), empty(batch, 128, 16, 64), empty(batch, dtype=torch.int64)

@@ -13,7 +13,8 @@ from kinetrope.kernels.offline.tracer import tracing
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 
-STREAMING = [case for case in CASES if not case.op.endswith(("attention", "append", "confidence", "linear"))]
+OTHERS = ("attention", "append", "confidence", "linear", "experts", "mlp")
+STREAMING = [case for case in CASES if not case.op.endswith(OTHERS)]
 
 
 def traced(workload):
@@ -24,7 +25,7 @@ def traced(workload):
 def test_each_activation_is_read_once_and_written_once(case):
     found = traced(case.small)
     assert len({each.kernel for each in found.arguments}) == 1
-    inputs = [each for each in found.arguments if each.argument in ("source", "branch", "q", "k")]
+    inputs = [each for each in found.arguments if each.argument in ("source", "branch", "q", "k", "values")]
     outputs = [each for each in found.arguments if each.argument.startswith("out")]
     assert inputs and outputs
     assert all((each.read, each.distinct_read, each.written) == (each.size, each.size, 0) for each in inputs)

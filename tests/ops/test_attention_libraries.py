@@ -12,6 +12,7 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.bench import formulas, tune
+from kinetrope.bench.accuracy import compare
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.bench.workloads.ring import MovedSinks, RingAttention
@@ -19,7 +20,7 @@ from kinetrope.kernels.runtime import tuning
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.ops import _attention_libraries
 from kinetrope.ops._routes import tuned_library
-from tests.ops.support import H100, Maker, assert_accurate
+from tests.ops.support import H100, Maker
 
 CARD = replace(H100, gpu="Some Card")
 RINGS = [
@@ -106,7 +107,7 @@ def test_spans_with_no_keys_and_tokens_in_no_span_give_zeros(stand_ins, name):
 
     with through(name):
         inputs = [make(10, 4, 16), make(11, 2, 16), make(11, 2, 16)]
-        assert_accurate(op, lambda *qkv: formulas.varlen_attention(*qkv, bounds, k_bounds), inputs)
+        assert compare(op, lambda *qkv: formulas.varlen_attention(*qkv, bounds, k_bounds), inputs)[0].passed
     assert len(stand_ins) == 1
 
 

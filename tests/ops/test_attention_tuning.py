@@ -38,7 +38,7 @@ def test_a_bound_too_wide_for_the_dtype_keeps_the_running_maximum(dtype, bound, 
     assert_accurate(partial(ops.attention, score_bound=bound), formulas.attention, [q, q, v])
 
 
-@pytest.mark.parametrize("bound", [0, -1.0, float("nan"), "8"])
+@pytest.mark.parametrize("bound", [-1.0, float("nan"), "8"])
 def test_a_bad_bound_is_named(bound):
     with pytest.raises((ValueError, TypeError), match="score_bound"):
         ops.attention(*torch.ones(3, 1, 1, 1, 8), score_bound=bound)

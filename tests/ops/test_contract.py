@@ -132,8 +132,9 @@ def test_kernels_read_views_where_they_lie(name):
         with kinetrope.backend("triton"), launching(wrapper=spy):
             call.op()
         copied = [x for x in given_tensors(call) if x.data_ptr() not in seen]
-        # One number for each token is not worth strides of its own.
-        assert all(x is call.inputs.get("q_mean_square") or x is call.inputs.get("k_mean_square") for x in copied)
+        # A few numbers for each token are not worth strides of their own.
+        small = [call.inputs.get("q_mean_square"), call.inputs.get("k_mean_square"), call.options.get("chosen")]
+        assert all(any(x is each for each in small) for x in copied)
 
 
 def test_append_reads_views_where_they_lie():

@@ -1,4 +1,4 @@
-"""Moved sinks on a real language model, whose weights were trained on positions below 8,192."""
+"""Moved sinks, and 8 bits, on a real language model. Its weights were trained on positions below 8,192."""
 
 from pydoc_data.topics import topics
 
@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kinetrope import ops
+from kinetrope.models.quantized import fill, quantize_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK, WINDOW, TOKENS = 32, 9, 1024  # one chunk of sinks, and 256 other tokens in view
 
 
-def perplexity(model, tokens, skipped, move_sinks):
+def perplexity(model, tokens, skipped=0, move_sinks=False, storage=None):
     """Over the second half of the text. All but the first chunk come `skipped` positions late."""
     config, position = model.config, torch.arange(TOKENS)
     freqs = [model.model.rotary_emb.inv_freq.double()]
@@ -25,7 +26,7 @@ def perplexity(model, tokens, skipped, move_sinks):
         q, k, v = (
             f(x).unflatten(2, (-1, config.head_dim)) for f in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
-        ring, outs = ops.RingKV(WINDOW, CHUNK, config.num_key_value_heads, config.head_dim, sink=1), []
+        ring, outs = ops.RingKV(WINDOW, CHUNK, config.num_key_value_heads, config.head_dim, sink=1, storage=storage), []
         rotated = *ops.rope(q, k, *table), v, ops.rope(q, None, *near)[0]
         for q, k, v, sink_q in zip(*(each.split(CHUNK, 1) for each in rotated), strict=True):
             outs.append(ops.ring_attention(q, k, v, ring, causal_block=1, sink_q=sink_q if move_sinks else None))
@@ -36,12 +37,36 @@ def perplexity(model, tokens, skipped, move_sinks):
     return F.cross_entropy(logits, tokens[TOKENS // 2 + 1 :]).exp().item()
 
 
+@pytest.fixture
+def model():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@pytest.fixture
+def tokens():
+    text = "\n".join(topics.values())[:10_000]
+    return AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0, :TOKENS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "most"), [(torch.int8, 1.03), (torch.float8_e4m3fn, 1.01)], ids=["int8", "fp8"])
+@torch.no_grad()
+def test_8_bits_hardly_raise_the_perplexity(model, tokens, bits, most):
+    plain, with_ring = perplexity(model, tokens), perplexity(model, tokens, storage=bits)
+    layers = model.model.layers
+    weights = {name: layer.weight for name, layer in layers.named_modules() if isinstance(layer, torch.nn.Linear)}
+    quantize_layers(layers, bits)
+    for name, weight in weights.items():
+        fill(layers.get_submodule(name).weight.rows, weight)
+    with_products = perplexity(model, tokens)
+    print(f"perplexity: {plain:.3f}; {with_ring:.3f} with the ring in {bits}; {with_products:.3f} with the products")
+    assert plain != with_ring <= 1.01 * plain
+    assert plain != with_products <= most * plain
+
+
 @pytest.mark.slow
 @torch.no_grad()
-def test_sinks_kept_before_the_window_hold_the_perplexity_at_any_position():
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    text = "\n".join(topics.values())[:10_000]
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0, :TOKENS]
+def test_sinks_kept_before_the_window_hold_the_perplexity_at_any_position(model, tokens):
     early, late, moved = (perplexity(model, tokens, *each) for each in ((0, False), (20_000, False), (20_000, True)))
     print(f"perplexity: {early:.2f} early, {late:.2f} late, {moved:.2f} late with moved sinks")
     assert late > 10 * early

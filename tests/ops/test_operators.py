@@ -22,6 +22,9 @@ REACHED_BY = {
     "image_shuffle": ["pixel_shuffle", "pixel_unshuffle-channels_last"],
     "token_confidence": ["token_confidence"],
     "grouped_linear": ["grouped_linear"],
+    **{name: [name] for name in ("route_experts", "expert_mlp", "weighted_sum")},
+    "quantize": [],  # these two have no gradient, and test_eight_bits.py checks them
+    "quantized_linear": [],
 }
 
 

@@ -27,6 +27,7 @@ LEFT_TO_TORCH = {
     "varlen_attention": "twin",
     "ring_attention": "vendor",
     "grouped_linear": "vendor",
+    **dict.fromkeys(("route_experts", "expert_mlp", "weighted_sum"), "twin"),
 }
 
 
@@ -36,7 +37,7 @@ def test_cpu_tensors_take_the_cpu_kernel_or_torchs_own(name, chosen):
     call = build(name)
     with kinetrope.backend(chosen), noting_routes() as routes, recording() as launched:
         call.op()
-    assert routes == [LEFT_TO_TORCH.get(name, "cpu")]
+    assert routes == [LEFT_TO_TORCH.get(name, "cpu")] + ["vendor"] * 2 * (name == "expert_mlp")  # its two products
     assert bool(launched) == (name not in LEFT_TO_TORCH)
 
 
@@ -110,7 +111,7 @@ def test_a_gpu_without_kernels_takes_the_twin_and_says_why(route_on_a_gpu, monke
 
 def test_a_gpu_whose_launcher_cannot_be_built_warns_and_takes_the_twin(route_on_a_gpu):
     with pytest.warns(UserWarning, match="GPU kernels cannot run.*no compiler"):
-        assert route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler") == (
+        assert route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler")[:2] == (
             "twin",
             "no compiler",
         )

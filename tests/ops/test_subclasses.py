@@ -58,7 +58,7 @@ def test_a_wrapper_of_unknown_kind_sees_every_operation(device):
 @every_call
 def test_any_argument_may_be_mapped_alone(name, device):
     for value, op in each_float_argument(build(name, device=device)):
-        values = torch.stack([value, value.roll(1, -1)])
+        values = torch.stack([value, value.roll(1, -1) if value.dim() else value + 1])
         expected = [torch.stack(outputs) for outputs in zip(*map(op, values), strict=True)]
         assert_close(torch.vmap(op)(values), expected)
 

@@ -110,7 +110,7 @@ class Dense(Workload):
     batch: int = 1
     causal_block: int | None = None
 
-    traits = Traits(lengths=("batch", "queries", "keys"), attention=True, tensor_cores=True)
+    traits = Traits(lengths=("batch", "queries", "keys"), attention=True, tensor_cores=True, most_launches=2)
 
     @property
     def shape(self) -> str:

@@ -71,8 +71,8 @@ def test_float32_follows_the_tf32_setting(request, precision, tf32):
 def test_the_main_loop_is_found_and_read(body, masked, serialised):
     # A search loop with no products comes first, as in packed attention.
     code = ["LDG.E R0, [R2]", "@P0 BRA 0x0", *body, "@P1 BRA 0x20", "EXIT"]
-    sass = "\n".join(f"        /*{16 * place:04x}*/    {line} ;" for place, line in enumerate(code))
+    sass = [(16 * place, line) for place, line in enumerate(code)]
     sizes = {"FORM": SimpleNamespace(queries=64, keys=16, head_dim=32), "PIECES": ((0, 32, 32),)}
     assert _main_loop(sass, Launch(attention_kernel, 1, sizes, 4, 2)) == MainLoop(
-        len(body) + 1, masked, serialised, 0.0
+        len(body) + 1, masked, serialised, 0.0, 0.0, 0
     )

@@ -114,3 +114,22 @@ def test_masked_lanes_with_no_default_and_unwritten_outputs_become_nan():
     with poisoning(), tracing():
         out = moving(torch.ones(8), torch.zeros(10), length=3)
     assert out.isnan().tolist() == [False, False, False, True] * 2 + [True] * 2
+
+
+@triton.jit
+def cast(source, out, N: tl.constexpr):
+    tl.store(out + tl.arange(0, N), tl.load(source + tl.arange(0, N)).to(out.dtype.element_ty))
+
+
+def test_float8_casts_are_torchs_on_every_value_and_midpoint():
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    widened = torch.empty(256)
+    prepare(cast, CPU, 1, 1, N=256)(every, widened)
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    rising = widened.nan_to_num().sort().values
+    middle = (rising + rising.roll(1)) / 2
+    tried = torch.cat([rising, middle, middle.nextafter(rising), middle.nextafter(rising.roll(1))])
+    rounded = torch.empty(1024, dtype=torch.float8_e4m3fn)
+    prepare(cast, CPU, 1, 1, N=1024)(tried, rounded)
+    assert rounded.view(torch.uint8).equal(tried.to(torch.float8_e4m3fn).view(torch.uint8))

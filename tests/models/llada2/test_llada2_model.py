@@ -97,7 +97,7 @@ def test_experts_against_one_at_a_time(name, rows):
     chosen = torch.tensor([0, 2, 3, 4, 7])[torch.rand(rows, 5).argsort()[:, :3]]  # 1 is idle, and 7 is elsewhere
     with route(name) as launched:
         outputs = experts.run_experts(x, chosen, gate_up, down)
-    assert len(launched) == (2 if name == "triton" else 0)
+    assert len(launched) == (3 if name == "triton" else 0)
     for e in range(5):
         expected = (F.silu(x @ gate_up[e, :12].T) * (x @ gate_up[e, 12:].T)) @ down[e].T
         assert_close(outputs[chosen == e], expected[(chosen == e).any(1)])

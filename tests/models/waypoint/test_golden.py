@@ -158,6 +158,7 @@ def test_waypoint_intermediates(backend, folder, case, monkeypatch):
     frame = model.condition(controls[row, None], state=state)
     seen["velocity"] = model(case["noise"][row, None], model.config.scheduler_sigmas[0], frame, state=state)[0]
     seen.update(rope_cos=frame.cos[0], rope_sin=frame.sin[0], modulation=model.modulation[0, 0])
+    seen["ctrl"] = seen["ctrl"][0]
     seen["block_out"] = residuals[2][0][0]
 
     # The noise embedding is dropped at load, and shows in the modulation.

@@ -34,7 +34,8 @@ def test_every_norm_has_float32s_epsilon(backend, monkeypatch):
     for module in (transformer, residual):
         watch(module, "adaln", lambda args, y: [(args[0], y)])
     watch(residual, "residual_adaln", lambda args, out: [out])
-    watch(transformer, "rope", lambda args, out: zip(args[:2], out, strict=True))
+    for name in ("rope", "rope_with_value_residual"):
+        watch(transformer, name, lambda args, out: zip(args[:2], out[:2], strict=True))
     latents, controls = inputs(model)
     model(latents, 1.0, controls, state=model.new_state())
     assert len(pairs) == 11
@@ -62,7 +63,8 @@ def test_a_frame_does_only_the_work_it_needs(launches):
         "rope_kernel": 6,
         "attention_kernel": 5,
         "ring_append_kernel": 2,
-        "ring_advance_kernel": 2,
+        "ring_advance_kernel": 1,
+        "activation_kernel": 1 + 2 * 4 + 2,
     }
 
 
@@ -114,16 +116,23 @@ def test_bad_arguments_to_the_transformer_change_nothing():
         tiny.waypoint(dtype=torch.int8)
 
 
-def test_taehv_runs_channels_last_on_our_shuffles_and_grows_before_it_upsamples(launches, tmp_path):
+def test_taehv_runs_channels_last_on_our_shuffles_and_grows_before_it_upsamples(launches, tmp_path, monkeypatch):
     taehv, seen, grown = TAEHV.from_pretrained(tiny.write(tmp_path)), [], []
+
+    def conv2d(x, weight, *others):
+        seen.extend([x, weight, torch.conv2d(x, weight, *others)])
+        return seen[-1]
+
+    monkeypatch.setattr(nn.functional, "conv2d", conv2d)
     for module in taehv.modules():
-        if isinstance(module, nn.Conv2d):
-            module.register_forward_hook(lambda conv, args, out: seen.extend([conv.weight, args[0], out]))
         if isinstance(module, Grow):
             module.conv.register_forward_hook(lambda conv, args, out: grown.append(out.shape[2]))
     taehv.decode(taehv.encode(torch.rand(2, 4, 3, 32, 48)))
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in seen) and len(seen) == 3 * 70
-    assert grown == [2, 4, 8] and [launch.name for launch in launches] == ["narrow_shuffle_kernel"] * 2
+    assert grown == [2, 4, 8] and Counter(launch.name for launch in launches) == {
+        "narrow_shuffle_kernel": 2,
+        "activation_kernel": 3 * 18,
+    }
 
 
 def test_taehv_encodes_a_clip_as_a_stream_and_repeats_its_last_frame():

@@ -56,14 +56,39 @@ def test_without_an_eos_id_nothing_stops():
     assert generate(predicting([EOS] * 8), eos_id=None, eos_early_stop=True)[0] == [EOS] * 8
 
 
-def test_a_model_that_predicts_masks_still_ends():
-    tokens, records = generate(predicting([MASK] * 8))
-    assert (tokens, [record.active_tokens for record in records]) == ([MASK] * 8, [4] * 8)
+@pytest.mark.parametrize("settings", [{}, {"top_k": 1}, {"do_sample": True}, {"editing_threshold": 0.01}])
+def test_the_mask_is_never_written(settings):
+    logits = torch.full((4, 10), -50.0)
+    logits[:, MASK], logits[:, 3] = 5, 0
+    tokens, records = generate(lambda *_: logits, **settings)
+    assert tokens == [3] * 8
+    assert max(record.transferred_tokens for record in records) == 1  # the second choice is not taken for a sure one
 
 
-def test_a_mask_in_the_prompts_last_block_is_filled():
-    _, records = generate(predicting([1] * 4), [2, MASK], gen_length=2, steps=1)
-    assert [record.transferred_tokens for record in records] == [3]
+def test_a_mask_in_the_prompt_stays():
+    windows, forward = [], predicting([1] * 4)
+    tokens, _ = generate(
+        lambda window, _: windows.append(window.tolist()) or forward(window, _), [2, MASK], gen_length=2
+    )
+    assert (tokens, windows) == ([1, 1], [[2, MASK, MASK, MASK], [2, MASK, 1, MASK]])
+
+
+@pytest.mark.parametrize(("quota", "commits"), [(1, [1] * 4), (3, [3, 1])])
+def test_a_quota_holds_whatever_the_steps(quota, commits):
+    _, records = generate(predicting([1] * 4), gen_length=4, steps=1, quota=quota)
+    assert [record.transferred_tokens for record in records] == commits
+
+
+@pytest.mark.parametrize(("quota", "edits"), [(None, [0]), (1, [0, 4, 4])])
+def test_with_a_quota_editing_is_on_at_0_for_max_post_steps(quota, edits):
+    passes = []
+
+    def restless(window, refresh):
+        passes.append(None)
+        return predicting([1 + len(passes) % 2] * 4, [0.95] * 4)(window, refresh)
+
+    _, records = generate(restless, gen_length=4, editing_threshold=0, max_post_steps=2, quota=quota)
+    assert [record.edited_tokens for record in records] == edits
 
 
 def test_editing_spares_the_prompt_and_ends():

@@ -73,8 +73,8 @@ def test_what_upstreams_scripts_read_and_override(folder):
 
 
 def test_what_we_lack_raises(folder):
-    with pytest.raises(ValueError, match=r"quant must be None.*intw8a8"):
-        WorldEngine(folder, quant="intw8a8")
+    with pytest.raises(ValueError, match=r"nvfp4.*not supported"):
+        WorldEngine(folder, quant="nvfp4")
     with pytest.raises(ValueError, match="prompt_conditioning"):
         WorldEngine(folder, model_config_overrides={"prompt_conditioning": "cross_attention"})
     engine = WorldEngine(folder)

@@ -194,7 +194,7 @@ def test_a_world_interrupted_in_a_step_says_so_and_can_be_restored(monkeypatch):
     world, twin = pool.open(), pool.open()
     saved = pool.snapshot(world)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pool.pipeline.state.rings[1], "append", interrupt)
+        patch.setattr(pool.pipeline.state.rings[1], "append_in_step", interrupt)
         pool.step([world])
     for call in (lambda: pool.step([world]), lambda: pool.snapshot(world)):
         with pytest.raises(ValueError, match="interrupted"):
