@@ -10,18 +10,23 @@ if TYPE_CHECKING:
         AdaLNSchedule as AdaLNSchedule,
         AdaLNSidecar as AdaLNSidecar,
     )
+    from kinetrope.integrations.attention import register_attention as register_attention
     from kinetrope.integrations.patching import (
         Fallback as Fallback,
         PatchError as PatchError,
         PatchSummary as PatchSummary,
         patch as patch,
+        register as register,
         unpatch as unpatch,
     )
+    from kinetrope.integrations.ring_cache import RingCache as RingCache
 
 __getattr__, __dir__, __all__ = exports(
     __name__,
     {
         "adaln_cache": "AdaLNCache AdaLNSchedule AdaLNSidecar",
-        "patching": "Fallback PatchError PatchSummary patch unpatch",
+        "patching": "Fallback PatchError PatchSummary patch register unpatch",
+        "attention": "register_attention",
+        "ring_cache": "RingCache",
     },
 )

@@ -26,7 +26,12 @@ def float32_modules(model: Any) -> list[str]:
 
 
 def is_context_parallel(processor: Any) -> bool:
-    return processor._parallel_config is not None
+    return getattr(processor, "_parallel_config", None) is not None
+
+
+def is_chunked(block: Any) -> bool:
+    """Whether `enable_forward_chunking` cuts its MLP's input."""
+    return block._chunk_size is not None
 
 
 def attention_backend(processor: Any) -> Any:

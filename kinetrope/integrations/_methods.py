@@ -69,20 +69,20 @@ class Replacement:
         return owner is self.module and value.__func__ is getattr(type(self.module), self.method)
 
 
-def is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = ()) -> bool:
     """Whether to skip calling it would skip other code: torch's hooks, or those of accelerate and diffusers.
 
-    Backward hooks count, since only a call sets them up.
+    Backward hooks count, since only a call sets them up. Replacements of the kinds in `ignoring` do not.
     """
-    return any(_torch.has_hooks(part) or _is_wrapped(part) for part in module.modules())
+    return any(_torch.has_hooks(part) or _is_wrapped(part, ignoring) for part in module.modules())
 
 
-def _is_wrapped(module: nn.Module) -> bool:
+def _is_wrapped(module: nn.Module, ignoring: tuple[type, ...]) -> bool:
     # Offloading wraps `forward`, and puts the bound method back when it is undone.
     forward = module.__dict__.get("forward")
     if forward is None or getattr(forward, "__func__", None) is type(module).forward:
         return False
-    return not (isinstance(owner := _owner(forward), Replacement) and owner.exact)
+    return not (isinstance(owner := _owner(forward), Replacement) and (owner.exact or isinstance(owner, ignoring)))
 
 
 def _owner(value: object) -> object:

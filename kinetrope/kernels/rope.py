@@ -153,7 +153,7 @@ def plan_rope(call: RopeCall) -> Plan:
     whole_tokens = norm == "token" and call.q_mean_square is None
     size = row_tile("rope", target, q.dtype, f"{q.shape[-1]}-{pairing}-{norm}")
     tiles, warps = tile_heads([q] if k is None else [q, k], pieces, whole_tokens, has_dense_heads(q, k), size, target)
-    if norm != "token" and sum(block for _, _, block in pieces) > q.shape[-1]:
+    if norm != "token" and cos.dim() < 4 and sum(block for _, _, block in pieces) > q.shape[-1]:
         tiles = [tile.in_two_turns() for tile in tiles]  # idle lanes issue instructions too, so these must be fewer
     q_programs = tiles[0].programs(q)
     qk_programs = q_programs + (0 if k is None else tiles[1].programs(k))
@@ -161,7 +161,7 @@ def plan_rope(call: RopeCall) -> Plan:
     if v is not None:
         (v_tile,), _ = tile_heads([v], whole(q.shape[-1]), False, False, size._replace(warps=warps), target)
     q_strides, k_strides, v_strides, first_v_strides = (strides_of(x, 3) for x in (q, k, v, call.first_v))
-    cos_strides, sin_strides = strides_of(cos, 2), strides_of(sin, 2)
+    cos_strides, sin_strides = (strides_of(table, max(table.dim() - 1, 2)) for table in (cos, sin))
     alignments = alignment(*q_strides, *k_strides, *v_strides, *first_v_strides), alignment(*cos_strides, *sin_strides)
     launch = prepare(
         rope_kernel,

@@ -111,7 +111,7 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     programs = tile.programs(grad, steps)
     parts = programs // tile.head_tiles
     grad_strides, strides = strides_of(grad, 3), strides_of(x, 3)
-    cos_strides, sin_strides = strides_of(cos, 2), strides_of(sin, 2)
+    cos_strides, sin_strides = (strides_of(table, max(table.dim() - 1, 2)) for table in (cos, sin))
     alignments = alignment(*grad_strides, *strides), alignment(*cos_strides, *sin_strides)
     launch = prepare(
         rope_backward_kernel,

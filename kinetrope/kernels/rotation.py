@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kinetrope.kernels.rows import (
     Pieces,
+    aligned,
     chunks,
     load_floats,
     row_offsets,
@@ -63,7 +64,12 @@ def rotate(
         heads: tl.tuple = ()
         for i in tl.static_range(PER_HEAD):
             heads += (x[repeat * PER_HEAD + i],)
-        rotated += _rotate_heads(heads, cos, sin, valid, FORM.pairs, FORM.pairing, DIRECTION)
+        own_cos, own_sin = cos, sin
+        if len(angles.cos_strides) == 3:  # a table for each head
+            own = (head + repeat * TILE.head_block).to(tl.int64)
+            own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
+            own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
+        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM.pairs, FORM.pairing, DIRECTION)
     return rotated
 
 

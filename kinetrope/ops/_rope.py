@@ -47,7 +47,8 @@ def rope(
     Args:
         q: `[B,S,H,D]` or `[T,H,D]`.
         k: alike with its own head count, or None, which comes back as None.
-        cos, sin: `[S,P]` or `[B,S,P]` (B may be 1), with 2P ≤ D. They get no gradient.
+        cos, sin: `[S,P]` or `[B,S,P]` (B may be 1), with 2P ≤ D. They get no gradient. `[B,S,H,P]` gives each head
+            its own angles, where q and k have equally many heads.
         norm: first apply `x / sqrt(mean(x²) + eps) · weight`, over each `"head"` or over a whole `"token"`.
         q_weight, k_weight: optional; `[D]` for `"head"`, `[H·D]` for `"token"`.
         q_mean_square, k_mean_square: `[B,S]` or `[T]`, float32, to use as `mean(x²)` with `norm="token"` when
@@ -110,7 +111,8 @@ def _twin(call: RopeCall) -> list[Tensor]:
         x = widened(given)
         if call.norm is not None:
             x = _normalise(x, call.norm, weight, mean_square, call.eps)
-        x = _rotate(x, call.cos.to(x.dtype).unsqueeze(-2), call.sin.to(x.dtype).unsqueeze(-2), call.interleaved)
+        cos, sin = (table if table.dim() == 4 else table.unsqueeze(-2) for table in (call.cos, call.sin))
+        x = _rotate(x, cos.to(x.dtype), sin.to(x.dtype), call.interleaved)
         rotated.append(x.to(given.dtype).contiguous())
     return rotated + _mixed_values(call)
 
@@ -141,10 +143,16 @@ def _check(call: RopeCall) -> None:
     if k is not None:
         check_tensor("k", k, [q.dtype], "B,S,H,D" if q.dim() == 4 else "T,H,D", beside=("q", q))
         check_shape("k", k, (*tokens, k.shape[-2], head_dim), why="q's, but for the heads")
-    check_tensor("cos", cos, FLOATS, *(("S,P", "B,S,P") if q.dim() == 4 else ("T,P",)), beside=("q", q))
+    check_tensor("cos", cos, FLOATS, *(("S,P", "B,S,P", "B,S,H,P") if q.dim() == 4 else ("T,P",)), beside=("q", q))
     check_tensor("sin", sin, FLOATS, beside=("q", q))
     rows = (tokens[-1], cos.shape[-1])
-    check_shape("cos", cos, rows, *([(1, *rows), (len(q), *rows)] if q.dim() == 4 else []), why="a row for each token")
+    if cos.dim() == 4:
+        for x in (q, q if k is None else k):
+            check_shape("cos", cos, *((size, *x.shape[1:3], rows[1]) for size in (1, len(q))), why="one for each head")
+    else:
+        check_shape(
+            "cos", cos, rows, *([(1, *rows), (len(q), *rows)] if q.dim() == 4 else []), why="a row for each token"
+        )
     check_shape("sin", sin, cos.shape, why="as cos")
     if 2 * cos.shape[-1] > head_dim:
         raise ValueError(

@@ -1,9 +1,11 @@
 """Send one instance of another library's model through the ops, and undo that.
 
-`_patch.py` lists the models. Each family has a file that names its steps, and that alone imports its library.
+`_known.py` lists the classes. Each family has a file that names its steps, and that alone imports its library.
 """
 
-from kinetrope.integrations.patching._patch import Fallback, PatchSummary, patch, unpatch
+from kinetrope.integrations.patching._patch import patch, unpatch
+from kinetrope.integrations.patching._register import register
 from kinetrope.integrations.patching._step import PatchError
+from kinetrope.integrations.patching._summary import Fallback, PatchSummary
 
-__all__ = ["Fallback", "PatchError", "PatchSummary", "patch", "unpatch"]
+__all__ = ["Fallback", "PatchError", "PatchSummary", "patch", "register", "unpatch"]

@@ -1,44 +1,17 @@
 """diffusers' Flux: blocks with a text and an image stream, then blocks with one; QK-norm by head; interleaved RoPE."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import Tables, folded
-from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._dit import Tables
 from kinetrope.integrations.patching._step import Call, Family, Step
-
-
-def _modulate(layer: Any, x: Tensor, emb: Tensor | None, vectors: int) -> tuple[Tensor, ...]:
-    """The first two vectors modulate x. The block gets the others."""
-    shift, scale, *others = layer.linear(layer.silu(emb)).chunk(vectors, 1)
-    return ops.adaln(x, scale, shift, **folded(layer.norm)), *others
-
-
-def _double_adaln(
-    call: Call,
-    x: Tensor,
-    timestep: Tensor | None = None,
-    class_labels: Tensor | None = None,
-    hidden_dtype: torch.dtype | None = None,
-    emb: Tensor | None = None,
-) -> tuple[Tensor, ...]:
-    layer = call.module
-    if reason := shared.norm_obstacle(layer.norm) or (layer.emb is not None and "its own timestep embedding"):
-        return call.fall_back(reason, x, timestep, class_labels, hidden_dtype, emb)
-    return _modulate(layer, x, emb, 6)
-
-
-def _single_adaln(call: Call, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
-    if reason := shared.norm_obstacle(call.module.norm):
-        return call.fall_back(reason, x, emb)
-    return _modulate(call.module, x, emb, 3)
 
 
 def _double_block(
@@ -50,9 +23,6 @@ def _double_block(
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     block, image, text = call.module, hidden_states, encoder_hidden_states
-    if reason := shared.norm_obstacle(block.norm2, block.norm2_context):
-        return call.fall_back(reason, image, text, temb, image_rotary_emb, joint_attention_kwargs)
-
     image_in, *image_vectors = block.norm1(image, emb=temb)
     text_in, *text_vectors = block.norm1_context(text, emb=temb)
     image_out, text_out, *ip_adapter = block.attn(
@@ -95,26 +65,18 @@ def _attention(
     if reason := (
         shared.attention_obstacle(call, image_rotary_emb, kwargs)
         or ((text is None) != (attn.added_kv_proj_dim is None) and "another number of streams")
-        or shared.qk_obstacle(attn.norm_q, attn.norm_k)
-        or (text is not None and shared.qk_obstacle(attn.norm_added_q, attn.norm_added_k))
+        or shared.streams_obstacle(attn, text is not None)
     ):
         return call.fall_back(reason, hidden_states, text, attention_mask, image_rotary_emb, **kwargs)
 
-    def prepare(projected: Any, q_norm: nn.Module, k_norm: nn.Module, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = in_heads(projected, attn.head_dim)
-        # The tables are [S,D], text first, with each angle twice in a row.
-        tables = None if image_rotary_emb is None else [table[rows, ::2].to(q.device) for table in image_rotary_emb]
-        return *shared.norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v
-
-    words = 0 if text is None else text.shape[1]
-    image_qkv = prepare(shared.project_qkv(attn, hidden_states), attn.norm_q, attn.norm_k, slice(words, None))
+    # The tables have the text first.
+    words, device = 0 if text is None else text.shape[1], hidden_states.device
+    image_tables = shared.halved(image_rotary_emb, device, slice(words, None))
+    image_qkv = shared.project_stream(attn, hidden_states, image_tables, fusable=True)
     if text is None:
         return shared.attend(attn, *image_qkv, attention_mask)
-    if attn.fused_projections:
-        projected = attn.to_added_qkv(text).chunk(3, -1)
-    else:
-        projected = attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
-    text_qkv = prepare(projected, attn.norm_added_q, attn.norm_added_k, slice(words))
+    text_tables = shared.halved(image_rotary_emb, device, slice(words))
+    text_qkv = shared.project_stream(attn, text, text_tables, added=True, fusable=True)
     return shared.attend_jointly(attn, text_qkv, image_qkv, attention_mask)
 
 
@@ -124,40 +86,19 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
         num_layers=1, num_single_layers=1, attention_head_dim=8, num_attention_heads=2, **sizes
     )
     inputs = [torch.randn(shape).double() for shape in ((1, 5, 4), (1, 3, 4), (1, 4), (1,), (5, 3), (3, 3))]
-    return shared.on_native_attention(model), lambda: model(*inputs)[0]
+    return shared.on_native_attention(model, lambda: model(*inputs)[0])
 
 
-_ADALN = ("silu", "linear", "norm")
-_TEXT_STREAM = ("add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k", "to_add_out")
-
-# A pruned model may have only one kind of block.
-_STEPS = (
-    Step("AdaLN", (AdaLayerNormZero,), _double_adaln, reads=("emb",), children=_ADALN, required=False),
-    Step("AdaLN", (AdaLayerNormZeroSingle,), _single_adaln, children=_ADALN, required=False),
-    Step(
-        shared.BLOCK,
-        (flux.FluxTransformerBlock,),
-        _double_block,
-        children=("norm1", "norm1_context", "attn", "norm2", "ff", "norm2_context", "ff_context"),
-        required=False,
-    ),
-    Step(
-        "gated residual",
-        (flux.FluxSingleTransformerBlock,),
-        _single_block,
-        children=("norm", "proj_mlp", "act_mlp", "attn", "proj_out"),
-        required=False,
-    ),
-    shared.AttentionStep(
-        shared.ATTENTION,
-        (flux.FluxAttention,),
-        _attention,
-        reads=("processor", "head_dim", "fused_projections", "added_kv_proj_dim"),
-        children=("to_q", "to_k", "to_v", "norm_q", "norm_k"),
-        optional_children=("to_out", "to_qkv", "to_added_qkv", *_TEXT_STREAM),
-        processor=flux.FluxAttnProcessor,
-    ),
-    shared.FINAL_ADALN,
-)
-
-FAMILIES = {flux.FluxTransformer2DModel: Family(_STEPS, _miniature)}
+def family(cls: type) -> Family:
+    mlps = "norm1 norm1_context attn ff ff_context"
+    double = shared.block_step(flux.FluxTransformerBlock, _double_block, "norm2 norm2_context", mlps)
+    children = ("norm", "proj_mlp", "act_mlp", "attn", "proj_out")
+    single = Step(
+        "gated residual", (flux.FluxSingleTransformerBlock,), _single_block, children=children, required=False
+    )
+    attention = shared.attention_step(flux.FluxAttention, _attention, flux.FluxAttnProcessor)
+    # A pruned model may have only one kind of block.
+    found = Family(
+        (*shared.ADALN_ZERO, replace(double, required=False), single, attention, shared.FINAL_ADALN), _miniature
+    )
+    return found if cls is flux.FluxTransformer2DModel else found.for_a_block()

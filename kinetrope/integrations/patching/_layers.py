@@ -4,25 +4,26 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope._checks import check_head_dim
 from kinetrope.integrations import _transformers
+from kinetrope.integrations._masks import options_for
+from kinetrope.integrations.attention import NAME
 from kinetrope.integrations.patching._step import Call, Step
 
 # transformers' models hand these down to every layer, and SDPA's result depends on none of them.
 _IGNORED_ARGUMENTS = ("position_ids", "use_cache", "output_attentions", "output_hidden_states", "num_items_in_batch")
 
 
-def attention_obstacle(layer: Any, mask: object, dropout: float, causal: bool, options: dict[str, Any]) -> str | None:
+def attention_obstacle(layer: Any, dropout: float, causal: bool, options: dict[str, Any]) -> str | None:
     """Why this call of a transformers layer is more than plain attention, `causal` or not. None if it is not."""
     # Only SDPA says everything through its mask. Eager attention returns its weights, unasked, for hooks to collect,
     # and flash attention finds packed sequences in the positions.
-    if (implementation := _transformers.attention_implementation(layer)) != "sdpa":
+    if (implementation := _transformers.attention_implementation(layer)) not in ("sdpa", NAME):
         return f"attn_implementation is {implementation}"
-    if mask is not None:
-        return "attention mask"
     if layer.training and dropout:
         return "dropout"
     asked = options.get("is_causal")
@@ -38,6 +39,18 @@ def attention_obstacle(layer: Any, mask: object, dropout: float, causal: bool, o
     return None
 
 
+def masking(layer: Any, mask: object, batch: int) -> dict[str, Any] | None:
+    """The options of `attention` that give this layer's mask, or None if there are none."""
+    if mask is None:
+        return {"causal_block": 1} if layer.is_causal else {}
+    return options_for(mask, batch, getattr(layer, "sliding_window", None))
+
+
+def leave_unturned(tables: Sequence[Tensor], before: int = 0, after: int = 0) -> list[Tensor]:
+    """cos and sin with more rows, for tokens that have no position."""
+    return [F.pad(table, (0, 0, before, after), value=value) for table, value in zip(tables, (1, 0), strict=True)]
+
+
 def in_heads(projected: Iterable[Tensor], head_dim: int) -> list[Tensor]:
     return [x.unflatten(-1, (-1, head_dim)) for x in projected]
 
@@ -47,10 +60,10 @@ def project_heads(layer: Any, x: Tensor) -> list[Tensor]:
     return in_heads([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], layer.head_dim)
 
 
-def rotate_halves(q: Tensor, k: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def rotate_halves(q: Tensor, k: Tensor, tables: Sequence[Tensor], **norm: Any) -> tuple[Tensor, Tensor]:
     """By a transformers model's own tables, which carry its RoPE scaling and hold each angle twice."""
     cos, sin = (table[..., : q.shape[-1] // 2] for table in tables)
-    return ops.rope(q, k, cos, sin)
+    return ops.rope(q, k, cos, sin, **norm)
 
 
 def normalise(x: Tensor, norm: str, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -1,14 +1,18 @@
-"""transformers' Llama text model: RMS norms, and causal attention with half-split RoPE and grouped heads."""
+"""transformers' Llama, Qwen2 and Qwen3, alone or as a VLM's text half: RMS norms, and causal attention with RoPE."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
+import torch
+from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching._layers import attention_obstacle, project_heads, rms_norm, rotate_halves
-from kinetrope.integrations.patching._ring_cache import RingLayer, only_grows
-from kinetrope.integrations.patching._step import Call, Step
+from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations.patching._decode_cache import DECODE_CACHE, RingLayer, only_grows
+from kinetrope.integrations.patching._layers import attention_obstacle, masking, project_heads, rms_norm, rotate_halves
+from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.ring_cache import RingCache
 
 
 def _attention(
@@ -19,32 +23,76 @@ def _attention(
     cache: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    layer = call.module
+    layer, endless = call.module, isinstance(cache, RingCache)
+    mask = masking(layer, attention_mask, len(hidden_states))
     if reason := (
-        _cache_obstacle(cache, layer.layer_idx)
-        or attention_obstacle(layer, attention_mask, layer.attention_dropout, True, kwargs)
-        or _position_obstacle(position_embeddings, hidden_states.shape[1], cache, layer.layer_idx)
+        (_ring_obstacle(layer, call.context, attention_mask) if endless else _cache_obstacle(cache, layer.layer_idx))
+        or attention_obstacle(layer, layer.attention_dropout, True, kwargs)
+        or (mask is None and "attention mask")
+        or (any(table.requires_grad for table in position_embeddings) and "learned RoPE tables")
+        or (attention_mask is None and not endless and _misaligned(hidden_states.shape[1], cache, layer.layer_idx))
     ):
-        return call.fall_back(reason, hidden_states, position_embeddings, attention_mask, cache, **kwargs)
+        if endless:
+            raise ValueError(f"a RingCache cannot serve this call: {reason}")
+        given = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
+        return call.fall_back(reason, hidden_states, **given, **kwargs)
 
+    assert mask is not None
     q, k, v = project_heads(layer, hidden_states)
-    q, k = rotate_halves(q, k, position_embeddings)
-    return layer.o_proj(_attend(call, q, k, v, cache).flatten(-2)), None
+    norm: dict[str, Any] = {}
+    if hasattr(layer, "q_norm"):
+        if _can_fold(layer.q_norm, layer.k_norm, type(layer)):
+            norm = {"norm": "head", "q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight}
+            norm["eps"] = layer.q_norm.variance_epsilon
+        else:
+            q, k = layer.q_norm(q).to(v.dtype), layer.k_norm(k).to(v.dtype)
+    if endless:
+        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, call.context, partial(_rotate, norm))
+    else:
+        out = _attend(call, *rotate_halves(q, k, position_embeddings, **norm), v, cache, mask)
+    return layer.o_proj(out.flatten(-2)), None
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
+def _qwen2_vl_attention(
+    call: Call,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cache: Any = None,
+    position_embeddings: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    return _attention(
+        call, hidden_states, position_embeddings, attention_mask, cache, position_ids=position_ids, **kwargs
+    )
+
+
+def _rotate(norm: dict[str, Any], q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> tuple[Tensor, Any]:
+    return ops.rope(q, k, cos, sin, **(norm | {"k_weight": None} if k is None else norm))
+
+
+def _can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
+    return all(
+        type(norm).__module__ == attention.__module__
+        and norm.variance_epsilon == q_norm.variance_epsilon
+        and not is_hooked(norm, (Call,))
+        for norm in (q_norm, k_norm)
+    )
+
+
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: dict[str, Any]) -> Tensor:
     index, scale = call.module.layer_idx, call.module.scaling
     if cache is not None:
         past = cache.layers[index] if index < len(cache.layers) else None
         if isinstance(past, RingLayer):
-            if past.serves(k, v):
+            if past.serves(k, v, masked=mask != {"causal_block": 1} and (bool(mask) or q.shape[1] > 1)):
                 return past.attend(q, k, v, scale)
             call.count(f"cache update, after {past.left_for}")
         elif cache.get_seq_length(index):
             call.count("cache update, in the caller's own cache")
         k, v = (x.transpose(1, 2) for x in cache.update(k.transpose(1, 2), v.transpose(1, 2), index))
         k, v = k.to(q.dtype), v.to(q.dtype)  # under autocast, the original code stores float32 keys
-    return ops.attention(q, k, v, scale=scale, causal_block=1)
+    return ops.attention(q, k, v, scale=scale, **mask)
 
 
 def _cache_obstacle(cache: Any, index: int) -> str | None:
@@ -53,22 +101,63 @@ def _cache_obstacle(cache: Any, index: int) -> str | None:
     return f"cache of another kind ({type(cache).__name__})"
 
 
-def _position_obstacle(tables: tuple[Tensor, Tensor], tokens: int, cache: Any, index: int) -> str | None:
-    if tables[0].requires_grad or tables[1].requires_grad:
-        return "learned RoPE tables"
+def _ring_obstacle(layer: Any, rotary: Any, mask: Tensor | None) -> str | None:
+    if rotary is None:
+        return "it needs a whole Llama, Qwen2 or Qwen3, whose positions count its tokens"
+    if rotary.rope_type in ("dynamic", "longrope"):
+        return f"the angles of rope_type {rotary.rope_type} change as the text grows"
+    if getattr(layer, "sliding_window", None) is not None:
+        return "the model has sliding windows of its own"
+    return None if mask is None else "a padded batch, or a mask of your own"
+
+
+def _misaligned(tokens: int, cache: Any, index: int) -> str | None:
     # Without a mask, SDPA lines several queries up with the first keys, and the ops with the last.
-    if tokens > 1 and cache is not None and cache.get_seq_length(index):
-        return "several tokens after a past"
-    return None
+    return "several tokens after a past" if tokens > 1 and cache is not None and cache.get_seq_length(index) else None
 
 
-LLAMA = (
-    rms_norm(LlamaRMSNorm),
-    Step(
+def _rotary_of(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if hasattr(module, "inv_freq")), None)
+
+
+def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "head_dim": 8,
+    }
+    options: dict[str, Any] = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "mlp_only_layers": [0]}
+    if "VL" in cls.__name__:
+        options["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    model = cls(cls.config_class(**sizes, **options, vocab_size=16, num_key_value_heads=2, attn_implementation="sdpa"))
+    ids = torch.tensor([[2, 5, 7, 1, 3]])
+    positions = {"position_ids": torch.randint(9, (3, 1, 5))} if "VL" in cls.__name__ else {}
+
+    def run() -> Tensor:
+        if not cls.__name__.endswith("ForCausalLM"):
+            return model(ids, **positions).last_hidden_state
+        return torch.stack(
+            model.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits
+        )
+
+    return model, run
+
+
+def family(cls: type) -> Family:
+    library = library_of(cls)
+    prefix = cls.__name__.removesuffix("ForCausalLM").removesuffix("Model").removesuffix("DecoderLayer")
+    is_qwen2_vl, generates = prefix.startswith(("Qwen2VL", "Qwen2_5_VL")), cls.__name__.endswith("ForCausalLM")
+    prefix = prefix.removesuffix("Text") if is_qwen2_vl else prefix
+    attention = Step(
         "text attention with RoPE",
-        (LlamaAttention,),
-        _attention,
+        (getattr(library, f"{prefix}Attention"),),
+        _qwen2_vl_attention if is_qwen2_vl else _attention,
         reads=("config", "layer_idx", "head_dim", "scaling", "attention_dropout", "is_causal"),
-        children=("q_proj", "k_proj", "v_proj", "o_proj"),
-    ),
-)
+        children=("q_proj", "k_proj", "v_proj", "o_proj", *["q_norm", "k_norm"] * prefix.startswith("Qwen3")),
+        context=None if "VL" in prefix else _rotary_of,
+    )
+    steps = rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, *[DECODE_CACHE] * generates
+    model = cls if generates else getattr(library, f"{prefix}{'Text' * is_qwen2_vl}Model")
+    return Family(steps, partial(_miniature, model))

@@ -64,7 +64,7 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
     video, text, audio = tokens.chunk(3)
     inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
-    return shared.on_native_attention(model), lambda: torch.cat(model(*inputs, return_dict=False))
+    return shared.on_native_attention(model, lambda: torch.cat(model(*inputs, return_dict=False)))
 
 
 _STEPS = (
@@ -78,9 +78,12 @@ _STEPS = (
         reads=("processor", "head_dim", "fused_projections"),
         children=("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
         optional_children=("to_qkv",),
-        processor=h3.MiniMaxH3AttnProcessor,
+        processors=(h3.MiniMaxH3AttnProcessor,),
     ),
     Step(shared.FINAL, (h3.MiniMaxH3AdaLayerNormOut,), _final_adaln, children=("norm", "linear")),
 )
 
-FAMILIES = {h3.MiniMaxH3Transformer3DModel: Family(_STEPS, _miniature)}
+
+def family(cls: type) -> Family:
+    found = Family(_STEPS, _miniature)
+    return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block()

@@ -4,15 +4,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers.models.muse_glimmer import modeling_muse_glimmer as glimmer
-from transformers.models.muse_spark import modeling_muse_spark as spark
 
 from kinetrope import ops
 from kinetrope.integrations.patching._layers import LAYER_NORM
 from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
-from kinetrope.integrations.patching._step import Call, Family, Step
-
-_TOWERS = (spark.MuseSparkVisionModel, glimmer.MuseGlimmerVisionModel)
+from kinetrope.integrations.patching._step import Call, Family, Step, library_of
 
 
 def _pixel_shuffle(call: Call, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor:
@@ -34,10 +30,8 @@ _miniature = partial(
     merge_size=2,
 )
 
-_STEPS = (
-    LAYER_NORM,
-    packed_attention((spark.MuseSparkVisionAttention, glimmer.MuseGlimmerVisionAttention), fused=False),
-    Step("pixel shuffle", _TOWERS, _pixel_shuffle, "pixel_shuffle", reads=("merge_size",)),
-)
 
-FAMILIES = {cls: Family(_STEPS, partial(_miniature, cls)) for cls in _TOWERS}
+def family(cls: type) -> Family:
+    attention = packed_attention((getattr(library_of(cls), cls.__name__.replace("Model", "Attention")),), fused=False)
+    shuffle = Step("pixel shuffle", (cls,), _pixel_shuffle, "pixel_shuffle", reads=("merge_size",))
+    return Family((LAYER_NORM, attention, shuffle), partial(_miniature, cls))

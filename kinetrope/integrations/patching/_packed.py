@@ -48,7 +48,7 @@ def _attention(
     **kwargs: Any,
 ) -> Tensor:
     layer = call.module
-    reason = attention_obstacle(layer, None, layer.attention_dropout, False, kwargs)
+    reason = attention_obstacle(layer, layer.attention_dropout, False, kwargs)
     if reason is None and any(table.requires_grad for table in position_embeddings):
         reason = "learned RoPE tables"
     if reason:

@@ -1,8 +1,7 @@
-"""`patch`, `unpatch`, the models that they know, and what they report."""
+"""`patch` and `unpatch`."""
 
-from collections import Counter
-from collections.abc import Mapping
-from importlib import import_module
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,102 +9,65 @@ from torch import nn
 
 from kinetrope import backend
 from kinetrope.integrations._methods import OURS
+from kinetrope.integrations.patching._known import KNOWN, family_of, known_as
 from kinetrope.integrations.patching._step import Call, Family, PatchError, Step
+from kinetrope.integrations.patching._summary import PatchSummary
 
 # Of the largest output. Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
-_MOST_DISAGREEMENT = 1e-4
+MOST_DISAGREEMENT = 1e-4
 
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
 
 _CALL = f"{OURS}_patch"
 
-# For each library, the file whose `FAMILIES` holds each class. Classes go by name, so that no library is imported until
-# its model comes.
-_FILES = {
-    "diffusers": {
-        "FluxTransformer2DModel": "_flux",
-        "MiniMaxH3Transformer3DModel": "_minimax_h3",
-        "QwenImageTransformer2DModel": "_qwen_image",
-        "WanTransformer3DModel": "_wan",
-    },
-    "transformers": {
-        "Idefics3ForConditionalGeneration": "_smolvlm",
-        "Idefics3Model": "_smolvlm",
-        "MuseGlimmerVisionModel": "_muse",
-        "MuseSparkVisionModel": "_muse",
-        "Qwen2_5_VisionTransformerPretrainedModel": "_qwen_vl",
-        "Qwen3VLVisionModel": "_qwen_vl",
-        "SmolVLMForConditionalGeneration": "_smolvlm",
-        "SmolVLMModel": "_smolvlm",
-    },
-}
-
-_KNOWN = "; ".join(f"{library}: {', '.join(files)}" for library, files in _FILES.items())
+Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
 
 
-class Fallback(NamedTuple):
-    step: str
-    reason: str
+class _Root(NamedTuple):
+    """A known model or block."""
 
-
-class PatchSummary:
-    """What was replaced in a model, and a running count of the calls that went back to the original code.
-
-    Attributes:
-        model: the name of the model's class.
-        replaced: the step that each module now runs, by the module's path.
-        skipped: the paths of modules left alone, because something else had already taken over their method.
-    """
-
-    model: str
-    replaced: dict[str, str]
-    skipped: tuple[str, ...]
-
-    def __init__(self, model: str, calls: Mapping[str, Call | None]) -> None:
-        self._calls = [found for found in calls.values() if found is not None]
-        self.model = model
-        self.replaced = {path: found.step.name for path, found in calls.items() if found is not None}
-        self.skipped = tuple(path for path, found in calls.items() if found is None)
-
-    @property
-    def fallbacks(self) -> Counter[Fallback]:
-        """Calls so far, one for each module that made them. Calls inside `torch.compile` are not counted."""
-        total: Counter[Fallback] = Counter()
-        for call in self._calls:
-            for reason, count in call.fallbacks.items():
-                total[Fallback(call.step.name, reason)] += count
-        return total
-
-    def __repr__(self) -> str:
-        lines = [f"Replaced in {self.model}:"]
-        lines += [f"{count:>7}  {step}" for step, count in Counter(self.replaced.values()).items()]
-        if self.skipped:
-            lines += ["Left alone, as something else has replaced their method:"]
-            lines += [f"{'':>7}  {path or self.model}" for path in self.skipped]
-        fallbacks = self.fallbacks.most_common()
-        lines += ["Calls sent to the original code:" + ("" if fallbacks else " none")]
-        lines += [f"{calls:>7}  {step}: {reason}" for (step, reason), calls in fallbacks]
-        return "\n".join(lines)
+    path: str
+    module: nn.Module
+    cls: type
+    file: str | None
+    unit: str  # roots of one unit are all patched, or none: a model with what is in it, or the blocks of one list
 
 
 def patch(model: object) -> PatchSummary:
     """Make this one instance run on the ops. Its class, parameters and `state_dict` stay as they are.
 
-    `model` is a known model, or a module that holds one, as PEFT's and `torch.compile`'s wrappers do, or a diffusers
-    pipeline, of which every known model is patched. A call that the ops do not cover goes to the original code, and
-    the summary counts it. Patching again only returns the summary.
+    `model` is a known block, any module that holds some, or a diffusers pipeline. A call that the ops do not cover goes
+    to the original code, and the summary counts it. Patching again only returns the summary.
+
+    A part that is not built as expected is left stock, with a warning, if another can be patched.
 
     Raises:
-        PatchError: the model is unknown, or is not built as expected. Nothing was changed.
+        PatchError: nothing in the model is known and built as expected. Nothing was changed.
     """
-    name = type(model).__name__
-    roots = [root for path, module in _modules_of(model).items() for root in _find_roots(module, path)]
-    if not roots:
-        raise PatchError(f"model must be or hold a known model, got {name}. Known models are, in {_KNOWN}")
-    sites = {path: site for prefix, root, family in roots for path, site in _find_sites(root, family, prefix).items()}
-    for _, root, family in roots:
-        _check_on_miniature(family, type(root).__name__)
-    return PatchSummary(name, {path: _install(module, step) for path, (module, step) in sites.items()})
+    name, parts = type(model).__name__, _modules_of(model)
+    units: dict[str, list[_Root]] = {}
+    for root in (root for path, module in parts.items() for root in _find_roots(module, path)):
+        units.setdefault(root.unit, []).append(root)
+    if not units:
+        raise PatchError(
+            f"model must be or hold a known model or block, got {name}. Add your own with "
+            f"kinetrope.integrations.register. Those known are, in {KNOWN}"
+        )
+    sites: Sites = {}
+    refusals: dict[str, PatchError] = {}
+    rehearsed: dict[type, Family] = {}
+    for unit, roots in units.items():
+        try:
+            sites |= _sites_of_unit(roots, rehearsed)
+        except PatchError as error:
+            refusals[unit] = error
+    if not sites:
+        raise next(iter(refusals.values()))
+    for refusal in refusals.values():
+        warnings.warn(f"{refusal}. It is left stock", stacklevel=2)
+    stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, sites, True)}
+    calls = {path: install(*site) for path, site in sites.items()}
+    return PatchSummary(name, calls, stock | {unit: str(error) for unit, error in refusals.items()})
 
 
 def unpatch(model: object) -> None:
@@ -116,13 +78,16 @@ def unpatch(model: object) -> None:
                 call.remove()
 
 
-def _install(module: nn.Module, step: Step) -> Call | None:
+def install(module: nn.Module, step: Step, root: nn.Module) -> Call | None:
     """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
     own = vars(module)
+    if _CALL in own and own[_CALL].step.is_users != step.is_users:
+        own.pop(_CALL).remove()
     if _CALL not in own or step.method not in own:
         if not (call := Call(module, step)).install():
             return None
         own[_CALL] = call
+    own[_CALL].settle_in(root)
     return own[_CALL]
 
 
@@ -134,31 +99,37 @@ def _modules_of(model: object) -> dict[str, nn.Module]:
         return {name: part for name, part in vars(model).items() if isinstance(part, nn.Module)}
     raise TypeError(
         f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}. "
-        f"Known models are, in {_KNOWN}"
+        f"The known models and blocks are, in {KNOWN}"
     )
 
 
-def _family_of(module: nn.Module) -> Family | None:
-    for cls in type(module).__mro__:
-        library = cls.__module__.partition(".")[0]
-        if file := _FILES.get(library, {}).get(cls.__name__):
-            try:
-                return import_module(f"{__package__}.{file}").FAMILIES[cls]
-            except (ImportError, AttributeError, KeyError) as error:
-                raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error
-    return None
+def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    return ((f"{path}.{name}" if path else name, child) for name, child in module.named_children())
 
 
-def _find_roots(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module, Family]]:
-    """The outermost known models."""
-    if family := _family_of(module):
-        return [(path, module, family)]
-    prefix = f"{path}." if path else ""
-    return [root for name, child in module.named_children() for root in _find_roots(child, prefix + name)]
+def _find_roots(module: nn.Module, path: str, outer: tuple[_Root, ...] = ()) -> Iterator[_Root]:
+    """Outermost first. A root covers all within it that has the same file."""
+    if (known := known_as(module)) and (known[1] is None or all(root.file != known[1] for root in outer)):
+        above, _, last = path.rpartition(".")
+        outer = (*outer, _Root(path, module, *known, outer[0].unit if outer else above if last.isdecimal() else path))
+        yield outer[-1]
+    for child_path, child in _children(module, path):
+        yield from _find_roots(child, child_path, outer)
 
 
-def _find_sites(root: nn.Module, family: Family, prefix: str = "") -> dict[str, tuple[nn.Module, Step]]:
-    """Each module to patch, by path. Going by class finds those inside adapters' and checkpointing wrappers too."""
+def _sites_of_unit(roots: list[_Root], rehearsed: dict[type, Family]) -> Sites:
+    sites: Sites = {}
+    for root in roots:
+        family = rehearsed.get(root.cls) or family_of(root.cls, root.file)
+        sites |= find_sites(root.module, family, root.path)
+        if root.cls not in rehearsed and family.miniature is not None:
+            _check_on_miniature(family, root.cls.__name__)
+        rehearsed[root.cls] = family
+    return sites
+
+
+def find_sites(root: nn.Module, family: Family, prefix: str = "") -> Sites:
+    """Going by class finds the modules inside adapters' and checkpointing wrappers too."""
     sites, refusal = {}, f"cannot patch {type(root).__name__}"
     for step in family.steps:
         modules = {
@@ -169,12 +140,24 @@ def _find_sites(root: nn.Module, family: Family, prefix: str = "") -> dict[str, 
         for path, module in modules.items():
             if mismatch := step.mismatch(module):
                 raise PatchError(f"{refusal}: {path or 'the model'} is not the {step.name} expected, as {mismatch}")
-            sites[path] = module, step
+            sites[path] = module, step, root
     return sites
+
+
+def _left_stock(module: nn.Module, path: str, sites: Mapping[str, object], is_part: bool) -> Iterator[tuple[str, str]]:
+    if not any(f"{site}.".startswith(f"{path}." if path else "") for site in sites):
+        is_model = is_part or hasattr(module, "from_pretrained")
+        if is_model or any("Attention" in type(inner).__name__ for inner in module.modules()):
+            listed = isinstance(module, nn.ModuleList) and len(module) > 0
+            yield path, f"{len(module)} × {type(module[0]).__name__}" if listed else type(module).__name__  # type: ignore
+    elif path not in sites or hasattr(module, "from_pretrained"):
+        for child_path, child in _children(module, path):
+            yield from _left_stock(child, child_path, sites, False)
 
 
 def _check_on_miniature(family: Family, name: str) -> None:
     """Refuse a library whose code no longer computes what the steps do."""
+    assert family.miniature is not None
     refusal = f"cannot patch {name}: a tiny copy of it, built with the installed library,"
     with (
         torch.random.fork_rng(devices=[]),
@@ -189,9 +172,9 @@ def _check_on_miniature(family: Family, name: str) -> None:
             for parameter in model.double().eval().parameters():
                 parameter.normal_(std=0.3)  # initial zeros and ones would hide a difference
             expected = run()
-            for module, step in _find_sites(model, family).values():
-                _install(module, step)
-            agrees = (run() - expected).abs().max() <= _MOST_DISAGREEMENT * expected.abs().max()
+            for site in find_sites(model, family).values():
+                install(*site)
+            agrees = (run() - expected).abs().max() <= MOST_DISAGREEMENT * expected.abs().max()
         except Exception as error:
             raise PatchError(f"{refusal} fails with {type(error).__name__}: {error}") from error
     if not agrees:

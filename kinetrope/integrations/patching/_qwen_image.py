@@ -13,7 +13,6 @@ from kinetrope import ops
 from kinetrope.integrations._diffusers import QWEN_MODULATE
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
-from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._step import Call, Family, Step
 
 _OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
@@ -71,20 +70,13 @@ def _attention(
         shared.attention_obstacle(call, turns, [name for name in cross_attention_kwargs if name not in _OPTIONS])
         or (attention_mask is not None and "argument attention_mask")
         or (text is None and "no text stream")
-        or shared.qk_obstacle(attn.norm_q, attn.norm_k)
-        or shared.qk_obstacle(attn.norm_added_q, attn.norm_added_k)
+        or shared.streams_obstacle(attn, True)
     ):
         return call.fall_back(reason, image, text, attention_mask, **cross_attention_kwargs)
 
-    def prepare(x: Tensor, layers: Sequence[nn.Module], q_norm: nn.Module, k_norm: nn.Module, stream: int) -> Any:
-        q, k, v = in_heads([layer(x) for layer in layers], attn.inner_dim // attn.heads)
-        tables = None if turns is None else torch.view_as_real(turns[stream]).unbind(-1)
-        return *shared.norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v
-
-    # This model's processor never reads fused projections.
-    image_qkv = prepare(image, (attn.to_q, attn.to_k, attn.to_v), attn.norm_q, attn.norm_k, 0)
-    text_layers = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
-    text_qkv = prepare(text, text_layers, attn.norm_added_q, attn.norm_added_k, 1)
+    tables = [None, None] if turns is None else [torch.view_as_real(stream).unbind(-1) for stream in turns]
+    image_qkv = shared.project_stream(attn, image, tables[0])
+    text_qkv = shared.project_stream(attn, text, tables[1], added=True)
     if mask is not None:
         mask = F.pad(mask, (0, image.shape[1]), value=1)[:, None, None]
     return shared.attend_jointly(attn, text_qkv, image_qkv, mask)
@@ -98,7 +90,7 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     )
     image, text, mask = torch.randn(1, 6, 4).double(), torch.randn(1, 3, 4).double(), torch.tensor([[1, 1, 0]])
     inputs = image, text, mask, torch.rand(1), [[(1, 2, 2), (1, 1, 2)]]
-    return shared.on_native_attention(model), lambda: model(*inputs)[0]
+    return shared.on_native_attention(model, lambda: model(*inputs)[0])
 
 
 _STREAM = ("mod", "norm1", "norm2", "mlp")
@@ -119,9 +111,12 @@ _STEPS = (
         reads=("processor", "heads", "inner_dim"),
         children=(*_PROJECTIONS, "norm_q", "norm_k", "norm_added_q", "norm_added_k"),
         optional_children=("to_qkv", "to_added_qkv"),
-        processor=qwen.QwenDoubleStreamAttnProcessor2_0,
+        processors=(qwen.QwenDoubleStreamAttnProcessor2_0,),
     ),
     shared.FINAL_ADALN,
 )
 
-FAMILIES = {qwen.QwenImageTransformer2DModel: Family(_STEPS, _miniature)}
+
+def family(cls: type) -> Family:
+    found = Family(_STEPS, _miniature)
+    return found if cls is qwen.QwenImageTransformer2DModel else found.for_a_block()

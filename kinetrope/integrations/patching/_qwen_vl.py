@@ -1,27 +1,24 @@
-"""The vision towers of Qwen2.5-VL and Qwen3-VL. Their patches come in cell order, so merging needs no shuffle."""
+"""The vision towers of Qwen2-VL to Qwen3.5. Their patches come in cell order, so merging needs no shuffle."""
 
 from functools import partial
-
-from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5
-from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
+from typing import Any
 
 from kinetrope.integrations.patching._layers import LAYER_NORM, rms_norm
 from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
-from kinetrope.integrations.patching._step import Family
+from kinetrope.integrations.patching._step import Family, library_of
 
-_miniature = partial(
-    miniature_tower, out_hidden_size=8, depth=2, num_heads=2, temporal_patch_size=2, spatial_merge_size=2
-)
-_ATTENTION = packed_attention((qwen2_5.Qwen2_5_VLVisionAttention, qwen3.Qwen3VLVisionAttention), fused=True)
 
-FAMILIES = {
-    cls: Family((norm, _ATTENTION), partial(_miniature, cls, **options))
-    for cls, norm, options in (
-        (
-            qwen2_5.Qwen2_5_VisionTransformerPretrainedModel,
-            rms_norm(qwen2_5.Qwen2_5_VLRMSNorm),
-            {"window_size": 4, "fullatt_block_indexes": [1]},
-        ),
-        (qwen3.Qwen3VLVisionModel, LAYER_NORM, {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}),
-    )
-}
+def family(cls: type) -> Family:
+    library, prefix, norm = library_of(cls), cls.__name__.partition("Vision")[0], LAYER_NORM
+    options: dict[str, Any] = {"depth": 2, "num_heads": 2, "temporal_patch_size": 2, "spatial_merge_size": 2}
+    if prefix in ("Qwen2", "Qwen2VL"):
+        tower, attention = library.Qwen2VisionTransformerPretrainedModel, library.VisionAttention
+        options |= {"embed_dim": 32}
+    elif prefix.startswith("Qwen2_5"):
+        tower, attention = library.Qwen2_5_VisionTransformerPretrainedModel, library.Qwen2_5_VLVisionAttention
+        options |= {"out_hidden_size": 8, "window_size": 4, "fullatt_block_indexes": [1]}
+        norm = rms_norm(library.Qwen2_5_VLRMSNorm)
+    else:
+        tower, attention = (getattr(library, f"{prefix}Vision{part}") for part in ("Model", "Attention"))
+        options |= {"out_hidden_size": 8, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    return Family((norm, packed_attention((attention,), fused=True)), partial(miniature_tower, tower, **options))

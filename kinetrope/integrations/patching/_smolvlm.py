@@ -9,24 +9,21 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.activations import GELUTanh
-from transformers.models.idefics3 import modeling_idefics3 as idefics3
-from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
 from kinetrope import ops
-from kinetrope.integrations.patching._layers import LAYER_NORM, attention_obstacle, project_heads
-from kinetrope.integrations.patching._llama import LLAMA
-from kinetrope.integrations.patching._ring_cache import DECODE_CACHE
-from kinetrope.integrations.patching._step import Call, Family, Step
+from kinetrope.integrations.patching._decode_cache import DECODE_CACHE
+from kinetrope.integrations.patching._layers import LAYER_NORM, attention_obstacle, masking, project_heads
+from kinetrope.integrations.patching._step import Call, Family, Step, library_of
 
 
 def _vision_attention(
     call: Call, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    layer = call.module
-    if reason := attention_obstacle(layer, attention_mask, layer.dropout, False, kwargs):
-        return call.fall_back(reason, hidden_states, attention_mask, **kwargs)
+    layer, mask = call.module, masking(call.module, attention_mask, len(hidden_states))
+    if (reason := attention_obstacle(layer, layer.dropout, False, kwargs)) or mask is None:
+        return call.fall_back(reason or "attention mask", hidden_states, attention_mask, **kwargs)
     q, k, v = project_heads(layer, hidden_states)
-    return layer.out_proj(ops.attention(q, k, v, scale=layer.scale).flatten(-2)), None
+    return layer.out_proj(ops.attention(q, k, v, scale=layer.scale, **mask).flatten(-2)), None
 
 
 def _embeddings(call: Call, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
@@ -70,27 +67,24 @@ def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
     return model, run
 
 
-_STEPS = (
-    LAYER_NORM,
-    Step(
-        "vision attention",
-        (smolvlm.SmolVLMVisionAttention, idefics3.Idefics3VisionAttention),
-        _vision_attention,
-        reads=("config", "head_dim", "scale", "dropout", "is_causal"),
-        children=("q_proj", "k_proj", "v_proj", "out_proj"),
-    ),
-    Step("dense embeddings", (smolvlm.SmolVLMVisionEmbeddings, idefics3.Idefics3VisionEmbeddings), _embeddings),
-    Step("GELU", (GELUTanh,), _gelu, required=False),
-    Step("pixel shuffle", (smolvlm.SmolVLMConnector, idefics3.Idefics3Connector), _pixel_shuffle, "pixel_shuffle"),
-    *LLAMA,
-)
-
-FAMILIES = {
-    cls: Family(steps, partial(_miniature, cls))
-    for cls, steps in {
-        smolvlm.SmolVLMModel: _STEPS,
-        idefics3.Idefics3Model: _STEPS,
-        smolvlm.SmolVLMForConditionalGeneration: (*_STEPS, DECODE_CACHE),
-        idefics3.Idefics3ForConditionalGeneration: (*_STEPS, DECODE_CACHE),
-    }.items()
-}
+def family(cls: type) -> Family:
+    """The text model is a family of its own."""
+    prefix = "SmolVLM" if cls.__name__.startswith("SmolVLM") else "Idefics3"
+    attention, embeddings, connector = (
+        getattr(library_of(cls), prefix + part) for part in ("VisionAttention", "VisionEmbeddings", "Connector")
+    )
+    steps = (
+        LAYER_NORM,
+        Step(
+            "vision attention",
+            (attention,),
+            _vision_attention,
+            reads=("config", "head_dim", "scale", "dropout", "is_causal"),
+            children=("q_proj", "k_proj", "v_proj", "out_proj"),
+        ),
+        Step("dense embeddings", (embeddings,), _embeddings),
+        Step("GELU", (GELUTanh,), _gelu, required=False),
+        Step("pixel shuffle", (connector,), _pixel_shuffle, "pixel_shuffle"),
+        *[DECODE_CACHE] * issubclass(cls, GenerationMixin),
+    )
+    return Family(steps, partial(_miniature, cls))

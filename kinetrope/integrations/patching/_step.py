@@ -1,9 +1,11 @@
 """What a patch is made of: methods to replace, and what each replacement assumes of its module."""
 
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ class Step:
         children: every submodule that the method may have, where another would change its maths.
         optional_children: those that only some configurations have.
         required: whether a model without any such module is refused.
+        obstacle: says why a module, as it is now, must run its original code, whatever the arguments.
+        context: finds in the whole model what `run` needs beyond its module.
     """
 
     name: str
@@ -39,6 +43,13 @@ class Step:
     children: tuple[str, ...] | None = None
     optional_children: tuple[str, ...] = ()
     required: bool = True
+    obstacle: Callable[[Any], str | None] | None = None
+    context: Callable[[nn.Module], Any] | None = None
+    is_users: bool = False
+
+    def replaced_code(self, module: nn.Module) -> list[Callable[..., Any]]:
+        """The functions that no longer run."""
+        return [] if self.is_users else [getattr(type(module), self.method)]
 
     def mismatch(self, module: nn.Module) -> str | None:
         """How `module` differs from what `run` was written for, if it does."""
@@ -60,8 +71,25 @@ class Step:
         return None
 
 
+# The helpers that replaced code calls, by their module and name, as they were when a patch was last checked.
+_HELPERS: dict[tuple[str, str], object] = {}
+CALLED_BY_NAME = "dispatch_attention_fn"  # the one that steps call as the original does, so that it may be swapped
+
+
+@_torch.untraced
+def _swapped(helpers: tuple[tuple[str, str], ...]) -> str | None:
+    for place in helpers:
+        current = getattr(sys.modules[place[0]], place[1], None)
+        if _HELPERS.setdefault(place, current) is not current:
+            return f"{place[1]} was replaced"
+    return None
+
+
 class Call(Replacement):
     """A step in its place on one module, with a count of the calls that it left to the original code."""
+
+    context: Any = None
+    _helpers: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, module: nn.Module, step: Step) -> None:
         super().__init__(module, step.method)
@@ -69,7 +97,24 @@ class Call(Replacement):
         self.fallbacks: Counter[str] = Counter()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        obstacle = self.step.obstacle
+        if reason := (self._helpers and _swapped(self._helpers)) or (obstacle is not None and obstacle(self.module)):
+            return self.fall_back(reason, *args, **kwargs)
         return self.step.run(self, *args, **kwargs)
+
+    def settle_in(self, root: nn.Module) -> None:
+        """Other tools swap a library's functions for their own. The original code would see that, so this must too."""
+        if self.step.context is not None and (context := self.step.context(root)) is not None:
+            self.context = context
+        found = {
+            (code.__globals__["__name__"], name): code.__globals__[name]
+            for code in map(inspect.unwrap, self.step.replaced_code(self.module))
+            for name in (code.__code__.co_names if isinstance(code, FunctionType) else ())
+            if inspect.isroutine(code.__globals__.get(name)) or isinstance(code.__globals__.get(name), nn.Module)
+            if name != CALLED_BY_NAME
+        }
+        _HELPERS.update(found)
+        self._helpers = tuple(found)
 
     def count(self, reason: str) -> None:
         """Note that this call leaves work to the original code."""
@@ -84,13 +129,24 @@ class Call(Replacement):
 
 @dataclass(frozen=True)
 class Family:
-    """The patch for one class of model.
+    """The patch for one class of model or block.
 
     Attributes:
         steps: the model must hold at least one module for each that is required.
         miniature: builds a tiny model of the class, and a function that runs all the steps on it. Signatures cannot
             show that a library has changed a formula; comparing this model before and after patching can.
+        sample: for a block that needs no model around it, one of any size, with its arguments.
     """
 
     steps: tuple[Step, ...]
-    miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]]
+    miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]] | None
+    sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]] | None = None
+
+    def for_a_block(self) -> "Family":
+        """A block holds only some of what its model does."""
+        return replace(self, steps=tuple(replace(step, required=False) for step in self.steps))
+
+
+def library_of(cls: type) -> Any:
+    """The module that defines this class."""
+    return sys.modules[cls.__module__]

@@ -1,39 +1,84 @@
-"""diffusers' Wan: modulation in float32, by sample or by token; QK-norm across all heads; interleaved RoPE."""
+"""Wan, VACE, Animate, SkyReels-V2 and Helios: modulation in float32, QK-norm across heads, interleaved RoPE."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from diffusers.models.transformers import transformer_wan as wan
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
-from kinetrope.integrations.patching._step import Call, Family, Step
+from kinetrope.integrations.patching._sizes import Sizes
+from kinetrope.integrations.patching._step import Call, Family, library_of
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
+
+
+def _layer(block: Any, x: Tensor, temb: Tensor, own: Sequence[Any], cross: Sequence[Any], history: int = 0) -> Tensor:
+    """temb is `[B,6,C]` or `[B,S,6,C]`. `own` and `cross` are the attentions' arguments. The history sees no text."""
+    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (
+        block.scale_shift_table.to(temb.device) + temb.float()
+    ).unbind(-2)
+    attended = block.attn1(ops.adaln(x, scale, shift, **folded(block.norm1)), None, *own)
+    if type(block.norm2) is nn.Identity:
+        x = ops.gated_residual(x, attended, gate)
+        y = block.norm2(x)
+    else:
+        x, y = ops.residual_adaln(x, attended, gate, **folded(block.norm2))
+    attended = F.pad(block.attn2(y[:, history:], *cross), (0, 0, history, 0)) if history else block.attn2(y, *cross)
+    x, y = ops.residual_adaln(x, attended, None, ffn_scale, ffn_shift, **folded(block.norm3))
+    return ops.gated_residual(x, block.ffn(y), ffn_gate)
 
 
 def _block(
     call: Call, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Tables | None
 ) -> Tensor:
-    block, x = call.module, hidden_states
-    cross_norm = type(block.norm2) is not nn.Identity
-    if reason := shared.norm_obstacle(block.norm1, block.norm3, *([block.norm2] if cross_norm else [])):
-        return call.fall_back(reason, x, encoder_hidden_states, temb, rotary_emb)
+    return _layer(call.module, hidden_states, temb, (None, rotary_emb), (encoder_hidden_states, None, None))
 
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.scale_shift_table + temb.float()).unbind(-2)
-    attended = block.attn1(ops.adaln(x, scale, shift, **folded(block.norm1)), None, None, rotary_emb)
-    if cross_norm:
-        x, y = ops.residual_adaln(x, attended, gate, **folded(block.norm2))
-    else:
-        x = ops.gated_residual(x, attended, gate)
-        y = block.norm2(x)
-    attended = block.attn2(y, encoder_hidden_states, None, None)
-    x, y = ops.residual_adaln(x, attended, None, ffn_scale, ffn_shift, **folded(block.norm3))
-    return ops.gated_residual(x, block.ffn(y), ffn_gate)
+
+def _vace_block(
+    call: Call,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    control_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Tables | None,
+) -> tuple[Tensor | None, Tensor]:
+    block, x = call.module, control_hidden_states
+    x = x if block.proj_in is None else block.proj_in(x) + hidden_states
+    x = _layer(block, x, temb, (None, rotary_emb), (encoder_hidden_states, None, None))
+    return None if block.proj_out is None else block.proj_out(x), x
+
+
+def _skyreels_block(
+    call: Call,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Tables | None,
+    attention_mask: Tensor | None,
+) -> Tensor:
+    temb = temb.transpose(1, 2) if temb.dim() == 4 else temb
+    return _layer(call.module, hidden_states, temb, (attention_mask, rotary_emb), (encoder_hidden_states, None, None))
+
+
+def _helios_block(
+    call: Call,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Tensor | None,
+    original_context_length: Any = None,
+) -> Tensor:
+    block, new = call.module, original_context_length
+    history = hidden_states.shape[1] - new if block.guidance_cross_attn else 0
+    return _layer(
+        block, hidden_states, temb, (None, rotary_emb, new), (encoder_hidden_states, None, None, new), history
+    )
 
 
 def _attention(
@@ -56,16 +101,40 @@ def _attention(
     if attn.add_k_proj is not None:
         split = context.shape[1] - _TEXT_TOKENS
         picture, context = context[:, :split], context[:, split:]
-    projected = _project(attn, hidden_states, hidden_states if context is None else context)
-    q, k, v = (x.unflatten(-1, (attn.heads, -1)) for x in projected)
     # The tables are [1,S,1,D], with each angle twice in a row.
     tables = None if rotary_emb is None else (rotary_emb[0][:, :, 0, 0::2], rotary_emb[1][:, :, 0, 1::2])
-    q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=True, over="token")
+    q, k, v = _project_heads(attn, hidden_states, context, tables)
     out = shared.attend(attn, q, k, v, attention_mask)
     if picture is not None:
         k, v = in_heads(_project_picture(attn, picture), q.shape[-1])
         out = out + shared.attend(attn, q, shared.rms(k, attn.norm_added_k, "token"), v)
     return shared.project_out(attn, out)
+
+
+def _helios_attention(
+    call: Call,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    rotary_emb: Tensor | None = None,
+    original_context_length: Any = None,
+    **kwargs: Any,
+) -> Tensor:
+    attn, new = call.module, original_context_length
+    # One table holds cos and then sin, with each angle twice in a row.
+    tables = None if rotary_emb is None else [half[..., ::2] for half in rotary_emb.chunk(2, -1)]
+    if reason := shared.attention_obstacle(call, tables, kwargs) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
+        return call.fall_back(reason, hidden_states, encoder_hidden_states, attention_mask, rotary_emb, new, **kwargs)
+    q, k, v = _project_heads(attn, hidden_states, encoder_hidden_states, tables)
+    if not attn.is_cross_attention and attn.is_amplify_history and (history := k.shape[1] - new) > 0:
+        gain = 1 + attn.history_key_scale.sigmoid() * (attn.max_scale - 1)
+        k = torch.cat([k[:, :history] * gain[:, None], k[:, history:]], 1)
+    return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
+
+
+def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: Tables | None) -> tuple[Tensor, ...]:
+    q, k, v = (each.unflatten(-1, (attn.heads, -1)) for each in _project(attn, x, x if context is None else context))
+    return *shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=True, over="token"), v
 
 
 def _project(attn: Any, x: Tensor, context: Tensor) -> Sequence[Tensor]:
@@ -80,33 +149,48 @@ def _project_picture(attn: Any, picture: Tensor) -> Sequence[Tensor]:
     return attn.add_k_proj(picture), attn.add_v_proj(picture)
 
 
-def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
     sizes = {"in_channels": 2, "out_channels": 2, "text_dim": 4, "freq_dim": 4, "ffn_dim": 8, "image_dim": 4}
-    model = wan.WanTransformer3DModel(
+    model = cls(
         num_attention_heads=2, attention_head_dim=12, num_layers=1, added_kv_proj_dim=24, rope_max_seq_len=4, **sizes
     )
     video, text, picture = (torch.randn(shape).double() for shape in ((1, 2, 2, 4, 4), (1, _TEXT_TOKENS, 4), (1, 3, 4)))
     timesteps = torch.rand(1), torch.rand(1, 8)  # for the sample, and for each token
-    return shared.on_native_attention(model), lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps])
+    return shared.on_native_attention(model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps]))
 
 
-_STEPS = (
-    Step(
-        shared.BLOCK,
-        (wan.WanTransformerBlock,),
-        _block,
-        reads=("scale_shift_table",),
-        children=("norm1", "attn1", "norm2", "attn2", "norm3", "ffn"),
-    ),
-    shared.AttentionStep(
-        shared.ATTENTION,
-        (wan.WanAttention,),
-        _attention,
-        reads=("processor", "heads", "fused_projections", "is_cross_attention", "add_k_proj"),
-        children=("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
-        optional_children=("add_k_proj", "add_v_proj", "norm_added_k", "to_qkv", "to_kv", "to_added_kv"),
-        processor=wan.WanAttnProcessor,
-    ),
-)
+def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+    options: dict[str, Any] = {"cross_attn_norm": True}
+    cos, sin = sizes.tables(1, sizes.tokens, 1)
+    given = sizes.streams() | {"temb": 0.3 * sizes.normal(1, 6, sizes.width), "rotary_emb": (cos, sin)}
+    if "VACE" in cls.__name__:
+        options |= {"apply_input_projection": True, "apply_output_projection": True}
+        given["control_hidden_states"] = sizes.normal(1, sizes.tokens, sizes.width)
+    elif "SkyReels" in cls.__name__:
+        given |= {"temb": 0.3 * sizes.normal(1, 6, sizes.tokens, sizes.width), "attention_mask": None}
+    elif "Helios" in cls.__name__:
+        options |= {"guidance_cross_attn": True, "is_amplify_history": True}
+        given |= {"rotary_emb": torch.cat([cos, sin], -1)[:, :, 0], "original_context_length": sizes.tokens * 2 // 3}
+    return cls(sizes.width, sizes.width * 27 // 10, sizes.heads, **options), given
 
-FAMILIES = {wan.WanTransformer3DModel: Family(_STEPS, _miniature)}
+
+def family(cls: type) -> Family:
+    library = library_of(cls)
+    name = "Helios" if "Helios" in cls.__name__ else "SkyReelsV2" if "SkyReels" in cls.__name__ else "Wan"
+    is_model = cls.__name__.endswith("Model")
+    run: Any = {"Helios": _helios_block, "SkyReelsV2": _skyreels_block, "Wan": _block}[name]
+    children = "attn1 attn2 ffn"
+    if "VACE" in cls.__name__:
+        run, children = _vace_block, f"{children} proj_in proj_out"
+    steps = (
+        shared.block_step(
+            library.WanTransformerBlock if is_model else cls, run, "norm1 norm2 norm3", children, "scale_shift_table"
+        ),
+        shared.attention_step(
+            getattr(library, f"{name}Attention"),
+            _helios_attention if name == "Helios" else _attention,
+            getattr(library, f"{name}AttnProcessor"),
+            optional="to_kv to_added_kv",
+        ),
+    )
+    return Family(steps, partial(_miniature, cls)) if is_model else shared.block_family(steps, partial(_sample, cls))

@@ -76,7 +76,8 @@ def rope_tokens(first: int, end: int, call: Any) -> None:
             if call.head_norm:
                 factor = spread(rsqrt(total(sum_squares(start)) / head_dim + call.eps))
             weight_start = head * head_dim if call.token_norm else 0
-            rotate_head(start, (row * heads + head) * head_dim, weight_start, cos_row, sin_row, factor)
+            own_cos, own_sin = cos_row + head * call.cos_strides[2], sin_row + head * call.sin_strides[2]
+            rotate_head(start, (row * heads + head) * head_dim, weight_start, own_cos, own_sin, factor)
 
 
 def mix_values(first: int, end: int, call: Any) -> None:
@@ -92,6 +93,10 @@ def mix_values(first: int, end: int, call: Any) -> None:
                 store(call.out, (row * call.heads + head) * head_dim + i, head_dim - i, mixed)
 
 
+def _table_strides(table: Tensor) -> tuple[int, ...]:
+    return strides_of(table, 3) if table.dim() == 4 else (*strides_of(table, 2), 0)
+
+
 def plan_rope(call: RopeCall) -> Plan:
     def prepare_side(x: Tensor) -> Runner:
         return prepare(
@@ -104,8 +109,8 @@ def plan_rope(call: RopeCall) -> Plan:
             head_dim=x.shape[-1],
             pairs=call.cos.shape[-1],
             strides=strides_of(x, 3),
-            cos_strides=strides_of(call.cos, 2),
-            sin_strides=strides_of(call.sin, 2),
+            cos_strides=_table_strides(call.cos),
+            sin_strides=_table_strides(call.sin),
             eps=float(call.eps),
             interleaved=call.interleaved,
             head_norm=call.norm == "head",

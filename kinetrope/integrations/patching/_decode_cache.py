@@ -9,6 +9,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationMixin
 from kinetrope import ops
 from kinetrope.integrations import _transformers
 from kinetrope.integrations.patching._step import Call, Step
+from kinetrope.integrations.ring_cache import RingCache
 
 _SMALLEST_RING = 64  # tokens
 
@@ -31,9 +32,11 @@ class RingLayer(DynamicLayer):
         self._values: Tensor | None = None
         super().__init__()
 
-    def serves(self, k: Tensor, v: Tensor) -> bool:
+    def serves(self, k: Tensor, v: Tensor, masked: bool) -> bool:
         """Whether `attend` can take these. If not, the ring is given up."""
-        if k.requires_grad or v.requires_grad:
+        if masked:
+            self._leave("a mask")
+        elif k.requires_grad or v.requires_grad:
             self._leave("gradients")  # a ring's past is constant
         elif (ring := self.ring) is not None:
             if (ring.streams, ring.dtype, ring.device) != (len(k), k.dtype, k.device):
@@ -143,6 +146,8 @@ def _prepare_cache(
     given = model_kwargs.get("cache")
     result = call.original(generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
     cache: Any = model_kwargs.get("cache")
+    if isinstance(given, RingCache):
+        return result
     if given is not None:
         call.count("the caller's own cache")
     elif only_grows(cache):

@@ -1,0 +1,42 @@
+"""Telling which of `attention`'s options give the dense mask that transformers has built."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from kinetrope._torch import write_count
+
+# Every layer of a forward is given the same mask, and looking at it waits for the device.
+_READ = WeakTensorKeyDictionary()
+
+
+def options_for(mask: Any, batch: int, window: int | None = None) -> dict[str, Any] | None:
+    """For a boolean `[B,1,Sq,Sk]` of padding, causality and perhaps this window. None for any other, and in a graph."""
+    if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.dtype is not torch.bool or mask.is_meta:
+        return None
+    if mask.dim() != 4 or mask.shape[1] != 1 or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    asked = write_count(mask), batch, window
+    if mask not in _READ or _READ[mask][0] != asked:
+        _READ[mask] = asked, _read(mask[:, 0], batch, window)
+    return _READ[mask][1]
+
+
+def _read(seen: Tensor, batch: int, window: int | None) -> dict[str, Any] | None:
+    queries, keys = seen.shape[1:]
+    key, key_mask = torch.arange(keys, device=seen.device), seen.any(1)
+    own = torch.arange(keys - queries, keys, device=seen.device)[:, None]
+    rules: list[tuple[dict[str, Any], Tensor]] = [({}, key >= 0)]
+    if queries > 1:
+        rules += [({"causal_block": 1}, key <= own)]
+        if window is not None:
+            rules += [({"causal_block": 1, "window": window}, (key <= own) & (key > own - window))]
+    for options, allowed in rules:
+        if seen.equal(allowed.expand_as(seen)):
+            return options
+    for options, allowed in rules:
+        if seen.equal((allowed & key_mask[:, None]).expand_as(seen)):
+            return options | {"key_mask": key_mask.expand(batch, -1)}
+    return None

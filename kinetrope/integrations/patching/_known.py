@@ -1,0 +1,65 @@
+"""The classes that `patch` knows. They go by name, so that no library is imported until its model comes."""
+
+from importlib import import_module
+
+from torch import nn
+
+from kinetrope.integrations.patching._step import Family, PatchError
+
+_TEXT = ("Llama", "Qwen2", "Qwen3")
+
+# For each library, what each file's `family` takes: blocks, and models that have steps outside their blocks.
+_CLASSES = {
+    "diffusers": {
+        "_flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
+        "_flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
+        "_hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock HunyuanVideo15TransformerBlock",
+        "_ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
+        "_minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "_qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
+        "_sd3": "JointTransformerBlock",
+        "_wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
+        "HeliosTransformerBlock",
+        "_z_image": "ZImageTransformerBlock",
+    },
+    "transformers": {
+        "_dinov3": "DINOv3ViTModel DINOv3ViTLayer",
+        "_llama": " ".join(
+            [
+                *(name + kind for name in _TEXT for kind in ("ForCausalLM", "Model", "DecoderLayer")),
+                "Qwen2VLTextModel Qwen2_5_VLTextModel Qwen3VLTextModel Qwen3VLMoeTextModel",
+                "Qwen2VLDecoderLayer Qwen2_5_VLDecoderLayer Qwen3VLTextDecoderLayer Qwen3VLMoeTextDecoderLayer",
+            ]
+        ),
+        "_muse": "MuseGlimmerVisionModel MuseSparkVisionModel",
+        "_qwen_vl": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel Qwen3VLVisionModel "
+        "Qwen3VLMoeVisionModel Qwen3_5VisionModel Qwen3_5MoeVisionModel Qwen2VLVisionBlock Qwen2_5_VLVisionBlock "
+        "Qwen3VLVisionBlock Qwen3VLMoeVisionBlock Qwen3_5VisionBlock Qwen3_5MoeVisionBlock",
+        "_smolvlm": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
+    },
+}
+_FILES = {
+    (library, name): file for library, files in _CLASSES.items() for file in files for name in files[file].split()
+}
+
+KNOWN = "; ".join(f"{library}: {', '.join(' '.join(files.values()).split())}" for library, files in _CLASSES.items())
+REGISTERED: dict[type, Family] = {}  # users' own blocks
+
+
+def known_as(module: nn.Module) -> tuple[type, str | None] | None:
+    """The nearest of its classes that is known, and that one's file, which a user's block has none of."""
+    for cls in type(module).__mro__:
+        file = _FILES.get((cls.__module__.partition(".")[0], cls.__name__))
+        if cls in REGISTERED or file:
+            return cls, None if cls in REGISTERED else file
+    return None
+
+
+def family_of(cls: type, file: str | None) -> Family:
+    if file is None:
+        return REGISTERED[cls]
+    try:
+        return import_module(f"{__package__}.{file}").family(cls)
+    except (ImportError, AttributeError, KeyError) as error:
+        library = cls.__module__.partition(".")[0]
+        raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error

@@ -1,0 +1,34 @@
+"""The sizes of a sample block, and its random inputs. The defaults are a miniature's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _normal(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.randn(shape, dtype=dtype or torch.float64)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    heads: int = 2
+    head_dim: int = 8
+    tokens: int = 6
+    words: int = 3
+    normal: Callable[..., Tensor] = _normal
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    def streams(self) -> dict[str, Any]:
+        image, text = (self.normal(1, length, self.width) for length in (self.tokens, self.words))
+        return {"hidden_states": image, "encoder_hidden_states": text}
+
+    def tables(self, *shape: int, twice: bool = True) -> tuple[Tensor, Tensor]:
+        """cos and sin `[*shape, head_dim]` with each angle `twice` in a row, or else half as wide."""
+        angles = self.normal(*shape, self.head_dim // 2, dtype=torch.float32).repeat_interleave(1 + twice, -1)
+        return angles.cos(), angles.sin()

@@ -1,0 +1,56 @@
+"""What `patch` reports."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kinetrope.integrations.patching._step import Call
+
+
+class Fallback(NamedTuple):
+    step: str
+    reason: str
+
+
+class PatchSummary:
+    """What was replaced in a model, and a running count of the calls that went back to the original code.
+
+    Attributes:
+        model: the name of the model's class.
+        replaced: the step that each module now runs, by the module's path.
+        skipped: the paths of modules left alone, because something else had already taken over their method.
+        stock: the models, and parts with attention, in which nothing was replaced: by path, their class and any reason.
+    """
+
+    model: str
+    replaced: dict[str, str]
+    skipped: tuple[str, ...]
+    stock: dict[str, str]
+
+    def __init__(self, model: str, calls: Mapping[str, Call | None], stock: Mapping[str, str] | None = None) -> None:
+        self._calls = [found for found in calls.values() if found is not None]
+        self.model, self.stock = model, dict(stock or {})
+        self.replaced = {path: found.step.name for path, found in calls.items() if found is not None}
+        self.skipped = tuple(path for path, found in calls.items() if found is None)
+
+    @property
+    def fallbacks(self) -> Counter[Fallback]:
+        """Calls so far, one for each module that made them. Calls inside `torch.compile` are not counted."""
+        total: Counter[Fallback] = Counter()
+        for call in self._calls:
+            for reason, count in call.fallbacks.items():
+                total[Fallback(call.step.name, reason)] += count
+        return total
+
+    def __repr__(self) -> str:
+        lines = [f"Replaced in {self.model}:"]
+        lines += [f"{count:>7}  {step}" for step, count in Counter(self.replaced.values()).items()]
+        if self.skipped:
+            lines += ["Left alone, as something else has replaced their method:"]
+            lines += [f"{'':>7}  {path or self.model}" for path in self.skipped]
+        if self.stock:
+            lines += ["Left stock:", *(f"{'':>7}  {path}: {what}" for path, what in self.stock.items())]
+        fallbacks = self.fallbacks.most_common()
+        lines += ["Calls sent to the original code:" + ("" if fallbacks else " none")]
+        lines += [f"{calls:>7}  {step}: {reason}" for (step, reason), calls in fallbacks]
+        return "\n".join(lines)

@@ -1,0 +1,122 @@
+"""A cache of fixed size for transformers' language models, which can generate without end."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from kinetrope import ops
+from kinetrope._checks import check_int
+
+Rotate = Callable[[Tensor, Any, Tensor, Tensor], tuple[Tensor, Any]]  # takes q, k or None, cos and sin
+
+
+class RingCache(Cache):
+    """Pass it as `past_key_values` to a patched Llama, Qwen2 or Qwen3. Each token sees `window` tokens in all.
+
+    Those are the text's first `sink`, and the latest ones. The sinks are seen as if they came just before the others,
+    so no distance grows past the window, however long the text.
+    """
+
+    def __init__(self, window: int, sink: int = 4) -> None:
+        check_int("window", window, least=1)
+        check_int("sink", sink, least=0, most=window - 1)
+        super().__init__(layers=[])
+        self.window, self.sink = window, sink
+        self._rings: dict[int, ops.RingKV] = {}
+        self._lengths: dict[int, int] = {}  # the rings' clocks, without a wait for the device
+        self._tables: tuple[Any, Any] = None, None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self._rings.values())
+
+    def __repr__(self) -> str:
+        return f"RingCache(window={self.window}, sink={self.sink})"
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The tokens so far, evicted ones included."""
+        return self._lengths.get(layer_idx, 0)
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """A mask need cover only the new tokens."""
+        return query_length, self.get_seq_length(layer_idx)
+
+    def reset(self) -> None:
+        self._rings, self._lengths, self._tables = {}, {}, (None, None)
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("a RingCache needs a Llama, Qwen2 or Qwen3 that is patched: call kinetrope.patch(model)")
+
+    def reorder_cache(self, *args: Any) -> NoReturn:
+        raise ValueError("a RingCache cannot do beam search: generate with num_beams=1")
+
+    def crop(self, *args: Any) -> NoReturn:
+        raise ValueError("a RingCache cannot take tokens back, as assisted and speculative decoding need")
+
+    def batch_repeat_interleave(self, *args: Any) -> NoReturn:
+        raise ValueError("a RingCache cannot change its batch: use one for each batch size")
+
+    batch_select_indices = batch_repeat_interleave
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: Any, rotate: Rotate) -> Tensor:
+        """For q and k that are not yet rotated. All are `[B,S,H,D]`."""
+        start, tokens = self.get_seq_length(layer), q.shape[1]
+        if self._lengths.get(0, 0) != start + tokens * (layer > 0) or self._lengths.get(layer + 1, start) != start:
+            raise ValueError("this RingCache was interrupted between two layers: reset() it, or make another")
+        if layer not in self._rings:
+            sizes = self.window, 1, *k.shape[2:]
+            self._rings[layer] = ops.RingKV(*sizes, streams=len(k), sink=self.sink, dtype=k.dtype, device=k.device)
+        ring = self._rings[layer]
+        if ring.streams != len(k):
+            self.batch_repeat_interleave()
+        far, near = self._tables_at(start, tokens, rotary, q.device)
+        moved = self.sink > 0 and start + tokens > self.window
+        sink_q = rotate(q, None, *near)[0] if moved else None
+        q, k = rotate(q, k, *far)
+        if tokens == 1:
+            out = ops.ring_attention(q, k, v, ring, scale=scale, sink_q=sink_q)
+            ring.append(k, v)
+        else:
+            out = self._attend_to_many(ring, max(self.window - start, 0), q, k, v, sink_q, scale)
+        self._lengths[layer] = start + tokens
+        return out
+
+    def _attend_to_many(
+        self, ring: ops.RingKV, room: int, q: Tensor, k: Tensor, v: Tensor, sink_q: Tensor | None, scale: float
+    ) -> Tensor:
+        """As one token at a time would. The first `room` evict nothing, and each later one has its own window."""
+        outs = []
+        if room:
+            outs.append(ops.ring_attention(q[:, :room], k[:, :room], v[:, :room], ring, scale=scale, causal_block=1))
+            ring.append(k[:, :room], v[:, :room])
+        if q.shape[1] > room:
+            held, sink = ring.state(), self.sink
+            keys, values = (held[name][:, :, 0] for name in ("keys", "values"))
+            recent = [torch.cat([old[:, sink:], new[:, room:]], 1) for old, new in ((keys, k), (values, v))]
+            options: dict[str, Any] = {"scale": scale, "return_lse": True}
+            parts = [ops.attention(q[:, room:], *recent, causal_block=1, window=self.window - sink, **options)]
+            if sink_q is not None:
+                parts.append(ops.attention(sink_q[:, room:], keys[:, :sink], values[:, :sink], **options))
+            outs.append(ops.merge_attention(*map(list, zip(*parts, strict=True)))[0])
+            ring.append(k[:, room:], v[:, room:])
+        return torch.cat(outs, 1)
+
+    def _tables_at(self, start: int, tokens: int, rotary: Any, device: torch.device) -> Any:
+        """For the tokens' own positions, and for those from which they see the sinks.
+
+        The model's own tables take their angles in float32, which blurs positions beyond some 100,000.
+        """
+        if self._tables[0] != (start, tokens, device):
+            positions = torch.arange(start, start + tokens, device=device)
+            both = torch.stack([positions, positions.clamp(max=self.window - 1)])[..., None]
+            cos, sin = (
+                x * rotary.attention_scaling for x in ops.rope_table(both, [rotary.inv_freq.to(device).double()])
+            )
+            self._tables = (start, tokens, device), list(zip(cos, sin, strict=True))
+        return self._tables[1]
