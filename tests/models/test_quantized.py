@@ -48,7 +48,7 @@ def llada2(request, storage, **options):
     folder = request.getfixturevalue("golden_root") / "llada2"
     model, ids = LLaDA2.from_pretrained(folder, **options), load_file(folder / "case.safetensors")["window.ids"]
     state = model.new_state(block_length=8, storage=storage)
-    return [model(block[None], state=state, commit=True, draft=1) for block in ids.split(8)]
+    return [model(block[None], state=state, commit=True, draft=1) for block in ids.flatten().split(8)]
 
 
 def longlive(request, storage, **options):

@@ -98,8 +98,7 @@ def write_policy(folder, weights, head=(), **changes):
 
 
 def policy_weights(**changes):
-    weights = published.random_weights(CausalWanConfig(**{**wan.SIZES, "model_type": "t2v", **changes}))
-    return {name.removeprefix(PREFIX): x.float() for name, x in weights.items() if name.startswith(PREFIX)}
+    return published.random_weights(CausalWanConfig(**{**wan.SIZES, "model_type": "t2v", **changes}))
 
 
 def under(prefix, weights):

@@ -1,5 +1,8 @@
 """Moved sinks, and 8 bits, on a real language model. Its weights were trained on positions below 8,192."""
 
+import runpy
+import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -7,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import kinetrope
 from kinetrope import ops
+from kinetrope.integrations import RingCache
 from kinetrope.models.quantized import fill, quantize_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,3 +76,31 @@ def test_sinks_kept_before_the_window_hold_the_perplexity_at_any_position(model,
     print(f"perplexity: {early:.2f} early, {late:.2f} late, {moved:.2f} late with moved sinks")
     assert late > 10 * early
     assert moved < 1.05 * early < 30
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_ring_cache_reads_as_well_after_a_billion_tokens(model, tokens):
+    def late_perplexity(cache, skipped=0):
+        model(tokens[None, :512], past_key_values=cache)
+        for layer, ring in cache._rings.items():  # as if that many more had gone by
+            ring.clock.add_(skipped)
+            cache._lengths[layer] += skipped
+        logits = model(tokens[None, 512:-1], past_key_values=cache).logits[0, 256:]
+        return F.cross_entropy(logits, tokens[769:]).exp().item()
+
+    kinetrope.patch(model)
+    early, late, sinkless = (
+        late_perplexity(RingCache(256)),
+        late_perplexity(RingCache(256), 10**9),
+        late_perplexity(RingCache(256, 0)),
+    )
+    print(f"perplexity: {early:.2f} early, {late:.2f} late, {sinkless:.2f} with no sinks")
+    assert late < 1.05 * early < sinkless / 2
+
+
+@pytest.mark.slow
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["endless_text.py", "Tell a story.", "--tokens", "20", "--window", "32"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "endless_text.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("tokens went through a cache of 1.4 MiB.\n")

@@ -136,3 +136,29 @@ def test_equal_rows_give_equal_bits_wherever_they_lie(pairs, interleaved, backen
     cos, sin = angles.cos().repeat(5, 1, 1), angles.sin().repeat(5, 1, 1)
     y, _ = ops.rope(x, None, cos, sin, interleaved=interleaved, norm="head")
     assert (y == y[:1]).all()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("norm", "heads", "head_dim", "batch"), [(None, 4, 24, 2), ("head", 2, 16, 1), ("token", 6, 16, 2)]
+)
+def test_a_table_for_each_head(norm, heads, head_dim, batch, interleaved, backend):
+    make = Maker()
+    q, k = make(2, 5, heads, head_dim), make(2, 5, heads, head_dim)
+    cos, sin = (table.transpose(1, 2) for table in make.table(batch, heads, 5, head_dim // 2))
+
+    def head_by_head(*sides):
+        over = (-2, -1) if norm == "token" else -1
+        sides = [x * (x.square().mean(over, keepdim=True) + 1e-6).rsqrt() if norm else x for x in sides]
+        turned = [
+            formulas.rope(*(x[:, :, h, None] for x in sides), cos[:, :, h], sin[:, :, h], interleaved=interleaved)
+            for h in range(heads)
+        ]
+        return [torch.cat(side, 2) for side in zip(*turned, strict=True)]
+
+    with launching(target=H100):
+        for backward in (False, True)[: 1 + (backend != "cpu")]:
+            op = partial(ops.rope, cos=cos, sin=sin, interleaved=interleaved, norm=norm)
+            assert_accurate(op, head_by_head, [q, k], backward=backward, traced=backend == "triton")
+    with pytest.raises(ValueError, match="one for each head"):
+        ops.rope(q, k[:, :, :1], cos, sin)

@@ -2,18 +2,22 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 from kinetrope.integrations._diffusers import float32_modules
 from kinetrope.integrations.patching import patch
+from kinetrope.integrations.patching._known import family_of, known_as
+from kinetrope.integrations.patching._sizes import Sizes
 
 HEAD_DIM = 128
 
@@ -50,19 +54,7 @@ class _Block(Workload):
     def build(self, fill: Filler) -> Problem:
         stock, patched = self._blocks(fill)
         x, arguments = fill.normal(1, self.tokens, self.width), self.arguments(fill)
-        ours = partial(patched, **arguments)
-        return Problem(
-            (x,),
-            ours,
-            partial(stock, **arguments),
-            least_bytes=bytes_of(x, x, *stock.parameters()),
-            flops=self.flops(stock),
-            peers={
-                COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
-                OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
-            },
-            judged=False,
-        )
+        return _problem(stock, patched, x, arguments, self.flops(stock))
 
     def _blocks(self, fill: Filler) -> tuple[nn.Module, nn.Module]:
         try:
@@ -77,15 +69,7 @@ class _Block(Workload):
         stock = copy.deepcopy(patched)
         patch(model)
 
-        weights = {}
-        for name, like in stock.state_dict().items():
-            wide = {*name.split(".")} & {*(float32_modules(cls) or ())}  # as `from_pretrained` leaves them
-            gain = like.dim() == 1 and name.endswith("weight")
-            weights[name] = fill.normal(
-                *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
-            )
-        for block in (stock, patched):
-            block.load_state_dict(weights, assign=True)
+        _share_weights(stock, patched, fill, float32_modules(cls) or ())  # as `from_pretrained` leaves them
         return stock, patched
 
 
@@ -166,12 +150,95 @@ class H3Block(_Block):
         return 2 * self.tokens * _matrices(block.attn, block.ff) + 4 * HEAD_DIM * self.heads * self.tokens**2
 
 
+@dataclass(frozen=True)
+class SampleBlock(Workload):
+    """A block that its patch can build at any size."""
+
+    block: str  # its module in `diffusers.models`, and its class
+    tokens: int
+    heads: int
+    head_dim: int
+    words: int
+
+    traits = Traits(lengths=("tokens",))
+
+    @property
+    def shape(self) -> str:
+        return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
+
+    def build(self, fill: Filler) -> Problem:
+        module, _, name = self.block.rpartition(".")
+        try:
+            cls = getattr(import_module(f"diffusers.models.{module}"), name)
+        except (ImportError, AttributeError):
+            raise Absent("needs diffusers 0.43 or later") from None
+
+        def sample(fill: Filler) -> tuple[nn.Module, dict[str, Any]]:
+            make: Any = family_of(*known_as(cls)).sample  # type: ignore[misc]
+            with torch.device("meta"):
+                block, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
+            return block.eval().to(fill.dtype), arguments
+
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            stock, arguments = sample(Filler(torch.device("meta"), fill.dtype))
+            stock(**arguments)
+        patched, arguments = sample(fill)
+        patch(patched)
+        _share_weights(stock, patched, fill)
+        x = arguments.pop(next(iter(arguments)))
+        return _problem(stock, patched, x, arguments, counter.get_total_flops())
+
+
+def _share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32: Collection[str] = ()) -> None:
+    weights = {}
+    for name, like in stock.state_dict().items():
+        gain, wide = like.dim() == 1 and name.endswith("weight"), {*name.split(".")} & {*in_float32}
+        weights[name] = fill.normal(
+            *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
+        )
+    for block in (stock, patched):
+        block.load_state_dict(weights, assign=True)
+
+
+def _problem(stock: nn.Module, patched: nn.Module, x: Tensor, arguments: dict[str, Any], flops: int) -> Problem:
+    return Problem(
+        (x,),
+        partial(patched, **arguments),
+        partial(stock, **arguments),
+        least_bytes=bytes_of(x, x, *stock.parameters()),
+        flops=flops,
+        peers={
+            COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
+            OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
+        },
+        judged=False,
+    )
+
+
 def _angles(fill: Filler, tokens: int, pairs: int = HEAD_DIM // 2) -> Tensor:
     return fill.normal(tokens, pairs, dtype=torch.float32)
 
 
 def _matrices(*modules: nn.Module) -> int:
     return sum(weight.numel() for module in modules for weight in module.parameters() if weight.dim() == 2)
+
+
+# The video or image tokens of a usual request, the heads and their size, and the text tokens.
+_SAMPLES: dict[str, tuple[Any, ...]] = {
+    "wan-vace": ("wan_vace.WanVACETransformerBlock", 32760, 40, 128, 512),
+    "wan-animate": ("wan_animate.WanTransformerBlock", 32760, 40, 128, 512),
+    "skyreels-v2": ("skyreels_v2.SkyReelsV2TransformerBlock", 32760, 12, 128, 512),
+    "helios": ("helios.HeliosTransformerBlock", 12960, 40, 128, 512),
+    "flux2": ("flux2.Flux2TransformerBlock", 4096, 48, 128, 512),
+    "flux2/single": ("flux2.Flux2SingleTransformerBlock", 4096, 48, 128, 512),
+    "hunyuan-video": ("hunyuan_video.HunyuanVideoTransformerBlock", 32760, 24, 128, 256),
+    "hunyuan-video/single": ("hunyuan_video.HunyuanVideoSingleTransformerBlock", 32760, 24, 128, 256),
+    "hunyuan-video-1.5": ("hunyuan_video15.HunyuanVideo15TransformerBlock", 24336, 16, 128, 1024),
+    "sd3": ("attention.JointTransformerBlock", 4096, 24, 64, 333),
+    "ltx": ("ltx.LTXVideoTransformerBlock", 7392, 32, 64, 128),
+    "ltx-2": ("ltx2.LTX2VideoTransformerBlock", 6144, 32, 128, 128),
+    "z-image": ("z_image.ZImageTransformerBlock", 4224, 30, 128, 128),
+}
 
 
 def cases() -> Iterator[Case]:
@@ -183,3 +250,7 @@ def cases() -> Iterator[Case]:
     }.items():
         medium, small = {"tokens": 384, "heads": 4, "words": real.words // 8}, {"tokens": 7, "heads": 1}
         yield make_case("block", name, real, medium, small | {"words": min(real.words, 3)})
+    for name, (block, *sizes) in _SAMPLES.items():
+        sampled = SampleBlock(block if "attention" in block else f"transformers.transformer_{block}", *sizes)
+        medium, small = {"tokens": 384, "heads": 4, "words": 32}, {"tokens": 7, "heads": 1, "words": 3}
+        yield make_case("block", name, sampled, medium, small)

@@ -2,8 +2,6 @@
 
 from importlib import import_module
 
-from torch import nn
-
 from kinetrope.integrations.patching._step import Family, PatchError
 
 _TEXT = ("Llama", "Qwen2", "Qwen3")
@@ -46,9 +44,9 @@ KNOWN = "; ".join(f"{library}: {', '.join(' '.join(files.values()).split())}" fo
 REGISTERED: dict[type, Family] = {}  # users' own blocks
 
 
-def known_as(module: nn.Module) -> tuple[type, str | None] | None:
+def known_as(kind: type) -> tuple[type, str | None] | None:
     """The nearest of its classes that is known, and that one's file, which a user's block has none of."""
-    for cls in type(module).__mro__:
+    for cls in kind.__mro__:
         file = _FILES.get((cls.__module__.partition(".")[0], cls.__name__))
         if cls in REGISTERED or file:
             return cls, None if cls in REGISTERED else file

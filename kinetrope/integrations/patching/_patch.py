@@ -109,7 +109,7 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 def _find_roots(module: nn.Module, path: str, outer: tuple[_Root, ...] = ()) -> Iterator[_Root]:
     """Outermost first. A root covers all within it that has the same file."""
-    if (known := known_as(module)) and (known[1] is None or all(root.file != known[1] for root in outer)):
+    if (known := known_as(type(module))) and (known[1] is None or all(root.file != known[1] for root in outer)):
         above, _, last = path.rpartition(".")
         outer = (*outer, _Root(path, module, *known, outer[0].unit if outer else above if last.isdecimal() else path))
         yield outer[-1]

@@ -168,7 +168,7 @@ class VideoStream:
             noise = torch.stack([draw_noise(seed, self._clock, (steps, *shape), model.device) for seed in seeds], 1)
         else:
             model._inputs.shaped("noise", noise, steps, self.streams, *shape, why="a chunk for each step and stream")
-            noise = noise.to(torch.promote_types(model.dtype, torch.float32)).contiguous()
+        noise = noise.to(torch.promote_types(model.dtype, torch.float32)).contiguous()
         chunk = self._chunk if is_later or settings.first_steps is None else self._first_chunk
         run = chunk if self._graphs is None else self._graphs.get(chunk, self._ids, noise)
         self._is_torn = True

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
+from kinetrope.kernels.runtime.watch import recording
 from tests.integrations.patching import tiny_diffusers as tiny
 from tests.integrations.patching.tiny_diffusers import ATTENTION, BLOCK, FINAL, diffusers, infer, results
 
@@ -26,7 +27,16 @@ LAUNCHES = {
 SLOW_ON_KERNELS = ["torch", pytest.param("triton", marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name not in LAUNCHES])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.slow)], indirect=True)
+def test_outputs_on_the_kernels(name, backend):
+    stock, patched = tiny.pair(name)
+    with recording() as launched:
+        assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
+    assert {launch.name.partition("_")[0] for launch in launched} >= {"adaln", *["rope"] * ("sd3" not in name)}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_outputs_and_launches(name, launches):
     stock, patched = tiny.pair(name)
     assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
@@ -51,7 +61,7 @@ def assert_errs_at_most_twice_as_much(found, plain, exact):
 
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS, indirect=True)
-@pytest.mark.parametrize("name", ["wan", "flux", "qwen-edit", "h3"])
+@pytest.mark.parametrize("name", ["wan", "flux", "qwen-edit", "h3", "ltx2.3", "z-image"])
 def test_bfloat16(name, backend):
     stock, patched = tiny.pair(name)
     exact = results(tiny.build(name).double(), tiny.inputs(name, torch.float64))

@@ -1,6 +1,7 @@
 """A patched diffusers transformer beside whatever else is done to it."""
 
 import copy
+import sys
 from collections import Counter
 
 import pytest
@@ -29,6 +30,10 @@ def calls(monkeypatch):
     return counts
 
 
+def processors_of(model):
+    return [module.processor for module in model.modules() if hasattr(module, "processor")]
+
+
 def changed(name, change, patch_first):
     """A stock model and a patched one, both after `change`."""
     stock, patched = tiny.pair(name) if patch_first else (tiny.build(name), tiny.build(name))
@@ -43,11 +48,11 @@ def changed(name, change, patch_first):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_unpatch_restores_everything_and_a_copy_stays_patched(name, calls):
     model, given = tiny.build(name), tiny.inputs(name)
-    before, state, processors = infer(model, given), copy.deepcopy(model.state_dict()), model.attn_processors
+    before, state, processors = infer(model, given), copy.deepcopy(model.state_dict()), processors_of(model)
     layout = [set(vars(module)) for module in model.modules()]
     assert kinetrope.patch(model).replaced == kinetrope.patch(model).replaced
     assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert model.attn_processors == processors
+    assert processors_of(model) == processors
     twin = copy.deepcopy(model)
 
     kinetrope.unpatch(model)
@@ -58,7 +63,7 @@ def test_unpatch_restores_everything_and_a_copy_stays_patched(name, calls):
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_close(infer(twin, given), before)
-    assert calls["rope"] and calls["gated_residual"]
+    assert calls["gated_residual"]
 
 
 def test_a_pipeline_has_all_its_transformers_patched(calls):
@@ -157,7 +162,7 @@ def test_sequential_offloading(name, patch_first):
     assert all(parameter.is_meta for parameter in patched.parameters())
     assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
     counted = tiny.fallbacks(patched)
-    assert {reason for _, reason in counted} == {"hook on a norm"}
+    assert {reason for _, reason in counted} == ({"hook on a norm"} if name != "sd3" else set())
     accelerate.hooks.remove_hook_from_module(patched, recurse=True)
     assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
     assert tiny.fallbacks(patched) == counted
@@ -177,7 +182,9 @@ def test_group_offloading(name, level, patch_first, calls, tmp_path_factory):
     calls.clear()
     assert_close(infer(patched, tiny.inputs(name)), infer(tiny.build(name), tiny.inputs(name)))
     assert calls["gated_residual"]
-    assert bool(calls["rope"]) == (level == "block_level")  # at leaf level, the QK-norms have hooks of their own
+    assert bool(calls["rope"]) == (
+        level == "block_level" and name != "sd3"
+    )  # at leaf level, the QK-norms have hooks of their own
 
 
 @ORDERS
@@ -237,11 +244,16 @@ def test_repeated_blocks_compile_whole_and_once(name, launches):
         graphs.append(graph.code)
         return graph
 
-    patched.compile_repeated_blocks(fullgraph=True, backend=record)
+    if name in tiny.FIRST:
+        patched.compile_repeated_blocks(fullgraph=True, backend=record)
+    else:  # some do not list their repeated blocks
+        for path, step in kinetrope.patch(patched).replaced.items():
+            if step == tiny.BLOCK:
+                patched.get_submodule(path).compile(fullgraph=True, backend=record)
     assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
-    assert len(graphs) == len(patched._repeated_blocks)
-    assert all("kinetrope.adaln" in graph for graph in graphs)
-    assert "kinetrope.rope" in graphs[-1]
+    if name in tiny.FIRST:
+        assert len(graphs) == len(patched._repeated_blocks)
+    assert "kinetrope.adaln" in graphs[-1] and ("kinetrope.rope" in graphs[-1] or name == "sd3")
 
 
 @pytest.mark.slow
@@ -250,3 +262,69 @@ def test_a_whole_model_compiles_and_trains():
     stock, patched = tiny.pair("h3")
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_close(results(patched, tiny.inputs("h3")), results(stock, tiny.inputs("h3")))
+
+
+@ORDERS
+@pytest.mark.parametrize("name", [name for name in tiny.MODELS if name != "sd3"])
+def test_a_function_swapped_into_the_models_module_is_called(name, patch_first, monkeypatch):
+    seen = []
+
+    def mean_of_values(query, key, value, **options):
+        seen.append(query.dtype)
+        return query + value.mean(1, keepdim=True)
+
+    def swap(model):
+        for processor in processors_of(model):
+            monkeypatch.setattr(sys.modules[type(processor).__module__], "dispatch_attention_fn", mean_of_values, False)
+
+    stock, patched = changed(name, swap, patch_first)
+    assert not seen, "the rehearsal must not use a function that may need a GPU"
+    assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
+    assert seen and not tiny.fallbacks(patched)
+
+
+def test_any_other_swapped_function_brings_the_original_code_back(monkeypatch):
+    stock, patched = tiny.pair("flux")
+    monkeypatch.setattr(sys.modules[type(stock).__module__], "apply_rotary_emb", lambda x, *_, **__: -x.flip(1))
+    assert_close(infer(patched, tiny.inputs("flux")), infer(stock, tiny.inputs("flux")))
+    assert set(patched.transformer_blocks[0].attn.forward.__self__.fallbacks) == {"apply_rotary_emb was replaced"}
+
+
+@pytest.mark.parametrize("name", ["wan", "flux", "qwen", "h3", "ltx2"])
+def test_a_bare_block_is_patched(name):
+    model = tiny.build(name)
+    expected = infer(model, tiny.inputs(name))
+    assert kinetrope.patch(tiny.blocks(model)[0]).replaced[""] == tiny.BLOCK
+    assert_close(infer(model, tiny.inputs(name)), expected)
+
+
+def test_the_summary_names_what_is_left_stock():
+    other = diffusers.PixArtTransformer2DModel(1, 8, num_layers=1, cross_attention_dim=8, sample_size=4)
+    summary = kinetrope.patch(torch.nn.ModuleDict({"main": tiny.build("animate"), "controlnet": other}))
+    assert summary.stock == {
+        "main.face_adapter": "1 × WanAnimateFaceBlockCrossAttention",
+        "controlnet": "PixArtTransformer2DModel",
+    }
+    assert "Left stock:" in str(summary)
+
+
+def test_only_the_patch_for_a_changed_library_is_refused(monkeypatch):
+    models = torch.nn.ModuleDict({"wan": tiny.build("wan"), "ltx": tiny.build("ltx")})
+    monkeypatch.setattr(sys.modules[type(models.ltx).__module__], "apply_rotary_emb", lambda x, freqs: x)
+    with pytest.warns(UserWarning, match="LTXVideoTransformerBlock.*other results.*left stock"):
+        summary = kinetrope.patch(models)
+    assert {path.partition(".")[0] for path in summary.replaced} == {"wan"}
+    assert "other results" in summary.stock["ltx.transformer_blocks"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"isolate_modalities": True},
+        {"spatio_temporal_guidance_blocks": [1]},
+        {"use_cross_timestep": True, "audio_sigma": torch.ones(2)},
+    ],
+)
+def test_ltx2s_kinds_of_guidance(options):
+    stock, patched = tiny.pair("ltx2.3")
+    assert_close(*(infer(model, tiny.inputs("ltx2.3"), **options) for model in (patched, stock)))

@@ -75,9 +75,9 @@ def test_summary():
         "      1  dense embeddings",
         "      1  GELU",
         "      1  pixel shuffle",
+        "      1  decode cache",
         "      5  RMSNorm",
         "      2  text attention with RoPE",
-        "      1  decode cache",
         "Calls sent to the original code:",
         "      2  text attention with RoPE: is_causal was changed",
     ]
@@ -124,8 +124,12 @@ def test_a_changed_module_is_refused(change, message):
     assert_refused(model, rf"text_model\.layers\.1\.self_attn.*{message}")
 
 
-def test_another_text_model_is_refused():
-    assert_refused(tiny.build(text={"model_type": "mistral"}), "holds no Llama")
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "mistral"])
+def test_another_text_model_is_patched_or_named(kind):
+    model, inputs = tiny.build(text={"model_type": kind}), tiny.prompt()
+    expected, summary = generate(model, inputs), kinetrope.patch(model)
+    assert summary.stock == ({"model.text_model": "MistralModel"} if kind == "mistral" else {})
+    assert_same_generation(generate(model, inputs), expected)
 
 
 @pytest.mark.parametrize(

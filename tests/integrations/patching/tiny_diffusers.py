@@ -1,18 +1,22 @@
 """Tiny diffusers transformers with random weights, and inputs for them. Importing this skips without diffusers."""
 
 import copy
+import inspect
 from functools import cache
 
 import pytest
 import torch
 
 import kinetrope
+from kinetrope.bench.accuracy import outputs_of
 
 diffusers = pytest.importorskip("diffusers")
 
 BLOCK, ATTENTION, FINAL = "AdaLN and gated residuals", "QK-norm with RoPE", "final AdaLN"
-MODELS = ["wan", "flux", "qwen", "h3"]
-VARIANTS = [*MODELS, "wan-i2v", "wan-per-token", "qwen-edit"]
+FIRST = ["wan", "flux", "qwen", "h3"]
+MODELS = [*FIRST, "vace", "animate", "skyreels", "helios", "controlnet", "flux2", "hunyuan", "hunyuan15", "sd3"]
+MODELS += ["ltx", "ltx2", "z-image"]
+VARIANTS = [*MODELS, "wan-i2v", "wan-per-token", "qwen-edit", "skyreels-forcing", "sd3.5", "ltx2.3", "z-image-omni"]
 BATCH, WORDS, TOKENS = 2, 3, 8
 
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2}
@@ -20,7 +24,46 @@ _WAN = {"in_channels": 2, "out_channels": 2, "text_dim": 5, "freq_dim": 8, "ffn_
 _JOINT = {"in_channels": 4, "joint_attention_dim": 5, "axes_dims_rope": (4, 6, 6)}
 _H3 = {"hidden_size": 24, "ffn_dim": 20, "in_channels": 1, "audio_in_channels": 4, "text_dim": 5, "rope_freq_dim": 2}
 _H3_TIME = {"freq_dim": 8, "time_embed_hidden_dim": 6, "time_embed_dim": 10}
+_ANIMATE = {"in_channels": 8, "latent_channels": 2, "image_dim": 6, "inject_face_latents_blocks": 2}
+_FACES = {"motion_encoder_size": 8, "motion_encoder_channel_sizes": {"4": 4, "8": 4}, "motion_style_dim": 4}
+_FACES |= {"motion_dim": 2, "motion_encoder_dim": 4, "face_encoder_hidden_dim": 4, "face_encoder_num_heads": 2}
+_HUNYUAN = {"in_channels": 2, "out_channels": 2, "num_refiner_layers": 1, "text_embed_dim": 5, "patch_size": 2}
+_HUNYUAN |= {"rope_axes_dim": (4, 6, 6), "mlp_ratio": 1.0}
+_SD3 = {"sample_size": 4, "in_channels": 2, "out_channels": 2, "joint_attention_dim": 5, "pos_embed_max_size": 4}
+_SD3 |= {"caption_projection_dim": 32, "pooled_projection_dim": 6}
+_LTX = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 32, "caption_channels": 5}
+_LTX2 = {**_LTX, "audio_in_channels": 4, "audio_out_channels": 4, "audio_num_attention_heads": 2}
+_LTX2 |= {"audio_attention_head_dim": 8, "audio_cross_attention_dim": 16}
+_LTX23 = dict.fromkeys(
+    ("gated_attn", "cross_attn_mod", "audio_gated_attn", "audio_cross_attn_mod", "perturbed_attn"), True
+)
+_Z = {
+    "in_channels": 2,
+    "dim": 32,
+    "n_layers": 2,
+    "n_refiner_layers": 1,
+    "n_heads": 2,
+    "n_kv_heads": 2,
+    "cap_feat_dim": 5,
+}
+_Z |= {"axes_dims": [4, 6, 6], "axes_lens": [256, 32, 32]}
 _CONFIGS = {
+    "vace": ("WanVACETransformer3DModel", {**_WAN, "vace_layers": [0, 1], "vace_in_channels": 3}),
+    "animate": ("WanAnimateTransformer3DModel", {**_WAN, **_ANIMATE, **_FACES}),
+    "skyreels": ("SkyReelsV2Transformer3DModel", _WAN),
+    "skyreels-forcing": ("SkyReelsV2Transformer3DModel", {**_WAN, "num_frame_per_block": 2}),
+    "helios": ("HeliosTransformer3DModel", {**_WAN, "rope_dim": (4, 6, 6), "is_amplify_history": True}),
+    "controlnet": ("FluxControlNetModel", {**_JOINT, "num_single_layers": 1, "pooled_projection_dim": 6}),
+    "flux2": ("Flux2Transformer2DModel", {**_JOINT, "num_single_layers": 1, "timestep_guidance_channels": 8}),
+    "hunyuan": ("HunyuanVideoTransformer3DModel", {**_HUNYUAN, "num_single_layers": 1, "pooled_projection_dim": 6}),
+    "hunyuan15": ("HunyuanVideo15Transformer3DModel", {**_HUNYUAN, "text_embed_2_dim": 3, "image_embed_dim": 6}),
+    "sd3": ("SD3Transformer2DModel", _SD3),
+    "sd3.5": ("SD3Transformer2DModel", {**_SD3, "qk_norm": "rms_norm", "dual_attention_layers": (0,)}),
+    "ltx": ("LTXVideoTransformer3DModel", _LTX),
+    "ltx2": ("LTX2VideoTransformer3DModel", _LTX2),
+    "ltx2.3": ("LTX2VideoTransformer3DModel", {**_LTX2, **_LTX23, "rope_type": "split"}),
+    "z-image": ("ZImageTransformer2DModel", _Z),
+    "z-image-omni": ("ZImageTransformer2DModel", _Z),
     "wan": ("WanTransformer3DModel", _WAN),
     "wan-i2v": ("WanTransformer3DModel", {**_WAN, "image_dim": 6, "added_kv_proj_dim": 32, "num_layers": 1}),
     "wan-per-token": ("WanTransformer3DModel", {**_WAN, "cross_attn_norm": False, "num_layers": 1}),
@@ -36,14 +79,15 @@ def build(name, **changes):
     cls, config = _CONFIGS[name]
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(1)
-        model = getattr(diffusers, cls)(**{**_HEADS, **config, **changes})
+        taken = inspect.signature(cls := getattr(diffusers, cls)).parameters
+        model = cls(**{key: value for key, value in (_HEADS | config | changes).items() if key in taken})
         for path, parameter in model.named_parameters():
             gain = parameter.dim() == 1 and path.endswith("weight")
             parameter.normal_(mean=float(gain), std=0.2 if parameter.dim() == 1 else parameter[0].numel() ** -0.5)
             parameter.copy_(parameter.bfloat16())
     for place, (path, module) in enumerate(model.named_modules()):
         if hasattr(module, "eps"):
-            module.eps = 0.1 if ".attn" in path else 0.02 * (1 + place % 7)
+            module.eps = 0.1 if ".attn" in path or ".attention." in path or "_attn" in path else 0.02 * (1 + place % 7)
     return model.eval()
 
 
@@ -79,6 +123,8 @@ def inputs(name, dtype=torch.float32):
 
     times = torch.tensor([0.25, 0.125])
     given = {"hidden_states": normal(BATCH, TOKENS, 4), "encoder_hidden_states": normal(BATCH, WORDS, 5)}
+    if name not in (*FIRST, "wan-i2v", "wan-per-token", "qwen-edit"):
+        return _later_inputs(name, given, times, normal)
     if name.startswith("wan"):
         given |= {"hidden_states": normal(BATCH, 2, 2, 4, 4), "timestep": 8 * times}
         if name == "wan-i2v":
@@ -109,8 +155,60 @@ def inputs(name, dtype=torch.float32):
     return given
 
 
+def _later_inputs(name, given, times, normal):
+    video, words = (
+        {"hidden_states": normal(BATCH, 2, 2, 4, 4), "timestep": 8 * times},
+        torch.tensor([[1, 1, 1], [1, 0, 0]]),
+    )
+    ids = {"img_ids": 3 * normal(TOKENS, 3).float(), "txt_ids": normal(WORDS, 3).float(), "timestep": times}
+    pooled, grid = {"pooled_projections": normal(BATCH, 6)}, {"num_frames": 2, "height": 2, "width": 2}
+    if name.startswith("z-image"):
+        images, captions = normal(BATCH, 2, 1, 4, 4), [normal(3, 5), normal(40, 5)]
+        omni = {
+            "cap_feats": [[x, x] for x in captions],
+            "image_noise_mask": [[0, 1]] * BATCH,
+            "siglip_feats": [None] * BATCH,
+        }
+        return {"hidden_states": images, "t": times / 256, "cap_feats": captions, **(omni if "omni" in name else {})}
+    if name.startswith("ltx2"):
+        audio = {"audio_hidden_states": normal(BATCH, 3, 4), "audio_encoder_hidden_states": normal(BATCH, WORDS, 5)}
+        times = {"timestep": 8 * times[:, None].expand(-1, TOKENS), "audio_timestep": 8 * times, "sigma": times}
+        return given | audio | grid | times | {"audio_num_frames": 3, "encoder_attention_mask": words}
+    history = {f"latents_history_{span}": normal(BATCH, 2, 4, 8, 8) for span in ("short", "mid", "long")}
+    history |= {f"indices_{key}": torch.arange(4).expand(BATCH, -1) for key in history}
+    return given | {
+        "vace": video | {"control_hidden_states": normal(BATCH, 3, 2, 4, 4)},
+        "animate": video | {
+            "hidden_states": normal(BATCH, 8, 2, 4, 4),
+            "pose_hidden_states": normal(BATCH, 2, 1, 4, 4),
+            "face_pixel_values": normal(BATCH, 3, 1, 8, 8),
+        },
+        "skyreels": video,
+        "skyreels-forcing": {
+            "hidden_states": normal(BATCH, 2, 4, 2, 4),
+            "timestep": normal(BATCH, 4).float(),
+            "enable_diffusion_forcing": True,
+        },
+        "helios": video | history | {"hidden_states": normal(BATCH, 2, 1, 8, 8), "indices_hidden_states": torch.full((BATCH, 1), 4)},
+        "controlnet": ids | pooled | {"controlnet_cond": normal(BATCH, TOKENS, 4)},
+        "flux2": ids | {"guidance": times / 256, "timestep": times / 256},
+        "hunyuan": video | pooled | {"encoder_attention_mask": words, "guidance": times},
+        "hunyuan15": video | {
+            "encoder_attention_mask": words,
+            "encoder_hidden_states_2": normal(BATCH, WORDS, 3),
+            "encoder_attention_mask_2": words,
+            "image_embeds": normal(BATCH, 2, 6),
+        },
+        "sd3": video | pooled | {"hidden_states": normal(BATCH, 2, 4, 4)},
+        "ltx": grid | {"timestep": 8 * times, "encoder_attention_mask": words},
+    }[name.removesuffix(".5")]  # fmt: skip
+
+
 def run(model, given, **options):
-    return torch.cat([output.flatten() for output in model(**given, **options, return_dict=False)])
+    if "cap_feats" in given:
+        images = [[x.flip(-1), x] if "image_noise_mask" in given else x for x in given["hidden_states"]]
+        given = {key: value for key, value in given.items() if key != "hidden_states"} | {"x": images}
+    return torch.cat([output.flatten() for output in outputs_of(model(**given, **options, return_dict=False))])
 
 
 infer = torch.no_grad()(run)
