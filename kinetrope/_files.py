@@ -46,6 +46,23 @@ def to_json(content: Any) -> str:
     return json.dumps(content, indent=1, allow_nan=False) + "\n"
 
 
+def read_versioned(path: Path, kind: str, version: int, what: str, largest: int = 16 * 2**20) -> dict[str, Any]:
+    """One of our JSON files. `what` says what such a file holds."""
+    with path.open("rb") as file:
+        content = file.read(largest + 1)
+    if len(content) > largest:
+        raise ValueError(f"{path} is larger than {largest // 2**20} MiB, so it does not hold {what}")
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict) or parsed.get("format") != kind:
+        raise ValueError(f"{path} does not hold {what}: its format is not {kind!r}")
+    if parsed.get("version") != version:
+        raise ValueError(f"{path} has format version {parsed.get('version')!r}, and this Kinetrope reads {version}")
+    return parsed
+
+
 def check_writable(path: Path, overwrite: bool) -> None:
     """To fail before a long run rather than after it."""
     if path.exists() and not path.is_file():

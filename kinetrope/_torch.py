@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from functools import cache, wraps
+from itertools import accumulate
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -41,6 +42,18 @@ def recomputed_node() -> tuple[int, int] | None:
         if module in ("torch.utils.checkpoint", "torch.autograd.function"):
             return torch._C._current_graph_task_id(), node._sequence_nr()
     return None
+
+
+def cpu_peak_bytes(function: Callable[[], object]) -> int:
+    """The most that a call has allocated at once. Only the profiler hears of a CPU's allocations."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        function()
+    events = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in cast(Any, profiler).kineto_results.events()
+        if event.name() == "[memory]"
+    )
+    return max(accumulate((size for _, size in events), initial=0))
 
 
 def version_of(x: Tensor) -> int:

@@ -94,6 +94,8 @@ def compare(
         return list(torch.autograd.grad(outputs, leaves, cast))
 
     results, plains = run(op, inputs), run(formula, inputs)
+    if len(results) != len(plains):
+        raise ValueError(f"the result must have {len(plains)} tensors, got {len(results)}")
     if tokenwise is None or inputs[0].numel() <= _PIECE_ELEMENTS:
         oracles = run(formula, [x.double() for x in inputs])
         return [judge(*three, exact=exact) for three in zip(results, plains, oracles, strict=True)]
@@ -118,10 +120,8 @@ def _pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
     return ((slice(None), slice(start, start + step)) for start in range(0, x.shape[1], step))
 
 
-def outputs_of(result: Tensor | Sequence[Tensor | None]) -> list[Tensor]:
-    return (
-        [result] if isinstance(result, Tensor) else [x for part in result if part is not None for x in outputs_of(part)]
-    )
+def outputs_of(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else [x for part in result or () for x in outputs_of(part)]
 
 
 def worst(accuracies: Sequence[Accuracy]) -> Accuracy:

@@ -29,7 +29,7 @@ class Goal:
 
 def goals(results: Results) -> Iterator[Goal]:
     """Those goals that the run has the cases and peers for."""
-    forward = [case for case in results.timed if not case.id.endswith(SUFFIX)]
+    forward = [case for case in results.timed if not case.id.endswith(SUFFIX) and ":recorded/" not in case.id]
     quantised = [case for case in forward if is_8bit(case.id) and case.dtype == "bfloat16"]
     forward = [case for case in forward if not is_8bit(case.id)]
     if results.machine.gpu:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import kinetrope
+from kinetrope import _torch
 from kinetrope.bench.account import replays
 from kinetrope.bench.accuracy import outputs_of
 from kinetrope.bench.cases import Case
@@ -18,7 +19,9 @@ from kinetrope.bench.results import OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
+from kinetrope.bench.workloads.recorded import Recorded
 from kinetrope.kernels.runtime.targets import UnsupportedError
+from kinetrope.models.building import check_fits
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -36,11 +39,13 @@ def blank_result(case: Case, dtype: torch.dtype, device: torch.device) -> CaseRe
     return CaseResult(case.id, dtype_name(dtype), workload.shape, repr(workload))
 
 
-def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
-    """The Triton kernels on a GPU, and what `auto` takes on a CPU. An error becomes the result's `failure`."""
+def measure(
+    case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str], backend: str = "triton"
+) -> CaseResult:
+    """The `backend` on a GPU, and what `auto` takes on a CPU. An error becomes the result's `failure`."""
     result = blank_result(case, dtype, device)
     try:
-        with _benchmarking(device):
+        with _benchmarking(device, backend):
             return _measure(result, workload_for(case, device), dtype, device, peers)
     except (Absent, UnsupportedError) as error:
         return replace(result, absent={OURS: str(error)})
@@ -55,17 +60,17 @@ def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection
     with _benchmarking(device), suppress(Absent, UnsupportedError, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
         for name, set_up in _contenders(problem).items():
-            if name == OURS or (name in peers and PEERS[name].compiles):
+            if name == OURS or (name in peers and name in PEERS and PEERS[name].compiles):
                 set_up()(*problem.inputs)
 
 
 @contextmanager
-def _benchmarking(device: torch.device) -> Iterator[None]:
+def _benchmarking(device: torch.device, backend: str = "triton") -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # graphs, events and memory statistics are the current device's
     try:
         with (
-            kinetrope.backend("triton" if device.type == "cuda" else "auto"),
+            kinetrope.backend(backend if device.type == "cuda" else "auto"),
             torch.no_grad(),
             warnings.catch_warnings(),
         ):
@@ -79,6 +84,12 @@ def _benchmarking(device: torch.device) -> Iterator[None]:
 def _measure(
     result: CaseResult, workload: Workload, dtype: torch.dtype, device: torch.device, peers: Collection[str]
 ) -> CaseResult:
+    if isinstance(workload, Recorded) and device.type == "cpu":  # which is not shrunk, and is checked in float64
+        moved = workload.build(Filler(torch.device("meta"), dtype)).least_bytes
+        try:
+            check_fits("its check", 24 * moved // dtype.itemsize, device)
+        except ValueError as error:
+            raise Absent(f"as {error}") from None
     first = workload.build(Filler(device, dtype))
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     judged, backward = first.forward or first, first.forward is not None
@@ -104,6 +115,8 @@ def _measure(
             else:
                 _check_agreement(outputs_of(calls[0]()), expected, first.exact)
                 stopwatches[name] = stopwatch(calls, device, first.capturable)
+                if backward and device.type == "cpu":
+                    stopwatches[name].peak_bytes = _torch.cpu_peak_bytes(calls[0])
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise

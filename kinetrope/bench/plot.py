@@ -28,11 +28,13 @@ def plot(results: Results, path: Path) -> None:
     speed.set_yticks(range(len(cases)), labels, fontsize=8)
     speed.set_ylim(len(cases) - 0.4, -0.6)
 
-    for number, (name, peer) in enumerate(PEERS.items()):
+    for number, name in enumerate(results.peers):
         points = [(ratio, row) for row, case in enumerate(cases) if (ratio := case.speed_up(name)) is not None]
         if points:
+            # matplotlib would read dollars as maths, and hide a label that begins with an underscore.
+            marker, label = PEERS[name].marker if name in PEERS else "x", " " + name.replace("$", r"\$")
             ratios, rows = zip(*points, strict=True)
-            speed.scatter(ratios, rows, s=28, marker=peer.marker, color=f"C{number}", alpha=0.85, label=name, zorder=3)
+            speed.scatter(ratios, rows, s=28, marker=marker, color=f"C{number}", alpha=0.85, label=label, zorder=3)
     speed.axvline(1, color="black", linewidth=1)
     speed.set_xscale("log")
     speed.set_xlim(min(speed.get_xlim()[0], 0.45), max(speed.get_xlim()[1], 2.2))

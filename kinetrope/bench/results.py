@@ -1,14 +1,14 @@
 """Benchmark results, and the versioned JSON that holds them. Ceilings are the two roofs of a roofline model."""
 
-import json
 import math
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kinetrope._files import write_atomically
+from kinetrope._files import read_versioned, write_atomically
 from kinetrope.bench.machine import Machine
+from kinetrope.bench.peers import PEERS
 
 FORMAT, VERSION = "kinetrope-bench", 1
 OURS = "kinetrope"  # our name beside the peers'
@@ -102,6 +102,12 @@ class Results:
     def timed(self) -> list[CaseResult]:
         return [case for case in self.cases if OURS in case.timings]
 
+    @property
+    def peers(self) -> list[str]:
+        """Those that were timed: the known ones, and then users' own."""
+        timed = [name for case in self.cases for name in case.timings if name != OURS]
+        return list(dict.fromkeys([*(name for name in PEERS if name in timed), *timed]))
+
     def add(self, result: CaseResult) -> None:
         """In place of an earlier try at the same case."""
         self.cases[:] = [*(case for case in self.cases if case.key != result.key), result]
@@ -117,18 +123,7 @@ class Results:
 
 
 def load(path: Path) -> Results:
-    with path.open("rb") as file:
-        content = file.read(LARGEST_FILE + 1)
-    if len(content) > LARGEST_FILE:
-        raise ValueError(f"{path} is larger than {LARGEST_FILE // 2**20} MiB, so it is not a file of results")
-    try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict) or parsed.get("format") != FORMAT:
-        raise ValueError(f"{path} does not hold results of `kinetrope bench`: its format is not {FORMAT!r}")
-    if parsed.get("version") != VERSION:
-        raise ValueError(f"{path} has format version {parsed.get('version')!r}, and this Kinetrope reads {VERSION}")
+    parsed = read_versioned(path, FORMAT, VERSION, "results of `kinetrope bench`", LARGEST_FILE)
     try:
         return _decode(parsed)
     except ValueError as error:

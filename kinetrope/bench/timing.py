@@ -125,13 +125,13 @@ def input_sets(least_bytes: int, device: torch.device) -> int:
     return min(1 + 2 * torch.cuda.get_device_properties(device).L2_cache_size // max(least_bytes, 1), _MOST_INPUT_SETS)
 
 
-def race(stopwatches: dict[str, Stopwatch]) -> dict[str, Timing]:
+def race(stopwatches: dict[str, Stopwatch], least_rounds: int = _LEAST_ROUNDS) -> dict[str, Timing]:
     laps: dict[str, list[float]] = {name: [] for name in stopwatches}
     deadline = time.perf_counter() + _SECONDS_EACH * len(stopwatches)
     for rounds in range(1, _MOST_ROUNDS + 1):
         for name, watch in stopwatches.items():
             laps[name].append(watch.lap())
-        if rounds >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+        if rounds >= least_rounds and time.perf_counter() > deadline:
             break
     timings = {}
     for name, watch in stopwatches.items():

@@ -1,7 +1,7 @@
 """Any op's forward and backward together, as one workload for `bench --backward`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -52,7 +52,7 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
     """Those of the cases whose ops have backward kernels."""
     nothing = Filler(torch.device("meta"), torch.float32)
     found = [
-        Case(case.op, case.name + SUFFIX, *(Training(size) for size in (case.real, case.medium, case.small)))
+        replace(case.with_workloads(Training), name=case.name + SUFFIX)
         for case in cases
         if case.small.build(nothing).backward_kernel
     ]

@@ -42,7 +42,7 @@ class Row:
     dtype: str
     direction: str
     shape: str
-    ran_on: str  # "gpu", "interpreter", or "cpu" for a CPU kernel
+    ran_on: str  # "gpu", "interpreter", "cpu" for a CPU kernel, or "pytorch" for a user's function without one
     passed: bool = False
     error: float | None = None  # None where it is not finite
     allowed: float | None = None
@@ -50,6 +50,7 @@ class Row:
     failure: str | None = None
     absent: str | None = None  # why it could not be checked here, which is no failure
     loss: float | None = None  # what 8 bits cost: the relative error against float64 without them
+    function: str | None = None  # a user's, which ran in the op's place
 
     @property
     def failed(self) -> bool:
@@ -71,19 +72,20 @@ def verify_case(
         return [replace(blank, absent=NO_FP8)]
     except Exception as error:
         return [replace(blank, failure=describe_failure(error))]
-    return [
-        replace(
-            blank,
-            direction=each.direction,
-            passed=each.passed,
-            error=each.accuracy.error if math.isfinite(each.accuracy.error) else None,
-            allowed=each.accuracy.allowed if math.isfinite(each.accuracy.allowed) else None,
-            kernels=each.kernels,
-            loss=each.loss,
-            failure=None if each.kernels else "no kernel ran",
-        )
-        for each in checks
-    ]
+    return [row_of(blank, each) for each in checks]
+
+
+def row_of(blank: Row, found: Check) -> Row:
+    return replace(
+        blank,
+        direction=found.direction,
+        passed=found.passed,
+        error=found.accuracy.error if math.isfinite(found.accuracy.error) else None,
+        allowed=found.accuracy.allowed if math.isfinite(found.accuracy.allowed) else None,
+        kernels=found.kernels,
+        loss=found.loss,
+        failure=None if found.kernels else "no kernel ran",
+    )
 
 
 def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.device) -> Row:

@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 import kinetrope
-from kinetrope.cli import adaln_cache, bench, compare, encode, generate, info, inspect, rollout, tune, verify, video
+from kinetrope.cli import (
+    adaln_cache,
+    bench,
+    compare,
+    encode,
+    generate,
+    info,
+    inspect,
+    profile,
+    rollout,
+    tune,
+    verify,
+    video,
+)
 from kinetrope.cli.display import printable
 
 _INTERRUPTED = 130  # the status that typer turns Ctrl-C into
@@ -26,6 +39,7 @@ for _command in (
     verify.verify,
     bench.bench,
     compare.compare,
+    profile.profile,
     inspect.inspect,
     tune.tune,
     rollout.rollout,

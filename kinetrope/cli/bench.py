@@ -1,6 +1,7 @@
 """`kinetrope bench`."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,7 @@ import typer
 from kinetrope._files import check_writable
 from kinetrope.bench.peers import PEERS, choose_peers
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, track
+from kinetrope.cli.display import as_markdown, print_table, track
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +44,9 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results to a .png, .svg or .pdf.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that --out already holds.")] = False,
     force: options.Force = False,
+    file: options.Cases = None,
+    functions: options.With = None,
+    markdown: options.Markdown = False,
 ) -> None:
     """Time the ops beside plain PyTorch and other peers. Each case is checked first."""
     if host and (models or json or out or plot or peers or device):
@@ -51,13 +55,18 @@ def bench(
         )
     if backward and (models or host):
         raise ValueError("--backward times ops: it does not go with --models or --host")
+    if functions and (models or host):
+        raise ValueError("--with times an op beside your function: it does not go with --models or --host")
+    if markdown and (json or host):
+        raise ValueError("--markdown does not go with --json or --host")
     if resume and out is None:
         raise ValueError("--resume needs --out, the file to continue")
     if out and plot and out.resolve() == plot.resolve():
         raise ValueError(f"--out and --plot both name {out}")
     for path in filter(None, (out, plot)):
         check_writable(path, overwrite=force or (resume and out is not None and out.exists()))
-    cases = options.choose_cases(ops, shapes, settings, models)
+    cases = options.choose_cases(ops, shapes, settings, models, file)
+    candidates = options.choose_candidates(functions, cases)
     if host:
         return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))
 
@@ -68,8 +77,12 @@ def bench(
     from kinetrope.bench.machine import describe
     from kinetrope.bench.measure import blank_result, measure
     from kinetrope.bench.training import with_backward
-    from kinetrope.cli.bench_report import print_results
+    from kinetrope.cli.bench_report import print_results, print_totals
 
+    if candidates:
+        from kinetrope.bench.candidates import WithCandidates
+
+        cases = [case.with_workloads(partial(WithCandidates, case.op, tuple(candidates))) for case in cases]
     cases = with_backward(cases) if backward else cases
     if plot is not None:
         from kinetrope.bench import plot as plotting
@@ -81,19 +94,22 @@ def bench(
     machine = describe(where)
     if machine.gpu:
         options.require_triton("bench on a GPU")
-    rivals = choose_peers(options.words(peers))
+    rivals = [*choose_peers(options.words(peers)), *(candidate.name for candidate in candidates)]
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
-    jobs = product(cases, options.choose_dtypes(dtypes, ["bfloat16" if machine.gpu else "float32"]))
+    jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
     remaining = [job for job in jobs if not results.has(blank_result(*job, where).key)]
     for case, dtype in track(remaining, lambda job: job[0].id):
-        results.add(measure(case, dtype, where, rivals))
+        results.add(measure(case, dtype, where, rivals, "triton" if file is None else "auto"))
         if out is not None:
             results.save(out)
 
     if json:
         print(results.to_json(), end="")
     else:
-        print_results(results, summary)
+        with as_markdown(markdown):
+            print_results(results, summary)
+            if file is not None:
+                print_totals(results, cases)
     if plot is not None and results.timed:
         plotting.plot(results, plot)
     raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)

@@ -1,28 +1,54 @@
 """Printing benchmark results."""
 
+from collections.abc import Sequence
 from statistics import geometric_mean
 
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
+from kinetrope.bench.cases import Case
 from kinetrope.bench.goals import goals
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
-from kinetrope.cli.display import duration, print_table, size
+from kinetrope.cli.display import duration, print_table, say, size
 from kinetrope.ops._routes import numba_obstacle
 
 
 def print_results(results: Results, summary: bool = False) -> None:
-    print(results.machine)
+    say(results.machine)
     if not results.machine.gpu and (obstacle := numba_obstacle()):
-        print(f"The CPU kernels cannot run, so these are the times of plain PyTorch twins. {obstacle}")
+        say(f"The CPU kernels cannot run, so these are the times of plain PyTorch twins. {obstacle}")
     (_print_summary if summary else _print_cases)(results)
+    print_failures(results)
+
+
+def print_failures(results: Results) -> None:
     for case in results.cases:
         if case.failure:
-            print(f"FAILED: {case.id}, {case.dtype}: {case.failure}")
+            say(f"FAILED: {case.id}, {case.dtype}: {case.failure}")
+
+
+def print_totals(results: Results, cases: Sequence[Case]) -> float:
+    """For recorded calls, each as often as it was made. Returns the microseconds saved."""
+    counts, totals = {case.id: case.count for case in cases}, [0.0, 0.0]
+    timed = [case for case in results.timed if case.id in counts and EAGER in case.timings]
+    if len({case.id for case in timed}) < len(timed):  # each was timed in several dtypes
+        timed = [case for case in timed if case.dtype == timed[0].dtype]
+        say(f"In {timed[0].dtype}:")
+    rows = []
+    for case in timed:
+        times = [counts[case.id] * case.timings[name].median_us for name in (OURS, EAGER)]
+        totals = [total + time for total, time in zip(totals, times, strict=True)]
+        rows.append([case.op, case.shape, str(counts[case.id]), *map(duration, times)])
+    print_table(("op", "shape", "calls", "ours", "plain PyTorch"), rows, text_columns=2)
+    ours, plain = totals
+    change = f"{duration(plain - ours)} less" if ours <= plain else f"{duration(ours - plain)} more"
+    left_out = f" This leaves out {len(counts) - len(timed)} cases that were not timed." * (len(timed) < len(counts))
+    say(f"\nIn each forward the ops take {duration(ours)}, and the plain code {duration(plain)}: {change}.{left_out}")
+    return plain - ours
 
 
 def _print_summary(results: Results) -> None:
-    print("Our speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
-    peers = [peer for peer in (EAGER, COMPILE) if any(peer in case.timings for case in results.timed)]
+    say("Our speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
+    peers = [peer for peer in results.peers if peer in (EAGER, COMPILE) or peer not in PEERS]
     rows = []
     for op in dict.fromkeys(case.op for case in results.timed):
         cases = [case for case in results.timed if case.op == op]
@@ -34,12 +60,12 @@ def _print_summary(results: Results) -> None:
 def _print_cases(results: Results) -> None:
     gpu = results.machine.gpu
     if gpu:
-        print("Timing the Triton kernels: device time from CUDA graphs over rotating inputs, with host time apart.")
+        say("Timing the Triton kernels: device time from CUDA graphs over rotating inputs, with host time apart.")
     else:
-        print("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
-    print("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
+        say("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
+    say("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
 
-    peers = [peer for peer in PEERS if any(peer in case.timings for case in results.cases)]
+    peers, peaks = results.peers, gpu or any(case.timings[OURS].peak_bytes for case in results.timed)
     headings = [
         "op",
         "case",
@@ -49,33 +75,34 @@ def _print_cases(results: Results) -> None:
         "±",
         "rate",
         "ceiling",
-        *(("host", "memory", "eager's") if gpu else ()),
+        *["host"] * gpu,
+        *["memory", "eager's"] * peaks,
         *peers,
     ]
-    print_table(headings, [_row(case, gpu, peers) for case in results.timed], text_columns=4)
-    print()
+    print_table(headings, [_row(case, gpu, peaks, peers) for case in results.timed], text_columns=4)
+    say()
     _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
         if ceilings is not None:
-            print(
+            say(
                 f"Ceilings: a copy ran at {ceilings.gb_per_s:.0f} GB/s, "
                 f"a {dtype} matrix product at {ceilings.tflop_per_s:.3g} TFLOP/s."
             )
     if not gpu and any(case.ceiling_share > 1 for case in results.timed):
-        print("A case that fits in the CPU's cache can pass the copy, which does not.")
+        say("A case that fits in the CPU's cache can pass the copy, which does not.")
     for case in results.timed:
         if gpu and case.timings[OURS].host_us is None:
-            print(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
+            say(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
     _print_absent(results)
     for goal in goals(results):
         worst = f", at {goal.case}" if goal.case else ""
-        print(
+        say(
             f"Goal {'met' if goal.met else 'MISSED'}: {goal.text} is {goal.reached:.2f}{worst}; "
             f"at least {goal.least:.2f} is wanted{f' on {goal.card}' * gpu}."
         )
 
 
-def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:
+def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> list[str]:
     ours = case.timings[OURS]
     rate = (
         f"{case.tflop_per_s:.3g} TFLOP/s"
@@ -93,8 +120,9 @@ def _row(case: CaseResult, gpu: bool, peers: list[str]) -> list[str]:
         f"{case.ceiling_share:.0%}",
     ]
     if gpu:
-        peaks = [case.timings[name].peak_bytes if name in case.timings else None for name in (OURS, EAGER)]
         row += ["" if ours.host_us is None else duration(ours.host_us)]
+    if with_peaks:
+        peaks = [case.timings[name].peak_bytes if name in case.timings else None for name in (OURS, EAGER)]
         row += ["" if peak is None else size(peak) for peak in peaks]
     return row + [
         f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent) for peer in peers
@@ -110,9 +138,9 @@ def _print_parts(cases: list[CaseResult]) -> None:
         shares = [f"{duration(time)} ({time / whole:.0%})" for time in times]
         rows.append([case.id, case.dtype, *shares, duration(parts[UNTIL_FRAMES]) if UNTIL_FRAMES in parts else ""])
     if rows:
-        print("Where our time goes. Products and attention are timed alone, and the rest is what is left.\n")
+        say("Where our time goes. Products and attention are timed alone, and the rest is what is left.\n")
         print_table(("case", "dtype", PRODUCTS, ATTENTION, REST, UNTIL_FRAMES), rows, text_columns=2)
-        print()
+        say()
 
 
 def _print_absent(results: Results) -> None:
@@ -121,4 +149,4 @@ def _print_absent(results: Results) -> None:
         for peer, reason in case.absent.items():
             absences.setdefault((peer, reason), []).append(case.id)
     for (peer, reason), cases in sorted(absences.items()):
-        print(f"Absent from {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {peer}, {reason}.")
+        say(f"Absent from {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {peer}, {reason}.")

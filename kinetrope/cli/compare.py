@@ -5,20 +5,28 @@ from typing import Annotated
 
 import typer
 
-from kinetrope.cli.display import duration, print_table
+from kinetrope.cli import options
+from kinetrope.cli.display import as_markdown, duration, print_table, printable, say
 
 
 def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD.json", help="Saved by bench --out.", show_default=False)],
     new: Annotated[Path, typer.Argument(metavar="NEW.json", show_default=False)],
+    markdown: options.Markdown = False,
 ) -> None:
     """Compare two saved runs of bench. Exits with 1 if a case is slower beyond the noise, or fails."""
+    with as_markdown(markdown):
+        raise typer.Exit(1 if _print_changes(old, new) else 0)
+
+
+def _print_changes(old: Path, new: Path) -> int:
+    """Returns how many cases are slower or fail."""
     from kinetrope.bench.compare import compare_runs
     from kinetrope.bench.results import OURS, load
 
     before, after = load(old), load(new)
     changes, dropped, added = compare_runs(before, after)
-    print(f"old: {before.machine}\nnew: {after.machine}\n")
+    say(f"old: {printable(before.machine)}\nnew: {printable(after.machine)}\n")
     rows = [
         [
             change.new.op,
@@ -35,14 +43,17 @@ def compare(
         for change in changes
     ]
     print_table(("op", "case", "dtype", "old", "new", "change", "eager's change", "noise", ""), rows, text_columns=3)
-    print()
+    say()
     for path, cases in ((old, dropped), (new, added)):
         if cases:
-            print(f"Only in {path}: {', '.join(dict.fromkeys(case.id for case in cases))}")
+            say(printable(f"Only in {path}: {', '.join(dict.fromkeys(case.id for case in cases))}"))
+    failed = [case for case in added if case.failure]
+    for case in failed:
+        say(printable(f"FAILED: {case.id}, {case.dtype}: {case.failure}"))
     worse = sum(change.is_regression for change in changes)
-    print(
+    say(
         f"{worse} of {len(changes)} cases got worse."
         if worse
         else f"None of {len(changes)} cases is slower beyond the noise."
     )
-    raise typer.Exit(1 if worse else 0)
+    return worse + len(failed)

@@ -4,11 +4,36 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_PLAIN_CELL = re.compile(r"([A-Za-z0-9 ,'%±×→µ+/()-]|(?<=\w)_(?=\w)|(?<=\d)\.)*")
+_MARKDOWN = ContextVar("markdown", default=False)
+
+
+@contextmanager
+def as_markdown(enabled: bool) -> Iterator[None]:
+    """For a pull request: tables become Markdown's, and other lines an indented block, which shows any text as it is."""
+    token = _MARKDOWN.set(enabled)
+    try:
+        yield
+    finally:
+        _MARKDOWN.reset(token)
+
+
+def say(text: object = "") -> None:
+    for line in printable(text, lines=True).split("\n"):
+        print(f"    {line}" if line and _MARKDOWN.get() else line)
+
+
+def _markdown_cell(text: str) -> str:
+    if _PLAIN_CELL.fullmatch(text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}".replace("|", "\\|")
 
 
 def printable(text: object, lines: bool = False) -> str:
@@ -22,6 +47,10 @@ def printable(text: object, lines: bool = False) -> str:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
     """Columns after the first `text_columns` hold numbers. No cell is wrapped or cut, however narrow the terminal."""
+    if _MARKDOWN.get():
+        rule = [":--" if place < text_columns else "--:" for place in range(len(headings))]
+        top, *body = ([_markdown_cell(printable(cell)) for cell in row] for row in (headings, *rows))
+        return print("", *(f"| {' | '.join(row)} |" for row in (top, rule, *body)), "", sep="\n")
     from rich import box
     from rich.console import Console
     from rich.table import Table

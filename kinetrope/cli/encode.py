@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated
 
 import typer
 
 from kinetrope._files import check_writable
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, progress_bar, track
+from kinetrope.cli.display import print_table, printable, progress_bar, track
 
 
 def encode(
@@ -42,45 +43,45 @@ def encode(
 
     from kinetrope._checks import choose_device
     from kinetrope.models.navit import NaViT
-    from kinetrope.pipelines.navit.encoding import encode_pixels, random_model, read_preprocessor, save_tokens
+    from kinetrope.pipelines.navit.encoding import (
+        PixelSpool,
+        encode_pixels,
+        random_model,
+        read_preprocessor,
+        save_tokens,
+    )
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)
     preprocessor = read_preprocessor(model, random_weights, revision)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
     config = replace(preprocessor.config, position_order=position_order, projection=project)
-    # All are read first, so that a bad file costs no download of weights.
-    pixels = [preprocessor.pixels(file) for file in track(files, str)]
+    with TemporaryFile(dir=out.resolve().parent) as waiting:
+        pixels = PixelSpool(waiting)
+        for file in track(files, str):  # all are read first, so that a bad file costs no download of weights
+            pixels.add(preprocessor.pixels(file))
+        grids, counts = list(map(config.grid, pixels.shapes)), list(map(config.count_tokens, pixels.shapes))
 
-    tokens = []
-    with progress_bar(len(files)) as update:
-        update("loading", 0)
-        if random_weights:
-            encoder = random_model(config, seed, where, precision)
-        else:
-            encoder = NaViT.from_pretrained(
-                model,
-                device=where,
-                dtype=precision,
-                revision=revision,
-                position_order=position_order,
-                projection=project,
-            )
-        update("encoding", 0)
-        for part in encode_pixels(encoder, pixels):
-            tokens.append(part)
-            update("encoding", 1)
-    save_tokens(out, files, tokens, [config.grid(vision.shape) for vision in pixels], force)
+        with progress_bar(1) as update:
+            update("loading", 0)
+            if random_weights:
+                encoder = random_model(config, seed, where, precision)
+            else:
+                encoder = NaViT.from_pretrained(
+                    model,
+                    device=where,
+                    dtype=precision,
+                    revision=revision,
+                    position_order=position_order,
+                    projection=project,
+                )
+        tokens = (part for _, part in zip(track(files, str), encode_pixels(encoder, pixels), strict=True))
+        width = save_tokens(out, files, tokens, grids, counts, force)
 
     rows = [
-        [
-            typer.format_filename(file),
-            str(len(x) if x.dim() == 4 else 1),
-            f"{x.shape[-1]}×{x.shape[-2]}",
-            str(len(part)),
-        ]
-        for file, x, part in zip(files, pixels, tokens, strict=True)
+        [typer.format_filename(file), str(shape[0] if len(shape) == 4 else 1), f"{shape[-1]}×{shape[-2]}", str(count)]
+        for file, shape, count in zip(files, pixels.shapes, counts, strict=True)
     ]
     print_table(("file", "frames", "resized to", "tokens"), rows, text_columns=1)
     note = ", from random weights" if random_weights else ""
-    print(f"Wrote {sum(map(len, tokens))} tokens of width {tokens[0].shape[1]} to {out}{note}.")
+    print(f"Wrote {sum(counts)} tokens of width {width} to {printable(out)}{note}.")

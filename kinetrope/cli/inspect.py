@@ -1,7 +1,6 @@
 """`kinetrope inspect`."""
 
 from dataclasses import asdict, astuple
-from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -26,6 +25,7 @@ def inspect(
         bool, typer.Option("--models", help="Count the launches, bytes and FLOPs of whole models instead.")
     ] = False,
     json: options.Json = False,
+    file: options.Cases = None,
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
@@ -33,8 +33,8 @@ def inspect(
     from kinetrope.bench.machine import describe
 
     target = choose_target(arch)
-    cases = options.choose_cases(ops, shapes, settings, models)
-    jobs = list(product(cases, options.choose_dtypes(dtypes, ["bfloat16"])))
+    cases = options.choose_cases(ops, shapes, settings, models, file)
+    jobs = options.choose_jobs(cases, dtypes, ["bfloat16"])
     if models and backward:
         raise ValueError("--backward reports kernels: it does not go with --models")
     if models:

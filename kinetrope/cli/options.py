@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 if TYPE_CHECKING:
     import torch
 
+    from kinetrope.bench.candidates import Candidate
     from kinetrope.bench.cases import Case
 
 Ops = Annotated[
@@ -45,6 +47,14 @@ Quant = Annotated[
 Kv = Annotated[
     str | None, typer.Option("--kv", metavar="BITS", help="int8 or fp8: hold past keys and values in 8 bits.")
 ]
+Cases = Annotated[
+    Path | None, typer.Option("--cases", metavar="FILE", help="Your model's calls, as kinetrope.record saved them.")
+]
+With = Annotated[
+    list[str] | None,
+    typer.Option("--with", metavar="MODULE:FUNCTION", help="Your own function, with the op's arguments. Repeatable."),
+]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, to paste into a pull request.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Summary = Annotated[bool, typer.Option("--summary/--long", help="Print a few lines, or a row for each case.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
@@ -89,13 +99,23 @@ def choose_storage(
 
 
 def choose_cases(
-    ops: Sequence[str] | None, shapes: Sequence[str] | None, settings: Sequence[str] | None, models: bool = False
+    ops: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    settings: Sequence[str] | None,
+    models: bool = False,
+    file: Path | None = None,
 ) -> "list[Case]":
     from kinetrope.bench.cases import CASES, first_of_each_op, select
     from kinetrope.bench.custom import customise
 
     if any(op.endswith(".json") for op in words(ops)):
         raise ValueError("--json takes no file name: it prints to standard output, which you can redirect with >")
+    if file is not None:
+        if shapes or settings or models:
+            raise ValueError("--cases brings its own sizes: it does not go with --shapes, --set or --models")
+        from kinetrope.bench.recording import load_cases
+
+        return select(words(ops), among=load_cases(file))
     among = CASES
     if models:
         from kinetrope.bench.model_cases import MODEL_CASES as among
@@ -106,6 +126,24 @@ def choose_cases(
         raise ValueError("--set needs an op, as in: rope --set tokens=4096")
     # With no model named, each op's first case is the starting point.
     return [customise(case, settings) for case in (cases if shapes else first_of_each_op(cases))]
+
+
+def choose_jobs(
+    cases: "Sequence[Case]", names: Sequence[str] | None, default: Sequence[str]
+) -> "list[tuple[Case, torch.dtype]]":
+    """Each case in each dtype. A recorded one keeps its own, unless others are named."""
+    dtypes = choose_dtypes(names, default)
+    return [(case, dtype) for case in cases for dtype in ([case.dtype] if case.dtype and not names else dtypes)]
+
+
+def choose_candidates(names: Sequence[str] | None, cases: "Sequence[Case]") -> "list[Candidate]":
+    if not names:
+        return []
+    if len({case.op for case in cases}) > 1:
+        raise ValueError(f"--with needs the one op that the function stands for, as in: adaln --with {names[0]}")
+    from kinetrope.bench.candidates import load_candidate
+
+    return [load_candidate(name) for name in dict.fromkeys(names)]
 
 
 def require_triton(command: str) -> None:

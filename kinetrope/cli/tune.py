@@ -16,10 +16,11 @@ def tune(
     settings: options.Settings = None,
     device: options.Device = None,
     force: Annotated[bool, typer.Option("--force", help="Sweep again what the file already holds.")] = False,
+    file: options.Cases = None,
 ) -> None:
     """Try other tile sizes on your GPU. The verified winners are saved for the 16-bit kernels to use."""
     options.require_triton("tune")
-    cases = options.choose_cases(ops, shapes, settings)
+    cases = options.choose_cases(ops, shapes, settings, file=file)
     from kinetrope._checks import choose_device
     from kinetrope.bench import tune as tuner
     from kinetrope.bench.machine import describe

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from itertools import product
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, track
+from kinetrope.cli.display import print_table, say, track
 
 if TYPE_CHECKING:
     from kinetrope.bench.machine import Machine
@@ -18,6 +17,7 @@ _PLACES = {
     "gpu": "The kernels ran on the GPU.",
     "interpreter": "The Triton kernels ran in Triton's interpreter, not on a GPU.",
     "cpu": "The CPU kernels ran compiled.",
+    "pytorch": "Where no Triton kernel was launched, the function ran as it is.",
 }
 
 
@@ -30,27 +30,35 @@ def verify(
     real: Annotated[bool, typer.Option("--real", help="At the models' full shapes, which needs a GPU.")] = False,
     json: options.Json = False,
     summary: options.Summary = False,
+    file: options.Cases = None,
+    functions: options.With = None,
 ) -> None:
     """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
-    jobs = list(product(options.choose_cases(ops, shapes, settings), options.choose_dtypes(dtypes, options.DTYPES)))
+    cases = options.choose_cases(ops, shapes, settings, file=file)
+    jobs, candidates = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_candidates(functions, cases)
     from kinetrope._checks import choose_device
+    from kinetrope.bench.candidates import verify_candidate
     from kinetrope.bench.machine import describe
     from kinetrope.bench.verify import report_json, verify_case
     from kinetrope.ops._routes import numba_obstacle
 
     where = choose_device(device)
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
-    if find_spec("triton") or not backends:
+    if not candidates and (find_spec("triton") or not backends):
         options.require_triton("verify")
         backends.insert(0, "triton")
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
-    rows = [
-        row
-        for case, dtype in track(jobs, lambda job: job[0].id)
-        for backend in backends
-        for row in verify_case(case, dtype, where, real, backend)
-    ]
+    rows: list[Row] = []
+    for case, dtype in track(jobs, lambda job: job[0].id):
+        rows += [row for each in candidates for row in verify_candidate(each, case, dtype, where, real)]
+        rows += [
+            row for backend in backends if not candidates for row in verify_case(case, dtype, where, real, backend)
+        ]
+    for name, _ in candidates:
+        if all(row.absent for row in rows if row.function == name):
+            why = next(row for row in rows if row.function == name)
+            raise ValueError(f"{name} was absent from every case, so nothing was checked: in {why.id} it {why.absent}")
     if not rows:
         options.require_triton("verify of these ops")
     if json:
@@ -61,12 +69,14 @@ def verify(
 
 
 def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
-    print(machine)
-    print(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
+    say(machine)
     absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
+    say(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
+    theirs = any(row.function for row in rows)
     lossy = any(row.loss is not None for row in rows)
     cells = [
         [
+            *[row.function or ""] * theirs,
             *row.id.split(":"),
             row.dtype,
             row.direction,
@@ -78,19 +88,35 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
         for row in rows
     ]
     if not summary:
-        print()
-        headings = ("op", "case", "dtype", "pass", "ran on", "error", "allowed", *["loss"] * lossy, "")
-        print_table(headings, cells, text_columns=5)
-        print()
+        say()
+        headings = (
+            *["function"] * theirs,
+            "op",
+            "case",
+            "dtype",
+            "pass",
+            "ran on",
+            "error",
+            "allowed",
+            *["loss"] * lossy,
+            "",
+        )
+        print_table(headings, cells, text_columns=5 + theirs)
+        say()
         if lossy:
-            print("In 8 bits the error is against a formula that rounds alike, and the loss against one that does not.")
+            say("In 8 bits the error is against a formula that rounds alike, and the loss against one that does not.")
     for row in absent:
-        print(f"Absent: {row.id}, {row.dtype}, which {row.absent}.")
+        if row.function is None:
+            say(f"Absent: {row.id}, {row.dtype}, which {row.absent}.")
+    for function, why in dict.fromkeys((row.function, row.absent) for row in absent if row.function):
+        ids = dict.fromkeys(row.id for row in absent if (row.function, row.absent) == (function, why))
+        say(f"Not checked: {function} {why}, in {', '.join(ids)}.")
     failed = [row for row in rows if not row.passed]
     for row in failed:
-        print(
-            f"{row.id}, {row.dtype}, {row.direction}, {row.ran_on}: {row.failure or 'the error is larger than allowed'}"
+        say(
+            f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {row.ran_on}: "
+            f"{row.failure or 'the error is larger than allowed'}"
         )
-    print(
+    say(
         f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
     )

@@ -1,10 +1,12 @@
 """Reading chosen frames of a video file."""
 
 import os
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +16,7 @@ from kinetrope.media.picture import MAX_PIXELS
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.video.frame import VideoFrame
     from av.video.stream import VideoStream
 
 VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .flv .ogv .wmv".split())
@@ -24,28 +27,66 @@ _OPENING = {
     # Or opening would decode a frame before its size could be refused.
     "codec_whitelist": "none",
 }
+_GRID_RATE = 120.0  # at which a video without a steady rate is looked at
+_JOINABLE = ("mpegts", "mpeg", "ogg")  # these state no length, and their clocks may start again
+_LONGEST_PAUSE = 10.0  # seconds; in such a file, a longer one is a join
+_UNKNOWN_FRAMES = 2**30  # what the header of an AVI that was written to a pipe claims
+
+
+def _every_frame(frames: int, rate: float) -> Sequence[int]:
+    return range(frames)
 
 
 def read_video(
-    path: str | os.PathLike[str], choose: Callable[[int, float], Sequence[int]] = lambda frames, rate: range(frames)
+    path: str | os.PathLike[str], choose: Callable[[int, float], Sequence[int]] = _every_frame
 ) -> Iterator[NDArray[np.uint8]]:
-    """Frames as upright uint8 RGB `[height, width, 3]`, one at a time and in the video's order.
+    """Frames as a player shows them, uint8 RGB `[height, width, 3]`, one at a time and in the video's order.
 
-    `choose` takes the number of frames and the frames per second, and gives the indices wanted. The video is decoded
-    twice, first to count: headers and packets also count frames that are never shown. So damage anywhere is found
-    before the first frame comes. Frames of more than `MAX_PIXELS` are refused before they are decoded.
+    By default each stored frame comes once. `choose` takes the number of frames and the frames per second, and gives the
+    indices wanted. To it, a video whose frames are not evenly spaced has 120 a second, each being what is then on screen.
+
+    The video is decoded twice, first to time its frames: headers and packets also count frames that are never shown.
+    So damage anywhere is found before the first frame comes. Frames of more than `MAX_PIXELS` are refused before they
+    are decoded.
     """
     with _opened(path) as (container, stream):
         rate = float(stream.average_rate or stream.guessed_rate or 24)
-        frames = _count_frames(container, stream, rate, path)
-    wanted = Counter(choose(frames, rate))
-    if outside := [index for index in wanted if not 0 <= index < frames]:
+        starts, length = _time_frames(container, stream, rate, path)
+    steady = _steady_rate(starts, rate)
+    on_a_grid = steady is None and choose is not _every_frame
+    frames = max(round(length * _GRID_RATE), 1) if on_a_grid else len(starts)
+    chosen = choose(frames, _GRID_RATE if on_a_grid else steady or rate)
+    if outside := [index for index in chosen if not 0 <= index < frames]:
         raise ValueError(f"{path} has {frames} frames, so it has no frame {outside[0]}")
+    wanted = Counter(bisect_right(starts, (index + 0.5) / _GRID_RATE) - 1 if on_a_grid else index for index in chosen)
     with _opened(path) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             for _ in range(wanted[index]):
-                pixels = frame.to_ndarray(format="rgb24").astype(np.uint8, copy=False)
-                yield np.rot90(pixels, round(frame.rotation / 90))
+                yield _as_shown(frame, stream, path)
+
+
+def _as_shown(frame: "VideoFrame", stream: "VideoStream", path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+    width = max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1)
+    if width * frame.height > MAX_PIXELS:
+        raise ValueError(f"{path} has frames of more than the limit of {MAX_PIXELS:,} pixels: scale it down")
+    pixels = frame.to_ndarray(format="rgb24", width=width, height=frame.height).astype(np.uint8, copy=False)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    # A pixel at (x, y) is shown at (a·x + c·y, b·x + d·y).
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _steady_rate(starts: list[float], stated: float) -> float | None:
+    """The frames per second, if each frame is within one frame's time of an even spacing."""
+    if len(starts) < 2 or starts[-1] == 0:
+        return stated
+    for rate in (stated, (len(starts) - 1) / starts[-1]):
+        if all(abs(start * rate - index) < 1 for index, start in enumerate(starts)):
+            return rate
+    return None
 
 
 @contextmanager
@@ -70,17 +111,29 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple["InputContainer", "V
         raise ValueError(f"{path} is damaged, cut short or not a video: {error.strerror}") from error
 
 
-def _count_frames(container: "InputContainer", stream: "VideoStream", rate: float, path: str | os.PathLike[str]) -> int:
-    frames, end = 0, 0.0
+def _time_frames(
+    container: "InputContainer", stream: "VideoStream", rate: float, path: str | os.PathLike[str]
+) -> tuple[list[float], float]:
+    """When each frame appears, in seconds after the first, and when the last one goes."""
+    joinable, end, last = container.format.name in _JOINABLE, 0.0, 1 / rate
+    times: list[float] = []
     for packet in container.demux():
         if packet.pts is not None and packet.time_base:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         decoded = stream.decode(packet) if packet.stream is stream else []
-        if packet.is_corrupt or any(frame.is_corrupt for frame in decoded):
-            raise ValueError(f"{path} is damaged or cut short, after {frames} frames")
-        frames += len(decoded)
+        # At a join the packets' counters start again too, so there only the decoder can tell damage.
+        if (packet.is_corrupt and not joinable) or any(frame.is_corrupt for frame in decoded):
+            raise ValueError(f"{path} is damaged or cut short, after {len(times)} frames")
+        for frame in decoded:
+            times.append(frame.time if frame.pts is not None else times[-1] + last if times else 0.0)
+            last = float(frame.duration * frame.time_base) if frame.duration and frame.time_base else 1 / rate
     # Some containers just stop where the file does. Their stated length is only good to a frame or so.
-    stated = (container.duration or 0) / 1e6
-    if frames == 0 or 0 < end < stated - 0.5 - 1 / rate:
-        raise ValueError(f"{path} is damaged or cut short: it has {frames} frames, in {end:.1f} of {stated:.1f} s")
-    return frames
+    stated = 0.0 if joinable or stream.frames >= _UNKNOWN_FRAMES else (container.duration or 0) / 1e6
+    if not times or 0 < end < stated - 0.5 - 1 / rate:
+        raise ValueError(f"{path} is damaged or cut short: it has {len(times)} frames, in {end:.1f} of {stated:.1f} s")
+    if joinable:
+        gaps = [b - a if 0 < b - a <= _LONGEST_PAUSE else 1 / rate for a, b in pairwise(times)]
+    else:
+        gaps = [b - a for a, b in pairwise(sorted(times))]  # an AVI's are in the order of decoding
+    starts = list(accumulate(gaps, initial=0.0))
+    return starts, max(starts[-1] + last, min(end, stated) - min(times))

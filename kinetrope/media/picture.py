@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 160_000_000  # under the 179 million at which Pillow refuses
+_PHOTOMETRIC, _INVERTED = ExifTags.Base.PhotometricInterpretation, "white is zero"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -54,6 +55,9 @@ def _decode(file: BinaryIO) -> Image.Image:
         if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         picture.load()
+    # Pillow applies a TIFF's WhiteIsZero only up to 8 bits.
+    if picture.mode.startswith(("I", "F")) and getattr(picture, "tag_v2", {}).get(_PHOTOMETRIC) == 0:
+        picture.info[_INVERTED] = True
     # Not `ImageOps.exif_transpose`, which writes every tag back and so fails on any that a camera mistyped.
     with suppress(SyntaxError, struct.error, KeyError):
         return picture.transpose(_UPRIGHT[picture.getexif()[ExifTags.Base.Orientation]])
@@ -65,6 +69,8 @@ def _to_eight_bits(grey: Image.Image, path: str | os.PathLike[str]) -> Image.Ima
     levels, white = np.asarray(grey, np.float32), 1 if grey.mode == "F" else 65535
     if not 0 <= levels.min() <= levels.max() <= white:
         raise ValueError(f"{path} has levels outside 0 to {white}, so its white is unknown: save it with 8 or 16 bits")
+    if _INVERTED in grey.info:
+        levels = white - levels
     if "transparency" in grey.info:
         levels = np.where(levels == grey.info["transparency"], white, levels)
     return Image.fromarray((levels * (255 / white)).round().astype(np.uint8))

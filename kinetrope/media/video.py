@@ -21,10 +21,11 @@ _MUXER = {"movflags": "hybrid_fragmented+frag_every_frame+empty_moov+default_bas
 # With zerolatency the encoder holds no frames back, for a kill to lose.
 _ENCODER = {"preset": "veryfast", "tune": "zerolatency", "crf": "18"}
 _BT709 = 1
+_HEADER_BYTES = 4096  # more than all that closing rewrites
 
 
 class VideoWriter:
-    """A context manager that writes H.264 in an MP4. Even a killed process leaves all but the last frame playable.
+    """A context manager that writes H.264 in an MP4. A killed process or a full disk leaves a file that plays.
 
     No file is made until the first frame. A file that exists is replaced only with `overwrite`, and only when the
     block ends without an exception; until then the frames go to `NAME.partial.mp4`. `path` is where they are.
@@ -41,6 +42,7 @@ class VideoWriter:
             raise ImportError("writing a video needs PyAV: pip install av")
         self._target, self._overwrite = self.path.resolve(), overwrite
         self._stream: VideoStream | None = None
+        self._whole_bytes, self._failed = 0, False  # up to the end of the last fragment that was written whole
 
     def write(self, frames: NDArray[np.uint8]) -> None:
         """Append uint8 RGB `[n, height, width, 3]`. The sides are even, and the same in every call."""
@@ -55,8 +57,12 @@ class VideoWriter:
             frame = VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
             frame.pts = self.frames
-            self._container.mux(stream.encode(frame))
-            self.frames += 1
+            try:
+                self._container.mux(stream.encode(frame))
+            except OSError as error:
+                self._failed = True
+                raise OSError(error.errno, os.strerror(error.errno or 0), str(self.path)) from None
+            self.frames, self._whole_bytes = self.frames + 1, self.path.stat().st_size
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +70,36 @@ class VideoWriter:
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         if self._stream is None:
             return
-        with self._container:
-            self._container.mux(self._stream.encode(None))
+        failure = self._close(self._stream)
         if self.frames == 0:
             self.path.unlink()
-        elif kind is None and self._overwrite and self.path.resolve() != self._target:
+        if failure is not None and kind is None:
+            raise OSError(failure.errno, os.strerror(failure.errno or 0), str(self.path))
+        if (
+            self.frames
+            and not self._failed
+            and kind is None
+            and self._overwrite
+            and self.path.resolve() != self._target
+        ):
             self.path = self.path.replace(self._target)
+
+    def _close(self, stream: "VideoStream") -> OSError | None:
+        """Closing first rewrites the header and then appends an index. If that fails, the fragments are put back."""
+        failure = None
+        with self.path.open("r+b", buffering=0) as file:
+            header = file.read(_HEADER_BYTES)
+            try:
+                with self._container:
+                    self._container.mux(stream.encode(None))
+            except OSError as error:
+                failure, self._failed = error, True
+            if self._failed:
+                file.truncate(self._whole_bytes)
+                file.seek(0)
+                file.write(header[: self._whole_bytes])
+                self.frames = max(self.frames - 1, 0)  # a frame's fragment is written when the next one comes
+        return failure
 
     def _open(self, height: int, width: int) -> "VideoStream":
         import av

@@ -12,6 +12,7 @@ from kinetrope import kernels
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, is_readable, widened
 from kinetrope.kernels.runtime.calls import ActivationCall
 from kinetrope.ops._dispatch import Op
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
 from kinetrope.ops._routes import Routes
 
@@ -22,6 +23,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@public
 def activation(
     x: Tensor,
     function: str,

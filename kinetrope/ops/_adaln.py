@@ -24,12 +24,14 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
 from kinetrope.ops._routes import TRITON, Routes
 
 NORMS = ("layer", "rms")
 
 
+@public
 def adaln(
     x: Tensor,
     scale: Tensor | None = None,
@@ -59,6 +61,7 @@ def adaln(
     )
 
 
+@public
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
     """`x + gate · branch` in float32, rounded once.
 
@@ -68,6 +71,7 @@ def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, ind
     return _ADALN(AdaLNCall(x, branch, gate, index=index))[0]
 
 
+@public
 def residual_adaln(
     x: Tensor,
     branch: Tensor,

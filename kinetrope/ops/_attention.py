@@ -13,9 +13,11 @@ from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import Keys, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
 from kinetrope.ops._grids import runs_of
+from kinetrope.ops._intercept import public
 from kinetrope.ops._routes import Vendor
 
 
+@public
 def attention(
     q: Tensor,
     k: Tensor,
@@ -54,6 +56,7 @@ def attention(
     return results(_DENSE(AttentionCall(q, k, v, *options, key_mask)), return_lse)
 
 
+@public
 def varlen_attention(
     q: Tensor,
     k: Tensor,

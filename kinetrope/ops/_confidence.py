@@ -9,11 +9,13 @@ from kinetrope import kernels
 from kinetrope._checks import FLOATS, check_number, check_tensor, widened
 from kinetrope.kernels.runtime.calls import ConfidenceCall
 from kinetrope.ops._dispatch import Gradients, Op
+from kinetrope.ops._intercept import public
 from kinetrope.ops._routes import Routes
 
 LARGEST_VOCABULARY = 1 << 24
 
 
+@public
 def token_confidence(logits: Tensor, *, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
     """Each row's argmax, the lowest on a tie, and its probability under `softmax(logits / temperature)`.
 

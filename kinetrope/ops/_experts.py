@@ -11,12 +11,14 @@ from kinetrope.kernels.runtime.tiles import FEW_ROWS
 from kinetrope.ops._activation import activation
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._grouped import grouped_linear, grouped_mm_serves
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, check_weight, parts_of
 from kinetrope.ops._routes import Routes, Vendor
 
 _MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
 
 
+@public
 def route_experts(
     x: Tensor,
     weight: Tensor,
@@ -45,6 +47,7 @@ def route_experts(
     return chosen, shares
 
 
+@public
 def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor | Quantized, down: Tensor | Quantized) -> Tensor:
     """`[T,K,D]`: what the SwiGLU MLPs of the `chosen` experts make of x. An id outside `0…E−1` gives zeros.
 
@@ -61,6 +64,7 @@ def expert_mlp(x: Tensor, chosen: Tensor, gate_up: Tensor | Quantized, down: Ten
     return _EXPERTS(ExpertCall(x, chosen, first, second, uses_tf32(x), first_scales, second_scales))[0]
 
 
+@public
 def weighted_sum(values: Tensor, shares: Tensor, *, base: Tensor | None = None) -> Tensor:
     """`base + Σₖ shares[:, k] · values[:, k]` in float32, rounded once to the values' dtype.
 

@@ -23,11 +23,13 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import EIGHT_BITS, GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result, parts_of
 from kinetrope.ops._routes import Routes, Vendor
 from kinetrope.ops._sdpa import aligned
 
 
+@public
 def grouped_linear(
     x: Tensor | Quantized, weight: Tensor | Quantized, ends: Tensor, *, dtype: torch.dtype | None = None
 ) -> Tensor:

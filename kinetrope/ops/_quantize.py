@@ -11,6 +11,7 @@ from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, che
 from kinetrope.kernels.runtime.calls import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
 from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Op, fresh_like
+from kinetrope.ops._intercept import public
 from kinetrope.ops._routes import Routes, Vendor
 
 RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
@@ -26,6 +27,7 @@ class Quantized(NamedTuple):
         return (self.values.to(torch.promote_types(dtype, torch.float32)) * self.scales).to(dtype)
 
 
+@public
 def quantize(x: Tensor, dtype: torch.dtype) -> Quantized:
     """x `[...,C]` in `torch.int8` or `torch.float8_e4m3fn`, for inference.
 

@@ -8,11 +8,13 @@ from kinetrope import _torch, kernels
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, check_type, is_readable
 from kinetrope.kernels.runtime.calls import EIGHT_BITS, QuantizedLinearCall
 from kinetrope.ops._dispatch import Op
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result
 from kinetrope.ops._routes import Routes, Vendor
 from kinetrope.ops._sdpa import aligned
 
 
+@public
 def quantized_linear(
     x: Quantized, weight: Quantized, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
 ) -> Tensor:

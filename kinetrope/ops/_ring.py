@@ -23,6 +23,7 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import EIGHT_BITS, AppendCall
 from kinetrope.kernels.runtime.launch import current_target
+from kinetrope.ops._intercept import is_intercepted, public
 from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring_append import APPEND, check_frames
 from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held
@@ -160,6 +161,7 @@ class RingKV:
         names += (*(name for name in ("spare", "storage") if getattr(self, name)), "dtype", "device")
         return f"RingKV({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
+    @public
     def append(self, k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None) -> None:
         """Store whole frames, `[B, n·frame_tokens, kv_heads, head_dim]`, and advance the clocks by n.
 
@@ -176,7 +178,9 @@ class RingKV:
         The last one moves all the clocks at once, which saves a launch for each of the others.
         """
         last = self is rings[-1]
-        if self._admits(appends=True):
+        if is_intercepted():
+            self.append(k, v, stream_ids=stream_ids)
+        elif self._admits(appends=True):
             self._store(k, v, self._clock, stream_ids, advance=last)
             if last and len(rings) > 1:
                 _torch.copy_each([other._clock for other in rings[:-1]], [self._clock] * (len(rings) - 1))

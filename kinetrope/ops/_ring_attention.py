@@ -16,6 +16,7 @@ from kinetrope.ops._attention_libraries import RING_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import MOST_SCORES, Keys, Rule, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
+from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import check_frames, check_streams
@@ -34,6 +35,7 @@ from kinetrope.ops._routes import Vendor
 from kinetrope.ops._sdpa import sdpa_over_parts
 
 
+@public
 def ring_attention(
     q: Tensor,
     k: Tensor,

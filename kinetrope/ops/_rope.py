@@ -20,11 +20,13 @@ from kinetrope._checks import (
 )
 from kinetrope.kernels.runtime.calls import RopeBackwardCall, RopeCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
+from kinetrope.ops._intercept import public
 from kinetrope.ops._routes import TRITON, Routes
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
 
 
+@public
 def rope(
     q: Tensor,
     k: OptionalKeys,
@@ -63,6 +65,7 @@ def rope(
     return rotated[0], k if k is None else rotated[1]
 
 
+@public
 def rope_with_value_residual(
     q: Tensor,
     k: Tensor,

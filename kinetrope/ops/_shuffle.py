@@ -22,6 +22,7 @@ from kinetrope._checks import (
 from kinetrope.kernels.runtime.calls import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops._dispatch import Gradients, Op
 from kinetrope.ops._grids import PackedGrids
+from kinetrope.ops._intercept import public
 from kinetrope.ops._routes import TRITON, Routes
 
 ORDERS = ("channel", "cell")
@@ -30,6 +31,7 @@ LARGEST_FACTOR = 64  # a whole cell must fit in a tile
 _MOVABLE = (*FLOATS, torch.uint8, torch.int8, torch.int16, *INDICES)
 
 
+@public
 def pixel_shuffle_downsample(
     x: Tensor,
     grids: Sequence[Sequence[int]] | PackedGrids,
@@ -60,11 +62,13 @@ def pixel_shuffle_downsample(
     return _PACKED(call)[0]
 
 
+@public
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     """`[..., C, H·factor, W·factor]` to `[..., C·factor², H, W]`, as torch's. Channels-last stays channels-last."""
     return _shuffle_image(x, factor, down=True)
 
 
+@public
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     """`[..., C·factor², H, W]` to `[..., C, H·factor, W·factor]`, as torch's. Channels-last stays channels-last."""
     return _shuffle_image(x, factor, down=False)
@@ -140,7 +144,8 @@ def _shuffle_image(x: Tensor, factor: int, down: bool, route: str | None = None)
 def _image_twin(call: ImageShuffleCall) -> list[Tensor]:
     if call.x.numel() == 0:
         return [call.x.reshape(call.shape).clone()]  # torch would keep the input's shape
-    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(call.x, call.factor)]
+    x = call.x if call.x.dim() == 4 else call.x.contiguous()  # torch refuses five axes that look channels-last
+    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(x, call.factor)]
 
 
 def _check_image(call: ImageShuffleCall) -> None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
@@ -151,7 +153,7 @@ def test_a_table_for_each_head(norm, heads, head_dim, batch, interleaved, backen
         over = (-2, -1) if norm == "token" else -1
         sides = [x * (x.square().mean(over, keepdim=True) + 1e-6).rsqrt() if norm else x for x in sides]
         turned = [
-            formulas.rope(*(x[:, :, h, None] for x in sides), cos[:, :, h], sin[:, :, h], interleaved=interleaved)
+            oracles.rope(*(x[:, :, h, None] for x in sides), cos[:, :, h], sin[:, :, h], interleaved=interleaved)
             for h in range(heads)
         ]
         return [torch.cat(side, 2) for side in zip(*turned, strict=True)]

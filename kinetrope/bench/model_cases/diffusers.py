@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from kinetrope.bench.blocks import arguments_for, sample_of, share_weights
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 from kinetrope.integrations._diffusers import float32_modules
 from kinetrope.integrations.patching import patch
-from kinetrope.integrations.patching._known import family_of, known_as
 from kinetrope.integrations.patching._sizes import Sizes
 
 HEAD_DIM = 128
@@ -45,15 +45,12 @@ class _Block(Workload):
         return {}
 
     @abstractmethod
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        """The block's, besides `hidden_states`."""
-
-    @abstractmethod
     def flops(self, block: Any) -> int: ...
 
     def build(self, fill: Filler) -> Problem:
         stock, patched = self._blocks(fill)
-        x, arguments = fill.normal(1, self.tokens, self.width), self.arguments(fill)
+        arguments = arguments_for(stock, self.tokens, self.words, fill)
+        x = arguments.pop("hidden_states")
         return _problem(stock, patched, x, arguments, self.flops(stock))
 
     def _blocks(self, fill: Filler) -> tuple[nn.Module, nn.Module]:
@@ -69,7 +66,7 @@ class _Block(Workload):
         stock = copy.deepcopy(patched)
         patch(model)
 
-        _share_weights(stock, patched, fill, float32_modules(cls) or ())  # as `from_pretrained` leaves them
+        share_weights(stock, patched, fill, float32_modules(cls) or ())  # as `from_pretrained` leaves them
         return stock, patched
 
 
@@ -80,14 +77,6 @@ class WanBlock(_Block):
     def config(self) -> dict[str, int]:
         return {"ffn_dim": 13824 * self.heads // 40}
 
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        angles = _angles(fill, self.tokens).repeat_interleave(2, -1)[None, :, None]
-        return {
-            "encoder_hidden_states": fill.normal(1, self.words, self.width),
-            "temb": fill.normal(1, 6, self.width, std=0.3),
-            "rotary_emb": (angles.cos(), angles.sin()),
-        }
-
     def flops(self, block: Any) -> int:
         on_text = _matrices(block.attn2.to_k, block.attn2.to_v)
         linear = self.tokens * (_matrices(block) - on_text) + self.words * on_text
@@ -95,9 +84,6 @@ class WanBlock(_Block):
 
 
 class _TwoStreams(_Block):
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        return {"encoder_hidden_states": fill.normal(1, self.words, self.width), "temb": fill.normal(1, self.width)}
-
     def flops(self, block: Any) -> int:
         # Each stream has four C×C matrices in its attention and the equal of eight in its MLP.
         length = self.tokens + self.words
@@ -111,18 +97,9 @@ class FluxBlock(_TwoStreams):
     def config(self) -> dict[str, int]:
         return {"num_single_layers": 0}
 
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        angles = _angles(fill, self.words + self.tokens).repeat_interleave(2, -1)
-        return super().arguments(fill) | {"image_rotary_emb": (angles.cos(), angles.sin())}
-
 
 class QwenImageBlock(_TwoStreams):
     model = "QwenImageTransformer2DModel"
-
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        angles = _angles(fill, self.tokens), _angles(fill, self.words)
-        turns = tuple(torch.complex(stream.cos(), stream.sin()) for stream in angles)
-        return super().arguments(fill) | {"encoder_hidden_states_mask": None, "image_rotary_emb": turns}
 
 
 class H3Block(_Block):
@@ -136,15 +113,6 @@ class H3Block(_Block):
     def config(self) -> dict[str, int]:
         widths = {"hidden_size": self.width, "ffn_dim": 256 * self.heads, "time_embed_dim": self.width // 2}
         return {"num_refiner_layers": 0, **widths}
-
-    def arguments(self, fill: Filler) -> dict[str, Any]:
-        angles = _angles(fill, self.tokens, pairs=48).repeat(1, 2)
-        return {
-            "temb": fill.normal(2, self.width // 2, dtype=torch.float32),
-            # Two timesteps of three modalities, each in one run as a packed sequence has them.
-            "adaln_indices": torch.arange(self.tokens, device=fill.device) * 6 // self.tokens,
-            "rotary_emb": (angles.cos(), angles.sin()),
-        }
 
     def flops(self, block: Any) -> int:
         return 2 * self.tokens * _matrices(block.attn, block.ff) + 4 * HEAD_DIM * self.heads * self.tokens**2
@@ -174,7 +142,7 @@ class SampleBlock(Workload):
             raise Absent("needs diffusers 0.43 or later") from None
 
         def sample(fill: Filler) -> tuple[nn.Module, dict[str, Any]]:
-            make: Any = family_of(*known_as(cls)).sample  # type: ignore[misc]
+            make: Any = sample_of(cls)
             with torch.device("meta"):
                 block, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
             return block.eval().to(fill.dtype), arguments
@@ -184,20 +152,9 @@ class SampleBlock(Workload):
             stock(**arguments)
         patched, arguments = sample(fill)
         patch(patched)
-        _share_weights(stock, patched, fill)
+        share_weights(stock, patched, fill)
         x = arguments.pop(next(iter(arguments)))
         return _problem(stock, patched, x, arguments, counter.get_total_flops())
-
-
-def _share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32: Collection[str] = ()) -> None:
-    weights = {}
-    for name, like in stock.state_dict().items():
-        gain, wide = like.dim() == 1 and name.endswith("weight"), {*name.split(".")} & {*in_float32}
-        weights[name] = fill.normal(
-            *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
-        )
-    for block in (stock, patched):
-        block.load_state_dict(weights, assign=True)
 
 
 def _problem(stock: nn.Module, patched: nn.Module, x: Tensor, arguments: dict[str, Any], flops: int) -> Problem:
@@ -213,10 +170,6 @@ def _problem(stock: nn.Module, patched: nn.Module, x: Tensor, arguments: dict[st
         },
         judged=False,
     )
-
-
-def _angles(fill: Filler, tokens: int, pairs: int = HEAD_DIM // 2) -> Tensor:
-    return fill.normal(tokens, pairs, dtype=torch.float32)
 
 
 def _matrices(*modules: nn.Module) -> int:

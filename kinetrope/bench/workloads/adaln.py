@@ -141,12 +141,15 @@ def cases() -> Iterator[Case]:
         "navit": AdaLN(10764, 1536, weight=True, bias=True),
         "h3": AdaLN(59008, 5376, norm="rms", conditioning="index", rows=12, weight=True),
         "llada2": AdaLN(32, 2048, norm="rms", weight=True),
+        "qwen3": AdaLN(4096, 5120, norm="rms", weight=True),
         "flux": AdaLN(4608, 3072, batch=2, conditioning="sample"),
         "self-forcing": AdaLN(4680, 1536, conditioning="frame", rows=3),
     }
     for op in ("adaln", "gated_residual", "residual_adaln"):
         for name, real in models.items():
             if op == "gated_residual" and name not in ("waypoint", "dreamzero", "h3"):
+                continue
+            if op == "residual_adaln" and name == "qwen3":
                 continue
             real = replace(real, residual=op != "adaln", norm=None if op == "gated_residual" else real.norm)
             rows = min(real.rows, 3)

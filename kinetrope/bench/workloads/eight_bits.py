@@ -54,7 +54,7 @@ def nearest_source(rows: Quantized, exact: Tensor) -> Tensor:
     return exact.clamp((values - step / 2) * rows.scales, (values + step / 2) * rows.scales)
 
 
-def _quantizing(plain: Problem, dtype: torch.dtype) -> Problem:
+def quantizing(plain: Problem, dtype: torch.dtype) -> Problem:
     """For a problem whose op gives in 8 bits the last output of its formula."""
 
     def formula(*inputs: Tensor) -> list[Tensor]:
@@ -94,7 +94,7 @@ class Quantize(Workload):
 
     def build(self, fill: Filler) -> Problem:
         x, dtype = fill.normal(self.tokens, self.width), dtype_named(self.bits)
-        return _quantizing(Problem((x,), partial(ops.quantize, dtype=dtype), lambda x: x, 2 * bytes_of(x)), dtype)
+        return quantizing(Problem((x,), partial(ops.quantize, dtype=dtype), lambda x: x, 2 * bytes_of(x)), dtype)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class QuantizingAdaLN(AdaLN):
     traits = _in_8_bits(AdaLN.traits)
 
     def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
-        return _quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
+        return quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class QuantizingActivation(Activation):
     traits = _in_8_bits(Activation.traits)
 
     def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
-        return _quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
+        return quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ model's workload at three scales. *Traits* are the facts about an op that hold a
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -104,6 +105,11 @@ class Case:
     real: Workload
     medium: Workload  # for timing on a CPU
     small: Workload  # for the interpreter: real widths, few and awkward lengths
+    dtype: torch.dtype | None = None  # of a recorded call, as is the count
+    count: int = 1
+
+    def __str__(self) -> str:
+        return self.id
 
     @property
     def model(self) -> str:
@@ -112,6 +118,9 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.op}:{self.name}"
+
+    def with_workloads(self, wrap: Callable[[Workload], Workload]) -> "Case":
+        return replace(self, real=wrap(self.real), medium=wrap(self.medium), small=wrap(self.small))
 
 
 def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small: dict[str, Any]) -> Case:

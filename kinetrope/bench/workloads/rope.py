@@ -36,6 +36,30 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
 
 
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    norm: str | None = None,
+    eps: float = 1e-6,
+    **given: Tensor | None,
+) -> list[Tensor]:
+    """With the op's own arguments."""
+
+    def side(x: Tensor, weight: Tensor | None, mean_square: Tensor | None) -> Tensor:
+        if mean_square is None:
+            return qk_norm(x, norm, weight, eps)
+        x = (x * torch.rsqrt(mean_square + eps)[..., None, None]).to(x.dtype)
+        return x if weight is None else (x * weight.view(x.shape[-2:])).to(x.dtype)
+
+    sides = {name: x for name, x in (("q", q), ("k", k)) if x is not None}
+    normalised = (side(x, given.get(f"{name}_weight"), given.get(f"{name}_mean_square")) for name, x in sides.items())
+    return [rotate(x, cos, sin, interleaved) for x in normalised]
+
+
 def rotate_in_float64(x: Tensor, turns: Tensor) -> Tensor:
     """As Wan's descendants do, with `turns` in complex128."""
     return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(x.dtype)

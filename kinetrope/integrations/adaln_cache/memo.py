@@ -3,12 +3,15 @@
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from kinetrope import _torch
 from kinetrope._checks import check_int
@@ -272,6 +275,21 @@ def signature(module: nn.Module) -> Signature | None:
         return None
 
 
+@cache
+def _optimiser_steps() -> WeakTensorKeyDictionary:
+    """How often each weight that is in here has been stepped. A fused optimiser moves no version counter."""
+    steps = WeakTensorKeyDictionary()
+
+    def count(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        for group in () if torch.compiler.is_compiling() else optimiser.param_groups:
+            for weight in group["params"]:
+                if weight in steps:
+                    steps[weight] += 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
+
+
 class _Untrackable(Exception):
     pass
 
@@ -296,7 +314,8 @@ def _describe(value: Any) -> Any:
         if not plain or value.is_meta or value.is_inference():
             raise _Untrackable
         storage = _Identity(value.untyped_storage())
-        return id(value), storage, value.data_ptr(), write_count(value), value.shape, value.stride(), value.dtype
+        writes = write_count(value), _optimiser_steps().setdefault(value, 0)
+        return id(value), storage, value.data_ptr(), writes, value.shape, value.stride(), value.dtype
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):

@@ -222,7 +222,7 @@ def block_family(steps: Iterable[Step], sample: Callable[[Sizes], tuple[nn.Modul
 
         return on_native_attention(block, run)
 
-    return Family(tuple(steps), miniature, sample).for_a_block()
+    return Family(tuple(steps), miniature).for_a_block(sample)
 
 
 def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor:

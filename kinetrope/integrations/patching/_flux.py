@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables
+from kinetrope.integrations.patching._sizes import Sizes
 from kinetrope.integrations.patching._step import Call, Family, Step
 
 
@@ -89,6 +91,11 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     return shared.on_native_attention(model, lambda: model(*inputs)[0])
 
 
+def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+    given = {"temb": sizes.normal(1, sizes.width), "image_rotary_emb": sizes.tables(sizes.words + sizes.tokens)}
+    return cls(sizes.width, sizes.heads, sizes.head_dim), sizes.streams() | given
+
+
 def family(cls: type) -> Family:
     mlps = "norm1 norm1_context attn ff ff_context"
     double = shared.block_step(flux.FluxTransformerBlock, _double_block, "norm2 norm2_context", mlps)
@@ -101,4 +108,4 @@ def family(cls: type) -> Family:
     found = Family(
         (*shared.ADALN_ZERO, replace(double, required=False), single, attention, shared.FINAL_ADALN), _miniature
     )
-    return found if cls is flux.FluxTransformer2DModel else found.for_a_block()
+    return found if cls is flux.FluxTransformer2DModel else found.for_a_block(partial(_sample, cls))

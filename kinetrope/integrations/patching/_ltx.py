@@ -1,6 +1,7 @@
 """diffusers' LTX-Video and LTX-2: RMS norms, QK-norm across heads, and RoPE with other angles for each head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -202,16 +203,25 @@ def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _ltx2_sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
-    """The audio has as many tokens as the text."""
-    given = sizes.streams() | {
-        f"audio_{name}": sizes.normal(1, sizes.words, sizes.width)
-        for name in ("hidden_states", "encoder_hidden_states")
-    }
-    counts = {"": 6, "_audio": 6, "_ca_scale_shift": 4, "_ca_audio_scale_shift": 4, "_ca_gate": 1, "_ca_audio_gate": 1}
-    given |= {f"temb{name}": 0.3 * sizes.normal(1, 1, count * sizes.width) for name, count in counts.items()}
-    for name, tokens in (("video", sizes.tokens), ("audio", sizes.words)):
-        given[f"{name}_rotary_emb"] = given[f"ca_{name}_rotary_emb"] = sizes.tables(1, sizes.heads, tokens, twice=False)
-    return cls(*(sizes.width, sizes.heads, sizes.head_dim, sizes.width) * 2, rope_type="split"), given
+    """The audio has as many tokens as the text. The two streams meet in heads of the audio's size."""
+    block = sizes.block or cls(*(sizes.width, sizes.heads, sizes.head_dim, sizes.width) * 2, rope_type="split")
+    audio = replace(sizes, heads=block.audio_attn1.heads, head_dim=block.audio_attn1.head_dim, tokens=sizes.words)
+    given = sizes.streams() | {f"audio_{name}": x for name, x in audio.streams().items()}
+    rows = len(block.scale_shift_table), len(block.audio_scale_shift_table)
+    for name, counts in {"temb{}": rows, "temb_ca{}_scale_shift": (4, 4), "temb_ca{}_gate": (1, 1)}.items():
+        for stream, count, width in zip(("", "_audio"), counts, (sizes.width, audio.width), strict=True):
+            given[name.format(stream)] = 0.3 * sizes.normal(1, 1, count * width)
+    for name, heads, tokens in (
+        ("video", sizes, sizes.tokens),
+        ("audio", audio, audio.tokens),
+        ("ca_video", audio, sizes.tokens),
+        ("ca_audio", audio, audio.tokens),
+    ):
+        if block.attn1.rope_type == "split":
+            given[f"{name}_rotary_emb"] = heads.tables(1, heads.heads, tokens, twice=False)
+        else:
+            given[f"{name}_rotary_emb"] = [table.flatten(2) for table in heads.tables(1, tokens, heads.heads)]
+    return block, given
 
 
 def family(cls: type) -> Family:

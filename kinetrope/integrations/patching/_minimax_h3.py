@@ -1,6 +1,7 @@
 """diffusers' MiniMax H3: RMS norms modulated by a table row for each token; half-split RoPE on part of each head."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._sizes import Sizes
 from kinetrope.integrations.patching._step import Call, Family, Step
 
 
@@ -84,6 +86,19 @@ _STEPS = (
 )
 
 
+def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+    """For a block that is given, since its widths do not follow from its heads."""
+    block, tokens = sizes.block, sizes.tokens
+    x = sizes.normal(1, tokens, block.attn.to_q.in_features)
+    return block, {
+        "hidden_states": x,
+        "temb": sizes.normal(2, block.adaln_proj.linear.in_features, dtype=torch.float32),
+        # Two timesteps of three modalities, each in one run as a packed sequence has them.
+        "adaln_indices": torch.arange(tokens, device=x.device) * 6 // tokens,
+        "rotary_emb": [table[:, : 3 * sizes.head_dim // 8].repeat(1, 2) for table in sizes.tables(tokens, twice=False)],
+    }
+
+
 def family(cls: type) -> Family:
     found = Family(_STEPS, _miniature)
-    return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block()
+    return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block(_sample)

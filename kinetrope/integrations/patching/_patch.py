@@ -146,11 +146,11 @@ def find_sites(root: nn.Module, family: Family, prefix: str = "") -> Sites:
 
 def _left_stock(module: nn.Module, path: str, sites: Mapping[str, object], is_part: bool) -> Iterator[tuple[str, str]]:
     if not any(f"{site}.".startswith(f"{path}." if path else "") for site in sites):
-        is_model = is_part or hasattr(module, "from_pretrained")
+        is_model = is_part or hasattr(module, "save_pretrained")
         if is_model or any("Attention" in type(inner).__name__ for inner in module.modules()):
             listed = isinstance(module, nn.ModuleList) and len(module) > 0
             yield path, f"{len(module)} × {type(module[0]).__name__}" if listed else type(module).__name__  # type: ignore
-    elif path not in sites or hasattr(module, "from_pretrained"):
+    elif path not in sites or hasattr(module, "save_pretrained"):
         for child_path, child in _children(module, path):
             yield from _left_stock(child, child_path, sites, False)
 

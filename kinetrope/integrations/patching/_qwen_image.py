@@ -13,6 +13,7 @@ from kinetrope import ops
 from kinetrope.integrations._diffusers import QWEN_MODULATE
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
+from kinetrope.integrations.patching._sizes import Sizes
 from kinetrope.integrations.patching._step import Call, Family, Step
 
 _OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
@@ -117,6 +118,16 @@ _STEPS = (
 )
 
 
+def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+    block = sizes.block or qwen.QwenImageTransformerBlock(sizes.width, sizes.heads, sizes.head_dim)
+    turns = [torch.complex(*sizes.tables(length, twice=False)) for length in (sizes.tokens, sizes.words)]
+    given = {"encoder_hidden_states_mask": None, "temb": sizes.normal(1, sizes.width), "image_rotary_emb": turns}
+    if block.zero_cond_t:
+        given["temb"] = sizes.normal(2, sizes.width)
+        given["modulate_index"] = turns[0].new_zeros(1, sizes.tokens, dtype=torch.int64)
+    return block, sizes.streams() | given
+
+
 def family(cls: type) -> Family:
     found = Family(_STEPS, _miniature)
-    return found if cls is qwen.QwenImageTransformer2DModel else found.for_a_block()
+    return found if cls is qwen.QwenImageTransformer2DModel else found.for_a_block(_sample)

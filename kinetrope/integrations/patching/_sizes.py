@@ -19,6 +19,7 @@ class Sizes:
     tokens: int = 6
     words: int = 3
     normal: Callable[..., Tensor] = _normal
+    block: Any = None  # one that the inputs must suit, where a sample's own settings would not
 
     @property
     def width(self) -> int:

@@ -135,16 +135,16 @@ class Family:
         steps: the model must hold at least one module for each that is required.
         miniature: builds a tiny model of the class, and a function that runs all the steps on it. Signatures cannot
             show that a library has changed a formula; comparing this model before and after patching can.
-        sample: for a block that needs no model around it, one of any size, with its arguments.
+        sample: for a block, gives one of the `Sizes` asked for, and its arguments.
     """
 
     steps: tuple[Step, ...]
     miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]] | None
     sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]] | None = None
 
-    def for_a_block(self) -> "Family":
+    def for_a_block(self, sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]]) -> "Family":
         """A block holds only some of what its model does."""
-        return replace(self, steps=tuple(replace(step, required=False) for step in self.steps))
+        return replace(self, sample=sample, steps=tuple(replace(step, required=False) for step in self.steps))
 
 
 def library_of(cls: type) -> Any:

@@ -163,6 +163,8 @@ def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     options: dict[str, Any] = {"cross_attn_norm": True}
     cos, sin = sizes.tables(1, sizes.tokens, 1)
     given = sizes.streams() | {"temb": 0.3 * sizes.normal(1, 6, sizes.width), "rotary_emb": (cos, sin)}
+    if sizes.block is not None and sizes.block.attn2.add_k_proj is not None:
+        given["encoder_hidden_states"] = sizes.normal(1, 257 + _TEXT_TOKENS, sizes.width)  # CLIP's tokens come first
     if "VACE" in cls.__name__:
         options |= {"apply_input_projection": True, "apply_output_projection": True}
         given["control_hidden_states"] = sizes.normal(1, sizes.tokens, sizes.width)

@@ -3,10 +3,12 @@
 This is the only module that touches Triton's private names. Each patch lasts for one call, under a lock.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,22 +18,50 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
-from triton.runtime import JITFunction, driver, interpreter
+from triton.runtime import Autotuner, JITFunction, driver, interpreter
 
 from kinetrope.kernels.runtime.launch import TRITON_LOCK, Launch
 from kinetrope.kernels.runtime.targets import Target
 
 
 class Observer(Protocol):
-    """Sees each memory access before it happens, as the byte addresses of its unmasked lanes."""
+    """Sees each memory access before it happens, as the byte addresses of its unmasked lanes.
 
-    def __call__(self, program: int, addresses: np.ndarray, is_store: bool) -> None: ...
+    An atomic is neither a load nor a store, and has None for `is_store`.
+    """
+
+    def __call__(self, program: int, addresses: np.ndarray, is_store: bool | None) -> None: ...
 
 
 def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Observer | None = None) -> None:
     """Run a launch on CPU tensors, one program after another."""
-    builder = interpreter.interpreter_builder
-    kernel = launch.kernel
+    given = dict(zip(launch.kernel.arg_names, tensors, strict=False), **launch.arguments)
+    interpret_grid(launch.kernel, (launch.programs,), given, observer)
+
+
+@contextmanager
+def catching_launches(launch: Callable[[Any, tuple[int, ...], dict[str, Any]], None]) -> Iterator[None]:
+    """Hand anyone's `kernel[grid](...)` to `launch`, with its arguments by name. Autotuning takes its first config."""
+
+    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(kernel.fn).bind(*args, **{k: v for k, v in kwargs.items() if k in kernel.arg_names})
+        bound.apply_defaults()
+        launch(kernel, tuple(grid(bound.arguments) if callable(grid) else grid), bound.arguments)
+
+    def run_untuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        config = tuner.configs[0]
+        if config.pre_hook is not None:
+            config.pre_hook(dict(zip(tuner.arg_names, args, strict=False), **kwargs, **config.all_kwargs()))
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    with TRITON_LOCK, ExitStack() as undo:
+        _set(undo, JITFunction, run=run)
+        _set(undo, Autotuner, run=run_untuned)
+        yield
+
+
+def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], observer: Observer | None) -> None:
+    builder, grid = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
     with TRITON_LOCK, ExitStack() as undo, np.errstate(all="ignore"):
         # Kernels see the language as `tl`, Triton's own library (tl.sum, tl.zeros) as `tl.core`.
         for function in (tl.zeros, kernel):
@@ -47,12 +77,11 @@ def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Obse
         if observer is not None:
             _observe(undo, builder, observer)
 
-        constants = {name for name, kind in kernel.fn.__annotations__.items() if kind is tl.constexpr}
-        given = dict(zip(kernel.arg_names, tensors, strict=False), **launch.arguments)
+        constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
         arguments = {k: v if k in constants else interpreter._implicit_cvt(v) for k, v in given.items()}
-        builder.set_grid_dim(launch.programs, 1, 1)
-        for program in range(launch.programs):
-            builder.set_grid_idx(program, 0, 0)
+        builder.set_grid_dim(*grid)
+        for program in product(*map(range, grid)):
+            builder.set_grid_idx(*program)
             _as_python(kernel.fn)(**arguments)
 
 
@@ -157,11 +186,12 @@ def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
 
 
 def _observe(undo: ExitStack, builder: Any, observer: Observer) -> None:
-    load, store = builder.create_masked_load, builder.create_masked_store
+    load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
 
-    def report(pointers: Any, mask: Any, is_store: bool) -> None:
+    def report(pointers: Any, mask: Any, is_store: bool | None) -> None:
         lanes = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-        observer(builder.grid_idx[0], pointers.data[lanes].astype(np.int64), is_store)
+        (x, y, z), (width, height, _) = builder.grid_idx, builder.grid_dim
+        observer(x + width * (y + height * z), pointers.data[lanes].astype(np.int64), is_store)
 
     def observed_load(pointers: Any, mask: Any, other: Any, *rest: Any, **options: Any) -> Any:
         report(pointers, mask, is_store=False)
@@ -177,4 +207,9 @@ def _observe(undo: ExitStack, builder: Any, observer: Observer) -> None:
         report(pointers, mask, is_store=True)
         return store(pointers, value, mask, *rest, **options)
 
+    def observed_atomic(operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        report(pointers, mask, is_store=None)
+        return atomic(operation, pointers, value, mask, *rest)
+
     _set(undo, builder, create_masked_load=observed_load, create_masked_store=observed_store)
+    _set(undo, builder, create_atomic_rmw=observed_atomic)

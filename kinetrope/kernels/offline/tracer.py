@@ -1,8 +1,11 @@
 """Following every memory access of interpreted kernels: bounds, races and bytes."""
 
+import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -53,6 +56,20 @@ def tracing() -> Iterator[list[Traffic]]:
         yield traffic
 
 
+@contextmanager
+def tracing_others() -> Iterator[list[str]]:
+    """Interpret and trace the Triton kernels that other code launches. Yields their names."""
+    names: list[str] = []
+
+    def trace(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        names.append(kernel.__name__)
+        memory = _Memory(kernel.__name__, {name: x for name, x in arguments.items() if isinstance(x, Tensor)})
+        kernels.offline.harness.interpret_grid(kernel, grid, arguments, memory.access)
+
+    with kernels.offline.harness.catching_launches(trace):
+        yield names
+
+
 class _Memory:
     """The elements of a launch's arguments, and who has touched each. A view's gaps are out of bounds."""
 
@@ -64,11 +81,13 @@ class _Memory:
         self._reader, self._writer = (np.full(len(first), _NOBODY, np.int32) for _ in range(2))
         self._reads, self._writes = (np.zeros(len(first), np.int32) for _ in range(2))
 
-    def access(self, program: int, addresses: np.ndarray, is_store: bool) -> None:
+    def access(self, program: int, addresses: np.ndarray, is_store: bool | None) -> None:
         places = np.searchsorted(self._addresses, addresses).clip(max=len(self._addresses) - 1)
         strays = addresses[self._addresses[places] != addresses]
         if len(strays):
-            self._fail(program, "writes" if is_store else "reads", "outside every argument", strays[0])
+            self._fail(program, "reads" if is_store is False else "writes", "outside every argument", strays[0])
+        if is_store is None:
+            return
         self._forbid(program, places, self._writer, "that another program writes", is_store)
         if is_store:
             self._forbid(program, places, self._reader, "that another program reads", is_store)
@@ -95,7 +114,13 @@ class _Memory:
     def _fail(self, program: int, verb: str, why: str, address: int) -> None:
         name, tensor = min(self._tensors.items(), key=lambda item: (int(address) - item[1].data_ptr()) % 2**64)
         offset = (int(address) - tensor.data_ptr()) // tensor.element_size()
-        raise AccessError(f"program {program} of {self._kernel} {verb} an element {why}, at {name} + {offset}")
+        # The innermost frame that is neither Triton's nor this folder's is the kernel's.
+        others = (os.path.dirname(__file__), os.path.dirname(kernels.offline.harness.triton.__file__))
+        frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(others))
+        raise AccessError(
+            f"{os.path.basename(frame.filename)}, line {frame.lineno}: "
+            f"program {program} of {self._kernel} {verb} an element {why}, at {name} + {offset}"
+        )
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:

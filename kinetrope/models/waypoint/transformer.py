@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
+from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Source, load_into
 from kinetrope.models.network import Network
@@ -165,7 +165,8 @@ class Waypoint(Network):
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
         # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
         aligned = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
-        terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned[:, None])[:, 0], **RMS))
+        with without_autocast(controls):
+            terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned[:, None])[:, 0], **RMS))
         terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
         return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
 
@@ -198,17 +199,20 @@ class Waypoint(Network):
 
         patches = latents.unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1)).permute(0, 2, 4, 1, 3, 5)
         patches = patches.to(self.dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
-        stream, first_v, call = Residual(self.patchify(patches)), None, Call(frame, state, stream_ids, commit)
-        for i, (block, table) in enumerate(zip(self.blocks, self.modulation[level], strict=True)):
-            control = frame.controls[i // config.ctrl_conditioning_period]
-            stream, first_v = block(stream, first_v, table, control, call)
-        if commit:
-            return None
+        with without_autocast(latents):  # the rings hold the model's dtype
+            stream, first_v, call = Residual(self.patchify(patches)), None, Call(frame, state, stream_ids, commit)
+            for i, (block, table) in enumerate(zip(self.blocks, self.modulation[level], strict=True)):
+                control = frame.controls[i // config.ctrl_conditioning_period]
+                stream, first_v = block(stream, first_v, table, control, call)
+            if commit:
+                return None
 
-        _, x = stream.normed(*self.head_modulation[level].unbind(), **RMS)
-        patches = (
-            self.unpatchify(activation(x, "silu")).unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
-        )
+            _, x = stream.normed(*self.head_modulation[level].unbind(), **RMS)
+            patches = (
+                self.unpatchify(activation(x, "silu"))
+                .unflatten(2, (-1, *config.patch))
+                .unflatten(1, (config.height, -1))
+            )
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 
     def generate(

@@ -1,11 +1,12 @@
 """Encoding many files with bounded memory, and saving their tokens."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import IO, Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from kinetrope._files import check_writable, replacing
@@ -16,6 +17,7 @@ from kinetrope.models.navit.encoder import NaViT
 from kinetrope.pipelines.navit.preprocessing import NaViTPreprocessor, normalise
 
 BATCH_TOKENS = 4096  # one picture at the cap
+_STORED_AS = {torch.int64: "I64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 _PUBLISHED = {
     "meta-models/Muse-Spark-Open-816B-A42B": NaViTConfig(),
@@ -34,7 +36,24 @@ def random_model(config: NaViTConfig, seed: int, device: torch.device, dtype: to
         return NaViT(config, device=device, dtype=dtype)
 
 
-def encode_pixels(model: NaViT, pixels: Sequence[Tensor]) -> Iterator[Tensor]:
+class PixelSpool:
+    """Resized pictures and clips that wait in a file, so that memory holds one at a time and each is decoded once."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.shapes: list[torch.Size] = []
+
+    def add(self, pixels: Tensor) -> None:
+        self._file.write(pixels.contiguous().numpy().data)
+        self.shapes.append(pixels.shape)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self._file.seek(0)
+        for shape in self.shapes:
+            yield torch.frombuffer(bytearray(self._file.read(shape.numel())), dtype=torch.uint8).view(shape)
+
+
+def encode_pixels(model: NaViT, pixels: Iterable[Tensor]) -> Iterator[Tensor]:
     """The tokens of each uint8 image or clip, on the CPU; projected, if the model has the projection."""
     for batch in _batches(pixels, model.config):
         tokens = model([normalise(vision.to(model.device)) for vision in batch])
@@ -43,19 +62,33 @@ def encode_pixels(model: NaViT, pixels: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def save_tokens(
-    path: Path, files: Sequence[Path], tokens: Sequence[Tensor], grids: Sequence[Sequence[int]], overwrite: bool
-) -> None:
-    tensors = {
-        "tokens": torch.cat(list(tokens)),
-        "counts": torch.tensor([len(part) for part in tokens]),
-        "grid_thw": torch.tensor(grids),
-    }
+    path: Path,
+    files: Sequence[Path],
+    tokens: Iterable[Tensor],
+    grids: Sequence[Sequence[int]],
+    counts: Sequence[int],
+    overwrite: bool,
+) -> int:
+    """Returns their width. safetensors' own writer needs all tokens at once, so its layout is written here."""
+    parts = iter(tokens)
+    first = next(parts)
+    small = {"counts": torch.tensor(counts), "grid_thw": torch.tensor(grids)}
+    layouts = {**small, "tokens": first.new_empty(sum(counts), first.shape[1], device="meta")}
+    header: dict[str, Any] = {"__metadata__": {"files": json.dumps([str(file) for file in files])}}
+    for (name, x), end in zip(layouts.items(), accumulate(x.nbytes for x in layouts.values()), strict=True):
+        header[name] = {"dtype": _STORED_AS[x.dtype], "shape": list(x.shape), "data_offsets": [end - x.nbytes, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, {"files": json.dumps([str(file) for file in files])}))
+        with temporary.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for x in chain(small.values(), [first], parts):
+                file.write(x.contiguous().view(torch.uint8).numpy().data)
         check_writable(path, overwrite)  # another run may have taken the name meanwhile
+    return first.shape[1]
 
 
-def _batches(pixels: Sequence[Tensor], config: NaViTConfig) -> Iterator[list[Tensor]]:
+def _batches(pixels: Iterable[Tensor], config: NaViTConfig) -> Iterator[list[Tensor]]:
     batch: list[Tensor] = []
     total = 0
     for vision in pixels:

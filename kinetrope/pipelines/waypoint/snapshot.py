@@ -16,7 +16,8 @@ from kinetrope._checks import check_int, check_seed, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
-FORMAT, VERSION = "kinetrope-waypoint-world", "1"
+FORMAT, VERSION = "kinetrope-waypoint-world", "2"
+_WITHOUT_CHECKSUM = "1"
 
 _IGNORED_SETTINGS = ("ae_uri", "n_frames", "auto_aspect_ratio")  # they do not change what rings and histories mean
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -41,10 +42,11 @@ class Snapshot:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. Whatever happens meanwhile, `path` holds its old content or the new."""
         check_writable(Path(path), overwrite=True)
-        world = {"seed": self.seed, "clock": self.clock, "decoded": self.decoded, "model": self.model}
+        world = json.dumps({"seed": self.seed, "clock": self.clock, "decoded": self.decoded, "model": self.model})
+        metadata = {"format": FORMAT, "version": VERSION, "world": world, "sha256": _file_checksum(world, self.tensors)}
         with replacing(Path(path)) as temporary:
             try:
-                save_file(self.tensors, temporary, {"format": FORMAT, "version": VERSION, "world": json.dumps(world)})
+                save_file(self.tensors, temporary, metadata)
             except SafetensorError as error:
                 raise OSError(f"cannot write {path}: {error}") from error
 
@@ -57,13 +59,27 @@ class Snapshot:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != FORMAT:
                     raise ValueError(f"{path} is not a snapshot of a Waypoint world")
-                if (version := metadata.get("version")) != VERSION:
-                    raise ValueError(f"{path} is a snapshot of version {version}, but this Kinetrope reads {VERSION}")
+                if (version := metadata.get("version")) not in (_WITHOUT_CHECKSUM, VERSION):
+                    raise ValueError(
+                        f"{path} is a snapshot of version {version}, but this Kinetrope reads 1 and {VERSION}"
+                    )
                 # Copied, or they would follow the mapped file if something wrote over it.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
+            if (version == VERSION or "sha256" in metadata) and metadata["sha256"] != _file_checksum(
+                metadata["world"], tensors
+            ):
+                raise ValueError(f"{path} is damaged: its content does not match its checksum")
             return cls(**json.loads(metadata["world"]), tensors=tensors)
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or not a snapshot: {error}") from error
+
+
+def _file_checksum(world: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(world.encode())
+    for name, x in sorted(tensors.items()):
+        digest.update(f"{name} {x.dtype} {list(x.shape)}".encode())
+        digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> Snapshot:

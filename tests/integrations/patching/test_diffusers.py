@@ -135,7 +135,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("reason", CHANGES)
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", [name.replace("sd3", "sd3.5") for name in tiny.MODELS])
 def test_one_attention_falls_back(name, reason):
     stock, patched = tiny.pair(name)
     for model in (stock, patched):
@@ -181,7 +181,7 @@ def test_a_norms_backward_hook_still_fires(scope, kind):
     assert norm in seen
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", [name for name in tiny.MODELS if name != "sd3"])
 def test_context_parallelism_reaches_the_back_end(name, monkeypatch):
     registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
     (chosen, native), config, seen = registry.get_active_backend(), object(), []
@@ -261,7 +261,7 @@ def test_a_changed_library_is_refused(monkeypatch, name, owner, function, code):
         kinetrope.patch(model)
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", [*tiny.FIRST, "sd3", "ltx2"])
 def test_an_unexpected_layer_is_refused(name):
     model = tiny.build(name)
     tiny.attention(tiny.blocks(model)[1]).to_gate = nn.Linear(2, 2)

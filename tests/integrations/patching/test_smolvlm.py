@@ -103,12 +103,12 @@ def test_a_grid_that_is_not_square_is_an_error():
         patched.model.connector(torch.randn(2, 18, 24))
 
 
-def test_padded_text_falls_back(backend):
+def test_padded_text_leaves_only_the_ring(backend):
     stock, patched, summary = tiny.pair()
     inputs = tiny.prompt(batch=2)
     inputs["attention_mask"][0, 0] = 0
     assert_same_generation(generate(patched, inputs, new=2), generate(stock, inputs, new=2))
-    assert summary.fallbacks == {(TEXT, "attention mask"): 2 * LAYERS}
+    assert summary.fallbacks == {(TEXT, "cache update, after a mask"): 2 * LAYERS}
 
 
 def padded_image():
@@ -124,7 +124,7 @@ def packed_sequences():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (padded_image, {(VISION, "attention mask"): 1}),
+        (padded_image, {}),
         (packed_sequences, {(TEXT, "attention mask"): LAYERS}),
         (lambda: {"attention_mask": torch.randn(1, 1, 7, 7)}, {(TEXT, "attention mask"): LAYERS}),
         (lambda: {"is_causal": False}, {(TEXT, "is_causal was changed"): LAYERS}),

@@ -134,7 +134,7 @@ def test_launches_then_copying_and_unpatching(name, other_norms, shuffles, launc
         ("qwen3", "Qwen3VL", "visual", {}),
     ],
 )
-def test_a_whole_model_has_only_its_tower_patched(name, cls, path, options):
+def test_a_whole_model_has_its_tower_patched_and_its_text_if_that_is_known(name, cls, path, options):
     cls = getattr(transformers, f"{cls}ForConditionalGeneration")
     text = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 16}
     text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "bos_token_id": None, "eos_token_id": None}
@@ -156,7 +156,8 @@ def test_a_whole_model_has_only_its_tower_patched(name, cls, path, options):
     assert_close(logits(), expected)
     assert_close(model(**inputs, labels=ids, output_hidden_states=True).loss, loss)
     assert ATTENTION in summary.replaced.values()
-    assert all(replaced.startswith(f"model.{path}") for replaced in summary.replaced)
+    assert ("text attention with RoPE" in summary.replaced.values()) == (path == "visual")
+    assert ("model.language_model" in summary.stock) == (path != "visual")
     assert not summary.fallbacks
 
 

@@ -108,11 +108,11 @@ def fallbacks(model):
 
 
 def blocks(model):
-    return model.blocks if hasattr(model, "blocks") else model.transformer_blocks
+    return next(getattr(model, name) for name in ("blocks", "transformer_blocks", "layers") if hasattr(model, name))
 
 
 def attention(block):
-    return block.attn1 if hasattr(block, "attn1") else block.attn
+    return next(getattr(block, name) for name in ("attn1", "attn", "attention") if hasattr(block, name))
 
 
 def inputs(name, dtype=torch.float32):
@@ -176,6 +176,7 @@ def _later_inputs(name, given, times, normal):
         return given | audio | grid | times | {"audio_num_frames": 3, "encoder_attention_mask": words}
     history = {f"latents_history_{span}": normal(BATCH, 2, 4, 8, 8) for span in ("short", "mid", "long")}
     history |= {f"indices_{key}": torch.arange(4).expand(BATCH, -1) for key in history}
+    history["indices_hidden_states"] = torch.full((BATCH, 1), 4)
     return given | {
         "vace": video | {"control_hidden_states": normal(BATCH, 3, 2, 4, 4)},
         "animate": video | {
@@ -189,11 +190,12 @@ def _later_inputs(name, given, times, normal):
             "timestep": normal(BATCH, 4).float(),
             "enable_diffusion_forcing": True,
         },
-        "helios": video | history | {"hidden_states": normal(BATCH, 2, 1, 8, 8), "indices_hidden_states": torch.full((BATCH, 1), 4)},
+        "helios": video | history | {"hidden_states": normal(BATCH, 2, 1, 8, 8)},
         "controlnet": ids | pooled | {"controlnet_cond": normal(BATCH, TOKENS, 4)},
         "flux2": ids | {"guidance": times / 256, "timestep": times / 256},
         "hunyuan": video | pooled | {"encoder_attention_mask": words, "guidance": times},
         "hunyuan15": video | {
+            "timestep": video["timestep"].to(video["hidden_states"].dtype),
             "encoder_attention_mask": words,
             "encoder_hidden_states_2": normal(BATCH, WORDS, 3),
             "encoder_attention_mask_2": words,

@@ -50,8 +50,8 @@ def test_beam_search(backend):
     [
         ({"use_cache": False}, None),
         ({"cache_implementation": "static"}, (CACHE, "cache_implementation is static")),
-        ({"prefill_chunk_size": 4}, (TEXT, "cache update, after an earlier fallback")),
-        ({"prompt_lookup_num_tokens": 3}, (TEXT, "attention mask")),
+        ({"prefill_chunk_size": 4}, None),
+        ({"prompt_lookup_num_tokens": 3}, (TEXT, "cache update, after cropping")),
     ],
     ids=["no cache", "static", "chunked prefill", "speculative"],
 )

@@ -1,0 +1,53 @@
+"""Random weights and inputs for one block of another library's model."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.integrations.patching._known import family_of, known_as
+from kinetrope.integrations.patching._sizes import Sizes
+
+
+def sample_of(cls: type) -> Any:
+    known = known_as(cls)
+    return known and family_of(*known).sample
+
+
+def share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32: Collection[str] = ()) -> None:
+    """Fills two blocks that are on the meta device."""
+    weights = {}
+    for name, like in stock.state_dict().items():
+        gain, wide = like.dim() == 1 and name.endswith("weight"), {*name.split(".")} & {*in_float32}
+        weights[name] = fill.normal(
+            *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
+        )
+    for block in (stock, patched):
+        block.load_state_dict(weights, assign=True)
+
+
+def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> dict[str, Any]:
+    """For one sample, with `words` tokens of text where that is a stream of its own."""
+    attention: Any = next(part for part in block.modules() if hasattr(part, "heads") or hasattr(part, "head_dim"))
+    if sample := sample_of(type(block)):
+        with torch.device("meta"):
+            return sample(
+                Sizes(attention.heads, attention.inner_dim // attention.heads, tokens, words, fill.normal, block)
+            )[1]
+
+    # transformers' layers all use the same few names.
+    names = inspect.signature(block.forward).parameters
+    width = next(part.in_features for part in attention.modules() if isinstance(part, nn.Linear))
+    packed = "cu_seqlens" in names
+    angles = fill.normal(tokens, attention.head_dim // 2, dtype=torch.float32).repeat(1, 2)
+    tables = [(table[None] if attention.is_causal else table).to(fill.dtype) for table in (angles.cos(), angles.sin())]
+    given = {
+        "hidden_states": fill.normal(*[1] * (not packed), tokens, width),
+        "attention_mask": None,
+        "cu_seqlens": torch.tensor([0, tokens], dtype=torch.int32, device=fill.device),
+        "position_embeddings": tuple(tables),
+    }
+    return {name: value for name, value in given.items() if name in names}

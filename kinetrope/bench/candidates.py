@@ -1,0 +1,225 @@
+"""A user's own function in an op's place: loading it, verifying it, and making it a peer."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kinetrope.bench.accuracy import Function, outputs_of
+from kinetrope.bench.cases import Case
+from kinetrope.bench.peers import Absent
+from kinetrope.bench.verify import Row, blank_row, check, describe_failure, row_of
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload
+from kinetrope.kernels.offline.tracer import tracing_others
+from kinetrope.ops._intercept import OPS, intercepting
+
+
+class Candidate(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+
+
+class Misbehaviour(Exception):
+    """A function changed its inputs, or did not repeat its result."""
+
+
+def load_candidate(name: str) -> Candidate:
+    """From `MODULE:FUNCTION`, where the module may be in the current folder, or the path of a file."""
+    place, _, attribute = name.strip().rpartition(":")
+    if not place or not attribute.isidentifier():
+        raise ValueError(f"--with takes MODULE:FUNCTION, such as my_kernels.py:rms_norm, got {name!r}")
+    try:
+        module = _import(place)
+    except (Exception, SystemExit) as error:
+        raise ImportError(f"cannot import {place}: {describe_failure(error)}") from None
+    if not callable(function := getattr(module, attribute, None)):
+        raise ImportError(f"{place} has no function {attribute}")
+    return Candidate(name.strip(), function)
+
+
+def _import(place: str) -> Any:
+    if not place.endswith(".py") and not os.path.dirname(place):
+        sys.path.insert(0, os.getcwd())
+        return import_module(place)
+    path = Path(os.path.expanduser(place)).resolve()
+    path = path if path.suffix == ".py" else path.with_name(f"{path.name}.py")
+    spec: Any = util.spec_from_file_location(f"candidate_{path.stem}", path)
+    sys.path.append(str(path.parent))  # for what it imports from beside itself
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _plainly(op: str, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A call with no argument that has its default, so that a function need take only those that it handles."""
+    signature = inspect.signature(OPS[op])
+    given = signature.bind(*args, **kwargs).arguments
+    positional, named = [], {}
+    for name, parameter in signature.parameters.items():
+        value = given.get(name, parameter.default)
+        if parameter.default is parameter.empty:
+            positional.append(value)
+        elif not (type(value) is type(parameter.default) and value == parameter.default):
+            named[name] = value
+    try:
+        theirs = inspect.signature(function)
+    except ValueError:  # it is built in
+        return positional, named
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in theirs.parameters.values()):
+        if lacking := [name for name in named if name not in theirs.parameters]:
+            raise NotImplementedError(f"takes no {', '.join(lacking)}")
+    # The op's defaults are the function's too, if it has none of its own.
+    for name, parameter in list(theirs.parameters.items())[len(positional) :]:
+        if parameter.default is parameter.empty and name in signature.parameters:
+            named.setdefault(name, signature.parameters[name].default)
+    return positional, named
+
+
+def _watched(op: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    names = dict(zip(inspect.signature(OPS[op]).parameters, args, strict=False)) | kwargs
+    inputs = [(name, x) for name, value in names.items() if isinstance(value, Tensor | tuple) for x in _tensors(value)]
+    before = [x.detach().clone() for _, x in inputs]
+    result = function(*args, **kwargs)
+    for (name, x), original in zip(inputs, before, strict=True):
+        if not _same(x, original):
+            raise Misbehaviour(f"it changed its input {name}")
+    if op == "ring_append":
+        return ()
+    if not isinstance(result, Tensor | tuple | list):
+        raise Misbehaviour(f"it returned {type(result).__name__}, where the op returns tensors")
+    first = [x.detach().clone() for x in outputs_of(result)]
+    if not all(map(_same, first, outputs_of(function(*args, **kwargs)))):
+        raise Misbehaviour("two calls with the same inputs gave different results")
+    return result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [x for x in ([value] if isinstance(value, Tensor) else value) if isinstance(x, Tensor)]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _standing_in(problem: Problem, op: str, function: Callable[..., Any]) -> Problem:
+    def through(run: Function) -> Function:
+        def substituted(*inputs: Tensor) -> Any:
+            calls = []
+
+            def hook(name: str, ours: Function, /, *args: Any, **kwargs: Any) -> Any:
+                if name != op:
+                    return ours(*args, **kwargs)
+                calls.append(name)
+                return _watched(op, function, *_plainly(op, function, args, kwargs))
+
+            with intercepting(hook):
+                result = run(*inputs)
+            if not calls:
+                raise NotImplementedError(f"is not called, as this case runs another form of {op}")
+            if any(x.requires_grad for x in inputs) and not any(y.requires_grad for y in outputs_of(result)):
+                raise NotImplementedError("gives no gradient")
+            return result
+
+        return substituted
+
+    return replace(problem, op=through(problem.op), checked=problem.checked and through(problem.checked))
+
+
+@contextmanager
+def _on_any_device(device: torch.device) -> Iterator[list[str]]:
+    with tracing_others() if device.type == "cpu" and util.find_spec("triton") else nullcontext([]) as interpreted:
+        yield interpreted
+
+
+def verify_candidate(
+    candidate: Candidate, case: Case, dtype: torch.dtype, device: torch.device, real: bool = False
+) -> list[Row]:
+    """As `verify_case`. Without a GPU its Triton kernels are interpreted, and every access is checked."""
+    workload = case.real if real else case.small
+    problem = _standing_in(workload.build(Filler(device, dtype)), case.op, candidate.function)
+    rows = []
+    for direction in ("forward", "backward")[: 1 + problem.backward_kernel]:
+        row = replace(blank_row(case, workload, dtype, device), direction=direction, function=candidate.name)
+        with _on_any_device(device) as interpreted:
+            try:
+                found = check(problem, direction == "backward")
+                row = replace(row_of(row, found), passed=found.accuracy.passed, failure=None, kernels=())
+            except NotImplementedError as error:
+                row = replace(row, absent=_why_not(error))
+            except Exception as error:
+                row = replace(row, failure=str(error) if isinstance(error, Misbehaviour) else describe_failure(error))
+        ran_on = row.ran_on if interpreted or device.type != "cpu" else "pytorch"
+        rows.append(replace(row, ran_on=ran_on, kernels=tuple(dict.fromkeys(interpreted))))
+        if not row.passed:
+            break
+    return rows
+
+
+def _why_not(error: NotImplementedError) -> str:
+    text = str(error).partition("\n")[0][:200]
+    return (
+        text
+        if text.startswith(("takes no", "is not called", "gives no"))
+        else f"is not implemented{f' ({text})' * bool(text)}"
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class WithCandidates(Workload):
+    """The same workload, with these functions among its peers."""
+
+    op: str
+    candidates: tuple[Candidate, ...]
+    workload: Workload
+
+    def __repr__(self) -> str:
+        return repr(self.workload)
+
+    @property
+    def shape(self) -> str:
+        return self.workload.shape
+
+    def build(self, fill: Filler) -> Problem:
+        problem = self.workload.build(fill)
+        theirs = {
+            each.name: lambda function=each.function: self._peer(problem, function, fill) for each in self.candidates
+        }
+        return replace(problem, peers={**problem.peers, **theirs})
+
+    def _peer(self, problem: Problem, function: Callable[..., Any], fill: Filler) -> Function:
+        calls: list[tuple[list[Any], dict[str, Any]]] = []
+
+        def note(*args: Any, **kwargs: Any) -> Any:
+            calls.append((list(args), kwargs))
+            result = function(*args, **kwargs)
+            if interpreted:
+                raise Absent("needs a GPU for its Triton kernel, and an interpreter's time means nothing")
+            return result
+
+        note.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        try:
+            with _on_any_device(fill.device) as interpreted:
+                accuracy = check(_standing_in(problem, self.op, note)).accuracy
+        except NotImplementedError as error:
+            raise Absent(_why_not(error)) from None
+        if not accuracy.passed:
+            raise Absent(f"gives a wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
+
+        # Its arguments are laid out once, so that only the function is timed.
+        (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}
+
+        def peer(*inputs: Tensor) -> Any:
+            if inputs[0] is problem.inputs[0]:
+                return function(*args, **kwargs)
+            swapped = [inputs[places[id(x)]] if id(x) in places else x for x in (*args, *kwargs.values())]
+            return function(*swapped[: len(args)], **dict(zip(kwargs, swapped[len(args) :], strict=True)))
+
+        return peer

@@ -1,0 +1,61 @@
+"""`kinetrope verify --with`, for your own test suite.
+
+@pytest.mark.parametrize("case", kinetrope.testing.cases("adaln"), ids=str)
+def test_my_norm(case):
+    kinetrope.testing.check(my_norm, case)
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from unittest import SkipTest
+
+import torch
+
+from kinetrope._checks import check_choice, check_type, choose_device
+from kinetrope.bench.candidates import Candidate, verify_candidate
+from kinetrope.bench.cases import CASES, Case, select
+from kinetrope.bench.recording import load_cases
+
+__all__ = ["cases", "check"]
+
+
+def cases(op: str, file: str | os.PathLike[str] | None = None) -> list[Case]:
+    """An op's cases: ours, or those in a file that `kinetrope.record` saved."""
+    check_type("op", op, str, "be an op's name, such as 'adaln'")
+    return select([op], among=CASES if file is None else load_cases(file))
+
+
+def check(
+    function: Callable[..., Any], case: Case, dtype: torch.dtype | None = None, device: str | torch.device | None = None
+) -> None:
+    """Hold `function`, which takes the op's arguments, to the op's rule against float64, with its gradients if it has any.
+
+    Args:
+        dtype: by default a recorded case's own, or else each of float32, float16 and bfloat16.
+        device: by default a GPU if there is one. On a CPU, Triton kernels are interpreted and every access is checked.
+
+    Raises:
+        AssertionError: it is wrong, changes an input, does not repeat its result, or raises.
+        unittest.SkipTest: it raises `NotImplementedError` for this case, or lacks one of its arguments. pytest skips.
+    """
+    __tracebackhide__ = True
+    every = (torch.float32, torch.float16, torch.bfloat16)
+    check_type("function", function, Callable, "be a function")
+    check_type("case", case, Case, "come from kinetrope.testing.cases")
+    check_choice("dtype", dtype, (None, *every))
+    candidate, where = (
+        Candidate(getattr(function, "__name__", "the function"), function),
+        choose_device(device and str(device)),
+    )
+    chosen = dtype or case.dtype
+    rows = [row for each in ([chosen] if chosen else every) for row in verify_candidate(candidate, case, each, where)]
+    for row in rows:
+        if row.failed:
+            why = (
+                row.failure
+                or f"its error is {'not finite' if row.error is None else f'{row.error:.2e}'}, and {row.allowed or 0:.2e} is allowed"
+            )
+            raise AssertionError(f"{candidate.name} fails {row.id}, {row.dtype}, {row.direction}: {why}")
+    if not any(row.passed for row in rows):
+        raise SkipTest(f"{candidate.name} {rows[0].absent}")
