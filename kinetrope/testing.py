@@ -29,7 +29,7 @@ def cases(op: str, file: str | os.PathLike[str] | None = None) -> list[Case]:
 def check(
     function: Callable[..., Any], case: Case, dtype: torch.dtype | None = None, device: str | torch.device | None = None
 ) -> None:
-    """Hold `function`, which takes the op's arguments, to the op's rule against float64, with its gradients if it has any.
+    """Hold `function`, which takes the op's arguments, to our rule against float64, with any gradients that it has.
 
     Args:
         dtype: by default a recorded case's own, or else each of float32, float16 and bfloat16.
@@ -46,16 +46,14 @@ def check(
     check_choice("dtype", dtype, (None, *every))
     candidate, where = (
         Candidate(getattr(function, "__name__", "the function"), function),
-        choose_device(device and str(device)),
+        choose_device(None if device is None else str(device)),
     )
     chosen = dtype or case.dtype
     rows = [row for each in ([chosen] if chosen else every) for row in verify_candidate(candidate, case, each, where)]
     for row in rows:
         if row.failed:
-            why = (
-                row.failure
-                or f"its error is {'not finite' if row.error is None else f'{row.error:.2e}'}, and {row.allowed or 0:.2e} is allowed"
-            )
+            error = "not finite" if row.error is None else f"{row.error:.2e}"
+            why = row.failure or f"its error is {error}, and {row.allowed or 0:.2e} is allowed"
             raise AssertionError(f"{candidate.name} fails {row.id}, {row.dtype}, {row.direction}: {why}")
     if not any(row.passed for row in rows):
         raise SkipTest(f"{candidate.name} {rows[0].absent}")

@@ -3,8 +3,8 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module, util
 from pathlib import Path
@@ -133,10 +133,9 @@ def _standing_in(problem: Problem, op: str, function: Callable[..., Any]) -> Pro
     return replace(problem, op=through(problem.op), checked=problem.checked and through(problem.checked))
 
 
-@contextmanager
-def _on_any_device(device: torch.device) -> Iterator[list[str]]:
-    with tracing_others() if device.type == "cpu" and util.find_spec("triton") else nullcontext([]) as interpreted:
-        yield interpreted
+def _on_any_device(device: torch.device) -> AbstractContextManager[list[str]]:
+    """Yields the names of the kernels that had to be interpreted."""
+    return tracing_others() if device.type == "cpu" and util.find_spec("triton") else nullcontext([])
 
 
 def verify_candidate(

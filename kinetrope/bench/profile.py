@@ -36,7 +36,7 @@ class Blocks:
 
 
 def build_without_weights(name: str, revision: str | None) -> nn.Module:
-    """A diffusers pipeline's transformer, or a model of diffusers or transformers. None of the checkpoint's code runs."""
+    """A pipeline's transformer, or a model of diffusers or transformers. None of the checkpoint's code runs."""
     checkpoint = Checkpoint(name, revision)
     try:
         config = checkpoint.config("config.json")

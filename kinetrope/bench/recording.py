@@ -26,7 +26,7 @@ _RING_SIZES = ("window", "frame_tokens", "kv_heads", "head_dim", "sink", "dilati
 
 
 class Calls:
-    """Each distinct call, with its count. It holds layouts and options, and of tensors' values only spans' boundaries."""
+    """Each distinct call, with its count: layouts and options, and of tensors' values only `cu_seqlens`."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -45,8 +45,8 @@ class Calls:
         """For `--cases` of `verify`, `bench`, `inspect` and `tune`."""
         if not 0 < len(self) <= MOST_CALLS:
             raise ValueError(
-                f"a file takes 1 to {MOST_CALLS} distinct calls, got {len(self)}: record one forward of a model that is "
-                "patched or uses the ops, outside torch.compile"
+                f"a file takes 1 to {MOST_CALLS} distinct calls, got {len(self)}: record one forward of a model that "
+                "is patched or uses the ops, outside torch.compile"
             )
         check_writable(Path(path), overwrite=True)
         write_atomically(Path(path), to_json({"format": FORMAT, "version": VERSION, "calls": list(self)}).encode())
@@ -70,7 +70,7 @@ class Calls:
 
 @contextmanager
 def record() -> Iterator[Calls]:
-    """Note the op calls that this thread makes, on any device, meta included. Compiled code and CUDA graphs are not seen."""
+    """Note this thread's op calls, on any device, meta included. Compiled code and graph replays are not seen."""
     calls = Calls()
     with intercepting(calls._note):
         yield calls
@@ -88,7 +88,7 @@ def _describe(name: str, value: Any) -> Any:
         sizes = {key: _describe(key, getattr(value, key)) for key in _RING_SIZES}
         return sizes | {"clock": min(clock and 1 << (clock - 1).bit_length(), value.window)}
     if isinstance(value, PackedGrids):
-        value = value.grids
+        value = value.sizes
     if isinstance(value, list | tuple):
         return [_describe(name, item) for item in value]
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

@@ -16,7 +16,7 @@ _MARKDOWN = ContextVar("markdown", default=False)
 
 @contextmanager
 def as_markdown(enabled: bool) -> Iterator[None]:
-    """For a pull request: tables become Markdown's, and other lines an indented block, which shows any text as it is."""
+    """Tables become Markdown's, and other lines an indented block, which shows any text as it is."""
     token = _MARKDOWN.set(enabled)
     try:
         yield

@@ -60,9 +60,7 @@ def profile(
         for blocks, times in timed
     ]
     whole = sum(blocks.count * times["stock"].median_us for blocks, times in timed)
-    say(
-        f"That is {saved / whole:.0%} of the {duration(whole)} that the stock blocks take. One of each kind, timed whole:\n"
-    )
+    say(f"That is {saved / whole:.0%} of the {duration(whole)} that the stock blocks take. Timed whole:\n")
     print_table(("block", "in the model", "tokens", "stock", "patched"), rows, text_columns=1)
     say(f"\n{profiler.verdict(timed)}")
     say("The share falls as attention grows, so pass the --tokens that you run.")

@@ -93,7 +93,8 @@ def _fold(
         if q_scales is None:
             weighted = add_products(weighted, weights, _widened(values, v_scales, q[0].dtype, FORM), FORM)
         else:
-            halves, flushed = _widened(values, v_scales * (1.0 / unit), tl.float16, FORM), ()
+            halves = _widened(values, v_scales * (1.0 / unit), tl.float16, FORM)
+            flushed: tl.tuple = ()
             for i in tl.static_range(len(halves)):
                 in_tile = tl.dot(weights.to(tl.float16), halves[i], out_dtype=tl.float16)
                 flushed += (weighted[i] + in_tile.to(tl.float32) * unit,)

@@ -42,8 +42,8 @@ def read_video(
 ) -> Iterator[NDArray[np.uint8]]:
     """Frames as a player shows them, uint8 RGB `[height, width, 3]`, one at a time and in the video's order.
 
-    By default each stored frame comes once. `choose` takes the number of frames and the frames per second, and gives the
-    indices wanted. To it, a video whose frames are not evenly spaced has 120 a second, each being what is then on screen.
+    By default each stored frame comes once. `choose` takes the number of frames and the frames per second, and gives
+    the indices wanted. To it, a video with unevenly spaced frames has 120 a second: whatever is then on screen.
 
     The video is decoded twice, first to time its frames: headers and packets also count frames that are never shown.
     So damage anywhere is found before the first frame comes. Frames of more than `MAX_PIXELS` are refused before they

@@ -150,8 +150,10 @@ def _check(call: RopeCall) -> None:
     check_tensor("sin", sin, FLOATS, beside=("q", q))
     rows = (tokens[-1], cos.shape[-1])
     if cos.dim() == 4:
-        for x in (q, q if k is None else k):
-            check_shape("cos", cos, *((size, *x.shape[1:3], rows[1]) for size in (1, len(q))), why="one for each head")
+        for side in (q, q if k is None else k):
+            check_shape(
+                "cos", cos, *((size, *side.shape[1:3], rows[1]) for size in (1, len(q))), why="one for each head"
+            )
     else:
         check_shape(
             "cos", cos, rows, *([(1, *rows), (len(q), *rows)] if q.dim() == 4 else []), why="a row for each token"

@@ -108,3 +108,30 @@ def test_missing_truncated_and_huge_files(cli, tmp_path):
     assert "cut.json is not valid JSON" in cli("compare", tmp_path / "cut.json", SAMPLE).err
     (tmp_path / "huge.json").write_bytes(bytes(results.LARGEST_FILE + 1))
     assert "larger than 16 MiB" in cli("compare", tmp_path / "huge.json", SAMPLE).err
+
+
+def stored_with(path, **changes):
+    """The sample, and one more case."""
+    stored = json.loads(SAMPLE.read_text(encoding="utf-8"))
+    stored["cases"].append(stored["cases"][0] | changes)
+    path.write_text(json.dumps(stored))
+    return path
+
+
+def test_a_new_case_that_failed_is_reported(cli, tmp_path):
+    ran = cli("compare", SAMPLE, stored_with(tmp_path / "new.json", id="rope:new", timings={}, failure="wrong result"))
+    assert ran.status == 1 and "FAILED: rope:new" in ran.out
+
+
+@pytest.mark.parametrize("options", [[], ["--markdown"]])
+def test_names_stay_text(cli, tmp_path, options):
+    name = "a|b `c` <img src=x> @all\n# \x1b[2J"
+    old = stored_with(tmp_path / "old\x1b[31m.json", id=f"rope:{name}")
+    for new in (old, SAMPLE):
+        ran = cli("compare", old, new, *options)
+        assert "\x1b" not in ran.out and "@all\\n# \\x1b[2J" in ran.out
+        assert not options or all(line.startswith(("    ", "| ")) for line in ran.out.splitlines() if line)
+    assert (
+        not options
+        or "| rope | `` a\\|b `c` <img src=x> @all\\n# \\x1b[2J `` |" in cli("compare", old, old, *options).out
+    )

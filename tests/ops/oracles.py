@@ -5,18 +5,7 @@ import torch
 from kinetrope.bench import formulas
 from kinetrope.ops import RingKV
 
-
-def rope(q, k, cos, sin, *, interleaved=False, norm=None, eps=1e-6, **tensors):
-    def one(name, x):
-        weight, mean_square = tensors.get(f"{name}_weight"), tensors.get(f"{name}_mean_square")
-        if mean_square is None:
-            y = formulas.qk_norm(x, norm, weight, eps)
-        else:
-            y = (x * torch.rsqrt(mean_square + eps)[..., None, None]).to(x.dtype)
-            y = y if weight is None else (y * weight.reshape(x.shape[-2:])).to(x.dtype)
-        return formulas.rotate(y, cos, sin, interleaved)
-
-    return one("q", q), None if k is None else one("k", k)
+rope = formulas.rope
 
 
 def residual_adaln(x, branch, gate=None, scale=None, shift=None, *, index=None, **options):

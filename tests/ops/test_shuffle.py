@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
@@ -115,3 +116,10 @@ def test_any_axis_may_be_empty(name):
                 assert_same([ops.pixel_unshuffle(fine, 2), ops.pixel_shuffle(coarse, 2)], [coarse, fine])
         assert ops.pixel_shuffle_downsample(torch.empty(0, 3), []).shape == (0, 12)
         assert ops.pixel_shuffle_downsample(torch.empty(4, 0), [(2, 2)]).shape == (1, 0)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(5)))[::7], ids=str)
+def test_five_axes_in_any_order(order, backend):
+    x = torch.randn([(2, 3, 4, 4, 6)[axis] for axis in order]).permute(*map(order.index, range(5)))
+    for name in ("pixel_shuffle", "pixel_unshuffle"):
+        assert getattr(ops, name)(x, 2).equal(getattr(torch, name)(x.contiguous(), 2))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from kinetrope.bench.workloads.attention import sdpa
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 from kinetrope.bench.workloads.rope import rotate_in_float64
 from kinetrope.models import CausalWan
-from kinetrope.models.causal_wan.block import Block, Sources
+from kinetrope.models.causal_wan.block import Sources
 from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.pipelines import VideoStream
@@ -38,7 +39,8 @@ class VideoChunk(Workload):
         return f"{3 * self.height * self.width}×{128 * self.heads}, {self.layers} layers, 5 passes"
 
     def build(self, fill: Filler) -> Problem:
-        tokens, sizes = self.height * self.width, {"dim": 128 * self.heads, "ffn_dim": 8960 * self.heads // 96 * 8}
+        tokens = self.height * self.width
+        sizes: dict[str, Any] = {"dim": 128 * self.heads, "ffn_dim": 8960 * self.heads // 96 * 8}
         config = replace(
             WAN_1_3B, num_heads=self.heads, num_layers=self.layers, text_len=self.words, frame_seqlen=tokens, **sizes
         )
@@ -110,7 +112,7 @@ def _plain_pass(
     return unpatchify(model.head.head(x), grid, config.patch_size)
 
 
-def _plain_block(block: Block, time: Tensor, turns: Tensor, cache: Tensor, sources: Sources, x: Tensor) -> Tensor:
+def _plain_block(block: Any, time: Tensor, turns: Tensor, cache: Tensor, sources: Sources, x: Tensor) -> Tensor:
     """Every pass writes its keys and values over the end of the cache."""
     own, cross, width = block.self_attn, block.cross_attn, x.shape[-1:]
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.modulation + time).unbind(1)
@@ -120,7 +122,6 @@ def _plain_block(block: Block, time: Tensor, turns: Tensor, cache: Tensor, sourc
     )
     cache[0, :, -x.shape[1] :], cache[1, :, -x.shape[1] :] = rotate_in_float64(k, turns), own.heads(own.v(h))
     x = x + gate * own.o(sdpa(rotate_in_float64(q, turns), *cache).flatten(2))
-    assert block.norm3 is not None
     q = cross.heads(rms(cross.q(block.norm3(x)), block.eps) * cross.norm_q.weight)
     x = x + cross.o(sdpa(q, *sources[0]).flatten(2))
     h = F.layer_norm(x, width, eps=block.eps) * (1 + ffn_scale) + ffn_shift

@@ -171,7 +171,7 @@ class QuantizedGrouped(grouped.Grouped):
         (x, weight), ends = plain.inputs, self.ends().to(fill.device, torch.int32)
         rows, matrices = (quantize(each, dtype_named(self.bits)) for each in (x, weight))
 
-        def formula(x: Tensor) -> Tensor:
+        def formula(x: Tensor) -> Any:
             return plain.formula(x if self.weights_only else rows.dequantize(x.dtype), matrices.dequantize(x.dtype))
 
         def op(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -176,10 +176,12 @@ def _integers(name: str, shape: list[int], stated: dict[str, Any], fill: Filler)
 def recorded_case(op: str, name: str, stated: dict[str, Any], count: int) -> Case:
     """It is timed at its own size on any device, and interpreted with few tokens."""
     dtype = _FLOATS.get(_first(stated)["dtype"]) or _FLOATS.get(stated.get("dtype", ""), torch.float32)
+    forms: Sequence[Workload]
     if op.startswith("ring_"):
-        real, *smaller = _on_a_ring(op, stated)
+        forms = _on_a_ring(op, stated)
     else:
-        real, *smaller = (Recorded(op, json.dumps(each)) for each in (stated, *_with_few_tokens(op, stated)))
+        forms = [Recorded(op, json.dumps(each)) for each in (stated, *_with_few_tokens(op, stated))]
+    real, *smaller = forms
     _try(real, dtype)
     for small in smaller:
         with suppress(ValueError):

@@ -26,7 +26,7 @@ def qk_norm(x: Tensor, norm: str | None, weight: Tensor | None, eps: float) -> T
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs = cos.shape[-1]
-    cos, sin = cos.to(x.dtype)[..., None, :], sin.to(x.dtype)[..., None, :]
+    cos, sin = (table.to(x.dtype) if table.dim() == 4 else table.to(x.dtype)[..., None, :] for table in (cos, sin))
     if interleaved:
         a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
         turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
@@ -46,7 +46,7 @@ def rope(
     norm: str | None = None,
     eps: float = 1e-6,
     **given: Tensor | None,
-) -> list[Tensor]:
+) -> list[Tensor | None]:
     """With the op's own arguments."""
 
     def side(x: Tensor, weight: Tensor | None, mean_square: Tensor | None) -> Tensor:
@@ -57,7 +57,7 @@ def rope(
 
     sides = {name: x for name, x in (("q", q), ("k", k)) if x is not None}
     normalised = (side(x, given.get(f"{name}_weight"), given.get(f"{name}_mean_square")) for name, x in sides.items())
-    return [rotate(x, cos, sin, interleaved) for x in normalised]
+    return [*(rotate(x, cos, sin, interleaved) for x in normalised), *[None] * (k is None)]
 
 
 def rotate_in_float64(x: Tensor, turns: Tensor) -> Tensor:

@@ -147,7 +147,9 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = Non
     """`[B,S,H·D]`, from whichever attention back end the user chose, or has put in the model's own module."""
     dispatch = getattr(sys.modules[type(attn.processor).__module__], CALLED_BY_NAME, None)
     if dispatch is None:  # as in SD3
-        out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), attn_mask=mask).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(
+            1, 2
+        )
     else:
         out = dispatch(
             q, k, v, attn_mask=mask, backend=_diffusers.attention_backend(attn.processor), parallel_config=None

@@ -193,7 +193,7 @@ class CausalWanLoop:
             video.step(guided)
             actions.step(action_velocity[:batch])
             if self._model_steps is None and step:
-                cosine = torch.cosine_similarity(*(each.flatten(1) for each in computed)).mean().item()
+                cosine = torch.cosine_similarity(computed[0].flatten(1), guided.flatten(1)).mean().item()
                 resume = step + 1 + next((count for least, count in _REUSE if cosine > least), 0)
         return video.sample, actions.sample
 

@@ -78,7 +78,7 @@ def _file_checksum(world: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(world.encode())
     for name, x in sorted(tensors.items()):
         digest.update(f"{name} {x.dtype} {list(x.shape)}".encode())
-        digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

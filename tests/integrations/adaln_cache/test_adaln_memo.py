@@ -385,3 +385,19 @@ def test_without_diffusers_it_says_what_to_install(method, installed, monkeypatc
     monkeypatch.setitem(sys.modules, "diffusers", installed)
     with pytest.raises(ImportError, match=r"needs diffusers 0\.43 or later: pip install -U diffusers"):
         method("anything")
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_fused_optimisers_step_is_seen(optimiser):
+    cache, (stepped, other), embedding = AdaLNCache(), (nn.Linear(4, 4) for _ in range(2)), torch.randn(1, 4)
+
+    @torch.no_grad()
+    def project():
+        cache.prepare(embedding)
+        return cache.project("stepped", stepped, embedding), cache.project("other", other, embedding)
+
+    project()
+    stepped(embedding).sum().backward()
+    optimiser(stepped.parameters(), lr=0.1, fused=True).step()
+    assert project()[0].equal(stepped(embedding))
+    assert cache.hits == 1

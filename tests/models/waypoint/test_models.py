@@ -160,3 +160,11 @@ def test_bad_arguments_to_taehv_and_padding_change_nothing():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert not any(history.any() for history in state.read(0).values())
+
+
+def test_autocast_changes_nothing():
+    model = tiny.waypoint()
+    given, states = inputs(model), [model.new_state() for _ in range(2)]
+    expected = [model.generate(*given, state=states[0]) for _ in range(2)]
+    with torch.autocast("cpu"):
+        assert_close([model.generate(*given, state=states[1]) for _ in range(2)], expected, rtol=0, atol=0)

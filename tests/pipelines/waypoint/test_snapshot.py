@@ -1,6 +1,7 @@
 """Saving a world and continuing it."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -149,3 +150,30 @@ def test_a_world_moves_from_a_gpu_to_the_cpu(tmp_path):
     on_gpu = WorldPool(Waypoint.from_pretrained(tmp_path, **placed), TAEHV.from_pretrained(tmp_path, **placed))
     on_gpu.snapshot(on_gpu.restore(pool.snapshot(world))).save(tmp_path / "back")
     assert_equal(pool.snapshot(pool.restore(tmp_path / "back")).tensors, pool.snapshot(world).tensors)
+
+
+@pytest.mark.parametrize("place", [0.3, 0.6, 0.99, None], ids=str)
+def test_overwritten_bytes_are_noticed(tmp_path, place):
+    pool, path = tiny.pool(), tmp_path / "world"
+    tiny.play(pool, world := pool.open(seed=123456), 3)
+    pool.snapshot(world).save(path)
+    content = bytearray(path.read_bytes().replace(b"123456", b"123457" if place is None else b"123456"))
+    if place is not None:
+        content[int(place * len(content))] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        pool.restore(path, into=world)
+
+
+def test_threads_may_save_to_one_path(tmp_path):
+    pool = tiny.pool()
+    snapshot = pool.snapshot(pool.open())
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(snapshot.save, [tmp_path / "world"] * 80))
+    assert [Snapshot.load(path).clock for path in tmp_path.iterdir()] == [0]
+
+
+def test_the_second_format_holds_what_the_first_did():
+    first, second = (Snapshot.load(Path(__file__).parent / "samples" / f"world-v{n}.safetensors") for n in (1, 2))
+    tiny.assert_equal(second.tensors, first.tensors)
+    assert (second.seed, second.clock, second.model) == (first.seed, first.clock, first.model)

@@ -1,0 +1,108 @@
+"""Recording a model's calls, and replaying them as cases."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import kinetrope
+from kinetrope import ops
+from kinetrope.bench.cases import CASES, first_of_each_op
+from kinetrope.bench.recording import cases_of, load_cases
+from kinetrope.bench.verify import verify
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.models import Waypoint
+from tests.ops.calls import build, every_call
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "calls-v1.json"
+CPU = torch.device("cpu")
+
+
+def test_a_model_is_recorded_on_the_meta_device():
+    model = Waypoint(device="meta", dtype=torch.bfloat16)
+    noise, controls = torch.empty(1, 32, 32, 64, device="meta"), torch.empty(1, 259, device="meta")
+    with kinetrope.record() as calls:
+        model.generate(noise, controls, state=model.new_state())
+    counts = {}
+    for case in cases_of(calls):
+        counts[case.op] = counts.get(case.op, 0) + case.count
+        assert case.dtype is torch.bfloat16 and case.small.build(Filler(CPU, case.dtype)).least_bytes < 2**21
+    assert (counts["ring_attention"], counts["ring_append"], counts["rope"]) == (5 * 24 - 1, 24, 5)
+
+
+def test_calls_differ_by_layout_and_option_and_not_by_value_or_spelling():
+    x = torch.randn(2, 4, 4)
+    with kinetrope.record() as calls:
+        ops.adaln(x), ops.adaln(x=2 * x, scale=None, norm="layer"), ops.adaln(x.mT), ops.adaln(x, norm="rms")
+        with pytest.raises(ValueError):
+            ops.adaln(x, norm="none")
+        thread = threading.Thread(target=ops.adaln, args=[x])
+        thread.start(), thread.join()
+    ops.adaln(x)
+    assert [(call["count"], call["arguments"]["x"]["stride"]) for call in calls] == [
+        *((2, [16, 4, 1]), (1, [16, 1, 4]), (1, [16, 4, 1]))
+    ]
+
+
+def replayed(run, folder):
+    with kinetrope.record() as calls:
+        run()
+    calls.save(folder / "calls.json")
+    (case,) = load_cases(folder / "calls.json")
+    return calls, case
+
+
+@every_call
+def test_a_call_comes_back_with_its_layout_and_verifies(name, tmp_path):
+    calls, case = replayed(build(name, layout="fused").op, tmp_path)
+    if not name.startswith("ring"):
+        problem = case.real.build(Filler(CPU, case.dtype))
+        again, _ = replayed(lambda: problem.op(*problem.inputs), tmp_path)
+        assert list(again) == list(calls)
+    assert all(check.passed for check in verify(case.small, torch.bfloat16, CPU))
+
+
+@pytest.mark.parametrize(
+    "known", [*first_of_each_op(CASES), *(case for case in CASES if case.id.endswith("int8"))], ids=str
+)
+def test_a_call_of_real_size_is_shrunk_for_the_interpreter(known, tmp_path):
+    meta = Filler(torch.device("meta"), torch.bfloat16)
+    problem = known.real.build(meta)
+    _, case = replayed(lambda: problem.op(*problem.inputs), tmp_path)
+    assert case.small != case.real
+    if case.small.build(meta).least_bytes < 2**22:
+        assert verify(case.small, torch.bfloat16, CPU)[0].passed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_stored_format_opens_whole(tmp_path, encoding):
+    (tmp_path / "calls.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
+    assert [(case.op, case.count) for case in load_cases(tmp_path / "calls.json")] == [
+        *(("adaln", 2), ("rope", 1), ("varlen_attention", 1), ("ring_attention", 1))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "format version 2"),
+        ("kinetrope-calls", "kinetrope-bench", "does not hold calls"),
+        ('"adaln"', '"os.system"', "call 1 .*op must be one of"),
+        ('"count": 2', '"count": -2', "count must be"),
+        ('"rms"', '"other"', "call 1 .*norm must be"),
+        ('"stride"', '"steps"', "call 1 .*has no 'stride'"),
+        ("48,", "99999999999999,", "call 1 "),
+        ("]\n}", "", "not valid JSON"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, old, new, message):
+    assert old in SAMPLE.read_text()
+    (tmp_path / "calls.json").write_text(SAMPLE.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        load_cases(tmp_path / "calls.json")
+
+
+def test_nothing_recorded_is_not_saved(tmp_path):
+    with kinetrope.record() as calls, pytest.raises(ValueError, match="got 0"):
+        calls.save(tmp_path / "calls.json")

@@ -1,0 +1,91 @@
+"""`profile`, and `--cases` on the commands that take it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from kinetrope.bench import profile, tune
+from kinetrope.bench.recording import Calls, load_cases
+from kinetrope.bench.results import Timing
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.kernels.runtime.targets import TARGETS
+from tests.bench.test_recording import SAMPLE
+from tests.integrations.patching import tiny, tiny_diffusers
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("kinetrope.bench.measure.ceilings", lambda *_: None)
+    monkeypatch.setattr("kinetrope.bench.timing._SECONDS_EACH", 0)
+
+
+def test_a_wan_pipeline_from_its_config_alone(cli, hub, tmp_path):
+    tiny_diffusers.build("wan", num_layers=5).save_config("transformer")
+    asked = hub(tmp_path)
+    ran = cli("profile", "Wan-AI/Wan", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", "--device", "cpu")
+    assert (ran.status, asked) == (0, {("Wan-AI/Wan", None)})
+    assert re.search(r"WanTransformerBlock +5 +24 ", ran.out) and "In each forward the ops take" in ran.out
+    assert sum(case.count for case in load_cases("calls.json")) == 5 * 7
+
+
+def test_smolvlm(cli):
+    tiny.build().config.save_pretrained("model")
+    ran = cli("profile", "model", "--tokens", 9, "--device", "cpu")
+    assert ran.status == 0 and "Patching " in ran.out
+    assert re.search(r"SmolVLMEncoderLayer +1 +9 .*\n *LlamaDecoderLayer +2 +9 ", ran.out)
+
+
+@pytest.mark.parametrize("name", tiny_diffusers.VARIANTS)
+def test_every_known_transformer_has_blocks_to_time(name):
+    with torch.device("meta"):
+        model = type(built := tiny_diffusers.build(name)).from_config(built.config)
+    found, calls = profile.find_blocks(model.eval(), 6, CPU), Calls()
+    assert found and all(
+        set(profile.run_block(blocks, 3, Filler(CPU, torch.float32), calls)) == {"stock", "patched"} for blocks in found
+    )
+    assert any("adaln" in call["op"] for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("patched", "words"),
+    [
+        (70, "saves about 30%"),
+        (97, "saves about 3%"),
+        (99.5, "less than this measurement's noise"),
+        (110, "adds about 10%"),
+    ],
+)
+def test_the_verdict_is_as_ready_with_bad_news(patched, words):
+    times = {name: Timing(time, time - 1, time + 1) for name, time in (("stock", 100), ("patched", patched))}
+    assert words in profile.verdict([(profile.Blocks(None, 4, 1), times)])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2", "n_layer": 1}, "must be or hold a known model"),
+        ({"model_type": "unheard-of", "auto_map": {"AutoConfig": "code.Config"}}, "cannot build"),
+        ({"_class_name": "WanPipeline"}, "cannot build"),
+        ({"_class_name": "WanTransformer3DModel", "num_layers": 10**9}, "num_layers must be at most"),
+    ],
+)
+def test_a_model_that_cannot_be_profiled(cli, config, message):
+    Path("config.json").write_text(json.dumps(config))
+    ran = cli("profile", ".")
+    assert ran.status == 2 and message in ran.err
+
+
+def test_the_commands_take_a_file_of_cases(cli):
+    verified = cli("verify", "adaln", "rope", "--cases", SAMPLE, "--device", "cpu", "--json")
+    assert verified.status == 0 and {row["dtype"] for row in json.loads(verified.out)["checks"]} == {"float32"}
+    timed = cli("bench", "--cases", SAMPLE, "--device", "cpu", "--peers", "eager")
+    assert timed.status == 0 and timed.out.splitlines()[-1].startswith("In each forward the ops take")
+    assert "recorded/1" in cli("inspect", "adaln", "--cases", SAMPLE).out
+    assert tune.plan_sweeps([case.real for case in load_cases(SAMPLE)], TARGETS["sm_90"])
+    assert "its own sizes" in cli("tune", "--cases", SAMPLE, "--shapes", "flux").err
