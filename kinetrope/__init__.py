@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kinetrope.integrations.patching import patch as patch, unpatch as unpatch
     from kinetrope.ops._routes import backend as backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __getattr__, __dir__, __all__ = exports(
     __name__,
     {"ops": "ops", "ops._routes": "backend", "integrations.patching": "patch unpatch", "bench.recording": "record"},

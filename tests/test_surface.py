@@ -27,8 +27,9 @@ PUBLIC = [
     "kinetrope.models",
     "kinetrope.models.patching",
     "kinetrope.media",
+    "kinetrope.testing",
 ]
-# Their names are pinned where they were first released, above.
+# A name of theirs that one of the above has too is pinned there.
 SECOND_HOMES = ["kinetrope.pipelines", "kinetrope.integrations"]
 # Classes that users are handed, but never make.
 RETURNED = [TideOffload, RingState, World, PatchSummary]
@@ -81,7 +82,12 @@ def commands(name, command):
 
 def surface():
     lines = [line for name in PUBLIC for line in exports(import_module(name), name)]
-    lines += [f"{name}: {' '.join(import_module(name).__all__)}" for name in SECOND_HOMES]
+    first = [import_module(name) for name in PUBLIC]
+    for module in map(import_module, SECOND_HOMES):
+        lines.append(f"{module.__name__}: {' '.join(module.__all__)}")
+        for name in sorted(module.__all__):
+            if not any(name in earlier.__all__ for earlier in first):
+                lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     lines += [*describe("LLaDA2.offload", TideOffload), *describe("a transformer's state", RingState)]
     return lines + list(commands("$ kinetrope", typer.main.get_command(app)))
 

@@ -31,7 +31,7 @@ def share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32
 
 def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> dict[str, Any]:
     """For one sample, with `words` tokens of text where that is a stream of its own."""
-    attention: Any = next(part for part in block.modules() if hasattr(part, "heads") or hasattr(part, "head_dim"))
+    attention: Any = next(part for part in block.modules() if "Attention" in type(part).__name__)
     if sample := sample_of(type(block)):
         with torch.device("meta"):
             return sample(

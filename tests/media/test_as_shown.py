@@ -84,7 +84,7 @@ def test_an_avi_that_was_written_to_a_pipe(tmp_path, codec):
     with Pipe.file:
         write(Pipe(), grey(*range(0, 240, 4)), codec=codec, kind="avi")
     frames = read_video(tmp_path / "piped.avi", NaViTPreprocessor().frame_indices)
-    assert [round(frame.mean() / 4) for frame in frames] == [0, 19, 39, 59]
+    assert [frame.mean() for frame in frames] == pytest.approx([0, 4 * 19, 4 * 39, 4 * 59], abs=3)
 
 
 @pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 1)])

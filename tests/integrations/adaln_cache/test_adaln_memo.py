@@ -391,13 +391,13 @@ def test_without_diffusers_it_says_what_to_install(method, installed, monkeypatc
 def test_a_fused_optimisers_step_is_seen(optimiser):
     cache, (stepped, other), embedding = AdaLNCache(), (nn.Linear(4, 4) for _ in range(2)), torch.randn(1, 4)
 
-    @torch.no_grad()
     def project():
         cache.prepare(embedding)
         return cache.project("stepped", stepped, embedding), cache.project("other", other, embedding)
 
     project()
-    stepped(embedding).sum().backward()
+    with torch.enable_grad():
+        stepped(embedding).sum().backward()
     optimiser(stepped.parameters(), lr=0.1, fused=True).step()
     assert project()[0].equal(stepped(embedding))
     assert cache.hits == 1

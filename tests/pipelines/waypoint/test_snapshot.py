@@ -109,11 +109,11 @@ def test_damaged_snapshots_are_refused_and_change_nothing(tmp_path):
     for bad, message in [
         (written("short", path.read_bytes()[:-9]), "damaged"),
         (written("empty", b""), "damaged"),
-        (written("newer", version="2"), "version 2"),
+        (written("newer", version="3"), "version 3"),
         (written("weights", format="pt"), "not a snapshot of a Waypoint world"),
         (written("json", world="{"), "damaged"),
         (written("keys", world="{}"), "damaged"),
-        (written("clock", world=metadata["world"].replace('"clock": 0', '"clock": -1')), "clock must be at least 0"),
+        (written("clock", world=metadata["world"].replace('"clock": 0', '"clock": 1')), "match its checksum"),
         (replace(good, tensors=good.tensors | {"decoder.8": torch.zeros(1)}), "decoder.8 must be"),
         (replace(good, tensors={k: v for k, v in good.tensors.items() if k != "rings.1.values"}), "rings.1.values"),
         (tmp_path / "absent", "no snapshot file"),
