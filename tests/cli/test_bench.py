@@ -124,7 +124,7 @@ def test_resuming_nothing_replaces_no_picture(cli, tmp_path):
 
 def test_the_help_and_the_manual_name_every_peer(cli):
     printed = " ".join(cli("bench", "--help").out.split())
-    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/command-line.md").read_text(encoding="utf-8")
     for name, peer in PEERS.items():
         assert f"{name}: {peer.description}" in printed and f"`{name}`" in manual
 

@@ -76,5 +76,5 @@ def test_a_bad_file_gets_one_line(tmp_path, name, problem):
 
 @pytest.mark.slow
 def test_the_manual_shows_the_real_summary(capsys):
-    exec(*blocks("docs/drop-ins.md", "python"), {})
-    assert [capsys.readouterr().out] == blocks("docs/drop-ins.md", "text")
+    exec("\n".join(blocks("docs/guides/speed-up-a-model.md", "python")), {})
+    assert [capsys.readouterr().out] == blocks("docs/guides/speed-up-a-model.md", "text")

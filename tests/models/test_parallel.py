@@ -179,7 +179,7 @@ def test_the_example_under_torchrun(folder, tmp_path):
 
 @pytest.mark.slow
 def test_the_manual_under_torchrun(folder, tmp_path):
-    script = "\n".join(blocks("docs/several-gpus.md", "python"))
+    script = "\n".join(blocks("docs/guides/several-gpus.md", "python"))
     for name, local in (("GEAR-Dreams/DreamZero-DROID", "wan"), ("meta-models/Muse-Glimmer-30B", "navit")):
         script = script.replace(name, str(folder / local))
     (tmp_path / "manual.py").write_text(script)

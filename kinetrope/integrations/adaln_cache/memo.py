@@ -3,7 +3,6 @@
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -28,6 +27,7 @@ DEFAULT_BYTES = 256 << 20
 
 _WATCHER = f"{OURS}_watcher"
 _NOT_STATE = _torch.MODULE_BOOKKEEPING | {"forward", _torch.CONVERT_METHOD}
+_OPTIMISER_STEPS = WeakTensorKeyDictionary()  # of each weight in a signature: a fused step moves no version counter
 
 
 class _Stored(NamedTuple):
@@ -66,12 +66,13 @@ class Memo:
         self._precomputed: _Precomputed | None = None
         self._adapter: Hashable = None
         self._watcher: Watcher | None = None
+        self._listener: _Listener | None = None
 
     def detach(self) -> None:
         """Undo `watch`, and clear."""
         if self._watcher is not None:
             self._watcher.remove()
-        self._watcher = None
+        self._watcher = self._listener = None
         self.clear()
 
     def watch(self, model: nn.Module) -> None:
@@ -154,7 +155,7 @@ class Memo:
         if self.nbytes + value.nbytes <= self._max_bytes:
             with torch.inference_mode(False):  # for a version counter, which shows a caller's write
                 copy = value.detach().clone()
-            self._stored[key] = _Stored(current, copy, write_count(copy))
+            self._stored[key], self._listener = _Stored(current, copy, write_count(copy)), _Listener.shared()
             self.nbytes += copy.nbytes
         return value
 
@@ -236,7 +237,7 @@ class Watcher(Replacement):
 
 
 class _Listener:
-    """Keeps torch's process-wide hook on replaced layers for as long as a watcher holds it.
+    """Keeps torch's process-wide hooks on replaced layers and optimisers for as long as a watcher or memo holds it.
 
     An adapter can be loaded, fused through `.data` and unloaded between two forwards, and leave no other trace.
     """
@@ -248,6 +249,7 @@ class _Listener:
         if (listener := next(iter(cls._living), None)) is None:
             cls._living.add(listener := cls())
             weakref.finalize(listener, register_module_module_registration_hook(cls._on_replacement).remove)
+            weakref.finalize(listener, register_optimizer_step_post_hook(cls._on_step).remove)
         return listener
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -257,6 +259,13 @@ class _Listener:
     def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (watcher := vars(parent).get(_WATCHER)) and _torch.child_slots(parent).get(name) is not child:
             watcher.changed()
+
+    @staticmethod
+    def _on_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        for group in () if torch.compiler.is_compiling() else optimiser.param_groups:
+            for weight in group["params"]:
+                if weight in _OPTIMISER_STEPS:
+                    _OPTIMISER_STEPS[weight] += 1
 
 
 def signature(module: nn.Module) -> Signature | None:
@@ -273,21 +282,6 @@ def signature(module: nn.Module) -> Signature | None:
         return tuple((path, _Identity(part), _describe(_attributes(part))) for path, part in parts.items())
     except (_Untrackable, RecursionError):
         return None
-
-
-@cache
-def _optimiser_steps() -> WeakTensorKeyDictionary:
-    """How often each weight that is in here has been stepped. A fused optimiser moves no version counter."""
-    steps = WeakTensorKeyDictionary()
-
-    def count(optimiser: torch.optim.Optimizer, *_: object) -> None:
-        for group in () if torch.compiler.is_compiling() else optimiser.param_groups:
-            for weight in group["params"]:
-                if weight in steps:
-                    steps[weight] += 1
-
-    register_optimizer_step_post_hook(count)
-    return steps
 
 
 class _Untrackable(Exception):
@@ -314,7 +308,7 @@ def _describe(value: Any) -> Any:
         if not plain or value.is_meta or value.is_inference():
             raise _Untrackable
         storage = _Identity(value.untyped_storage())
-        writes = write_count(value), _optimiser_steps().setdefault(value, 0)
+        writes = write_count(value), _OPTIMISER_STEPS.setdefault(value, 0)
         return id(value), storage, value.data_ptr(), writes, value.shape, value.stride(), value.dtype
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import shutil
+import sys
 import weakref
 from functools import cache as remembered
 from pathlib import Path
@@ -314,6 +315,7 @@ def test_the_process_wide_hook_goes_with_the_last_detach(model):
     assert process_wide_hooks() == 1
     second.detach()
     assert not nn.modules.module._global_module_registration_hooks  # at once, with no collection
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 
 
 @pytest.mark.parametrize("release", [False, True])
@@ -473,7 +475,7 @@ def test_a_sidecar_built_on_a_gpu_gives_the_stock_outputs(saved, tmp_path):
 def test_the_manual_runs(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(
-        re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/adaln-cache.md").read_text("utf-8"), re.S | re.M)
+        re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/models/adaln-cache.md").read_text("utf-8"), re.S | re.M)
     )
     names = {"pipe": tiny_h3.pipeline()}
     exec(code.replace("MiniMaxAI/MiniMax-H3", saved.as_posix()), names)

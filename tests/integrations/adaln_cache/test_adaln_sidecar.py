@@ -1,4 +1,4 @@
-"""Opening, loading and looking up. The numbers of the rules are those of docs/adaln-cache.md."""
+"""Opening, loading and looking up."""
 
 import json
 import math
@@ -41,54 +41,54 @@ def poke(name, value):
 
 
 OPENING = [
-    (1, {"metadata": put("format_version", "3")}, "format_version is '3'"),
-    (1, {"metadata": put("format_version", ...)}, "no format_version"),
-    (2, {"metadata": put("manifest", ...)}, "no manifest"),
-    (2, {"metadata": put("manifest", "{")}, "manifest is not JSON"),
-    (2, {"metadata": put("manifest", "[" * 100_000)}, "manifest is not JSON"),
-    (2, {"metadata": put("manifest", "[]")}, "manifest is invalid: Expected `object`, got `array`"),
-    (2, {"manifest": put("math", ...)}, "missing required field `math`"),
-    (2, {"manifest": put("note", 1)}, "manifest has an unexpected 'note'"),
+    ({"metadata": put("format_version", "3")}, "format_version is '3'"),
+    ({"metadata": put("format_version", ...)}, "no format_version"),
+    ({"metadata": put("manifest", ...)}, "no manifest"),
+    ({"metadata": put("manifest", "{")}, "manifest is not JSON"),
+    ({"metadata": put("manifest", "[" * 100_000)}, "manifest is not JSON"),
+    ({"metadata": put("manifest", "[]")}, "manifest is invalid: Expected `object`, got `array`"),
+    ({"manifest": put("math", ...)}, "missing required field `math`"),
+    ({"manifest": put("note", 1)}, "manifest has an unexpected 'note'"),
     *(
-        (3, {"manifest": put(key, [])}, rf"Expected `object`, got `array` - at `\$\.{key}`")
+        ({"manifest": put(key, [])}, rf"Expected `object`, got `array` - at `\$\.{key}`")
         for key in ("architecture", "schedule", "weights", "payload", "math")
     ),
-    (4, {"manifest": put("architecture", "hidden_size", 5)}, "hidden_size is 5 in the cache and 4 in the model"),
-    (4, {"manifest": put("architecture", "hidden_size", ...)}, "architecture lacks hidden_size"),
-    (4, {"manifest": put("architecture", "num_layers", 10**9)}, "num_layers must be at most 1024"),
-    (4, {"manifest": put("model_variant", "ref2va")}, "for the ref2va variant, and the model is fl2va"),
-    (4, {"manifest": put("model_variant", {})}, r"Expected `str`, got `object` - at `\$\.model_variant`"),
-    (4, {"manifest": put("model_variant", "t2va")}, "model_variant must be one of"),
-    (4, {"manifest": put("architecture", "depth", 1)}, "architecture has an unexpected 'depth'"),
-    (4, {"manifest": put("architecture", "num_layers", True)}, r"got `bool` - at `\$\.architecture\.num_layers`"),
-    (5, {"manifest": put("schedule", "flow_shift", ...)}, "schedule lacks flow_shift"),
-    (5, {"manifest": put("schedule", "seed", 0)}, "schedule has an unexpected 'seed'"),
-    (5, {"manifest": put("schedule", "num_steps", 3.0)}, r"Expected `int`, got `float` - at `\$\.schedule\.num_steps`"),
-    (5, {"manifest": put("schedule", "flow_shift", math.nan)}, "flow_shift must be finite"),
-    (5, {"manifest": put("schedule", "flow_shift", 10**400)}, "flow_shift"),
-    (5, {"manifest": put("schedule", "num_steps", 10**12)}, "num_steps must be at most"),
-    (5, {"manifest": put("schedule", "mode", "ref2va-image")}, "ref2va-image does not belong to its variant fl2va"),
-    (6, {"manifest": put("weights", WEIGHT, ...)}, f"weights lacks {WEIGHT}"),
-    (6, {"manifest": put("weights", "norm.weight", "0" * 64)}, "weights has an unexpected 'norm.weight'"),
-    (7, {"tensors": put("final_params", ...)}, "tensors lacks final_params"),
-    (7, {"tensors": put("more", torch.ones(1))}, "tensors has an unexpected 'more'"),
-    (7, {"manifest": put("payload", "plan_lengths", ...)}, "payload lacks plan_lengths"),
-    (8, {"manifest": put("weights", WEIGHT, "A" * 64)}, f"digest of {WEIGHT} must be 64 lower-case"),
-    (8, {"manifest": put("payload", "block_params", None)}, "digest of block_params must be 64"),
-    (8, {"manifest": put("adapter_sha256", "0" * 64 + "\n")}, "digest of the adapter must be 64"),
-    (9, {"tensors": put("final_params", torch.zeros(3, 3, 8))}, r"final_params must be bfloat16 \[3, 3, 8\].* got F32"),
-    (9, {"manifest": put("schedule", "num_steps", 4)}, r"plan_timesteps must be float32 \[4, 3\].*\[3, 3\]"),
-    (9, {"tensors": poke("block_params", math.nan)}, "block_params holds values that are not finite"),
-    (9, {"tensors": poke("time_embeddings", -math.inf)}, "time_embeddings holds values that are not finite"),
-    (9, {"tensors": poke("block_params", 7), "digests": False}, "block_params does not match its digest"),
-    (10, {"manifest": put("schedule", "flow_shift", 11.0)}, "plan_timesteps is not what its schedule gives"),
-    (10, {"tensors": lambda tensors: tensors["plan_timesteps"][0, 2].fill_(1)}, "plan_timesteps is not what"),
-    (10, {"tensors": poke("plan_lengths", 2)}, "plan_lengths is not what its schedule gives"),
+    ({"manifest": put("architecture", "hidden_size", 5)}, "hidden_size is 5 in the cache and 4 in the model"),
+    ({"manifest": put("architecture", "hidden_size", ...)}, "architecture lacks hidden_size"),
+    ({"manifest": put("architecture", "num_layers", 10**9)}, "num_layers must be at most 1024"),
+    ({"manifest": put("model_variant", "ref2va")}, "for the ref2va variant, and the model is fl2va"),
+    ({"manifest": put("model_variant", {})}, r"Expected `str`, got `object` - at `\$\.model_variant`"),
+    ({"manifest": put("model_variant", "t2va")}, "model_variant must be one of"),
+    ({"manifest": put("architecture", "depth", 1)}, "architecture has an unexpected 'depth'"),
+    ({"manifest": put("architecture", "num_layers", True)}, r"got `bool` - at `\$\.architecture\.num_layers`"),
+    ({"manifest": put("schedule", "flow_shift", ...)}, "schedule lacks flow_shift"),
+    ({"manifest": put("schedule", "seed", 0)}, "schedule has an unexpected 'seed'"),
+    ({"manifest": put("schedule", "num_steps", 3.0)}, r"Expected `int`, got `float` - at `\$\.schedule\.num_steps`"),
+    ({"manifest": put("schedule", "flow_shift", math.nan)}, "flow_shift must be finite"),
+    ({"manifest": put("schedule", "flow_shift", 10**400)}, "flow_shift"),
+    ({"manifest": put("schedule", "num_steps", 10**12)}, "num_steps must be at most"),
+    ({"manifest": put("schedule", "mode", "ref2va-image")}, "ref2va-image does not belong to its variant fl2va"),
+    ({"manifest": put("weights", WEIGHT, ...)}, f"weights lacks {WEIGHT}"),
+    ({"manifest": put("weights", "norm.weight", "0" * 64)}, "weights has an unexpected 'norm.weight'"),
+    ({"tensors": put("final_params", ...)}, "tensors lacks final_params"),
+    ({"tensors": put("more", torch.ones(1))}, "tensors has an unexpected 'more'"),
+    ({"manifest": put("payload", "plan_lengths", ...)}, "payload lacks plan_lengths"),
+    ({"manifest": put("weights", WEIGHT, "A" * 64)}, f"digest of {WEIGHT} must be 64 lower-case"),
+    ({"manifest": put("payload", "block_params", None)}, "digest of block_params must be 64"),
+    ({"manifest": put("adapter_sha256", "0" * 64 + "\n")}, "digest of the adapter must be 64"),
+    ({"tensors": put("final_params", torch.zeros(3, 3, 8))}, r"final_params must be bfloat16 \[3, 3, 8\].* got F32"),
+    ({"manifest": put("schedule", "num_steps", 4)}, r"plan_timesteps must be float32 \[4, 3\].*\[3, 3\]"),
+    ({"tensors": poke("block_params", math.nan)}, "block_params holds values that are not finite"),
+    ({"tensors": poke("time_embeddings", -math.inf)}, "time_embeddings holds values that are not finite"),
+    ({"tensors": poke("block_params", 7), "digests": False}, "block_params does not match its digest"),
+    ({"manifest": put("schedule", "flow_shift", 11.0)}, "plan_timesteps is not what its schedule gives"),
+    ({"tensors": lambda tensors: tensors["plan_timesteps"][0, 2].fill_(1)}, "plan_timesteps is not what"),
+    ({"tensors": poke("plan_lengths", 2)}, "plan_lengths is not what its schedule gives"),
 ]
 
 
-@pytest.mark.parametrize(("rule", "damage", "message"), OPENING, ids=[f"rule-{rule}-" for rule, *_ in OPENING])
-def test_rules_on_opening(good, tmp_path, rule, damage, message):
+@pytest.mark.parametrize(("damage", "message"), OPENING)
+def test_damage_is_refused_on_opening(good, tmp_path, damage, message):
     path = tiny.rewrite(good, tmp_path / "bad", **damage)
     with pytest.raises(ValueError, match=f"cannot use the sidecar .*bad: .*{message}"):
         AdaLNSidecar(path, config=tiny.CONFIG, variant="fl2va")
@@ -109,7 +109,7 @@ def test_any_json_that_python_writes_may_describe_the_environment(good, tmp_path
     assert AdaLNSidecar(path).manifest["math"]["note"] == [math.inf, 10**30, "\ud800"]
 
 
-def test_rule_11_the_adapter(good, tmp_path):
+def test_the_adapter(good, tmp_path):
     (fused := tmp_path / "fused").write_bytes(b"abc")
     (other := tmp_path / "other").write_bytes(b"abd")
     sidecar = tiny.build(tmp_path / "adapted", adapter=fused)
@@ -124,14 +124,14 @@ def test_rule_11_the_adapter(good, tmp_path):
 
 
 @pytest.mark.parametrize("name", tiny.weights())
-def test_rule_12_every_input_is_hashed(good, name):
+def test_every_input_is_hashed(good, name):
     weights = tiny.weights()
     weights[name].view(-1)[-1] += 1
     with pytest.raises(ValueError, match=f"built from other weights: {name} has another digest"):
         AdaLNSidecar(good).load(weights)
 
 
-def test_rule_12_inputs_come_once_and_other_names_are_ignored(good):
+def test_inputs_come_once_and_other_names_are_ignored(good):
     sidecar, pairs = AdaLNSidecar(good), [*reversed(tiny.weights().items()), ("norm.weight", torch.ones(1))]
     with pytest.raises(ValueError, match=f"{tiny.FINAL}.bias came twice"):
         sidecar.load([*pairs, pairs[0]])
@@ -146,7 +146,7 @@ def test_rule_12_inputs_come_once_and_other_names_are_ignored(good):
         sidecar.load(pairs)
 
 
-def test_rule_13_no_input_is_unseen(good):
+def test_no_input_is_unseen(good):
     sidecar = AdaLNSidecar(good)
     with pytest.raises(ValueError, match=f"the weights lack {WEIGHT}$"):
         sidecar.load({name: tensor for name, tensor in tiny.weights().items() if name != WEIGHT})
@@ -155,13 +155,13 @@ def test_rule_13_no_input_is_unseen(good):
 
 
 @pytest.mark.parametrize(("key", "value"), [("torch", "2.0"), ("device_type", "cuda"), ("torch", ...), ("cpu", None)])
-def test_rule_13_the_environment(good, tmp_path, key, value):
+def test_the_environment(good, tmp_path, key, value):
     sidecar = AdaLNSidecar(tiny.rewrite(good, tmp_path / "elsewhere", put("math", key, value)))
     with pytest.raises(ValueError, match=f"another numerical environment.*: {key} is .* in the cache and .* here"):
         sidecar.load(tiny.weights())
 
 
-def test_rule_14_a_request_has_the_same_contract_even_if_the_plans_are_equal(tmp_path):
+def test_a_request_has_the_same_contract_even_if_the_plans_are_equal(tmp_path):
     schedule = AdaLNSchedule("t2va", 1, [1.0, 0.0])
     sidecar, request = tiny.build(tmp_path / "one", schedule=schedule), replace(schedule, flow_shift=5)
     sidecar.check_request(AdaLNSchedule("t2va", 1, (1, 0)))

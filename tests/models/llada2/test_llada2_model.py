@@ -169,7 +169,7 @@ def test_bad_calls(exact, call, message):
 
 
 def test_the_manuals_code():
-    page = (Path(__file__).parents[3] / "docs/llada2.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/models/llada2.md").read_text("utf-8")
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M))
     code = code.replace("inclusionAI/LLaDA2.0-mini", tiny.CHECKPOINT.as_posix()).replace("experts=128", "experts=6")
     code = code.replace("gen_length=256", "gen_length=4, steps=2, mask_id=93, eos_id=None")

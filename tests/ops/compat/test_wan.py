@@ -90,7 +90,7 @@ class RollingCache:
 @pytest.fixture(scope="module")
 def manual():
     names = {}
-    exec("\n".join(blocks("docs/compat.md", "python")), names)
+    exec(blocks("docs/guides/move-a-cache-onto-a-ring.md", "python")[0], names)
     return names
 
 

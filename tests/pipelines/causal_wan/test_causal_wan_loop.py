@@ -256,6 +256,6 @@ def test_bad_options_are_named(options, message):
 def test_the_manual(monkeypatch):
     narrow = CausalWanConfig(dim=16, num_heads=2, ffn_dim=8, num_layers=1, frame_seqlen=2)
     monkeypatch.setattr(CausalWan, "from_pretrained", lambda name, device: CausalWan(narrow))
-    script, names = "\n".join(blocks("docs/causal-wan.md", "python")), {}
+    script, names = "\n".join(blocks("docs/models/causal-wan.md", "python")), {}
     exec(script.replace("(44, 80)", "(2, 4)"), names)
     assert names["video"].shape == (1, 16, 3, 2, 4)  # the fifth step starts an episode

@@ -84,7 +84,7 @@ def test_the_manuals_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (64, 48)).save("photo.jpg")
     write_video(tmp_path / "clip.mp4", [0, 100], fps=5)
-    code = "\n".join(blocks("docs/navit.md", "python"))
+    code = "\n".join(blocks("docs/models/navit.md", "python"))
     names = {}
     exec(code.replace("meta-models/Muse-Glimmer-30B", (ROOT / "tests/golden/navit").as_posix()), names)
     assert names["photo"].shape == (20, 56)

@@ -15,6 +15,7 @@ from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines import CausalWanLoop, VideoSettings, VideoStream
 from kinetrope.pipelines.video.stream import find_published
 from tests.pipelines.video import golden, tiny
+from tests.test_docs import blocks
 
 SETTINGS = VideoSettings(chunk_frames=2, window=5, sink=1, steps=(1000, 500), latent_size=(2, 4))
 
@@ -29,6 +30,12 @@ def folder(golden_root, tmp_path_factory):
 def model():
     sizes = {"dim": 32, "num_heads": 2, "ffn_dim": 16, "num_layers": 2, "text_len": 3, "text_dim": 4}
     return CausalWan(replace(WAN_1_3B, frame_seqlen=2, **sizes), dtype=torch.float64)
+
+
+def test_the_manual(folder):
+    (code,), names = blocks("docs/models/text-to-video.md", "python"), {"folder": folder}
+    exec(code.replace('"Efficient-Large-Model/LongLive-1.3B"', "folder, wan=folder"), names)
+    assert names["frames"].shape[:2] == (2, 12)
 
 
 def test_the_published_sizes_and_settings():

@@ -89,5 +89,5 @@ def test_the_docs_code_runs(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(tiny.image(shape=(30, 40, 3)).numpy()).save("start.jpg")
     names = {}
-    exec("\n".join(blocks("docs/waypoint.md", "python")), names)
+    exec("\n".join(blocks("docs/models/waypoint.md", "python")), names)
     assert names["frames"].dtype is torch.uint8 and Path("world.safetensors").is_file()
