@@ -111,7 +111,7 @@ def bench(
             if file is not None:
                 print_totals(results, cases)
     if plot is not None and results.timed:
-        plotting.plot(results, plot)
+        plotting.plot(results, plot, summary)
     raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)
 
 

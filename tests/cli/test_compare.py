@@ -72,6 +72,8 @@ def test_unknown_ops_peers_and_fields_open_print_and_plot(tmp_path, capsys, gpu)
     found = results.load(edited(tmp_path, from_a_later_release))
     print_results(found)
     plot(found, tmp_path / "run.png")
+    plot(found, tmp_path / "run.svg", summary=True)
+    assert "eager PyTorch: geometric mean" in (tmp_path / "run.svg").read_text(encoding="utf-8")
     assert "new_op" in capsys.readouterr().out and (tmp_path / "run.png").exists()
 
 
