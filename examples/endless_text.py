@@ -27,7 +27,7 @@ def main() -> None:
     cache = RingCache(options.window, sink=4)
     model.generate(
         **prompt,
-        past_key_values=cache,
+        cache=cache,
         min_new_tokens=options.tokens,
         max_new_tokens=options.tokens,
         do_sample=True,

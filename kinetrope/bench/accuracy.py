@@ -20,6 +20,7 @@ _PIECE_ELEMENTS = 2**25  # 256 MiB of float64
 class Accuracy:
     error: float  # the largest, against float64; infinite for a NaN or a wrong shape
     allowed: float
+    misfit: str | None = None  # how its dtype or shape is wrong
 
     @property
     def passed(self) -> bool:
@@ -55,7 +56,8 @@ def _distances(result: Tensor, plain: Tensor, oracle: Tensor) -> Tensor:
 
 def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool) -> Accuracy:
     if result.shape != plain.shape or result.dtype != plain.dtype:
-        return Accuracy(math.inf, 0.0)
+        found, expected = (f"{x.dtype} {list(x.shape)}" for x in (result, plain))
+        return Accuracy(math.inf, 0.0, f"it returned {found}, where the op returns {expected}")
     error, plain_error, largest = distances.tolist()
     if not result.is_floating_point() or result.numel() == 0:
         return Accuracy(error, 0.0)
@@ -90,7 +92,8 @@ def compare(
         if not directions:
             generator = torch.Generator(outputs[0].device).manual_seed(0)
             directions.extend(torch.randn(y.shape, generator=generator, device=y.device).to(y.dtype) for y in outputs)
-        cast = [direction[tokens].to(y.dtype) for direction, y in zip(directions, outputs, strict=True)]
+        # Copies, since a user's backward may work in place on them.
+        cast = [direction[tokens].to(y.dtype, copy=True) for direction, y in zip(directions, outputs, strict=True)]
         return list(torch.autograd.grad(outputs, leaves, cast))
 
     results, plains = run(op, inputs), run(formula, inputs)

@@ -76,9 +76,9 @@ def _plainly(op: str, function: Callable[..., Any], args: Any, kwargs: Any) -> t
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in theirs.parameters.values()):
         if lacking := [name for name in named if name not in theirs.parameters]:
             raise NotImplementedError(f"takes no {', '.join(lacking)}")
-    # The op's defaults are the function's too, if it has none of its own.
-    for name, parameter in list(theirs.parameters.items())[len(positional) :]:
-        if parameter.default is parameter.empty and name in signature.parameters:
+    # The case means the op's defaults, whatever the function's own are.
+    for name in list(theirs.parameters)[len(positional) :]:
+        if name in signature.parameters and signature.parameters[name].default is not inspect.Parameter.empty:
             named.setdefault(name, signature.parameters[name].default)
     return positional, named
 
@@ -150,7 +150,9 @@ def verify_candidate(
         with _on_any_device(device) as interpreted:
             try:
                 found = check(problem, direction == "backward")
-                row = replace(row_of(row, found), passed=found.accuracy.passed, failure=None, kernels=())
+                row = replace(
+                    row_of(row, found), passed=found.accuracy.passed, failure=found.accuracy.misfit, kernels=()
+                )
             except NotImplementedError as error:
                 row = replace(row, absent=_why_not(error))
             except Exception as error:
@@ -210,7 +212,8 @@ class WithCandidates(Workload):
         except NotImplementedError as error:
             raise Absent(_why_not(error)) from None
         if not accuracy.passed:
-            raise Absent(f"gives a wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
+            why = accuracy.misfit or f"error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}"
+            raise Absent(f"gives a wrong result: {why}")
 
         # Its arguments are laid out once, so that only the function is timed.
         (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}

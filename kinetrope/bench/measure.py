@@ -19,7 +19,6 @@ from kinetrope.bench.results import OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-from kinetrope.bench.workloads.recorded import Recorded
 from kinetrope.kernels.runtime.targets import UnsupportedError
 from kinetrope.models.building import check_fits
 
@@ -84,7 +83,7 @@ def _benchmarking(device: torch.device, backend: str = "triton") -> Iterator[Non
 def _measure(
     result: CaseResult, workload: Workload, dtype: torch.dtype, device: torch.device, peers: Collection[str]
 ) -> CaseResult:
-    if isinstance(workload, Recorded) and device.type == "cpu":  # which is not shrunk, and is checked in float64
+    if ":recorded/" in result.id and device.type == "cpu":  # which is not shrunk, and is checked in float64
         moved = workload.build(Filler(torch.device("meta"), dtype)).least_bytes
         try:
             check_fits("its check", 24 * moved // dtype.itemsize, device)

@@ -24,7 +24,7 @@ from kinetrope.models.configs import MAX_LAYERS
 
 @dataclass(frozen=True)
 class Blocks:
-    """A model's blocks of one class."""
+    """A model's blocks of one class, with the same weights' shapes."""
 
     one: nn.Module  # patched, and on the meta device
     count: int
@@ -74,18 +74,15 @@ def _check_depth(config: dict[str, Any]) -> None:
 def find_blocks(model: nn.Module, tokens: int | None, device: torch.device) -> list[Blocks]:
     """Patches the model. Its blocks are the entries of its lists that have a step, but for a DiT's text refiner."""
     replaced = patch(model).replaced
-    found: dict[type, list[nn.Module]] = {}
+    found: dict[object, list[nn.Module]] = {}
     for path, block in model.named_modules():
         above, _, last = path.rpartition(".")
-        if last.isdecimal() and isinstance(model.get_submodule(above), nn.ModuleList):
+        if last.isdecimal() and above != "context_refiner" and isinstance(model.get_submodule(above), nn.ModuleList):
             inside = [step for site, step in replaced.items() if f"{site}.".startswith(f"{path}.")]
             if path in replaced or any("attention" in step for step in inside):
-                found.setdefault(type(block), []).append(block)
-    # The middle one, since a list's ends are often special.
-    return [
-        Blocks(alike[len(alike) // 2], len(alike), tokens or _usual_tokens(model, alike[0], device))
-        for alike in found.values()
-    ]
+                shapes = tuple((name, weight.shape) for name, weight in block.named_parameters())
+                found.setdefault((type(block), shapes), []).append(block)
+    return [Blocks(alike[0], len(alike), tokens or _usual_tokens(model, alike[0], device)) for alike in found.values()]
 
 
 def _usual_tokens(model: nn.Module, block: nn.Module, device: torch.device) -> int:

@@ -84,7 +84,7 @@ def row_of(blank: Row, found: Check) -> Row:
         allowed=found.accuracy.allowed if math.isfinite(found.accuracy.allowed) else None,
         kernels=found.kernels,
         loss=found.loss,
-        failure=None if found.kernels else "no kernel ran",
+        failure=found.accuracy.misfit if found.kernels else "no kernel ran",
     )
 
 

@@ -12,16 +12,19 @@ from kinetrope._torch import write_count
 _READ = WeakTensorKeyDictionary()
 
 
-def options_for(mask: Any, batch: int, window: int | None = None) -> dict[str, Any] | None:
+def options_for(layer: object, mask: Any, batch: int, window: int | None = None) -> dict[str, Any] | None:
     """For a boolean `[B,1,Sq,Sk]` of padding, causality and perhaps this window. None for any other, and in a graph."""
     if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.dtype is not torch.bool or mask.is_meta:
         return None
     if mask.dim() != 4 or mask.shape[1] != 1 or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     asked = write_count(mask), batch, window
-    if mask not in _READ or _READ[mask][0] != asked:
-        _READ[mask] = asked, _read(mask[:, 0], batch, window)
-    return _READ[mask][1]
+    was, first_reader, options = _READ.get(mask, (None, None, None))
+    # In inference mode a write leaves no trace, so the mask is read again when the next forward begins.
+    if was != asked or (mask.is_inference() and first_reader == id(layer)):
+        options = _read(mask[:, 0], batch, window)
+        _READ[mask] = asked, id(layer), options
+    return options
 
 
 def _read(seen: Tensor, batch: int, window: int | None) -> dict[str, Any] | None:

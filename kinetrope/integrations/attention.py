@@ -41,7 +41,7 @@ def _attention(
     causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     options: dict[str, Any] | None = {"causal_block": 1} if causal else {}
     if attention_mask is not None:
-        options = options_for(attention_mask, batch, kwargs.get("sliding_window"))
+        options = options_for(module, attention_mask, batch, kwargs.get("sliding_window"))
     elif causal:  # the other keys are a static cache's empty slots
         key, value = key[:, :, :queries], value[:, :, :queries]
 

@@ -14,7 +14,7 @@ Rotate = Callable[[Tensor, Any, Tensor, Tensor], tuple[Tensor, Any]]  # takes q,
 
 
 class RingCache(Cache):
-    """Pass it as `past_key_values` to a patched Llama, Qwen2 or Qwen3. Each token sees `window` tokens in all.
+    """Pass it as `cache` to a patched Llama, Qwen2 or Qwen3. Each token sees `window` tokens in all.
 
     Those are the text's first `sink`, and the latest ones. The sinks are seen as if they came just before the others,
     so no distance grows past the window, however long the text.
@@ -67,6 +67,8 @@ class RingCache(Cache):
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: Any, rotate: Rotate) -> Tensor:
         """For q and k that are not yet rotated. All are `[B,S,H,D]`."""
         start, tokens = self.get_seq_length(layer), q.shape[1]
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            raise ValueError("a RingCache gives no gradients: call the model under torch.no_grad()")
         if self._lengths.get(0, 0) != start + tokens * (layer > 0) or self._lengths.get(layer + 1, start) != start:
             raise ValueError("this RingCache was interrupted between two layers: reset() it, or make another")
         if layer not in self._rings:

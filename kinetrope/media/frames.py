@@ -30,6 +30,7 @@ _OPENING = {
 _GRID_RATE = 120.0  # at which a video without a steady rate is looked at
 _JOINABLE = ("mpegts", "mpeg", "ogg")  # these state no length, and their clocks may start again
 _LONGEST_PAUSE = 10.0  # seconds; in such a file, a longer one is a join
+_SLACK = 0.5  # seconds; a stated length is no better than this
 _UNKNOWN_FRAMES = 2**30  # what the header of an AVI that was written to a pipe claims
 
 
@@ -51,8 +52,8 @@ def read_video(
     """
     with _opened(path) as (container, stream):
         rate = float(stream.average_rate or stream.guessed_rate or 24)
-        starts, length = _time_frames(container, stream, rate, path)
-    steady = _steady_rate(starts, rate)
+        starts, own_length, length = _time_frames(container, stream, rate, path)
+    steady = _steady_rate(starts, own_length, rate)
     on_a_grid = steady is None and choose is not _every_frame
     frames = max(round(length * _GRID_RATE), 1) if on_a_grid else len(starts)
     chosen = choose(frames, _GRID_RATE if on_a_grid else steady or rate)
@@ -66,7 +67,8 @@ def read_video(
 
 
 def _as_shown(frame: "VideoFrame", stream: "VideoStream", path: str | os.PathLike[str]) -> NDArray[np.uint8]:
-    width = max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1)
+    aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1  # the container's comes first
+    width = max(round(frame.width * aspect), 1)
     if width * frame.height > MAX_PIXELS:
         raise ValueError(f"{path} has frames of more than the limit of {MAX_PIXELS:,} pixels: scale it down")
     pixels = frame.to_ndarray(format="rgb24", width=width, height=frame.height).astype(np.uint8, copy=False)
@@ -79,10 +81,12 @@ def _as_shown(frame: "VideoFrame", stream: "VideoStream", path: str | os.PathLik
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
-def _steady_rate(starts: list[float], stated: float) -> float | None:
-    """The frames per second, if each frame is within one frame's time of an even spacing."""
+def _steady_rate(starts: list[float], length: float, stated: float) -> float | None:
+    """The frames per second, if each frame is within one frame's time of an even spacing, and the last is not held."""
     if len(starts) < 2 or starts[-1] == 0:
         return stated
+    if length > starts[-1] + 2 * starts[-1] / (len(starts) - 1) + _SLACK:
+        return None
     for rate in (stated, (len(starts) - 1) / starts[-1]):
         if all(abs(start * rate - index) < 1 for index, start in enumerate(starts)):
             return rate
@@ -113,27 +117,36 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple["InputContainer", "V
 
 def _time_frames(
     container: "InputContainer", stream: "VideoStream", rate: float, path: str | os.PathLike[str]
-) -> tuple[list[float], float]:
-    """When each frame appears, in seconds after the first, and when the last one goes."""
-    joinable, end, last = container.format.name in _JOINABLE, 0.0, 1 / rate
+) -> tuple[list[float], float, float]:
+    """In seconds after the first frame: when each one appears, when the last one ends, and when the whole file does."""
+    joinable, last = container.format.name in _JOINABLE, 1 / rate
     times: list[float] = []
+    ends, keyframes, breaks = {True: 0.0, False: 0.0}, [], []  # `ends` is of the video, and of the other streams
     for packet in container.demux():
+        is_video = packet.stream is stream
         if packet.pts is not None and packet.time_base:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        decoded = stream.decode(packet) if packet.stream is stream else []
-        # At a join the packets' counters start again too, so there only the decoder can tell damage.
+            ends[is_video] = max(ends[is_video], float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if is_video:
+            breaks += [len(keyframes)] * packet.is_corrupt
+            keyframes.append(packet.is_keyframe)
+        decoded = stream.decode(packet) if is_video else []
         if (packet.is_corrupt and not joinable) or any(frame.is_corrupt for frame in decoded):
             raise ValueError(f"{path} is damaged or cut short, after {len(times)} frames")
         for frame in decoded:
             times.append(frame.time if frame.pts is not None else times[-1] + last if times else 0.0)
             last = float(frame.duration * frame.time_base) if frame.duration and frame.time_base else 1 / rate
-    # Some containers just stop where the file does. Their stated length is only good to a frame or so.
+    # The packets' counters break at a join as they do at a hole, but a joined part begins with a keyframe.
+    if holes := [place for place in breaks if not any(keyframes[place + 1 : place + 3])]:
+        raise ValueError(f"{path} is damaged or cut short, after {holes[0]} frames")
+    end = max(ends.values())  # some containers just stop where the file does
     stated = 0.0 if joinable or stream.frames >= _UNKNOWN_FRAMES else (container.duration or 0) / 1e6
-    if not times or 0 < end < stated - 0.5 - 1 / rate:
+    if not times or 0 < end < stated - _SLACK - 1 / rate:
         raise ValueError(f"{path} is damaged or cut short: it has {len(times)} frames, in {end:.1f} of {stated:.1f} s")
     if joinable:
         gaps = [b - a if 0 < b - a <= _LONGEST_PAUSE else 1 / rate for a, b in pairwise(times)]
     else:
         gaps = [b - a for a, b in pairwise(sorted(times))]  # an AVI's are in the order of decoding
     starts = list(accumulate(gaps, initial=0.0))
-    return starts, max(starts[-1] + last, min(end, stated) - min(times))
+    # An MP4's durations are in the order of decoding, so a frame can claim to outlast the file.
+    own = max(min(ends[True] - min(times), stated) if stated else starts[-1] + last, starts[-1] + 1 / _GRID_RATE)
+    return starts, own, max(own, min(end, stated) - min(times))

@@ -27,10 +27,17 @@ class QuantizedWeight(KeepsPrecision):
         super().__init__()
         self.values = nn.Parameter(torch.empty(shape, dtype=eight_bits, device=device), False)
         self.scales = nn.Parameter(torch.empty(*shape[:-1], 1, dtype=torch.float32, device=device), False)
+        self.register_load_state_dict_pre_hook(_refuse_another_format)
 
     @property
     def rows(self) -> Quantized:
         return Quantized(self.values, self.scales)
+
+
+def _refuse_another_format(weight: QuantizedWeight, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """torch would cast the values, which then no longer match their scales."""
+    if (found := state.get(f"{prefix}values", weight.values).dtype) != weight.values.dtype:
+        raise ValueError(f"{prefix}values is {found}, and this model's is {weight.values.dtype}: use the same quant")
 
 
 def fill(weight: Tensor | Quantized, source: Tensor) -> None:

@@ -92,12 +92,25 @@ def drifting(x, **options):
         (drifting, "gave different results"),
         (lambda x, **options: None, "returned NoneType"),
         (lambda x, **options: (x, x), "must have 1 tensors, got 2"),
+        (lambda x, **options: formulas.adaln(x, **options).double(), "returned torch.float64 .* returns torch.float32"),
         (lambda x, **options: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_check_names_the_fault(function, message):
     with pytest.raises(AssertionError, match=message):
         kinetrope.testing.check(function, QWEN3, torch.float32, "cpu")
+
+
+class InPlaceGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: grad.mul_(2))
+
+
+def test_a_function_may_have_other_defaults_and_reuse_its_gradient():
+    def norm(x, weight, norm, eps=1e-3):
+        return InPlaceGradient.apply(formulas.adaln(x, weight=weight, norm=norm, eps=eps) / 2)
+
+    assert kinetrope.testing.check(norm, QWEN3, torch.float32, "cpu") is None
 
 
 def test_check_skips_what_a_function_lacks():

@@ -65,8 +65,40 @@ def test_mirrors_and_turns(tmp_path, matrix, shown):
 
 
 @pytest.mark.parametrize(("aspect", "width"), [(Fraction(4, 3), 64), (Fraction(1, 2), 24)])
-def test_pixels_that_are_not_square(tmp_path, aspect, width):
-    assert next(read_video(write(str(tmp_path / "wide.mp4"), grey(9), aspect=aspect))).shape == (32, width, 3)
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "flv"])
+def test_pixels_that_are_not_square(tmp_path, aspect, width, suffix):
+    path = write(str(tmp_path / f"wide.{suffix}"), grey(*[9] * 9), aspect=aspect)
+    assert next(read_video(path)).shape == (32, width, 3)
+
+
+def seconds_of(path):
+    lengths = []
+    list(read_video(path, lambda frames, rate: lengths.append(frames / rate) or [0]))
+    return lengths[0]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_video_is_as_long_as_a_player_says(tmp_path, suffix):
+    paused = write(str(tmp_path / f"paused.{suffix}"), grey(*range(63)), [*range(60), 450, 480, 510])
+    assert seconds_of(paused) == pytest.approx(17, abs=0.1)
+    with av.open(held := str(tmp_path / f"held.{suffix}"), "w") as container:
+        stream = container.add_stream("mpeg4", 30, height=32, width=48)
+        packets = [packet for x in grey(*range(60)) for packet in stream.encode(av.VideoFrame.from_ndarray(x))]
+        packets[-1].duration = round(16 / packets[-1].time_base)
+        container.mux(packets)
+    assert seconds_of(held) == pytest.approx(18, abs=0.1)
+
+
+@pytest.mark.parametrize("start", range(5))
+def test_a_hole_is_not_taken_for_a_join(tmp_path, start):
+    noise = list(np.random.default_rng(0).integers(256, size=(120, 32, 48, 3), dtype=np.uint8))
+    whole = write(io.BytesIO(), noise, kind="mpegts").getvalue()
+    packets = len(whole) // 188
+    (tmp_path / "holed.ts").write_bytes(
+        whole[: 188 * (packets // 4 + 3 * start)] + whole[188 * (packets // 2 + start) :]
+    )
+    with pytest.raises(ValueError, match="damaged"):
+        list(read_video(tmp_path / "holed.ts"))
 
 
 def test_segments_joined_end_to_end(tmp_path):

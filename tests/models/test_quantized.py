@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from kinetrope.models import TAEHV, CausalWan, CausalWanConfig, NaViT, NaViTConfig, Waypoint, WaypointConfig, shard
-from kinetrope.models.quantized import EIGHT_BITS_BY_NAME, QuantizedWeight
+from kinetrope.models.quantized import EIGHT_BITS_BY_NAME, QuantizedLinear, QuantizedWeight
 from kinetrope.pipelines import LLaDA2, Snapshot, WorldEngine, WorldPool
 from tests.models.causal_wan import tiny as tiny_wan
 from tests.models.causal_wan.test_causal_wan_golden import case, folders, replay  # noqa: F401
@@ -154,3 +154,9 @@ def test_snapshots_hold_the_storage(quant, tmp_path):
 def test_the_engine_takes_upstreams_names(theirs, ours, tmp_path):
     engine = WorldEngine(tiny.write(tmp_path), quant=theirs, device="cpu")
     assert engine.model.quant == ours and engine.gen_frame().float().std() > 0
+
+
+def test_weights_in_the_other_8_bits_are_refused():
+    int8, fp8 = (QuantizedLinear(torch.nn.Linear(8, 8), dtype) for dtype in (torch.int8, torch.float8_e4m3fn))
+    with pytest.raises(ValueError, match="same quant"):
+        int8.load_state_dict(fp8.state_dict())

@@ -87,11 +87,11 @@ def test_sinks_kept_before_the_window_hold_the_perplexity_at_any_position(model,
 @torch.no_grad()
 def test_a_ring_cache_reads_as_well_after_a_billion_tokens(model, tokens):
     def late_perplexity(cache, skipped=0):
-        model(tokens[None, :512], past_key_values=cache)
+        model(tokens[None, :512], cache=cache)
         for layer, ring in cache._rings.items():  # as if that many more had gone by
             ring.clock.add_(skipped)
             cache._lengths[layer] += skipped
-        logits = model(tokens[None, 512:-1], past_key_values=cache).logits[0, 256:]
+        logits = model(tokens[None, 512:-1], cache=cache).logits[0, 256:]
         return F.cross_entropy(logits, tokens[769:]).exp().item()
 
     kinetrope.patch(model)

@@ -24,6 +24,8 @@ def attention_obstacle(layer: Any, dropout: float, causal: bool, options: dict[s
     # and flash attention finds packed sequences in the positions.
     if (implementation := _transformers.attention_implementation(layer)) not in ("sdpa", NAME):
         return f"attn_implementation is {implementation}"
+    if implementation == "sdpa" and _transformers.sdpa_is_replaced():
+        return "sdpa was replaced"
     if layer.training and dropout:
         return "dropout"
     asked = options.get("is_causal")
@@ -43,7 +45,7 @@ def masking(layer: Any, mask: object, batch: int) -> dict[str, Any] | None:
     """The options of `attention` that give this layer's mask, or None if there are none."""
     if mask is None:
         return {"causal_block": 1} if layer.is_causal else {}
-    return options_for(mask, batch, getattr(layer, "sliding_window", None))
+    return options_for(layer, mask, batch, getattr(layer, "sliding_window", None))
 
 
 def leave_unturned(tables: Sequence[Tensor], before: int = 0, after: int = 0) -> list[Tensor]:

@@ -37,6 +37,8 @@ def _attention(
         given = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
         return call.fall_back(reason, hidden_states, **given, **kwargs)
 
+    if endless and layer.layer_idx == 0 and not _count_on(kwargs.get("position_ids"), cache.get_seq_length()):
+        raise ValueError("a RingCache numbers the tokens itself, so it cannot take other position_ids")
     assert mask is not None
     q, k, v = project_heads(layer, hidden_states)
     norm: dict[str, Any] = {}
@@ -109,6 +111,12 @@ def _ring_obstacle(layer: Any, rotary: Any, mask: Tensor | None) -> str | None:
     if getattr(layer, "sliding_window", None) is not None:
         return "the model has sliding windows of its own"
     return None if mask is None else "a padded batch, or a mask of your own"
+
+
+def _count_on(positions: Tensor | None, start: int) -> bool:
+    if positions is None:
+        return True
+    return bool((positions == torch.arange(start, start + positions.shape[-1], device=positions.device)).all())
 
 
 def _misaligned(tokens: int, cache: Any, index: int) -> str | None:

@@ -10,7 +10,7 @@ from torch import nn
 from kinetrope import backend
 from kinetrope.integrations._methods import OURS
 from kinetrope.integrations.patching._known import KNOWN, family_of, known_as
-from kinetrope.integrations.patching._step import Call, Family, PatchError, Step
+from kinetrope.integrations.patching._step import Call, Family, PatchError, Step, keeping_helpers
 from kinetrope.integrations.patching._summary import PatchSummary
 
 # Of the largest output. Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
@@ -81,7 +81,7 @@ def unpatch(model: object) -> None:
 def install(module: nn.Module, step: Step, root: nn.Module) -> Call | None:
     """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
     own = vars(module)
-    if _CALL in own and own[_CALL].step.is_users != step.is_users:
+    if _CALL in own and (own[_CALL].step.is_users or step.is_users) and own[_CALL].step.run is not step.run:
         own.pop(_CALL).remove()
     if _CALL not in own or step.method not in own:
         if not (call := Call(module, step)).install():
@@ -165,6 +165,7 @@ def _check_on_miniature(family: Family, name: str) -> None:
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),
         backend("torch"),
+        keeping_helpers(),
     ):
         torch.default_generator.manual_seed(0)
         try:

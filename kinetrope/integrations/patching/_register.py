@@ -2,7 +2,10 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from kinetrope._checks import check_type
 from kinetrope.integrations.patching._known import REGISTERED
 from kinetrope.integrations.patching._patch import MOST_DISAGREEMENT, find_sites, install, unpatch
 from kinetrope.integrations.patching._step import Call, Family, PatchError, Step
+from kinetrope.ops import RingKV
 
 
 def register(
@@ -25,7 +29,7 @@ def register(
     """Make `patch` give every module of `block`'s class this `forward`. Returns a function that takes that back.
 
     First, copies of `block` run on copies of `args` and `kwargs`, stock and patched. Their results must agree, and so
-    must whatever they leave in their arguments and buffers, such as a cache.
+    must whatever they leave in their arguments, buffers and public attributes, such as a cache.
 
     Args:
         block: an example, which may be small. It is not changed.
@@ -76,15 +80,10 @@ def _check(block: nn.Module, family: Family, method: str, inputs: tuple[Any, Any
     calls = [install(*site) for site in find_sites(patched, family).values()]
 
     def observe(module: nn.Module) -> dict[str, Any]:
-        args, kwargs = copy.deepcopy(
-            inputs, {id(x): x.detach().clone() for _, x in _leaves(inputs, "") if isinstance(x, Tensor)}
-        )
-        seen = {"result": getattr(module, method)(*args, **kwargs), "args": args, "kwargs": kwargs}
-        return {
-            path: x
-            for name, tree in (seen | {"buffers": dict(module.named_buffers())}).items()
-            for path, x in _leaves(tree, name)
-        }
+        tensors = [x for _, x in _leaves(inputs, "") if isinstance(x, Tensor)]
+        args, kwargs = copy.deepcopy(inputs, {id(x): x.detach().clone() for x in tensors})
+        seen = {"result": getattr(module, method)(*args, **kwargs), "args": args, "kwargs": kwargs, "block": module}
+        return {path: x for name, tree in seen.items() for path, x in _leaves(tree, name)}
 
     expected, found = observe(stock), observe(patched)
     if any(call is None or call.fallbacks for call in calls):
@@ -104,16 +103,35 @@ def _check(block: nn.Module, family: Family, method: str, inputs: tuple[Any, Any
             raise PatchError(f"{refusal}: with the new forward, {path} differs {how}")
 
 
-def _leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, Mapping | list | tuple):
+def _leaves(tree: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    if id(tree) in above:
+        return
+    if (branches := _branches(tree)) is None:
         yield path, tree
         return
-    for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        yield from _leaves(branch, f"{path}[{key!r}]")
+    for key, branch in branches.items():
+        yield from _leaves(branch, f"{path}[{key!r}]", (*above, id(tree)))
+
+
+def _branches(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, list | tuple | deque):
+        return dict(enumerate(tree))
+    if isinstance(tree, RingKV):  # whose unused slots hold anything
+        return tree.state()
+    if isinstance(tree, nn.Module):  # a private attribute may be a table that only one forward needs
+        public = {name: x for name, x in vars(tree).items() if not name.startswith("_") and not callable(x)}
+        return public | dict(tree.named_buffers(recurse=False)) | dict(tree.named_children())
+    if isinstance(tree, Tensor | ModuleType) or callable(tree):
+        return None
+    if is_dataclass(tree):
+        return {field.name: getattr(tree, field.name, None) for field in fields(tree)}
+    return getattr(tree, "__dict__", None)
 
 
 def _difference(found: Any, expected: Any) -> float:
-    """Objects that are neither tensors nor plain values are compared only by their type."""
+    """What is neither a tensor nor a plain value, such as a function, is compared only by its type."""
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
         plain = isinstance(expected, int | float | str)
         return 0.0 if type(found) is type(expected) and (not plain or found == expected) else math.inf

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
@@ -83,6 +84,16 @@ def _swapped(helpers: tuple[tuple[str, str], ...]) -> str | None:
         if _HELPERS.setdefault(place, current) is not current:
             return f"{place[1]} was replaced"
     return None
+
+
+@contextmanager
+def keeping_helpers() -> Iterator[None]:
+    """For a trial patch, which must not make patched models accept a swapped helper."""
+    before = dict(_HELPERS)
+    try:
+        yield
+    finally:
+        _HELPERS.update(before)
 
 
 class Call(Replacement):

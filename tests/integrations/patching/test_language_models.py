@@ -77,7 +77,7 @@ def test_generation(kind, mask):
 @torch.no_grad()
 def test_several_tokens_after_a_past_stay_on_the_kernels(kind, launches):
     stock, patched, _ = pair(language_model(kind, num_hidden_layers=1))
-    found, expected = (model(IDS[:, 5:], past_key_values=stock(IDS[:, :5]).cache).logits for model in (patched, stock))
+    found, expected = (model(IDS[:, 5:], cache=stock(IDS[:, :5]).cache).logits for model in (patched, stock))
     assert_close(found, expected)
     assert [launch.name for launch in launches if launch.name != "adaln_kernel"] == ["rope_kernel", "attention_kernel"]
 
@@ -174,7 +174,7 @@ def test_a_ring_cache_sees_the_sinks_just_before_the_window(kind, pieces, sink):
     """With one layer, that is the stock model on just those tokens."""
     stock, patched, _ = pair(language_model(kind, num_hidden_layers=1))
     ids, cache = torch.randint(40, (2, 14)), RingCache(6, sink)
-    found = torch.cat([patched(piece, past_key_values=cache).logits for piece in ids.split(pieces, 1)], 1)
+    found = torch.cat([patched(piece, cache=cache).logits for piece in ids.split(pieces, 1)], 1)
     for end in range(1, 15):
         seen = [place for place in range(end) if place < sink or place >= end - (6 - sink)]
         assert_close(found[:, end - 1], stock(ids[:, seen]).logits[:, -1])
@@ -203,6 +203,38 @@ def test_what_a_ring_cache_cannot_do_is_named(options, changes, message):
     stock, patched, _ = pair(language_model("qwen2", **changes))
     ids = IDS if "attention_mask" in options else IDS[:1].repeat(1, 2)
     with pytest.raises(ValueError, match=message):
-        logits(patched, ids, past_key_values=RingCache(8), **options)
+        logits(patched, ids, cache=RingCache(8), **options)
     with pytest.raises(ValueError, match=r"kinetrope\.patch"):
-        logits(stock, past_key_values=RingCache(8))
+        logits(stock, cache=RingCache(8))
+
+
+def test_a_ring_cache_refuses_gradients_and_other_positions():
+    _, patched, _ = pair(language_model("llama"))
+    with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):
+        patched(IDS, cache=RingCache(8))
+    with torch.no_grad(), pytest.raises(ValueError, match="position_ids"):
+        patched(IDS, position_ids=3 * torch.arange(9)[None], cache=RingCache(8))
+
+
+def test_a_mask_that_changes_in_inference_mode_is_read_again():
+    stock, patched, _ = pair(language_model("llama"))
+    with torch.inference_mode():
+        mask = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
+        patched(IDS, attention_mask=mask)
+        mask[0, :, :, 2:5] = False
+        assert_close(patched(IDS, attention_mask=mask).logits, stock(IDS, attention_mask=mask).logits)
+
+
+@torch.no_grad()
+def test_swapped_functions_are_followed_even_after_a_refused_patch(monkeypatch):
+    stock, patched, summary = pair(language_model("llama"))
+    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    with monkeypatch.context() as swapping:
+        sdpa = functions["sdpa"]
+        swapping.setitem(functions._local_mapping, "sdpa", lambda *args, **kwargs: (sdpa(*args, **kwargs)[0] / 2, None))
+        assert_close(patched(IDS).logits, stock(IDS).logits)
+    assert [reason for _, reason in summary.fallbacks] == ["sdpa was replaced"]
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    with pytest.raises(ValueError, match="other results"):
+        kinetrope.patch(patched)
+    assert_close(patched(IDS).logits, stock(IDS).logits)

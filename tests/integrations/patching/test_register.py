@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,3 +68,37 @@ def test_a_wrong_forward_is_not_registered(forward, message):
         register(Block(), forward, (torch.randn(2, 3, 8), {}))
     with pytest.raises(PatchError, match="known"):
         kinetrope.patch(Block())
+
+
+@dataclass(slots=True)
+class Output:
+    x: torch.Tensor
+
+
+class Stateful(nn.Module):
+    def forward(self, x, cache, ring, skip=None):
+        cache.owner, self.past = cache, x * (skip != "past")
+        cache.k = x * (skip != "k")
+        ring.append(x, x * (skip != "values"))
+        return Output(x * (skip != "x"))
+
+
+@pytest.mark.parametrize("wrong", ["past", "k", "values", "x"])
+def test_objects_and_attributes_are_compared_too(wrong):
+    def forward(block, x, cache, ring, skip=None):
+        return Stateful.forward(block, x, cache, ring, wrong)
+
+    example = torch.randn(1, 1, 1, 8), SimpleNamespace(), ops.RingKV(3, 1, 1, 8)
+    register(Stateful(), Stateful.forward, example)()
+    with pytest.raises(PatchError, match=rf"\['{wrong}'\] differs"):
+        register(Stateful(), forward, example)
+
+
+def test_a_forward_that_is_registered_anew_takes_over(request):
+    block, example, calls = Block(), (torch.randn(2, 3, 8), {}), []
+    for forward in (fused, lambda block, x, cache: calls.append(0) or fused(block, x, cache)):
+        request.addfinalizer(register(block, forward, example))
+        kinetrope.patch(block)
+    calls.clear()
+    block(*example)
+    assert calls == [0]
