@@ -52,7 +52,7 @@ def test_the_readmes_ring():
 
 
 def test_a_users_own_test():
-    case = next(case for case in kinetrope.testing.cases("gated_residual") if "flux" in case.id)
+    case = next(case for case in kinetrope.testing.cases("gated_residual") if "waypoint" in case.id)
     try:
         run("docs/guides/check-a-kernel.md")["test_my_gate"](case)
     except SkipTest as skipped:

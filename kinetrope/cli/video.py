@@ -11,7 +11,6 @@ from kinetrope.cli.display import progress_bar
 from kinetrope.cli.recording import exiting_on_sigterm, record
 
 _LONGEST = 24 * 3600  # seconds
-_TIMED_PROMPT: Any = (float, str)  # typer's annotations cannot say that an option of two values repeats
 
 
 def video(
@@ -19,16 +18,12 @@ def video(
         str,
         typer.Argument(metavar="MODEL", help="A folder, or a hub name such as Efficient-Large-Model/LongLive-1.3B."),
     ],
-    words: Annotated[list[str], typer.Argument(metavar="PROMPT", help="What the video shows, in quotes.")],
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT", help="What the video shows, in quotes.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
     seconds: Annotated[float, typer.Option(metavar="S", help="The video's length, at 16 frames a second.")] = 5.0,
     then: Annotated[
-        list[Any] | None,
-        typer.Option(
-            click_type=_TIMED_PROMPT,
-            metavar="SECONDS PROMPT",
-            help="Go on with another prompt from this time. Repeatable.",
-        ),
+        list[float] | None,
+        typer.Option(metavar="SECONDS PROMPT", help="Go on with another prompt from this time. Repeatable."),
     ] = None,
     window: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The latent frames in view; by default the model's.")
@@ -63,9 +58,12 @@ def video(
     force: options.Force = False,
 ) -> None:
     """Turn a prompt into a video of any length, with Self-Forcing, LongLive or Causal-Forcing."""
-    if len(words) > 1:
-        raise ValueError(f"give one prompt, got {len(words)}: put each prompt in quotes")
-    times, prompts = [time for time, _ in then or []], [*words, *(text for _, text in then or [])]
+    times = then or []
+    if len(prompts) != 1 + len(times):
+        raise ValueError(
+            f"give one prompt, and one more after each --then SECONDS, got {len(prompts)} with {len(times)} --then. "
+            "Put each prompt in quotes"
+        )
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f"--seconds must be above 0 and at most {_LONGEST}, got {seconds:g}")
     if random_weights and (wan or taehv):

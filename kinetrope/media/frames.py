@@ -148,5 +148,5 @@ def _time_frames(
         gaps = [b - a for a, b in pairwise(sorted(times))]  # an AVI's are in the order of decoding
     starts = list(accumulate(gaps, initial=0.0))
     # An MP4's durations are in the order of decoding, so a frame can claim to outlast the file.
-    own = max(min(ends[True] - min(times), stated) if stated else starts[-1] + last, starts[-1] + 1 / _GRID_RATE)
+    own = max(min(ends[True] - min(times), stated), starts[-1] + (min([last, *gaps]) if stated else last))
     return starts, own, max(own, min(end, stated) - min(times))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kinetrope.bench import formulas, measure, peers
-from kinetrope.bench.accuracy import compare
+from kinetrope.bench.accuracy import compare, outputs_of
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.workloads.problem import Filler
 from tests.ops.compat import plain
@@ -24,7 +24,14 @@ def agrees(function, problem):
 @pytest.mark.parametrize("case", [case for case in CASES if case.op != "ring_append"], ids=lambda case: case.id)
 def test_what_the_models_run_today_is_the_formula(case):
     problem = case.small.build(Filler(CPU, torch.float32))
-    assert agrees(problem.eager or problem.compilable or problem.op, problem)
+    if problem.unquantised and problem.checked:  # it quantises, and a value at a midpoint may go either way
+        (*_, values, scales), (*_, ours, our_scales) = (
+            outputs_of(f(*problem.inputs)) for f in (problem.eager, problem.op)
+        )
+        assert (values.float() == ours.float()).float().mean() > 0.999 and torch.allclose(scales, our_scales)
+    else:  # beside 8 bits, the plain code is that without them
+        problem = replace(problem, formula=problem.unquantised or problem.formula)
+        assert agrees(problem.eager or problem.compilable or problem.op, problem)
 
 
 @pytest.mark.parametrize(

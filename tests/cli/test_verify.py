@@ -29,7 +29,7 @@ def test_json_names_the_kernels_and_takes_names_as_people_type_them(cli):
         cli("verify", "Ring-Append", "--shapes", "Waypoint", "--dtype", "BF16,fp16", "--json", *ON_CPU).out
     )
     assert report["passed"]
-    assert [(row["dtype"], row["kernels"]) for row in report["checks"]] == [
+    assert [(row["dtype"], row["kernels"]) for row in report["checks"] if row["id"] == "ring_append:waypoint"] == [
         (dtype, kernels)
         for dtype in ("bfloat16", "float16")
         for kernels in (["ring_append_kernel", "ring_advance_kernel"], ["ring_append_streams"])

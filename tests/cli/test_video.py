@@ -25,7 +25,7 @@ def video(cli, folder, tmp_path, monkeypatch):
 def test_a_prompt_takes_over_at_the_first_chunk_after_its_time(video, folder, monkeypatch):
     clocks, set_prompt = [], VideoStream.set_prompt
     monkeypatch.setattr(VideoStream, "set_prompt", lambda self, x: (clocks.append(self.clock), set_prompt(self, x)))
-    ran = video("--then", 1, "a dog", "a cat", "--seconds", 3, "--then", 2, "a fox", "--wan", folder)
+    ran = video("a cat", "--seconds", 3, "--then", 1, "a dog", "--then", 2, "a fox", "--wan", folder)
     assert (ran.status, ran.out.splitlines()[0]) == (0, "Wrote 48 frames of 48×32 to clip.mp4.")
     assert clocks == [0, 6, 9]
     assert len(list(read_video("clip.mp4"))) == 48
@@ -46,7 +46,9 @@ def test_random_weights_follow_the_seed_and_the_prompt(video):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_keeps_its_frames(video, monkeypatch, number):
+def test_a_stopped_run_keeps_its_frames(video, monkeypatch, request, number):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     step = VideoStream.step
     monkeypatch.setattr(VideoStream, "step", lambda self: signal.raise_signal(number) if self.clock else step(self))
     ran = video("a", "--random-weights")
@@ -58,6 +60,7 @@ def test_a_stopped_run_keeps_its_frames(video, monkeypatch, number):
     ("arguments", "message"),
     [
         (["a", "cat"], "in quotes"),
+        (["a", "--then", 2], "one more after each --then"),
         (["a", "--then", 9, "b"], "at most 4.3125"),
         (["a", "--then", 2, "b", "--then", 1, "c"], "must rise"),
         (["a", "--then", "nan", "b"], "must rise"),

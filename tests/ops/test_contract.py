@@ -133,7 +133,7 @@ def test_kernels_read_views_where_they_lie(name):
             call.op()
         copied = [x for x in given_tensors(call) if x.data_ptr() not in seen]
         # A few numbers for each token are not worth strides of their own.
-        small = [call.inputs.get("q_mean_square"), call.inputs.get("k_mean_square"), call.options.get("chosen")]
+        small = [call.inputs.get("q_mean_square"), call.inputs.get("k_mean_square"), call.others.get("chosen")]
         assert all(any(x is each for each in small) for x in copied)
 
 

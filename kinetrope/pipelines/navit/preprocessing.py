@@ -60,6 +60,8 @@ class NaViTPreprocessor:
         config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")
         sections = [(joint.get(key) or _optional(checkpoint, file), names) for key, file, names in _PROCESSORS]
         for found, _ in sections:
+            if not isinstance(found, dict):
+                raise ValueError(f"the processor settings of {checkpoint.name} must be JSON objects, got {found!r:.80}")
             usual = _USUAL | {"patch_size": config.patch_size, "merge_size": config.merge_size}
             usual["temporal_patch_size"] = config.patch_temporal
             unusual = {key: value for key, value in found.items() if key not in usual or value != usual[key]}

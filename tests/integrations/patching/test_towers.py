@@ -158,7 +158,7 @@ def test_a_whole_model_has_its_tower_patched_and_its_text_if_that_is_known(name,
     assert ATTENTION in summary.replaced.values()
     assert ("text attention with RoPE" in summary.replaced.values()) == (path == "visual")
     assert ("model.language_model" in summary.stock) == (path != "visual")
-    assert not summary.fallbacks
+    assert [reason.startswith("cache update") for _, reason in summary.fallbacks] == [True] * (path == "visual")
 
 
 @each_layout

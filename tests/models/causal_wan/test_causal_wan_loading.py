@@ -75,7 +75,7 @@ def test_keys_left_out_have_upstreams_defaults_and_the_head_overrides():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "ti2v"}, "config.json of .*: model_type must be one of 'i2v', 't2v', got 'ti2v'"),
+        ({"model_type": "v2v"}, "config.json of .*: model_type must be one of 'i2v', 't2v', got 'v2v'"),
         ({"model_type": "i2v"}, "has no tensor 'action_head.model.img_emb"),
         ({"num_heads": 3}, "dim / num_heads must be a multiple of 8"),
         ({"num_layers": 10**9}, "num_layers must be at most"),

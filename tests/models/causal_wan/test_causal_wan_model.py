@@ -167,7 +167,10 @@ def test_a_captured_commit_follows_the_clock(device, monkeypatch):
     [
         ({"latents": torch.zeros(1, 3, 2, 4, 8)}, "frames of 6 whole patches of 2×2, the config's frame_seqlen.*4×8"),
         ({"latents": torch.zeros(1, 3, 2, 5, 6)}, "frame_seqlen, got frames of 5×6"),
-        ({"latents": torch.zeros(1, 3, 6, 4, 6)}, "at most the window's 5 frames, got 6"),
+        (
+            {"latents": torch.zeros(1, 3, 6, 4, 6), "y": torch.zeros(1, 2, 6, 4, 6), "timestep": torch.zeros(1, 1)},
+            "at most the window's 5 frames, got 6",
+        ),
         ({"latents": torch.zeros(1, 5, 2, 4, 6)}, "latents must have 3 channels"),
         ({"y": None}, "y must be a tensor"),
         ({"y": torch.zeros(1, 2, 3, 4, 6)}, r"y must have shape \[1, 2, 2, 4, 6\]"),

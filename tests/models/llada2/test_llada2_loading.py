@@ -73,7 +73,7 @@ def test_the_routers_bias_keeps_its_precision(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "model_type must be one of 'llada2_moe', got 'llama'"),
+        ({"model_type": "llama"}, "model_type must be one of 'llada2_moe', .*got 'llama'"),
         ({"use_qk_norm": False}, "use_qk_norm must be"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config must be"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type must be"),

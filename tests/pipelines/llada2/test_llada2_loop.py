@@ -68,7 +68,7 @@ def test_the_mask_is_never_written(settings):
 def test_a_mask_in_the_prompt_stays():
     windows, forward = [], predicting([1] * 4)
     tokens, _ = generate(
-        lambda window, _: windows.append(window.tolist()) or forward(window, _), [2, MASK], gen_length=2
+        lambda window, _: windows.append(window.tolist()) or forward(window, _), [2, MASK], gen_length=2, quota=1
     )
     assert (tokens, windows) == ([1, 1], [[2, MASK, MASK, MASK], [2, MASK, 1, MASK]])
 

@@ -1,5 +1,6 @@
 """`VideoStream`, from its files to its pixels."""
 
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -34,6 +35,7 @@ def model():
 
 def test_the_manual(folder):
     (code,), names = blocks("docs/models/text-to-video.md", "python"), {"folder": folder}
+    code = re.sub(r'"a (\w+) [\w ]+"', r'"\1"', code)  # the tiny model reads 10 letters
     exec(code.replace('"Efficient-Large-Model/LongLive-1.3B"', "folder, wan=folder"), names)
     assert names["frames"].shape[:2] == (2, 12)
 
