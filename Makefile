@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 FLASH_ATTN := 2.8.3.post2
 
-.PHONY: bench test test-slow test-oldest test-flash-attn lint gpu pytest-benchmark
+.PHONY: bench test test-slow test-thorough test-oldest test-flash-attn lint gpu pytest-benchmark
 
 bench: $(VENV)/installed
 	@$(BIN)/kinetrope verify --summary $(filter --long,$(ARGS))
@@ -15,7 +15,10 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/installed-dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not thorough" $(ARGS)
+
+test-thorough: $(VENV)/installed-dev
+	$(PYTEST) -m thorough $(ARGS)
 
 # `make test` on the oldest torch and Triton that the package accepts, in an environment of their own.
 test-oldest:

@@ -120,5 +120,8 @@ for command in ("bench adaln", "verify adaln", "verify attention"):
 
 
 @pytest.mark.slow
-def test_the_whole_suite_passes(cli):
-    assert cli("verify").status == 0
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("bf16", "fp16"))]
+)
+def test_the_whole_suite_passes(cli, dtype):
+    assert cli("verify", "--dtype", dtype).status == 0

@@ -22,8 +22,15 @@ NO_SPILLS = ("sm_80", "sm_90", "sm_120")
 EVERY_KERNEL = list(dict.fromkeys(name for case in CASES for name in case.real.traits.largest_cases))
 
 
-def on(arch):
-    return pytest.param(arch, marks=[] if arch == "sm_90" else pytest.mark.slow)
+SLOW, THOROUGH = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.thorough]
+# The others have at least as much shared memory as one of these, and much the same tiles.
+TIGHTEST = [pytest.param(arch, marks=SLOW if arch in ("sm_90", "sm_120", "gfx942") else THOROUGH) for arch in TARGETS]
+
+
+def on(arch, name):
+    """Each kernel is compiled for every target, and each case for the two that are tuned."""
+    always = arch == "sm_120" or name in EVERY_KERNEL or (arch == "sm_89" and BY_ID[name].real.traits.eight_bits)
+    return pytest.param(arch, name, marks=[] if arch == "sm_90" else SLOW if always else THOROUGH)
 
 
 @cache
@@ -55,8 +62,7 @@ def assert_8_bits_at_full_rate(name, arch, launched):
         assert launched[0].main_loop.instructions < 700  # it doubles if every warp widens the whole tile
 
 
-@pytest.mark.parametrize("name", BY_ID)
-@pytest.mark.parametrize("arch", [on(arch) for arch in TARGETS])
+@pytest.mark.parametrize(("arch", "name"), [on(arch, name) for arch in TARGETS for name in BY_ID])
 def test_model_cases(arch, name):
     case = BY_ID[name]
     if name.endswith("fp8") and not TARGETS[arch].has_fp8:
@@ -130,9 +136,8 @@ def test_few_queries_fill_an_h100_in_one_wave(name):
     assert 0.9 * 132 <= reports(BY_ID[f"ring_attention:{name}"].real, "sm_90")[0].programs <= 132
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY_KERNEL)
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", TIGHTEST)
 def test_backward_and_float32_fit(arch, name):
     real = BY_ID[name].real
     launched = [
@@ -158,7 +163,6 @@ def test_that_list_launches_every_kernel():
     assert {report.kernel for report in launched} == defined
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "dtype"),
     [
@@ -178,6 +182,6 @@ def test_that_list_launches_every_kernel():
     ],
     ids=str,
 )
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", TIGHTEST)
 def test_extreme_sizes_fit(arch, workload, dtype):
     assert max(report.shared_bytes for report in reports(workload, arch, dtype)) <= TARGETS[arch].shared_bytes

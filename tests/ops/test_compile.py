@@ -59,6 +59,7 @@ def test_one_graph_serves_all_lengths(name, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)  # with gradients, "cpu" takes the twins
 def test_backward_with_dynamic_shapes(name, backend):
     function, counter = compiled(build(name, n=1).function, dynamic=True)
     counts = []
