@@ -267,7 +267,7 @@ class RingKV:
             **{name: part.view(self._stated_dtype(name)) for name, part in held.items()},
             "clock": self._clock[ids],
             "geometry": torch.tensor(self._stated_geometry, device="cpu"),
-            **({"marks": marks} if not marks.is_meta and marks.any() else {}),
+            **({"marks": marks} if torch.compiler.is_compiling() or (not marks.is_meta and marks.any()) else {}),
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
