@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
@@ -198,7 +197,8 @@ def _twin(call: Any) -> list[Tensor]:
     all_k, all_v = (
         torch.cat([past, new.transpose(1, 2)], 2).transpose(1, 2) for past, new in zip(pasts, (k, v), strict=True)
     )
-    keys = Keys(all_k, all_v, F.pad(seen, (0, k.shape[1]), value=True), first=-seen.shape[1])
+    # Not F.pad, whose C++ from Inductor does not compile for a bool tensor.
+    keys = Keys(all_k, all_v, torch.cat([seen, seen.new_ones(len(seen), k.shape[1])], 1), first=-seen.shape[1])
     found = _attend(call, q, keys, call.sink_q, sink * frame_tokens)
     if call.at is None:
         return found

@@ -89,6 +89,9 @@ def test_a_ring_cache_reads_as_well_after_a_billion_tokens(model, tokens):
     def late_perplexity(cache, skipped=0):
         model(tokens[None, :512], cache=cache)
         for layer, ring in cache._rings.items():  # as if that many more had gone by
+            window = ring._keys[:, :, ring.sink :].transpose(1, 2)
+            turn = ops.rope_table(torch.full((window.shape[1], 1), skipped), [model.model.rotary_emb.inv_freq.double()])
+            window.copy_(ops.rope(window, None, *turn)[0])
             ring.clock.add_(skipped)
             cache._lengths[layer] += skipped
         logits = model(tokens[None, 512:-1], cache=cache).logits[0, 256:]
@@ -97,11 +100,11 @@ def test_a_ring_cache_reads_as_well_after_a_billion_tokens(model, tokens):
     kinetrope.patch(model)
     early, late, sinkless = (
         late_perplexity(RingCache(256)),
-        late_perplexity(RingCache(256), 10**9),
+        late_perplexity(RingCache(256), 252 * 4_000_000),  # whole turns of the ring
         late_perplexity(RingCache(256, 0)),
     )
     print(f"perplexity: {early:.2f} early, {late:.2f} late, {sinkless:.2f} with no sinks")
-    assert late < 1.05 * early < sinkless / 2
+    assert late == pytest.approx(early, rel=1e-3) and sinkless > 1.5 * early
 
 
 @pytest.mark.slow
