@@ -51,11 +51,14 @@ def test_opcheck(operator, name, tracing, launches):
         leaves = call.leaves()
         sum(y.square().sum() for y in call.op(*leaves)).backward()
 
+    # opcheck sums all outputs into the first, which for a router is integers. test_compile.py traces its backward.
+    differentiated = not operator.endswith("backward") and not (tracing and operator == "route_experts")
+
     def fresh(x):
         if not isinstance(x, torch.Tensor):
             return x
         # NaN, which stale slots hold, would differ from itself.
-        return x.detach().nan_to_num().requires_grad_(x.requires_grad and not operator.endswith("backward"))
+        return x.detach().nan_to_num().requires_grad_(x.requires_grad and differentiated)
 
     overload = getattr(torch.ops.kinetrope, operator).default
     tests = (

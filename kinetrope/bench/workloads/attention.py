@@ -196,6 +196,7 @@ class Varlen(Workload):
         may_be_zero=("lengths",),
         attention=True,
         tensor_cores=True,
+        most_launches=2,
         largest_cases=("varlen_attention:navit/window",),
     )
 
