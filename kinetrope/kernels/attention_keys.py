@@ -65,7 +65,7 @@ class Past(NamedTuple):
 
     k: tl.tensor
     v: tl.tensor
-    k_scales: tl.tensor  # or None, as is the next
+    k_scales: tl.tensor  # unused without 8 bits, but not None, which Triton 3.6 cannot return
     v_scales: tl.tensor
     apart: tl.tensor  # how many of the first are sinks that have queries of their own
     low: tl.tensor
@@ -169,8 +169,8 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     return Past(
         ring.k + row * FORM.head_dim,
         ring.v + row * FORM.head_dim,
-        None if FORM.past is None else ring.k_scales + row,
-        None if FORM.past is None else ring.v_scales + row,
+        ring.k if FORM.past is None else ring.k_scales + row,
+        ring.v if FORM.past is None else ring.v_scales + row,
         apart,
         low.to(tl.int32),
         high_start,

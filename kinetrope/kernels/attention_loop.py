@@ -258,7 +258,7 @@ def add_products(sums: tl.tuple, factors: tl.tensor, rows: tl.tuple, FORM: tl.co
     rounded = factors.to(rows[0].dtype)
     updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
-        updated += (add_product(sums[i], rounded, rows[i], FORM.precision),)
+        updated += (add_product(sums[i], rounded, rows[i], tl.constexpr(FORM.precision)),)
     return updated
 
 
