@@ -59,7 +59,7 @@ def _rope_tile(
     source = side.source + head_offsets(side.strides, sample, token, head, FORM.align)
 
     turned: tl.tuple = ()
-    for turn in tl.static_range(TILE.turns):
+    for turn in tl.static_range(tl.constexpr(TILE.turns)):
         x = load_floats(source + turn * TILE.head_block * aligned(side.strides[2], FORM.align), valid, PIECES)
         if FORM.norm is not None:
             if side.mean_square is not None:
@@ -72,7 +72,7 @@ def _rope_tile(
         turned += (rotate(x, angles, sample, token, head, valid, TILE, FORM, 1.0),)
     # The stores come last, so that the compiler may load the tables and the weight once for all turns.
     out = side.out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim
-    for turn in tl.static_range(TILE.turns):
+    for turn in tl.static_range(tl.constexpr(TILE.turns)):
         store_pieces(out + turn * TILE.head_block * FORM.head_dim, turned[turn], valid, PIECES)
 
 
