@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import flop_registry
 
 import kinetrope
 from kinetrope import _torch
@@ -98,6 +97,8 @@ class _Counting(_torch.DispatchMode):
             result = torch.empty_like(result, memory_format=torch.channels_last)
         name, tensors = operator.overloadpacket.__name__, list(_tensors_in([arguments, result]))
         if not (operator.is_view or "view" in name or "empty" in name) and any(x.is_meta for x in tensors):
+            from torch.utils.flop_counter import flop_registry  # whose import logs a warning where Triton is missing
+
             formula = flop_registry.get(operator.overloadpacket)
             flops = 0 if formula is None else formula(*arguments, **(options or {}), out_val=result)
             # These touch only some rows of their first argument.

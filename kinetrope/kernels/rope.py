@@ -65,7 +65,7 @@ def _rope_tile(
             if side.mean_square is not None:
                 mean = tl.load(side.mean_square + sample * length + token, mask=token < length, other=1.0)
             else:
-                mean = sum_normalised(multiply_pieces(x, x), FORM.norm, PIECES) * (1.0 / COVERED)
+                mean = sum_normalised(multiply_pieces(x, x), tl.constexpr(FORM.norm), PIECES) * (1.0 / COVERED)
             x = scale_pieces(x, tl.rsqrt(mean + eps))
             if side.weight is not None:
                 x = multiply_pieces(x, load_norm_weight(side.weight, head, valid, FORM, PIECES))

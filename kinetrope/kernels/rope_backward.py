@@ -75,14 +75,14 @@ def rope_backward_kernel(
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
-                mean = sum_normalised(multiply_pieces(x, x), FORM.norm, PIECES) * (1.0 / COVERED)
+                mean = sum_normalised(multiply_pieces(x, x), tl.constexpr(FORM.norm), PIECES) * (1.0 / COVERED)
             # With eps = 0 a padding row would be 0 × inf, and spoil the sums.
             inverse_rms = tl.where(token < length, tl.rsqrt(mean + eps), 0.0)
             normalised = scale_pieces(x, inverse_rms)
             if weight is not None:
                 weight_sums = add_pieces(weight_sums, multiply_pieces(g, normalised))
                 g = multiply_pieces(g, load_norm_weight(weight, head, valid, FORM, PIECES))
-            along = sum_normalised(multiply_pieces(g, normalised), FORM.norm, PIECES)
+            along = sum_normalised(multiply_pieces(g, normalised), tl.constexpr(FORM.norm), PIECES)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
             else:

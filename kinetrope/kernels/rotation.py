@@ -69,7 +69,7 @@ def rotate(
             own = (head + repeat * TILE.head_block).to(tl.int64)
             own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
             own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
-        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM.pairs, FORM.pairing, DIRECTION)
+        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM.pairs, tl.constexpr(FORM.pairing), DIRECTION)
     return rotated
 
 

@@ -34,6 +34,26 @@ def on(arch, name):
     return pytest.param(arch, name, marks=[] if arch == "sm_90" else SLOW if always else THOROUGH)
 
 
+# The kernels are tuned for the Triton that torch pins. These are the gates that other releases miss.
+MISSED = {
+    "3.6": {
+        "test_model_cases[sm_90-attention:smolvlm/window]": "it spills 8 bytes",
+        "test_row_kernels_take_at_most_half_of_the_issue_slots[token_confidence:llada2]": "it takes 91%",
+    },
+    "3.9": {
+        "test_model_cases[sm_90-ring_attention:llada2/4k]": "merging the splits loads 64 bits at a time",
+        "test_model_cases[sm_90-ring_attention:llada2/32k]": "merging the splits loads 64 bits at a time",
+        "test_a_bounded_softmax_is_short_and_runs_beside_the_products": "a tile takes 376 instructions",
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def known_miss(request):
+    if reason := MISSED.get(triton.__version__.rpartition(".")[0], {}).get(request.node.name):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+
+
 @cache
 def reports(workload, arch, dtype=torch.bfloat16, backward=False):
     return compile_reports(workload, dtype, TARGETS[arch], backward)
@@ -122,8 +142,6 @@ def test_row_kernels_take_at_most_half_of_the_issue_slots(name):
     share = issue_share(BY_ID[name].real, torch.bfloat16, TARGETS["sm_90"])
     assert share is not None or not name.startswith(("rope", "adaln"))
     # An exponential and an argmax for every two bytes cannot be done in half, nor can an exact division.
-    if name.startswith("token_confidence") and triton.__version__.startswith("3.6.") and share > 0.8:
-        pytest.xfail(f"Triton 3.6 compiles it to {share:.0%} of the slots")
     assert (share or 0) <= (0.8 if name.startswith("token_confidence") or BY_ID[name].real.traits.eight_bits else 0.5)
 
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.blocks import arguments_for, sample_of, share_weights
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
@@ -146,6 +145,8 @@ class SampleBlock(Workload):
             with torch.device("meta"):
                 block, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
             return block.eval().to(fill.dtype), arguments
+
+        from torch.utils.flop_counter import FlopCounterMode
 
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             stock, arguments = sample(Filler(torch.device("meta"), fill.dtype))
