@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import varlen
 
 from kinetrope.kernels.runtime.calls import AttentionCall
 from kinetrope.ops._attention_merge import merge_attention
@@ -31,7 +30,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Runs | None, float | None], tuple[Ten
 def _torch_attend(q: Tensor, k: Tensor, v: Tensor, runs: Runs | None, scale: float | None) -> tuple[Tensor, Tensor]:
     (batch, queries), keys = q.shape[:2], k.shape[1]
     steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    options = {"return_aux": varlen.AuxRequest(lse=True), "scale": scale, **_grouping(q, k)}
+    options = {"return_aux": _varlen().AuxRequest(lse=True), "scale": scale, **_grouping(q, k)}
     if runs is None:
         k, v, starts = k.flatten(0, 1), v.flatten(0, 1), steps * keys
     else:
@@ -41,7 +40,7 @@ def _torch_attend(q: Tensor, k: Tensor, v: Tensor, runs: Runs | None, scale: flo
         stream, first, options["seqused_k"] = runs
         starts = stream * apart + first
         starts = torch.cat([starts, starts[-1:] + runs[2][-1:]])
-    out, lse = varlen.varlen_attn(q.flatten(0, 1), k, v, steps * queries, starts, queries, keys, **options)
+    out, lse = _varlen().varlen_attn(q.flatten(0, 1), k, v, steps * queries, starts, queries, keys, **options)
     return out.unflatten(0, (batch, queries)), lse.view(-1, batch, queries).transpose(0, 1)
 
 
@@ -84,7 +83,7 @@ def _ring(attend: Attend, call: Any) -> list[Tensor]:
 
 
 def _torch_packed(q: Tensor, k: Tensor, *others: Any, scale: float | None) -> Any:
-    return varlen.varlen_attn(q, k, *others, scale=scale, **_grouping(q, k))
+    return _varlen().varlen_attn(q, k, *others, scale=scale, **_grouping(q, k))
 
 
 def _flash_packed(*arguments: Any, scale: float | None) -> Any:
@@ -118,7 +117,7 @@ def _is_plain(call: AttentionCall) -> bool:
 def _torch_serves(call: AttentionCall) -> bool:
     """Older releases of torch lack these arguments."""
     needed = {*_grouping(call.q, call.k), *["seqused_k"] * (call.ring_k is not None)}
-    return _is_plain(call) and needed <= signature(varlen.varlen_attn).parameters.keys()
+    return _is_plain(call) and needed <= signature(_varlen().varlen_attn).parameters.keys()
 
 
 def _flash_serves(call: AttentionCall) -> bool:
@@ -133,3 +132,8 @@ PACKED_LIBRARIES = (
     Vendor("torch", _torch_serves, partial(_packed, _torch_packed)),
     Vendor("flash-attn", _flash_serves, partial(_packed, _flash_packed)),
 )
+
+
+def _varlen() -> Any:
+    """On first use, since it imports torch's whole compiler, which takes seconds."""
+    return import_module("torch.nn.attention.varlen")

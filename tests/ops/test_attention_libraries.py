@@ -69,7 +69,7 @@ def stand_ins(monkeypatch):
         flash_attn_varlen_func=lambda *given, softmax_scale: varlen_attn(*given, scale=softmax_scale, enable_gqa=True),
     )
     monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
-    monkeypatch.setattr(_attention_libraries.varlen, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(_attention_libraries._varlen(), "varlen_attn", varlen_attn)
     return storages
 
 
