@@ -55,7 +55,8 @@ def allocations(call):
 def test_all_bytes_asked_for(name, size):
     """They bound the peak, and follow the work too."""
     usual, tenfold = (sum(max(taken, 0) for taken in allocations(job(name, size, times))) for times in (1, 10))
-    assert 0 < tenfold <= 10 * usual
+    assert tenfold <= 10 * usual
+    assert tenfold > 0 or name.startswith("ring_append")  # which writes in place
 
 
 def test_peak_of_a_generation():
