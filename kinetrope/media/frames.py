@@ -121,7 +121,9 @@ def _time_frames(
     """In seconds after the first frame: when each one appears, when the last one ends, and when the whole file does."""
     joinable, last = container.format.name in _JOINABLE, 1 / rate
     times: list[float] = []
-    ends, keyframes, breaks = {True: 0.0, False: 0.0}, [], []  # `ends` is of the video, and of the other streams
+    ends = {True: 0.0, False: 0.0}  # of the video, and of the other streams
+    keyframes: list[bool] = []
+    breaks: list[int] = []
     for packet in container.demux():
         is_video = packet.stream is stream
         if packet.pts is not None and packet.time_base:
