@@ -111,7 +111,12 @@ def cases_of(calls: Any) -> list[Case]:
             check_type("a call", call, dict)
             check_choice("op", call["op"], tuple(OPS))
             check_int("count", call["count"], 1, 2**53)
-            cases.append(recorded_case(call["op"], f"recorded/{number}", call["arguments"], call["count"]))
+            # In the op's own order, since a tool may have sorted the file's keys.
+            given, names = call["arguments"], inspect.signature(OPS[call["op"]]).parameters
+            arguments = {
+                name: given[name] for name in ({"self": "ring"}.get(each, each) for each in names) if name in given
+            } | given
+            cases.append(recorded_case(call["op"], f"recorded/{number}", arguments, call["count"]))
         except (
             ValueError,
             TypeError,

@@ -1,5 +1,6 @@
 """Recording a model's calls, and replaying them as cases."""
 
+import json
 import threading
 from pathlib import Path
 
@@ -106,3 +107,10 @@ def test_a_damaged_file_is_named(tmp_path, old, new, message):
 def test_nothing_recorded_is_not_saved(tmp_path):
     with kinetrope.record() as calls, pytest.raises(ValueError, match="got 0"):
         calls.save(tmp_path / "calls.json")
+
+
+def test_the_order_of_keys_means_nothing(tmp_path):
+    sample = Path(__file__).parents[1] / "samples/calls-v1.json"
+    (tmp_path / "sorted.json").write_text(json.dumps(json.loads(sample.read_text()), sort_keys=True))
+    found, expected = ([case.real.shape for case in load_cases(path)] for path in (tmp_path / "sorted.json", sample))
+    assert found == expected
