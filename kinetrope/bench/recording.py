@@ -56,7 +56,7 @@ class Calls:
         given = signature.bind(*args, **kwargs).arguments
         # Described first, since an append moves its ring's clock; counted last, since the op may refuse the call.
         described = {
-            "ring" if key == "self" else key: _describe(key, value)
+            _stored_name(key): _describe(key, value)
             for key, value in given.items()
             if value is not None or signature.parameters[key].default is not None
         }
@@ -74,6 +74,11 @@ def record() -> Iterator[Calls]:
     calls = Calls()
     with intercepting(calls._note):
         yield calls
+
+
+def _stored_name(parameter: str) -> str:
+    """`ring_append` is a method of the ring."""
+    return "ring" if parameter == "self" else parameter
 
 
 def _describe(name: str, value: Any) -> Any:
@@ -112,10 +117,8 @@ def cases_of(calls: Any) -> list[Case]:
             check_choice("op", call["op"], tuple(OPS))
             check_int("count", call["count"], 1, 2**53)
             # In the op's own order, since a tool may have sorted the file's keys.
-            given, names = call["arguments"], inspect.signature(OPS[call["op"]]).parameters
-            arguments = {
-                name: given[name] for name in ({"self": "ring"}.get(each, each) for each in names) if name in given
-            } | given
+            given, names = call["arguments"], map(_stored_name, inspect.signature(OPS[call["op"]]).parameters)
+            arguments = {name: given[name] for name in names if name in given} | given
             cases.append(recorded_case(call["op"], f"recorded/{number}", arguments, call["count"]))
         except (
             ValueError,

@@ -57,6 +57,12 @@ With = Annotated[
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, to paste into a pull request.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Summary = Annotated[bool, typer.Option("--summary/--long", help="Print a few lines, or a row for each case.")]
+NoiseSeed = Annotated[
+    int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
+]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
 
 DTYPES = ("float32", "float16", "bfloat16")

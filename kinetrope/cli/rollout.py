@@ -28,12 +28,8 @@ def rollout(
         int | None,
         typer.Option(metavar="N", min=1, max=10**9, help="Of 4 frames each; by default as many as --controls has."),
     ] = None,
-    seed: Annotated[
-        int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
-    ] = 0,
-    random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
-    ] = False,
+    seed: options.NoiseSeed = 0,
+    random_weights: options.RandomWeights = False,
     taehv: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="The autoencoder's folder or hub name; by default the config's ae_uri."),

@@ -44,12 +44,8 @@ def video(
     taehv: Annotated[
         str | None, typer.Option(metavar="FILE", help="Decode with TAEHV's taew2_1, which is faster than the VAE.")
     ] = None,
-    seed: Annotated[
-        int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
-    ] = 0,
-    random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
-    ] = False,
+    seed: options.NoiseSeed = 0,
+    random_weights: options.RandomWeights = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     quant: options.Quant = None,
