@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kinetrope import _torch
@@ -73,6 +74,7 @@ class Memo:
         if self._watcher is not None:
             self._watcher.remove()
         self._watcher = self._listener = None
+        _Listener.unhook_if_unheld()
         self.clear()
 
     def watch(self, model: nn.Module) -> None:
@@ -226,6 +228,7 @@ class Watcher(Replacement):
         super().remove()
         self._loaded.remove()
         self._listener = None
+        _Listener.unhook_if_unheld()
         for module in self.module.modules():
             vars(module).pop(_WATCHER, None)
 
@@ -237,20 +240,28 @@ class Watcher(Replacement):
 
 
 class _Listener:
-    """Keeps torch's process-wide hooks on replaced layers and optimisers for as long as a watcher or memo holds it.
+    """torch's process-wide hooks on replaced layers and optimisers, which all watchers and memos share.
 
     An adapter can be loaded, fused through `.data` and unloaded between two forwards, and leave no other trace.
     """
 
     _living: ClassVar[weakref.WeakSet["_Listener"]] = weakref.WeakSet()
+    _handles: ClassVar[list[RemovableHandle]] = []
 
     @classmethod
     def shared(cls) -> "_Listener":
         if (listener := next(iter(cls._living), None)) is None:
             cls._living.add(listener := cls())
-            weakref.finalize(listener, register_module_module_registration_hook(cls._on_replacement).remove)
-            weakref.finalize(listener, register_optimizer_step_post_hook(cls._on_step).remove)
+        if not cls._handles:
+            cls._handles.append(register_module_module_registration_hook(cls._on_replacement))
+            cls._handles.append(register_optimizer_step_post_hook(cls._on_step))
         return listener
+
+    @classmethod
+    def unhook_if_unheld(cls) -> None:
+        """Not a finalizer: the collector may run while torch loops over its hooks, or compiles them."""
+        while cls._handles and not cls._living:
+            cls._handles.pop().remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Listener.shared, ()

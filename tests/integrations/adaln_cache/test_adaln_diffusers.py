@@ -13,6 +13,7 @@ import pytest
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import kinetrope
 from kinetrope.integrations.adaln_cache import AdaLNCache, AdaLNSchedule, AdaLNSidecar, attachment, cache as loading
@@ -304,7 +305,9 @@ def test_a_wrapper_from_before_attaching_stays_and_is_never_skipped(model):
 
 
 def process_wide_hooks():
+    """After a detach, which removes those that only dropped models needed."""
     gc.collect()
+    AdaLNCache().detach()
     return len(nn.modules.module._global_module_registration_hooks)
 
 
@@ -320,7 +323,7 @@ def test_the_process_wide_hook_goes_with_the_last_detach(model):
 
 @pytest.mark.parametrize("release", [False, True])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_the_process_wide_hook_goes_with_the_last_dropped_model(duplicate, release):
+def test_a_copy_keeps_the_process_wide_hook_and_a_dropped_model_does_not(duplicate, release):
     model = tiny_h3.model()
     attach(model, release=release)
     twin = duplicate(model)
@@ -328,6 +331,48 @@ def test_the_process_wide_hook_goes_with_the_last_dropped_model(duplicate, relea
     assert process_wide_hooks() == 1 and denoise(twin).equal(stock())
     del twin
     assert process_wide_hooks() == 0
+
+
+def adopt(x):
+    holder.child = child
+    return x + 1
+
+
+holder, child = nn.Module(), nn.Identity()
+
+
+def test_a_model_may_be_collected_while_torch_compiles_its_hooks():
+    assert process_wide_hooks() == 0
+    dropped = [attach(tiny_h3.model())]
+
+    def collecting(graph, inputs):
+        dropped.clear(), gc.collect()
+        return graph
+
+    assert torch.compile(adopt, backend=collecting, fullgraph=True)(torch.zeros(())) == 1
+    assert not dropped
+
+
+@pytest.mark.parametrize(
+    ("register", "event"),
+    [
+        (nn.modules.module.register_module_module_registration_hook, lambda: nn.Sequential(nn.Identity())),
+        (register_optimizer_step_post_hook, lambda: torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()),
+    ],
+    ids=["layer", "optimiser"],
+)
+def test_a_model_may_be_collected_while_torch_calls_its_hooks(register, event):
+    assert process_wide_hooks() == 0
+    dropped = []
+
+    def collecting(*_):
+        if dropped:
+            dropped.clear(), gc.collect()
+
+    with register(collecting):
+        dropped.append(attach(tiny_h3.model()))
+        event()
+    assert not dropped
 
 
 def add_lora(model):
