@@ -15,7 +15,6 @@ from kinetrope._checks import (
     check_choice,
     check_head_dim,
     check_int,
-    check_range,
     check_shape,
     check_stream_values,
     check_tensor,
@@ -26,7 +25,8 @@ from kinetrope.kernels.runtime.launch import current_target
 from kinetrope.ops._intercept import is_intercepted, public
 from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring_append import APPEND, check_frames
-from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held
+from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held, with_floor
+from kinetrope.ops._ring_state import ROWS, SCALES, Geometry, check_state
 from kinetrope.ops._ring_writes import USE_AT, Writes
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
@@ -69,7 +69,7 @@ class RingKV:
         check_head_dim("head_dim", head_dim)
         check_choice("dtype", dtype, (None, *FLOATS))
         check_choice("storage", storage, (None, *EIGHT_BITS))
-        tokens = (sink + -(-(window - sink + spare) // dilation)) * frame_tokens
+        tokens = Geometry(window, frame_tokens, sink, dilation, spare).slots * frame_tokens
         if tokens > _MOST_TOKENS:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
         self._geometry, self._spare = (window, frame_tokens, sink, dilation), spare
@@ -202,11 +202,9 @@ class RingKV:
             given = f"{wanted.tolist()!s:.80} for the clocks {self._clock[ids].tolist()!s:.80}"
             raise ValueError(f"frames must be from 0 to each stream's clock, got {given}")
         self._admits()
-        clock, (floor, floor_since, sinks_since) = (self._clock - dropped.clamp(min=0)).clamp(min=0), self._marks.T
+        clock, floor = (self._clock - dropped.clamp(min=0)).clamp(min=0), self._marks[:, FLOOR]
         held = oldest_held(self._clock, floor, self._slots, self.sink, self.dilation)
-        new_floor = torch.where(dropped > 0, held.minimum(clock), floor)
-        floor_since = torch.where(new_floor == floor, floor_since.minimum(clock), clock)
-        self._marks.copy_(torch.stack([new_floor, floor_since, sinks_since.minimum(clock)], 1))
+        self._marks.copy_(with_floor(self._marks, torch.where(dropped > 0, held.minimum(clock), floor), clock))
         self._clock.copy_(clock)
 
     def write_sinks(self, k: Tensor, v: Tensor, *, stream_ids: Tensor | None = None) -> None:
@@ -264,19 +262,22 @@ class RingKV:
             for name, part in self._held.items()
         }
         return {
-            **{name: part.view(self._stated_dtype(name)) for name, part in held.items()},
+            **held,
+            **{name: held[name].view(self._storage or self.dtype) for name in ROWS},
             "clock": self._clock[ids],
-            "geometry": torch.tensor(self._stated_geometry, device="cpu"),
+            "geometry": torch.tensor(Geometry(*self._geometry, self.spare).stated, device="cpu"),
             **({"marks": marks} if torch.compiler.is_compiling() or (not marks.is_meta and marks.any()) else {}),
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
         """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing.
 
-        A ring with a `storage` also takes the state of one without, and quantises it.
+        A ring with a `storage` also takes the state of one without, and quantises it. One with `spare` frames also
+        takes the state of one with fewer.
         """
         ids = self._stream_tensor(stream_ids, padding=False)
-        self._check_state(state, len(ids))
+        sizes = len(ids), self.kv_heads, self.head_dim
+        source = check_state(state, Geometry(*self._geometry, self.spare), sizes, self.dtype, self._storage)
         self._admits(begins=stream_ids is None)
         held = {name: state[name].detach().to(self.device) for name in self._held if name in state}
         if self._storage is not None and "key_scales" not in state:
@@ -284,7 +285,11 @@ class RingKV:
             held["values"], held["value_scales"] = quantized_rows(held["values"], self._storage)
         clock = state["clock"].to(self.device)
         marks = state["marks"].to(self.device) if "marks" in state else clock.new_zeros(len(clock), 3)
-        _, slots = self._oldest_first(clock, marks)
+        if source.slots < self._slots:  # what the smaller ring had overwritten is gone from this one too
+            marks = with_floor(
+                marks, oldest_held(clock, marks[:, FLOOR], source.slots, self.sink, self.dilation), clock
+            )
+        slots = self._oldest_first(clock, marks)[1][:, : source.slots]
         for name, part in self._held.items():
             self._by_slot(part)[ids[:, None], slots] = held[name].view(part.dtype)
         self._clock[ids], self._marks[ids] = clock, marks
@@ -315,50 +320,12 @@ class RingKV:
     @property
     def _held(self) -> dict[str, Tensor]:
         """Each tensor that has a row for every token and head, by its name in a state."""
-        if self._key_scales is None or self._value_scales is None:
-            return {"keys": self._keys, "values": self._values}
-        return {
-            "keys": self._keys,
-            "values": self._values,
-            "key_scales": self._key_scales,
-            "value_scales": self._value_scales,
-        }
-
-    def _stated_dtype(self, name: str) -> torch.dtype:
-        return torch.float32 if name.endswith("scales") else self._storage or self.dtype
+        parts = self._keys, self._values, self._key_scales, self._value_scales
+        return {name: part for name, part in zip(ROWS + SCALES, parts, strict=True) if part is not None}
 
     @property
     def _slots(self) -> int:
         return self._keys.shape[2] // self.frame_tokens
-
-    @property
-    def _stated_geometry(self) -> list[int]:
-        return [*self._geometry, self.spare] if self.spare else [*self._geometry]
-
-    def _check_state(self, state: Mapping[str, Tensor], streams: int) -> None:
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must be a dict from RingKV.state, got {type(state).__name__}")
-        is_8bit = "key_scales" in state
-        if is_8bit and self._storage is None:
-            raise ValueError("state comes from a ring with a storage of 8 bits, so this ring must have the same")
-        parts = list(self._held)[: 4 if is_8bit else 2]
-        if set(state) - {"marks"} != {*parts, "clock", "geometry"}:
-            raise ValueError(f"state must hold {', '.join(parts)}, clock and geometry, got {list(state)}")
-        check_tensor("state['geometry']", state["geometry"], [torch.int64])
-        if state["geometry"].tolist() != self._stated_geometry:
-            raise ValueError(
-                f"state must come from a ring with this one's window, frame_tokens, sink, dilation and any spare, "
-                f"{self._stated_geometry}, got {state['geometry'].tolist()}"
-            )
-        for name in parts:
-            check_tensor(f"state['{name}']", state[name], [self._stated_dtype(name) if is_8bit else self.dtype])
-            shape = (streams, *self._by_slot(self._held[name]).shape[1:])
-            check_shape(f"state['{name}']", state[name], shape, why="the streams to load, in this ring's sizes")
-        for name, shape in (("clock", (streams,)), ("marks", (streams, 3))):
-            if name in state:
-                check_tensor(f"state['{name}']", state[name], [torch.int64])
-                check_shape(f"state['{name}']", state[name], shape, why="the streams to load")
-                check_range(f"state['{name}']", state[name], 0, 2**62)
 
     def _for_each_row(self, name: str, value: Any, rows: int) -> Tensor:
         """An int or an integer tensor `[rows]`, as the latter."""

@@ -36,6 +36,12 @@ def oldest_held(clock: Tensor, floor: Tensor, slots: int, sink: int, dilation: i
     return floor.maximum((evicted + (sink + dilation - 1) // dilation) * dilation * (evicted > 0))
 
 
+def with_floor(marks: Tensor, floor: Tensor, clock: Tensor) -> Tensor:
+    """The marks of streams that are now at `clock`, and hold no frame before `floor` but their sinks."""
+    floor_since = torch.where(floor == marks[:, FLOOR], marks[:, FLOOR_SINCE].minimum(clock), clock)
+    return torch.stack([floor, floor_since, marks[:, SINKS_SINCE].minimum(clock)], 1)
+
+
 def is_lost(call: Any, clock: Tensor, marks: Tensor) -> Tensor:
     """For each batch row, with its stream's clock and marks: whether some of what a call at `at` saw is gone."""
     at, slots, (floor, floor_since, sinks_since) = call.at.long(), call.ring_k.shape[2] // call.frame_tokens, marks.T

@@ -221,6 +221,25 @@ def test_rewinding_brings_back_spare_frames_but_no_overwritten_one():
         assert ring.read(0)[2].tolist() == other.read(0)[2].tolist() == held
 
 
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("spare", [0, 2])
+def test_a_state_loads_into_a_ring_with_more_spare_frames(spare, dilation, backend):
+    sizes, make = {"streams": 3, "sink": 1, "dilation": dilation}, Maker()
+    history = History(stale_ring(5, 1, 1, 8, spare=spare, **sizes)).fill(make, [13, 3, 0])
+    small, roomy = history.ring, stale_ring(5, 1, 1, 8, spare=8, **sizes)
+    roomy.load_state(small.state())
+    for stream in range(3):
+        assert_same(roomy.read(stream), small.read(stream))
+
+    qkv, later = [make(3, 1, 1, 8) for _ in "qkv"], make(3, 4, 1, 8)
+    roomy.append(later, later)
+    assert_accurate(lambda *qkv: ops.ring_attention(*qkv, roomy, at=small.clock), history.attention, qkv)
+    with pytest.raises(ValueError, match="more `spare` frames"):  # it saw frames that the state did not bring
+        ops.ring_attention(*qkv, roomy, at=torch.tensor([9, 3, 0]))
+    roomy.rewind(4)
+    assert_same(roomy.read(0), small.read(0))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
