@@ -5,10 +5,12 @@ destroyed. `torch.cuda.Stream` deals the same 32 streams to everyone in turn, so
 """
 
 import ctypes
+import gc
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -40,9 +42,24 @@ class Capturer:
         number = len(self._graphs)
         self._graphs.append(torch.cuda.CUDAGraph())  # kept even if its capture fails
         # Another thread, say one that encodes video, may go on using the GPU meanwhile.
-        with torch.cuda.graph(self._graphs[number], self._memory, self._stream, capture_error_mode="thread_local"):
+        with (
+            _without_collector(),
+            torch.cuda.graph(self._graphs[number], self._memory, self._stream, capture_error_mode="thread_local"),
+        ):
             result = function()
         return lambda: self._graphs[number].replay(), result
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """It may destroy a dropped model's graphs or unpin its memory, which CUDA forbids to a thread that captures."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _retire(graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream, idle: list[torch.cuda.Stream]) -> None:

@@ -38,6 +38,22 @@ def test_a_failed_capture_is_destroyed_only_with_the_others(monkeypatch):
     assert failed() is None
 
 
+def test_dropped_graphs_are_not_collected_during_a_capture(monkeypatch):
+    fake_cuda.install(monkeypatch)
+
+    def drop_one_and_allocate():
+        dropped = Capturer()
+        dropped.circle, watched = dropped, weakref.ref(dropped)
+        del dropped
+        [[] for _ in range(3 * gc.get_threshold()[0] * gc.get_threshold()[1])]
+        return watched() is not None
+
+    assert Capturer().capture(drop_one_and_allocate)[1]
+    with pytest.raises(torch.OutOfMemoryError):
+        Capturer().capture(failing)
+    assert gc.isenabled()
+
+
 def workspaces():
     """The allocator's blocks that are large enough to be one, by address, with their pools."""
     gc.collect()
