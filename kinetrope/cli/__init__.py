@@ -47,7 +47,7 @@ for _command in (
     encode.encode,
     generate.generate,
 ):
-    app.command()(_command)
+    app.command(cls=video.VideoCommand if _command is video.video else None)(_command)
 app.add_typer(adaln_cache.app, name="adaln-cache")
 
 

@@ -1,16 +1,28 @@
 """`kinetrope video`."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.recording import exiting_on_sigterm, record
 
 _LONGEST = 24 * 3600  # seconds
+
+
+class VideoCommand(TyperCommand):
+    """typer cannot repeat an option that takes two values, so each `--then` gets them as one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = iter(args)
+        apart = (f"--then={next(words, '')}" if word == "--then" else word for word in words)
+        joined = [f"{word} {next(words, '')}" if word.startswith("--then=") else word for word in apart]
+        return super().parse_args(ctx, joined)
 
 
 def video(
@@ -22,7 +34,7 @@ def video(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
     seconds: Annotated[float, typer.Option(metavar="S", help="The video's length, at 16 frames a second.")] = 5.0,
     then: Annotated[
-        list[float] | None,
+        list[str] | None,
         typer.Option(metavar="SECONDS PROMPT", help="Go on with another prompt from this time. Repeatable."),
     ] = None,
     window: Annotated[
@@ -54,12 +66,10 @@ def video(
     force: options.Force = False,
 ) -> None:
     """Turn a prompt into a video of any length, with Self-Forcing, LongLive or Causal-Forcing."""
-    times = then or []
-    if len(prompts) != 1 + len(times):
-        raise ValueError(
-            f"give one prompt, and one more after each --then SECONDS, got {len(prompts)} with {len(times)} --then. "
-            "Put each prompt in quotes"
-        )
+    if len(prompts) != 1:
+        raise ValueError(f"give one prompt, and any others with --then, got {len(prompts)}. Put each prompt in quotes")
+    later = [_time_and_prompt(text) for text in then or ()]
+    times, prompts = [time for time, _ in later], [*prompts, *(prompt for _, prompt in later)]
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f"--seconds must be above 0 and at most {_LONGEST}, got {seconds:g}")
     if random_weights and (wan or taehv):
@@ -103,3 +113,11 @@ def video(
         timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}
         report = record(writer, clip.play(stream, timed, frames), update)
     print(report)
+
+
+def _time_and_prompt(text: str) -> tuple[float, str]:
+    seconds, _, prompt = text.partition(" ")
+    with suppress(ValueError):
+        if prompt and not prompt.startswith("--"):  # the next option, where the prompt was forgotten
+            return float(seconds), prompt
+    raise ValueError(f"--then takes a number of seconds and a prompt, got {text!r:.80}")

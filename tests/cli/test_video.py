@@ -7,6 +7,7 @@ import pytest
 
 from kinetrope.media import read_video
 from kinetrope.pipelines import VideoStream
+from kinetrope.pipelines.video import clip
 from tests.pipelines.video import golden, tiny
 
 
@@ -29,6 +30,15 @@ def test_a_prompt_takes_over_at_the_first_chunk_after_its_time(video, folder, mo
     assert (ran.status, ran.out.splitlines()[0]) == (0, "Wrote 48 frames of 48×32 to clip.mp4.")
     assert clocks == [0, 6, 9]
     assert len(list(read_video("clip.mp4"))) == 48
+
+
+def test_a_prompt_stays_with_its_time_wherever_it_is_typed(video, monkeypatch):
+    given, random_parts = [], clip.random_parts
+    monkeypatch.setattr(
+        clip, "random_parts", lambda *args, **kwargs: given.append(args[1]) or random_parts(*args, **kwargs)
+    )
+    assert video("--then", 0.5, "a dog", "a cat", "--random-weights", "--seconds", 1).status == 0
+    assert given == [["a cat", "a dog"]]
 
 
 def test_taehv_and_8_bits(video, folder):
@@ -60,7 +70,8 @@ def test_a_stopped_run_keeps_its_frames(video, monkeypatch, request, number):
     ("arguments", "message"),
     [
         (["a", "cat"], "in quotes"),
-        (["a", "--then", 2], "one more after each --then"),
+        (["a", "--then", 2, "--replace-sinks"], "--then takes a number of seconds and a prompt"),
+        (["a", "--then", "b", 2], "--then takes a number of seconds and a prompt"),
         (["a", "--then", 9, "b"], "at most 4.3125"),
         (["a", "--then", 2, "b", "--then", 1, "c"], "must rise"),
         (["a", "--then", "nan", "b"], "must rise"),
