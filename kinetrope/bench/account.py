@@ -88,8 +88,10 @@ def _work_of(call: Any) -> tuple[int, int]:
 
 class _Counting(_torch.DispatchMode):
     def __init__(self, counts: dict[str, Count]) -> None:
+        from torch.utils.flop_counter import flop_registry  # whose import logs a warning where Triton is missing
+
         super().__init__()
-        self._counts = counts
+        self._counts, self._formulas = counts, flop_registry
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = operator(*arguments, **(options or {}))
@@ -97,9 +99,7 @@ class _Counting(_torch.DispatchMode):
             result = torch.empty_like(result, memory_format=torch.channels_last)
         name, tensors = operator.overloadpacket.__name__, list(_tensors_in([arguments, result]))
         if not (operator.is_view or "view" in name or "empty" in name) and any(x.is_meta for x in tensors):
-            from torch.utils.flop_counter import flop_registry  # whose import logs a warning where Triton is missing
-
-            formula = flop_registry.get(operator.overloadpacket)
+            formula = self._formulas.get(operator.overloadpacket)
             flops = 0 if formula is None else formula(*arguments, **(options or {}), out_val=result)
             # These touch only some rows of their first argument.
             moved = _bytes_in([arguments[1:]] * 2 if name == "index_put_" else tensors)

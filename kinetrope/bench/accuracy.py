@@ -31,6 +31,9 @@ class Accuracy:
         """How much of the allowance is used."""
         return self.error / self.allowed if self.allowed else math.inf if self.error else 0.0
 
+    def __str__(self) -> str:
+        return self.misfit or f"error {self.error:.2e}, allowed {self.allowed:.2e}"
+
 
 @dataclass(frozen=True)
 class Tokenwise:

@@ -58,7 +58,9 @@ def _import(place: str) -> Any:
     return module
 
 
-def _plainly(op: str, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def _without_defaults(
+    op: str, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[list[Any], dict[str, Any]]:
     """A call with no argument that has its default, so that a function need take only those that it handles."""
     signature = inspect.signature(OPS[op])
     given = signature.bind(*args, **kwargs).arguments
@@ -118,7 +120,7 @@ def _standing_in(problem: Problem, op: str, function: Callable[..., Any]) -> Pro
                 if name != op:
                     return ours(*args, **kwargs)
                 calls.append(name)
-                return _watched(op, function, *_plainly(op, function, args, kwargs))
+                return _watched(op, function, *_without_defaults(op, function, args, kwargs))
 
             with intercepting(hook):
                 result = run(*inputs)
@@ -212,8 +214,7 @@ class WithCandidates(Workload):
         except NotImplementedError as error:
             raise Absent(_why_not(error)) from None
         if not accuracy.passed:
-            why = accuracy.misfit or f"error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}"
-            raise Absent(f"gives a wrong result: {why}")
+            raise Absent(f"gives a wrong result: {accuracy}")
 
         # Its arguments are laid out once, so that only the function is timed.
         (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}

@@ -10,6 +10,7 @@ from kinetrope.bench.peers import COMPILE, COPY, CUDNN, EAGER, FLASH, OURS_COMPI
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.bench.training import SUFFIX
 from kinetrope.bench.workloads.eight_bits import is_8bit
+from kinetrope.bench.workloads.recorded import is_recorded
 
 _LARGE_BYTES = 64_000_000
 
@@ -29,7 +30,7 @@ class Goal:
 
 def goals(results: Results) -> Iterator[Goal]:
     """Those goals that the run has the cases and peers for."""
-    forward = [case for case in results.timed if not case.id.endswith(SUFFIX) and ":recorded/" not in case.id]
+    forward = [case for case in results.timed if not case.id.endswith(SUFFIX) and not is_recorded(case.id)]
     quantised = [case for case in forward if is_8bit(case.id) and case.dtype == "bfloat16"]
     forward = [case for case in forward if not is_8bit(case.id)]
     if results.machine.gpu:

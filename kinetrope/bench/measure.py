@@ -19,6 +19,7 @@ from kinetrope.bench.results import OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
+from kinetrope.bench.workloads.recorded import is_recorded
 from kinetrope.kernels.runtime.targets import UnsupportedError
 from kinetrope.models.building import check_fits
 
@@ -83,7 +84,7 @@ def _benchmarking(device: torch.device, backend: str = "triton") -> Iterator[Non
 def _measure(
     result: CaseResult, workload: Workload, dtype: torch.dtype, device: torch.device, peers: Collection[str]
 ) -> CaseResult:
-    if ":recorded/" in result.id and device.type == "cpu":  # which is not shrunk, and is checked in float64
+    if is_recorded(result.id) and device.type == "cpu":  # which is not shrunk, and is checked in float64
         moved = workload.build(Filler(torch.device("meta"), dtype)).least_bytes
         try:
             check_fits("its check", 24 * moved // dtype.itemsize, device)
@@ -93,7 +94,7 @@ def _measure(
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     judged, backward = first.forward or first, first.forward is not None
     if first.judged and not (accuracy := check(judged, backward).accuracy).passed:
-        return replace(result, failure=f"wrong result: error {accuracy.error:.2e}, allowed {accuracy.allowed:.2e}")
+        return replace(result, failure=f"wrong result: {accuracy}")
     others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
     problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
     expected = [] if first.once else outputs_of(first.op(*first.inputs))

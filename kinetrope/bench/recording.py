@@ -119,7 +119,7 @@ def cases_of(calls: Any) -> list[Case]:
             # In the op's own order, since a tool may have sorted the file's keys.
             given, names = call["arguments"], map(_stored_name, inspect.signature(OPS[call["op"]]).parameters)
             arguments = {name: given[name] for name in names if name in given} | given
-            cases.append(recorded_case(call["op"], f"recorded/{number}", arguments, call["count"]))
+            cases.append(recorded_case(call["op"], number, arguments, call["count"]))
         except (
             ValueError,
             TypeError,

@@ -22,6 +22,7 @@ from kinetrope.kernels.runtime.calls import EIGHT_BITS
 from kinetrope.ops import PackedGrids, Quantized
 from kinetrope.ops._intercept import OPS
 
+_PREFIX = "recorded/"
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float32}
 _DTYPES = _FLOATS | {name: getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float8_e4m3fn".split()}
 _MOST_ELEMENTS = 2**35  # that one tensor may span
@@ -173,7 +174,12 @@ def _integers(name: str, shape: list[int], stated: dict[str, Any], fill: Filler)
     return fill.integers(stated["down"]["shape"][0] if name == "chosen" else 100, *shape)
 
 
-def recorded_case(op: str, name: str, stated: dict[str, Any], count: int) -> Case:
+def is_recorded(case_id: str) -> bool:
+    """By its id, which is all that a stored result has."""
+    return case_id.partition(":")[2].startswith(_PREFIX)
+
+
+def recorded_case(op: str, number: int, stated: dict[str, Any], count: int) -> Case:
     """It is timed at its own size on any device, and interpreted with few tokens."""
     dtype = _FLOATS.get(_first(stated)["dtype"]) or _FLOATS.get(stated.get("dtype", ""), torch.float32)
     forms: Sequence[Workload]
@@ -181,7 +187,7 @@ def recorded_case(op: str, name: str, stated: dict[str, Any], count: int) -> Cas
         forms = _on_a_ring(op, stated)
     else:
         forms = [Recorded(op, json.dumps(each)) for each in (stated, *_with_few_tokens(op, stated))]
-    real, *smaller = forms
+    name, (real, *smaller) = f"{_PREFIX}{number}", forms
     _try(real, dtype)
     for small in smaller:
         with suppress(ValueError):
