@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -62,6 +63,13 @@ def pytest_collection_modifyitems(items):
         return hasattr(item, "callspec") and item.callspec.params.get("backend") == "cpu"
 
     items[:] = [item for item in items if not (item.get_closest_marker("gpu") and forces_cpu_kernels(item))]
+
+
+def pytest_collection_finish():
+    """The imported libraries are a million objects, which the collector would otherwise walk again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_teardown(item):
