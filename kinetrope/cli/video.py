@@ -1,7 +1,9 @@
 """`kinetrope video`."""
 
+import re
 from bisect import bisect_left
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,13 +18,20 @@ _LONGEST = 24 * 3600  # seconds
 
 
 class VideoCommand(TyperCommand):
-    """typer cannot repeat an option that takes two values, so each `--then` gets them as one."""
+    """typer cannot repeat an option that takes two values, so each `--then` gets them as one, joined by a space."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = iter(args)
-        apart = (f"--then={next(words, '')}" if word == "--then" else word for word in words)
-        joined = [f"{word} {next(words, '')}" if word.startswith("--then=") else word for word in apart]
+        words = chain.from_iterable(word.split("=", 1) if word.startswith("--then=") else [word] for word in args)
+        joined = [_then(next(words, ""), next(words, None)) if word == "--then" else word for word in words]
         return super().parse_args(ctx, joined)
+
+
+def _then(seconds: str, prompt: str | None) -> str:
+    with suppress(ValueError):
+        if prompt is not None and not re.match(r"--\w|-h$", prompt):  # the next option, if a value was forgotten
+            return f"--then={float(seconds)} {prompt}"
+    given = f"{seconds} {prompt or ''}".strip()
+    raise ValueError(f'--then takes a number of seconds and a prompt, as in --then 5 "a dog", got {given!r:.80}')
 
 
 def video(
@@ -68,8 +77,8 @@ def video(
     """Turn a prompt into a video of any length, with Self-Forcing, LongLive or Causal-Forcing."""
     if len(prompts) != 1:
         raise ValueError(f"give one prompt, and any others with --then, got {len(prompts)}. Put each prompt in quotes")
-    later = [_time_and_prompt(text) for text in then or ()]
-    times, prompts = [time for time, _ in later], [*prompts, *(prompt for _, prompt in later)]
+    later = [text.split(" ", 1) for text in then or ()]
+    times, prompts = [float(time) for time, _ in later], [*prompts, *(prompt for _, prompt in later)]
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f"--seconds must be above 0 and at most {_LONGEST}, got {seconds:g}")
     if random_weights and (wan or taehv):
@@ -113,11 +122,3 @@ def video(
         timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}
         report = record(writer, clip.play(stream, timed, frames), update)
     print(report)
-
-
-def _time_and_prompt(text: str) -> tuple[float, str]:
-    seconds, _, prompt = text.partition(" ")
-    with suppress(ValueError):
-        if prompt and not prompt.startswith("--"):  # the next option, where the prompt was forgotten
-            return float(seconds), prompt
-    raise ValueError(f"--then takes a number of seconds and a prompt, got {text!r:.80}")

@@ -37,7 +37,7 @@ def test_a_prompt_stays_with_its_time_wherever_it_is_typed(video, monkeypatch):
     monkeypatch.setattr(
         clip, "random_parts", lambda *args, **kwargs: given.append(args[1]) or random_parts(*args, **kwargs)
     )
-    assert video("--then", 0.5, "a dog", "a cat", "--random-weights", "--seconds", 1).status == 0
+    assert video("--then=0.5", "a dog", "a cat", "--random-weights", "--seconds", 1).status == 0
     assert given == [["a cat", "a dog"]]
 
 
@@ -71,6 +71,10 @@ def test_a_stopped_run_keeps_its_frames(video, monkeypatch, request, number):
     [
         (["a", "cat"], "in quotes"),
         (["a", "--then", 2, "--replace-sinks"], "--then takes a number of seconds and a prompt"),
+        (["a", "--then", 2], "--then takes a number of seconds and a prompt"),
+        (["a", "--then", 2, "-h"], "--then takes a number of seconds and a prompt"),
+        (["a", "--then", "2 dogs run", "b"], "--then takes a number of seconds and a prompt"),
+        (["a", "--then=2 a dog", "--replace-sinks"], "--then takes a number of seconds and a prompt"),
         (["a", "--then", "b", 2], "--then takes a number of seconds and a prompt"),
         (["a", "--then", 9, "b"], "at most 4.3125"),
         (["a", "--then", 2, "b", "--then", 1, "c"], "must rise"),
