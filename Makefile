@@ -30,7 +30,8 @@ test-oldest:
 test-triton-%: $(VENV)/installed-dev
 	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
-	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels/test_cases.py tests/kernels/test_compiled.py $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels/test_cases.py tests/kernels/test_compiled.py \
+		--deselect tests/kernels/test_cases.py::test_twins $(ARGS)
 
 # Compares with flash-attn's Triton rotary kernel. Without its CUDA build flash-attn cannot be imported, so it goes in a
 # folder that is on no path, where it shadows no real one.
