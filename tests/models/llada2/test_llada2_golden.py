@@ -146,7 +146,7 @@ def test_llada2_first_steps_on_the_kernels(golden, launches, cache):
 
 
 @pytest.mark.slow
-@CACHES
+@pytest.mark.parametrize("cache", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["cached", "uncached"])
 def test_llada2_runs_on_the_kernels(golden, launches, cache):
     for run in golden.runs:
         check_run(golden, run, cache)

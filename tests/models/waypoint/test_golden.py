@@ -15,6 +15,7 @@ from tests.models.waypoint import published
 pytestmark = pytest.mark.golden
 
 FLOAT32_ABSOLUTE, BFLOAT16_RELATIVE = 1e-4, 1.5e-2
+SLOW, THOROUGH = pytest.mark.slow, pytest.mark.thorough
 
 # The backend, and how many frames to make: the interpreter takes seconds for each.
 EXTENTS = pytest.mark.parametrize(
@@ -70,9 +71,17 @@ def assert_matches(latents, expected):
         assert errors.max() <= BFLOAT16_RELATIVE
 
 
-@EXTENTS
 @pytest.mark.parametrize(
-    ("expected", "dtype"), [("latents", torch.float32), ("latents_served", torch.bfloat16)], ids=["exact", "bfloat16"]
+    ("backend", "frames", "expected", "dtype"),
+    [
+        pytest.param("torch", None, "latents", torch.float32, id="exact-torch"),
+        pytest.param("triton", 1, "latents", torch.float32, id="exact-triton-first"),
+        pytest.param("triton", None, "latents", torch.float32, id="exact-triton-whole", marks=[SLOW, THOROUGH]),
+        pytest.param("torch", None, "latents_served", torch.bfloat16, id="bfloat16-torch"),
+        pytest.param("triton", 1, "latents_served", torch.bfloat16, id="bfloat16-triton-first"),
+        pytest.param("triton", None, "latents_served", torch.bfloat16, id="bfloat16-triton-whole", marks=SLOW),
+    ],
+    indirect=["backend"],
 )
 def test_waypoint_rollout(backend, frames, expected, dtype, folder, case):
     """The served latents in float32 are those of the worlds started at different times, below."""
