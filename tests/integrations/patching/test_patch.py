@@ -281,7 +281,9 @@ def test_compiles_whole_and_once(backend):
         inputs = torch.randn(1, 36, 24), torch.tensor([[1, 0, 1, 1]])
         assert_close(compiled(patched.model, *inputs), tower_and_text(stock.model, *inputs))
     assert len(graphs) == 1
-    assert ("kinetrope.rope" in graphs[0]) == (backend == "triton")
+    assert ("kinetrope.attention" in graphs[0]) == (backend == "triton")
+    # Before torch 2.14, transformers always makes a mask in compiled code, which sends the text layers to its own.
+    assert ("kinetrope.rope" in graphs[0]) == (backend == "triton" and torch.__version__ >= "2.14")
 
 
 def test_importing_needs_no_transformers():
