@@ -77,6 +77,12 @@ def untraced(function: Function) -> Function:
 
 
 @untraced
+def is_exporting() -> bool:
+    """Before 2.14, torch.compile traces `torch.compiler.is_exporting()` as true."""
+    return torch.compiler.is_exporting()
+
+
+@untraced
 def checkpoint_has_read(reading: bool = False) -> bool:
     """Whether a checkpointed block of the graph that torch.compile is tracing has called this with `reading`."""
     from torch._dynamo.symbolic_convert import tls

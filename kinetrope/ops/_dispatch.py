@@ -210,7 +210,7 @@ def _watchers(tensors: tuple[Any, ...], compiling: bool = False) -> tuple[Watche
                 found += (Watcher.TRACER if type(x).__name__ in _TRANSPARENT else Watcher.SUBCLASS,)
             needs_grad = needs_grad or (grad_enabled and getattr(x, "requires_grad", False))
     if compiling:
-        found += (Watcher.TRACER if torch.compiler.is_exporting() else Watcher.COMPILER,)
+        found += (Watcher.TRACER if _torch.is_exporting() else Watcher.COMPILER,)
     elif _torch.dispatch_modes() or _torch.is_jit_tracing():
         found += (Watcher.TRACER,)
     if _torch.in_func_transform() or _torch.has_tangent(tensors):

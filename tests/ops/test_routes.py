@@ -61,7 +61,8 @@ def test_a_forced_cpu_kernel_never_falls_back():
 
 def test_a_traced_or_exported_graph_needs_no_kernel_of_ours():
     module, x = ops.AdaLN(8), torch.randn(2, 8)
-    for graph in (make_fx(module)(x), torch.export.export(module, (x,)), torch.jit.trace(module, x).graph):
+    exported = [torch.export.export(module, (x,), strict=strict) for strict in (False, True)]
+    for graph in (make_fx(module)(x), *exported, torch.jit.trace(module, x).graph):
         assert "layer_norm" in str(graph) and "kinetrope.adaln" not in str(graph).replace("::", ".")
 
 
