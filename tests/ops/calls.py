@@ -193,7 +193,8 @@ def _route(make, n):
 
 
 def _experts(make, n):
-    inputs = {"x": make(5 * n, 24), "gate_up": make(3, 32, 24), "down": make(3, 24, 16)}
+    # About 1 / √fan-in, as in a real layer. Otherwise outputs reach hundreds, and their sines hang on the last bit.
+    inputs = {"x": make(5 * n, 24), "gate_up": make(3, 32, 24, std=0.25), "down": make(3, 24, 16, std=0.25)}
     return Call(ops.expert_mlp, oracles.expert_mlp, inputs, {"chosen": make.index(4, 5 * n, 2)})
 
 

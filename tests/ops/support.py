@@ -70,8 +70,8 @@ class Maker:
         """Each tensor gets a layout of its own from hypothesis."""
         return cls(dtype, lambda x: lay_out(x, data.draw(layouts, label=f"layout of {list(x.shape)}")))
 
-    def __call__(self, *shape, dtype=None):
-        return self.place(torch.randn(shape, generator=self._generator).to(dtype or self.dtype))
+    def __call__(self, *shape, dtype=None, std=1):
+        return self.place((std * torch.randn(shape, generator=self._generator)).to(dtype or self.dtype))
 
     def place(self, x):
         return self._arrange(x.to(self.device))
