@@ -143,14 +143,12 @@ def _is_readable(call: Any) -> bool:
 
 def _hides_own_keys(call: AttentionCall) -> bool:
     queries, keys = call.q.shape[1], call.k.shape[1]
-    return not (call.causal_block is None or queries <= 1 or call.causal_block >= keys >= queries)
+    return not (call.causal_block is None or queries <= 1 or not keys or call.causal_block >= keys >= queries)
 
 
 def _serves_in_place(call: AttentionCall) -> bool:
-    if not _is_readable(call) or call.k.shape[1] == 0:
-        return False
     mask_size = call.q.shape[1] * call.q.shape[2] // call.k.shape[2] * call.k.shape[1]
-    return mask_size <= MOST_SCORES or not _hides_own_keys(call)
+    return _is_readable(call) and (mask_size <= MOST_SCORES or not _hides_own_keys(call))
 
 
 def _in_place(call: AttentionCall) -> list[Tensor]:

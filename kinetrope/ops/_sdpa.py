@@ -83,9 +83,14 @@ def sdpa_over_parts(
 ) -> list[Tensor]:
     """On a CPU, over keys and values [B,Hk,S,D] that lie in several places.
 
-    The last part may have a mask, and the first one queries of its own.
+    The last part may be empty or have a mask, and the first one queries of its own.
     """
     batch, queries, heads, head_dim = q.shape
+    if keys[-1].shape[2] == 0:
+        keys, values = keys[:-1], values[:-1]
+    if not keys:
+        lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+        return [q.new_zeros(q.shape), lse][: 1 + return_lse]
     kv_heads = keys[0].shape[1]
     count = queries * heads // kv_heads
 
@@ -96,7 +101,7 @@ def sdpa_over_parts(
         if scale is not None and scale <= 0:
             x = x * (-1 if scale else 0)
         if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
-            x = F.pad(x, (0, 0, 0, 1))  # MKL multiplies four rows sooner than three
+            x = F.pad(x, (0, 0, 0, 1), value=1)  # MKL multiplies four rows sooner than three
         return x
 
     def from_rows(x: Tensor) -> Tensor:
@@ -108,11 +113,16 @@ def sdpa_over_parts(
         qkv = [x if x.stride(-1) == 1 else x.contiguous() for x in (rows, k, v)]
         positive = None if scale is None else abs(scale) or 1.0
         if mask is None:
-            return _torch.cpu_flash_attention(*qkv, scale=positive)
-        hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
-        bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=positive)
-        return out, lse.masked_fill(hidden.all(-1), -torch.inf)
+            out, lse = _torch.cpu_flash_attention(*qkv, scale=positive)
+        else:
+            hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
+            bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=positive)
+        # With so few keys, torch's kernel takes a row of NaN scores for a row with no keys, whose lse it makes 0.
+        if k.shape[2] < _LANES and not lse.all():
+            spoiled = (rows @ k.mT).isnan().any(-1)
+            out, lse = out.masked_fill(spoiled[..., None], torch.nan), lse.masked_fill(spoiled, torch.nan)
+        return out, lse if mask is None else lse.masked_fill(hidden.all(-1), -torch.inf)
 
     rows = [to_rows(q)] * len(keys)
     if first_q is not None:
@@ -120,17 +130,14 @@ def sdpa_over_parts(
     parts = [*map(attend, rows, keys[:-1], values[:-1]), attend(rows[-1], keys[-1], values[-1], last_mask)]
     out, lse = parts[0]
     if len(parts) > 1:
-        for (_, part_lse), part_q, k in zip(parts, rows, keys, strict=True):
-            if k.shape[2] < _LANES:  # there torch's kernel takes a row of NaN scores for a row with no keys
-                part_lse.masked_fill_((part_q @ k.mT).isnan().any(-1), torch.nan)
         lses = torch.stack([lse for _, lse in parts], -1)
         # Not sigmoid or lerp, which round differently at a vector's tail: a stream would depend on its batch mates.
         shares = lses.softmax(-1).split(1, -1)
         out, *others = (widened(part).mul_(share) for (part, _), share in zip(parts, shares, strict=True))
         for other in others:
             out += other
-        lse = lses.logsumexp(-1) if return_lse else lse
-    out = from_rows(out).to(q.dtype).contiguous()
+        out, lse = out.to(q.dtype), lses.logsumexp(-1) if return_lse else lse
+    out = from_rows(out).contiguous()
     return [out, from_rows(lse[..., None])[..., 0].contiguous()] if return_lse else [out]
 
 

@@ -8,7 +8,17 @@ from kinetrope import ops
 from kinetrope.kernels.offline.tracer import tracing
 from kinetrope.kernels.runtime.launch import launching
 from tests.ops.oracles import History, stale_ring
-from tests.ops.support import NEVER_SPLITTING, ROUTES, SPLITTING, Maker, assert_accurate, assert_same, names_of, route
+from tests.ops.support import (
+    NEVER_SPLITTING,
+    ROUTES,
+    SPLITTING,
+    Maker,
+    assert_accurate,
+    assert_same,
+    names_of,
+    noting_routes,
+    route,
+)
 
 every_route = pytest.mark.parametrize("name", ROUTES)
 
@@ -204,9 +214,22 @@ def test_a_ring_describes_itself():
     assert_same(ring.clock, torch.zeros(2, dtype=torch.int64))
 
 
+@pytest.mark.parametrize("causal_block", [None, 1])
+def test_a_call_with_no_keys_of_its_own_reads_the_ring_in_place(causal_block):
+    make = Maker()
+    history = History(stale_ring(6, 2, 1, 8, streams=3, sink=1)).fill(make, [9, 0, 2])
+    q, nothing = make(3, 2, 2, 8), make(3, 0, 1, 8)
+    options = {"causal_block": causal_block, "return_lse": True}
+    with noting_routes() as routes:
+        found = ops.ring_attention(q, nothing, nothing, history.ring, **options)
+    assert routes == ["vendor"]
+    torch.testing.assert_close(found, history.attention(q, nothing, nothing, **options))
+
+
+@pytest.mark.parametrize("clock", [0, 5])
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["q", "k"])
-def test_nan_in_one_new_token_reaches_the_result(spoiled):
-    ring, qkv = History(stale_ring(8, 1, 1, 8)).fill(Maker(), [5]).ring, torch.randn(3, 1, 1, 1, 8)
+def test_nan_in_one_new_token_reaches_the_result(spoiled, clock):
+    ring, qkv = History(stale_ring(8, 1, 1, 8)).fill(Maker(), [clock]).ring, torch.randn(3, 1, 1, 1, 8)
     qkv[spoiled] = torch.nan
     assert ops.ring_attention(*qkv, ring).isnan().all()
 
