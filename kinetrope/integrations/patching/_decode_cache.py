@@ -48,13 +48,21 @@ class RingLayer(DynamicLayer):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Causal attention over the past and these tokens, which then join it. All are `[B,S,H,D]`."""
         ring = self._ring_with_room(k)
+        if k.shape[1] == 1 and k.is_cpu:
+            # Stored first, the key lies with the past, so one call of torch's kernel reads all, with no merge.
+            self._append(ring, k, v)
+            nothing = k[:, :0]
+            return ops.ring_attention(q, nothing, nothing, ring, scale=scale)
         if self._length:
             out = ops.ring_attention(q, k, v, ring, scale=scale, causal_block=1)
         else:
             out = ops.attention(q, k, v, scale=scale, causal_block=1)  # whose twin needs no mask
+        self._append(ring, k, v)
+        return out
+
+    def _append(self, ring: ops.RingKV, k: Tensor, v: Tensor) -> None:
         ring.append(k, v)
         self._length += k.shape[1]
-        return out
 
     def _ring_with_room(self, k: Tensor) -> ops.RingKV:
         batch, tokens, heads, head_dim = k.shape

@@ -125,6 +125,17 @@ def test_gradients_flow_through_steps_after_generate():
     assert summary.fallbacks == {(TEXT, "cache update, after gradients"): 2 * LAYERS}
 
 
+def test_gradients_reach_a_query_projection_that_alone_is_trained(backend):
+    stock, patched, _ = tiny.pair()
+    inputs, results = tiny.prompt(images=False), []
+    for model in (patched, stock):
+        cache = generate(model, inputs).cache
+        weight = model.requires_grad_(False).model.text_model.layers[0].self_attn.q_proj.weight.requires_grad_()
+        results += torch.autograd.grad(model(input_ids=torch.tensor([[5]]), cache=cache).logits.mean(), weight)
+    assert results[1].any()
+    assert_close(*results)
+
+
 def test_a_cache_from_inference_mode_works_outside_it():
     stock, patched, _ = tiny.pair()
     inputs, step = tiny.prompt(), {"input_ids": torch.tensor([[5]])}
