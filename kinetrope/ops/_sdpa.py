@@ -101,7 +101,8 @@ def sdpa_over_parts(
         if scale is not None and scale <= 0:
             x = x * (-1 if scale else 0)
         if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
-            x = F.pad(x, (0, 0, 0, 1), value=1)  # MKL multiplies four rows sooner than three
+            # MKL multiplies four rows sooner than three. A row of zeros would set off the search for NaN below.
+            x = F.pad(x, (0, 0, 0, 1), value=1)
         return x
 
     def from_rows(x: Tensor) -> Tensor:
