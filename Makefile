@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= constraints.txt
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# With a worker on each core, more threads only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 FLASH_ATTN := 2.8.3.post2
 
 .PHONY: bench test test-slow test-thorough test-oldest test-flash-attn lint gpu pytest-benchmark
@@ -12,7 +13,7 @@ bench: $(VENV)/installed
 	@$(BIN)/kinetrope bench --summary $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
 
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m "slow and not thorough" $(ARGS)

@@ -12,6 +12,7 @@ from packaging.version import Version
 
 import kinetrope
 from kinetrope.kernels.runtime.watch import poisoning, recording
+from tests.in_turn import mark_thorough
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -58,11 +59,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     def forces_cpu_kernels(item):
         return hasattr(item, "callspec") and item.callspec.params.get("backend") == "cpu"
 
     items[:] = [item for item in items if not (item.get_closest_marker("gpu") and forces_cpu_kernels(item))]
+    mark_thorough(items)
 
 
 def pytest_collection_finish():
