@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 0"
   workflow_dispatch:
     inputs:
       gpu:
@@ -26,6 +28,18 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run # the Makefile's gates, in order
+
+  thorough:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 300
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-thorough
+      - run: make test-triton-3.6.0 test-triton-3.9.0 ARGS="-m 'not thorough'"
 
   gpu:
     if: inputs.gpu

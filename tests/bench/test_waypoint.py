@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -57,7 +58,10 @@ def test_case_is_repeatable_and_equals_its_baseline():
 
 
 @pytest.mark.slow
-def test_compiled_baseline_equals_ours():
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+def test_compiled_baseline_equals_ours(compiler, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
     problem = TWO_WORLDS.small.build(Filler(CPU, torch.float32))
     assert_same_step(problem.peers["compile"]()(*problem.inputs), problem.op(*problem.inputs))
 

@@ -119,9 +119,7 @@ for command in ("bench adaln", "verify adaln", "verify attention"):
     assert "pip install triton" in ran.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("bf16", "fp16"))]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["float32", "bf16", "fp16"])
 def test_the_whole_suite_passes(cli, dtype):
     assert cli("verify", "--dtype", dtype).status == 0

@@ -23,15 +23,21 @@ NO_SPILLS = ("sm_80", "sm_90", "sm_120")
 EVERY_KERNEL = list(dict.fromkeys(name for case in CASES for name in case.real.traits.largest_cases))
 
 
-SLOW, THOROUGH = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.thorough]
+SLOW, THOROUGH = [pytest.mark.slow], [pytest.mark.thorough]
 # The others have at least as much shared memory as one of these, and much the same tiles.
 TIGHTEST = [pytest.param(arch, marks=SLOW if arch in ("sm_90", "sm_120", "gfx942") else THOROUGH) for arch in TARGETS]
 
 
-def on(arch, name):
-    """Each kernel is compiled for every target, and each case for the two that are tuned."""
-    always = arch == "sm_120" or name in EVERY_KERNEL or (arch == "sm_89" and BY_ID[name].real.traits.eight_bits)
-    return pytest.param(arch, name, marks=[] if arch == "sm_90" else SLOW if always else THOROUGH)
+def marks_of(arch, name):
+    """`make test` compiles each kernel for an H100. The slow tests add its other cases, a GeForce and AMD."""
+    if arch == "sm_90":
+        return [] if name in EVERY_KERNEL else SLOW
+    geforce_8_bits = arch == "sm_120" and BY_ID[name].real.traits.eight_bits
+    return SLOW if geforce_8_bits or (name in EVERY_KERNEL and arch in ("sm_120", "gfx942")) else THOROUGH
+
+
+def on_an_h100(names):
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of("sm_90", name)) for name in names])
 
 
 # The kernels are tuned for the Triton that torch pins. These are the gates that other releases miss.
@@ -83,7 +89,9 @@ def assert_8_bits_at_full_rate(name, arch, launched):
         assert launched[0].main_loop.instructions < 700  # it doubles if every warp widens the whole tile
 
 
-@pytest.mark.parametrize(("arch", "name"), [on(arch, name) for arch in TARGETS for name in BY_ID])
+@pytest.mark.parametrize(
+    ("arch", "name"), [pytest.param(arch, name, marks=marks_of(arch, name)) for arch in TARGETS for name in BY_ID]
+)
 def test_model_cases(arch, name):
     case = BY_ID[name]
     if name.endswith("fp8") and not TARGETS[arch].has_fp8:
@@ -115,8 +123,10 @@ CARDS |= {"H100": TARGETS["sm_90"], "PRO 6000": replace(TARGETS["sm_120"], proce
 ATTENTION = [name for name, case in BY_ID.items() if case.real.traits.attention and not case.real.traits.eight_bits]
 
 
+@pytest.mark.slow
+@pytest.mark.in_turn("card")
 @pytest.mark.parametrize("name", [name for name in ATTENTION if not name.endswith("decode")])
-@pytest.mark.parametrize("card", [pytest.param(card, marks=[pytest.mark.slow] * (card != "H100")) for card in CARDS])
+@pytest.mark.parametrize("card", CARDS)
 def test_attention_fills_its_waves(card, name):
     assert compile_reports(BY_ID[name].real, torch.bfloat16, CARDS[card])[0].wave_fill >= 0.9
 
@@ -127,7 +137,7 @@ def test_a_bounded_softmax_is_short_and_runs_beside_the_products():
     assert loop.overlapped >= 0.9
 
 
-@pytest.mark.parametrize("name", [name for name in ATTENTION if BY_ID[name].real.head_dim == 128])
+@on_an_h100(name for name in ATTENTION if BY_ID[name].real.head_dim == 128)
 def test_at_head_size_128_the_ordinary_softmax_does_too(name):
     assert reports(BY_ID[name].real, "sm_90")[0].main_loop.overlapped >= 0.9
 
@@ -137,7 +147,7 @@ def test_few_queries_are_not_reduced_across_warps_on_a_geforce():
     assert reports(BY_ID["ring_attention:llada2/4k"].real, "sm_120")[0].main_loop.shuffles <= 8
 
 
-@pytest.mark.parametrize("name", BY_ID)
+@on_an_h100(BY_ID)
 def test_row_kernels_take_at_most_half_of_the_issue_slots(name):
     share = issue_share(BY_ID[name].real, torch.bfloat16, TARGETS["sm_90"])
     assert share is not None or not name.startswith(("rope", "adaln"))
@@ -153,12 +163,14 @@ def test_the_cases_cover_the_promised_sizes():
 
 
 @pytest.mark.parametrize("name", ["waypoint/720p", "waypoint/720p-global", "waypoint/360p", "llada2/4k"])
+@pytest.mark.slow
 def test_few_queries_fill_an_h100_in_one_wave(name):
     assert 0.9 * 132 <= reports(BY_ID[f"ring_attention:{name}"].real, "sm_90")[0].programs <= 132
 
 
 @pytest.mark.parametrize("name", EVERY_KERNEL)
 @pytest.mark.parametrize("arch", TIGHTEST)
+@pytest.mark.in_turn("arch")
 def test_backward_and_float32_fit(arch, name):
     real = BY_ID[name].real
     launched = [
@@ -204,5 +216,6 @@ def test_that_list_launches_every_kernel():
     ids=str,
 )
 @pytest.mark.parametrize("arch", TIGHTEST)
+@pytest.mark.in_turn("arch")
 def test_extreme_sizes_fit(arch, workload, dtype):
     assert max(report.shared_bytes for report in reports(workload, arch, dtype)) <= TARGETS[arch].shared_bytes

@@ -48,6 +48,7 @@ def test_forward_and_backward(name, backend):
 
 
 @calls(quick=("rope", "adaln", "attention-causal", "varlen_attention", "pixel_shuffle"))
+@pytest.mark.in_turn("backend")
 def test_one_graph_serves_all_lengths(name, backend):
     function, counter = compiled(build(name, n=1).function, dynamic=True)
     counts = []
@@ -60,6 +61,7 @@ def test_one_graph_serves_all_lengths(name, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)  # with gradients, "cpu" takes the twins
+@pytest.mark.in_turn("backend")
 def test_backward_with_dynamic_shapes(name, backend):
     function, counter = compiled(build(name, n=1).function, dynamic=True)
     counts = []
@@ -71,6 +73,7 @@ def test_backward_with_dynamic_shapes(name, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "rope-token_norm", "pixel_unshuffle-channels_last"])
+@pytest.mark.in_turn("backend")
 def test_inductor(name, backend):
     call = build(name, layout="transposed")
     call = call._replace(function=compiled(call.function, "inductor")[0])
@@ -86,6 +89,7 @@ def test_inductor(name, backend):
         pytest.param("inductor", False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.in_turn("backend")
 def test_one_graph_serves_a_ring_as_it_fills_and_wraps(compiler, dynamic, backend):
     make, ring = Maker(), oracles.stale_ring(5, 2, 1, 8, streams=3, sink=1, dilation=2)
     history = oracles.History(ring)
@@ -113,6 +117,7 @@ def test_one_graph_serves_a_ring_as_it_fills_and_wraps(compiler, dynamic, backen
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.in_turn("backend", compiler="inductor")
 def test_appending_in_the_graph_never_gives_a_wrong_gradient(compiler, backend):
     make, ring = Maker(), oracles.stale_ring(3, 4, 1, 8)
     history = oracles.History(ring).fill(make, [4])

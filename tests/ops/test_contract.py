@@ -59,6 +59,7 @@ def test_results_are_rounded_once(name, dtype, backend):
 
 @every_call
 @pytest.mark.parametrize("layout", ["contiguous", "gaps"])
+@pytest.mark.in_turn("layout", backend="triton")
 def test_inputs_are_neither_changed_nor_returned(name, layout, backend):
     call = build(name, layout=layout)
     memories = [memory_of(x) for x in given_tensors(call)]
@@ -92,12 +93,16 @@ def test_a_repeated_call_is_repeated_exactly(name, backend):
 
 
 @every_call
-def test_a_plan_serves_only_the_calls_that_it_was_made_for(name, launches):
-    for making in ({}, {"layout": "padded"}, {"layout": "gaps"}, {"dtype": torch.float16}, {"n": 1}, {"seed": 1}):
-        call = build(name, **making)
-        with launching():  # which starts with no plans
-            expected = call.op()
-        assert_same(call.op(), expected)
+@pytest.mark.parametrize(
+    "change", [{"layout": "padded"}, {"layout": "gaps"}, {"dtype": torch.float16}, {"n": 1}, {"seed": 1}], ids=str
+)
+@pytest.mark.in_turn("change")
+def test_a_plan_serves_only_the_calls_that_it_was_made_for(name, change, launches):
+    build(name).op()
+    call = build(name, **change)
+    with launching():  # which starts with no plans
+        expected = call.op()
+    assert_same(call.op(), expected)
 
 
 @pytest.mark.parametrize("name", ["torch", "triton"])

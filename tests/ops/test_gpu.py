@@ -62,6 +62,7 @@ def test_auto_runs_the_kernels(name):
 
 @devices
 @every_call
+@pytest.mark.in_turn("name", device="cpu")
 def test_graph_replay_sees_new_inputs(name, device, backend):
     call = build(name, dtype=torch.bfloat16, device=device)
     replay = capture(call.op, device)
@@ -99,6 +100,7 @@ def test_graph_replay_across_a_ring_wrap(device, backend):
 
 @devices
 @every_call
+@pytest.mark.in_turn("name", device="cpu")
 def test_one_plan_serves_aligned_and_misaligned_pointers(name, device, launches):
     for layout in ("contiguous", "offset", "contiguous", "offset"):
         call = build(name, dtype=torch.bfloat16, layout=layout, device=device)

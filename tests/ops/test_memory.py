@@ -36,9 +36,8 @@ def test_every_access_is_in_bounds_and_free_of_races(name, launches):
 
 @pytest.mark.slow
 @every_call
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[pytest.mark.thorough] * (name in ("sm_89", "sm_100"))) for name in TARGETS]
-)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.in_turn("target")
 def test_the_tiles_of_every_architecture(name, target, launches):
     check_traced(build(name, n=23, dtype=torch.bfloat16, layout="fused"), TARGETS[target])
 

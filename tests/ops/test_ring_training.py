@@ -78,6 +78,7 @@ def test_a_whole_rollout_may_be_checkpointed(reentrant, backend):
 
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["stored", "checkpointed", "reentrant"])
 @pytest.mark.parametrize("inside", [False, True], ids=["append after", "append inside"])
+@pytest.mark.in_turn("inside", backend="triton")
 def test_one_backward_after_many_chunks(inside, reentrant, backend):
     chunks, make, window = 6, Maker(), 5
     clip, weights = make(chunks, 2, 2 * TOKENS, 1, 8), make(2, 8, 8) / 3

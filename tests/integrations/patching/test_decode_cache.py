@@ -174,6 +174,11 @@ def test_autocast_goes_on_from_keys_that_the_original_code_stored():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("torch", marks=pytest.mark.thorough), "triton", pytest.param("cpu", marks=pytest.mark.thorough)],
+    indirect=True,
+)
 def test_compiled_decoding_uses_the_ring_and_does_not_compile_for_each_token(backend):
     torch.compiler.reset()
     stock, patched, _ = tiny.pair()

@@ -28,7 +28,7 @@ SLOW_ON_KERNELS = ["torch", pytest.param("triton", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name not in LAUNCHES])
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
 def test_outputs_on_the_kernels(name, backend):
     stock, patched = tiny.pair(name)
     with recording() as launched:
@@ -62,6 +62,7 @@ def assert_errs_at_most_twice_as_much(found, plain, exact):
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS, indirect=True)
 @pytest.mark.parametrize("name", ["wan", "flux", "qwen-edit", "h3", "ltx2.3", "z-image"])
+@pytest.mark.in_turn("backend")
 def test_bfloat16(name, backend):
     stock, patched = tiny.pair(name)
     exact = results(tiny.build(name).double(), tiny.inputs(name, torch.float64))

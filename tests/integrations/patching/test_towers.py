@@ -89,6 +89,7 @@ def test_outputs_and_gradients(name, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "how"), [*((name, "weights") for name in TOWERS), ("qwen2.5", "autocast")])
+@pytest.mark.in_turn("backend")
 def test_bfloat16_errs_at_most_twice_as_much_as_stock(name, how, backend):
     stock, patched, _ = pair(name)
     for tower in (stock, patched):

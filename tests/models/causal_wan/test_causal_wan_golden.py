@@ -110,7 +110,7 @@ def test_causal_wan_without_the_image(folders, case, backend):
 
 @pytest.mark.parametrize(
     ("backend", "most"),
-    [("torch", None), ("triton", 1), pytest.param("triton", None, marks=pytest.mark.slow)],
+    [("torch", None), ("triton", 1), pytest.param("triton", None, marks=pytest.mark.thorough)],
     indirect=["backend"],
 )
 def test_causal_wan_closed_loop(folders, case, backend, most):

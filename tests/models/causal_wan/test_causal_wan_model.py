@@ -123,7 +123,7 @@ def test_a_prompt_cannot_be_mixed_with_the_keys_of_another():
     ("name", "compiler", "kinds"),  # whether each kind of call acts, and whether it commits
     [
         ("torch", "eager", [(False, True), (True, False)]),
-        pytest.param("triton", "inductor", [(True, True)], marks=pytest.mark.slow),
+        pytest.param("triton", "inductor", [(True, True)], marks=pytest.mark.thorough),
     ],
 )
 def test_one_graph_for_each_kind_of_call_as_the_window_fills_and_slides(name, compiler, kinds):

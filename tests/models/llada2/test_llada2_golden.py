@@ -145,8 +145,8 @@ def test_llada2_first_steps_on_the_kernels(golden, launches, cache):
     watched.check(golden.case, run)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cache", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["cached", "uncached"])
+@pytest.mark.thorough
+@CACHES
 def test_llada2_runs_on_the_kernels(golden, launches, cache):
     for run in golden.runs:
         check_run(golden, run, cache)

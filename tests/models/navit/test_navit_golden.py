@@ -52,7 +52,7 @@ def test_navit_tokens_and_every_stage(folder, case, visions, backend, request):
         }
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
 def test_navit_in_raster_order(folder, case, visions, backend):
     model = NaViT.from_pretrained(folder, position_order="raster")
     plan = model.plan(visions)

@@ -15,12 +15,12 @@ from tests.models.waypoint import published
 pytestmark = pytest.mark.golden
 
 FLOAT32_ABSOLUTE, BFLOAT16_RELATIVE = 1e-4, 1.5e-2
-SLOW, THOROUGH = pytest.mark.slow, pytest.mark.thorough
+THOROUGH = pytest.mark.thorough
 
 # The backend, and how many frames to make: the interpreter takes seconds for each.
 EXTENTS = pytest.mark.parametrize(
     ("backend", "frames"),
-    [("torch", None), ("triton", 1), pytest.param("triton", None, marks=pytest.mark.slow)],
+    [("torch", None), ("triton", 1), pytest.param("triton", None, marks=THOROUGH)],
     ids=["torch", "triton-first", "triton-whole"],
     indirect=["backend"],
 )
@@ -76,10 +76,10 @@ def assert_matches(latents, expected):
     [
         pytest.param("torch", None, "latents", torch.float32, id="exact-torch"),
         pytest.param("triton", 1, "latents", torch.float32, id="exact-triton-first"),
-        pytest.param("triton", None, "latents", torch.float32, id="exact-triton-whole", marks=[SLOW, THOROUGH]),
+        pytest.param("triton", None, "latents", torch.float32, id="exact-triton-whole", marks=THOROUGH),
         pytest.param("torch", None, "latents_served", torch.bfloat16, id="bfloat16-torch"),
         pytest.param("triton", 1, "latents_served", torch.bfloat16, id="bfloat16-triton-first"),
-        pytest.param("triton", None, "latents_served", torch.bfloat16, id="bfloat16-triton-whole", marks=SLOW),
+        pytest.param("triton", None, "latents_served", torch.bfloat16, id="bfloat16-triton-whole", marks=THOROUGH),
     ],
     indirect=["backend"],
 )
@@ -109,7 +109,7 @@ def test_waypoint_rollouts_on_a_gpu(backend, dtype, folder, wide_folder, case):
     [
         ("torch", None, (0, 3, 10)),
         ("triton", 1, (0, 0)),
-        pytest.param("triton", None, (0, 3), marks=pytest.mark.slow),
+        pytest.param("triton", None, (0, 3), marks=THOROUGH),
     ],
     ids=["torch", "triton-first", "triton-whole"],
     indirect=["backend"],

@@ -44,6 +44,7 @@ def assert_same_frames(frames, expected, dtype):
 
 
 @DTYPES
+@pytest.mark.in_turn("dtype", backend="triton")
 def test_taehv_encodes_what_primes_a_world(backend, dtype, case, folder, monkeypatch):
     pool, committed = pool_for(case, folder, dtype), []
     monkeypatch.setattr(pool.model, "forward", lambda latents, *args, **options: committed.append(latents))
@@ -58,6 +59,7 @@ def test_taehv_encodes_what_primes_a_world(backend, dtype, case, folder, monkeyp
 
 
 @DTYPES
+@pytest.mark.in_turn("dtype", backend="triton")
 def test_taehv_decodes_worlds_started_at_different_times(backend, dtype, case, folder, monkeypatch):
     pool, latents = pool_for(case, folder, dtype, capacity=2), case["decode.latents"]
     monkeypatch.setattr(pool.model, "generate", lambda noise, *args, **options: noise)
@@ -78,6 +80,7 @@ def test_taehv_decodes_worlds_started_at_different_times(backend, dtype, case, f
 
 @DTYPES
 @pytest.mark.parametrize("at_once", [False, True], ids=["streamed", "at_once"])
+@pytest.mark.in_turn("dtype", backend="triton")
 def test_taehv_raw_frames(backend, dtype, at_once, case, folder):
     taehv, latents = TAEHV.from_pretrained(folder, dtype=dtype), case["decode.latents"]
     state, fed = taehv.new_state(latents.shape[2:]), torch.cat([*[latents[:1]] * 3, latents])[None]

@@ -237,7 +237,7 @@ def test_the_memory_of_real_worlds(grid, frame_size, most):
     assert pool.pipeline.state.nbytes == 3 * 24 * 16 * grid[0] * grid[1] * 1024 * 2 * 2 <= 3 * most * 2**20
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_real_size_360p_step():
     pool = WorldPool(Waypoint(WaypointConfig(height=8, width=16)), TAEHV())
     world = pool.open()
