@@ -78,7 +78,7 @@ def _fold(
         if q_scales is None:
             scores = row_products(q, _widened(keys, k_scales, q[0].dtype, FORM), FORM)
         else:
-            products = tl.zeros((FORM.queries, FORM.keys), tl.int32)
+            products = tl.full((FORM.queries, FORM.keys), 0, tl.int32)
             for i in tl.static_range(len(q)):
                 products = tl.dot(q[i], tl.trans(keys[i]), products, out_dtype=tl.int32)
             scores = products.to(tl.float32) * k_scales[None, :] * q_scales
