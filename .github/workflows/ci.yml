@@ -39,7 +39,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test-thorough
-      - run: make test-triton-3.6.0 test-triton-3.9.0 ARGS="-m 'not thorough'"
+      - run: make test-triton-3.6.0 test-triton-3.9.0
 
   gpu:
     if: inputs.gpu

@@ -26,10 +26,19 @@ EVERY_KERNEL = list(dict.fromkeys(name for case in CASES for name in case.real.t
 SLOW, THOROUGH = [pytest.mark.slow], [pytest.mark.thorough]
 # The others have at least as much shared memory as one of these, and much the same tiles.
 TIGHTEST = [pytest.param(arch, marks=SLOW if arch in ("sm_90", "sm_120", "gfx942") else THOROUGH) for arch in TARGETS]
+# These take branches that an H100 does not.
+GEFORCE_ONLY = {
+    ("sm_120", "ring_attention:waypoint/720p-int8"),
+    ("sm_120", "ring_attention:waypoint/720p-fp8"),
+    ("sm_120", "quantized_linear:waypoint/fp8"),
+    ("sm_89", "quantize:waypoint/fp8"),
+}
 
 
 def marks_of(arch, name):
     """`make test` compiles each kernel for an H100. The slow tests add its other cases, a GeForce and AMD."""
+    if (arch, name) in GEFORCE_ONLY:
+        return []
     if arch == "sm_90":
         return [] if name in EVERY_KERNEL else SLOW
     geforce_8_bits = arch == "sm_120" and BY_ID[name].real.traits.eight_bits
@@ -44,11 +53,25 @@ def on_an_h100(names):
 MISSED = {
     "3.6": {
         "test_model_cases[sm_90-attention:smolvlm/window]": "it spills 8 bytes",
+        "test_model_cases[sm_80-ring_attention:self-forcing/moved-sinks]": "it spills 8 bytes",
+        "test_model_cases[sm_89-ring_attention:waypoint/720p-int8]": "it spills 8 bytes",
+        "test_model_cases[sm_89-ring_attention:waypoint/720p-fp8]": "it spills 32 bytes",
+        "test_model_cases[sm_120-ring_attention:self-forcing/moved-sinks]": "it spills 16 bytes",
+        "test_model_cases[sm_120-varlen_attention:qwen2.5-vl/window]": "it spills 8 bytes",
         "test_row_kernels_take_at_most_half_of_the_issue_slots[token_confidence:llada2]": "it takes 91%",
     },
     "3.9": {
-        "test_model_cases[sm_90-ring_attention:llada2/4k]": "merging the splits loads 64 bits at a time",
-        "test_model_cases[sm_90-ring_attention:llada2/32k]": "merging the splits loads 64 bits at a time",
+        **{
+            f"test_model_cases[{arch}-{name}]": "merging the splits loads 64 bits at a time"
+            for name, arches in (
+                ("ring_attention:llada2/4k", NO_SPILLS),
+                ("ring_attention:llada2/32k", NO_SPILLS),
+                ("attention:llada2/prompt", ("sm_80", "sm_120")),
+            )
+            for arch in arches
+        },
+        "test_model_cases[sm_89-ring_attention:self-forcing/int8]": "it spills 8 bytes",
+        "test_model_cases[sm_120-ring_attention:self-forcing/int8]": "it spills 40 bytes",
         "test_a_bounded_softmax_is_short_and_runs_beside_the_products": "a tile takes 376 instructions",
     },
 }
