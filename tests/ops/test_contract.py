@@ -92,13 +92,15 @@ def test_a_repeated_call_is_repeated_exactly(name, backend):
     assert_same(call.op(), call.op())
 
 
+CHANGES = [{"layout": "padded"}, {"layout": "gaps"}, {"dtype": torch.float16}, {"n": 1}, {"seed": 1}]
+
+
 @every_call
-@pytest.mark.parametrize(
-    "change", [{"layout": "padded"}, {"layout": "gaps"}, {"dtype": torch.float16}, {"n": 1}, {"seed": 1}], ids=str
-)
+@pytest.mark.parametrize("change", CHANGES, ids=str)
 @pytest.mark.in_turn("change")
 def test_a_plan_serves_only_the_calls_that_it_was_made_for(name, change, launches):
-    build(name).op()
+    for earlier in ({}, *CHANGES[: CHANGES.index(change)]):
+        build(name, **earlier).op()
     call = build(name, **change)
     with launching():  # which starts with no plans
         expected = call.op()
