@@ -8,7 +8,10 @@ FLASH_ATTN := 2.8.3.post2
 
 .PHONY: bench test test-slow test-thorough test-oldest test-flash-attn lint gpu pytest-benchmark
 
+# On a GPU it first finds the fastest routes. A route that fails there is reported and then left alone, so it goes on.
 bench: $(VENV)/installed
+	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
+		$(BIN)/kinetrope tune --routes || test $$? = 1; fi
 	@$(BIN)/kinetrope verify --summary $(filter --long,$(ARGS))
 	@$(BIN)/kinetrope bench --summary $(ARGS)
 
@@ -32,7 +35,7 @@ test-triton-%: $(VENV)/installed-dev
 	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels/test_cases.py tests/kernels/test_compiled.py \
-		--deselect tests/kernels/test_cases.py::test_twins $(ARGS)
+		tests/kernels/test_hopper_compiled.py --deselect tests/kernels/test_cases.py::test_twins $(ARGS)
 
 # Compares with flash-attn's Triton rotary kernel. Without its CUDA build flash-attn cannot be imported, so it goes in a
 # folder that is on no path, where it shadows no real one.

@@ -14,9 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # no
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
+outside_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 is_jit_tracing = torch._C._is_tracing
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
+# SDPA on cuDNN. To ask for it through `sdpa_kernel` would change the choice of every thread.
+cudnn_attention: Callable[..., tuple[Tensor, ...]] = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+# With `use_gelu` on a GPU, cuBLAS's product with the tanh GELU in its epilogue. On a CPU it is the exact GELU.
+addmm_activation: Callable[..., Tensor] = torch._addmm_activation
 # Products of 8-bit matrices: of INT8 into int32, and of FP8 with a scale for each row and column.
 int_mm: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm

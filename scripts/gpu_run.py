@@ -1,21 +1,23 @@
-"""`make gpu`: the GPU tests, `verify` and `bench` in one short run, from a plain checkout.
+"""`make gpu`: `tune --routes`, the GPU tests, `verify` and `bench` in one short run, from a plain checkout.
 
-Most of the time goes to compiling, so several processes verify, and fill the compilers' caches, beside the tests.
-They get half the time. Then timing has the GPU to itself, and they take whatever is left.
-Each result is saved as it comes.
+The routes are chosen first, since `bench` times what `auto` takes. Most of the other time goes to compiling, so several
+processes verify, and fill the compilers' caches, beside the tests. They get half of what is left. Then timing has the
+GPU to itself, and they take whatever remains. Each result is saved as it comes, the most telling cases first.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -27,24 +29,33 @@ import typer
 from kinetrope._checks import choose_device
 from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench import results as stored
-from kinetrope.bench.cases import Case
-from kinetrope.bench.isolation import JobLost, Worker
+from kinetrope.bench.cases import CASES, Case
+from kinetrope.bench.isolation import Crew, JobLost, Worker
 from kinetrope.bench.machine import Machine, describe
 from kinetrope.bench.measure import blank_result, measure, warm
 from kinetrope.bench.peers import choose_peers
 from kinetrope.bench.plot import plot
-from kinetrope.bench.verify import Row, blank_row, dtype_name, report_json, verify_case
+from kinetrope.bench.ranking import Contest, rank_routes
+from kinetrope.bench.tune import prepare
+from kinetrope.bench.verify import Row, blank_row, dtype_name, kernel_routes, report_json, verify_case
 from kinetrope.cli import options, run
 from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.tune import print_contests
 from kinetrope.cli.verify import print_rows
 from scripts import gpu_journal
 
-STEPS = {"tests": "tests.jsonl", "verify": "verify.json", "bench": "bench.json"}
+STEPS = {"routes": "tuning.json", "tests": "tests.jsonl", "verify": "verify.json", "bench": "bench.json"}
 
 _ROOT = Path(__file__).resolve().parents[1]
-_MOST_WORKERS = 6
-_WORKER_BYTES = 12 * 2**30  # each holds a case's tensors on the GPU, and the tests take as much
+_TESTS_BYTES = 12 * 2**30  # of the GPU's memory
 _HUNG_SECONDS = 200
+# The cases that tell most about a card, in order. The others follow them.
+_TELLING = (
+    *(f"ring_attention:{name}" for name in ("self-forcing", "dreamzero", "waypoint/720p")),
+    *("attention:flux", "attention:wan", "varlen_attention:navit/*", "*:h3", "*adaln:dreamzero", "rope:dreamzero"),
+    *("step:waypoint/720p", "chunk:*", "block:dreamzero", "step:waypoint/720p-*8", "encode:*", "pass:*"),
+    *("*attention:*", "quantized_linear:*", "block:*"),
+)
 
 Job = Callable[[Worker], None]
 
@@ -65,32 +76,22 @@ class Run:
         self.unfinished |= left <= 0
         return max(left, 0)
 
-    def work(self, jobs: Iterable[Job], workers: int) -> None:
-        waiting = deque(jobs)
+    def work(self, jobs: Iterable[Job], crew: Crew) -> None:
+        def in_time(job: Job, worker: Worker) -> None:
+            if self.seconds_left():
+                job(worker)
 
-        def serve(worker: Worker) -> None:
-            with suppress(IndexError):
-                while waiting and self.seconds_left():
-                    waiting.popleft()(worker)
+        with crew:
+            crew.work(partial(in_time, job) for job in jobs)
 
-        crew = [Worker() for _ in range(workers)]
-        with ThreadPoolExecutor(workers) as threads:
-            try:
-                list(threads.map(serve, crew))
-            except KeyboardInterrupt:
-                self.deadline = 0  # so that the jobs cut short are not recorded as failures
-                raise
-            finally:
-                for worker in crew:
-                    worker.stop()
-
-    def verify(self, case: Case, dtype: torch.dtype, worker: Worker) -> None:
+    def verify(self, case: Case, dtype: torch.dtype, route: str, worker: Worker) -> None:
         try:
-            rows = worker.run(verify_case, case, dtype, self.device, seconds=min(self.seconds_left(), _HUNG_SECONDS))
+            seconds = min(self.seconds_left(), _HUNG_SECONDS)
+            rows = worker.run(verify_case, case, dtype, self.device, False, route, seconds=seconds)
         except JobLost as lost:
             if not self.seconds_left():
                 return
-            rows = [replace(blank_row(case, case.small, dtype, self.device), failure=str(lost))]
+            rows = [replace(blank_row(case, case.small, dtype, self.device), failure=str(lost), route=route)]
         if any(row.failure for row in rows):
             worker.stop()
         with self.lock:
@@ -141,14 +142,21 @@ class Run:
             if not new or ran.returncode == 2:  # it cannot start, or was interrupted
                 return
 
-    def check(self, cases: Iterable[tuple[Case, torch.dtype]], tests: str | None, also: Iterable[Job] = ()) -> None:
+    def check(self, cases: Iterable[tuple[Case, torch.dtype]], tests: str | None, first: Iterable[Job] = ()) -> None:
         """Verify what has not been, and run the tests meanwhile."""
-        done = {(row.id, row.dtype) for row in self.rows}
-        jobs = [partial(self.verify, case, dtype) for case, dtype in cases if (case.id, dtype_name(dtype)) not in done]
-        room = torch.cuda.mem_get_info(self.device)[1] // _WORKER_BYTES - 1 if self.machine.gpu else _MOST_WORKERS
+        done = {(row.id, row.dtype, row.route) for row in self.rows}
+        jobs: list[Job] = [
+            partial(self.verify, case, dtype, route)
+            for (case, dtype), route in product(cases, kernel_routes(self.device))
+            if (case.id, dtype_name(dtype), route) not in done and (route == "triton" or case.real.traits.attention)
+        ]
         with ThreadPoolExecutor(1) as beside:
             testing = None if tests is None else beside.submit(self.test, tests)
-            self.work([*jobs, *also], workers=max(1, min(_MOST_WORKERS, room, (os.cpu_count() or 1) // 2)))
+            try:
+                self.work([*first, *jobs], Crew(self.device, _TESTS_BYTES))
+            except KeyboardInterrupt:
+                self.deadline = 0  # so that the tests do not start again
+                raise
         if testing is not None:
             testing.result()
 
@@ -168,8 +176,24 @@ def passed_rows(path: Path, machine: Machine) -> list[Row]:
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"cannot resume {path}: it is not a report of verify") from None
     stored.check_resumable(path, earlier_machine, machine)
-    failed = {(row.id, row.dtype) for row in rows if not row.passed}
-    return [row for row in rows if (row.id, row.dtype) not in failed]
+    failed = {(row.id, row.dtype, row.route) for row in rows if not row.passed}
+    return [row for row in rows if (row.id, row.dtype, row.route) not in failed]
+
+
+def telling_first(cases: Iterable[Case]) -> list[Case]:
+    def rank(case: Case) -> int:
+        return next((place for place, pattern in enumerate(_TELLING) if fnmatchcase(case.id, pattern)), len(_TELLING))
+
+    return sorted(cases, key=rank)
+
+
+def tune_routes(cases: Iterable[Case], device: torch.device, out: Path) -> list[Contest]:
+    """Into the user's own tuning file, where later runs find them, and a copy of it."""
+    target, path = prepare(device)
+    contests = rank_routes([case.real for case in cases], device, str(target.gpu))
+    if path.exists():
+        shutil.copyfile(path, out / STEPS["routes"])
+    return contests
 
 
 def gpu_run(
@@ -177,7 +201,9 @@ def gpu_run(
     shapes: options.Shapes = None,
     dtypes: options.Dtypes = None,
     device: options.Device = "cuda",
-    steps: Annotated[list[str] | None, typer.Option(metavar="STEP", help="Some of tests, verify and bench.")] = None,
+    steps: Annotated[
+        list[str] | None, typer.Option(metavar="STEP", help="Some of routes, tests, verify and bench.")
+    ] = None,
     tests: Annotated[str, typer.Option(metavar="EXPRESSION", help="Only these tests, as for pytest -k.")] = "",
     peers: Annotated[list[str] | None, typer.Option(metavar="PEER", help="As for bench.")] = None,
     models: Annotated[bool, typer.Option("--models", help="Only time the whole models.")] = False,
@@ -186,13 +212,17 @@ def gpu_run(
     resume: Annotated[bool, typer.Option("--resume", help="Skip what has passed in --out.")] = False,
     force: options.Force = False,
 ) -> None:
-    """Run the GPU tests, verify and bench. Exits with 1 on a failure, and with 3 if time ran out first."""
+    """Tune the routes, and run the GPU tests, verify and bench. Exits with 1 on a failure, and 3 if time ran out."""
     chosen = options.words(steps) or (
-        ["bench"] if models else ["verify", "bench"] if (ops or shapes) and not tests else list(STEPS)
+        ["routes", "bench"]
+        if models
+        else ["routes", "verify", "bench"]
+        if (ops or shapes) and not tests
+        else list(STEPS)
     )
     if unknown := set(chosen) - set(STEPS):
         raise ValueError(f"unknown step {unknown.pop()!r}. The steps are {', '.join(STEPS)}")
-    cases, where = options.choose_cases(ops, shapes, None, models), choose_device(device)
+    cases, where = telling_first(options.choose_cases(ops, shapes, None, models)), choose_device(device)
     machine = describe(where)
     out.mkdir(parents=True, exist_ok=True)
     for step in chosen:
@@ -209,19 +239,22 @@ def gpu_run(
         if not resume:
             journal.write_bytes(b"")
         keep_tests(journal, but=[gpu_journal.STARTED, gpu_journal.FAILED])
-    checks = list(product(cases, options.choose_dtypes(dtypes, options.DTYPES))) if "verify" in chosen else []
+    each_dtype = options.choose_dtypes(dtypes, options.DTYPES[::-1]) if "verify" in chosen else []
+    checks = [(case, dtype) for dtype, case in product(each_dtype, cases)]
     timings = product(cases, options.choose_dtypes(dtypes, ["bfloat16"])) if "bench" in chosen else ()
     to_time = [job for job in timings if not results.has(blank_result(*job, where).key)]
     selection = tests if "tests" in chosen else None
 
-    this.deadline = deadline - seconds / 2 if to_time else deadline
-    this.check(checks, selection, also=[partial(this.warm, *job) for job in to_time])
+    ranks = "routes" in chosen and machine.gpu and this.seconds_left()
+    rejected = print_contests(tune_routes(CASES if models else cases, where, out) if ranks else [])
+    this.deadline = deadline - this.seconds_left() / 2 if to_time else deadline
+    this.check(checks, selection, first=[partial(this.warm, *job) for job in to_time])
     cut_short, this.unfinished, this.deadline = this.unfinished, False, deadline
-    this.work([partial(this.bench, results, *job) for job in to_time], workers=1)
+    this.work([partial(this.bench, results, *job) for job in to_time], Crew(where, most=1))
     if cut_short:
         this.check(checks, selection)
     failed = report(this, results, list(gpu_journal.read(journal).values()) if "tests" in chosen else [])
-    raise typer.Exit(1 if failed else 3 if this.unfinished else 0)
+    raise typer.Exit(1 if failed or rejected else 3 if this.unfinished else 0)
 
 
 def report(this: Run, results: stored.Results, tests: list[dict[str, str]]) -> bool:

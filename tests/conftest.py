@@ -88,6 +88,12 @@ def pytest_runtest_call(item):
     return result
 
 
+@pytest.fixture(autouse=True, scope="session")
+def untuned(tmp_path_factory):
+    """What `tune` has saved for this machine's card would change the routes and tiles that tests expect."""
+    os.environ["KINETROPE_TUNING"] = str(tmp_path_factory.mktemp("tuning"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

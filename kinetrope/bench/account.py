@@ -15,17 +15,24 @@ from kinetrope import _torch
 from kinetrope.bench.peers import Absent
 from kinetrope.bench.timing import Call, input_sets
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-from kinetrope.kernels.runtime.calls import AttentionCall, ExpertCall, GroupedCall, QuantizedLinearCall, RouterCall
+from kinetrope.kernels.runtime.calls import (
+    AttentionCall,
+    ExpertCall,
+    GroupedCall,
+    LinearGeluCall,
+    QuantizedLinearCall,
+    RouterCall,
+)
 from kinetrope.kernels.runtime.launch import Plan, launching
 from kinetrope.kernels.runtime.targets import Target
 from kinetrope.kernels.runtime.watch import recording
-from kinetrope.ops._routes import TRITON
+from kinetrope.ops._routes import TRITON, Chosen, Request
 
 PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"
 
 _PARTS_OF_CALLS = {
     AttentionCall: ATTENTION,
-    **dict.fromkeys((ExpertCall, GroupedCall, QuantizedLinearCall, RouterCall), PRODUCTS),
+    **dict.fromkeys((ExpertCall, GroupedCall, LinearGeluCall, QuantizedLinearCall, RouterCall), PRODUCTS),
 }
 _PARTS_OF_FUNCTIONS = {
     **dict.fromkeys((F.linear, F.conv2d, F.conv3d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul), PRODUCTS),
@@ -56,15 +63,15 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
             raise Absent("chooses its steps by the values that it finds")
         counts = {part: Count() for part in (PRODUCTS, ATTENTION, REST)}
 
-        def count_kernels(op: Any, call: Any, route: Any, plan: Plan) -> Plan:
+        def count_kernels(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
             def run(call: Any) -> list[Tensor]:
                 launched.clear()
-                outputs = op.plan_kernel(call, TRITON)(call)
+                outputs = op(call, TRITON)
                 moved, flops = _work_of(call)
                 counts[_PARTS_OF_CALLS.get(type(call), REST)].add(len(launched), moved + bytes_of(*outputs), flops)
                 return outputs
 
-            return run
+            return run if chosen.route.name == TRITON else plan  # whose operators are counted below
 
         with recording() as launched, launching(observer=count_kernels), _Counting(counts), _FusedSDPA(counts):
             problem.op(*problem.inputs)
@@ -91,7 +98,8 @@ class _Counting(_torch.DispatchMode):
         from torch.utils.flop_counter import flop_registry  # whose import logs a warning where Triton is missing
 
         super().__init__()
-        self._counts, self._formulas = counts, flop_registry
+        aten = torch.ops.aten
+        self._counts, self._formulas = counts, flop_registry | {aten._addmm_activation: flop_registry[aten.addmm]}
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = operator(*arguments, **(options or {}))
@@ -144,8 +152,8 @@ def replays(problem: Problem, device: torch.device) -> dict[str, Call]:
         finally:
             inside = False
 
-    def noting(op: Any, call: Any, route: Any, plan: Plan) -> Plan:
-        part = _PARTS_OF_CALLS.get(type(call))
+    def noting(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
+        part = _PARTS_OF_CALLS.get(type(request.call))
         return lambda call: note(part, plan, list(vars(call).values()), partial(plan, call))
 
     class Noting(TorchFunctionMode):

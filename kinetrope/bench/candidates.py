@@ -148,7 +148,9 @@ def verify_candidate(
     problem = _standing_in(workload.build(Filler(device, dtype)), case.op, candidate.function)
     rows = []
     for direction in ("forward", "backward")[: 1 + problem.backward_kernel]:
-        row = replace(blank_row(case, workload, dtype, device), direction=direction, function=candidate.name)
+        row = replace(
+            blank_row(case, workload, dtype, device), direction=direction, function=candidate.name, route=None
+        )
         with _on_any_device(device) as interpreted:
             try:
                 found = check(problem, direction == "backward")

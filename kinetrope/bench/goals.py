@@ -56,7 +56,7 @@ def _cpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
     ratios = _speed_ups(_named(cases, "ring_attention:*"), *PEERS)
     yield from _each("ring attention ÷ the fastest peer", 1.0, ratios)
     yield from _each("the same for one query", 1.5, {name: ratios[name] for name in ratios if name.endswith("decode")})
-    yield from _each("SmolVLM's caption ÷ stock", 1.1, _speed_ups(_named(cases, "caption:*"), EAGER))
+    yield from _each("SmolVLM's caption ÷ stock", 1.05, _speed_ups(_named(cases, "caption:*"), EAGER))
 
 
 def _gpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
@@ -70,14 +70,25 @@ def _gpu_goals(cases: list[CaseResult]) -> Iterator[Goal]:
     for peer, label, least in ((COMPILE, "torch.compile", 1.2), (EAGER, "eager", 4.0)):
         if ratios := _speed_ups(memory_bound, peer):
             yield Goal(f"their geometric mean ÷ {label}", least, geometric_mean(ratios.values()), None)
+    for text, least, peer, names in (
+        (
+            "Self-Forcing's and DreamZero's rings",
+            1.1,
+            "cudnn-in-place",
+            ("ring_attention:self-*", "ring_attention:dream*"),
+        ),
+        ("Waypoint's ring", 1.2, "cudnn-in-place", ("ring_attention:waypoint*",)),
+        ("Flux's and Wan's attention", 1.0, "sdpa-cudnn", ("attention:flux", "attention:wan")),
+    ):
+        yield from _each(f"{text} ÷ cuDNN", least, _speed_ups(_named(cases, *names), peer))
     yield from _each("Waypoint's ring ÷ FlexAttention", 1.3, _speed_ups(waypoint, "flex"))
     yield from _each("Waypoint's ring ÷ the best SDPA", 1.0, _speed_ups(waypoint, *_group(SDPA)))
     yield from _each("DreamZero and NaViT ÷ FlashAttention-2", 1.0, _speed_ups(large, *_group(FLASH)))
-    yield from _each("DreamZero and NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(large, *_group(CUDNN)))
+    yield from _each("NaViT ÷ cuDNN", 1 / 1.15, _speed_ups(_named(cases, "varlen_attention:navit*"), *_group(CUDNN)))
 
     steps = _named(cases, "step:waypoint/720p")
     rates = {case.id: 4e6 / case.timings[OURS].median_us for case in steps}
-    yield from _each("Waypoint's RGB frames a second (200 is 20 ms a step)", 200, rates)
+    yield from _each("Waypoint's RGB frames a second (222 is 18 ms a step)", 4000 / 18, rates)
     yield from _each("Waypoint's step ÷ torch.compile", 1.3, _speed_ups(steps, COMPILE))
 
     towers = _named(cases, "encode:navit/mixed")

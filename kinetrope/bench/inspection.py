@@ -8,12 +8,14 @@ import torch
 import kinetrope
 from kinetrope.bench.accuracy import outputs_of
 from kinetrope.bench.cases import Case
+from kinetrope.bench.routes import serves
 from kinetrope.bench.verify import dtype_name
 from kinetrope.bench.workloads.problem import Filler, Workload
 from kinetrope.kernels.offline.binary import Report, compiling, read
 from kinetrope.kernels.offline.tracer import Traffic, tracing
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS, Target
+from kinetrope.ops._routes import HOPPER, TRITON
 
 _H100_SLOTS_PER_SECOND = 132 * 4 * 1.755e9  # SMs, the schedulers of each, and their clock
 _H100_BYTES_PER_SECOND = 3e12
@@ -48,6 +50,9 @@ def inspect_case(case: Case, dtype: torch.dtype, target: Target, backward: bool)
     launches = compile_reports(case.real, dtype, target) + (
         compile_reports(case.real, dtype, target, True) if backward else []
     )
+    with launching(target=target):
+        has_hopper = serves(HOPPER, case.real.build(Filler(torch.device("meta"), dtype)))
+    launches += compile_reports(case.real, dtype, target, route=HOPPER) if has_hopper else []
     traced, share = trace_bytes(case.small, dtype, target), issue_share(case.real, dtype, target)
     return Inspection(case.id, dtype_name(dtype), launches, case.small.shape, traced, share)
 
@@ -67,13 +72,15 @@ def issue_share(workload: Workload, dtype: torch.dtype, target: Target) -> float
     return issued / (_H100_SLOTS_PER_SECOND * problem.least_bytes / _H100_BYTES_PER_SECOND)
 
 
-def compile_reports(workload: Workload, dtype: torch.dtype, target: Target, backward: bool = False) -> list[Report]:
+def compile_reports(
+    workload: Workload, dtype: torch.dtype, target: Target, backward: bool = False, route: str = TRITON
+) -> list[Report]:
     """One for each launch of the op or, with `backward`, of its backward kernels."""
     problem = workload.build(Filler(torch.device("meta"), dtype))
     if backward and not problem.backward_kernel:
         return []
     inputs = [x.detach().requires_grad_(backward) for x in problem.inputs]
-    with kinetrope.backend("triton"), compiling(target) as compiled:
+    with kinetrope.backend(route), compiling(target) as compiled:
         outputs = outputs_of(problem.op(*inputs))
         if backward:
             compiled.clear()

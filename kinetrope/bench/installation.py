@@ -6,8 +6,11 @@ from importlib import metadata
 import torch
 
 from kinetrope.bench.cases import CASES, first_of_each_op
-from kinetrope.bench.workloads.problem import Filler, route_of
-from kinetrope.ops._routes import CPU, TRITON, TWIN
+from kinetrope.bench.routes import survey
+from kinetrope.bench.workloads.problem import Filler
+from kinetrope.kernels.runtime import tuning_file
+from kinetrope.kernels.runtime.targets import target_of
+from kinetrope.ops._routes import HOPPER, TRITON
 
 _EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffusers": "diffusers"}
 
@@ -15,23 +18,36 @@ _EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffu
 @dataclass(frozen=True)
 class OpRoute:
     op: str
+    route: str | None
     runs: str
     why: str
 
 
 def routes(device: torch.device) -> list[OpRoute]:
-    """For the first case of each op."""
-    kernel = "kernel" if device.type == "cuda" else "interpreted kernel"
+    """For the first case of each op. Where the route depends on the size, that is the real one."""
     found = []
     for case in first_of_each_op(CASES):
         try:
-            name, why, *_ = route_of(case.small.build(Filler(device, torch.bfloat16)))
+            call = survey(case.small.build(Filler(device, torch.bfloat16)))[0]
+            if call.key is not None and device.type == "cuda":
+                call = survey(case.real.build(Filler(device, torch.bfloat16)))[0]
         except (ImportError, ValueError) as error:  # a forced backend that cannot run
-            found.append(OpRoute(case.op, "nothing", str(error)))
+            found.append(OpRoute(case.op, None, "nothing", str(error)))
             continue
-        runs = {TRITON: kernel, CPU: "CPU kernel", TWIN: "twin"}.get(name)
-        found.append(OpRoute(case.op, runs, why) if runs else OpRoute(case.op, why, "it serves calls like this"))
+        (route, why), is_hopper = call.chosen, target_of(device).name == "sm_90"
+        if is_hopper and (obstacle := call.obstacles.get(HOPPER)):
+            why += f"; not hopper, as {obstacle}"
+        interpreted = route.name == TRITON and device.type != "cuda"
+        found.append(OpRoute(case.op, route.name, "interpreted " * interpreted + route.description, why))
     return found
+
+
+def routes_are_tuned(device: torch.device) -> bool | None:
+    """None without a GPU. A ranking of one route comes from a file of version 1, which noted only the winner."""
+    gpu = target_of(device).gpu
+    if gpu is None:
+        return None
+    return any(len(each.fastest_first) + len(each.rejected) > 1 for each in tuning_file.saved(gpu).routes.values())
 
 
 def extras() -> dict[str, str | None]:

@@ -12,10 +12,11 @@ from torch import Tensor
 import kinetrope
 from kinetrope import _torch
 from kinetrope.bench.account import replays
-from kinetrope.bench.accuracy import outputs_of
+from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.cases import Case
-from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, Absent, SetUps
+from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
 from kinetrope.bench.results import OURS, CaseResult
+from kinetrope.bench.routes import Survey, forced, other_routes, survey, why_rejected
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
@@ -39,13 +40,11 @@ def blank_result(case: Case, dtype: torch.dtype, device: torch.device) -> CaseRe
     return CaseResult(case.id, dtype_name(dtype), workload.shape, repr(workload))
 
 
-def measure(
-    case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str], backend: str = "triton"
-) -> CaseResult:
-    """The `backend` on a GPU, and what `auto` takes on a CPU. An error becomes the result's `failure`."""
+def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
+    """Ours is what `auto` takes. An error becomes the result's `failure`."""
     result = blank_result(case, dtype, device)
     try:
-        with _benchmarking(device, backend):
+        with _benchmarking(device):
             return _measure(result, workload_for(case, device), dtype, device, peers)
     except (Absent, UnsupportedError) as error:
         return replace(result, absent={OURS: str(error)})
@@ -59,21 +58,19 @@ def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
     with _benchmarking(device), suppress(Absent, UnsupportedError, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
-        for name, set_up in _contenders(problem).items():
-            if name == OURS or (name in peers and name in PEERS and PEERS[name].compiles):
-                set_up()(*problem.inputs)
+        routes = other_routes(_survey(problem, device)) if ROUTES in peers else []
+        for name, set_up in _contenders(problem, routes, device).items():
+            if name == OURS or name.startswith(ROUTE_PREFIX) or (name in peers and PEERS[name].compiles):
+                with suppress(Absent):
+                    set_up()(*problem.inputs)
 
 
 @contextmanager
-def _benchmarking(device: torch.device, backend: str = "triton") -> Iterator[None]:
+def _benchmarking(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # graphs, events and memory statistics are the current device's
     try:
-        with (
-            kinetrope.backend(backend if device.type == "cuda" else "auto"),
-            torch.no_grad(),
-            warnings.catch_warnings(),
-        ):
+        with kinetrope.backend("auto"), torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torch")  # a back end that declines is listed as absent
             yield
     finally:
@@ -98,15 +95,18 @@ def _measure(
     others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
     problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
     expected = [] if first.once else outputs_of(first.op(*first.inputs))
+    surveyed = _survey(first, device)
+    routes = other_routes(surveyed) if ROUTES in peers else []
+    result = replace(result, route=surveyed[0].chosen.route.name if surveyed and first.judged else None)
 
     stopwatches: dict[str, Stopwatch] = {}
     absent = {}
-    for name in _contenders(first):
-        if name not in (OURS, EAGER, *peers):
+    for name in _contenders(first, routes, device):
+        if name not in (OURS, EAGER, *peers) and not name.startswith(ROUTE_PREFIX):
             absent[name] = "not asked for (see --peers)"
             continue
         try:
-            calls = [partial(_contenders(problem)[name](), *problem.inputs) for problem in problems]
+            calls = [partial(_contenders(problem, routes, device)[name](), *problem.inputs) for problem in problems]
             if first.once:
                 run = SingleRun(calls[0], device)
                 expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
@@ -138,13 +138,26 @@ def _why_absent(error: Exception) -> str:
     return str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
 
 
-def _contenders(problem: Problem) -> SetUps:
+def _survey(problem: Problem, device: torch.device) -> list[Survey]:
+    """On a CPU the other routes are the interpreter and the twin, whose times tell nothing."""
+    if device.type != "cuda" or problem.once:
+        return []
+    return survey(problem.forward or problem, run=True, gradients=problem.forward is not None)
+
+
+def _contenders(problem: Problem, routes: list[str], device: torch.device) -> SetUps:
+    def on(route: str) -> Function:
+        if why := why_rejected(route, device):
+            raise Absent(why)
+        return forced(route, problem.op)
+
     eager = problem.eager or problem.formula
     return {
         OURS: lambda: problem.op,
         EAGER: lambda: eager,
         COMPILE: lambda: torch.compile(problem.compilable or eager, dynamic=False),
         **problem.peers,
+        **{ROUTE_PREFIX + route: partial(on, route) for route in routes},
     }
 
 

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EAGER, COMPILE, OURS_COMPILED, COPY = "eager", "compile", "patched-compile", "copy"
-UNQUANTISED = "unquantised"
+UNQUANTISED, ROUTES = "unquantised", "routes"
+ROUTE_PREFIX = "route:"  # and then its name, for each of those
 SDPA, CUDNN, FLASH = "SDPA", "cuDNN", "FlashAttention-2"
 
 # For each peer that a problem has, what sets it up and returns its function, or raises `Absent`.
@@ -43,6 +44,7 @@ PEERS = {
     "sage": Peer("1", "SageAttention"),
     OURS_COMPILED: Peer("X", "a patched block, compiled", compiles=True),
     COPY: Peer("p", "a copy of as many bytes"),
+    ROUTES: Peer("+", "each route that auto did not take, on a GPU"),
 }
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from kinetrope._files import write_atomically
-from kinetrope.bench.peers import COMPILE, EAGER, PEERS
+from kinetrope.bench.peers import COMPILE, EAGER, PEERS, ROUTE_PREFIX, ROUTES
 from kinetrope.bench.results import Results
 
 
@@ -27,7 +27,7 @@ def plot(results: Results, path: Path, summary: bool = False) -> None:
     for axes in figure.axes:
         axes.grid(color="#e4e7eb", zorder=0)
         axes.spines[["top", "right"]].set_visible(False)
-    what = "Triton kernels" if results.machine.gpu else "CPU kernels, at reduced shapes"
+    what = "GPU kernels" if results.machine.gpu else "CPU kernels, at reduced shapes"
     figure.suptitle(f"{what}\n{results.machine}", fontsize=10, parse_math=False)
     figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     picture = BytesIO()
@@ -77,8 +77,9 @@ def _each_case(results: Results) -> Figure:
     for number, name in enumerate(results.peers):
         points = [(ratio, row) for row, case in enumerate(cases) if (ratio := case.speed_up(name)) is not None]
         if points:
+            kind = ROUTES if name.startswith(ROUTE_PREFIX) else name
             # matplotlib would read dollars as maths, and hide a label that begins with an underscore.
-            marker, label = PEERS[name].marker if name in PEERS else "x", " " + name.replace("$", r"\$")
+            marker, label = PEERS[kind].marker if kind in PEERS else "x", " " + name.replace("$", r"\$")
             ratios, rows = zip(*points, strict=True)
             speed.scatter(ratios, rows, s=28, marker=marker, color=f"C{number}", alpha=0.85, label=label, zorder=3)
     _as_speed_ups(speed)

@@ -51,6 +51,7 @@ class CaseResult:
     absent: dict[str, str] = field(default_factory=dict)  # peers that were not timed, and why
     failure: str | None = None
     parts: dict[str, Timing] | None = None  # of a whole model's step, each timed by itself
+    route: str | None = None  # that `auto` took, for one op on a GPU
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -104,7 +105,7 @@ class Results:
 
     @property
     def peers(self) -> list[str]:
-        """Those that were timed: the known ones, and then users' own."""
+        """Those that were timed: the known ones, and then other routes and users' own."""
         timed = [name for case in self.cases for name in case.timings if name != OURS]
         return list(dict.fromkeys([*(name for name in PEERS if name in timed), *timed]))
 

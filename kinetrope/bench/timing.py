@@ -20,7 +20,10 @@ from kinetrope.pipelines.capture import Capturer
 
 Call = Callable[[], object]
 
+LEAST_GAIN = 1.02  # below it, a winner may be noise
+
 _MOST_INPUT_SETS = 512
+_LONG_SECONDS = 0.01  # beside such a call, starting a graph and reading a clock take no time worth hiding
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
 
 
@@ -84,11 +87,16 @@ class GraphClock(Stopwatch):
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
+        start = time.perf_counter()
         calls[0]()
+        self.host_us = (time.perf_counter() - start) * 1e6
+        torch.cuda.synchronize()
+        self._is_long = time.perf_counter() - start > _LONG_SECONDS
         self.peak_bytes = torch.cuda.max_memory_allocated() - before
-        self.host_us = statistics.median(self._enqueue(calls[0]) for _ in range(9))
+        if not self._is_long:
+            self.host_us = statistics.median(self._enqueue(calls[0]) for _ in range(9))
 
-        self._count = max(len(calls), 4)
+        self._count = len(calls) if self._is_long else max(len(calls), 4)
         # Each output lives until its inputs come round again, so that writes rotate too.
         outputs: deque[object] = deque(maxlen=len(calls))
         rotation = (call() for call in islice(cycle(calls), self._count))
@@ -96,7 +104,8 @@ class GraphClock(Stopwatch):
 
     def lap(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._replay()  # keeps the GPU busy while the host queues the timed one
+        if not self._is_long:
+            self._replay()  # keeps the GPU busy while the host queues the timed one
         start.record()
         self._replay()
         end.record()

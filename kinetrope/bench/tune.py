@@ -1,33 +1,30 @@
-"""Tuning on the GPU at hand. A sweep times every candidate tile of one kernel, or every route of one attention."""
+"""Tuning tiles on the GPU at hand. A sweep times every candidate tile of one kernel."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 import torch
 
 import kinetrope
-from kinetrope._files import to_json, write_atomically
-from kinetrope.bench.timing import Stopwatch, input_sets, race, stopwatch
+from kinetrope.bench.timing import LEAST_GAIN, Stopwatch, input_sets, race, stopwatch
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels.runtime import tuning
-from kinetrope.kernels.runtime.launch import Plan, launching
+from kinetrope.kernels.runtime import tuning_file
+from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import Target, target_of
-from kinetrope.kernels.runtime.tiles import RouteChoice, Tile
-from kinetrope.ops._routes import Route, tuned_library
+from kinetrope.kernels.runtime.tiles import HopperTile, Tile
+from kinetrope.ops._routes import HOPPER, TRITON, Refusal
 
 _DTYPE = torch.bfloat16  # float16 compiles alike, and takes the same tiles
-LEAST_GAIN = 1.02  # below it, a winner may be noise
 
 
 @dataclass(frozen=True)
@@ -52,12 +49,12 @@ def prepare(device: torch.device) -> tuple[Target, Path]:
     target = target_of(device)
     if target.gpu is None:
         raise ValueError("tune times the kernels, so it needs a GPU")
-    path = tuning.path_for(target.gpu)
+    path = tuning_file.path_for(target.gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
     return target, path
 
 
-def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
+def plan_sweeps(workloads: Iterable[Workload], target: Target, routes: Iterable[str] = (TRITON, HOPPER)) -> list[Sweep]:
     sweeps: dict[str, Sweep] = {}
 
     def note(workload: Workload, key: str, candidates: list[Tile]) -> Tile:
@@ -66,23 +63,20 @@ def plan_sweeps(workloads: Iterable[Workload], target: Target) -> list[Sweep]:
             sweep.workloads.append(workload)
         return candidates[0]
 
-    def note_routes(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
-        tuned_library(op.routes, call, target)
-        return plan
-
-    for workload in workloads:
+    for workload, route in product(workloads, routes):
+        if route == HOPPER and not workload.traits.attention:
+            continue
         if not target.has_fp8 and getattr(workload, "bits", None) == "fp8":
             continue
         problem = workload.build(Filler(torch.device("meta"), _DTYPE))
-        with kinetrope.backend("triton"), launching(target=target, tiles=partial(note, workload), observer=note_routes):
-            problem.op(*problem.inputs)
-    # Routes come last, so that a library has to beat our best tile.
-    return sorted(sweeps.values(), key=lambda sweep: isinstance(sweep.candidates[0], RouteChoice))
+        with kinetrope.backend(route), launching(target=target, tiles=partial(note, workload)):
+            with suppress(Refusal, ImportError) if route == HOPPER else nullcontext():
+                problem.op(*problem.inputs)
+    return list(sweeps.values())
 
 
 def unsaved(sweeps: list[Sweep], target: Target) -> list[Sweep]:
-    saved = tuning.saved_tiles(tuning.path_for(str(target.gpu)), str(target.gpu))
-    return [sweep for sweep in sweeps if sweep.key not in saved]
+    return [sweep for sweep in sweeps if sweep.key not in tuning_file.saved(str(target.gpu)).tiles]
 
 
 @contextmanager
@@ -133,27 +127,14 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
         means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
             with _using(sweep.key, tile):
-                if _verifies(tile, sweep.workloads, device):
+                if all(check(each.build(Filler(device, _DTYPE))).passed for each in sweep.workloads):
                     return Outcome(sweep.key, tile, means[tile], rejected)
             rejected[tile] = "wrong result"
     return Outcome(sweep.key, builtin, 1.0, rejected)
 
 
-def _verifies(tile: Tile, workloads: list[Workload], device: torch.device) -> bool:
-    if isinstance(tile, RouteChoice):  # another library's kernel, which meets our corner cases here first
-        workloads = [each for workload in workloads for each in (workload, *workload.corner_cases())]
-        return all(check(workload.build(Filler(device, _DTYPE))).accuracy.passed for workload in workloads)
-    return all(check(workload.build(Filler(device, _DTYPE))).passed for workload in workloads)
-
-
 def save(outcome: Outcome, target: Target) -> None:
-    """Add a winner to the card's tuning file, keeping its other tiles."""
-    gpu = str(target.gpu)
-    path = tuning.path_for(gpu)
-    tuning.saved_tiles.cache_clear()
-    content = tuning.file_content(gpu, {**tuning.saved_tiles(path, gpu), outcome.key: outcome.tile._asdict()})
-    write_atomically(path, to_json(content).encode())
-    tuning.saved_tiles.cache_clear()
+    tuning_file.save(str(target.gpu), tuning_file.Tuning({outcome.key: outcome.tile._asdict()}, {}))
 
 
 def _stopwatch_with(key: str, tile: Tile, calls: list[partial], device: torch.device) -> Stopwatch:
@@ -163,6 +144,6 @@ def _stopwatch_with(key: str, tile: Tile, calls: list[partial], device: torch.de
 
 @contextmanager
 def _using(key: str, tile: Tile) -> Iterator[None]:
-    with kinetrope.backend("auto" if isinstance(tile, RouteChoice) else "triton"):
+    with kinetrope.backend(HOPPER if isinstance(tile, HopperTile) else TRITON):
         with launching(tiles=lambda asked, candidates: tile if asked == key and tile in candidates else None):
             yield

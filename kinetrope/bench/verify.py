@@ -11,12 +11,13 @@ import kinetrope
 from kinetrope.bench.accuracy import Accuracy, compare, outputs_of, worst
 from kinetrope.bench.cases import Case
 from kinetrope.bench.machine import Machine
-from kinetrope.bench.workloads.problem import Filler, Problem, Workload, route_of
+from kinetrope.bench.routes import serves, survey, why_rejected
+from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError
+from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError, target_of
 from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops import Quantized
-from kinetrope.ops._routes import CPU
+from kinetrope.ops._routes import CPU, HOPPER, TRITON
 
 TOO_LARGE = "does not fit in the GPU's free memory"
 NO_FP8 = "needs FP8, and so sm_89 or later"
@@ -51,6 +52,7 @@ class Row:
     absent: str | None = None  # why it could not be checked here, which is no failure
     loss: float | None = None  # what 8 bits cost: the relative error against float64 without them
     function: str | None = None  # a user's, which ran in the op's place
+    route: str | None = TRITON  # of ours, where there is no such function
 
     @property
     def failed(self) -> bool:
@@ -63,8 +65,14 @@ def verify_case(
     """An error becomes a row that has failed, and a lack of memory one that is absent."""
     workload = case.real if real else case.small
     blank = blank_row(case, workload, dtype, device)
-    blank = replace(blank, ran_on="cpu") if backend == "cpu" else blank
+    blank = replace(blank, ran_on="cpu" if backend == CPU else blank.ran_on, route=backend)
     try:
+        if backend == HOPPER and not (
+            workload.traits.attention and serves(HOPPER, workload.build(Filler(device, dtype)))
+        ):
+            return []
+        if backend == HOPPER and (why := why_rejected(HOPPER, device)):
+            return [replace(blank, absent=f"would run on hopper, but that {why}")]
         checks = verify(workload, dtype, device, backend)
     except torch.OutOfMemoryError:
         return [replace(blank, absent=TOO_LARGE)]
@@ -73,6 +81,11 @@ def verify_case(
     except Exception as error:
         return [replace(blank, failure=describe_failure(error))]
     return [row_of(blank, each) for each in checks]
+
+
+def kernel_routes(device: torch.device) -> list[str]:
+    """The routes to our GPU kernels that this device may have."""
+    return [TRITON, HOPPER] if target_of(device).name == "sm_90" else [TRITON]
 
 
 def row_of(blank: Row, found: Check) -> Row:
@@ -112,7 +125,7 @@ def verify(workload: Workload, dtype: torch.dtype, device: torch.device, backend
     problem = workload.build(Filler(device, dtype))
     with kinetrope.backend(backend), launching(target=TARGETS["sm_90"] if device.type == "cpu" else None):
         if backend == "cpu":
-            return [check(problem)] if route_of(problem).name == CPU else []
+            return [check(problem)] if survey(problem)[0].chosen.route.name == CPU else []
         return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]
 
 

@@ -99,7 +99,7 @@ def bench(
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
     remaining = [job for job in jobs if not results.has(blank_result(*job, where).key)]
     for case, dtype in track(remaining, lambda job: job[0].id):
-        results.add(measure(case, dtype, where, rivals, "triton" if file is None else "auto"))
+        results.add(measure(case, dtype, where, rivals))
         if out is not None:
             results.save(out)
 

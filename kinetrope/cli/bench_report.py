@@ -9,7 +9,7 @@ from kinetrope.bench.goals import goals
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_table, say, size
-from kinetrope.ops._routes import numba_obstacle
+from kinetrope.ops._route_kinds import numba_obstacle
 
 
 def print_results(results: Results, summary: bool = False) -> None:
@@ -60,7 +60,7 @@ def _print_summary(results: Results) -> None:
 def _print_cases(results: Results) -> None:
     gpu = results.machine.gpu
     if gpu:
-        say("Timing the Triton kernels: device time from CUDA graphs over rotating inputs, with host time apart.")
+        say("Timing what auto takes: device time from CUDA graphs over rotating inputs, with host time apart.")
     else:
         say("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
     say("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
@@ -71,6 +71,7 @@ def _print_cases(results: Results) -> None:
         "case",
         "dtype",
         "shape",
+        *["route"] * gpu,
         "time",
         "±",
         "rate",
@@ -79,7 +80,7 @@ def _print_cases(results: Results) -> None:
         *["memory", "eager's"] * peaks,
         *peers,
     ]
-    print_table(headings, [_row(case, gpu, peaks, peers) for case in results.timed], text_columns=4)
+    print_table(headings, [_row(case, gpu, peaks, peers) for case in results.timed], text_columns=4 + gpu)
     say()
     _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
@@ -114,6 +115,7 @@ def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> lis
         case.name,
         case.dtype,
         case.shape,
+        *[case.route or ""] * gpu,
         duration(ours.median_us),
         f"{ours.spread / 2:.0%}",
         rate,

@@ -69,7 +69,7 @@ def print_records(rows: Sequence[dict[str, str]], text_columns: int) -> None:
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
+def progress_bar(total: int | None) -> Iterator[Callable[[str, int], None]]:
     """Yields a function that takes what is being worked on, and how many steps have just been finished."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn

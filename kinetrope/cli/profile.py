@@ -51,7 +51,7 @@ def profile(
         calls.save(out)
     cases = cases_of(calls)
     for case in track(cases, str):
-        results.add(measure(case, case.dtype or precision, where, (), backend="auto"))
+        results.add(measure(case, case.dtype or precision, where, ()))
 
     say(f"{results.machine}\n{type(network).__name__}, from its config, with random weights in {str(precision)[6:]}.\n")
     saved = print_totals(results, cases)

@@ -1,13 +1,21 @@
 """`kinetrope tune`."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kinetrope._files import check_writable
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, progress_bar
+from kinetrope.cli.display import print_table, progress_bar, say
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinetrope.bench.ranking import Contest
+    from kinetrope.bench.workloads.problem import Workload
+    from kinetrope.kernels.runtime.targets import Target
 
 
 def tune(
@@ -15,42 +23,84 @@ def tune(
     shapes: options.Shapes = None,
     settings: options.Settings = None,
     device: options.Device = None,
-    force: Annotated[bool, typer.Option("--force", help="Sweep again what the file already holds.")] = False,
+    routes: Annotated[bool, typer.Option("--routes", help="Only choose among the routes, and try no tiles.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Measure again what the file already holds.")] = False,
     file: options.Cases = None,
 ) -> None:
-    """Try other tile sizes on your GPU. The verified winners are saved for the 16-bit kernels to use."""
+    """Find the fastest routes and tile sizes for your GPU. The verified winners are saved for the ops to use."""
     options.require_triton("tune")
-    cases = options.choose_cases(ops, shapes, settings, file=file)
+    workloads = [case.real for case in options.choose_cases(ops, shapes, settings, file=file)]
     from kinetrope._checks import choose_device
-    from kinetrope.bench import tune as tuner
     from kinetrope.bench.machine import describe
+    from kinetrope.bench.tune import prepare
 
     where = choose_device(device)
-    target, path = tuner.prepare(where)
+    target, path = prepare(where)
     check_writable(path, overwrite=True)
-    sweeps = tuner.plan_sweeps([case.real for case in cases], target)
+    print(f"{describe(where)}\n")
+    # Routes come first, since only there can a kernel that hangs be stopped. Better tiles may then change the order.
+    contests = _rank(workloads, where, target, force)
+    swept = not routes and _sweep(workloads, where, target, force)
+    if swept:
+        contests = _rank(workloads, where, target, force=True)
+    failed = print_contests(contests)
+    if contests or swept:
+        print(f"Saved in {path}. Delete it to return to the built-in routes and tiles.")
+    else:
+        print(f"{path} lacks nothing for these cases. Pass --force to measure them again.")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _rank(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> "list[Contest]":
+    from kinetrope.bench.ranking import rank_routes
+
+    with progress_bar(None) as update:
+        return rank_routes(workloads, device, str(target.gpu), force, lambda doing: update(doing, 1))
+
+
+def print_contests(contests: "Sequence[Contest]") -> bool:
+    """Whether a kernel of ours was rejected."""
+    from kinetrope.ops._routes import HOPPER, TRITON
+
+    if not contests:
+        return False
+    rows = [
+        [each.key, ", ".join(f"{route} {each.speeds[route]:.2f}×" for route in each.ranking.fastest_first)]
+        for each in contests
+    ]
+    print_table(("calls", "routes in the order that auto takes them, with their speeds"), rows, text_columns=2)
+    say()
+    served = {route for each in contests for route in each.routes}
+    for route, why in {route: why for each in contests[::-1] for route, why in each.absent.items()}.items():
+        if route not in served and route != "cpu":
+            say(f"Absent: {route}, as {why}.")
+    for each in contests:
+        for route, why in each.rejected.items():
+            say(f"REJECTED: {route}, for {each.key}: {why}")
+    return any({HOPPER, TRITON} & each.rejected.keys() for each in contests)
+
+
+def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> bool:
+    """Whether there was anything to try."""
+    from kinetrope.bench import tune as tuner
+    from kinetrope.bench.routes import why_rejected
+    from kinetrope.ops._routes import HOPPER, TRITON
+
+    sweeps = tuner.plan_sweeps(workloads, target, [TRITON] if why_rejected(HOPPER, device) else [TRITON, HOPPER])
     sweeps = sweeps if force else tuner.unsaved(sweeps, target)
     if not sweeps:
-        return print(f"{path} already has tiles for these cases. Pass --force to sweep them again.")
-    outcomes = []
+        return False
+    rows = []
     with (
         progress_bar(sum((len(sweep.candidates) - 1) * len(sweep.workloads) for sweep in sweeps)) as update,
-        tuner.compiling_ahead(where) as compile_ahead,
+        tuner.compiling_ahead(device) as compile_ahead,
     ):
         for sweep in sweeps:
             compile_ahead(sweep)
-            outcomes.append(tuner.run_sweep(sweep, where, partial(update, sweep.key, 1)))
-            tuner.save(outcomes[-1], target)
-
-    print(f"{describe(where)}\n")
-    rows = [
-        [
-            each.key,
-            " ".join(f"{name}={value}" for name, value in each.tile._asdict().items()),
-            f"{each.gain:.2f}×",
-            str(len(each.rejected)),
-        ]
-        for each in outcomes
-    ]
+            outcome = tuner.run_sweep(sweep, device, partial(update, sweep.key, 1))
+            tuner.save(outcome, target)
+            sizes = " ".join(f"{name}={value}" for name, value in outcome.tile._asdict().items())
+            rows.append([outcome.key, sizes, f"{outcome.gain:.2f}×", str(len(outcome.rejected))])
     print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
-    print(f"\nSaved in {path}. Delete it to return to the built-in tiles.")
+    print()
+    return True

@@ -39,14 +39,14 @@ def verify(
     from kinetrope._checks import choose_device
     from kinetrope.bench.candidates import verify_candidate
     from kinetrope.bench.machine import describe
-    from kinetrope.bench.verify import report_json, verify_case
-    from kinetrope.ops._routes import numba_obstacle
+    from kinetrope.bench.verify import kernel_routes, report_json, verify_case
+    from kinetrope.ops._route_kinds import numba_obstacle
 
     where = choose_device(device)
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
     if not candidates and (find_spec("triton") or not backends):
         options.require_triton("verify")
-        backends.insert(0, "triton")
+        backends = kernel_routes(where) + backends
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
@@ -68,6 +68,10 @@ def verify(
     raise typer.Exit(1 if any(row.failed for row in rows) else 0)
 
 
+def _place(row: "Row") -> str:
+    return f"{row.ran_on} (hopper)" if row.route == "hopper" else row.ran_on
+
+
 def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
     say(machine)
     absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
@@ -80,7 +84,7 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
             *row.id.split(":"),
             row.dtype,
             row.direction,
-            row.ran_on,
+            _place(row),
             *("-" if row.failure else "NaN" if value is None else f"{value:.1e}" for value in (row.error, row.allowed)),
             *["" if row.loss is None else f"{row.loss:.1%}"] * lossy,
             "ok" if row.passed else "FAILED",
@@ -114,7 +118,7 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
     failed = [row for row in rows if not row.passed]
     for row in failed:
         say(
-            f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {row.ran_on}: "
+            f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {_place(row)}: "
             f"{row.failure or 'the error is larger than allowed'}"
         )
     say(

@@ -19,7 +19,6 @@ from kinetrope.kernels.attention_keys import (
     attend_all,
     attend_past,
     find_past,
-    find_queries,
     load_rows,
     output_rows,
     query_rows,
@@ -27,7 +26,7 @@ from kinetrope.kernels.attention_keys import (
     with_sign,
 )
 from kinetrope.kernels.attention_loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
-from kinetrope.kernels.attention_merge import find_share, plan_split
+from kinetrope.kernels.attention_merge import find_work, plan_split
 from kinetrope.kernels.ring import Geometry
 from kinetrope.kernels.rows import Pieces, alignment, scale_pieces, store_pieces
 from kinetrope.kernels.runtime.calls import AttentionCall, strides_of
@@ -85,15 +84,10 @@ def attention_kernel(
     FORM: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    # Programs that run together read the same keys, so L2 serves all but the first.
-    tile, part = tl.program_id(0), tl.full((), -1, tl.int32)
-    split = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
-    if parts is not None:
-        tile, part, split = find_share(samples if cu_seqlens_q is None else 1, tiles * FORM.kv_heads, whole, splits)
-    sequence, first_row = find_queries(
-        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile % tiles, tile // tiles, FORM
+    sequence, first_row, part, split = find_work(
+        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
     )
-    rows = query_rows(sequence, first_row, FORM.queries, FORM)
+    rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     highest = tl.full((FORM.queries,), 0 if FORM.bounded else float("-inf"), tl.float32)
     state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
 
@@ -128,7 +122,7 @@ def attention_kernel(
             tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=valid)
 
 
-def _cut_head(head_dim: int) -> Pieces:
+def cut_head(head_dim: int) -> Pieces:
     """A head as two powers of two where that saves matrix work: 96 as 64 + 32, 72 as 64 + 16."""
     first = power_of_2_below(head_dim)
     second = max(power_of_2_above(head_dim - first), _LEAST_DOT_SIZE)
@@ -151,7 +145,7 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
         window = NO_WINDOW._replace(lookahead=call.lookahead)
     elif causal_block is not None:
         causal_block = min(causal_block, max(k.shape[-3], 1))  # so that a block's end fits in 32 bits
-    pieces = _cut_head(q.shape[-1])
+    pieces = cut_head(q.shape[-1])
     # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
     full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
     strides = [strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
@@ -200,22 +194,34 @@ def count_tiles(call: AttentionCall, rows: int, tile_rows: int) -> tuple[int, in
 
 
 def plan_attention(call: AttentionCall) -> Plan:
-    q, target = call.q, current_target(call.q.device)
-    group, tile = q.shape[-2] // call.k.shape[-2], attention_tile(call, target)
-    kv_heads, tiles = count_tiles(call, q.shape[-3] * group, tile.queries)
-    samples = kv_heads // call.k.shape[-2] if q.numel() else 0
-    most_splits = ceil_div(call.longest[1], tile.keys) // _LEAST_TILES_PER_SPLIT
-    split = choose_split(samples, tiles * call.k.shape[-2], most_splits, tile.waves * target.processors)
+    target = current_target(call.q.device)
+    tile = attention_tile(call, target)
     arguments = shared_arguments(call, tile, target) | ring_arguments(call)
     arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
-    if arguments["FORM"].past == "int8-scores" and q.shape[-1] == 128:
+    if arguments["FORM"].past == "int8-scores" and call.q.shape[-1] == 128:
         arguments["PIECES"] = (0, 64, 64), (64, 64, 64)  # a whole head's float16 sums beside its float32 ones spill
-    arguments |= {"tiles": tiles, "whole": split.whole or None, "splits": split.splits}
-    launch = prepare(attention_kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
+    return plan_forward(attention_kernel, call, arguments, tile.waves * target.processors)
+
+
+def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], places: int) -> Plan:
+    """For a kernel with this one's tensors and grid, of which `places` programs run at once."""
+    q, form = call.q, arguments["FORM"]
+    kv_heads, tiles = count_tiles(call, q.shape[-3] * form.group, form.queries)
+    samples = kv_heads // form.kv_heads if q.numel() else 0
+    most_splits = ceil_div(call.longest[1], form.keys) // _LEAST_TILES_PER_SPLIT
+    split = choose_split(samples, tiles * form.kv_heads, most_splits, places)
+    arguments = arguments | {"tiles": tiles, "whole": split.whole or None, "splits": split.splits}
+    launch = prepare(kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
     outputs = allocator(q), allocator(q, q.shape[:-1], dtype=torch.float32) if call.return_lse else None
     if split.others == 0:
         return filling(launch, call, *outputs, None)
     return plan_split(launch, arguments, call, split, *outputs)
+
+
+def is_bounded(call: AttentionCall) -> bool:
+    """With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype."""
+    most_exponent = 14 if call.q.dtype is torch.float16 else 32
+    return call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
 
 
 def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
@@ -224,9 +230,7 @@ def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
         return form._replace(past="int8-scores")  # its float16 weights need the running maximum
     if call.storage is not None:
         form = form._replace(past="int8" if call.storage is torch.int8 else "fp8", wgmma=target.name == "sm_90")
-    # With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype.
-    most_exponent = 14 if call.q.dtype is torch.float16 else 32
-    bounded = call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
+    bounded = is_bounded(call)
     # Only wgmma runs beside other instructions. Elsewhere the longer lives of two tiles would spill, or gain nothing.
     has_room = form.head_dim == 128 or (bounded and form.head_dim == 64)
     plain = call.key_mask is None and call.softcap is None and call.storage is None and call.q.dtype.itemsize == 2

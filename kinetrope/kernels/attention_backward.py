@@ -140,7 +140,7 @@ def attention_q_gradient_kernel(
     sequence, first_row = find_queries(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile, head_of_batch, FORM
     )
-    rows = query_rows(sequence, first_row, FORM.queries, FORM)
+    rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     row, valid = output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
@@ -236,7 +236,7 @@ def attention_kv_gradient_kernel(
         start, end = tl.min(firsts), tl.max(tl.where(counts, ends, 0))
     k_grad, v_grad = zero_pieces(FORM.keys, PIECES), zero_pieces(FORM.keys, PIECES)
     for first_row in range(start * FORM.group, end * FORM.group, FORM.queries):
-        rows = query_rows(sequence, first_row, FORM.queries, FORM)
+        rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
         token, head, valid = rows
         row = (sample * q_tokens + first_query + token) * (FORM.kv_heads * FORM.group) + head
         q_tile = load_rows(q, q_strides, sequence, rows, FORM, PIECES)

@@ -2,6 +2,8 @@
 
 Keys come in runs: a ring's two, and then the call's own, which a sliding window cuts in three. Tiles between runs,
 which no query sees, are never visited.
+
+The Hopper kernel finds its queries and its past here too. Gluon has no `tl.zeros`, so scalars are made with `tl.cast`.
 """
 
 from typing import NamedTuple
@@ -67,6 +69,7 @@ class Past(NamedTuple):
     v: tl.tensor
     k_scales: tl.tensor  # unused without 8 bits, but not None, which Triton 3.6 cannot return
     v_scales: tl.tensor
+    stream: tl.tensor
     apart: tl.tensor  # how many of the first are sinks that have queries of their own
     low: tl.tensor
     high_start: tl.tensor
@@ -83,9 +86,7 @@ def find_span(
     Span i begins at tile `rows before it // QUERIES + i`, which leaves each enough tiles and wastes at most one.
     The tokens after the last span count as one more, which has no keys.
     """
-    span = tl.zeros((), tl.int32)
-    first_tile = tl.zeros((), tl.int64)
-    last = spans
+    span, first_tile, last = tl.cast(0, tl.int32), tl.cast(0, tl.int64), spans
     while span < last:
         middle = (span + last + 1) // 2
         middle_tile = tl.maximum(tl.load(cu_seqlens + middle), 0).to(tl.int64) * GROUP // QUERIES + middle
@@ -111,7 +112,7 @@ def find_queries(
     """A tile's sequence, and its first row there. Rows are a token's grouped heads, token after token."""
     samples, q_tokens, k_tokens = lengths
     kv_head, sample = head_of_batch % FORM.kv_heads, (head_of_batch // FORM.kv_heads).to(tl.int64)
-    first_query, queries, first_key, keys = tl.zeros((), tl.int32), q_tokens, tl.zeros((), tl.int32), k_tokens
+    first_query, queries, first_key, keys = tl.cast(0, tl.int32), q_tokens, tl.cast(0, tl.int32), k_tokens
     if cu_seqlens[0] is not None:
         span, tile = find_span(cu_seqlens[0], tile, samples, FORM.group, FORM.queries)
         first_query, queries = span_bounds(cu_seqlens[0], span, samples, q_tokens)
@@ -121,9 +122,8 @@ def find_queries(
 
 
 @triton.jit
-def query_rows(sequence: Sequence, first_row: tl.tensor, ROWS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def query_rows(sequence: Sequence, row: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Each row's token in its sequence and its head, and whether it exists."""
-    row = first_row + tl.arange(0, ROWS)
     token = row // FORM.group
     return token, sequence.kv_head * FORM.group + row % FORM.group, token < sequence.queries
 
@@ -156,13 +156,13 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     geometry = ring.geometry
     stream, exists = find_stream(ring.stream_ids, sequence.sample, geometry.streams)
     now = tl.where(exists, tl.maximum(tl.load(ring.clock + stream), 0), 0)
-    marks, lost = ring.marks + 3 * stream, tl.zeros((), tl.int1)
+    marks, lost = ring.marks + 3 * stream, tl.cast(0, tl.int1)
     if ring.at is not None:
         at = tl.load(ring.at + sequence.sample).to(tl.int64)
         lost = exists & is_lost(at, ring.lookback, now, marks, geometry)
         now = tl.minimum(tl.maximum(at, 0), now)
     low, high_start, high = visible_rows(now, tl.maximum(now - ring.lookback, tl.load(marks)), geometry)
-    apart = tl.zeros((), tl.int32)
+    apart = tl.cast(0, tl.int32)
     if SINKS_APART:
         apart = (tl.minimum(now, geometry.sink) * geometry.frame_tokens).to(tl.int32)
     row = head_start(stream, sequence.kv_head, geometry, FORM.kv_heads)
@@ -171,6 +171,7 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
         ring.v + row * FORM.head_dim,
         ring.k if FORM.past is None else ring.k_scales + row,
         ring.v if FORM.past is None else ring.v_scales + row,
+        stream,
         apart,
         low.to(tl.int32),
         high_start,

@@ -33,6 +33,7 @@ class Form(NamedTuple):
     overlapped: bool = False  # see `_fold_overlapped`
     past: str | None = None  # how `attend_8bit` reads a ring of 8 bits
     wgmma: bool = False  # with such a ring: whether products take their operands from shared memory
+    emulated: int = 0  # see `_exp2`
 
 
 class KeyRun(NamedTuple):
@@ -232,8 +233,7 @@ def weigh(
 ) -> tl.tuple:
     """A tile's weights, the factor by which earlier ones shrink, and the new highest score and sum."""
     if FORM.bounded:
-        weights = tl.exp2(scores * scale.exact)
-        decay = tl.full(total.shape, 1, tl.float32)
+        weights, decay = _exp2(scores * scale.exact, FORM, MAY_BE_BLIND), tl.cast(1, tl.float32)
     else:
         # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
         top = tl.max(scores, axis=1)
@@ -241,9 +241,39 @@ def weigh(
         base = new_highest
         if MAY_BE_BLIND:
             base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
-        weights = tl.exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]))
+        weights = _exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]), FORM, MAY_BE_BLIND)
         decay, highest = tl.exp2(highest - base), new_highest
     return weights, decay, highest, total * decay + tl.sum(weights, axis=1)
+
+
+@triton.jit
+def _exp2(x: tl.tensor, FORM: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """At head size 64 the exponentials take as long as an H100's products. So `emulated` of every 8 can be a
+    polynomial on the FMA units instead."""
+    if FORM.emulated == 0 or MASKED:
+        return tl.exp2(x)
+    else:
+        assembly: tl.constexpr = _exp2_assembly(FORM.emulated, not FORM.bounded)
+        registers: tl.constexpr = "=f,=f,=f,=f,=f,=f,=f,=f,f,f,f,f,f,f,f,f"
+        return tl.inline_asm_elementwise(assembly, registers, [x], dtype=tl.float32, is_pure=True, pack=8)
+
+
+@triton.constexpr_function
+def _exp2_assembly(emulated: int, clamp: bool) -> str:
+    """2^x = 2^round(x) · p(x − round(x)), with a cubic p that is within 8e-5. Adding 1.5 · 2²³ + 127 leaves the
+    first factor's exponent in the low bits. It multiplies p, since adding it to p's bits would lose a NaN."""
+    lines = []
+    for i in range(8):
+        if i not in (1, 5, 3, 7)[:emulated]:
+            lines += [f"ex2.approx.ftz.f32 ${i}, ${8 + i};"]
+            continue
+        lines += [
+            f"max.NaN.f32 x, ${8 + i}, 0fC2FE0000;" if clamp else f"mov.f32 x, ${8 + i};",  # at -127 it gives 0
+            "add.rn.f32 t, x, 0f4B40007F; sub.rn.f32 f, t, 0f4B40007F; sub.rn.f32 f, x, f;",
+            "fma.rn.f32 p, f, 0.05517167, 0.24261113; fma.rn.f32 p, p, f, 0.69326097; fma.rn.f32 p, p, f, 0.99992806;",
+            f"mov.b32 bits, t; shl.b32 bits, bits, 23; mov.b32 t, bits; mul.f32 ${i}, p, t;",
+        ]
+    return f"{{ .reg .f32 x, t, f, p; .reg .b32 bits; {' '.join(lines)} }}"
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from kinetrope.kernels.runtime.waves import Split
 
 
 @triton.jit
-def find_share(samples: tl.tensor, tiles: tl.tensor, whole: tl.tensor, splits: tl.tensor) -> tl.tuple:
+def _find_share(samples: tl.tensor, tiles: tl.tensor, whole: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """A program's tile, its part, and which split it is of how many. `tiles` and `whole` count one sample's.
 
     The whole tiles of all samples come first, and their part is negative.
@@ -34,6 +34,21 @@ def find_share(samples: tl.tensor, tiles: tl.tensor, whole: tl.tensor, splits: t
         tile = tl.where(part < 0, tl.program_id(0) // whole * tiles + tl.program_id(0) % whole, tile)
         splits = tl.where(part < 0, 1, splits)
     return tile, part, (split, splits)
+
+
+@triton.jit
+def find_work(
+    cu_seqlens: tl.tuple, lengths: tl.tuple, grid: tl.tuple, SPLIT: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """A forward program's sequence, its first row there, its part, and which split it is of how many."""
+    # Programs that run together read the same keys, so L2 serves all but the first.
+    tiles, whole, splits = grid
+    tile, part, split = tl.program_id(0), tl.cast(-1, tl.int32), (tl.cast(0, tl.int32), tl.cast(1, tl.int32))
+    if SPLIT:
+        samples = lengths[0] if cu_seqlens[0] is None else 1
+        tile, part, split = _find_share(samples, tiles * FORM.kv_heads, whole, splits)
+    sequence, first_row = find_queries(cu_seqlens, lengths, tile % tiles, tile // tiles, FORM)
+    return sequence, first_row, part, split
 
 
 @triton.jit(
@@ -64,7 +79,7 @@ def attention_merge_kernel(
     sequence, first_row = find_queries(
         (cu_seqlens, cu_seqlens), (samples, q_tokens, q_tokens), tile % tiles, tile // tiles, FORM
     )
-    rows = query_rows(sequence, first_row + block * ROWS, ROWS, FORM)
+    rows = query_rows(sequence, first_row + block * ROWS + tl.arange(0, ROWS), FORM)
     row, exists = block * ROWS + tl.arange(0, ROWS)[:, None], rows[2][:, None]
 
     weighted = tl.full((ROWS, PIECES[0][2]), 0, tl.float32)

@@ -8,6 +8,7 @@ from kinetrope.ops._confidence import token_confidence
 from kinetrope.ops._experts import expert_mlp, route_experts, weighted_sum
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._grouped import grouped_linear
+from kinetrope.ops._linear_gelu import linear_gelu
 from kinetrope.ops._modules import AdaLN, PixelShuffleDownsample, RotaryEmbedding
 from kinetrope.ops._quantize import Quantized, quantize
 from kinetrope.ops._quantized_linear import quantized_linear
@@ -30,6 +31,7 @@ __all__ = [
     "expert_mlp",
     "gated_residual",
     "grouped_linear",
+    "linear_gelu",
     "merge_attention",
     "pixel_shuffle",
     "pixel_shuffle_downsample",

@@ -14,7 +14,7 @@ from kinetrope.kernels.runtime.calls import ActivationCall
 from kinetrope.ops._dispatch import Op
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
-from kinetrope.ops._routes import Routes
+from kinetrope.ops._route_kinds import own_routes
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -76,7 +76,7 @@ def _check(call: ActivationCall) -> None:
 _ACTIVATION = Op(
     "activation",
     ActivationCall,
-    Routes(
+    own_routes(
         _twin,
         lambda: kernels.activation.plan_activation,
         cpu=lambda: then_quantizing(kernels.cpu.activation.plan_activation),

@@ -26,7 +26,8 @@ from kinetrope.kernels.runtime.calls import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import check_quantize, fake_result, finished, is_quantizing, last_result, then_quantizing
-from kinetrope.ops._routes import TRITON, Routes
+from kinetrope.ops._route_kinds import own_routes, triton_route
+from kinetrope.ops._routes import TRITON
 
 NORMS = ("layer", "rms")
 
@@ -230,7 +231,7 @@ def _backward(call: AdaLNCall, outputs: Sequence[Tensor], grads: Sequence[Tensor
 _ADALN = Op(
     "adaln",
     AdaLNCall,
-    Routes(_twin, lambda: kernels.adaln.plan_adaln, cpu=lambda: then_quantizing(kernels.cpu.adaln.plan_adaln)),
+    own_routes(_twin, lambda: kernels.adaln.plan_adaln, cpu=lambda: then_quantizing(kernels.cpu.adaln.plan_adaln)),
     fake=_fake,
     is_8bit=is_quantizing,
     check=_check,
@@ -241,7 +242,7 @@ _ADALN = Op(
 _ADALN_BACKWARD = Op(
     "adaln_backward",
     AdaLNBackwardCall,
-    Routes(None, lambda: kernels.adaln_backward.plan_adaln_backward),
+    [triton_route(lambda: kernels.adaln_backward.plan_adaln_backward)],
     fake=lambda call: fresh_like(
         call.x, call.branch, *(_conditioning(call).values() if call.conditioning_grads else ())
     ),

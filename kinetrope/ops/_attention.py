@@ -8,13 +8,15 @@ from torch import Tensor
 
 from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope.ops._attention_kernels import GENERAL_KERNEL, HOPPER_KERNEL
 from kinetrope.ops._attention_libraries import PACKED_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import Keys, attend, concatenated
 from kinetrope.ops._dispatch import uses_tf32
 from kinetrope.ops._grids import runs_of
 from kinetrope.ops._intercept import public
-from kinetrope.ops._routes import Vendor
+from kinetrope.ops._route_kinds import library_route, twin_route
+from kinetrope.ops._sdpa import cudnn_obstacle, sdpa
 
 
 @public
@@ -191,18 +193,42 @@ def _check_spans(call: Any) -> None:
             check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
 
 
-def _sdpa_serves(call: AttentionCall) -> bool:
-    """A GPU's fused SDPA kernels take no mask without losing their lead."""
-    unmasked = call.causal_block is None and call.key_mask is None
-    return call.softcap is None and not call.return_lse and (unmasked or call.q.is_cpu)
+def _beyond_sdpa(call: AttentionCall) -> str | None:
+    return "it has no soft cap and gives no log-sum-exp" if call.softcap is not None or call.return_lse else None
+
+
+def _is_masked(call: AttentionCall) -> bool:
+    return call.causal_block is not None or call.key_mask is not None
+
+
+def _masked_on_a_gpu(call: AttentionCall) -> str | None:
+    return "its fused kernels lose their lead with a mask" if _is_masked(call) and not call.q.is_cpu else None
+
+
+def _beyond_cudnn(call: AttentionCall) -> str | None:
+    if _is_masked(call):
+        return "it is given no masks"
+    return _beyond_sdpa(call) or cudnn_obstacle(call.q, call.k, call.v)
+
+
+def _on_cudnn(call: AttentionCall) -> list[Tensor]:
+    return [sdpa(call.q, call.k, call.v, call.scale, on_cudnn=True)]
 
 
 _DENSE = attention_op(
     "attention",
-    _dense_twin,
+    [
+        library_route("sdpa", "torch's SDPA", _dense_twin, _beyond_sdpa, _masked_on_a_gpu, differentiable=True),
+        GENERAL_KERNEL,
+        twin_route(_dense_twin),
+        HOPPER_KERNEL,
+        library_route("cudnn", "cuDNN's attention", _on_cudnn, _beyond_cudnn, differentiable=True),
+    ],
     _check_dense,
-    vendor=Vendor("torch's SDPA", _sdpa_serves, _dense_twin, differentiable=True),
 )
 _VARLEN = attention_op(
-    "varlen_attention", _varlen_twin, _check_varlen, check_values=_check_spans, tuned=PACKED_LIBRARIES
+    "varlen_attention",
+    [GENERAL_KERNEL, twin_route(_varlen_twin), HOPPER_KERNEL, *PACKED_LIBRARIES],
+    _check_varlen,
+    check_values=_check_spans,
 )

@@ -1,13 +1,12 @@
 """Ring and packed attention through other libraries' GPU kernels, which read our storage in place.
 
 Such a kernel takes one run of keys for each batch row. A ring's past is two runs, or three beside a `sink_q`, so their
-results are merged with that of the call's own keys. `auto` comes here only where `kinetrope tune` found it faster.
+results are merged with that of the call's own keys. They give the log-sum-exp too, which our backward needs.
 """
 
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from inspect import signature
 from typing import Any
 
@@ -15,10 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kinetrope import _torch
 from kinetrope.kernels.runtime.calls import AttentionCall
 from kinetrope.ops._attention_merge import merge_attention
 from kinetrope.ops._ring_slots import FLOOR, locate_streams, turns_before
-from kinetrope.ops._routes import Vendor
+from kinetrope.ops._route_kinds import library_route
+from kinetrope.ops._routes import Route
 from kinetrope.ops._sdpa import aligned
 
 # Each batch row's stream, first key and count of keys, all int32.
@@ -83,55 +84,91 @@ def _ring(attend: Attend, call: Any) -> list[Tensor]:
 
 
 def _torch_packed(q: Tensor, k: Tensor, *others: Any, scale: float | None) -> Any:
-    return _varlen().varlen_attn(q, k, *others, scale=scale, **_grouping(q, k))
+    return _varlen().varlen_attn(
+        q, k, *others, return_aux=_varlen().AuxRequest(lse=True), scale=scale, **_grouping(q, k)
+    )
 
 
 def _flash_packed(*arguments: Any, scale: float | None) -> Any:
-    return import_module("flash_attn").flash_attn_varlen_func(*arguments, softmax_scale=scale)
+    # Without dropout it makes no probabilities, and this only asks for the log-sum-exp.
+    return import_module("flash_attn").flash_attn_varlen_func(*arguments, softmax_scale=scale, return_attn_probs=True)[
+        :2
+    ]
 
 
-def _packed(attend: Callable[..., Tensor], call: Any) -> list[Tensor]:
+def _packed(attend: Callable[..., tuple[Tensor, Tensor]], call: Any) -> list[Tensor]:
     q, k, v = aligned(call.q), aligned(call.k), aligned(call.v)
     # Clamped, since nobody has checked them on a GPU.
     bounds, k_bounds = call.cu_seqlens.clamp(0, len(q)).int(), call.cu_seqlens_k.clamp(0, len(k)).int()
-    out = attend(q, k, v, bounds, k_bounds, *call.longest, scale=call.scale)
+    out, lse = attend(q, k, v, bounds, k_bounds, *call.longest, scale=call.scale)
     # A span with no keys, and the tokens past the last span, may be left undefined.
     span = torch.searchsorted(bounds[1:], torch.arange(len(q), dtype=torch.int32, device=q.device), right=True)
-    blind = F.pad(k_bounds.diff(), (0, 1))[span] == 0
-    return [out.masked_fill_(blind[:, None, None], 0).contiguous()]
+    blind = F.pad(k_bounds.diff(), (0, 1))[span, None] == 0
+    lses = [lse.T.masked_fill(blind, -torch.inf).contiguous()] if call.return_lse else []
+    return [out.masked_fill_(blind[..., None], 0).contiguous(), *lses]
 
 
-def _is_plain(call: AttentionCall) -> bool:
-    """What every such kernel takes."""
+def _beyond_any(call: AttentionCall) -> str | None:
+    if not _is_on_a_gpu(call.q):
+        return "the tensors are not on a GPU"
     if call.causal_block is not None or call.softcap is not None or not (call.scale is None or call.scale > 0):
-        return False
-    if call.q.dtype.itemsize != 2 or not call.q.numel() or not 0 < call.k.numel() < 2**31:
-        return False
-    if call.ring_k is not None:
-        fits = call.ring_k.numel() < 2**31 and len(call.q) < 2**16  # their offsets and grids
-        return fits and call.at is None and call.storage is None
-    assert call.cu_seqlens is not None
-    return not call.return_lse and min(call.longest) > 0 and 1 < len(call.cu_seqlens) < 2**16
+        return "it takes no causal_block, no softcap and only a positive scale"
+    if call.q.dtype.itemsize != 2 or call.storage is not None:
+        return "it takes bfloat16 and float16, and no ring of 8 bits"
+    if call.at is not None:
+        return "it takes no `at`"
+    rows = call.q.shape[0] if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+    if call.q.numel() == 0 or call.k.numel() == 0 or rows == 0 or min(call.longest) == 0:
+        return "it takes no call without queries or keys"
+    if rows >= 2**16 - 1 or call.k.numel() >= 2**31 or (call.ring_k is not None and call.ring_k.numel() >= 2**31):
+        return "the call is too large for its grid or its 32-bit offsets"
+    return None
 
 
-def _torch_serves(call: AttentionCall) -> bool:
-    """Older releases of torch lack these arguments."""
-    needed = {*_grouping(call.q, call.k), *["seqused_k"] * (call.ring_k is not None)}
-    return _is_plain(call) and needed <= signature(_varlen().varlen_attn).parameters.keys()
+def _is_on_a_gpu(x: Tensor) -> bool:
+    return x.is_cuda
 
 
-def _flash_serves(call: AttentionCall) -> bool:
-    return _is_plain(call) and find_spec("flash_attn") is not None
+def _beyond_torch(call: AttentionCall) -> str | None:
+    if why := _beyond_any(call):
+        return why
+    if call.ring_k is not None and not _varlen_takes("seqused_k"):
+        return "this torch's varlen_attn has no seqused_k"
+    if call.q.shape[-2] != call.k.shape[-2] and not _varlen_takes("enable_gqa"):
+        return "this torch's varlen_attn takes no grouped heads"
+    return None
 
 
-RING_LIBRARIES = (
-    Vendor("torch", _torch_serves, partial(_ring, _torch_attend)),
-    Vendor("flash-attn", _flash_serves, partial(_ring, _flash_attend)),
-)
-PACKED_LIBRARIES = (
-    Vendor("torch", _torch_serves, partial(_packed, _torch_packed)),
-    Vendor("flash-attn", _flash_serves, partial(_packed, _flash_packed)),
-)
+@_torch.untraced
+def _varlen_takes(argument: str) -> bool:
+    return argument in signature(_varlen().varlen_attn).parameters
+
+
+@_torch.untraced
+def _flash_attn_obstacle() -> str | None:
+    try:
+        module = import_module("flash_attn")
+    except ImportError:
+        return "flash-attn is not installed"
+    # flash-attn-4 alone leaves an empty package of that name.
+    has_them = hasattr(module, "flash_attn_with_kvcache") and hasattr(module, "flash_attn_varlen_func")
+    return None if has_them else "the installed flash_attn lacks the functions of flash-attn 2"
+
+
+def _routes(
+    through_torch: Callable[[Any], list[Tensor]], through_flash: Callable[[Any], list[Tensor]]
+) -> tuple[Route, ...]:
+    def beyond_flash(call: AttentionCall) -> str | None:
+        return _beyond_any(call) or _flash_attn_obstacle()
+
+    return (
+        library_route("varlen", "torch's varlen_attn", through_torch, _beyond_torch, opaque=True),
+        library_route("flash-attn", "flash-attn's kernel", through_flash, beyond_flash, opaque=True),
+    )
+
+
+RING_LIBRARIES = _routes(partial(_ring, _torch_attend), partial(_ring, _flash_attend))
+PACKED_LIBRARIES = _routes(partial(_packed, _torch_packed), partial(_packed, _flash_packed))
 
 
 def _varlen() -> Any:

@@ -9,20 +9,19 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, check_type
+from kinetrope.kernels.runtime import rankings
 from kinetrope.kernels.runtime.calls import AttentionBackwardCall, AttentionCall
-from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
-from kinetrope.ops._routes import TRITON, Routes, Vendor
+from kinetrope.ops._route_kinds import triton_route
+from kinetrope.ops._routes import TRITON, Request, Route, Watcher
 
 
 def attention_op(
     name: str,
-    twin: Plan,
+    routes: Sequence[Route],
     check: Callable[[AttentionCall], None],
     *,
     check_values: Callable[[AttentionCall], None] | None = None,
-    vendor: Vendor | None = None,
-    tuned: tuple[Vendor, ...] = (),
     if_changed: str = "",
 ) -> Op[AttentionCall]:
     def backward(call: AttentionCall, kept: Sequence[Tensor], grads: Sequence[Tensor], _: set[str]) -> Gradients | None:
@@ -40,7 +39,7 @@ def attention_op(
     op = Op(
         name,
         AttentionCall,
-        Routes(twin, lambda: kernels.attention.plan_attention, vendor=vendor, tuned=tuned),
+        routes,
         fake=_fake,
         check=check,
         check_values=check_values,
@@ -50,8 +49,13 @@ def attention_op(
         backward=backward,
         if_changed=if_changed,
         is_8bit=lambda call: call.storage is not None,
+        ranking_key=_ranking_key,
     )
     return op
+
+
+def _ranking_key(request: Request, processors: int) -> str:
+    return rankings.attention_key(request.call, processors, Watcher.AUTOGRAD in request.watchers)
 
 
 def results(outputs: list[Tensor], return_lse: bool) -> Any:
@@ -91,6 +95,6 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
 _BACKWARD = Op(
     "attention_backward",
     AttentionBackwardCall,
-    Routes(None, lambda: kernels.attention_backward.plan_attention_backward),
+    [triton_route(lambda: kernels.attention_backward.plan_attention_backward)],
     fake=lambda call: fresh_like(call.q, call.k, call.v, call.sink_q),
 )

@@ -10,7 +10,7 @@ from kinetrope._checks import FLOATS, check_number, check_tensor, widened
 from kinetrope.kernels.runtime.calls import ConfidenceCall
 from kinetrope.ops._dispatch import Gradients, Op
 from kinetrope.ops._intercept import public
-from kinetrope.ops._routes import Routes
+from kinetrope.ops._route_kinds import own_routes
 
 LARGEST_VOCABULARY = 1 << 24
 
@@ -62,7 +62,7 @@ def _backward(call: ConfidenceCall, outputs: Sequence[Tensor], grads: Sequence[T
 _CONFIDENCE = Op(
     "token_confidence",
     ConfidenceCall,
-    Routes(_twin, lambda: kernels.confidence.plan_confidence, cpu=lambda: kernels.cpu.confidence.plan_confidence),
+    own_routes(_twin, lambda: kernels.confidence.plan_confidence, cpu=lambda: kernels.cpu.confidence.plan_confidence),
     fake=_fake,
     check=_check,
     keep=lambda call, outputs: (call, outputs),

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import without_autocast
 from kinetrope.kernels.runtime.calls import getter, tensor_names
 from kinetrope.kernels.runtime.launch import Plan, active
-from kinetrope.ops._routes import TWIN, Routes, Watcher, check_forced, choice, choose
+from kinetrope.ops._routes import TWIN, RankingKey, Request, Route, Watcher, choice, choose, find, require, twin_of
 
 _MOST_REMEMBERED = 4096
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
@@ -37,13 +36,14 @@ class Op(Generic[Call]):
         if_changed: advice to add to torch's error when a tensor has changed before the backward.
         is_8bit: whether a call rounds to 8 bits or reads such values, and so has no gradient.
         any_layout: whether the planners take last axes with gaps. Otherwise such tensors are copied first.
+        ranking_key: for an op whose routes `kinetrope tune` times.
     """
 
     def __init__(
         self,
         name: str,
         kind: type[Call],
-        routes: Routes,
+        routes: Sequence[Route],
         *,
         fake: Callable[[Call], list[Tensor]],
         check: Callable[[Call], None] = lambda call: None,
@@ -55,8 +55,10 @@ class Op(Generic[Call]):
         mutates: Sequence[str] = (),
         is_8bit: Callable[[Call], bool] = lambda call: False,
         any_layout: bool = False,
+        ranking_key: RankingKey | None = None,
     ) -> None:
         self.name, self.routes, self.fake, self._if_changed = name, routes, fake, if_changed
+        self.ranking_key = ranking_key
         self._kind, self._check, self._check_values, self._is_8bit = kind, check, check_values, is_8bit
         self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
         hints = get_type_hints(kind)
@@ -74,11 +76,11 @@ class Op(Generic[Call]):
             f"kinetrope::{name}", implementation, mutates_args=mutates, schema=schema
         )
         self.operator.register_fake(lambda *arguments: None if mutates else fake(kind(*arguments[:-1])))
-        if not mutates and (backward or routes.twin):
+        if not mutates and find(routes, TWIN):
             self.operator.register_autograd(self._differentiate, setup_context=self._save)
 
     def __call__(self, call: Call, route: str | None = None) -> list[Tensor]:
-        """Only a backward names its `route`: it follows its forward, whatever the backend is by then."""
+        """A backward names its `route`: it follows its forward, whatever the backend is by then."""
         if not torch.compiler.is_compiling():
             return self._remembered(call, route, watched=True)
         tensors = tuple(getattr(call, name) for name in self._tensor_names)
@@ -116,27 +118,31 @@ class Op(Generic[Call]):
                 f"{self.name} in 8 bits is for inference only, but an input needs a gradient: "
                 "call it under torch.no_grad() or torch.inference_mode()"
             )
+        request = Request(call, tensors[0], watchers)
         if route is not None:
-            check_forced(route, tensors[0], watchers)
-            return self._through_torch(route, watchers) if watchers else self.plan_kernel(call, route)
-        chosen = choose(self.routes, call, tensors[0], watchers)
-        if chosen.name == TWIN:
-            plan = self._in_pytorch(self.routes.twin)
-        elif chosen.vendor is not None:
-            plan = self._in_pytorch(chosen.vendor.run)
-        else:
-            # The dispatcher takes longer than a small kernel, so it is entered only when torch must see the call.
-            plan = self._through_torch(chosen.name, watchers) if watchers else self.plan_kernel(call, chosen.name)
+            named = find(self.routes, route)
+            if named is None:
+                raise ValueError(f"{self.name} has no route {route!r}")
+            require(named, request)
+            return self._plan(named, request)
+        chosen = choose(self.routes, request, self.ranking_key)
+        plan = self._plan(chosen.route, request)
         if not torch.compiler.is_compiling() and active.scope.observer is not None:
-            return active.scope.observer(self, call, chosen, plan)
+            return active.scope.observer(self, request, chosen, plan)
         return plan
 
-    def _in_pytorch(self, function: Any) -> Plan:
-        def run(call: Call) -> list[Tensor]:
-            with without_autocast(getattr(call, self._names[0])):
-                return function(call)
-
-        return run
+    def _plan(self, route: Route, request: Request) -> Plan:
+        call = request.call
+        if not route.opaque:
+            return route.planner(call)
+        if request.watchers:  # the dispatcher takes longer than a small kernel, so it is entered only now
+            return self._through_torch(route.name, request.watchers)
+        gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
+        if gapped:
+            return lambda call: self._remembered(
+                replace(call, **{name: getattr(call, name).contiguous() for name in gapped}), route.name
+            )
+        return route.planner(call)
 
     def _through_torch(self, route: str, watchers: Sequence[Watcher]) -> Plan:
         def run(call: Call) -> list[Tensor]:
@@ -145,15 +151,6 @@ class Op(Generic[Call]):
             return self.operator(*[getattr(call, name) for name in self._names], route)
 
         return run
-
-    def plan_kernel(self, call: Any, route: str) -> Plan:
-        gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
-        if gapped:
-            return lambda call: self._remembered(
-                replace(call, **{name: getattr(call, name).contiguous() for name in gapped}), route
-            )
-        planner: Any = getattr(self.routes, route)
-        return planner()(call)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         call: Any = self._kind(*inputs[:-1])
@@ -183,7 +180,7 @@ class Op(Generic[Call]):
                 x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()
                 for x in (getattr(call, name) for name in wanted)
             ]
-            outputs = self._in_pytorch(self.routes.twin)(replace(call, **dict(zip(wanted, leaves, strict=True))))
+            outputs = twin_of(self.routes).planner(call)(replace(call, **dict(zip(wanted, leaves, strict=True))))
             followed = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
             found = torch.autograd.grad(
                 [y for y, _ in followed], leaves, [g for _, g in followed], create_graph=second_order, allow_unused=True

@@ -10,10 +10,10 @@ from kinetrope.kernels.runtime.calls import ExpertCall, RouterCall, WeightedSumC
 from kinetrope.kernels.runtime.tiles import FEW_ROWS
 from kinetrope.ops._activation import activation
 from kinetrope.ops._dispatch import Op, uses_tf32
-from kinetrope.ops._grouped import grouped_linear, grouped_mm_serves
+from kinetrope.ops._grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_serves
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, check_weight, parts_of
-from kinetrope.ops._routes import Routes, Vendor
+from kinetrope.ops._route_kinds import library_route, own_routes
 
 _MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
 
@@ -132,10 +132,14 @@ def _sorted_products(call: ExpertCall) -> list[Tensor]:
     return [torch.zeros_like(outputs).index_copy(0, order, outputs).unflatten(0, call.chosen.shape)]
 
 
-def _is_long(call: ExpertCall) -> bool:
-    """Whether the products outweigh the launches that fusing saves, so that torch's own are worth having."""
-    many = call.chosen.numel() >= FEW_ROWS * call.down.shape[0]
-    return call.x.is_cuda and many and grouped_mm_serves(call.gate_up) and grouped_mm_serves(call.down)
+def _beyond_torch(call: ExpertCall) -> str | None:
+    return None if grouped_mm_serves(call.gate_up) and grouped_mm_serves(call.down) else NO_GROUPED_MM
+
+
+def _is_short(call: ExpertCall) -> str | None:
+    if call.x.is_cuda and call.chosen.numel() >= FEW_ROWS * call.down.shape[0]:
+        return None
+    return "it is worth its launches only on a GPU, with many rows for each expert"
 
 
 def _check_experts(call: ExpertCall) -> None:
@@ -170,18 +174,17 @@ def _check_sum(call: WeightedSumCall) -> None:
 _ROUTE = Op(
     "route_experts",
     RouterCall,
-    Routes(_route_twin, lambda: kernels.experts.plan_route),
+    own_routes(_route_twin, lambda: kernels.experts.plan_route),
     fake=_fake_route,
     check=_check_route,
 )
 _EXPERTS = Op(
     "expert_mlp",
     ExpertCall,
-    Routes(
-        _sorted_products,
-        lambda: kernels.experts.plan_experts,
-        vendor=Vendor("torch's grouped_mm", _is_long, _sorted_products),
-    ),
+    [
+        library_route("grouped-mm", "torch's grouped_mm", _sorted_products, _beyond_torch, _is_short),
+        *own_routes(_sorted_products, lambda: kernels.experts.plan_experts),
+    ],
     fake=lambda call: [call.x.new_empty(*call.chosen.shape, call.x.shape[1])],
     check=_check_experts,
     is_8bit=lambda call: call.gate_up_scales is not None or call.down_scales is not None,
@@ -189,7 +192,7 @@ _EXPERTS = Op(
 _WEIGHTED_SUM = Op(
     "weighted_sum",
     WeightedSumCall,
-    Routes(_sum_twin, lambda: kernels.experts.plan_weighted_sum),
+    own_routes(_sum_twin, lambda: kernels.experts.plan_weighted_sum),
     fake=lambda call: [call.values.new_empty(call.values.shape[0], call.values.shape[2])],
     check=_check_sum,
 )

@@ -25,8 +25,10 @@ from kinetrope.kernels.runtime.calls import EIGHT_BITS, GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result, parts_of
-from kinetrope.ops._routes import Routes, Vendor
+from kinetrope.ops._route_kinds import library_route, own_routes
 from kinetrope.ops._sdpa import aligned
+
+NO_GROUPED_MM = "it has no kernel for this device, dtype or width"
 
 
 @public
@@ -59,8 +61,10 @@ def _torchs_product(call: GroupedCall) -> list[Tensor]:
     return [y.masked_fill_(torch.arange(x.shape[0], device=x.device)[:, None] >= ends[-1], 0)]  # it left them undefined
 
 
-def _torch_serves(call: GroupedCall) -> bool:
-    return call.x.shape[0] > 0 and call.weight.is_contiguous() and grouped_mm_serves(call.weight)
+def _beyond_torch(call: GroupedCall) -> str | None:
+    if call.x.shape[0] == 0 or not call.weight.is_contiguous():
+        return "it takes some rows, and a contiguous weight"
+    return None if grouped_mm_serves(call.weight) else NO_GROUPED_MM
 
 
 def grouped_mm_serves(weight: Tensor) -> bool:
@@ -131,11 +135,10 @@ def _check_ends(call: GroupedCall) -> None:
 _GROUPED = Op(
     "grouped_linear",
     GroupedCall,
-    Routes(
-        _twin,
-        lambda: kernels.grouped.plan_grouped_linear,
-        vendor=Vendor("torch's grouped_mm", _torch_serves, _torchs_product),
-    ),
+    [
+        library_route("grouped-mm", "torch's grouped_mm", _torchs_product, _beyond_torch),
+        *own_routes(_twin, lambda: kernels.grouped.plan_grouped_linear),
+    ],
     fake=lambda call: [call.x.new_empty(call.x.shape[0], call.weight.shape[1], dtype=call.dtype)],
     check=_check,
     is_8bit=lambda call: call.weight_scales is not None,

@@ -12,7 +12,7 @@ from kinetrope.kernels.runtime.calls import EIGHT_BITS, LEAST_DIVISOR, QuantizeC
 from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Op, fresh_like
 from kinetrope.ops._intercept import public
-from kinetrope.ops._routes import Routes, Vendor
+from kinetrope.ops._route_kinds import triton_route, twin_route
 
 RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
 
@@ -126,16 +126,17 @@ def _twin(call: QuantizeCall) -> list[Tensor]:
     return list(quantized_rows(call.x, call.quantize))
 
 
+def _too_wide(call: QuantizeCall) -> str | None:
+    return "registers hold no such row" if call.x.shape[-1] > WIDEST_ROW else None
+
+
 _QUANTIZE = Op(
     "quantize",
     QuantizeCall,
-    Routes(
-        _twin,
-        lambda: kernels.quantize.plan_quantize,
-        vendor=Vendor(
-            "plain PyTorch, since registers hold no such row", lambda call: call.x.shape[-1] > WIDEST_ROW, _twin
-        ),
-    ),
+    [
+        triton_route(lambda: kernels.quantize.plan_quantize, _too_wide),
+        twin_route(_twin),
+    ],
     fake=lambda call: fake_result(call.x, call.quantize),
     check=_check,
     is_8bit=is_quantizing,

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from kinetrope import _torch, kernels
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, check_type, is_readable
+from kinetrope.kernels.runtime import rankings
 from kinetrope.kernels.runtime.calls import EIGHT_BITS, QuantizedLinearCall
 from kinetrope.ops._dispatch import Op
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result
-from kinetrope.ops._routes import Routes, Vendor
+from kinetrope.ops._route_kinds import library_route, own_routes
 from kinetrope.ops._sdpa import aligned
 
 
@@ -47,27 +48,59 @@ def _twin(call: QuantizedLinearCall) -> list[Tensor]:
     return _scaled(F.linear(call.x.float(), call.weight.float()), call)
 
 
-def _torch_serves(call: QuantizedLinearCall) -> bool:
-    x, weight = call.x, call.weight
-    if not (x.numel() and x.is_contiguous() and weight.is_contiguous()):
-        return False
-    if x.dtype is torch.int8:  # on a GPU the int32 would take a pass through memory
-        return is_readable(x) and x.shape[1] <= 2**16 and _cpu_multiplies_bytes()
-    if not x.is_cuda or torch.version.hip or any(size % 16 for size in weight.shape):
-        return False
+def _beyond_torch(call: QuantizedLinearCall, dtype: torch.dtype) -> str | None:
+    if call.x.dtype is not dtype:
+        return "it takes the other 8 bits"
+    if call.x.numel() == 0 or not (call.x.is_contiguous() and call.weight.is_contiguous()):
+        return "it takes contiguous matrices that are not empty"
+    if call.x.is_cuda and (torch.version.hip or any(size % 16 for size in call.weight.shape)):
+        return "it needs an NVIDIA GPU, and a weight whose sizes are multiples of 16"
+    return None
+
+
+def _beyond_int_mm(call: QuantizedLinearCall) -> str | None:
+    x = call.x
+    if why := _beyond_torch(call, torch.int8):
+        return why
+    if not 1 < x.shape[1] <= 2**16:  # on a CPU, one channel gives garbage
+        return "it takes from 2 to 65,536 channels"
+    if x.is_cuda:
+        return None if x.shape[0] > 16 else "it takes more than 16 rows"
+    return None if is_readable(x) else "on a CPU it takes only eager calls"
+
+
+def _slow_int_mm(call: QuantizedLinearCall) -> str | None:
+    if call.x.is_cuda:
+        return "its int32 result takes another pass through memory"
+    return None if call.x.is_cpu and _cpu_multiplies_bytes() else "this CPU has no AVX-512 VNNI"
+
+
+def _beyond_scaled_mm(call: QuantizedLinearCall) -> str | None:
+    if why := _beyond_torch(call, torch.float8_e4m3fn):
+        return why
+    if not call.x.is_cuda or torch.cuda.get_device_capability(call.x.device) < (8, 9):
+        return "it needs a GPU of sm_89 or later"
     in_bfloat16 = call.dtype is torch.bfloat16 and (call.bias is None or call.bias.dtype is torch.bfloat16)
-    # On sm_120 its product runs at half rate.
-    return in_bfloat16 and (8, 9) <= torch.cuda.get_device_capability(x.device) < (11, 0)
+    return None if in_bfloat16 else "it gives only bfloat16"
 
 
+def _slow_scaled_mm(call: QuantizedLinearCall) -> str | None:
+    is_geforce_blackwell = call.x.is_cuda and torch.cuda.get_device_capability(call.x.device) >= (11, 0)
+    return "on sm_120 it runs at half rate" if is_geforce_blackwell else None
+
+
+@_torch.untraced
 def _cpu_multiplies_bytes() -> bool:
     """Without these instructions torch falls back on a plain loop."""
     return bool(torch.cpu.get_capabilities().get("avx512_vnni")) and torch.backends.mkldnn.is_available()
 
 
-def _torchs_product(call: QuantizedLinearCall) -> list[Tensor]:
-    if call.x.dtype is torch.int8:
-        return _scaled(_torch.int_mm(call.x, call.weight.T), call)
+def _int_mm(call: QuantizedLinearCall) -> list[Tensor]:
+    x, weight = (aligned(call.x), aligned(call.weight)) if call.x.is_cuda else (call.x, call.weight)
+    return _scaled(_torch.int_mm(x, weight.T), call)
+
+
+def _scaled_mm(call: QuantizedLinearCall) -> list[Tensor]:
     x_scales, weight_scales = (aligned(scales.contiguous()) for scales in (call.x_scales, call.weight_scales))
     bias = None if call.bias is None else aligned(call.bias.contiguous())
     x, weight = aligned(call.x), aligned(call.weight)
@@ -91,11 +124,12 @@ def _check(call: QuantizedLinearCall) -> None:
 _LINEAR = Op(
     "quantized_linear",
     QuantizedLinearCall,
-    Routes(
-        _twin,
-        lambda: kernels.quantized_linear.plan_quantized_linear,
-        vendor=Vendor("torch's 8-bit product", _torch_serves, _torchs_product),
-    ),
+    [
+        library_route("scaled-mm", "torch's FP8 product", _scaled_mm, _beyond_scaled_mm, _slow_scaled_mm),
+        library_route("int-mm", "torch's INT8 product", _int_mm, _beyond_int_mm, _slow_int_mm),
+        *own_routes(_twin, lambda: kernels.quantized_linear.plan_quantized_linear),
+    ],
+    ranking_key=lambda request, processors: rankings.quantized_linear_key(request.call),
     fake=lambda call: [call.x.new_empty(call.x.shape[0], call.weight.shape[0], dtype=call.dtype)],
     check=_check,
     is_8bit=lambda call: True,

@@ -19,7 +19,8 @@ from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Op
 from kinetrope.ops._quantize import quantized_rows
 from kinetrope.ops._ring_slots import locate_streams, read_streams, slot_runs, stream_runs, streams_are_readable
-from kinetrope.ops._routes import CPU, Routes
+from kinetrope.ops._route_kinds import own_routes
+from kinetrope.ops._routes import CPU
 
 
 def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
@@ -113,7 +114,7 @@ def _twin(call: AppendCall) -> list[Tensor]:
 APPEND: Op[AppendCall] = Op(
     "ring_append",
     AppendCall,
-    Routes(_twin, lambda: kernels.ring.plan_append, cpu=lambda: _plan_on_cpu),
+    own_routes(_twin, lambda: kernels.ring.plan_append, cpu=lambda: _plan_on_cpu),
     fake=lambda call: [],
     check=_check,
     check_values=check_streams,

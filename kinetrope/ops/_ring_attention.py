@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kinetrope import _torch
 from kinetrope._checks import check_int, check_shape, check_tensor, check_type, is_readable
 from kinetrope.kernels.runtime.calls import AttentionCall
-from kinetrope.kernels.runtime.launch import current_target
+from kinetrope.ops._attention_kernels import GENERAL_KERNEL, HOPPER_KERNEL, architecture
 from kinetrope.ops._attention_libraries import RING_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
 from kinetrope.ops._attention_twin import MOST_SCORES, Keys, Rule, attend, concatenated
@@ -30,7 +29,7 @@ from kinetrope.ops._ring_slots import (
     streams_are_readable,
 )
 from kinetrope.ops._ring_writes import USE_AT
-from kinetrope.ops._routes import Vendor
+from kinetrope.ops._route_kinds import library_route, twin_route
 from kinetrope.ops._sdpa import sdpa_over_parts
 
 
@@ -146,9 +145,11 @@ def _hides_own_keys(call: AttentionCall) -> bool:
     return not (call.causal_block is None or queries <= 1 or not keys or call.causal_block >= keys >= queries)
 
 
-def _serves_in_place(call: AttentionCall) -> bool:
+def _beyond_sdpa(call: AttentionCall) -> str | None:
+    if not _is_readable(call):
+        return "it must read the clocks, which only an eager call on a CPU can"
     mask_size = call.q.shape[1] * call.q.shape[2] // call.k.shape[2] * call.k.shape[1]
-    return _is_readable(call) and (mask_size <= MOST_SCORES or not _hides_own_keys(call))
+    return "its mask would be too large" if mask_size > MOST_SCORES and _hides_own_keys(call) else None
 
 
 def _in_place(call: AttentionCall) -> list[Tensor]:
@@ -162,13 +163,8 @@ def _in_place(call: AttentionCall) -> list[Tensor]:
     return concatenated(outputs)
 
 
-@_torch.untraced
-def _architecture(device: torch.device) -> str:
-    return current_target(device).name
-
-
 def _attend(call: Any, q: Tensor, keys: Keys, sink_q: Tensor | None, sink_tokens: int) -> list[Tensor]:
-    if call.storage is not None and call.has_int8_scores(_architecture(q.device)):
+    if call.storage is not None and call.has_int8_scores(architecture(q.device)):
         return attend(call, q, keys, None, quantized_rows(q, torch.int8).dequantize(q.dtype), -keys.first)
     return attend(call, q, keys, None, sink_q, sink_tokens)
 
@@ -232,10 +228,14 @@ def _check_values(call: Any) -> None:
 
 _RING_ATTENTION = attention_op(
     "ring_attention",
-    _twin,
+    [
+        library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa),
+        GENERAL_KERNEL,
+        twin_route(_twin),
+        HOPPER_KERNEL,
+        *RING_LIBRARIES,
+    ],
     _check,
     check_values=_check_values,
     if_changed=USE_AT,
-    tuned=RING_LIBRARIES,
-    vendor=Vendor("torch's SDPA, on the ring in place", _serves_in_place, _in_place),
 )

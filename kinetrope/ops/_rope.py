@@ -21,7 +21,8 @@ from kinetrope._checks import (
 from kinetrope.kernels.runtime.calls import RopeBackwardCall, RopeCall
 from kinetrope.ops._dispatch import Gradients, Op, fresh_like, named
 from kinetrope.ops._intercept import public
-from kinetrope.ops._routes import TRITON, Routes
+from kinetrope.ops._route_kinds import own_routes, triton_route
+from kinetrope.ops._routes import TRITON
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
 
@@ -234,7 +235,7 @@ def _value_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
 _ROPE = Op(
     "rope",
     RopeCall,
-    Routes(_twin, lambda: kernels.rope.plan_rope, cpu=lambda: kernels.cpu.rope.plan_rope),
+    own_routes(_twin, lambda: kernels.rope.plan_rope, cpu=lambda: kernels.cpu.rope.plan_rope),
     fake=lambda call: fresh_like(call.q, call.k, call.v),
     check=_check,
     keep=_keep,
@@ -243,6 +244,6 @@ _ROPE = Op(
 _ROPE_BACKWARD = Op(
     "rope_backward",
     RopeBackwardCall,
-    Routes(None, lambda: kernels.rope_backward.plan_rope_backward),
+    [triton_route(lambda: kernels.rope_backward.plan_rope_backward)],
     fake=lambda call: fresh_like(call.grad, call.weight, call.mean_square),
 )

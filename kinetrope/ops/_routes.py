@@ -1,29 +1,29 @@
-"""The one place that chooses how an op runs: a Triton kernel, a CPU kernel, a library's kernel, or its twin."""
+"""The one place that chooses how an op runs.
+
+An op has an ordered list of *routes*: our kernels, other libraries', and its twin in plain PyTorch. The twin serves
+every call, so a route that comes after it is taken only by name, or where it has been measured to be faster.
+"""
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._checks import check_choice
-from kinetrope.kernels.runtime import toolchain, tuning
-from kinetrope.kernels.runtime.launch import Plan, current_target
-from kinetrope.kernels.runtime.targets import Target
+from kinetrope.kernels.runtime import rankings
+from kinetrope.kernels.runtime.launch import Plan
 
-BACKENDS = ("auto", "triton", "cpu", "torch")
-TRITON, CPU, VENDOR, TWIN = "triton", "cpu", "vendor", "twin"
+AUTO, TRITON, HOPPER, CPU, TWIN = "auto", "triton", "hopper", "cpu", "torch"
+LIBRARIES = ("sdpa", "cudnn", "varlen", "flash-attn", "grouped-mm", "scaled-mm", "int-mm", "cublas")
+BACKENDS = (AUTO, TRITON, HOPPER, CPU, TWIN, *LIBRARIES)
 
-_DEFAULT = os.environ.get("KINETROPE_BACKEND", "").strip().lower() or "auto"
+_DEFAULT = os.environ.get("KINETROPE_BACKEND", "").strip().lower() or AUTO
 check_choice("KINETROPE_BACKEND", _DEFAULT, BACKENDS)
 
 
@@ -39,14 +39,16 @@ choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Run ops on this backend, in this thread, until the block ends.
 
-    - `"auto"`: the fastest route that can serve each call.
-    - `"triton"`: always the Triton kernels, through Triton's interpreter for CPU tensors.
-    - `"cpu"`: always the CPU kernels, for the ops that have them. Attention and products are left to torch, and
-      so are calls that need gradients.
-    - `"torch"`: always the plain PyTorch twins.
+    - `"auto"`: for each call, the route that was measured fastest on this card, or else the first that suits it.
+    - `"triton"`: the general Triton kernels, through Triton's interpreter for CPU tensors.
+    - `"hopper"`: the attention kernel for sm_90.
+    - `"cpu"`: the CPU kernels. They have no backward, so a call that needs gradients takes the twin.
+    - `"torch"`: the plain PyTorch twins.
+    - `"sdpa"`, `"cudnn"`, `"varlen"`, `"flash-attn"`, `"grouped-mm"`, `"scaled-mm"`, `"int-mm"` or `"cublas"`: that
+      kernel of another library.
 
-    A forced kernel never falls back. The environment variable `KINETROPE_BACKEND` sets the default, which is
-    otherwise `"auto"`.
+    An op that has the route never falls back from it, and one that has not chooses as under `"auto"`. The environment
+    variable `KINETROPE_BACKEND` sets the default, which is otherwise `"auto"`.
     """
     check_choice("backend", name, BACKENDS)
     previous, choice.name = choice.name, name
@@ -66,121 +68,97 @@ class Watcher(Enum):
     TRANSFORM = "is under torch.func or forward-mode differentiation"
 
 
-@dataclass(frozen=True)
-class Vendor:
-    """A library's kernel, under our planning. `auto` prefers it wherever it serves."""
-
-    name: str
-    serves: Callable[[Any], bool]
-    run: Plan
-    differentiable: bool = False
+class Refusal(ValueError):
+    """A forced route cannot serve a call."""
 
 
-@dataclass(frozen=True)
-class Routes:
-    """What an op has. Its kernels come as functions that return the planner, so that imports wait until needed."""
-
-    twin: Plan | None
-    triton: Callable[[], Callable[[Any], Plan]]
-    cpu: Callable[[], Callable[[Any], Plan]] | None = None
-    vendor: Vendor | None = None
-    tuned: tuple[Vendor, ...] = ()  # attention kernels that a GPU's tuning file may prefer to ours
-
-
-class Route(NamedTuple):
-    name: str
+class Obstacle(NamedTuple):
     why: str
-    vendor: Vendor | None = None
+    error: type[Exception] = Refusal  # if the route is forced
 
 
-def choose(routes: Routes, call: Any, x: Tensor, watchers: Sequence[Watcher]) -> Route:
-    """x is the call's first tensor. A forced kernel that cannot serve raises."""
-    forced = f"the backend is {choice.name}"
-    if choice.name == "torch":
-        return Route(TWIN, forced)
-    if choice.name == "triton" or (choice.name == "cpu" and routes.cpu is not None):
-        check_forced(choice.name, x, watchers)
-        if choice.name == "cpu" and Watcher.AUTOGRAD in watchers:
-            return Route(TWIN, "the CPU kernels have no backward")
-        return Route(choice.name, forced)
+class Request(NamedTuple):
+    """What a route is asked to serve."""
 
-    for watcher in watchers:
-        if watcher in (Watcher.SUBCLASS, Watcher.TRANSFORM):
-            return Route(TWIN, f"the call {watcher.value}")
-    vendor = routes.vendor
-    if vendor is not None and (vendor.differentiable or Watcher.AUTOGRAD not in watchers) and vendor.serves(call):
-        return Route(VENDOR, vendor.name, vendor)
-    if x.dtype is torch.float64:
-        return Route(TWIN, "no kernel takes float64")
-    if x.is_cuda and choice.name == "auto":
-        if (obstacle := triton_obstacle(x.device.index)) is not None:
-            return Route(TWIN, obstacle)
-        library = None if watchers else tuned_library(routes, call, current_target(x.device))
-        if library is not None:
-            return Route(VENDOR, f"tuning found the kernel of {library.name} faster", library)
-        return Route(TRITON, "the tensors are on a GPU")
-    if not x.is_cpu or routes.cpu is None:
-        return Route(TWIN, "it has no kernel for this device")
-    for watcher in watchers:
-        # The CPU kernels have no backward, and an exported graph should run without this package.
-        if watcher is not Watcher.COMPILER:
-            return Route(TWIN, f"the call {watcher.value}")
-    obstacle = numba_obstacle()
-    return Route(CPU, "the tensors are on a CPU") if obstacle is None else Route(TWIN, obstacle)
+    call: Any
+    x: Tensor  # the call's first tensor
+    watchers: Sequence[Watcher]
 
 
-def tuned_library(routes: Routes, call: Any, target: Target) -> Vendor | None:
-    serving = {library.name: library for library in routes.tuned if library.serves(call)}
-    return serving.get(tuning.attention_route(call, target, list(serving))) if serving else None
-
-
-def check_forced(name: str, x: Tensor, watchers: Sequence[Watcher] = ()) -> None:
-    if name == TRITON and not TRITON_INSTALLED:
-        raise ImportError("the triton backend needs Triton 3.6 or later, which runs on Linux: pip install triton")
-    if name == TRITON and x.is_cuda and (obstacle := _launcher_obstacle()):
-        raise ImportError(f"the triton backend cannot run: {obstacle}")
-    if name == CPU and (obstacle := numba_obstacle()):
-        raise ImportError(f"the cpu backend cannot run: {obstacle}")
-    if name == CPU and not (x.is_cpu or x.is_meta):
-        raise ValueError(f"the cpu backend runs on CPU tensors, got tensors on {x.device}")
-    if x.dtype is torch.float64:
-        raise TypeError(f"the {name} backend takes float32, float16 and bfloat16, got float64: use backend('torch')")
-    if Watcher.TRANSFORM in watchers:
-        raise NotImplementedError(
-            "the kernels have no forward-mode derivative, and no rule for torch.func: use backend('auto') or 'torch'"
-        )
-
-
-TRITON_INSTALLED = find_spec("triton") is not None
-
-
-@_torch.constant
-def triton_obstacle(gpu: int) -> str | None:
-    """Why the Triton kernels cannot run on this GPU, if they cannot."""
-    if not TRITON_INSTALLED:
-        return "Triton is not installed: pip install triton"
-    if torch.cuda.get_device_capability(gpu)[0] < 8:
-        return "Triton needs sm_80 or later"
-    if obstacle := _launcher_obstacle():
-        warnings.warn(
-            f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
-        )
-    return obstacle
-
-
-@_torch.untraced
-def _launcher_obstacle() -> str | None:
-    return toolchain.launcher_obstacle()
-
-
-@_torch.constant
-def numba_obstacle() -> str | None:
-    """Why the CPU kernels cannot run, if they cannot."""
-    if find_spec("numba") is None:
-        return 'Numba is not installed: pip install ".[cpu]" in a clone, or pip install numba'
-    try:
-        import_module("kinetrope.kernels.cpu.launch").check_usable()
-    except (ImportError, OSError) as error:
-        warnings.warn(f"Kinetrope's CPU kernels cannot run, so plain PyTorch takes their place: {error}", stacklevel=1)
-        return str(error)
+def _nothing(request: Request) -> None:
     return None
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to run an op. The reasons that it gives must not hold a size, which torch.compile may not know.
+
+    Attributes:
+        planner: takes a call, and returns a function that runs such calls.
+        obstacle: why it cannot serve a request, if it cannot.
+        drawback: why it is not the default for a request that it can serve.
+        opaque: torch sees it as one operator of ours, with our backward, and not as the PyTorch code that it runs.
+    """
+
+    name: str
+    description: str
+    planner: Callable[[Any], Plan]
+    obstacle: Callable[[Request], Obstacle | None] = _nothing
+    drawback: Callable[[Request], str | None] = _nothing
+    opaque: bool = False
+
+
+class Chosen(NamedTuple):
+    route: Route
+    why: str
+
+
+# Takes a request and the card's processors. The calls that share a key are ranked together.
+RankingKey = Callable[[Request, int], str]
+
+
+def choose(routes: Sequence[Route], request: Request, key: RankingKey | None = None) -> Chosen:
+    if (forced := find(routes, choice.name)) is not None:
+        require(forced, request)
+        if forced.name == CPU and Watcher.AUTOGRAD in request.watchers:
+            return Chosen(twin_of(routes), "the CPU kernels have no backward")
+        return Chosen(forced, f"the backend is {choice.name}")
+    for watcher in request.watchers:
+        if watcher in (Watcher.SUBCLASS, Watcher.TRANSFORM):
+            return Chosen(twin_of(routes), f"the call {watcher.value}")
+    # An exported graph may run on another card.
+    if key is not None and not _torch.is_exporting() and (processors := rankings.ranked_processors(request.x.device)):
+        for name in rankings.fastest_first(request.x.device, key(request, processors)):
+            if (route := find(routes, name)) is not None and route.obstacle(request) is None:
+                return Chosen(route, "it was measured to be the fastest that serves such calls")
+    return default(routes, request)
+
+
+def default(routes: Sequence[Route], request: Request) -> Chosen:
+    """What `auto` takes for a call that has not been measured."""
+    passed_over: list[str] = []
+    for route in routes:
+        if (why := route.drawback(request)) is None:
+            if (obstacle := route.obstacle(request)) is None:
+                return Chosen(route, "; ".join(passed_over) or "it is the op's first route")
+            why = obstacle.why
+        passed_over.append(f"not {route.name}, as {why}")
+    raise AssertionError("the twin serves every call")
+
+
+def require(route: Route, request: Request) -> None:
+    if (obstacle := route.obstacle(request)) is not None:
+        raise obstacle.error(f"the {route.name} backend cannot run this call: {obstacle.why}")
+
+
+def find(routes: Sequence[Route], name: str) -> Route | None:
+    for route in routes:
+        if route.name == name:
+            return route
+    return None
+
+
+def twin_of(routes: Sequence[Route]) -> Route:
+    twin = find(routes, TWIN)
+    assert twin is not None
+    return twin

@@ -1,6 +1,7 @@
 """Calling torch's SDPA, within the limits that it does not check."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from kinetrope import _torch
 from kinetrope._checks import widened
 
 _LANES = 16  # float32s in a CPU's widest vector
+_CUDNN_FEWEST_QUERIES = 128
 _LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    on_cudnn: bool = False,
 ) -> Tensor:
     """SDPA on [B,S,H,D], with a mask [..., Sq, Sk] that leaves each query at least one key."""
     if q.numel() == 0 or k.numel() == 0:
@@ -27,6 +35,8 @@ def sdpa(
         folded = q.unflatten(2, (k.shape[2], -1)).transpose(2, 3).flatten(1, 2)
         return sdpa(folded, k, v, scale).unflatten(1, (q.shape[1], -1)).transpose(2, 3).flatten(2, 3).contiguous()
     q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
+    if on_cudnn:
+        return _cudnns_sdpa(aligned(q), aligned(k), aligned(v), scale).transpose(1, 2).contiguous()
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
     return (_torchs_sdpa if q.is_cpu else _within_gpu_limits)(q, k, v, mask, scale, causal).transpose(1, 2).contiguous()
 
@@ -55,10 +65,41 @@ def _within_gpu_limits(
             return torch.cat(
                 [_within_gpu_limits(q, k, v, mask, scale, causal) for q, k, v, mask in zip(*halves, strict=True)], axis
             )
-    out = _torchs_sdpa(aligned(q), aligned(k), aligned(v), mask, scale, causal)
+    return _with_a_gradient_like_it(_torchs_sdpa(aligned(q), aligned(k), aligned(v), mask, scale, causal))
+
+
+def _cudnns_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    needs_lse = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return _with_a_gradient_like_it(_torch.cudnn_attention(q, k, v, None, needs_lse, scale=scale)[0])
+
+
+def cudnn_obstacle(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """On [B,S,H,D]."""
+    if not q.is_cuda:
+        return "the tensors are not on a GPU"
+    if q.shape[1] <= _CUDNN_FEWEST_QUERIES:
+        return "it builds a plan for each new length, which decoding a few tokens at a time cannot afford"
+    if max(q.shape[0], q.shape[2]) > _LONGEST_GRID_AXIS:
+        return "the call is too large for its grid"
+    grouped = True if q.shape[2] != k.shape[2] else False
+    asked = torch.backends.cuda.SDPAParams(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, 0.0, False, grouped
+    )
+    return None if torch.backends.cuda.can_use_cudnn_attention(asked) else "torch does not allow it for this call"
+
+
+def _with_a_gradient_like_it(out: Tensor) -> Tensor:
+    """The fused backward kernels need aligned rows. And torch 2.11 keeps cuDNN's plan for a shape without noting the
+    gradient's strides, so a gradient in another layout would be misread."""
     if out.requires_grad and not torch.compiler.is_compiling():
-        out.register_hook(lambda grad: grad if grad is None else aligned(grad))
+        out.register_hook(partial(_laid_out, out.stride()))
     return out
+
+
+def _laid_out(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | None:
+    if grad is None or (grad.stride() == strides and grad.storage_offset() * grad.itemsize % 16 == 0):
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
 def _flash_takes_grouped_heads(q: Tensor, mask: Tensor | None) -> bool:

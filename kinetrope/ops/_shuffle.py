@@ -23,7 +23,8 @@ from kinetrope.kernels.runtime.calls import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops._dispatch import Gradients, Op
 from kinetrope.ops._grids import PackedGrids
 from kinetrope.ops._intercept import public
-from kinetrope.ops._routes import TRITON, Routes
+from kinetrope.ops._route_kinds import own_routes
+from kinetrope.ops._routes import TRITON
 
 ORDERS = ("channel", "cell")
 LARGEST_FACTOR = 64  # a whole cell must fit in a tile
@@ -174,7 +175,7 @@ def _keep_no_input(call: Any, outputs: list[Tensor]) -> tuple[Any, list[Tensor]]
 _PACKED = Op(
     "packed_shuffle",
     PackedShuffleCall,
-    Routes(_packed_twin, lambda: kernels.shuffle.plan_packed, cpu=lambda: kernels.cpu.shuffle.plan_packed),
+    own_routes(_packed_twin, lambda: kernels.shuffle.plan_packed, cpu=lambda: kernels.cpu.shuffle.plan_packed),
     fake=lambda call: [call.x.new_empty(call.shape)],
     check=_check_packed,
     check_values=_check_rows,
@@ -184,7 +185,7 @@ _PACKED = Op(
 _IMAGE = Op(
     "image_shuffle",
     ImageShuffleCall,
-    Routes(_image_twin, lambda: kernels.shuffle.plan_image, cpu=lambda: kernels.cpu.shuffle.plan_image),
+    own_routes(_image_twin, lambda: kernels.shuffle.plan_image, cpu=lambda: kernels.cpu.shuffle.plan_image),
     fake=_fake_image,
     check=_check_image,
     keep=_keep_no_input,

@@ -86,4 +86,5 @@ def test_every_case_has_a_sweep():
     sweeps = tune.plan_sweeps([case.real for case in CASES], CARD)
     untiled = {case.real for case in CASES if case.op in ("route_experts", "weighted_sum")}
     assert {workload for sweep in sweeps for workload in sweep.workloads} == {case.real for case in CASES} - untiled
-    assert all(len(sweep.candidates) > (1 if sweep.key.endswith("route") else 10) for sweep in sweeps)
+    assert all(len(sweep.candidates) > (3 if sweep.key.startswith("hopper") else 10) for sweep in sweeps)
+    assert {"hopper-ring-attention/16-bit/64-many", "hopper-dense-attention/16-bit/128-many"} < {s.key for s in sweeps}

@@ -216,7 +216,7 @@ def test_that_list_launches_every_kernel():
         for backward in (False, True)
         for report in reports(each, "sm_90", backward=backward)
     ]
-    assert {report.kernel for report in launched} == defined
+    assert {report.kernel for report in launched} == defined - {"attention_hopper_kernel"}  # which has its own gates
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ ROUTES = ("torch", "unreadable", "triton", "cpu")
 def noting_routes():
     """Yields the route of each distinct call."""
     routes = []
-    with launching(observer=lambda op, call, route, plan: routes.append(route.name) or plan):
+    with launching(observer=lambda op, request, chosen, plan: routes.append(chosen.route.name) or plan):
         yield routes
 
 

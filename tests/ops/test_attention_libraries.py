@@ -1,8 +1,7 @@
-"""The vendor route, on stand-ins that keep the libraries' documented contracts, and on a GPU the real ones."""
+"""Other libraries' attention, on stand-ins that keep their documented contracts, and on a GPU the real ones."""
 
-import json
 import sys
-from dataclasses import replace
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
@@ -11,18 +10,18 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas, tune
+from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare
+from kinetrope.bench.routes import serves
 from kinetrope.bench.verify import check
+from kinetrope.bench.workloads.attention import Dense
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.bench.workloads.ring import MovedSinks, RingAttention
-from kinetrope.kernels.runtime import tuning
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.ops import _attention_libraries
-from kinetrope.ops._routes import tuned_library
-from tests.ops.support import H100, Maker
+from tests.ops.oracles import finite
+from tests.ops.support import Maker
 
-CARD = replace(H100, gpu="Some Card")
 RINGS = [
     *(RingAttention(5, 3, 2, 16, clock, streams=2, sink=1, group=2, extra=1) for clock in (0, 1, 3, 6, 7)),
     RingAttention(8, 3, 1, 16, 13, dilation=2),
@@ -63,79 +62,79 @@ def stand_ins(monkeypatch):
         found = [attend(row, k[i, a:b], v[i, a:b], softmax_scale) for row, (i, a, b) in zip(q, runs, strict=True)]
         return tuple(map(torch.stack, zip(*found, strict=True)))
 
+    def varlen_func(*given, softmax_scale, return_attn_probs):
+        return *varlen_attn(*given, scale=softmax_scale, return_aux=return_attn_probs, enable_gqa=True), None
+
     flash_attn = SimpleNamespace(
         __spec__=ModuleSpec("flash_attn", None),
         flash_attn_with_kvcache=with_kvcache,
-        flash_attn_varlen_func=lambda *given, softmax_scale: varlen_attn(*given, scale=softmax_scale, enable_gqa=True),
+        flash_attn_varlen_func=varlen_func,
     )
     monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
     monkeypatch.setattr(_attention_libraries._varlen(), "varlen_attn", varlen_attn)
-    return storages
+    monkeypatch.setattr(_attention_libraries, "_is_on_a_gpu", lambda x: True)
+    with launching():  # which forgets these routes afterwards
+        yield storages
 
 
-def through(name):
-    def observer(op, call, route, plan):
-        return next((each.run for each in op.routes.tuned if each.name == name and each.serves(call)), plan)
-
-    return launching(observer=observer)
-
-
-@pytest.mark.parametrize("name", ["torch", "flash-attn"])
+@pytest.mark.parametrize("name", ["varlen", "flash-attn"])
 @pytest.mark.parametrize("workload", RINGS, ids=str)
 def test_a_ring_is_read_in_place(stand_ins, name, workload):
-    with through(name):
+    with kinetrope.backend(name):
         assert check(workload.build(Filler(torch.device("cpu"), torch.float16))).accuracy.passed
     assert len(stand_ins) >= 3
 
 
-@pytest.mark.parametrize("name", ["torch", "flash-attn"])
+@pytest.mark.parametrize("name", ["varlen", "flash-attn"])
 def test_the_library_is_given_the_rings_own_memory(stand_ins, name):
     ring, x = ops.RingKV(4, 2, 2, 16, dtype=torch.float16), Maker(torch.float16)(1, 2, 2, 16)
-    with through(name):
+    with kinetrope.backend(name):
         ops.ring_attention(x, x, x, ring)
     assert stand_ins[1:] == [ring._keys.untyped_storage().data_ptr()] * 2
 
 
-@pytest.mark.parametrize("name", ["torch", "flash-attn"])
-def test_spans_with_no_keys_and_tokens_in_no_span_give_zeros(stand_ins, name):
+@pytest.mark.parametrize("name", ["varlen", "flash-attn"])
+@pytest.mark.parametrize("backward", [False, True])
+def test_spans_with_no_keys_and_tokens_in_no_span_give_zeros(stand_ins, name, backward):
     make, bounds, k_bounds = Maker(torch.float16), [0, 3, 5, 9], [0, 4, 4, 11]
 
-    def op(q, k, v):
-        return ops.varlen_attention(
-            q, k, v, torch.tensor(bounds), 4, cu_seqlens_k=torch.tensor(k_bounds), max_seqlen_k=7
-        )
-
-    with through(name):
-        inputs = [make(10, 4, 16), make(11, 2, 16), make(11, 2, 16)]
-        assert compare(op, lambda *qkv: formulas.varlen_attention(*qkv, bounds, k_bounds), inputs)[0].passed
+    spans = {"cu_seqlens": torch.tensor(bounds), "cu_seqlens_k": torch.tensor(k_bounds)}
+    op = partial(ops.varlen_attention, **spans, max_seqlen=4, max_seqlen_k=7, return_lse=True)
+    plain = partial(formulas.varlen_attention, bounds=bounds, k_bounds=k_bounds, return_lse=True)
+    inputs = [make(10, 4, 16), make(11, 2, 16), make(11, 2, 16)]
+    with kinetrope.backend(name):
+        assert all(each.passed for each in compare(finite(op), finite(plain), inputs, backward=backward))
     assert len(stand_ins) == 1
 
 
-@pytest.mark.filterwarnings("error")
-def test_tune_sweeps_the_routes_last_and_its_file_is_followed(stand_ins, tmp_path, monkeypatch):
-    monkeypatch.setenv("KINETROPE_TUNING", str(tmp_path))
-    sweep = tune.plan_sweeps(RINGS[:1], CARD)[-1]
-    assert [each.route for each in sweep.candidates] == ["triton", "torch", "flash-attn"]
+@pytest.mark.parametrize("name", ["varlen", "flash-attn"])
+def test_a_library_serves_a_compiled_call_with_gradients(stand_ins, name):
+    torch.compiler.reset()
+    problem = RINGS[3].build(Filler(torch.device("cpu"), torch.float16))
+    compiled = torch.compile(problem.op, fullgraph=True, backend="aot_eager")
+    with kinetrope.backend(name):
+        assert all(each.passed for each in compare(compiled, problem.formula, problem.inputs, backward=True))
+    assert len(stand_ins) == 3
 
-    def chosen(workload):
-        found = []
-        problem = workload.build(Filler(torch.device("meta"), torch.bfloat16))
-        observer = lambda op, call, route, plan: found.append(tuned_library(op.routes, call, CARD)) or plan  # noqa: E731
-        with kinetrope.backend("triton"), launching(observer=observer):
-            problem.op(*problem.inputs)
-        return found[0] and found[0].name
 
-    assert chosen(RINGS[0]) is None
-    tune.save(tune.Outcome(sweep.key, sweep.candidates[2], 1.3, {}), CARD)
-    assert json.loads(tuning.path_for(CARD.gpu).read_text())["version"] == 1
-    assert chosen(RINGS[0]) == "flash-attn"
-    assert chosen(replace(RINGS[0], causal_block=1)) is None
-    monkeypatch.setattr(_attention_libraries, "find_spec", lambda name: None)
-    assert chosen(RINGS[0]) is None
+def test_a_flash_attn_without_our_functions_is_absent(stand_ins, monkeypatch):
+    monkeypatch.delattr(sys.modules["flash_attn"], "flash_attn_with_kvcache")
+    with kinetrope.backend("flash-attn"), pytest.raises(ValueError, match="lacks the functions of flash-attn 2"):
+        check(RINGS[0].build(Filler(torch.device("cpu"), torch.float16)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("workload", RINGS, ids=str)
 def test_torchs_real_kernel(workload):
-    with through("torch"):
+    with kinetrope.backend("varlen"):
         assert check(workload.build(Filler(torch.device("cuda"), torch.bfloat16))).accuracy.passed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_cudnns_real_kernel(backward):
+    problem = Dense(131, 259, 4, 2, 64, batch=2).build(Filler(torch.device("cuda"), torch.bfloat16))
+    if not serves("cudnn", problem):
+        pytest.skip("torch does not allow cuDNN here")
+    with kinetrope.backend("cudnn"):
+        assert check(problem, backward).accuracy.passed

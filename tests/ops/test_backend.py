@@ -42,7 +42,7 @@ def test_blocks_nest_and_end_even_on_an_error():
 
 
 def test_an_unknown_backend_is_named():
-    with pytest.raises(ValueError, match=r"backend.*'torch', got 'cuda'"), kinetrope.backend("cuda"):
+    with pytest.raises(ValueError, match=r"backend.*'torch', .* got 'cuda'"), kinetrope.backend("cuda"):
         pass
 
 
@@ -102,7 +102,8 @@ with kinetrope.backend("torch"):
 
 def test_an_unknown_default_is_named():
     done = python("import kinetrope.ops", KINETROPE_BACKEND="cuda")
-    assert "KINETROPE_BACKEND must be one of 'auto', 'triton', 'cpu', 'torch', got 'cuda'" in done.stderr
+    assert "KINETROPE_BACKEND must be one of 'auto', 'triton', 'hopper', 'cpu', 'torch', " in done.stderr
+    assert "got 'cuda'" in done.stderr
 
 
 def test_the_ops_need_nothing_but_torch():
@@ -132,4 +133,4 @@ with kinetrope.backend("triton"):
 """
     )
     assert done.stdout == "[]\n", done.stderr
-    assert "ImportError: the triton backend needs Triton" in done.stderr
+    assert "ImportError: the triton backend cannot run this call: it needs Triton" in done.stderr

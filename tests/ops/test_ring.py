@@ -222,7 +222,7 @@ def test_a_call_with_no_keys_of_its_own_reads_the_ring_in_place(causal_block):
     options = {"causal_block": causal_block, "return_lse": True}
     with noting_routes() as routes:
         found = ops.ring_attention(q, nothing, nothing, history.ring, **options)
-    assert routes == ["vendor"]
+    assert routes == ["sdpa"]
     torch.testing.assert_close(found, history.attention(q, nothing, nothing, **options))
 
 

@@ -1,5 +1,6 @@
 """Which route `auto` takes, and what a forced one refuses."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,24 +11,23 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench.installation import route_of
+from kinetrope.bench.routes import survey
 from kinetrope.kernels.runtime import toolchain
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
 from kinetrope.kernels.runtime.watch import recording
-from kinetrope.ops import _routes
+from kinetrope.ops import _route_kinds
+from kinetrope.ops._dispatch import Op
+from kinetrope.ops._routes import BACKENDS
 from tests.ops.calls import build, every_call
 from tests.ops.support import assert_same, noting_routes
 
 pytest.importorskip("numba")
 
 LEFT_TO_TORCH = {
-    "attention": "vendor",
-    "attention-causal": "vendor",
-    "attention-options": "twin",
-    "ring_attention-options": "vendor",
-    "varlen_attention": "twin",
-    "ring_attention": "vendor",
-    "grouped_linear": "vendor",
-    **dict.fromkeys(("route_experts", "expert_mlp", "weighted_sum"), "twin"),
+    **dict.fromkeys(("attention", "attention-causal", "ring_attention", "ring_attention-options"), "sdpa"),
+    "grouped_linear": "grouped-mm",
+    **dict.fromkeys(("attention-options", "varlen_attention", "route_experts", "expert_mlp", "weighted_sum"), "torch"),
 }
 
 
@@ -37,7 +37,7 @@ def test_cpu_tensors_take_the_cpu_kernel_or_torchs_own(name, chosen):
     call = build(name)
     with kinetrope.backend(chosen), noting_routes() as routes, recording() as launched:
         call.op()
-    assert routes == [LEFT_TO_TORCH.get(name, "cpu")] + ["vendor"] * 2 * (name == "expert_mlp")  # its two products
+    assert routes == [LEFT_TO_TORCH.get(name, "cpu")] + ["grouped-mm"] * 2 * (name == "expert_mlp")  # its two products
     assert bool(launched) == (name not in LEFT_TO_TORCH)
 
 
@@ -53,7 +53,7 @@ def test_a_call_that_needs_gradients_takes_pytorch(name, chosen):
 def test_a_forced_cpu_kernel_never_falls_back():
     x = torch.ones(2, 8)
     with kinetrope.backend("cpu"):
-        with pytest.raises(TypeError, match=r"cpu backend takes .* got float64"):
+        with pytest.raises(TypeError, match=r"cpu backend cannot run this call: no kernel takes float64"):
             ops.adaln(x.double())
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
             ops.adaln(forward_ad.make_dual(x, x))
@@ -86,35 +86,90 @@ def test_a_lazily_negated_table_turns_the_other_way(backend):
 @pytest.fixture
 def route_on_a_gpu(monkeypatch):
     """Takes the capability, and a function of q. Nothing runs."""
-    monkeypatch.setattr(_routes, "triton_obstacle", _routes.triton_obstacle.__wrapped__)
+    monkeypatch.setattr(_route_kinds, "_launcher_obstacle", _route_kinds._launcher_obstacle.__wrapped__)
 
     def route(capability, call, launcher=None):
         monkeypatch.setattr(toolchain, "launcher_obstacle", lambda: launcher)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capability)
-        with FakeTensorMode():
+        with FakeTensorMode(), launching(target=TARGETS["sm_80"]):
             q = torch.empty(1, 4, 1, 8, dtype=torch.float16, device="cuda:0")
-            return route_of(SimpleNamespace(op=call, inputs=[q]))
+            route, why = survey(SimpleNamespace(op=call, inputs=[q]))[0].chosen
+            return SimpleNamespace(name=route.name, why=why)
 
     return route
 
 
-@pytest.mark.parametrize(("causal_block", "expected"), [(None, "vendor"), (2, "triton")])
+@pytest.mark.parametrize(("causal_block", "expected"), [(None, "sdpa"), (2, "triton")])
 def test_a_gpu_leaves_plain_dense_attention_to_torch(route_on_a_gpu, causal_block, expected):
     assert route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=causal_block)).name == expected
 
 
 @pytest.mark.parametrize(("installed", "capability", "why"), [(True, (7, 5), "sm_80"), (False, (9, 0), "pip install")])
 def test_a_gpu_without_kernels_takes_the_twin_and_says_why(route_on_a_gpu, monkeypatch, installed, capability, why):
-    monkeypatch.setattr(_routes, "TRITON_INSTALLED", installed)
+    monkeypatch.setattr(_route_kinds, "TRITON_INSTALLED", installed)
     route = route_on_a_gpu(capability, lambda q: ops.attention(q, q, q, causal_block=2))
-    assert route.name == "twin" and why in route.why
+    assert route.name == "torch" and why in route.why
 
 
 def test_a_gpu_whose_launcher_cannot_be_built_warns_and_takes_the_twin(route_on_a_gpu):
     with pytest.warns(UserWarning, match="GPU kernels cannot run.*no compiler"):
-        assert route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler")[:2] == (
-            "twin",
-            "no compiler",
-        )
+        route = route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler")
+    assert route.name == "torch" and "not triton, as no compiler" in route.why
     with kinetrope.backend("triton"), pytest.raises(ImportError, match="no compiler"):
         route_on_a_gpu((9, 0), lambda q: ops.attention(q, q, q, causal_block=2), "no compiler")
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"causal_block": 1}, "no masks"),
+        ({"key_mask": meta(1, 9, dtype=torch.bool)}, "no masks"),
+        ({"softcap": 30.0}, "no soft cap"),
+        (dict.fromkeys("qkv", meta(1, 9, 2, 64, dtype=torch.float32)), "bfloat16 and float16"),
+        (dict.fromkeys("qkv", meta(1, 9, 2, 256)), "head sizes 64, 72, 80, 96, 128"),
+        ({"k": meta(1, 9, 2, 67)[..., :64]}, "multiples of 16 bytes"),
+        ({"v": meta(1, 9, 1, 64).expand(-1, -1, 2, -1)}, "positive multiples"),
+    ],
+)
+def test_the_hopper_kernel_says_what_it_does_not_serve(change, why):
+    arguments = dict.fromkeys("qkv", meta(1, 9, 2, 64))
+    with kinetrope.backend("hopper"), launching(target=TARGETS["sm_90"]), recording() as launched:
+        ops.attention(**arguments)
+        with pytest.raises(ValueError, match=f"the hopper backend cannot run this call: .*{why}"):
+            ops.attention(**arguments | change)
+    assert [launch.name for launch in launched] == ["attention_hopper_kernel"]
+
+
+@pytest.mark.parametrize(("device", "arch"), [("cpu", "sm_90"), ("meta", "sm_80"), ("meta", "sm_100")])
+def test_it_needs_its_card(device, arch):
+    x = torch.empty(1, 9, 2, 64, dtype=torch.bfloat16, device=device)
+    with kinetrope.backend("hopper"), launching(target=TARGETS[arch]), pytest.raises(ValueError, match="sm_90"):
+        ops.attention(x, x, x)
+
+
+@pytest.mark.parametrize("name", ["hopper", "cudnn", "varlen", "scaled-mm"])
+def test_an_op_without_the_forced_route_chooses_for_itself(name):
+    with kinetrope.backend(name), noting_routes() as routes:
+        ops.adaln(torch.ones(2, 8))
+    assert routes == ["cpu"]
+
+
+def test_a_forced_library_runs_what_auto_would_not_give_it_and_never_falls_back():
+    x = meta(1, 9, 2, 64)
+    with kinetrope.backend("sdpa"), noting_routes() as routes:
+        ops.attention(x, x, x, causal_block=2)
+        with pytest.raises(ValueError, match=r"sdpa backend .* no soft cap"):
+            ops.attention(x, x, x, softcap=3.0)
+    assert routes == ["sdpa"]
+    with kinetrope.backend("grouped-mm"), pytest.raises(ValueError, match="no backward"):
+        ops.grouped_linear(torch.ones(4, 8, requires_grad=True), torch.ones(1, 8, 8), torch.tensor([4]))
+
+
+def test_every_route_can_be_forced():
+    found = [each for module in sys.modules.copy().values() for each in getattr(module, "__dict__", {}).values()]
+    names = {route.name for op in found if type(op) is Op for route in op.routes}
+    assert names == set(BACKENDS) - {"auto"}

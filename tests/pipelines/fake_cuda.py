@@ -93,6 +93,6 @@ def install(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):
             monkeypatch.setattr(module, "is_readable", lambda tensor: False)
-    monkeypatch.setattr("kinetrope.ops._routes.numba_obstacle", lambda: "a graph cannot hold them")
+    monkeypatch.setattr("kinetrope.ops._route_kinds.numba_obstacle", lambda: "a graph cannot hold them")
     monkeypatch.setattr(active, "scope", replace(active.scope, plans={}))
     return graphs

@@ -21,6 +21,7 @@ from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Wor
 Visibility = Callable[[Tensor, Tensor], Tensor]  # whether a query, by number, sees a key
 
 _MOST_KEPT_SCORES = 2**24  # of one head; past that, a backward recomputes them
+_MOST_SCORES = 2**27  # that are worked out at once: 1 GiB of float64
 
 
 def block_causal_rule(
@@ -62,8 +63,8 @@ def attention(
     return_lse: bool = False,
     **window: Any,
 ) -> Any:
-    """On [..., S, H, D], a head at a time to bound the memory. The first `past` keys are never masked, and the first
-    `sinks` of them meet `sink_q`."""
+    """On [..., S, H, D], a head and some queries at a time to bound the memory. The first `past` keys are never
+    masked, and the first `sinks` of them meet `sink_q`."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     hidden = None
     if causal_block is not None or key_mask is not None:
@@ -72,23 +73,30 @@ def attention(
         hidden = hidden | ~key_mask[..., None, :]
         k, v = (x.where(key_mask[..., None, None], 0) for x in (k, v))
 
-    def one_head(head: int) -> tuple[Tensor, Tensor | None]:
+    def some_rows(head: int, rows: slice) -> tuple[Tensor, Tensor | None]:
         keys, values = (x[..., head * k.shape[-2] // q.shape[-2], :] for x in (k, v))
-        scores = q[..., head, :] @ keys.mT * scale
+        scores = q[..., rows, head, :] @ keys.mT * scale
         if sink_q is not None:
-            scores = torch.cat([sink_q[..., head, :] @ keys[..., :sinks, :].mT * scale, scores[..., sinks:]], -1)
+            scores = torch.cat([sink_q[..., rows, head, :] @ keys[..., :sinks, :].mT * scale, scores[..., sinks:]], -1)
         if softcap is not None:
             scores = softcap * (scores / softcap).tanh()
         if hidden is None:
             return scores.softmax(-1) @ values, widened(scores).logsumexp(-1) if return_lse else None
-        scores = scores.masked_fill(hidden, torch.finfo(q.dtype).min)
-        lse = widened(scores).logsumexp(-1).masked_fill(hidden.all(-1), -torch.inf) if return_lse else None
-        return scores.softmax(-1).masked_fill(hidden, 0) @ values, lse
+        unseen = hidden[..., rows, :]
+        scores = scores.masked_fill(unseen, torch.finfo(q.dtype).min)
+        lse = widened(scores).logsumexp(-1).masked_fill(unseen.all(-1), -torch.inf) if return_lse else None
+        return scores.softmax(-1).masked_fill(unseen, 0) @ values, lse
 
     large = q.requires_grad and q.shape[:-2].numel() * k.shape[-3] > _MOST_KEPT_SCORES
-    run = partial(checkpoint, one_head, use_reentrant=False) if large else one_head
-    outs, lses = zip(*map(run, range(q.shape[-2])), strict=True)
-    return (torch.stack(outs, -2), torch.stack(lses, -1)) if return_lse else torch.stack(outs, -2)
+    run = partial(checkpoint, some_rows, use_reentrant=False) if large else some_rows
+    step = max(_MOST_SCORES // max(k.shape[:-2].numel(), 1), 1)
+
+    def all_heads(start: int) -> tuple[Tensor, Any]:
+        outs, lses = zip(*(run(head, slice(start, start + step)) for head in range(q.shape[-2])), strict=True)
+        return torch.stack(outs, -2), torch.stack(lses, -1) if return_lse else None
+
+    outs, lses = zip(*map(all_heads, range(0, max(q.shape[-3], 1), step)), strict=True)
+    return (torch.cat(outs, -3), torch.cat(lses, -2)) if return_lse else torch.cat(outs, -3)
 
 
 def varlen_attention(
@@ -123,6 +131,10 @@ class Dense(Workload):
     def padding(self) -> list[int] | None:
         """How many keys at the start of each row do not count."""
         return None
+
+    def corner_cases(self) -> list[Workload]:
+        """Lengths that end inside a tile, in several samples."""
+        return [replace(self, batch=2, queries=131, keys=259)]
 
     def scores(self) -> int:
         """How many the result depends on, for one head."""
@@ -205,7 +217,7 @@ class Varlen(Workload):
         return f"{sum(self.lengths)}×{self.heads}×{self.head_dim}, {len(self.lengths)} spans"
 
     def corner_cases(self) -> list[Workload]:
-        return [replace(self, lengths=(1, 0, *self.lengths))]
+        return [VarlenWithLse((1, 0, *self.lengths), self.heads, self.head_dim)]
 
     def build(self, fill: Filler) -> Problem:
         q, k, v = fill.normal(sum(self.lengths), 3, self.heads, self.head_dim).unbind(1)
@@ -225,6 +237,17 @@ class Varlen(Workload):
             eager=span_by_span,
             peers=_varlen_peers(span_by_span, q, cu_seqlens, max(self.lengths)),
             backward_kernel=True,
+        )
+
+
+@dataclass(frozen=True)
+class VarlenWithLse(Varlen):
+    """The backward relies on the log-sum-exp, whichever route gave it."""
+
+    def build(self, fill: Filler) -> Problem:
+        problem = super().build(fill)
+        return replace(
+            problem, op=partial(problem.op, return_lse=True), formula=partial(problem.formula, return_lse=True)
         )
 
 
@@ -295,6 +318,13 @@ def cases() -> Iterator[Case]:
         {"queries": 512, "heads": 8, "kv_heads": 8},
         {"queries": 35, "keys": 70, **two_heads},
     )
+    for name, whole in (
+        ("flux", Dense(4608, 4608, 24, 24, 128)),
+        ("wan", Dense(32760, 32760, 12, 12, 128)),
+        ("sd3", Dense(4429, 4429, 24, 24, 64, batch=2)),
+    ):
+        fewer, few = {"queries": 1024, "keys": 1024, "batch": 1, **two_heads}, {"queries": 130, "keys": 130}
+        yield make_case("attention", name, whole, fewer, few | {"heads": 1, "kv_heads": 1})
     yield make_case(
         "attention",
         "llada2/prompt",

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import kinetrope
 from kinetrope import ops
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import COMPILE, Absent, absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case, route_of
-from kinetrope.ops._routes import VENDOR
+from kinetrope.bench.routes import serves
+from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Sequence[int]) -> Tensor:
@@ -61,9 +60,8 @@ class Grouped(Workload):
         )
 
         def torchs_product() -> Function:
-            with kinetrope.backend("auto"):  # which takes torch's product wherever that serves
-                if route_of(problem).name != VENDOR:
-                    raise Absent("has no kernel for this device, dtype or width")
+            if not serves("grouped-mm", problem):
+                raise Absent("has no kernel for this device, dtype or width")
             return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
 
         not_compiled = absent("would compile one routing into the graph")

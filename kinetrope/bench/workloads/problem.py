@@ -14,8 +14,6 @@ from torch import Tensor
 
 from kinetrope.bench.accuracy import Function, Tokenwise
 from kinetrope.bench.peers import SetUps
-from kinetrope.kernels.runtime.launch import Plan, launching
-from kinetrope.ops._routes import Route
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Workload(ABC):
     def build(self, fill: Filler) -> Problem: ...
 
     def corner_cases(self) -> list["Workload"]:
-        """Calls of the same kind that a library's kernel might get wrong."""
+        """Calls of the same kind that an untried route might get wrong."""
         return []
 
 
@@ -129,16 +127,3 @@ def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small:
 
 def bytes_of(*tensors: Tensor | None) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
-
-
-def route_of(problem: Problem) -> Route:
-    """The route that a problem's op is given. Nothing runs."""
-    found = []
-
-    def note(op: Any, call: Any, route: Route, plan: Plan) -> Plan:
-        found.append(route)
-        return op.fake
-
-    with launching(observer=note), torch.no_grad():
-        problem.op(*problem.inputs)
-    return found[0]

@@ -21,7 +21,8 @@ from kinetrope.kernels.runtime.waves import wave_fill
 Code = list[tuple[int, str]]  # each instruction's address and text
 
 # For each tile of scores.
-_PRODUCTS = {"attention_kernel": 2, "attention_q_gradient_kernel": 3, "attention_kv_gradient_kernel": 4}
+_FORWARD = ("attention_kernel", "attention_hopper_kernel")
+_PRODUCTS = {**dict.fromkeys(_FORWARD, 2), "attention_q_gradient_kernel": 3, "attention_kv_gradient_kernel": 4}
 # H, I and Q are for 16-bit floats, INT8 and FP8. On sm_120 only FP8's scaled form, .SF, runs at full rate.
 _PRODUCT = r"\b(?:UTC[HIQ]MMA|[HIQ]G?MMA(?:\.SF)?)"
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
@@ -63,6 +64,7 @@ class Report:
     instructions: int | None = None  # of one thread's longest way through, if the kernel has no loop
     resident: int | None = None  # how many programs fit an SM at once
     wave_fill: float | None = None  # of attention: the share of the SMs' places that is busy, while any is
+    traded_registers: tuple[int, ...] = ()  # the counts that its warps change to, if they have different jobs
 
 
 @contextmanager
@@ -85,7 +87,9 @@ def read(compiled: Compiled, attention: bool = False) -> Report:
     """With `attention`, the report covers attention's main loop, if this launch has it."""
     launch, binary = compiled.launch, compiled.binary
     details = _read_amd(binary.asm["amdgcn"]) if "amdgcn" in binary.asm else _read_nvidia(compiled, attention)
-    return Report(launch.name, launch.programs, launch.warps, shared_bytes=binary.metadata.shared, **details)
+    return Report(
+        launch.name, launch.programs, binary.metadata.num_warps, shared_bytes=binary.metadata.shared, **details
+    )
 
 
 def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
@@ -105,9 +109,10 @@ def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
 
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     launch, registers = compiled.launch, _number(r"REG:(\d+)", sass)
-    resident = compiled.target.resident(launch.warps, registers, compiled.binary.metadata.shared)
+    resident = compiled.target.resident(compiled.binary.metadata.num_warps, registers, compiled.binary.metadata.shared)
     return {
         "registers": registers,
+        "traded_registers": tuple(sorted({int(count, 0) for count in re.findall(r"USETMAXREG[^;]* (0x\w+)", sass)})),
         "instructions": _longest_path(code),
         "resident": resident,
         "wave_fill": _wave_fill(launch, "cu_seqlens_q" in compiled.tensors, resident * compiled.target.processors),
@@ -121,7 +126,7 @@ def _read_nvidia(compiled: Compiled, attention: bool) -> dict[str, Any]:
 
 
 def _wave_fill(launch: Launch, packed: bool, places: int) -> float | None:
-    if launch.name != "attention_kernel" or not places:
+    if launch.name not in _FORWARD or not places:
         return None
     samples = 1 if packed else launch.arguments["samples"]
     whole, splits = (launch.arguments["whole"] or 0) * samples, launch.arguments["splits"]
@@ -151,37 +156,49 @@ def _longest_path(code: Code) -> int | None:
 
 
 def _overlapped(lines: list[str]) -> float:
-    running, during = False, []
+    running, during = 0, []  # groups of wgmma, of which a wait may leave some running
     for line in 2 * lines:  # the second time round counts, since a wgmma may run on from the loop's end
-        running = "HGMMA" in line or (running and "WARPGROUP.DEPBAR" not in line)
-        during += [running] * ("MUFU.EX2" in line)
+        running += "HGMMA" in line and "gsb0" in line
+        if wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", line):
+            running = min(running, int(wait[1], 0))
+        during += [running > 0] * ("MUFU.EX2" in line)
     return sum(during[len(during) // 2 :]) / max(len(during) // 2, 1)
 
 
-def _main_loop(code: Code, launch: Launch) -> MainLoop | None:
-    """The first loop to close that multiplies matrices. The masked one comes after it."""
+def _product_loops(code: Code) -> Iterator[list[str]]:
+    """The innermost loops that multiply matrices, in the order in which they close."""
+    end = -1
     for address, text in code:
         start = _branch_target(text)
-        if start is None or start >= address:
-            continue
-        lines = [line for place, line in code if start <= place <= address]
-        body = "\n".join(lines)
-        if not re.search(_PRODUCT, body):
-            continue
-        shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
-        form, pieces = launch.arguments["FORM"], launch.arguments["PIECES"]
-        products = _PRODUCTS[launch.name]
-        work = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * (launch.warps // 4)
-        scores_per_thread = form.queries * form.keys // (32 * launch.warps)
-        return MainLoop(
-            instructions=len(lines),
-            masked=body.count("FSEL") >= scores_per_thread // 2,  # a mask selects every score
-            serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > products * len(pieces),
-            padding=work / (products * form.queries * form.keys * form.head_dim) - 1 if shapes else None,
-            overlapped=_overlapped(lines),
-            shuffles=body.count("SHFL"),
-        )
-    return None
+        if start is not None and end < start < address:
+            lines = [line for place, line in code if start <= place <= address]
+            if any(re.search(_PRODUCT, line) for line in lines):
+                end = address
+                yield lines
+
+
+def _main_loop(code: Code, launch: Launch) -> MainLoop | None:
+    """In the general kernel it is the first, and the masked one comes after it. The Hopper kernel has one for each of
+    two warpgroups, each after any masked one, and the longer is taken."""
+    loops, form, pieces = list(_product_loops(code)), launch.arguments["FORM"], launch.arguments["PIECES"]
+    if not loops:
+        return None
+    lines, warps = loops[0], launch.warps
+    if launch.registers is not None:
+        each = 1 if launch.arguments["geometry"] is None else 2
+        lines, warps = max(loops[each - 1], loops[2 * each - 1], key=len), 2 * launch.warps
+    body, products = "\n".join(lines), _PRODUCTS[launch.name]
+    shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
+    work = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * (warps // 4)
+    scores_per_thread = form.queries * form.keys // (32 * warps)
+    return MainLoop(
+        instructions=len(lines),
+        masked=body.count("FSEL") >= scores_per_thread // 2,  # a mask selects every score
+        serialised=bool(shapes) and body.count("WARPGROUP.DEPBAR") > products * len(pieces),
+        padding=work / (products * form.queries * form.keys * form.head_dim) - 1 if shapes else None,
+        overlapped=_overlapped(lines),
+        shuffles=body.count("SHFL"),
+    )
 
 
 def _read_amd(assembly: str) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], ob
 def compile_for(target: Target, launch: Launch, tensors: tuple[Tensor | None, ...]) -> Any:
     """The binary that this launch would run on `target`. The tensors may be on any device, meta included."""
     with absent_gpu(target):
-        return launch.kernel.run(*tensors, grid=(launch.programs,), warmup=True, **launch.keywords)
+        return launch.compile(tensors)
 
 
 @contextmanager

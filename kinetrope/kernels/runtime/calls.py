@@ -126,6 +126,13 @@ class ActivationCall:
 
 
 @dataclass
+class LinearGeluCall:
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+@dataclass
 class QuantizeCall:
     """It returns the values, and then the scales."""
 
@@ -200,10 +207,14 @@ class AttentionCall:
         if self.cu_seqlens is None:
             queries, keys = self.q.shape[1], self.k.shape[1]
         else:
-            queries, keys = self.max_seqlen, min(self.max_seqlen_k, len(self.k))
+            queries, keys = self.max_seqlen, min(self.max_seqlen_k, self.k.shape[0])
         if self.ring_k is not None:
             return queries, keys + (self.sink + -(-self.lookback // self.dilation)) * self.frame_tokens
         return queries, keys if self.window is None else min(keys, self.window + self.lookahead)
+
+    @property
+    def queries_of_a_key_head(self) -> int:
+        return self.longest[0] * (self.q.shape[-2] // self.k.shape[-2])
 
     @property
     def recent(self) -> int | None:
@@ -340,6 +351,11 @@ class WeightedSumCall:
 
 def tensor_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.type in (Tensor, Tensor | None))
+
+
+def first_tensor(call: Any) -> Tensor:
+    """Every call begins with one."""
+    return getattr(call, call.__match_args__[0])
 
 
 def getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:

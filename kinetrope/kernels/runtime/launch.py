@@ -36,6 +36,9 @@ class Launch:
     arguments: dict[str, Any]
     warps: int = 0  # a CPU kernel has none
     stages: int = 1
+    registers: int | None = None  # for each thread at the start, if its warps then trade them
+    # Takes the tensors, and gives the TMA descriptors that follow them.
+    describe: Callable[..., tuple[Any, ...]] = lambda *tensors: ()
 
     @property
     def name(self) -> str:
@@ -48,7 +51,13 @@ class Launch:
     @property
     def keywords(self) -> dict[str, Any]:
         # Triton 3.9 warns that fused multiply-adds will no longer be the default.
-        return {**self.arguments, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return self.arguments | options | ({} if self.registers is None else {"maxnreg": self.registers})
+
+    def compile(self, tensors: tuple[Tensor | None, ...]) -> Any:
+        """The binary for the current GPU. The tensors may be on any device, meta included."""
+        with TRITON_LOCK:
+            return self.kernel.run(*tensors, *self.describe(*tensors), grid=(1,), warmup=True, **self.keywords)
 
     def named(self, tensors: tuple[Tensor | None, ...]) -> dict[str, Tensor]:
         pairs = zip(self.kernel.arg_names, tensors, strict=False)
@@ -58,7 +67,7 @@ class Launch:
 Wrapper = Callable[[Launch, Runner], Runner]
 # Takes a tuning key and its candidates, the built-in one first. None leaves the choice to the tuning file.
 TileChooser = Callable[[str, list[Tile]], Tile | None]
-Observer = Callable[[Any, Any, Any, Plan], Plan]  # takes an op, a call, its route and its plan, which it may wrap
+Observer = Callable[[Any, Any, Any, Plan], Plan]  # takes an op, a request, the route chosen and its plan, to wrap
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,13 @@ def launching(
     each op's plan through `observer`."""
     outer = active.scope
     wrappers = outer.wrappers if wrapper is None else (wrapper, *outer.wrappers)  # the innermost applies first
-    active.scope = Scope(target or outer.target, wrappers, tiles or outer.tiles, observer or outer.observer)
+    with entered(Scope(target or outer.target, wrappers, tiles or outer.tiles, observer or outer.observer)):
+        yield
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    outer, active.scope = active.scope, scope
     try:
         # Otherwise a GPU's backward kernels launch from another thread.
         with torch.autograd.set_multithreading_enabled(False):
@@ -105,10 +120,11 @@ def current_target(device: torch.device) -> Target:
 
 
 def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages: int = 1, **arguments: Any) -> Runner:
-    """A function that launches `kernel` on the tensors it is given."""
+    """A function that launches `kernel` on the tensors it is given. `arguments` may set `Launch`'s options too."""
     if programs == 0:
         return _launch_nothing
-    launch = Launch(kernel, programs, arguments, warps, stages)
+    options = {name: arguments.pop(name) for name in ("registers", "describe") if name in arguments}
+    launch = Launch(kernel, programs, arguments, warps, stages, **options)
     run: Runner
     if device.type == "cuda":
         run = CompiledRunner(launch, device)
@@ -172,11 +188,11 @@ class CompiledRunner:
         for tensor in tensors:
             if tensor is not None:
                 misaligned = 2 * misaligned + (tensor.data_ptr() % 16 != 0)
-        binary = self._binaries.get(misaligned)
+        binary, descriptors = self._binaries.get(misaligned), self._launch.describe(*tensors)
         if binary is not None:
-            return binary(*tensors, *self._values)
+            return binary(*tensors, *descriptors, *self._values)
         with TRITON_LOCK:
-            compiled = self._launch.kernel[self._grid](*tensors, **self._launch.keywords)
+            compiled = self._launch.kernel[self._grid](*tensors, *descriptors, **self._launch.keywords)
         # AMD binaries also assume things about the size of each tensor's storage.
         if compiled is not None and not torch.version.hip:
             self._binaries[misaligned] = compiled[self._grid]

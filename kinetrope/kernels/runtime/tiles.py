@@ -27,6 +27,15 @@ class AttentionTile(NamedTuple):
     waves: int = 1  # the programs that run at once on one processor
 
 
+class HopperTile(NamedTuple):
+    """How the Hopper kernel schedules its tiles, which are always 128 queries by 128 keys."""
+
+    stages: int  # the tiles of keys, and of values, that shared memory holds
+    take_turns: bool = True  # on the tensor cores, between its two warpgroups
+    overlap: bool = True  # a warpgroup's softmax with its own product with v
+    emulated: int = 0  # how many of every 8 exponentials are a polynomial
+
+
 class ProductTile(NamedTuple):
     rows: int
     band: int  # of outputs
@@ -35,13 +44,7 @@ class ProductTile(NamedTuple):
     stages: int
 
 
-class RouteChoice(NamedTuple):
-    """Whose kernel runs. It is tuned and saved as tiles are."""
-
-    route: str
-
-
-Tile = RowTile | AttentionTile | ProductTile | RouteChoice
+Tile = RowTile | AttentionTile | HopperTile | ProductTile
 
 _ROW_TILES = {
     "rope": RowTile(4, 4),
@@ -91,6 +94,9 @@ _ATTENTION_TILES = {
     },
 }
 _ATTENTION_TILES["sm_120"] = _ATTENTION_TILES["sm_89"]
+
+# By head size. The stages fill about 128 KiB.
+HOPPER_TILES = {64: HopperTile(4), 72: HopperTile(3), 80: HopperTile(3), 96: HopperTile(3), 128: HopperTile(2)}
 
 FEW_QUERIES = 128
 FEW_ROWS = 16  # of a group: the fewest that a tile can have

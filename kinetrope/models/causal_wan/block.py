@@ -1,15 +1,25 @@
 """One of CausalWan's layers: self-attention over a ring, cross-attention to the prompt, and an MLP."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from kinetrope._torch import has_hooks
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
-from kinetrope.ops import RingKV, activation, attention, gated_residual, residual_adaln, ring_attention, rope
+from kinetrope.ops import (
+    RingKV,
+    activation,
+    attention,
+    gated_residual,
+    linear_gelu,
+    residual_adaln,
+    ring_attention,
+    rope,
+)
 
 Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
@@ -31,6 +41,19 @@ class Call(NamedTuple):
 class TanhGELU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.aten.gelu_(x, approximate="tanh")  # in place, since this is a layer's largest tensor
+
+
+class FeedForward(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        up, gelu, down = self
+        if _is_stock(up, nn.Linear) and _is_stock(gelu, TanhGELU):
+            return down(linear_gelu(input, cast(Tensor, up.weight), cast(Tensor, up.bias)))
+        return super().forward(input)
+
+
+def _is_stock(layer: nn.Module, kind: type) -> bool:
+    """Whether skipping its call skips nothing else, such as an adapter, a hook or sharding's collectives."""
+    return type(layer) is kind and not has_hooks(layer) and "forward" not in vars(layer)
 
 
 class Attention(nn.Module):
@@ -97,9 +120,7 @@ class Block(nn.Module):
         self.self_attn = SelfAttention(config)
         self.norm3 = nn.LayerNorm(config.dim, config.eps) if config.cross_attn_norm else None
         self.cross_attn = CrossAttention(config)
-        self.ffn = nn.Sequential(
-            nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim)
-        )
+        self.ffn = FeedForward(nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim))
 
     def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)

@@ -8,7 +8,7 @@ import triton
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.runtime import tuning
+from kinetrope.kernels.runtime import tuning_file
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
 from kinetrope.kernels.runtime.watch import recording
@@ -56,7 +56,7 @@ def test_saved_tiles_are_preferred(path, encoding):
         (lambda text: text.replace('"tiles"', '"other"'), "not a tuning file"),
         (lambda text: text.replace("RTX 4090", "RTX 3090"), "its gpu is 'NVIDIA GeForce RTX 3090'"),
         (lambda text: text.replace('"3.6"', '"3.5"'), "its triton is '3.5', not '3.6'"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "its version is 3"),
     ],
 )
 def test_a_damaged_or_foreign_file_warns_and_is_ignored(path, damage, cause):
@@ -74,6 +74,33 @@ def test_a_tile_that_is_malformed_or_would_not_fit_warns(path, tile):
         assert tiles_in_use() == (TUNED[0], *BUILT_IN[1:])
 
 
-def test_the_sample_is_what_is_written_today(path):
+def test_the_newest_sample_is_what_is_written_today(path):
+    sample = SAMPLE.with_name("tuning-v2.json")
+    path.write_text(sample.read_text())
+    found = tuning_file.saved(CARD.gpu)
+    assert tiles_in_use() == TUNED
+    assert found.routes["ring-attention/16-bit/64-many"] == (("varlen", "triton"), {"flash-attn": "no answer in 120 s"})
+    path.unlink()
+    tuning_file.save(CARD.gpu, found)
+    assert json.loads(path.read_text()) == json.loads(sample.read_text())
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_routes_of_version_1_are_kept_under_their_new_names(path):
     content = json.loads(SAMPLE.read_text())
-    assert tuning.file_content(CARD.gpu, content["tiles"]) == content
+    winners = {"ring-attention/16-bit/64-many": "torch", "varlen-attention/16-bit/96-many": "flash-attn"}
+    tiles = content["tiles"] | {f"{key}/route": {"route": name} for key, name in winners.items()}
+    path.write_text(json.dumps(content | {"tiles": tiles}))
+    for _ in range(2):
+        found = tuning_file.saved(CARD.gpu)
+        assert [each.fastest_first for each in found.routes.values()] == [("varlen",), ("flash-attn",)]
+        assert (list(found.routes), found.tiles) == (list(winners), content["tiles"])
+        tuning_file.save(CARD.gpu, tuning_file.Tuning({}, {}))  # and again, once it has been rewritten
+
+
+@pytest.mark.parametrize("ranking", ["hopper", {"fastest_first": "hopper", "rejected": {}}, {"fastest_first": []}])
+def test_a_malformed_ranking_warns(path, ranking):
+    content = json.loads(SAMPLE.with_name("tuning-v2.json").read_text())
+    path.write_text(json.dumps(content | {"routes": {"some key": ranking}}))
+    with pytest.warns(UserWarning, match="ignoring"):
+        assert tiles_in_use() == BUILT_IN

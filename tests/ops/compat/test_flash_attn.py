@@ -305,7 +305,7 @@ def test_deterministic_gradients_keep_clear_of_a_gpus_sdpa():
     with noting_routes() as routes:
         for deterministic in (False, True):
             assert flash_attn_func(q, q, q, deterministic=deterministic).shape == q.shape
-    assert routes == ["vendor", "twin"]
+    assert routes == ["sdpa", "torch"]
 
 
 @pytest.mark.parametrize("lengths", [(None, None), (None, int32(7, 7)), (int32(5, 2), int32(3, 7))], ids=str)

@@ -1,0 +1,137 @@
+"""The kinds of route that ops are built from, each with what it needs of the machine and of a call."""
+
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from kinetrope import _torch
+from kinetrope._checks import without_autocast
+from kinetrope.kernels.runtime import toolchain
+from kinetrope.kernels.runtime.calls import first_tensor
+from kinetrope.kernels.runtime.launch import Plan
+from kinetrope.ops._routes import CPU, TRITON, TWIN, Obstacle, Request, Route, Watcher
+
+# Kernels come as functions that return their planners, so that imports wait until they are needed.
+LazyPlanner = Callable[[], Callable[[Any], Plan]]
+Reason = Callable[[Any], str | None]  # takes a call
+
+TRITON_INSTALLED = find_spec("triton") is not None
+
+
+def _no_reason(call: Any) -> None:
+    return None
+
+
+def own_routes(twin: Plan, triton: LazyPlanner, cpu: LazyPlanner | None = None) -> tuple[Route, ...]:
+    """Our kernels, and then the twin."""
+    return triton_route(triton), *([] if cpu is None else [cpu_route(cpu)]), twin_route(twin)
+
+
+def triton_route(planner: LazyPlanner, drawback: Reason = _no_reason) -> Route:
+    def all_drawbacks(request: Request) -> str | None:
+        if not request.x.is_cuda:
+            return "the tensors are not on a GPU"
+        return _old_card(request.x.device) or drawback(request.call)
+
+    return Route(TRITON, "kernel", lambda call: planner()(call), triton_obstacle, all_drawbacks, opaque=True)
+
+
+def cpu_route(planner: LazyPlanner, drawback: Reason = _no_reason) -> Route:
+    def all_drawbacks(request: Request) -> str | None:
+        if not request.x.is_cpu:
+            return "the tensors are not on a CPU"
+        for watcher in request.watchers:
+            # The CPU kernels have no backward, and an exported graph should run without this package.
+            if watcher is not Watcher.COMPILER:
+                return f"the call {watcher.value}"
+        return drawback(request.call)
+
+    return Route(CPU, "CPU kernel", lambda call: planner()(call), _cpu_obstacle, all_drawbacks, opaque=True)
+
+
+def twin_route(twin: Plan) -> Route:
+    return Route(TWIN, "twin", _in_pytorch(twin))
+
+
+def library_route(
+    name: str,
+    description: str,
+    run: Plan,
+    obstacle: Reason,
+    drawback: Reason = _no_reason,
+    *,
+    differentiable: bool = False,
+    opaque: bool = False,
+) -> Route:
+    """Another library's kernel. One that is `opaque` has our backward."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if opaque and (found := _operator_obstacle(request)) is not None:
+            return found
+        if Watcher.AUTOGRAD in request.watchers and not (differentiable or opaque):
+            return Obstacle("it has no backward, and the call needs gradients")
+        return None if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    return Route(name, description, _in_pytorch(run), all_obstacles, lambda request: drawback(request.call), opaque)
+
+
+def _in_pytorch(function: Plan) -> Callable[[Any], Plan]:
+    def run(call: Any) -> list[torch.Tensor]:
+        with without_autocast(first_tensor(call)):
+            return function(call)
+
+    return lambda call: run
+
+
+def _operator_obstacle(request: Request) -> Obstacle | None:
+    if request.x.dtype is torch.float64:
+        return Obstacle("no kernel takes float64, which backend('torch') does", TypeError)
+    if Watcher.TRANSFORM in request.watchers:
+        why = "the kernels have no forward-mode derivative, and no rule for torch.func: use backend('auto') or 'torch'"
+        return Obstacle(why, NotImplementedError)
+    return None
+
+
+def triton_obstacle(request: Request) -> Obstacle | None:
+    if not TRITON_INSTALLED:
+        return Obstacle("it needs Triton 3.6 or later, which runs on Linux: pip install triton", ImportError)
+    if request.x.is_cuda and (why := _launcher_obstacle()):
+        return Obstacle(why, ImportError)
+    return _operator_obstacle(request)
+
+
+def _cpu_obstacle(request: Request) -> Obstacle | None:
+    if not (request.x.is_cpu or request.x.is_meta):
+        return Obstacle("it runs on CPU tensors")
+    return _operator_obstacle(request) or (None if (why := numba_obstacle()) is None else Obstacle(why, ImportError))
+
+
+@_torch.untraced
+def _old_card(device: torch.device) -> str | None:
+    return "Triton needs sm_80 or later" if torch.cuda.get_device_capability(device)[0] < 8 else None
+
+
+@_torch.constant
+def _launcher_obstacle() -> str | None:
+    if obstacle := toolchain.launcher_obstacle():
+        warnings.warn(
+            f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
+        )
+    return obstacle
+
+
+@_torch.constant
+def numba_obstacle() -> str | None:
+    """Why the CPU kernels cannot run, if they cannot."""
+    if find_spec("numba") is None:
+        return 'Numba is not installed: pip install ".[cpu]" in a clone, or pip install numba'
+    try:
+        import_module("kinetrope.kernels.cpu.launch").check_usable()
+    except (ImportError, OSError) as error:
+        warnings.warn(f"Kinetrope's CPU kernels cannot run, so plain PyTorch takes their place: {error}", stacklevel=1)
+        return str(error)
+    return None

@@ -1,0 +1,89 @@
+"""What the Hopper kernel compiles to, at the models' real shapes."""
+
+from functools import cache
+
+import pytest
+import torch
+import triton
+
+from kinetrope.bench.cases import CASES
+from kinetrope.bench.inspection import compile_reports
+from kinetrope.bench.tune import plan_sweeps
+from kinetrope.kernels.runtime.launch import launching
+from kinetrope.kernels.runtime.targets import TARGETS
+
+H100 = TARGETS["sm_90"]
+BY_ID = {case.id: case.real for case in CASES}
+# The instructions in the main loop of a bare kernel of this design, on Triton 3.6, 3.8 and 3.9. It has no packed
+# spans, short runs, log-sum-exp or care for huge scores, all of which may together cost 5%.
+BARE = {
+    "ring_attention:self-forcing": (467, 463, 468),
+    "ring_attention:self-forcing/moved-sinks": (481, 478, 492),
+    "ring_attention:waypoint/720p": (311, 307, 314),
+    "attention:flux": (467, 463, 468),
+    "attention:sd3": (423, 419, 426),
+}
+OTHERS = ["varlen_attention:qwen2.5-vl/window", "varlen_attention:qwen3-vl", "ring_attention:smolvlm/decode"]
+each_form = pytest.mark.parametrize(
+    "name", [*BARE, "varlen_attention:navit/full", *(pytest.param(name, marks=pytest.mark.thorough) for name in OTHERS)]
+)
+
+
+@cache
+def reports(name, dtype=torch.bfloat16):
+    found = compile_reports(BY_ID[name], dtype, H100, route="hopper")
+    assert [each.kernel for each in found] in (
+        ["attention_hopper_kernel"],
+        ["attention_hopper_kernel", "attention_merge_kernel"],
+    )
+    return found
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_the_main_loop_is_within_5_percent_of_a_bare_one(name):
+    release = triton.__version__.rpartition(".")[0]
+    bare = dict(zip(("3.6", "3.8", "3.9"), BARE[name], strict=True)).get(release, max(BARE[name]))
+    assert 0.9 * bare <= reports(name)[0].main_loop.instructions <= 1.05 * bare
+
+
+def assert_sound(report):
+    loop = report.main_loop
+    assert (report.spilled_bytes, loop.masked, loop.serialised) == (0, False, False)
+    assert report.shared_bytes <= H100.shared_bytes
+    # A warpgroup that asks for more registers than the others have given up waits for ever.
+    producer, consumer = min(report.traded_registers), 240
+    assert consumer in report.traded_registers
+    assert (report.warps, 2 * consumer + producer) == (12, 3 * report.registers)
+    assert report.resident == 1
+
+
+@each_form
+def test_it_spills_nothing_its_registers_add_up_and_its_softmax_runs_beside_a_product(name):
+    report = reports(name)[0]
+    assert_sound(report)
+    assert report.main_loop.overlapped >= 0.95
+    assert (report.tensor_core, report.pipelined, max(report.load_bits), max(report.store_bits)) == (
+        "HGMMA",
+        True,
+        128,
+        128,
+    )
+    # Products come in steps of 16 channels, so only 72 is padded.
+    assert report.main_loop.padding == pytest.approx(80 / 72 - 1 if BY_ID[name].head_dim == 72 else 0)
+    assert report.wave_fill >= 0.9 or name.endswith("decode")
+
+
+@pytest.mark.slow
+def test_in_float16_too():
+    assert_sound(reports("ring_attention:waypoint/720p", torch.float16)[0])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["ring_attention:waypoint/720p", "ring_attention:self-forcing/moved-sinks"])
+def test_every_tile_that_tune_tries_fits(name):
+    (sweep,) = plan_sweeps([BY_ID[name]], H100, ["hopper"])
+    for tile in sweep.candidates:
+        with launching(tiles=lambda key, candidates, tile=tile: tile):
+            report = compile_reports(BY_ID[name], torch.bfloat16, H100, route="hopper")[0]
+        assert report.shared_bytes <= H100.shared_bytes
+        assert 2 * 240 + min(report.traded_registers) == 3 * report.registers
