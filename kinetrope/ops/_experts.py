@@ -174,7 +174,7 @@ def _check_sum(call: WeightedSumCall) -> None:
 _ROUTE = Op(
     "route_experts",
     RouterCall,
-    own_routes(_route_twin, lambda: kernels.experts.plan_route),
+    own_routes(_route_twin, lambda: kernels.experts.plan_route, cpu=lambda: kernels.cpu.experts.plan_route),
     fake=_fake_route,
     check=_check_route,
 )

@@ -12,7 +12,8 @@ from kinetrope.kernels.runtime.calls import EIGHT_BITS, LEAST_DIVISOR, QuantizeC
 from kinetrope.kernels.runtime.launch import Plan
 from kinetrope.ops._dispatch import Op, fresh_like
 from kinetrope.ops._intercept import public
-from kinetrope.ops._route_kinds import triton_route, twin_route
+from kinetrope.ops._route_kinds import cpu_route, triton_route, twin_route
+from kinetrope.ops._routes import CPU
 
 RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
 
@@ -75,7 +76,7 @@ def then_quantizing(planner: Callable[[Any], Plan]) -> Callable[[Any], Plan]:
 
         def run(call: Any) -> list[Tensor]:
             *others, y = kernel(call)
-            return [*others, *quantized_rows(y, call.quantize)]
+            return [*others, *_QUANTIZE(QuantizeCall(y, call.quantize), CPU)]
 
         return kernel if call.quantize is None else run
 
@@ -135,6 +136,7 @@ _QUANTIZE = Op(
     QuantizeCall,
     [
         triton_route(lambda: kernels.quantize.plan_quantize, _too_wide),
+        cpu_route(lambda: kernels.cpu.quantize.plan_quantize),
         twin_route(_twin),
     ],
     fake=lambda call: fake_result(call.x, call.quantize),

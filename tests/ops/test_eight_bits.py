@@ -35,6 +35,29 @@ def test_the_kernel_gives_the_very_bits_of_plain_pytorch(bits, arch, shape):
     assert_same(found, formulas.quantize(x, bits))
 
 
+@each_kind
+def test_so_does_the_cpu_kernel_for_every_16_bit_number(bits):
+    """Beside the largest value, so that the scale is 1 and every tie is met, and then in rows of their own."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    largest = 127 if bits is INT8 else 448
+    rows = [torch.cat([every[every.abs() <= largest], every.new_tensor([largest])])[None]]
+    rows += [every[every.isfinite()].view(-1, 31), Maker(torch.bfloat16, "fused")(2, 3, 100), Maker()(5, 1000) * 1e-20]
+    for x in rows:
+        with route("cpu") as launches:
+            found = ops.quantize(x, bits)
+        assert names_of(launches) == {"quantize_rows"}
+        assert_same(found, formulas.quantize(x, bits))
+
+
+@each_kind
+def test_the_cpus_product_widens_every_byte(bits):
+    values = torch.arange(-128, 128, dtype=INT8).view(bits).view(1, 256, 1)
+    with route("cpu") as launches:
+        found = ops.grouped_linear(torch.ones(1, 1), ops.Quantized(values, torch.ones(1, 256, 1)), torch.tensor([1]))
+    assert names_of(launches) == {"grouped_outputs"}
+    assert_close(found, values.float().view(1, 256), rtol=0, atol=0, equal_nan=True)
+
+
 def test_values_round_to_nearest_even_under_the_largest(backend):
     values, scales = ops.quantize(torch.tensor([[254.0, 1.0, 3.0, -5.0, -2.9]]), INT8)
     assert (values.tolist(), scales.tolist()) == ([[127, 0, 2, -2, -1]], [[2.0]])
@@ -66,7 +89,7 @@ def test_a_value_that_is_one_step_off_is_caught():
 
 @each_kind
 @pytest.mark.parametrize("name", ROUTES)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 5), (130, 260, 140)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (2, 1, 2), (7, 33, 5), (130, 260, 140)])
 def test_products_of_any_size(bits, name, rows, inputs, outputs):
     make = Maker(torch.bfloat16)
     x, weight = (formulas.quantize(make(*shape), bits) for shape in ((1, rows, inputs), (outputs, inputs)))
@@ -85,13 +108,13 @@ def test_a_sum_too_long_for_int32_is_right(launches):
 
 @pytest.mark.parametrize("bits", ["int8", "fp8"])
 @pytest.mark.parametrize("weights_only", [False, True])
-@pytest.mark.parametrize("name", ROUTES[:3])
+@pytest.mark.parametrize("name", ROUTES)
 def test_grouped_products(bits, weights_only, name):
     with route(name, TARGETS["sm_90"]):
         found = check(
             QuantizedGrouped(9, 4, 40, 24, bits, weights_only).build(Filler(torch.device("cpu"), torch.bfloat16))
         )
-    assert found.accuracy.passed and bool(found.kernels) == (name == "triton")
+    assert found.accuracy.passed and bool(found.kernels) == (name in ("triton", "cpu"))
 
 
 @pytest.mark.parametrize("bits", ["int8", "fp8"])

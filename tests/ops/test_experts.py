@@ -9,12 +9,13 @@ from hypothesis import given, settings, strategies as st
 from kinetrope import ops
 from kinetrope.bench import formulas
 from tests.ops import oracles
-from tests.ops.support import Maker, assert_accurate, dtypes, route, targets
+from tests.ops.support import ROUTES, Maker, assert_accurate, dtypes, route, targets
 
 routes = pytest.mark.parametrize("name", ["torch", "unreadable", "triton"])
+routers = pytest.mark.parametrize("name", ROUTES)
 
 
-@routes
+@routers
 @settings(max_examples=15)
 @given(data=st.data(), dtype=dtypes, target=targets, tokens=st.sampled_from([3, 1, 17]), normalise=st.booleans())
 def test_routing_takes_the_best_of_the_best_groups(name, data, dtype, target, tokens, normalise):
@@ -29,13 +30,27 @@ def test_routing_takes_the_best_of_the_best_groups(name, data, dtype, target, to
         assert_accurate(op, formula, [make(tokens, 37), Maker(dtype)(experts, 37) / 8], traced=name == "triton")
 
 
-@routes
+@routers
 def test_ties_go_to_the_lower_expert_and_nan_still_chooses_enough(name):
     x = torch.tensor([[0.0], [torch.nan]])
     with route(name):
         chosen, shares = ops.route_experts(x, torch.ones(8, 1), 3, groups=4, kept_groups=2)
     assert chosen.tolist() == [[0, 1, 2]] * 2
     torch.testing.assert_close(shares, torch.tensor([[1 / 3] * 3, [torch.nan] * 3]), equal_nan=True)
+
+
+@settings(max_examples=60)
+@given(data=st.data(), groups=st.integers(1, 4), size=st.integers(2, 5))
+def test_the_cpu_kernel_breaks_any_ties_as_the_twin_does(data, groups, size):
+    kept = data.draw(st.integers(1, groups))
+    biases = st.lists(st.sampled_from([0.0, 1.0, 2.0, -3.0]), min_size=groups * size, max_size=groups * size)
+    options = {"bias": torch.tensor(data.draw(biases)), "groups": groups, "kept_groups": kept}
+    arguments, found = (torch.zeros(2, 1), torch.ones(groups * size, 1), data.draw(st.integers(1, kept * size))), []
+    for name in ("cpu", "torch"):
+        with route(name) as launches:
+            found.append(ops.route_experts(*arguments, **options)[0].tolist())
+        assert bool(launches) == (name == "cpu")
+    assert found[0] == found[1]
 
 
 @routes

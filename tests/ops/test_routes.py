@@ -26,8 +26,7 @@ pytest.importorskip("numba")
 
 LEFT_TO_TORCH = {
     **dict.fromkeys(("attention", "attention-causal", "ring_attention", "ring_attention-options"), "sdpa"),
-    "grouped_linear": "grouped-mm",
-    **dict.fromkeys(("attention-options", "varlen_attention", "route_experts", "expert_mlp", "weighted_sum"), "torch"),
+    **dict.fromkeys(("attention-options", "varlen_attention", "expert_mlp", "weighted_sum"), "torch"),
 }
 
 
@@ -37,8 +36,9 @@ def test_cpu_tensors_take_the_cpu_kernel_or_torchs_own(name, chosen):
     call = build(name)
     with kinetrope.backend(chosen), noting_routes() as routes, recording() as launched:
         call.op()
-    assert routes == [LEFT_TO_TORCH.get(name, "cpu")] + ["grouped-mm"] * 2 * (name == "expert_mlp")  # its two products
-    assert bool(launched) == (name not in LEFT_TO_TORCH)
+    products = ["cpu" if chosen == "cpu" else "grouped-mm"] * 2 * (name == "expert_mlp")  # it has many rows
+    assert routes == [LEFT_TO_TORCH.get(name, "cpu"), *products]
+    assert bool(launched) == ("cpu" in routes)
 
 
 @every_call

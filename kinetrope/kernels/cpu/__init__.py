@@ -1,4 +1,4 @@
-"""The ops that only stream rows, compiled for CPUs by Numba. They have no backward.
+"""The ops that only stream memory, compiled for CPUs by Numba. They have no backward.
 
 A kernel takes a range of rows and the call's arguments. `vectors` has what it computes with, and `launch` compiles
 it and shares its rows among torch's threads. Modules load on first use, since Numba is optional and slow to import.
@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kinetrope.kernels.cpu import activation, adaln, confidence, ring, rope, shuffle
+    from kinetrope.kernels.cpu import activation, adaln, confidence, experts, grouped, quantize, ring, rope, shuffle
 
-__all__ = ["activation", "adaln", "confidence", "ring", "rope", "shuffle"]
+__all__ = ["activation", "adaln", "confidence", "experts", "grouped", "quantize", "ring", "rope", "shuffle"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -19,7 +19,9 @@ LANES = 16
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
 _STORED = {"float16": ir.HalfType(), "bfloat16": ir.IntType(16), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+_STORED |= dict.fromkeys(("int8", "float8_e4m3fn"), ir.IntType(8))
 # 2^x on [-1/2, 1/2] as a polynomial, highest power first, to a relative error of 2e-8.
 _EXP2 = (1.5353362e-4, 1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 2.4022648e-1, 6.9314720e-1, 1.0)
 
@@ -116,11 +118,24 @@ def address(builder: Any, buffer: Any, offset: Any, kind: Any) -> Any:
 def _widen(builder: Any, stored: Any, element: str) -> Any:
     if element == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _INTS(16)), _FLOATS)
+    if element == "int8":
+        return builder.sitofp(stored, _FLOATS)
+    if element == "float8_e4m3fn":
+        # Read as a float16 it is 256 times too small. Only NaN's bits carry into the exponent's top one.
+        half = builder.and_(builder.shl(builder.sext(stored, _SHORTS), _SHORTS(7)), _SHORTS(~0x407F))
+        half = builder.or_(half, builder.and_(builder.add(half, _SHORTS(0x80)), _SHORTS(0x4000)))
+        return builder.fmul(
+            builder.fpext(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES)), _FLOATS), _FLOATS(256)
+        )
     return builder.fptrunc(stored, _FLOATS) if element == "float64" else builder.fpext(stored, _FLOATS)
 
 
 def _narrow(builder: Any, values: Any, element: str) -> Any:
     kind = ir.VectorType(_STORED[element], LANES)
+    if element == "int8":  # adding 1.5 · 2²³ leaves the nearest integer in the low bits
+        return builder.trunc(builder.bitcast(builder.fadd(values, _FLOATS(1.5 * 2**23)), _INTS), kind)
+    if element == "float8_e4m3fn":
+        return builder.trunc(_fp8_bits(builder, values), kind)
     if element != "bfloat16":
         return builder.fptrunc(values, kind)
     # To nearest even. Few CPUs have an instruction for it, and that one flushes subnormals.
@@ -128,6 +143,24 @@ def _narrow(builder: Any, values: Any, element: str) -> Any:
     half = builder.add(builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1)), _INTS(0x7FFF))
     rounded = builder.select(builder.fcmp_unordered("uno", values, values), _INTS(-1), builder.add(bits, half))
     return builder.trunc(builder.lshr(rounded, _INTS(16)), kind)
+
+
+def _magnitude_bits(builder: Any, values: Any) -> Any:
+    """As integers they keep their order, with NaN above infinity."""
+    return builder.and_(builder.bitcast(values, _INTS), _INTS(0x7FFFFFFF))
+
+
+def _fp8_bits(builder: Any, values: Any) -> Any:
+    """To nearest even, and NaN past the largest."""
+    bits = _magnitude_bits(builder, values)
+    half = builder.add(builder.and_(builder.lshr(bits, _INTS(20)), _INTS(1)), _INTS(0x7FFFF))
+    normal = builder.sub(builder.lshr(builder.add(bits, half), _INTS(20)), _INTS((127 - 7) << 3))
+    # Below 2⁻⁶ its step is 2⁻⁹, which is float32's at 2¹⁴.
+    size = builder.bitcast(bits, _FLOATS)
+    subnormal = builder.and_(builder.bitcast(builder.fadd(size, _FLOATS(2.0**14)), _INTS), _INTS(15))
+    code = builder.select(builder.fcmp_ordered("<", size, _FLOATS(2.0**-6)), subnormal, normal)
+    sign = builder.and_(builder.lshr(builder.bitcast(values, _INTS), _INTS(24)), _INTS(0x80))
+    return builder.or_(sign, _call(builder, f"llvm.umin.v{LANES}i32", _INTS, code, _INTS(0x7F)))
 
 
 def _bytes_of(builder: Any, buffer: Any, count: Any) -> Any:
@@ -232,6 +265,19 @@ larger = primitive(floats, floats, floats)(_larger)
 smaller = primitive(floats, floats, floats)(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 total = _reduction(lambda builder, a, b: builder.fadd(a, b))
 largest = _reduction(_larger)
+
+
+@primitive(floats, floats, floats)
+def larger_magnitude(builder: Any, a: Any, b: Any) -> Any:
+    """NaN where either is."""
+    bits = _call(builder, f"llvm.umax.v{LANES}i32", _INTS, _magnitude_bits(builder, a), _magnitude_bits(builder, b))
+    return builder.bitcast(bits, _FLOATS)
+
+
+@primitive(types.float32, floats)
+def largest_magnitude(builder: Any, values: Any) -> Any:
+    bits = _call(builder, f"llvm.vector.reduce.umax.v{LANES}i32", _INT, _magnitude_bits(builder, values))
+    return builder.bitcast(bits, ir.FloatType())
 
 
 @primitive(types.float32, floats, types.int64)
