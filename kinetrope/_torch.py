@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from functools import cache, wraps
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -15,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
 outside_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+fp32_precision = torch._C._get_fp32_precision_getter  # `torch.backends.cuda.matmul.fp32_precision`, only quicker
 is_jit_tracing = torch._C._is_tracing
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
@@ -75,9 +77,27 @@ def has_tangent(tensors: tuple[Any, ...]) -> bool:
     )
 
 
+def likeness(tensors: tuple[Tensor | None, ...]) -> Callable[[tuple[Any, ...]], bool]:
+    """A test, in one call to C++, that other tensors have these ones' types, devices, dtypes, shapes and strides, and
+    that torch would dispatch them alike. It ignores the places that are None here."""
+    places = [place for place, x in enumerate(tensors) if x is not None]
+    present: Any = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    guards = torch._C._dynamo.guards.TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return lambda others: guards.check(*present(others)) and forward_ad._current_level < 0
+
+
 def untraced(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def eager_only(function: Function) -> Function:
+    """After a graph break, torch.compile tries each function that is then called. This one it leaves alone, with all
+    that it calls. Unlike `never_compiled`, it costs a call nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 

@@ -52,7 +52,15 @@ _HUNG_SECONDS = 200
 # The cases that tell most about a card, in order. The others follow them.
 _TELLING = (
     *(f"ring_attention:{name}" for name in ("self-forcing", "dreamzero", "waypoint/720p")),
-    *("attention:flux", "attention:wan", "varlen_attention:navit/*", "*:h3", "*adaln:dreamzero", "rope:dreamzero"),
+    *(
+        "attention:flux",
+        "attention:wan",
+        "varlen_attention:navit/*",
+        "*adaln:h3",
+        "rope:h3",
+        "*adaln:dreamzero",
+        "rope:dreamzero",
+    ),
     *("step:waypoint/720p", "chunk:*", "block:dreamzero", "step:waypoint/720p-*8", "encode:*", "pass:*"),
     *("*attention:*", "quantized_linear:*", "block:*"),
 )

@@ -66,7 +66,7 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
         def count_kernels(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
             def run(call: Any) -> list[Tensor]:
                 launched.clear()
-                outputs = op(call, TRITON)
+                outputs = op.plan(chosen.route, Request(call, request.x, ()))(call)
                 moved, flops = _work_of(call)
                 counts[_PARTS_OF_CALLS.get(type(call), REST)].add(len(launched), moved + bytes_of(*outputs), flops)
                 return outputs

@@ -11,7 +11,7 @@ from kinetrope.bench.accuracy import Function
 from kinetrope.bench.workloads.problem import Problem
 from kinetrope.kernels.runtime import tuning_file
 from kinetrope.kernels.runtime.launch import Plan, current_target, launching
-from kinetrope.ops._routes import CPU, TWIN, Chosen, Request, default
+from kinetrope.ops._routes import CPU, CPU_DECODE, TWIN, Chosen, Request, default
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Survey:
     @property
     def rivals(self) -> list[str]:
         """The routes that serve it and might be fastest on a GPU."""
-        return [name for name, why in self.obstacles.items() if why is None and name not in (TWIN, CPU)]
+        return [name for name, why in self.obstacles.items() if why is None and name not in (TWIN, CPU, CPU_DECODE)]
 
 
 def survey(problem: Problem, *, run: bool = False, gradients: bool = False) -> list[Survey]:

@@ -17,7 +17,7 @@ from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError, target_of
 from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.ops import Quantized
-from kinetrope.ops._routes import CPU, HOPPER, TRITON
+from kinetrope.ops._routes import CPU, CPU_DECODE, HOPPER, TRITON
 
 TOO_LARGE = "does not fit in the GPU's free memory"
 NO_FP8 = "needs FP8, and so sm_89 or later"
@@ -125,7 +125,7 @@ def verify(workload: Workload, dtype: torch.dtype, device: torch.device, backend
     problem = workload.build(Filler(device, dtype))
     with kinetrope.backend(backend), launching(target=TARGETS["sm_90"] if device.type == "cpu" else None):
         if backend == "cpu":
-            return [check(problem)] if survey(problem)[0].chosen.route.name == CPU else []
+            return [check(problem)] if survey(problem)[0].chosen.route.name in (CPU, CPU_DECODE) else []
         return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]
 
 

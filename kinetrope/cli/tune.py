@@ -72,7 +72,7 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
     say()
     served = {route for each in contests for route in each.routes}
     for route, why in {route: why for each in contests[::-1] for route, why in each.absent.items()}.items():
-        if route not in served and route != "cpu":
+        if route not in served and not route.startswith("cpu"):
             say(f"Absent: {route}, as {why}.")
     for each in contests:
         for route, why in each.rejected.items():

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import torch
+
 from kinetrope._torch import untraced
 
 # The method with which `generate` makes its cache.
@@ -10,7 +12,9 @@ PREPARE_CACHE = "_prepare_cache_for_generation"
 
 
 def attention_implementation(layer: Any) -> str:
-    return layer.config._attn_implementation
+    if torch.compiler.is_compiling():
+        return layer.config._attn_implementation
+    return object.__getattribute__(layer.config, "_attn_implementation_internal")  # its own takes nine Python calls
 
 
 @untraced

@@ -14,6 +14,7 @@ from kinetrope.ops._quantize import Quantized, quantize
 from kinetrope.ops._quantized_linear import quantized_linear
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_attention import ring_attention
+from kinetrope.ops._ring_step import ring_step
 from kinetrope.ops._rope import rope, rope_with_value_residual
 from kinetrope.ops._rope_tables import rope_table, rope_table_2d
 from kinetrope.ops._shuffle import pixel_shuffle, pixel_shuffle_downsample, pixel_unshuffle
@@ -40,6 +41,7 @@ __all__ = [
     "quantized_linear",
     "residual_adaln",
     "ring_attention",
+    "ring_step",
     "rope",
     "rope_table",
     "rope_table_2d",

@@ -12,7 +12,8 @@ from kinetrope.kernels.runtime.calls import getter, tensor_names
 from kinetrope.kernels.runtime.launch import Plan, active
 from kinetrope.ops._routes import TWIN, RankingKey, Request, Route, Watcher, choice, choose, find, require, twin_of
 
-_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED, _MOST_RECENT = 4096, 8
+_REMEMBERED = (), (Watcher.AUTOGRAD,)  # under other watchers, sizes may be symbols
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 # These hand any operator on to the tensors that they stand for, so they keep the kernels.
@@ -65,6 +66,8 @@ class Op(Generic[Call]):
         self._names, self._tensor_names = tuple(hints), tensor_names(kind)
         self._tensors = getter(self._tensor_names)
         self._options = getter(tuple(name for name in hints if name not in self._tensor_names))
+        if not any(route.opaque for route in routes):
+            return
 
         def implementation(*arguments: Any) -> list[Tensor] | None:
             outputs = self._remembered(kind(*arguments[:-1]), arguments[-1])
@@ -87,30 +90,48 @@ class Op(Generic[Call]):
         self._check(call)
         return self._prepare(call, tensors, route, _watchers(tensors, compiling=True))(call)
 
+    @_torch.eager_only
     def _remembered(self, call: Call, route: str | None, watched: bool = False) -> list[Tensor]:
-        """Checks and plans once for each combination of layouts and options."""
-        tensors, options, plans = self._tensors(call), self._options(call), active.scope.plans
-        watchers = _watchers(tensors) if watched else ()
-        key: Any = None
+        """A model repeats a few calls, and telling that this is one of them is far quicker than describing it."""
+        tensors, options = self._tensors(call), self._options(call)
+        # 2.0 == 2 and True == 1, but only one of each would pass the checks.
+        key = self, route, choice.name, watched, torch.is_grad_enabled(), options, *map(type, options + tensors)
         try:
-            if not watchers or watchers == (Watcher.AUTOGRAD,):  # other tensors' sizes may be symbols
-                layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-                # 2.0 == 2 and True == 1, but only one of each would pass the checks.
-                key = (self, route, choice.name, bool(watchers), options, *map(type, options), *layouts)
-            plan = plans.get(key)
-        except (AttributeError, TypeError):
+            recent = active.scope.plans.get(key, ())
+        except TypeError:
             self._check(call)
             raise
-        if plan is None:
-            self._check(call)
-            plan = self._prepare(call, tensors, route, watchers)
-            if key is not None:
-                if len(plans) >= _MOST_REMEMBERED:
-                    plans.clear()
-                plans[key] = plan
+        for are_alike, known in recent:
+            if are_alike(tensors):
+                plan = known
+                break
+        else:
+            plan = self._plan_once(call, route, watched, key)
         if self._check_values is not None and tensors[0].is_cpu:
             self._check_values(call)
         return plan(call)
+
+    def _plan_once(self, call: Call, route: str | None, watched: bool, key: tuple[Any, ...]) -> Plan:
+        """Checks and plans once for each combination of layouts and options."""
+        tensors, plans = self._tensors(call), active.scope.plans
+        watchers = _watchers(tensors) if watched else ()
+        if watchers not in _REMEMBERED or not all(x is None or isinstance(x, Tensor) for x in tensors):
+            self._check(call)
+            return self._prepare(call, tensors, route, watchers)
+        described = *key, watchers, *(x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors)
+        if (plan := plans.get(described)) is None:
+            self._check(call)
+            plan = self._prepare(call, tensors, route, watchers)
+            if len(plans) >= _MOST_REMEMBERED:
+                plans.clear()
+            plans[described] = plan
+        plans[key] = (_torch.likeness(tensors), plan), *plans.get(key, ())[: _MOST_RECENT - 1]
+        return plan
+
+    def unwatched_plan(self, call: Call) -> Plan | None:
+        """For a caller that repeats a call which has passed the checks. None if torch must see the call."""
+        tensors = self._tensors(call)
+        return None if _watchers(tensors) else self._prepare(call, tensors, None, ())
 
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
         if watchers and self._is_8bit(call) and (Watcher.AUTOGRAD in watchers or _torch.has_tangent(tensors)):
@@ -124,14 +145,14 @@ class Op(Generic[Call]):
             if named is None:
                 raise ValueError(f"{self.name} has no route {route!r}")
             require(named, request)
-            return self._plan(named, request)
+            return self.plan(named, request)
         chosen = choose(self.routes, request, self.ranking_key)
-        plan = self._plan(chosen.route, request)
+        plan = self.plan(chosen.route, request)
         if not torch.compiler.is_compiling() and active.scope.observer is not None:
             return active.scope.observer(self, request, chosen, plan)
         return plan
 
-    def _plan(self, route: Route, request: Request) -> Plan:
+    def plan(self, route: Route, request: Request) -> Plan:
         call = request.call
         if not route.opaque:
             return route.planner(call)
@@ -232,4 +253,4 @@ def uses_tf32(x: object) -> bool:
 # torch.compile guards on this setting but cannot trace it, and `allow_tf32` raises once `fp32_precision` has been set.
 @_torch.untraced
 def _tf32_is_on() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _torch.fp32_precision("cuda", "matmul") == "tf32"

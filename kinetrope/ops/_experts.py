@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kinetrope import kernels
 from kinetrope._checks import FLOATS, INDICES, check_int, check_number, check_shape, check_tensor, check_type, widened
-from kinetrope.kernels.runtime.calls import ExpertCall, RouterCall, WeightedSumCall
+from kinetrope.kernels.runtime.calls import MOST_EXPERTS, ExpertCall, RouterCall, WeightedSumCall
 from kinetrope.kernels.runtime.tiles import FEW_ROWS
 from kinetrope.ops._activation import activation
 from kinetrope.ops._dispatch import Op, uses_tf32
@@ -14,8 +14,6 @@ from kinetrope.ops._grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_ser
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, check_weight, parts_of
 from kinetrope.ops._route_kinds import library_route, own_routes
-
-_MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
 
 
 @public
@@ -99,8 +97,8 @@ def _check_route(call: RouterCall) -> None:
     check_tensor("weight", weight, FLOATS, "E,D", beside=("x", x))
     check_shape("weight", weight, (weight.shape[0], x.shape[1]), why="x's width")
     experts = weight.shape[0]
-    if weight.numel() == 0 or experts > _MOST_EXPERTS:
-        raise ValueError(f"weight must have 1 to {_MOST_EXPERTS} rows and some columns, got {list(weight.shape)}")
+    if weight.numel() == 0 or experts > MOST_EXPERTS:
+        raise ValueError(f"weight must have 1 to {MOST_EXPERTS} rows and some columns, got {list(weight.shape)}")
     if call.bias is not None:
         check_tensor("bias", call.bias, FLOATS, beside=("x", x))
         check_shape("bias", call.bias, (experts,), why="one for each expert")

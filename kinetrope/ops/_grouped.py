@@ -25,7 +25,7 @@ from kinetrope.kernels.runtime.calls import EIGHT_BITS, GroupedCall
 from kinetrope.ops._dispatch import Op, uses_tf32
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import RESULTS, Quantized, check_scales, check_weight, default_result, parts_of
-from kinetrope.ops._route_kinds import cpu_route, library_route, own_routes
+from kinetrope.ops._route_kinds import cpu_decode_route, library_route, own_routes
 from kinetrope.ops._sdpa import aligned
 
 # In the mean group. With more, torch's product is faster than the CPU kernel, unless it must widen the weights first.
@@ -134,7 +134,9 @@ def _check_ends(call: GroupedCall) -> None:
         check_rising("ends", call.ends, len(call.x), f"x's {len(call.x)} rows", starts_at_0=False)
 
 
-def _has_many_rows(call: GroupedCall) -> str | None:
+def _suits_torch_better(call: GroupedCall) -> str | None:
+    if torch.is_grad_enabled() and call.weight_scales is None:
+        return "gradients are on, and a result should not depend on which layers are trained"
     most = _MOST_CPU_ROWS if call.weight_scales is None else _MOST_CPU_ROWS_8BIT
     return "the groups have many rows" if call.x.shape[0] > most * call.weight.shape[0] else None
 
@@ -143,7 +145,7 @@ _GROUPED = Op(
     "grouped_linear",
     GroupedCall,
     [
-        cpu_route(lambda: kernels.cpu.grouped.plan_grouped_linear, _has_many_rows),
+        cpu_decode_route(lambda: kernels.cpu.grouped.plan_grouped_linear, drawback=_suits_torch_better),
         library_route("grouped-mm", "torch's grouped_mm", _torchs_product, _beyond_torch),
         *own_routes(_twin, lambda: kernels.grouped.plan_grouped_linear),
     ],

@@ -299,9 +299,8 @@ class RingKV:
             if _torch.checkpoint_has_read():
                 raise RuntimeError(f"a compiled graph changes a ring after a checkpointed block has read one. {USE_AT}")
             return True
-        return self._writes is None or self._writes.admit(
-            (*self._held.values(), self._clock, self._marks), appends, begins
-        )
+        held = (*self._held.values(), self._clock, self._marks) if begins else ()
+        return self._writes is None or self._writes.admit(held, appends, begins)
 
     def _check_read(self, at: object = None) -> None:
         if torch.compiler.is_compiling():
@@ -314,8 +313,11 @@ class RingKV:
             k, v = k.detach(), v.detach()
         if self._storage is not None:
             check_tensor("k", k, [self.dtype])
+        APPEND(self._append_call(k, v, clock, stream_ids, advance))
+
+    def _append_call(self, k: Tensor, v: Tensor, clock: Tensor, ids: Tensor | None, advance: bool = True) -> AppendCall:
         eight_bits = self._key_scales, self._value_scales, self._storage
-        APPEND(AppendCall(k, v, self._keys, self._values, clock, stream_ids, *self._geometry[1:], advance, *eight_bits))
+        return AppendCall(k, v, self._keys, self._values, clock, ids, *self._geometry[1:], advance, *eight_bits)
 
     @property
     def _held(self) -> dict[str, Tensor]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kinetrope import kernels
 from kinetrope._checks import check_int, check_shape, check_tensor, check_type, is_readable
-from kinetrope.kernels.runtime.calls import AttentionCall
+from kinetrope.kernels.runtime.calls import MOST_DECODED_HEADS, AttentionCall
 from kinetrope.ops._attention_kernels import GENERAL_KERNEL, HOPPER_KERNEL, architecture
 from kinetrope.ops._attention_libraries import RING_LIBRARIES
 from kinetrope.ops._attention_op import attention_op, check_attention, results
@@ -29,7 +30,7 @@ from kinetrope.ops._ring_slots import (
     streams_are_readable,
 )
 from kinetrope.ops._ring_writes import USE_AT
-from kinetrope.ops._route_kinds import library_route, twin_route
+from kinetrope.ops._route_kinds import cpu_decode_route, library_route, twin_route
 from kinetrope.ops._sdpa import sdpa_over_parts
 
 
@@ -64,21 +65,27 @@ def ring_attention(
     """
     check_type("ring", ring, RingKV)
     ring._check_read(at)
-    keys, values, clock, (window, frame_tokens, sink, dilation) = ring._keys, ring._values, ring._clock, ring._geometry
     if at is not None or ring._storage is not None:
         check_tensor("q", q, [ring.dtype], "B,S,H,D")
+    options = {"score_bound": score_bound, "stream_ids": stream_ids, "sink_q": sink_q, "extra": extra}
+    call = call_on(ring, q, k, v, scale, causal_block, return_lse, **options)
     if at is not None:
-        at = ring._for_each_row("at", at, q.shape[0])
+        call.at = ring._for_each_row("at", at, q.shape[0])
         if not torch.compiler.is_compiling():
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
-            keys, values, clock = keys.data, values.data, clock.data
-    call = AttentionCall(
-        q, k, v, scale, causal_block, uses_tf32(q), return_lse, window, sink, score_bound=score_bound,
-        ring_k=keys, ring_v=values, clock=clock, marks=ring._marks, stream_ids=stream_ids, at=at, sink_q=sink_q,
-        key_scales=ring._key_scales, value_scales=ring._value_scales, extra=extra, frame_tokens=frame_tokens,
-        dilation=dilation, storage=ring._storage,
+            call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
+    return results(RING_ATTENTION(call), return_lse)
+
+
+def call_on(
+    ring: RingKV, q: Tensor, k: Tensor, v: Tensor, scale: float | None, block: int | None, lse: bool, **options: Any
+) -> AttentionCall:
+    window, frame_tokens, sink, dilation = ring._geometry
+    return AttentionCall(
+        q, k, v, scale, block, uses_tf32(q), lse, window, sink,
+        ring_k=ring._keys, ring_v=ring._values, clock=ring._clock, marks=ring._marks, key_scales=ring._key_scales,
+        value_scales=ring._value_scales, frame_tokens=frame_tokens, dilation=dilation, storage=ring._storage, **options,
     )  # fmt: skip
-    return results(_RING_ATTENTION(call), return_lse)
 
 
 class _Run(NamedTuple):
@@ -143,6 +150,14 @@ def _is_readable(call: Any) -> bool:
 def _hides_own_keys(call: AttentionCall) -> bool:
     queries, keys = call.q.shape[1], call.k.shape[1]
     return not (call.causal_block is None or queries <= 1 or not keys or call.causal_block >= keys >= queries)
+
+
+def _beyond_decoding(call: AttentionCall) -> str | None:
+    if call.q.shape[1] != 1 or not 0 < call.q.shape[2] <= MOST_DECODED_HEADS * call.k.shape[2]:
+        return "it takes one token, with few heads in a group"
+    if call.return_lse or call.at is not None or call.sink_q is not None or call.storage is not None:
+        return "it takes no return_lse, at, sink_q or ring of 8 bits"
+    return None
 
 
 def _beyond_sdpa(call: AttentionCall) -> str | None:
@@ -226,9 +241,10 @@ def _check_values(call: Any) -> None:
             )
 
 
-_RING_ATTENTION = attention_op(
+RING_ATTENTION = attention_op(
     "ring_attention",
     [
+        cpu_decode_route(lambda: kernels.cpu.attention.plan_decode, _beyond_decoding),
         library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa),
         GENERAL_KERNEL,
         twin_route(_twin),

@@ -62,7 +62,7 @@ def rope(
         q_mean_square = q_mean_square.contiguous()
     if isinstance(k_mean_square, Tensor):
         k_mean_square = k_mean_square.contiguous()
-    rotated = _ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
+    rotated = ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
     return rotated[0], k if k is None else rotated[1]
 
 
@@ -91,7 +91,7 @@ def rope_with_value_residual(
     _check_constant(cos, sin)
     check_tensor("k", k, FLOATS)
     check_tensor("v", v, FLOATS)
-    q, k, v = _ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps, v, first_v, share))
+    q, k, v = ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps, v, first_v, share))
     return q, k, v
 
 
@@ -232,7 +232,7 @@ def _value_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
     return {name: value.to(getattr(call, name).dtype) for name, value in found.items()}
 
 
-_ROPE = Op(
+ROPE = Op(
     "rope",
     RopeCall,
     own_routes(_twin, lambda: kernels.rope.plan_rope, cpu=lambda: kernels.cpu.rope.plan_rope),

@@ -13,13 +13,14 @@ from kinetrope._checks import without_autocast
 from kinetrope.kernels.runtime import toolchain
 from kinetrope.kernels.runtime.calls import first_tensor
 from kinetrope.kernels.runtime.launch import Plan
-from kinetrope.ops._routes import CPU, TRITON, TWIN, Obstacle, Request, Route, Watcher
+from kinetrope.ops._routes import CPU, CPU_DECODE, TRITON, TWIN, Obstacle, Request, Route, Watcher
 
 # Kernels come as functions that return their planners, so that imports wait until they are needed.
 LazyPlanner = Callable[[], Callable[[Any], Plan]]
 Reason = Callable[[Any], str | None]  # takes a call
 
 TRITON_INSTALLED = find_spec("triton") is not None
+_NO_BACKWARD = Obstacle("it has no backward, and the call needs gradients")
 
 
 def _no_reason(call: Any) -> None:
@@ -40,17 +41,22 @@ def triton_route(planner: LazyPlanner, drawback: Reason = _no_reason) -> Route:
     return Route(TRITON, "kernel", lambda call: planner()(call), triton_obstacle, all_drawbacks, opaque=True)
 
 
-def cpu_route(planner: LazyPlanner, drawback: Reason = _no_reason) -> Route:
-    def all_drawbacks(request: Request) -> str | None:
-        if not request.x.is_cpu:
-            return "the tensors are not on a CPU"
-        for watcher in request.watchers:
-            # The CPU kernels have no backward, and an exported graph should run without this package.
-            if watcher is not Watcher.COMPILER:
-                return f"the call {watcher.value}"
-        return drawback(request.call)
+def cpu_route(planner: LazyPlanner) -> Route:
+    return Route(CPU, "CPU kernel", lambda call: planner()(call), _cpu_obstacle, _cpu_drawback, opaque=True)
 
-    return Route(CPU, "CPU kernel", lambda call: planner()(call), _cpu_obstacle, all_drawbacks, opaque=True)
+
+def cpu_decode_route(planner: LazyPlanner, obstacle: Reason = _no_reason, drawback: Reason = _no_reason) -> Route:
+    """A CPU kernel that beats torch's only on few rows, so that `backend("cpu")` must not force it."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if Watcher.AUTOGRAD in request.watchers:
+            return _NO_BACKWARD
+        return _cpu_obstacle(request) if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    def all_drawbacks(request: Request) -> str | None:
+        return _cpu_drawback(request) or drawback(request.call)
+
+    return Route(CPU_DECODE, "CPU kernel", lambda call: planner()(call), all_obstacles, all_drawbacks, opaque=True)
 
 
 def twin_route(twin: Plan) -> Route:
@@ -73,7 +79,7 @@ def library_route(
         if opaque and (found := _operator_obstacle(request)) is not None:
             return found
         if Watcher.AUTOGRAD in request.watchers and not (differentiable or opaque):
-            return Obstacle("it has no backward, and the call needs gradients")
+            return _NO_BACKWARD
         return None if (why := obstacle(request.call)) is None else Obstacle(why)
 
     return Route(name, description, _in_pytorch(run), all_obstacles, lambda request: drawback(request.call), opaque)
@@ -108,6 +114,16 @@ def _cpu_obstacle(request: Request) -> Obstacle | None:
     if not (request.x.is_cpu or request.x.is_meta):
         return Obstacle("it runs on CPU tensors")
     return _operator_obstacle(request) or (None if (why := numba_obstacle()) is None else Obstacle(why, ImportError))
+
+
+def _cpu_drawback(request: Request) -> str | None:
+    if not request.x.is_cpu:
+        return "the tensors are not on a CPU"
+    for watcher in request.watchers:
+        # The CPU kernels have no backward, and an exported graph should run without this package.
+        if watcher is not Watcher.COMPILER:
+            return f"the call {watcher.value}"
+    return None
 
 
 @_torch.untraced

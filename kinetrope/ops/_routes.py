@@ -19,9 +19,9 @@ from kinetrope._checks import check_choice
 from kinetrope.kernels.runtime import rankings
 from kinetrope.kernels.runtime.launch import Plan
 
-AUTO, TRITON, HOPPER, CPU, TWIN = "auto", "triton", "hopper", "cpu", "torch"
+AUTO, TRITON, HOPPER, CPU, CPU_DECODE, TWIN = "auto", "triton", "hopper", "cpu", "cpu-decode", "torch"
 LIBRARIES = ("sdpa", "cudnn", "varlen", "flash-attn", "grouped-mm", "scaled-mm", "int-mm", "cublas")
-BACKENDS = (AUTO, TRITON, HOPPER, CPU, TWIN, *LIBRARIES)
+BACKENDS = (AUTO, TRITON, HOPPER, CPU, TWIN, CPU_DECODE, *LIBRARIES)
 
 _DEFAULT = os.environ.get("KINETROPE_BACKEND", "").strip().lower() or AUTO
 check_choice("KINETROPE_BACKEND", _DEFAULT, BACKENDS)
@@ -44,6 +44,7 @@ def backend(name: str) -> Iterator[None]:
     - `"hopper"`: the attention kernel for sm_90.
     - `"cpu"`: the CPU kernels. They have no backward, so a call that needs gradients takes the twin.
     - `"torch"`: the plain PyTorch twins.
+    - `"cpu-decode"`: the CPU kernels for one token's attention, and for experts with few rows each.
     - `"sdpa"`, `"cudnn"`, `"varlen"`, `"flash-attn"`, `"grouped-mm"`, `"scaled-mm"`, `"int-mm"` or `"cublas"`: that
       kernel of another library.
 

@@ -141,13 +141,9 @@ def sdpa_over_parts(
         x = x.reshape(batch, kv_heads, count, head_dim)
         if scale is not None and scale <= 0:
             x = x * (-1 if scale else 0)
-        if count == 3 and last_mask is None and keys[0].shape[2] >= 1024:
-            # MKL multiplies four rows sooner than three. A row of zeros would set off the search for NaN below.
-            x = F.pad(x, (0, 0, 0, 1), value=1)
         return x
 
     def from_rows(x: Tensor) -> Tensor:
-        x = x if x.shape[2] == count else x[:, :, :count]
         x = x if queries == 1 else x.unflatten(2, (queries, -1)).transpose(1, 2)
         return x.reshape(batch, queries, heads, -1)
 

@@ -118,3 +118,25 @@ def test_rates_ceilings_and_goals(capsys):
     print_results(results)
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("2400 GB/s", "400 TFLOP/s", "9.00 µs", "1.0 MiB", "8.00×", "Goal MISSED"))
+
+
+def test_a_long_call_is_run_seven_times(monkeypatch):
+    gpu, runs = PretendGPU(monkeypatch), []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: gpu.now / 1e3)
+
+    def block():
+        runs.append(gpu.capturing is None)
+        gpu.work("block", 250)
+
+    assert timing.race({"ours": timing.stopwatch([block], torch.device("cuda"))})["ours"].median_us == 250_000
+    assert sum(runs) + len(gpu.replayed) == 7
+
+
+def test_goals_against_cudnn():
+    cases = [
+        made_up("ring_attention:self-forcing", kinetrope=100, eager=200, cudnn_in_place=115),
+        made_up("ring_attention:waypoint/720p", kinetrope=100, eager=200, cudnn_in_place=115),
+        made_up("attention:wan", kinetrope=100, eager=200, sdpa_cudnn=101),
+    ]
+    found = goals(Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), cases))
+    assert [(goal.least, goal.met) for goal in found if "cuDNN" in goal.text] == [(1.1, True), (1.2, False), (1, True)]

@@ -102,15 +102,15 @@ def test_measuring_tolerates_rounding_in_frames_but_not_another_picture(monkeypa
     assert "not ours" in measured(lambda frames: frames // 2).failure
 
 
-def test_goals_are_20_ms_and_1_3_times_compiled():
+def test_goals_are_18_ms_and_1_3_times_compiled():
     def judged(ours, compiled):
         timings = {OURS: Timing(ours, ours, ours), "compile": Timing(compiled, compiled, compiled)}
         results = Results(replace(describe(CPU), gpu=True))
         results.add(CaseResult(CASES["waypoint/720p"].id, "bfloat16", "", timings=timings))
         return [goal.met for goal in goals(results)]
 
-    assert judged(20_000, 25_000) == [True, False]
-    assert judged(20_100, 27_000) == [False, True]
+    assert judged(17_999, 23_000) == [True, False]
+    assert judged(18_100, 27_000) == [False, True]
 
 
 @pytest.mark.gpu

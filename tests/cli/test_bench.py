@@ -141,7 +141,8 @@ def test_inspect(cli):
     assert table.status == 0
     assert all(word in table.out for word in ("sm_90", "HGMMA", "attention_merge", "requested"))
     (case,) = json.loads(cli(*arguments, "--json").out)["cases"]
-    assert [launch["programs"] for launch in case["launches"]] == [128, 1024]
+    assert [launch["programs"] for launch in case["launches"]] == [128, 1024] * 2
+    assert [launch["kernel"] for launch in case["launches"][::2]] == ["attention_kernel", "attention_hopper_kernel"]
     clock_and_floor, split_results = 16, 2 * 36 * 65 * 4  # two splits of 36 rows, written and then read
     assert case["bytes"]["distinct"] == case["bytes"]["least"] + clock_and_floor + 2 * split_results
 

@@ -80,7 +80,9 @@ with kinetrope.backend("cpu"):
 """
     )
     assert done.stdout == "False\n0.0\n"
-    assert 'ImportError: the cpu backend cannot run: Numba is not installed: pip install ".[cpu]"' in done.stderr
+    assert (
+        'ImportError: the cpu backend cannot run this call: Numba is not installed: pip install ".[cpu]"' in done.stderr
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "attention" not in name and "grouped" not in name])

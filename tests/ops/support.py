@@ -136,7 +136,7 @@ def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=
     assert all(accuracy.passed for accuracy in accuracies), accuracies
     if choice.name == "torch":
         assert not launched
-    elif choice.name == "triton" and inputs[0].numel():
+    elif choice.name in ("triton", "hopper", "cpu-decode") and inputs[0].numel():
         assert launched, "no kernel ran"
     elif choice.name == "cpu":
         assert not any(launch.is_triton for launch in launched)

@@ -25,7 +25,7 @@ def check(x, weight, ends, traced=False):
     return assert_accurate(op, formula, [x, weight], traced=traced)
 
 
-@routes
+@pytest.mark.parametrize("name", [*ROUTES, "cpu-decode"])
 @settings(max_examples=30)
 @given(data=st.data(), dtype=dtypes, target=targets, index=st.sampled_from([torch.int32, torch.int64]))
 def test_any_groups_widths_and_layouts(name, data, dtype, target, index):

@@ -24,7 +24,8 @@ from tests.ops.support import assert_same, noting_routes
 
 pytest.importorskip("numba")
 
-LEFT_TO_TORCH = {
+OTHER_ROUTES = {
+    "grouped_linear": "cpu-decode",
     **dict.fromkeys(("attention", "attention-causal", "ring_attention", "ring_attention-options"), "sdpa"),
     **dict.fromkeys(("attention-options", "varlen_attention", "expert_mlp", "weighted_sum"), "torch"),
 }
@@ -34,11 +35,11 @@ LEFT_TO_TORCH = {
 @pytest.mark.parametrize("chosen", ["auto", "cpu"])
 def test_cpu_tensors_take_the_cpu_kernel_or_torchs_own(name, chosen):
     call = build(name)
-    with kinetrope.backend(chosen), noting_routes() as routes, recording() as launched:
+    with kinetrope.backend(chosen), noting_routes() as routes, recording() as launched, torch.no_grad():
         call.op()
-    products = ["cpu" if chosen == "cpu" else "grouped-mm"] * 2 * (name == "expert_mlp")  # it has many rows
-    assert routes == [LEFT_TO_TORCH.get(name, "cpu"), *products]
-    assert bool(launched) == ("cpu" in routes)
+    products = ["grouped-mm"] * 2 * (name == "expert_mlp")  # it has many rows
+    assert routes == [OTHER_ROUTES.get(name, "cpu"), *products]
+    assert bool(launched) == routes[0].startswith("cpu")
 
 
 @every_call

@@ -1,5 +1,6 @@
 """`make gpu`, rehearsed on the CPU."""
 
+import fnmatch
 import json
 import os
 import subprocess
@@ -10,7 +11,9 @@ import pytest
 import typer
 
 from kinetrope.bench import machine, results
+from kinetrope.bench.cases import CASES
 from kinetrope.bench.isolation import JobLost, Worker
+from kinetrope.bench.model_cases import MODEL_CASES
 from scripts import gpu_journal, gpu_run
 
 ROOT = Path(__file__).parents[2]
@@ -146,3 +149,15 @@ def test_a_pytest_that_cannot_start_is_a_failure(tmp_path, monkeypatch, capsys):
         gpu_run.gpu_run(device="cpu", steps=["tests"], out=tmp_path)
     assert stopped.value.exit_code == 1
     assert "no_such_plugin" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cases", "first"), [(CASES, "ring_attention:self-forcing"), (MODEL_CASES, "step:waypoint/720p")]
+)
+def test_the_most_telling_cases_come_first(cases, first):
+    ordered = gpu_run.telling_first(cases)
+    assert (ordered[0].id, len(ordered)) == (first, len(cases))
+
+
+def test_each_telling_pattern_names_a_case():
+    assert all(fnmatch.filter([case.id for case in (*CASES, *MODEL_CASES)], each) for each in gpu_run._TELLING)

@@ -32,37 +32,35 @@ class RingLayer(DynamicLayer):
         self._values: Tensor | None = None
         super().__init__()
 
-    def serves(self, k: Tensor, v: Tensor, masked: bool) -> bool:
+    def serves(self, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> bool:
         """Whether `attend` can take these. If not, the ring is given up."""
         if masked:
             self._leave("a mask")
-        elif k.requires_grad or v.requires_grad:
-            self._leave("gradients")  # a ring's past is constant
-        elif (ring := self.ring) is not None:
-            if (ring.streams, ring.dtype, ring.device) != (len(k), k.dtype, k.device):
+        elif q.requires_grad or k.requires_grad or v.requires_grad:
+            self._leave("gradients")  # a ring's past is constant, and has moved on by the time of a backward
+        elif self.ring is not None:
+            if self._made_for != (k.shape[0], k.dtype, k.device):
                 self._leave("another batch, dtype or device")
-            elif _is_frozen(ring.clock):
+            elif _is_frozen(self._clock):
                 self._leave("use outside inference mode")
         return self.left_for is None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Causal attention over the past and these tokens, which then join it. All are `[B,S,H,D]`."""
         ring = self._ring_with_room(k)
-        if k.shape[1] == 1 and k.is_cpu:
-            # Stored first, the key lies with the past, so one call of torch's kernel reads all, with no merge.
-            self._append(ring, k, v)
-            nothing = k[:, :0]
-            return ops.ring_attention(q, nothing, nothing, ring, scale=scale)
         if self._length:
             out = ops.ring_attention(q, k, v, ring, scale=scale, causal_block=1)
         else:
             out = ops.attention(q, k, v, scale=scale, causal_block=1)  # whose twin needs no mask
-        self._append(ring, k, v)
-        return out
-
-    def _append(self, ring: ops.RingKV, k: Tensor, v: Tensor) -> None:
         ring.append(k, v)
         self._length += k.shape[1]
+        return out
+
+    def decode(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Tensor:
+        """The same for one token, whose q and k are not yet rotated."""
+        out = ops.ring_step(q, k, v, self._ring_with_room(k), cos, sin, **options)
+        self._length += 1
+        return out
 
     def _ring_with_room(self, k: Tensor) -> ops.RingKV:
         batch, tokens, heads, head_dim = k.shape
@@ -75,6 +73,7 @@ class RingLayer(DynamicLayer):
         if self.ring is not None:
             ring.append(*self._past(self.ring))
         self.ring, self.device, self.is_initialized = ring, k.device, True
+        self._made_for, self._clock = (batch, k.dtype, k.device), ring.clock  # the ring's properties are slower
         return ring
 
     def _past(self, ring: ops.RingKV) -> tuple[Tensor, Tensor]:

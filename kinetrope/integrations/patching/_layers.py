@@ -54,7 +54,7 @@ def leave_unturned(tables: Sequence[Tensor], before: int = 0, after: int = 0) ->
 
 
 def in_heads(projected: Iterable[Tensor], head_dim: int) -> list[Tensor]:
-    return [x.unflatten(-1, (-1, head_dim)) for x in projected]
+    return [torch.unflatten(x, -1, (-1, head_dim)) for x in projected]
 
 
 def project_heads(layer: Any, x: Tensor) -> list[Tensor]:
@@ -63,9 +63,13 @@ def project_heads(layer: Any, x: Tensor) -> list[Tensor]:
 
 
 def rotate_halves(q: Tensor, k: Tensor, tables: Sequence[Tensor], **norm: Any) -> tuple[Tensor, Tensor]:
-    """By a transformers model's own tables, which carry its RoPE scaling and hold each angle twice."""
-    cos, sin = (table[..., : q.shape[-1] // 2] for table in tables)
+    cos, sin = halves(tables, q.shape[-1])
     return ops.rope(q, k, cos, sin, **norm)
+
+
+def halves(tables: Sequence[Tensor], head_dim: int) -> tuple[Tensor, Tensor]:
+    """Of a transformers model's own cos and sin, which carry its RoPE scaling and hold each angle twice."""
+    return tables[0].narrow(-1, 0, head_dim // 2), tables[1].narrow(-1, 0, head_dim // 2)
 
 
 def normalise(x: Tensor, norm: str, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

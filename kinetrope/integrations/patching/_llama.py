@@ -8,9 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
+from kinetrope._torch import child_slots
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.patching._decode_cache import DECODE_CACHE, RingLayer, only_grows
-from kinetrope.integrations.patching._layers import attention_obstacle, masking, project_heads, rms_norm, rotate_halves
+from kinetrope.integrations.patching._layers import (
+    attention_obstacle,
+    halves,
+    masking,
+    project_heads,
+    rms_norm,
+    rotate_halves,
+)
 from kinetrope.integrations.patching._step import Call, Family, Step, library_of
 from kinetrope.integrations.ring_cache import RingCache
 
@@ -24,7 +32,7 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     layer, endless = call.module, isinstance(cache, RingCache)
-    mask = masking(layer, attention_mask, len(hidden_states))
+    mask = masking(layer, attention_mask, hidden_states.shape[0])
     if reason := (
         (_ring_obstacle(layer, call.context, attention_mask) if endless else _cache_obstacle(cache, layer.layer_idx))
         or attention_obstacle(layer, layer.attention_dropout, True, kwargs)
@@ -42,7 +50,7 @@ def _attention(
     assert mask is not None
     q, k, v = project_heads(layer, hidden_states)
     norm: dict[str, Any] = {}
-    if hasattr(layer, "q_norm"):
+    if "q_norm" in child_slots(layer):  # a failing hasattr takes as long as an op
         if _can_fold(layer.q_norm, layer.k_norm, type(layer)):
             norm = {"norm": "head", "q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight}
             norm["eps"] = layer.q_norm.variance_epsilon
@@ -50,6 +58,8 @@ def _attention(
             q, k = layer.q_norm(q).to(v.dtype), layer.k_norm(k).to(v.dtype)
     if endless:
         out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, call.context, partial(_rotate, norm))
+    elif (past := _decoding_layer(cache, layer.layer_idx, q, k, v, attention_mask)) is not None:
+        out = past.decode(q, k, v, *halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
     else:
         out = _attend(call, *rotate_halves(q, k, position_embeddings, **norm), v, cache, mask)
     return layer.o_proj(out.flatten(-2)), None
@@ -82,12 +92,20 @@ def _can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
     )
 
 
+def _decoding_layer(cache: Any, index: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> RingLayer | None:
+    """With gradients on, only the rotated keys show whether a norm's weight needs one."""
+    if cache is None or mask is not None or k.shape[1] != 1 or torch.is_grad_enabled() or index >= len(cache.layers):
+        return None
+    past = cache.layers[index]
+    return past if type(past) is RingLayer and past.serves(q, k, v, masked=False) else None
+
+
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: dict[str, Any]) -> Tensor:
     index, scale = call.module.layer_idx, call.module.scaling
     if cache is not None:
         past = cache.layers[index] if index < len(cache.layers) else None
         if isinstance(past, RingLayer):
-            if past.serves(k, v, masked=mask != {"causal_block": 1} and (bool(mask) or q.shape[1] > 1)):
+            if past.serves(q, k, v, masked=mask != {"causal_block": 1} and (bool(mask) or q.shape[1] > 1)):
                 return past.attend(q, k, v, scale)
             call.count(f"cache update, after {past.left_for}")
         elif cache.get_seq_length(index):

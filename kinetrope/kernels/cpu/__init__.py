@@ -9,9 +9,31 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kinetrope.kernels.cpu import activation, adaln, confidence, experts, grouped, quantize, ring, rope, shuffle
+    from kinetrope.kernels.cpu import (
+        activation,
+        adaln,
+        attention,
+        confidence,
+        experts,
+        grouped,
+        quantize,
+        ring,
+        rope,
+        shuffle,
+    )
 
-__all__ = ["activation", "adaln", "confidence", "experts", "grouped", "quantize", "ring", "rope", "shuffle"]
+__all__ = [
+    "activation",
+    "adaln",
+    "attention",
+    "confidence",
+    "experts",
+    "grouped",
+    "quantize",
+    "ring",
+    "rope",
+    "shuffle",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

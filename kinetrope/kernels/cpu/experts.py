@@ -9,14 +9,11 @@ from torch import Tensor
 
 from kinetrope._checks import without_autocast
 from kinetrope.kernels.cpu.launch import fresh, prepare
-from kinetrope.kernels.cpu.vectors import helper, lane, load, store, store_index
-from kinetrope.kernels.runtime.calls import RouterCall
+from kinetrope.kernels.cpu.vectors import helper, lane, load_one, scratch, store, store_index
+from kinetrope.kernels.runtime.calls import MOST_EXPERTS, RouterCall
 from kinetrope.kernels.runtime.launch import Plan
 
-
-@helper
-def _at(buffer: Any, place: int) -> float:
-    return lane(load(buffer, place, 1), 0)
+_SCRATCH = 3 * MOST_EXPERTS
 
 
 @helper
@@ -27,72 +24,69 @@ def _keep_best(merits: Any, start: int, places: int, count: int, top: int) -> No
     """
     for rank in range(count):
         store(merits, top + rank, 1, -inf)
-    least = _at(merits, top)
+    least = load_one(merits, top)
     for place in range(start, start + places):
-        merit = _at(merits, place)
+        merit = load_one(merits, place)
         if merit > least:
             carried = merit
             for rank in range(top, top + count):
-                held = _at(merits, rank)
+                held = load_one(merits, rank)
                 least, carried = (carried, held) if carried > held else (held, carried)
                 store(merits, rank, 1, least)
     ties = 0
     for rank in range(count):
-        ties += _at(merits, top + rank) == least
+        ties += load_one(merits, top + rank) == least
     for place in range(start, start + places):
-        merit = _at(merits, place)
+        merit = load_one(merits, place)
         ties -= merit == least
         store(merits, place, 1, merit if merit > least or (merit == least and ties >= 0) else nan)
 
 
 def route_tokens(first: int, end: int, call: Any) -> None:
-    """A token's row of `merits` is scratch: for its experts, for their groups, and for `_keep_best`."""
-    experts, size, merits = call.experts, call.experts // call.groups, call.merits
+    experts, size, merits = call.experts, call.experts // call.groups, scratch(_SCRATCH)
+    groups, top = experts, 2 * experts  # where the groups' merits follow the experts', and `_keep_best`'s those
     for token in range(first, end):
-        row = 3 * token * experts
-        groups, top = row + experts, row + 2 * experts
         for group in range(call.groups):
             best, second = -inf, -inf
             for expert in range(group * size, (group + 1) * size):
-                merit = _at(call.scores, token * experts + expert)
+                merit = load_one(call.scores, token * experts + expert)
                 if call.bias is not None:
-                    merit += _at(call.bias, expert)
+                    merit += load_one(call.bias, expert)
                 merit = merit if merit == merit else inf  # or a token would have too few experts
                 if merit > second:
                     best, second = (merit, best) if merit > best else (best, merit)
-                store(merits, row + expert, 1, merit)
+                store(merits, expert, 1, merit)
             store(merits, groups + group, 1, best + second if best + second == best + second else inf)
         _keep_best(merits, groups, call.groups, call.kept_groups, top)
         for group in range(call.groups):
-            if not _at(merits, groups + group) >= -inf:
+            if not load_one(merits, groups + group) >= -inf:
                 for expert in range(group * size, (group + 1) * size):
-                    store(merits, row + expert, 1, nan)
-        _keep_best(merits, row, experts, call.count, top)
+                    store(merits, expert, 1, nan)
+        _keep_best(merits, 0, experts, call.count, top)
 
         taken, total = token * call.count, 0.0
         for expert in range(experts):
-            if _at(merits, row + expert) >= -inf:
+            if load_one(merits, expert) >= -inf:
                 store_index(call.out_chosen, taken, expert)
-                total += lane(store(call.out_shares, taken, 1, _at(call.scores, token * experts + expert)), 0)
+                total += lane(store(call.out_shares, taken, 1, load_one(call.scores, token * experts + expert)), 0)
                 taken += 1
         factor = call.scale / (total + 1e-20) if call.normalise else call.scale
         for place in range(token * call.count, taken):
-            store(call.out_shares, place, 1, _at(call.out_shares, place) * factor)
+            store(call.out_shares, place, 1, load_one(call.out_shares, place) * factor)
 
 
 def plan_route(call: RouterCall) -> Plan:
     x, experts = call.x, len(call.weight)
     options = {name: getattr(call, name) for name in ("groups", "kept_groups", "count", "normalise")}
-    names = "scores", "bias", "merits", "out_chosen", "out_shares"
+    names = "scores", "bias", "out_chosen", "out_shares"
     launch = prepare(route_tokens, names, x, len(x), experts=experts, scale=float(call.scale), **options)
-    shapes = (3 * experts, torch.float32), (call.count, torch.int64), (call.count, torch.float32)
-    allocators = [fresh(x, (len(x), width), dtype=dtype) for width, dtype in shapes]
+    new_chosen, new_shares = (fresh(x, (len(x), call.count), dtype=dtype) for dtype in (torch.int64, torch.float32))
 
     def run(call: RouterCall) -> list[Tensor]:
         with without_autocast(call.x):
             scores = F.linear(call.x.float(), call.weight.float()).sigmoid_()
-        merits, chosen, shares = (new() for new in allocators)
-        launch(scores, call.bias, merits, chosen, shares)
+        chosen, shares = new_chosen(), new_shares()
+        launch(scores, call.bias, chosen, shares)
         return [chosen, shares]
 
     return run

@@ -51,16 +51,17 @@ def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows
         return lambda *tensors: None
     launch = Launch(SimpleNamespace(__name__=function.__name__, arg_names=names), rows, sizes)
     packed_sizes, least_rows = b"".join(map(pack, sizes.values())), -(-_LEAST_ELEMENTS_PER_THREAD * rows // x.numel())
-    parallel_for, address = _parallel_for(), 0
+    parallel_for, address, layout = _parallel_for(), 0, struct.Struct("")
 
     def run(*tensors: Tensor | None) -> None:
-        nonlocal address
-        if not address:
-            address = _compile(function, Arguments(dict(zip(names, tensors, strict=True)) | sizes)).address
+        nonlocal address, layout
         pointers = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        if not address:
+            layout = struct.Struct(f"{len(pointers)}q{len(packed_sizes)}s")
+            address = _compile(function, Arguments(dict(zip(names, tensors, strict=True)) | sizes)).address
         if 0 in pointers:
             _refuse_freed(launch.named(tensors))
-        block = struct.pack(f"{len(pointers)}q", *pointers) + packed_sizes
+        block = layout.pack(*pointers, packed_sizes)
         # GNU OpenMP hangs in a forked child once the parent has used it.
         parallel_for(0, rows, rows if _forked else least_rows, address, block)
 

@@ -117,9 +117,11 @@ def plan_rope(call: RopeCall) -> Plan:
             token_norm=call.norm == "token",
         )
 
-    launches = [prepare_side(x) for x in (call.q, call.k) if x is not None]
-    allocators, v = [fresh(x) for x in (call.q, call.k, call.v) if x is not None], call.v
+    rotate_q, new_q, v = prepare_side(call.q), fresh(call.q), call.v
+    if call.k is not None:
+        rotate_k, new_k = prepare_side(call.k), fresh(call.k)
     if v is not None:
+        new_v = fresh(v)
         mix = prepare(
             mix_values,
             ("v", "first_v", "share", "out"),
@@ -133,10 +135,13 @@ def plan_rope(call: RopeCall) -> Plan:
         )
 
     def run(call: RopeCall) -> list[Tensor]:
-        outputs = [new() for new in allocators]
-        for launch, side, out in zip(launches, call.sides.values(), outputs, strict=False):
-            launch(*side, call.cos, call.sin, out)
+        outputs = [new_q()]
+        rotate_q(call.q, call.q_weight, call.q_mean_square, call.cos, call.sin, outputs[0])
+        if call.k is not None:
+            outputs.append(new_k())
+            rotate_k(call.k, call.k_weight, call.k_mean_square, call.cos, call.sin, outputs[1])
         if call.v is not None:
+            outputs.append(new_v())
             mix(call.v, call.first_v, call.share, outputs[2])
         return outputs
 

@@ -207,6 +207,17 @@ def store(builder: Any, buffer: Any, offset: Any, count: Any, values: Any) -> An
     return _widen(builder, stored, buffer[0].element)
 
 
+@primitive(Buffer("float32"), types.Literal)
+def scratch(builder: Any, count: int) -> Any:
+    """Floats on the thread's stack."""
+    return builder.bitcast(cgutils.alloca_once(builder, _FLOATS, -(-count // LANES)), ir.IntType(8).as_pointer())
+
+
+@primitive(types.float32, Buffer, types.int64)
+def load_one(builder: Any, buffer: Any, offset: Any) -> Any:
+    return builder.extract_element(_load_or(builder, buffer, offset, WORD(1), _FLOATS(None)), _INT(0))
+
+
 @primitive(types.void, Buffer, types.int64, Buffer, types.int64, types.int64)
 def copy(builder: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> None:
     byte = ir.IntType(8)

@@ -156,9 +156,10 @@ def _longest_path(code: Code) -> int | None:
 
 
 def _overlapped(lines: list[str]) -> float:
-    running, during = 0, []  # groups of wgmma, of which a wait may leave some running
+    running, is_open, during = 0, False, []  # it counts groups of wgmma, of which a wait may leave some running
     for line in 2 * lines:  # the second time round counts, since a wgmma may run on from the loop's end
-        running += "HGMMA" in line and "gsb0" in line
+        if "HGMMA" in line:
+            running, is_open = running + (not is_open), "gsb0" not in line
         if wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", line):
             running = min(running, int(wait[1], 0))
         during += [running > 0] * ("MUFU.EX2" in line)

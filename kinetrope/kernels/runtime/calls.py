@@ -19,6 +19,8 @@ EXPONENTS = {
 }
 # The largest value of each 8-bit dtype, which a row's largest magnitude becomes.
 EIGHT_BITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+MOST_DECODED_HEADS = 16  # of a group, in the CPU's attention, which keeps their sums on its stack
+MOST_EXPERTS = 4096  # a token's scores stay in one warp's registers
 LEAST_DIVISOR = 2.0**-126  # so that a row of zeros gives zeros
 
 

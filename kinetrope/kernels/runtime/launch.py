@@ -78,7 +78,7 @@ class Scope:
     wrappers: tuple[Wrapper, ...] = ()
     tiles: TileChooser | None = None
     observer: Observer | None = None
-    plans: dict[Hashable, Plan] = field(default_factory=dict)
+    plans: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class _Active(threading.local):

@@ -8,8 +8,10 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.kernels.runtime.watch import recording
 from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
+from kinetrope.models.causal_wan.block import FeedForward, TanhGELU
 from tests.models.causal_wan import published, tiny
 from tests.models.causal_wan.plain import PlainStream
+from tests.ops.support import noting_routes
 from tests.pipelines import fake_cuda
 
 
@@ -211,3 +213,20 @@ def test_bad_prompts_and_states_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("change", ["nothing", "hook", "adapter", "forward"])
+@torch.no_grad()
+def test_the_gelu_is_folded_into_its_product_unless_that_would_skip_something(change):
+    ffn = FeedForward(torch.nn.Linear(8, 16), TanhGELU(), torch.nn.Linear(16, 8))
+    if change == "hook":
+        ffn[0].register_forward_hook(lambda layer, inputs, output: -output)
+    elif change == "adapter":
+        ffn[0] = torch.nn.Sequential(ffn[0], torch.nn.Tanh())
+    elif change == "forward":
+        ffn[1].forward = torch.relu
+    x = torch.randn(2, 3, 8)
+    with noting_routes() as routes:
+        torch.testing.assert_close(ffn(x), torch.nn.Sequential(*ffn)(x))
+        ffn.to("meta")(x.to("meta"))
+    assert routes == (["torch", "cublas"] if change == "nothing" else [])
