@@ -37,7 +37,7 @@ def run_commands(page):
 @pytest.mark.parametrize(
     "page",
     [
-        *(f"reference/{name}" for name in ("ops", "ring-cache", "compat")),
+        *(f"reference/{name}" for name in ("ops", "routes", "ring-cache", "compat")),
         *(f"guides/{name}" for name in ("add-your-own-block", "move-a-cache-onto-a-ring", "train", "eight-bits")),
     ],
 )

@@ -1,4 +1,4 @@
-"""The ops. Each runs a kernel or its plain PyTorch twin, as `kinetrope.backend` chooses."""
+"""The ops. Each runs by one of its routes, a kernel or its plain PyTorch twin, as `kinetrope.backend` chooses."""
 
 from kinetrope.ops._activation import activation
 from kinetrope.ops._adaln import adaln, gated_residual, residual_adaln

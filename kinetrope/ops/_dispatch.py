@@ -95,12 +95,11 @@ class Op(Generic[Call]):
         """A model repeats a few calls, and telling that this is one of them is far quicker than describing it."""
         tensors, options = self._tensors(call), self._options(call)
         # 2.0 == 2 and True == 1, but only one of each would pass the checks.
-        key = self, route, choice.name, watched, torch.is_grad_enabled(), options, *map(type, options + tensors)
+        key: Any = self, route, choice.name, watched, torch.is_grad_enabled(), options, *map(type, options + tensors)
         try:
             recent = active.scope.plans.get(key, ())
-        except TypeError:
-            self._check(call)
-            raise
+        except TypeError:  # an option is a symbol, or is of a type that the checks will refuse
+            key, recent = None, ()
         for are_alike, known in recent:
             if are_alike(tensors):
                 plan = known
@@ -111,11 +110,11 @@ class Op(Generic[Call]):
             self._check_values(call)
         return plan(call)
 
-    def _plan_once(self, call: Call, route: str | None, watched: bool, key: tuple[Any, ...]) -> Plan:
+    def _plan_once(self, call: Call, route: str | None, watched: bool, key: tuple[Any, ...] | None) -> Plan:
         """Checks and plans once for each combination of layouts and options."""
         tensors, plans = self._tensors(call), active.scope.plans
         watchers = _watchers(tensors) if watched else ()
-        if watchers not in _REMEMBERED or not all(x is None or isinstance(x, Tensor) for x in tensors):
+        if key is None or watchers not in _REMEMBERED or not all(x is None or isinstance(x, Tensor) for x in tensors):
             self._check(call)
             return self._prepare(call, tensors, route, watchers)
         described = *key, watchers, *(x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors)
