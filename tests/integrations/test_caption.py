@@ -47,6 +47,7 @@ def test_the_real_model_captions_the_cat_as_stock_does(stock, backend):
     kernels = {launch.name for launch in launched}
     families = {"adaln_kernel", "rope_kernel", "attention_kernel", "ring_append_kernel", "packed_shuffle_kernel"}
     on_cpu = {"adaln_rows", "rope_tokens", "activation_rows", "ring_append_streams", "packed_shuffle_cells"}
+    on_cpu.add("decode_heads")
     assert kernels >= families if backend == "triton" else kernels == (on_cpu if backend == "cpu" else set())
 
 

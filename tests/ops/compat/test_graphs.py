@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import kinetrope
+from kinetrope.bench.accuracy import judge
 from kinetrope.ops import compat
 from tests.ops.compat import plain
 from tests.ops.compat.plain import int32
@@ -46,9 +47,11 @@ def test_one_graph_serves_any_values(backend):
         x.requires_grad_()
         with torch.compiler.set_stance(stance):
             found, expected = compiled(x, *others), everything(x, *others)
-        assert_close(found, expected)
+        with kinetrope.backend("torch"):
+            oracle = everything(*(each.double() if each.is_floating_point() else each for each in (x, *others)))
+        assert judge(found, expected, oracle).passed
         weights = torch.randn_like(found)
-        assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
+        assert judge(*(torch.autograd.grad(y, x, weights.to(y))[0] for y in (found, expected, oracle))).passed
 
 
 @pytest.mark.gpu
