@@ -28,6 +28,10 @@ class JobHung(JobLost):
     """It ran out of time."""
 
 
+class JobOutOfMemory(JobLost):
+    """The GPU had too little free."""
+
+
 class Worker:
     """One child process, started when first needed and again after `stop`."""
 
@@ -55,12 +59,12 @@ class Worker:
             failure, result = connection.recv()
         except (EOFError, OSError):
             process.join()
-            failure, result = f"its process died with status {process.exitcode}", None
+            failure, result = JobLost(f"its process died with status {process.exitcode}"), None
         if self._dismissed:
             raise KeyboardInterrupt  # the job was cut short, and must not be recorded as a failure
         if failure is not None:
             self.stop()
-            raise JobLost(failure)
+            raise failure
         return result
 
     def dismiss(self) -> None:
@@ -121,4 +125,5 @@ def _serve(connection: Connection) -> None:
         except (EOFError, KeyboardInterrupt):
             return
         except Exception as error:
-            connection.send((describe_failure(error), None))
+            kind = JobOutOfMemory if isinstance(error, torch.OutOfMemoryError) else JobLost
+            connection.send((kind(describe_failure(error)), None))

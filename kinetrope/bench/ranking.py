@@ -12,7 +12,7 @@ from statistics import geometric_mean
 import torch
 
 import kinetrope
-from kinetrope.bench.isolation import Crew, JobHung, JobLost, Worker
+from kinetrope.bench.isolation import Crew, JobHung, JobLost, JobOutOfMemory, Worker
 from kinetrope.bench.routes import forced, serves, survey
 from kinetrope.bench.timing import LEAST_GAIN, input_sets, race, stopwatch
 from kinetrope.bench.training import Training
@@ -39,6 +39,7 @@ class Contest:
     absent: dict[str, str] = field(default_factory=dict)  # the op's other routes, and why
     rejected: dict[str, str] = field(default_factory=dict)
     speeds: dict[str, float] = field(default_factory=dict)  # over the first route that is not rejected
+    fits: bool = True  # in the GPU's free memory. If not, nothing is saved.
 
     @property
     def ranking(self) -> Ranking:
@@ -71,6 +72,9 @@ def rank_routes(
                 if route in hung:  # each further try would take as long
                     raise JobLost(hung[route])
                 return worker.run(job, contest, route, device, seconds=_HUNG_SECONDS)
+            except JobOutOfMemory:  # which is no fault of the route's
+                contest.fits = False
+                return None
             except JobLost as lost:
                 contest.rejected = contest.rejected | {route: str(lost)}
                 if isinstance(lost, JobHung):
@@ -79,10 +83,11 @@ def rank_routes(
 
         crew.work(partial(attempt, each, route, job=verify_route) for each in contests for route in each.routes)
         for contest in contests:  # one at a time, on a GPU that is otherwise idle
-            for route in [route for route in contest.routes if route not in contest.rejected]:
+            for route in [route for route in contest.routes if contest.fits and route not in contest.rejected]:
                 if (speed := attempt(contest, route, first, time_route) if contest.speeds else 1.0) is not None:
                     contest.speeds[route] = speed
-            tuning_file.save(gpu, Tuning({}, {contest.key: contest.ranking}))
+            if contest.fits:
+                tuning_file.save(gpu, Tuning({}, {contest.key: contest.ranking}))
     return contests
 
 

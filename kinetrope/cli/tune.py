@@ -67,6 +67,7 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
     rows = [
         [each.key, ", ".join(f"{route} {each.speeds[route]:.2f}×" for route in each.ranking.fastest_first)]
         for each in contests
+        if each.fits
     ]
     print_table(("calls", "routes in the order that auto takes them, with their speeds"), rows, text_columns=2)
     say()
@@ -75,6 +76,8 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
         if route not in served and not route.startswith("cpu"):
             say(f"Absent: {route}, as {why}.")
     for each in contests:
+        if not each.fits:
+            say(f"Not measured: {each.key}, which does not fit in the GPU's free memory.")
         for route, why in each.rejected.items():
             say(f"REJECTED: {route}, for {each.key}: {why}")
     return any({HOPPER, TRITON} & each.rejected.keys() for each in contests)

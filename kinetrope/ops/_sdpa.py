@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def _within_gpu_limits(
 
 
 def _cudnns_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    needs_lse = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    needs_lse = _needs_gradients(q, k, v)
     return _with_a_gradient_like_it(_torch.cudnn_attention(q, k, v, None, needs_lse, scale=scale)[0])
 
 
@@ -81,11 +82,25 @@ def cudnn_obstacle(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return "it builds a plan for each new length, which decoding a few tokens at a time cannot afford"
     if max(q.shape[0], q.shape[2]) > _LONGEST_GRID_AXIS:
         return "the call is too large for its grid"
-    grouped = True if q.shape[2] != k.shape[2] else False
-    asked = torch.backends.cuda.SDPAParams(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, 0.0, False, grouped
+    grouped, needs_gradients = True if q.shape[2] != k.shape[2] else False, _needs_gradients(q, k, v)
+    allowed = k.shape[1] > 1 and _torch_allows_cudnn(q.device, q.dtype, index(q.shape[3]), grouped, needs_gradients)
+    return None if allowed else "torch does not allow it for this call"
+
+
+@_torch.untraced
+def _torch_allows_cudnn(
+    device: torch.device, dtype: torch.dtype, head_dim: int, grouped: bool, gradients: bool
+) -> bool:
+    """It asks about a small call of that kind, since torch.compile cannot trace the question."""
+    q, k = (
+        torch.empty(1, heads, 256, head_dim, dtype=dtype, device=device, requires_grad=gradients)
+        for heads in (1 + grouped, 1)
     )
-    return None if torch.backends.cuda.can_use_cudnn_attention(asked) else "torch does not allow it for this call"
+    return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, k, None, 0, False, grouped))
+
+
+def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def _with_a_gradient_like_it(out: Tensor) -> Tensor:

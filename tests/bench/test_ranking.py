@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kinetrope.bench import installation, ranking, tune
-from kinetrope.bench.isolation import JobHung, JobLost, Worker
+from kinetrope.bench.isolation import JobHung, JobLost, JobOutOfMemory, Worker
 from kinetrope.bench.routes import why_rejected
 from kinetrope.bench.verify import describe_failure
 from kinetrope.bench.workloads.attention import Dense
@@ -37,11 +37,11 @@ def tuned(monkeypatch, capsys):
     """Runs the command in this process, where a call takes `times[route]`. Returns the saved routes."""
     monkeypatch.setattr(tune, "target_of", lambda device: CARD)
 
-    def run(times, *flags, status=0, hanging=None):
+    def run(times, *flags, status=0, lost=None):
         def in_process(worker, function, *arguments, seconds):
             run.jobs.append(function.__name__)
-            if hanging in arguments:
-                raise JobHung("no answer in 120 s")
+            if lost is not None and "triton" in arguments:
+                raise lost
             try:
                 with launching(target=CARD):
                     return function(*arguments)
@@ -95,9 +95,14 @@ def test_a_fast_route_that_is_wrong_only_in_a_corner_is_rejected(tuned, monkeypa
 
 def test_a_route_that_hangs_is_not_tried_again(tuned, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    found = tuned({"sdpa": 3.0}, status=1, hanging="triton")
+    found = tuned({"sdpa": 3.0}, status=1, lost=JobHung("no answer in 120 s"))
     assert all(each.fastest_first == ("sdpa",) and "no answer" in each.rejected["triton"] for each in found.values())
     assert tuned.jobs.count("verify_route") == 3
+
+
+def test_a_lack_of_memory_rejects_no_route_and_saves_nothing(tuned):
+    assert tuned({"sdpa": 3.0}, lost=JobOutOfMemory("OutOfMemoryError")) == {}
+    assert f"Not measured: {KEY}" in tuned.printed
 
 
 def test_info_says_when_it_has_not_been_run(tuned, monkeypatch, capsys):

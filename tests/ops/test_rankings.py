@@ -128,3 +128,15 @@ def test_a_gluon_that_imports_but_no_longer_compiles_it(monkeypatch):
     monkeypatch.setattr("kinetrope.kernels.runtime.launch.Launch.compile", changed)
     why = _attention_kernels.gluon_obstacle.__wrapped__(torch.device("cuda", 0))
     assert "has changed" in why and "takes other arguments now" in why
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_route_of_dense_attention_can_be_asked_under_torch_compile(dynamic):
+    key, x = "dense-attention/16-bit/64-some/few-keys", torch.randn(1, 130, 1, 64, device="cuda").bfloat16()
+    ranking = Ranking(("cudnn", "hopper", "triton"), {})
+    tuning_file.save(torch.cuda.get_device_name(), Tuning({}, {key: ranking}))
+    with noting_routes() as routes:
+        expected = ops.attention(x, x, x)
+        found = torch.compile(ops.attention, fullgraph=True, backend="aot_eager", dynamic=dynamic)(x, x, x)
+    assert routes[0] in ranking.fastest_first and found.equal(expected)
