@@ -8,10 +8,8 @@ FLASH_ATTN := 2.8.3.post2
 
 .PHONY: bench test test-slow test-thorough test-oldest test-flash-attn lint gpu pytest-benchmark
 
-# On a GPU it first finds the fastest routes. A route that fails there is reported and then left alone, so it goes on.
 bench: $(VENV)/installed
-	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
-		$(BIN)/kinetrope tune --routes || test $$? = 1; fi
+	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then $(BIN)/kinetrope tune --routes; fi
 	@$(BIN)/kinetrope verify --summary $(filter --long,$(ARGS))
 	@$(BIN)/kinetrope bench --summary $(ARGS)
 

@@ -80,10 +80,21 @@ def has_tangent(tensors: tuple[Any, ...]) -> bool:
 def likeness(tensors: tuple[Tensor | None, ...]) -> Callable[[tuple[Any, ...]], bool]:
     """A test, in one call to C++, that other tensors have these ones' types, devices, dtypes, shapes and strides, and
     that torch would dispatch them alike. It ignores the places that are None here."""
-    places = [place for place, x in enumerate(tensors) if x is not None]
-    present: Any = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
-    guards = torch._C._dynamo.guards.TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return lambda others: guards.check(*present(others)) and forward_ad._current_level < 0
+    firsts = {id(x): place for place, x in reversed(list(enumerate(tensors))) if x is not None}
+    repeats = [(place, firsts[id(x)]) for place, x in enumerate(tensors) if firsts.get(id(x), place) != place]
+    places = list(firsts.values())  # the guards refuse a tensor that comes twice
+    distinct: Any = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+
+    def are_alike(others: tuple[Any, ...]) -> bool:
+        if repeats and any(others[place] is not others[first] for place, first in repeats):
+            return False
+        # The guards do not see the modes with which torch itself traces.
+        return guards.check(*distinct(others)) and not dispatch_modes() and forward_ad._current_level < 0
+
+    return are_alike
 
 
 def untraced(function: Function) -> Function:

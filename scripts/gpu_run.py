@@ -1,8 +1,8 @@
 """`make gpu`: `tune --routes`, the GPU tests, `verify` and `bench` in one short run, from a plain checkout.
 
-The routes are chosen first, since `bench` times what `auto` takes. Most of the other time goes to compiling, so several
-processes verify, and fill the compilers' caches, beside the tests. They get half of what is left. Then timing has the
-GPU to itself, and they take whatever remains. Each result is saved as it comes, the most telling cases first.
+The routes are chosen first, in at most a third of the time, since `bench` times what `auto` takes. Most of the rest
+is compiling, so several processes fill the compilers' caches, and verify, beside the tests. They get half of it. Then
+timing has the GPU to itself, and they take what is left. Each result is saved as it comes, the most telling first.
 """
 
 import json
@@ -35,7 +35,7 @@ from kinetrope.bench.machine import Machine, describe
 from kinetrope.bench.measure import blank_result, measure, warm
 from kinetrope.bench.peers import choose_peers
 from kinetrope.bench.plot import plot
-from kinetrope.bench.ranking import Contest, rank_routes
+from kinetrope.bench.ranking import rank_routes
 from kinetrope.bench.tune import prepare
 from kinetrope.bench.verify import Row, blank_row, dtype_name, kernel_routes, report_json, verify_case
 from kinetrope.cli import options, run
@@ -77,6 +77,7 @@ class Run:
     deadline: float
     rows: list[Row] = field(default_factory=list)
     unfinished: bool = False
+    routes_left: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def seconds_left(self) -> float:
@@ -195,13 +196,18 @@ def telling_first(cases: Iterable[Case]) -> list[Case]:
     return sorted(cases, key=rank)
 
 
-def tune_routes(cases: Iterable[Case], device: torch.device, out: Path) -> list[Contest]:
-    """Into the user's own tuning file, where later runs find them, and a copy of it."""
-    target, path = prepare(device)
-    contests = rank_routes([case.real for case in cases], device, str(target.gpu))
+def tune_routes(this: Run, cases: Iterable[Case]) -> bool:
+    """Whether anything failed. It writes the user's own tuning file, where later runs look, and keeps a copy."""
+    (target, path), deadline = prepare(this.device), time.monotonic() + this.seconds_left() / 3
+    try:
+        contests = rank_routes([case.real for case in cases], this.device, str(target.gpu), deadline=deadline)
+    except OSError as error:
+        print(f"FAILED: {error}")
+        return True
     if path.exists():
-        shutil.copyfile(path, out / STEPS["routes"])
-    return contests
+        shutil.copyfile(path, this.out / STEPS["routes"])
+    this.routes_left = any(contest.unmeasured for contest in contests)
+    return print_contests(contests)
 
 
 def gpu_run(
@@ -253,14 +259,14 @@ def gpu_run(
     to_time = [job for job in timings if not results.has(blank_result(*job, where).key)]
     selection = tests if "tests" in chosen else None
 
-    ranks = "routes" in chosen and machine.gpu and this.seconds_left()
-    rejected = print_contests(tune_routes(CASES if models else cases, where, out) if ranks else [])
+    rejected = "routes" in chosen and machine.gpu and tune_routes(this, telling_first(CASES) if models else cases)
     this.deadline = deadline - this.seconds_left() / 2 if to_time else deadline
     this.check(checks, selection, first=[partial(this.warm, *job) for job in to_time])
     cut_short, this.unfinished, this.deadline = this.unfinished, False, deadline
     this.work([partial(this.bench, results, *job) for job in to_time], Crew(where, most=1))
     if cut_short:
         this.check(checks, selection)
+    this.unfinished |= this.routes_left
     failed = report(this, results, list(gpu_journal.read(journal).values()) if "tests" in chosen else [])
     raise typer.Exit(1 if failed or rejected else 3 if this.unfinished else 0)
 

@@ -1,5 +1,6 @@
 """What is installed, and what each op would run on."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -30,7 +31,8 @@ def routes(device: torch.device) -> list[OpRoute]:
         try:
             call = survey(case.small.build(Filler(device, torch.bfloat16)))[0]
             if call.key is not None and device.type == "cuda":
-                call = survey(case.real.build(Filler(device, torch.bfloat16)))[0]
+                with suppress(torch.OutOfMemoryError):
+                    call = survey(case.real.build(Filler(device, torch.bfloat16)))[0]
         except (ImportError, ValueError) as error:  # a forced backend that cannot run
             found.append(OpRoute(case.op, None, "nothing", str(error)))
             continue

@@ -58,8 +58,7 @@ def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
     with _benchmarking(device), suppress(Absent, UnsupportedError, torch.OutOfMemoryError):
         problem = workload_for(case, device).build(Filler(device, dtype))
-        routes = other_routes(_survey(problem, device)) if ROUTES in peers else []
-        for name, set_up in _contenders(problem, routes, device).items():
+        for name, set_up in _contenders(problem, _survey(problem, device) if ROUTES in peers else []).items():
             if name == OURS or name.startswith(ROUTE_PREFIX) or (name in peers and PEERS[name].compiles):
                 with suppress(Absent):
                     set_up()(*problem.inputs)
@@ -96,17 +95,17 @@ def _measure(
     problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
     expected = [] if first.once else outputs_of(first.op(*first.inputs))
     surveyed = _survey(first, device)
-    routes = other_routes(surveyed) if ROUTES in peers else []
+    rivalled = surveyed if ROUTES in peers else []
     result = replace(result, route=surveyed[0].chosen.route.name if surveyed and first.judged else None)
 
     stopwatches: dict[str, Stopwatch] = {}
     absent = {}
-    for name in _contenders(first, routes, device):
+    for name in _contenders(first, rivalled):
         if name not in (OURS, EAGER, *peers) and not name.startswith(ROUTE_PREFIX):
             absent[name] = "not asked for (see --peers)"
             continue
         try:
-            calls = [partial(_contenders(problem, routes, device)[name](), *problem.inputs) for problem in problems]
+            calls = [partial(_contenders(problem, rivalled)[name](), *problem.inputs) for problem in problems]
             if first.once:
                 run = SingleRun(calls[0], device)
                 expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
@@ -145,10 +144,10 @@ def _survey(problem: Problem, device: torch.device) -> list[Survey]:
     return survey(problem.forward or problem, run=True, gradients=problem.forward is not None)
 
 
-def _contenders(problem: Problem, routes: list[str], device: torch.device) -> SetUps:
+def _contenders(problem: Problem, calls: list[Survey]) -> SetUps:
     def on(route: str) -> Function:
-        if why := why_rejected(route, device):
-            raise Absent(why)
+        if why := why_rejected(route, calls):
+            raise Absent(f"as {why}")
         return forced(route, problem.op)
 
     eager = problem.eager or problem.formula
@@ -157,7 +156,7 @@ def _contenders(problem: Problem, routes: list[str], device: torch.device) -> Se
         EAGER: lambda: eager,
         COMPILE: lambda: torch.compile(problem.compilable or eager, dynamic=False),
         **problem.peers,
-        **{ROUTE_PREFIX + route: partial(on, route) for route in routes},
+        **{ROUTE_PREFIX + route: partial(on, route) for route in other_routes(calls)},
     }
 
 

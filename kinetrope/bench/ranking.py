@@ -3,10 +3,12 @@
 A route may never have run on this card, and can hang or crash. So all that touches the GPU runs in workers.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from statistics import geometric_mean
 
 import torch
@@ -18,13 +20,14 @@ from kinetrope.bench.timing import LEAST_GAIN, input_sets, race, stopwatch
 from kinetrope.bench.training import Training
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels.runtime import tuning_file
+from kinetrope.kernels.runtime import rankings, tuning_file
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError
 from kinetrope.kernels.runtime.tuning_file import Ranking, Tuning
 
 _DTYPE = torch.bfloat16  # float16 runs as fast, and shares its ranking
 _HUNG_SECONDS = 120  # a job compiles a few kernels at most
+_OUT_OF_TIME = "time ran out"
 _MOST_CHECKED_FLOPS = 1e12  # a GeForce takes a second for as many in float64
 
 
@@ -39,7 +42,7 @@ class Contest:
     absent: dict[str, str] = field(default_factory=dict)  # the op's other routes, and why
     rejected: dict[str, str] = field(default_factory=dict)
     speeds: dict[str, float] = field(default_factory=dict)  # over the first route that is not rejected
-    fits: bool = True  # in the GPU's free memory. If not, nothing is saved.
+    unmeasured: str | None = None  # why, if it is so through no fault of a route's. Then nothing is saved.
 
     @property
     def ranking(self) -> Ranking:
@@ -55,8 +58,12 @@ def rank_routes(
     gpu: str,
     force: bool = False,
     report: Callable[[str], None] = lambda doing: None,
+    deadline: float = inf,
 ) -> list[Contest]:
-    """Hold the contests that this card's file lacks, or with `force` all, and save each as it ends."""
+    """Hold the contests that this card's file lacks, or with `force` all, and save each as it ends.
+
+    `deadline` is on the clock of `time.monotonic`.
+    """
     with Crew(device) as crew:
         first = crew.workers[0]
         try:
@@ -67,26 +74,33 @@ def rank_routes(
         hung: dict[str, str] = {}
 
         def attempt(contest: Contest, route: str, worker: Worker, job: Callable[..., float | None]) -> float | None:
+            seconds = min(deadline - time.monotonic(), _HUNG_SECONDS)
+            if seconds <= 0:
+                contest.unmeasured = _OUT_OF_TIME
+            if route in hung:  # each further try would take as long
+                contest.rejected = {route: hung[route]} | contest.rejected
+            if contest.unmeasured or route in contest.rejected:
+                return None
             report(f"{contest.key} on {route}")
             try:
-                if route in hung:  # each further try would take as long
-                    raise JobLost(hung[route])
-                return worker.run(job, contest, route, device, seconds=_HUNG_SECONDS)
-            except JobOutOfMemory:  # which is no fault of the route's
-                contest.fits = False
-                return None
+                return worker.run(job, contest, route, device, seconds=seconds)
+            except JobOutOfMemory:
+                contest.unmeasured = "it does not fit in the GPU's free memory"
             except JobLost as lost:
+                if isinstance(lost, JobHung) and seconds < _HUNG_SECONDS:
+                    contest.unmeasured = _OUT_OF_TIME
+                    return None
                 contest.rejected = contest.rejected | {route: str(lost)}
                 if isinstance(lost, JobHung):
                     hung[route] = f"{lost}, for {contest.key}"
-                return None
+            return None
 
         crew.work(partial(attempt, each, route, job=verify_route) for each in contests for route in each.routes)
         for contest in contests:  # one at a time, on a GPU that is otherwise idle
-            for route in [route for route in contest.routes if contest.fits and route not in contest.rejected]:
-                if (speed := attempt(contest, route, first, time_route) if contest.speeds else 1.0) is not None:
+            for route in contest.routes:
+                if (speed := attempt(contest, route, first, time_route)) is not None:
                     contest.speeds[route] = speed
-            if contest.fits:
+            if contest.unmeasured is None:
                 tuning_file.save(gpu, Tuning({}, {contest.key: contest.ranking}))
     return contests
 
@@ -137,8 +151,9 @@ def verify_route(contest: Contest, route: str, device: torch.device) -> None:
 
 
 def time_route(contest: Contest, route: str, device: torch.device) -> float:
-    """Its speed over that of the first route in `speeds`, as a geometric mean of the workloads."""
-    gains, pair = [], (next(iter(contest.speeds)), route)
+    """Its speed over that of the first route in `speeds`, as a geometric mean of the workloads. That one is timed alone
+    first, so that a fault of its own is not laid at another's door."""
+    gains, pair = [], (next(iter(contest.speeds), route), route)
     for workload in _on(device, contest.workloads):
         timed = Training(workload) if contest.training else workload
         with torch.no_grad(), kinetrope.backend(pair[0]):
@@ -146,8 +161,10 @@ def time_route(contest: Contest, route: str, device: torch.device) -> float:
             seeds = range(1, input_sets(problems[0].least_bytes, device))
             problems += [timed.build(Filler(device, _DTYPE, seed)) for seed in seeds]
             calls = {name: [partial(forced(name, each.op), *each.inputs) for each in problems] for name in pair}
-            reference, candidate = race({name: stopwatch(calls[name], device) for name in pair}).values()
-        gains.append(reference.median_us / candidate.median_us)
+            timings = race({name: stopwatch(each, device) for name, each in calls.items()})
+        host = rankings.is_decoding(contest.key)
+        reference, candidate = (max(timings[name].median_us, host * (timings[name].host_us or 0)) for name in pair)
+        gains.append(reference / candidate)
     return geometric_mean(gains)
 
 

@@ -9,7 +9,7 @@ import torch
 import kinetrope
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.workloads.problem import Problem
-from kinetrope.kernels.runtime import tuning_file
+from kinetrope.kernels.runtime import rankings
 from kinetrope.kernels.runtime.launch import Plan, current_target, launching
 from kinetrope.ops._routes import CPU, CPU_DECODE, TWIN, Chosen, Request, default
 
@@ -22,6 +22,7 @@ class Survey:
     default: str  # the route that it takes where nothing has been measured
     obstacles: dict[str, str | None]  # for each of the op's routes, with None for those that serve
     key: str | None  # under which they are ranked, if they are
+    rejections: dict[str, str]
 
     @property
     def rivals(self) -> list[str]:
@@ -36,7 +37,8 @@ def survey(problem: Problem, *, run: bool = False, gradients: bool = False) -> l
     def note(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
         obstacles = {route.name: obstacle.why if (obstacle := route.obstacle(request)) else None for route in op.routes}
         key = op.ranking_key and op.ranking_key(request, current_target(request.x.device).processors)
-        found.append(Survey(chosen, default(op.routes, request).route.name, obstacles, key))
+        rejections = rankings.rejections(request.x.device, key) if key else {}
+        found.append(Survey(chosen, default(op.routes, request).route.name, obstacles, key, rejections))
         return plan if run else op.fake
 
     with launching(observer=note), torch.set_grad_enabled(gradients):
@@ -59,9 +61,7 @@ def forced(route: str, function: Callable[..., Any]) -> Function:
     return kinetrope.backend(route)(function)
 
 
-def why_rejected(route: str, device: torch.device) -> str | None:
-    """What `tune` found wrong with a route on this card. It may hang or spoil the process, so it is not run again."""
-    gpu = current_target(device).gpu
-    rankings = {} if gpu is None else tuning_file.saved(gpu).routes
-    why = next((ranking.rejected[route] for ranking in rankings.values() if route in ranking.rejected), None)
-    return why and f"was rejected by `kinetrope tune --routes` ({why}); --force tries it again"
+def why_rejected(route: str, calls: list[Survey]) -> str | None:
+    """What `tune` found wrong with a route of these calls. It may hang or spoil the process, so it is not run again."""
+    why = next((call.rejections[route] for call in calls if route in call.rejections), None)
+    return why and f"`kinetrope tune --routes` rejected it ({why}), and --force tries it again"

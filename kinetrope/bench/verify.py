@@ -11,7 +11,7 @@ import kinetrope
 from kinetrope.bench.accuracy import Accuracy, compare, outputs_of, worst
 from kinetrope.bench.cases import Case
 from kinetrope.bench.machine import Machine
-from kinetrope.bench.routes import serves, survey, why_rejected
+from kinetrope.bench.routes import survey, why_rejected
 from kinetrope.bench.workloads.problem import Filler, Problem, Workload
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS, UnsupportedError, target_of
@@ -67,12 +67,13 @@ def verify_case(
     blank = blank_row(case, workload, dtype, device)
     blank = replace(blank, ran_on="cpu" if backend == CPU else blank.ran_on, route=backend)
     try:
-        if backend == HOPPER and not (
-            workload.traits.attention and serves(HOPPER, workload.build(Filler(device, dtype)))
-        ):
-            return []
-        if backend == HOPPER and (why := why_rejected(HOPPER, device)):
-            return [replace(blank, absent=f"would run on hopper, but that {why}")]
+        if device.type == "cuda":
+            with kinetrope.backend("auto"):
+                calls = survey(workload.build(Filler(device, dtype)))
+            if backend == HOPPER and HOPPER not in calls[0].rivals:
+                return []
+            if why := why_rejected(backend, calls):
+                return [replace(blank, failure=why)]
         checks = verify(workload, dtype, device, backend)
     except torch.OutOfMemoryError:
         return [replace(blank, absent=TOO_LARGE)]

@@ -67,7 +67,7 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
     rows = [
         [each.key, ", ".join(f"{route} {each.speeds[route]:.2f}×" for route in each.ranking.fastest_first)]
         for each in contests
-        if each.fits
+        if each.unmeasured is None
     ]
     print_table(("calls", "routes in the order that auto takes them, with their speeds"), rows, text_columns=2)
     say()
@@ -76,8 +76,8 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
         if route not in served and not route.startswith("cpu"):
             say(f"Absent: {route}, as {why}.")
     for each in contests:
-        if not each.fits:
-            say(f"Not measured: {each.key}, which does not fit in the GPU's free memory.")
+        if each.unmeasured is not None:
+            say(f"Not measured: {each.key}, as {each.unmeasured}.")
         for route, why in each.rejected.items():
             say(f"REJECTED: {route}, for {each.key}: {why}")
     return any({HOPPER, TRITON} & each.rejected.keys() for each in contests)
@@ -86,10 +86,12 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
 def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> bool:
     """Whether there was anything to try."""
     from kinetrope.bench import tune as tuner
-    from kinetrope.bench.routes import why_rejected
+    from kinetrope.kernels.runtime import tuning_file
     from kinetrope.ops._routes import HOPPER, TRITON
 
-    sweeps = tuner.plan_sweeps(workloads, target, [TRITON] if why_rejected(HOPPER, device) else [TRITON, HOPPER])
+    # Sweeps run in this process, which a kernel that has failed before might hang.
+    rejected = {route for ranking in tuning_file.saved(str(target.gpu)).routes.values() for route in ranking.rejected}
+    sweeps = tuner.plan_sweeps(workloads, target, [TRITON] if HOPPER in rejected else [TRITON, HOPPER])
     sweeps = sweeps if force else tuner.unsaved(sweeps, target)
     if not sweeps:
         return False

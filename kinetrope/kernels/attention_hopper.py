@@ -4,12 +4,11 @@ A program takes 128 queries. One warp feeds it keys and values, and two warpgrou
 each. It finds its work as the general kernel does, and leaves the same parts for the same merge.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
@@ -24,7 +23,7 @@ from kinetrope.kernels.attention_pipes import (
     CONSUMERS,
     KEYS,
     allocate_pieces,
-    describe,
+    describer,
     index_pieces,
     open_pipe,
     produce,
@@ -259,17 +258,22 @@ def plan_attention(call: AttentionCall) -> Plan:
     arguments = {name: general[name] for name in attention_hopper_kernel.arg_names if name in general} | {
         "warps": sizes.warps,  # those of the first consumer, to which the others are added
         "registers": _REGISTERS,
-        "describe": partial(_describe_keys, general["PIECES"]),
+        "describe": _describer(call, general["PIECES"]),
         "FORM": general["FORM"]._replace(bounded=is_bounded(call), emulated=tile.emulated),
         "TILE": tile,
     }
     return plan_forward(attention_hopper_kernel, call, arguments, target.processors)
 
 
-def _describe_keys(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Any, ...]:
-    ring_k, ring_v = others[3:5]
-    own = [(x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (k, v)]
-    return tuple(descriptor for x in (*own, ring_k, ring_v) for descriptor in describe(x, pieces))
+def _describer(call: AttentionCall, pieces: Pieces) -> Callable[..., tuple[Any, ...]]:
+    own = [(x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (call.k, call.v)]
+    of_k, of_v, of_ring_k, of_ring_v = (describer(x, pieces) for x in (*own, call.ring_k, call.ring_v))
+    return lambda q, k, v, mask, spans, k_spans, ring_k, ring_v, *_: (
+        *of_k(k),
+        *of_v(v),
+        *of_ring_k(ring_k),
+        *of_ring_v(ring_v),
+    )
 
 
 def compile_sample(device: torch.device) -> None:

@@ -6,8 +6,10 @@ read from before its window's start. Its empty places then arrive as zeros, and 
 however short the run is. Such a row might hold a NaN, which a weight of 0 would not hide.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -36,21 +38,32 @@ def shared_layout(width: int, rank: int = 2) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=min(2 * width, 128), element_bitwidth=16, rank=rank)
 
 
-def describe(x: Tensor | None, pieces: Pieces) -> list[TensorDescriptor | None]:
-    """For x `[B,Hk,S,D]`: one for each of up to two pieces of the head."""
-    if x is None:
-        return [None, None]
-    if x.numel() == 0:  # it is never read, but TMA has no empty tensors
-        x = x.new_empty(1, 1, 1, x.shape[3])
-    elif x.data_ptr() % 16:
-        x = x.clone()
-    shape = [*x.shape[:3], KEYS.value, x.shape[3]]
-    sample, head, row = (step if size > 1 else shape[4] for size, step in zip(shape[:3], x.stride(), strict=False))
-    found = [
-        TensorDescriptor(x, shape, [sample, head, row, row, 1], [1, 1, 1, KEYS.value, width], shared_layout(width, 5))
-        for _, _, width in pieces
+def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[TensorDescriptor | None]]:
+    """A function that gives the descriptors of up to two pieces of the head, for a tensor whose memory is laid out as
+    that of `like` `[B,Hk,S,D]`."""
+    if like is None:
+        return lambda x: [None, None]
+    shape = [*(max(size, 1) for size in like.shape[:3]), KEYS.value, like.shape[3]]
+    steps = zip(like.shape[:3], like.stride(), strict=False)
+    sample, head, row = (step if size > 1 and like.numel() else shape[4] for size, step in steps)
+    blank = torch.empty(0, dtype=like.dtype, device="meta")
+    forms = [
+        TensorDescriptor(blank, shape, [sample, head, row, row, 1], [1, 1, 1, KEYS.value, size], shared_layout(size, 5))
+        for _, _, size in pieces
     ]
-    return [*found, None][:2]
+
+    def describe(x: Tensor) -> list[TensorDescriptor | None]:
+        if x.numel() == 0:  # it is never read, but TMA wants an address
+            x = x.new_empty(1)
+        elif x.data_ptr() % 16:
+            x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+        found: list[Any] = [None, None]
+        for place, form in enumerate(forms):
+            found[place] = object.__new__(TensorDescriptor)  # its checks take longer than a launch
+            vars(found[place]).update(vars(form), base=x)
+        return found
+
+    return describe
 
 
 @gluon.jit

@@ -124,7 +124,7 @@ class Op(Generic[Call]):
             if len(plans) >= _MOST_REMEMBERED:
                 plans.clear()
             plans[described] = plan
-        plans[key] = (_torch.likeness(tensors), plan), *plans.get(key, ())[: _MOST_RECENT - 1]
+        note_recent(key, (_torch.likeness(tensors), plan))
         return plan
 
     def unwatched_plan(self, call: Call) -> Plan | None:
@@ -206,6 +206,12 @@ class Op(Generic[Call]):
                 [y for y, _ in followed], leaves, [g for _, g in followed], create_graph=second_order, allow_unused=True
             )
         return dict(zip(wanted, found, strict=True))
+
+
+def note_recent(key: tuple[Any, ...], entry: object) -> None:
+    """Put it first among the few that are kept under this key, and tried in turn."""
+    plans = active.scope.plans
+    plans[key] = entry, *plans.get(key, ())[: _MOST_RECENT - 1]
 
 
 def _declare(name: str, hint: Any, mutated: bool) -> str:

@@ -14,8 +14,8 @@ from kinetrope.ops._route_kinds import library_route, twin_route
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`gelu(x · weightᵀ + bias)`, with the tanh form of GELU.
 
-    On a GPU and without gradients, cuBLAS applies the GELU as it stores the product, which saves reading and writing
-    an MLP's largest tensor once more. Elsewhere it is torch's two functions.
+    On a GPU, in 16 bits and without gradients, cuBLAS applies the GELU as it stores the product. That saves reading and
+    writing an MLP's largest tensor once more. Elsewhere it is torch's two functions.
 
     Args:
         x: `[...,K]`.
@@ -43,6 +43,10 @@ def _beyond_cublas(call: LinearGeluCall) -> str | None:
     return "it takes no empty tensors" if call.x.numel() == 0 or call.weight.numel() == 0 else None
 
 
+def _is_wide(call: LinearGeluCall) -> str | None:
+    return None if call.x.dtype.itemsize == 2 else "nothing promises that its GELU is exact beyond 16 bits"
+
+
 def _check(call: LinearGeluCall) -> None:
     x, weight = call.x, call.weight
     check_tensor("x", x, FLOATS)
@@ -57,7 +61,7 @@ def _check(call: LinearGeluCall) -> None:
 _LINEAR_GELU = Op(
     "linear_gelu",
     LinearGeluCall,
-    [library_route("cublas", "cuBLAS's product", _in_the_epilogue, _beyond_cublas), twin_route(_twin)],
+    [library_route("cublas", "cuBLAS's product", _in_the_epilogue, _beyond_cublas, _is_wide), twin_route(_twin)],
     fake=lambda call: [call.x.new_empty(*call.x.shape[:-1], call.weight.shape[0])],
     check=_check,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope.kernels.runtime.calls import AttentionCall, RopeCall
 from kinetrope.kernels.runtime.launch import active
-from kinetrope.ops._dispatch import uses_tf32
+from kinetrope.ops._dispatch import note_recent, uses_tf32
 from kinetrope.ops._intercept import is_intercepted
 from kinetrope.ops._ring import RingKV
 from kinetrope.ops._ring_append import APPEND
@@ -36,32 +36,24 @@ def ring_step(
 
     The result is theirs. While gradients are off and the arguments keep their layouts, they are checked only once.
     """
-    key = None
+    key: Any = None
     if type(ring) is RingKV and not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
-        options, weights = (scale, interleaved, norm, eps), (q_weight is None, k_weight is None)
-        key = (
-            ring_step,
-            choice.name,
-            uses_tf32(q),
-            ring._geometry,
-            ring._storage,
-            ring._dtype,
-            weights,
-            options,
-            *map(type, options),
-        )
+        options, kind = (scale, interleaved, norm, eps), (ring._geometry, ring._storage, ring._dtype)
+        key = ring_step, choice.name, uses_tf32(q), kind, options, *map(type, (*options, q_weight, k_weight))
         try:
-            step: Any = active.scope.plans.get(key)
+            recent = active.scope.plans.get(key, ())
         except TypeError:  # an option with no hash, which the checks below will name
-            step = None
-        if step is not None and (out := step(q, k, v, ring, cos, sin, q_weight, k_weight)) is not None:
-            return out
+            key, recent = None, ()
+        for step in recent:
+            if (out := step(q, k, v, ring, cos, sin, q_weight, k_weight)) is not None:
+                return out
     turned = rope(q, k, cos, sin, interleaved=interleaved, norm=norm, q_weight=q_weight, k_weight=k_weight, eps=eps)
     out = ring_attention(*turned, v, ring, scale=scale)
     ring.append(turned[1], v)
     if key is not None:
         rotation = RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps)
-        active.scope.plans[key] = _plan_step(rotation, call_on(ring, *turned, v, scale, None, False), ring)
+        if (step := _plan_step(rotation, call_on(ring, *turned, v, scale, None, False), ring)) is not None:
+            note_recent(key, step)
     return out
 
 

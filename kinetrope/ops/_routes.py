@@ -128,18 +128,22 @@ def choose(routes: Sequence[Route], request: Request, key: RankingKey | None = N
         if watcher in (Watcher.SUBCLASS, Watcher.TRANSFORM):
             return Chosen(twin_of(routes), f"the call {watcher.value}")
     # An exported graph may run on another card.
-    if key is not None and not _torch.is_exporting() and (processors := rankings.ranked_processors(request.x.device)):
-        for name in rankings.fastest_first(request.x.device, key(request, processors)):
-            if (route := find(routes, name)) is not None and route.obstacle(request) is None:
-                return Chosen(route, "it was measured to be the fastest that serves such calls")
-    return default(routes, request)
+    device = request.x.device
+    if key is None or _torch.is_exporting() or not (processors := rankings.ranked_processors(device)):
+        return default(routes, request)
+    kind = key(request, processors)
+    rejected = rankings.rejected(device, kind)
+    for name in rankings.fastest_first(device, kind):
+        if name not in rejected and (route := find(routes, name)) is not None and route.obstacle(request) is None:
+            return Chosen(route, "it was measured to be the fastest that serves such calls")
+    return default(routes, request, rejected)
 
 
-def default(routes: Sequence[Route], request: Request) -> Chosen:
+def default(routes: Sequence[Route], request: Request, rejected: Sequence[str] = ()) -> Chosen:
     """What `auto` takes for a call that has not been measured."""
     passed_over: list[str] = []
     for route in routes:
-        if (why := route.drawback(request)) is None:
+        if (why := "tune rejected it" if route.name in rejected else route.drawback(request)) is None:
             if (obstacle := route.obstacle(request)) is None:
                 return Chosen(route, "; ".join(passed_over) or "it is the op's first route")
             why = obstacle.why

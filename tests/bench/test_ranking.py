@@ -10,9 +10,10 @@ import torch
 
 from kinetrope.bench import installation, ranking, tune
 from kinetrope.bench.isolation import JobHung, JobLost, JobOutOfMemory, Worker
-from kinetrope.bench.routes import why_rejected
+from kinetrope.bench.routes import survey, why_rejected
 from kinetrope.bench.verify import describe_failure
 from kinetrope.bench.workloads.attention import Dense
+from kinetrope.bench.workloads.problem import Filler
 from kinetrope.cli import main
 from kinetrope.kernels.offline import harness
 from kinetrope.kernels.runtime import tuning_file
@@ -37,7 +38,7 @@ def tuned(monkeypatch, capsys):
     """Runs the command in this process, where a call takes `times[route]`. Returns the saved routes."""
     monkeypatch.setattr(tune, "target_of", lambda device: CARD)
 
-    def run(times, *flags, status=0, lost=None):
+    def run(times, *flags, status=0, lost=None, hosts=None):
         def in_process(worker, function, *arguments, seconds):
             run.jobs.append(function.__name__)
             if lost is not None and "triton" in arguments:
@@ -51,7 +52,7 @@ def tuned(monkeypatch, capsys):
         def stopwatch(calls, device):
             with noting_routes() as routes:
                 calls[0]()
-            return SimpleNamespace(lap=lambda: times[routes[0]], host_us=None, peak_bytes=None)
+            return SimpleNamespace(lap=lambda: times[routes[0]], host_us=hosts and hosts[routes[0]], peak_bytes=None)
 
         run.jobs = []
         monkeypatch.setattr(Worker, "run", in_process)
@@ -90,7 +91,8 @@ def test_a_fast_route_that_is_wrong_only_in_a_corner_is_rejected(tuned, monkeypa
     assert found.fastest_first == ("sdpa",) and "a wrong result at 2×131" in found.rejected["triton"]
     assert "REJECTED: triton" in tuned.printed
     with launching(target=CARD):
-        assert "wrong result" in why_rejected("triton", CPU) and why_rejected("sdpa", CPU) is None
+        calls = survey(Dense(300, 300, 1, 1, 64).build(Filler(CPU, torch.bfloat16)))
+    assert "wrong result" in why_rejected("triton", calls) and why_rejected("sdpa", calls) is None
 
 
 def test_a_route_that_hangs_is_not_tried_again(tuned, monkeypatch):
@@ -98,6 +100,21 @@ def test_a_route_that_hangs_is_not_tried_again(tuned, monkeypatch):
     found = tuned({"sdpa": 3.0}, status=1, lost=JobHung("no answer in 120 s"))
     assert all(each.fastest_first == ("sdpa",) and "no answer" in each.rejected["triton"] for each in found.values())
     assert tuned.jobs.count("verify_route") == 3
+
+
+def test_in_decoding_the_hosts_time_counts_where_it_is_the_longer(tuned):
+    times, hosts = {"sdpa": 3.0, "triton": 2.0}, {"sdpa": 1.0, "triton": 6.0}
+    assert tuned(times, hosts=hosts)[KEY].fastest_first == ("sdpa", "triton")
+    found = tuned(times, "--set=queries=129", hosts=hosts)
+    assert found["dense-attention/16-bit/16-some/few-keys"].fastest_first == ("triton", "sdpa")
+
+
+def test_past_a_deadline_nothing_is_tried_rejected_or_saved(tuned):
+    tuned({"sdpa": 3.0, "triton": 2.0})
+    before, tuned.jobs[:] = tuning_file.saved(CARD.gpu), []
+    contests = ranking.rank_routes([Dense(5, 7, 1, 1, 16)], CPU, CARD.gpu, force=True, deadline=0)
+    assert [(each.unmeasured, each.rejected) for each in contests] == [("time ran out", {})] * 2
+    assert (tuning_file.saved(CARD.gpu), tuned.jobs) == (before, ["find_contests"])
 
 
 def test_a_lack_of_memory_rejects_no_route_and_saves_nothing(tuned):

@@ -26,7 +26,7 @@ def test_it_is_the_tanh_form_with_its_gradients(shape, layout, dtype, device):
     ("rows", "gradients", "expected"), [(3, False, "cublas"), (3, True, "torch"), (0, False, "torch")]
 )
 def test_only_inference_on_a_gpu_is_fused(rows, gradients, expected):
-    x, weight = (torch.empty(count, 8, device="meta", requires_grad=gradients) for count in (rows, 4))
+    x, weight = (torch.empty(count, 8, device="meta", dtype=torch.half, requires_grad=gradients) for count in (rows, 4))
     with noting_routes() as routes:
         assert ops.linear_gelu(x[None], weight, weight[:, 0]).shape == (1, rows, 4)
     assert routes == [expected]

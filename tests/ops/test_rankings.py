@@ -26,10 +26,10 @@ def rank(tmp_path, monkeypatch):
     return lambda key, *routes: tuning_file.save(CARD.gpu, Tuning({}, {key: Ranking(routes, {})}))
 
 
-def route_of(*shape, dtype=torch.bfloat16, gradients=False, **options):
+def route_of(*shape, dtype=torch.bfloat16, gradients=False, expanded=False, **options):
     x = torch.empty(shape or (1, 9, 2, 64), dtype=dtype, device="meta", requires_grad=gradients)
     with launching(target=CARD), noting_routes() as routes:
-        ops.attention(x, x, x, **options)
+        ops.attention(x, x, x[:, :1].expand_as(x) if expanded else x, **options)
     return routes[0]
 
 
@@ -48,12 +48,28 @@ def test_the_users_file_comes_before_the_shipped_table(rank, monkeypatch):
 
 def test_a_route_that_cannot_serve_a_call_leaves_it_to_the_next_fastest(rank):
     rank(KEY, "of a later release", "hopper", "sdpa", "triton")
-    assert [route_of(), route_of(softcap=3.0)] == ["hopper", "triton"]
+    assert [route_of(), route_of(expanded=True)] == ["hopper", "sdpa"]
+
+
+def test_a_route_that_failed_one_kind_of_call_is_taken_for_no_other_of_that_op(rank):
+    rank(KEY, "hopper", "triton")
+    rank("ring-attention/16-bit/64-few", "hopper")
+    failed = Ranking((), dict.fromkeys(("hopper", "sdpa"), "a wrong result"))
+    tuning_file.save(CARD.gpu, Tuning({}, {"dense-attention/16-bit/96-many": failed}))
+    assert route_of() == "triton" and route_of(1, 9, 2, 128) == "torch"
+    with launching(target=CARD):
+        assert rankings.rejected(torch.device("meta"), "ring-attention/16-bit/64-few") == ()
 
 
 @pytest.mark.parametrize(
     "other",
-    [{"dtype": torch.float32}, {"gradients": True}, {"causal_block": 1}, {"causal_block": 1, "window": 4}],
+    [
+        {"dtype": torch.float32},
+        {"gradients": True},
+        {"return_lse": True},
+        {"causal_block": 1},
+        {"causal_block": 1, "window": 4},
+    ],
     ids=str,
 )
 def test_a_ranking_holds_only_for_the_kind_of_call_that_was_timed(rank, other):

@@ -174,3 +174,20 @@ def test_every_route_can_be_forced():
     found = [each for module in sys.modules.copy().values() for each in getattr(module, "__dict__", {}).values()]
     names = {route.name for op in found if type(op) is Op for route in op.routes}
     assert names == set(BACKENDS) - {"auto"}
+
+
+def test_a_call_that_has_run_before_is_still_seen_by_torchs_tracers():
+    x, other = torch.randn(2, 3, 8)
+    expected = [ops.adaln(x), ops.adaln(other)][1]
+    torch.testing.assert_close(make_fx(lambda x: ops.adaln(x))(x)(other), expected)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert ops.adaln(x).shape == x.shape
+
+
+def test_a_recent_call_is_recognised_even_with_one_tensor_in_two_places(monkeypatch):
+    x, other = torch.randn(3, 8), torch.randn(8, 3).T
+    with launching():
+        ops.gated_residual(x, x)
+        assert_same(ops.gated_residual(x, other), x + other)
+        monkeypatch.setattr(Op, "_plan_once", None)
+        assert_same(ops.gated_residual(x, x), x + x)

@@ -37,6 +37,24 @@ def fastest_first(device: torch.device, key: str) -> tuple[str, ...]:
     return _rankings(current_target(device)).get(key, ())
 
 
+def rejections(device: torch.device, key: str) -> dict[str, str]:
+    """The routes that failed any kind of call of this key's op, and why. A race can pass one check by luck."""
+    gpu, op = current_target(device).gpu, key.partition("/")[0]
+    measured = {} if gpu is None else tuning_file.saved(gpu).routes
+    of_this_op = [ranking for other, ranking in measured.items() if other.partition("/")[0] == op]
+    return {route: why for ranking in of_this_op for route, why in ranking.rejected.items()}
+
+
+@_torch.untraced
+def rejected(device: torch.device, key: str) -> tuple[str, ...]:
+    return tuple(rejections(device, key))
+
+
+def is_decoding(key: str) -> bool:
+    """Such calls are short and often eager, so the host may set their pace."""
+    return any(part.endswith("few") for part in key.split("/"))
+
+
 def bits_of(dtype: torch.dtype | None) -> str:
     return "int8" if dtype is torch.int8 else "fp8" if dtype is torch.float8_e4m3fn else "16-bit"
 
@@ -52,7 +70,7 @@ def attention_load(call: AttentionCall, processors: int) -> str:
 
 
 def attention_key(call: AttentionCall, processors: int, needs_gradients: bool) -> str:
-    """Only dense attention has routes that differ in their masks, and in their backward."""
+    """Only dense attention has routes that differ in their options, and in their backward."""
     parts = [attention_load(call, processors)]
     if call.q.dtype.itemsize != 2:
         parts.append("wide")
@@ -61,6 +79,8 @@ def attention_key(call: AttentionCall, processors: int, needs_gradients: bool) -
             parts.append("window" if call.window is not None else "causal" if call.causal_block == 1 else "blocks")
         if call.key_mask is not None:
             parts.append("padded")
+        if call.return_lse or call.softcap is not None:
+            parts.append("scores")
         if call.k.shape[1] <= _FEW_KEYS:
             parts.append("few-keys")
         if needs_gradients:

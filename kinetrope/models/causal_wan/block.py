@@ -45,8 +45,8 @@ class TanhGELU(nn.Module):
 
 class FeedForward(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        up, gelu, down = self
-        if _is_stock(up, nn.Linear) and _is_stock(gelu, TanhGELU):
+        if len(self) == 3 and _is_stock(self[0], nn.Linear) and _is_stock(self[1], TanhGELU):
+            up, _, down = self
             return down(linear_gelu(input, cast(Tensor, up.weight), cast(Tensor, up.bias)))
         return super().forward(input)
 

@@ -228,5 +228,5 @@ def test_the_gelu_is_folded_into_its_product_unless_that_would_skip_something(ch
     x = torch.randn(2, 3, 8)
     with noting_routes() as routes:
         torch.testing.assert_close(ffn(x), torch.nn.Sequential(*ffn)(x))
-        ffn.to("meta")(x.to("meta"))
+        ffn.to("meta", torch.bfloat16)(x.to("meta", torch.bfloat16))
     assert routes == (["torch", "cublas"] if change == "nothing" else [])
