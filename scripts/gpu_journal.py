@@ -1,23 +1,26 @@
 """A pytest plug-in for `make gpu`. It notes each test in a journal as it starts and ends, and skips those noted.
 
-So a run that is killed loses nothing, and the next process goes on after a test that crashed.
+So a run that is killed loses nothing, and the next process goes on after a test that crashed. Several processes can
+share a journal, each with a *shard* of the tests, named as in "2/4".
 """
 
 import json
 import os
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 import torch
 
-VARIABLE = "KINETROPE_TEST_JOURNAL"
+VARIABLE, SHARD = "KINETROPE_TEST_JOURNAL", "KINETROPE_TEST_SHARD"
 STARTED, FAILED = "started", "failed"
 
 
 def read(path: Path) -> dict[str, dict[str, str]]:
     """The latest entry for each test."""
     try:
-        entries = [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")  # another shard may be writing the last
+        entries = map(json.loads, lines)
         return {entry["test"]: {name: entry[name] for name in ("test", "outcome", "report")} for entry in entries}
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} is not a journal of tests") from None
@@ -25,6 +28,14 @@ def read(path: Path) -> dict[str, dict[str, str]]:
 
 def line(test: str, outcome: str, report: str = "") -> str:
     return json.dumps({"test": test, "outcome": outcome, "report": report}) + "\n"
+
+
+def is_in(shard: str, test: str) -> bool:
+    """The tests that need many GiB have the first shard to themselves, so that no two of them run at once."""
+    number, shards = map(int, shard.split("/"))
+    if shards == 1 or "real_shapes" in test or "32_bits" in test:
+        return number == 0
+    return number == 1 + crc32(test.encode()) % (shards - 1)
 
 
 def _note(test: str, outcome: str, report: str = "") -> None:
@@ -35,7 +46,7 @@ def _note(test: str, outcome: str, report: str = "") -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     noted = read(Path(os.environ[VARIABLE]))
-    items[:] = [item for item in items if item.nodeid not in noted]
+    items[:] = [item for item in items if item.nodeid not in noted and is_in(os.environ[SHARD], item.nodeid)]
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:

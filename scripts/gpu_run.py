@@ -64,6 +64,8 @@ _TELLING = (
     *("step:waypoint/720p", "chunk:*", "block:dreamzero", "step:waypoint/720p-*8", "encode:*", "pass:*"),
     *("*attention:*", "quantized_linear:*", "block:*"),
 )
+# Compiling every model would take longer than the whole run. These have goals against it.
+_COMPILED_MODELS = ("step:waypoint/720p", "block:dreamzero")
 
 Job = Callable[[Worker], None]
 
@@ -73,7 +75,8 @@ class Run:
     out: Path
     device: torch.device
     machine: Machine
-    peers: list[str]
+    peers: list[str]  # those that were asked for
+    models: bool
     deadline: float
     rows: list[Row] = field(default_factory=list)
     unfinished: bool = False
@@ -84,6 +87,10 @@ class Run:
         left = self.deadline - time.monotonic()
         self.unfinished |= left <= 0
         return max(left, 0)
+
+    def peers_of(self, case: Case) -> list[str]:
+        compiles = self.machine.gpu and (not self.models or case.id in _COMPILED_MODELS)
+        return list(choose_peers(self.peers or ["all"] * compiles))
 
     def work(self, jobs: Iterable[Job], crew: Crew) -> None:
         def in_time(job: Job, worker: Worker) -> None:
@@ -109,12 +116,14 @@ class Run:
 
     def warm(self, case: Case, dtype: torch.dtype, worker: Worker) -> None:
         with suppress(JobLost):  # timing will meet the same fault, and report it
-            worker.run(warm, case, dtype, self.device, self.peers, seconds=min(self.seconds_left(), _HUNG_SECONDS))
+            worker.run(
+                warm, case, dtype, self.device, self.peers_of(case), seconds=min(self.seconds_left(), _HUNG_SECONDS)
+            )
 
     def bench(self, results: stored.Results, case: Case, dtype: torch.dtype, worker: Worker) -> None:
         try:
             result = worker.run(
-                measure, case, dtype, self.device, self.peers, seconds=min(self.seconds_left(), _HUNG_SECONDS)
+                measure, case, dtype, self.device, self.peers_of(case), seconds=min(self.seconds_left(), _HUNG_SECONDS)
             )
         except JobLost as lost:
             if not self.seconds_left():
@@ -126,12 +135,12 @@ class Run:
         results.save(self.out / STEPS["bench"])
         print(f"{case.id}: {result.failure or 'timed'}", flush=True)
 
-    def test(self, selection: str) -> None:
+    def test(self, selection: str, shard: str) -> None:
         """Run the tests that the journal lacks, starting pytest again after each one that kills it."""
         journal = self.out.resolve() / STEPS["tests"]
         flags = ["-m", "gpu", "-k", selection, "-q", "--tb=short", "--continue-on-collection-errors"]
         command = [sys.executable, "-m", "pytest", "-p", "scripts.gpu_journal", "-p", "no:cacheprovider", *flags]
-        environment = {**os.environ, gpu_journal.VARIABLE: str(journal)}
+        environment = {**os.environ, gpu_journal.VARIABLE: str(journal), gpu_journal.SHARD: shard}
         while self.seconds_left():
             before = gpu_journal.read(journal)
             try:
@@ -140,11 +149,12 @@ class Run:
                 )
             except subprocess.TimeoutExpired:
                 self.unfinished = True
-                return keep_tests(journal, but=[gpu_journal.STARTED])
+                return
             new = {test: entry for test, entry in gpu_journal.read(journal).items() if test not in before}
             if ran.returncode in (0, 5) or (ran.returncode == 1 and new):  # all passed, none was left, some failed
                 return
-            died = [test for test, entry in new.items() if entry["outcome"] == gpu_journal.STARTED]
+            running = [test for test, entry in new.items() if entry["outcome"] == gpu_journal.STARTED]
+            died = [test for test in running if gpu_journal.is_in(shard, test)]
             with journal.open("a") as file:
                 for test in died if new else ["pytest"]:
                     file.write(gpu_journal.line(test, gpu_journal.FAILED, (ran.stdout + ran.stderr)[-3000:]))
@@ -159,15 +169,19 @@ class Run:
             for (case, dtype), route in product(cases, kernel_routes(self.device))
             if (case.id, dtype_name(dtype), route) not in done and (route == "triton" or case.real.traits.attention)
         ]
-        with ThreadPoolExecutor(1) as beside:
-            testing = None if tests is None else beside.submit(self.test, tests)
+        crew = Crew(self.device, _TESTS_BYTES)
+        shards = 0 if tests is None else max(len(crew.workers) // 2, 1)
+        with ThreadPoolExecutor(max(shards, 1)) as beside:
+            testing = [beside.submit(self.test, str(tests), f"{number}/{shards}") for number in range(shards)]
             try:
-                self.work([*first, *jobs], Crew(self.device, _TESTS_BYTES))
+                self.work([*first, *jobs], crew)
             except KeyboardInterrupt:
                 self.deadline = 0  # so that the tests do not start again
                 raise
-        if testing is not None:
-            testing.result()
+        for shard in testing:
+            shard.result()
+        if testing:
+            keep_tests(self.out / STEPS["tests"], but=[gpu_journal.STARTED])  # those that time cut short
 
 
 def keep_tests(journal: Path, but: list[str]) -> None:
@@ -243,9 +257,8 @@ def gpu_run(
         check_writable(out / STEPS[step], overwrite=force or resume)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers are the parallelism
     deadline, journal = time.monotonic() + seconds, out / STEPS["tests"]
-    this = Run(
-        out, where, machine, list(choose_peers(options.words(peers) or (["all"] if machine.gpu else []))), deadline
-    )
+    choose_peers(options.words(peers))
+    this = Run(out, where, machine, options.words(peers), models, deadline)
     results = stored.Results(machine)
     if resume:
         this.rows, results = passed_rows(out / STEPS["verify"], machine), stored.resume(out / STEPS["bench"], machine)

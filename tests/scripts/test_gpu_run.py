@@ -92,7 +92,9 @@ def test_slow_checks_leave_time_for_timing_and_then_go_on(run, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_test_that_kills_pytest_costs_only_itself_and_resuming_retries_what_failed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cores", [2, 12], ids=["one shard", "three"])
+def test_a_test_that_kills_pytest_costs_only_itself_and_resuming_retries_what_failed(tmp_path, monkeypatch, cores):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
     (tmp_path / "test_broken.py").write_text("import nothing_of_this_name")
     (tmp_path / "test_some.py").write_text(
         "import os, pytest\npytestmark = pytest.mark.gpu\n"
@@ -161,3 +163,11 @@ def test_the_most_telling_cases_come_first(cases, first):
 
 def test_each_telling_pattern_names_a_case():
     assert all(fnmatch.filter([case.id for case in (*CASES, *MODEL_CASES)], each) for each in gpu_run._TELLING)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_each_test_is_in_one_shard_and_the_large_ones_in_the_first(shards):
+    names = ["test_real_shapes[a]", "test_offsets_beyond_32_bits", *(f"test_other[{n}]" for n in range(30))]
+    homes = [[n for n in range(shards) if gpu_journal.is_in(f"{n}/{shards}", name)] for name in names]
+    assert homes[:2] == [[0], [0]] and {len(each) for each in homes} == {1}
+    assert {each[0] for each in homes} == set(range(shards))
