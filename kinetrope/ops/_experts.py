@@ -10,7 +10,7 @@ from kinetrope.kernels.runtime.calls import MOST_EXPERTS, ExpertCall, RouterCall
 from kinetrope.kernels.runtime.tiles import FEW_ROWS
 from kinetrope.ops._activation import activation
 from kinetrope.ops._dispatch import Op, uses_tf32
-from kinetrope.ops._grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_serves
+from kinetrope.ops._grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_serves, grouped_twin
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, check_weight, parts_of
 from kinetrope.ops._route_kinds import library_route, own_routes
@@ -124,7 +124,10 @@ def _sorted_products(call: ExpertCall) -> list[Tensor]:
     ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
     gate_up = call.gate_up if call.gate_up_scales is None else Quantized(call.gate_up, call.gate_up_scales)
     down = call.down if call.down_scales is None else Quantized(call.down, call.down_scales)
-    gate, up = grouped_linear(x.index_select(0, order // call.chosen.shape[1]), gate_up, ends).chunk(2, -1)
+    rows = x.index_select(0, order // call.chosen.shape[1])
+    # On a CPU a call that needs gradients is PyTorch throughout, so that it rounds alike whichever weights are frozen.
+    trained = x.is_cpu and torch.is_grad_enabled() and call.down.requires_grad
+    gate, up = (grouped_twin(rows, call.gate_up, ends) if trained else grouped_linear(rows, gate_up, ends)).chunk(2, -1)
     hidden = activation(gate, "silu", up=up) if x.is_cuda else (F.silu(widened(gate)) * up).to(x.dtype)
     outputs = grouped_linear(hidden, down, ends)
     return [torch.zeros_like(outputs).index_copy(0, order, outputs).unflatten(0, call.chosen.shape)]

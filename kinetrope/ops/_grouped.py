@@ -55,6 +55,10 @@ def grouped_linear(
     return _GROUPED(GroupedCall(rows, matrices, ends, uses_tf32(x), dtype, x_scales, weight_scales))[0]
 
 
+def grouped_twin(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return _twin(GroupedCall(x, weight, ends, uses_tf32(x), x.dtype, None, None))[0]
+
+
 def _torchs_product(call: GroupedCall) -> list[Tensor]:
     x, ends = call.x, call.ends
     y = F.grouped_mm(aligned(x.contiguous()), aligned(call.weight).mT, offs=ends.int().contiguous())
@@ -135,8 +139,6 @@ def _check_ends(call: GroupedCall) -> None:
 
 
 def _suits_torch_better(call: GroupedCall) -> str | None:
-    if torch.is_grad_enabled() and call.weight_scales is None:
-        return "gradients are on, and a result should not depend on which layers are trained"
     most = _MOST_CPU_ROWS if call.weight_scales is None else _MOST_CPU_ROWS_8BIT
     return "the groups have many rows" if call.x.shape[0] > most * call.weight.shape[0] else None
 
