@@ -62,12 +62,9 @@ def test_it_spills_nothing_its_registers_add_up_and_its_softmax_runs_beside_a_pr
     report = reports(name)[0]
     assert_sound(report)
     assert report.main_loop.overlapped >= 0.95
-    assert (report.tensor_core, report.pipelined, max(report.load_bits), max(report.store_bits)) == (
-        "HGMMA",
-        True,
-        128,
-        128,
-    )
+    assert (report.tensor_core, report.pipelined, max(report.load_bits)) == ("HGMMA", True, 128)
+    # In decoding every program is split and writes only parts, from the accumulators: four threads fill a sector.
+    assert max(report.store_bits) == (64 if name.endswith("decode") else 128)
     # Products come in steps of 16 channels, so only 72 is padded.
     assert report.main_loop.padding == pytest.approx(80 / 72 - 1 if BY_ID[name].head_dim == 72 else 0)
     assert report.wave_fill >= 0.9 or name.endswith("decode")
