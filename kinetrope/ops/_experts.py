@@ -14,6 +14,7 @@ from kinetrope.ops._grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_ser
 from kinetrope.ops._intercept import public
 from kinetrope.ops._quantize import Quantized, check_weight, parts_of
 from kinetrope.ops._route_kinds import library_route, own_routes
+from kinetrope.ops._routes import TRITON, choice
 
 
 @public
@@ -125,8 +126,8 @@ def _sorted_products(call: ExpertCall) -> list[Tensor]:
     gate_up = call.gate_up if call.gate_up_scales is None else Quantized(call.gate_up, call.gate_up_scales)
     down = call.down if call.down_scales is None else Quantized(call.down, call.down_scales)
     rows = x.index_select(0, order // call.chosen.shape[1])
-    # On a CPU a call that needs gradients is PyTorch throughout, so that it rounds alike whichever weights are frozen.
-    trained = x.is_cpu and torch.is_grad_enabled() and call.down.requires_grad
+    # The CPU kernel has no backward. If it took only this product, rounding would depend on which weights are frozen.
+    trained = x.is_cpu and choice.name != TRITON and torch.is_grad_enabled() and call.down.requires_grad
     gate, up = (grouped_twin(rows, call.gate_up, ends) if trained else grouped_linear(rows, gate_up, ends)).chunk(2, -1)
     hidden = activation(gate, "silu", up=up) if x.is_cuda else (F.silu(widened(gate)) * up).to(x.dtype)
     outputs = grouped_linear(hidden, down, ends)
