@@ -138,7 +138,7 @@ def _check_ends(call: GroupedCall) -> None:
         check_rising("ends", call.ends, len(call.x), f"x's {len(call.x)} rows", starts_at_0=False)
 
 
-def _suits_torch_better(call: GroupedCall) -> str | None:
+def _has_many_rows(call: GroupedCall) -> str | None:
     most = _MOST_CPU_ROWS if call.weight_scales is None else _MOST_CPU_ROWS_8BIT
     return "the groups have many rows" if call.x.shape[0] > most * call.weight.shape[0] else None
 
@@ -147,7 +147,7 @@ _GROUPED = Op(
     "grouped_linear",
     GroupedCall,
     [
-        cpu_decode_route(lambda: kernels.cpu.grouped.plan_grouped_linear, drawback=_suits_torch_better),
+        cpu_decode_route(lambda: kernels.cpu.grouped.plan_grouped_linear, drawback=_has_many_rows),
         library_route("grouped-mm", "torch's grouped_mm", _torchs_product, _beyond_torch),
         *own_routes(_twin, lambda: kernels.grouped.plan_grouped_linear),
     ],

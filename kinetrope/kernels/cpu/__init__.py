@@ -4,39 +4,23 @@ A kernel takes a range of rows and the call's arguments. `vectors` has what it c
 it and shares its rows among torch's threads. Modules load on first use, since Numba is optional and slow to import.
 """
 
-from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
+
+from kinetrope._lazy import exports
 
 if TYPE_CHECKING:
     from kinetrope.kernels.cpu import (
-        activation,
-        adaln,
-        attention,
-        confidence,
-        experts,
-        grouped,
-        quantize,
-        ring,
-        rope,
-        shuffle,
+        activation as activation,
+        adaln as adaln,
+        attention as attention,
+        confidence as confidence,
+        experts as experts,
+        grouped as grouped,
+        quantize as quantize,
+        ring as ring,
+        rope as rope,
+        shuffle as shuffle,
     )
 
-__all__ = [
-    "activation",
-    "adaln",
-    "attention",
-    "confidence",
-    "experts",
-    "grouped",
-    "quantize",
-    "ring",
-    "rope",
-    "shuffle",
-]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+_MODULES = "activation adaln attention confidence experts grouped quantize ring rope shuffle"
+__getattr__, __dir__, __all__ = exports(__name__, {name: name for name in _MODULES.split()})
