@@ -64,7 +64,7 @@ _TELLING = (
     *("step:waypoint/720p", "chunk:*", "block:dreamzero", "step:waypoint/720p-*8", "encode:*", "pass:*"),
     *("*attention:*", "quantized_linear:*", "block:*"),
 )
-# Compiling every model would take longer than the whole run. These have goals against it.
+# Compiling every model would take longer than the whole run. These matter most beside it.
 _COMPILED_MODELS = ("step:waypoint/720p", "block:dreamzero")
 
 Job = Callable[[Worker], None]

@@ -14,8 +14,6 @@ from kinetrope.bench.workloads.problem import Filler, Workload
 from kinetrope.kernels.runtime.launch import CompiledRunner, launching
 from kinetrope.kernels.runtime.targets import TARGETS
 
-GOAL_MICROSECONDS = 20
-
 _META = torch.device("meta")
 _CALLS, _ROUNDS = 200, 25
 

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 EAGER, COMPILE, OURS_COMPILED, COPY = "eager", "compile", "patched-compile", "copy"
 UNQUANTISED, ROUTES = "unquantised", "routes"
 ROUTE_PREFIX = "route:"  # and then its name, for each of those
-SDPA, CUDNN, FLASH = "SDPA", "cuDNN", "FlashAttention-2"
 
 # For each peer that a problem has, what sets it up and returns its function, or raises `Absent`.
 SetUps = dict[str, Callable[[], Callable[..., Any]]]
@@ -24,19 +23,18 @@ class Peer(NamedTuple):
     marker: str  # matplotlib's
     description: str
     compiles: bool = False  # which takes seconds a case, so it runs only when asked for
-    groups: tuple[str, ...] = ()  # a goal may be set against the fastest of a group
 
 
 PEERS = {
-    EAGER: Peer("o", "plain PyTorch, which always runs", groups=(SDPA,)),
+    EAGER: Peer("o", "plain PyTorch, which always runs"),
     COMPILE: Peer("s", "the same under torch.compile", compiles=True),
-    "sdpa-cudnn": Peer("D", "SDPA on cuDNN", groups=(SDPA, CUDNN)),
-    "sdpa-flash": Peer("^", "SDPA on FlashAttention", groups=(SDPA, FLASH)),
-    "cudnn-in-place": Peer("d", "sdpa-cudnn on an uncopied cache", groups=(CUDNN,)),
-    "flash-in-place": Peer("<", "sdpa-flash on an uncopied cache", groups=(FLASH,)),
-    "varlen": Peer(">", "torch's packed FlashAttention", groups=(FLASH,)),
+    "sdpa-cudnn": Peer("D", "SDPA on cuDNN"),
+    "sdpa-flash": Peer("^", "SDPA on FlashAttention"),
+    "cudnn-in-place": Peer("d", "sdpa-cudnn on an uncopied cache"),
+    "flash-in-place": Peer("<", "sdpa-flash on an uncopied cache"),
+    "varlen": Peer(">", "torch's packed FlashAttention"),
     "flex": Peer("v", "FlexAttention, compiled", compiles=True),
-    "flash-attn": Peer("P", "flash-attn's attention and RoPE", groups=(FLASH,)),
+    "flash-attn": Peer("P", "flash-attn's attention and RoPE"),
     "liger": Peer("*", "Liger's norms and RoPE"),
     "grouped-mm": Peer("h", "torch's grouped_mm"),
     UNQUANTISED: Peer("8", "our own call without 8 bits"),

@@ -117,7 +117,7 @@ def bench(
 
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
-    from kinetrope.bench.host import GOAL_MICROSECONDS, host_microseconds
+    from kinetrope.bench.host import host_microseconds
     from kinetrope.bench.machine import describe
     from kinetrope.bench.verify import dtype_name
 
@@ -129,4 +129,4 @@ def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> Non
         [case.op, case.name, dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in zip(jobs, times, strict=True)
     ]
     print_table(("op", "case", "dtype", "µs"), rows, text_columns=3)
-    print(f"\nFrom {min(times):.1f} to {max(times):.1f} µs; the goal is at most {GOAL_MICROSECONDS}.")
+    print(f"\nFrom {min(times):.1f} to {max(times):.1f} µs.")

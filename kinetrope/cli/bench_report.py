@@ -5,7 +5,6 @@ from statistics import geometric_mean
 
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.cases import Case
-from kinetrope.bench.goals import goals
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_table, say, size
@@ -95,12 +94,6 @@ def _print_cases(results: Results) -> None:
         if gpu and case.timings[OURS].host_us is None:
             say(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
     _print_absent(results)
-    for goal in goals(results):
-        worst = f", at {goal.case}" if goal.case else ""
-        say(
-            f"Goal {'met' if goal.met else 'MISSED'}: {goal.text} is {goal.reached:.2f}{worst}; "
-            f"at least {goal.least:.2f} is wanted{f' on {goal.card}' * gpu}."
-        )
 
 
 def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> list[str]:

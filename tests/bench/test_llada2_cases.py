@@ -11,7 +11,8 @@ from kinetrope.bench.model_cases import llada2
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS
 from kinetrope.bench.workloads.problem import Filler
-from kinetrope.models.llada2 import LLaDA2, LLaDA2Config
+from kinetrope.models import LLaDA2Config
+from kinetrope.pipelines import LLaDA2
 
 CPU = torch.device("cpu")
 CASES = {case.id: case for case in llada2.cases()}

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench import timing
-from kinetrope.bench.goals import goals
 from kinetrope.bench.machine import describe
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
@@ -53,12 +52,10 @@ def test_without_a_graph_the_clock_waits_for_each_call(monkeypatch):
     assert events and events == ["call", "wait"] * (len(events) // 2)
 
 
-@pytest.mark.parametrize(("stock", "met"), [(129, False), (131, True)])
-def test_the_goal_and_the_note_on_wall_time(capsys, stock, met):
-    timings = {OURS: Timing(100, 100, 100), EAGER: Timing(stock, stock, stock)}
+def test_the_note_on_wall_time(capsys):
+    timings = {OURS: Timing(100, 100, 100), EAGER: Timing(130, 130, 130)}
     results = Results(replace(describe(CPU), gpu=True))
     results.add(CaseResult(CASE.id, "bfloat16", "", ceilings=Ceilings(1, 1), timings=timings))
-    assert [goal.met for goal in goals(results)] == [met]
     print_results(results)
     assert "all its times are wall time" in capsys.readouterr().out
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from kinetrope.bench import timing
-from kinetrope.bench.goals import goals
 from kinetrope.bench.machine import Machine
 from kinetrope.bench.results import CaseResult, Ceilings, Results, Timing
 from kinetrope.cli.bench_report import print_results
@@ -97,15 +96,7 @@ def made_up(name, least_bytes=0, flops=0, **times):
     return CaseResult(name, "bfloat16", "shape", "", least_bytes, flops, Ceilings(3000, 800), timings)
 
 
-def test_goals_of_dreamzero_and_llada2():
-    block = made_up("block:dreamzero", 1000, kinetrope=100, eager=130, compile=90, patched_compile=95)
-    step = made_up("pass:llada2/mini", 3_000_000_000, kinetrope=1600, eager=9000)
-    results = Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), [block, step])
-    reached = [(round(goal.reached, 3), goal.met) for goal in goals(results)]
-    assert reached == [(1.3, True), (0.947, False), (0.625, True)]
-
-
-def test_rates_ceilings_and_goals(capsys):
+def test_rates_and_ceilings(capsys):
     cases = [
         made_up("rope:h3", 240_000_000, kinetrope=100, eager=800, compile=200),
         made_up("adaln:llada2", 1000, kinetrope=4, eager=8, compile=2),
@@ -113,11 +104,9 @@ def test_rates_ceilings_and_goals(capsys):
     ]
     results = Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), cases)
     assert [case.ceiling_share for case in (cases[0], cases[2])] == pytest.approx([0.8, 0.5])
-    reached = [(round(goal.reached, 2), goal.met) for goal in goals(results)]
-    assert reached == [(0.8, False), (0.5, False), (1.0, False), (4.0, True), (1.4, True), (0.9, False)]
     print_results(results)
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("2400 GB/s", "400 TFLOP/s", "9.00 µs", "1.0 MiB", "8.00×", "Goal MISSED"))
+    assert all(text in printed for text in ("2400 GB/s", "400 TFLOP/s", "9.00 µs", "1.0 MiB", "8.00×"))
 
 
 def test_a_long_call_is_run_seven_times(monkeypatch):
@@ -130,13 +119,3 @@ def test_a_long_call_is_run_seven_times(monkeypatch):
 
     assert timing.race({"ours": timing.stopwatch([block], torch.device("cuda"))})["ours"].median_us == 250_000
     assert sum(runs) + len(gpu.replayed) == 7
-
-
-def test_goals_against_cudnn():
-    cases = [
-        made_up("ring_attention:self-forcing", kinetrope=100, eager=200, cudnn_in_place=115),
-        made_up("ring_attention:waypoint/720p", kinetrope=100, eager=200, cudnn_in_place=115),
-        made_up("attention:wan", kinetrope=100, eager=200, sdpa_cudnn=101),
-    ]
-    found = goals(Results(Machine("A card", True, "0", None, "0", "2", "3", "3"), cases))
-    assert [(goal.least, goal.met) for goal in found if "cuDNN" in goal.text] == [(1.1, True), (1.2, False), (1, True)]

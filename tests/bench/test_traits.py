@@ -15,4 +15,3 @@ def test_traits_name_what_exists(workload):
     traits = workload.traits
     assert {*traits.lengths, *traits.may_be_zero} <= {field.name for field in fields(workload)}
     assert set(traits.largest_cases) <= {case.id for case in CASES if issubclass(workload, type(case.real))}
-    assert set(traits.bandwidth_goals) <= {"cpu", "gpu"}

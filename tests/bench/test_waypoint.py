@@ -5,14 +5,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kinetrope.bench.goals import goals
-from kinetrope.bench.machine import describe
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
 from kinetrope.bench.model_cases.waypoint import WaypointStep
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.plain_waypoint import Past, PlainWaypoint
-from kinetrope.bench.results import OURS, CaseResult, Results, Timing
+from kinetrope.bench.results import OURS
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
@@ -100,17 +98,6 @@ def test_measuring_tolerates_rounding_in_frames_but_not_another_picture(monkeypa
 
     assert set(measured(lambda frames: frames.clamp(min=1) - 1).timings) == {OURS, EAGER}
     assert "not ours" in measured(lambda frames: frames // 2).failure
-
-
-def test_goals_are_18_ms_and_1_3_times_compiled():
-    def judged(ours, compiled):
-        timings = {OURS: Timing(ours, ours, ours), "compile": Timing(compiled, compiled, compiled)}
-        results = Results(replace(describe(CPU), gpu=True))
-        results.add(CaseResult(CASES["waypoint/720p"].id, "bfloat16", "", timings=timings))
-        return [goal.met for goal in goals(results)]
-
-    assert judged(17_999, 23_000) == [True, False]
-    assert judged(18_100, 27_000) == [False, True]
 
 
 @pytest.mark.gpu

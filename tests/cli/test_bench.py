@@ -132,7 +132,7 @@ def test_the_help_and_the_manual_name_every_peer(cli):
 def test_host_time_needs_no_gpu(cli):
     ran = cli("bench", "adaln", "--shapes", "llada2", "--host")
     assert ran.status == 0
-    assert "No kernel ran" in ran.out and "the goal is at most 20" in ran.out
+    assert "No kernel ran" in ran.out
 
 
 def test_inspect(cli):

@@ -75,9 +75,7 @@ class AdaLN(Workload):
     weight: bool = False
     bias: bool = False
 
-    traits = Traits(
-        lengths=("batch", "tokens", "rows"), bandwidth_goals=("cpu", "gpu"), largest_cases=("residual_adaln:h3",)
-    )
+    traits = Traits(lengths=("batch", "tokens", "rows"), largest_cases=("residual_adaln:h3",))
 
     @property
     def shape(self) -> str:

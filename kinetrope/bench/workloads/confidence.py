@@ -26,7 +26,6 @@ class Confidence(Workload):
 
     traits = Traits(
         lengths=("tokens",),
-        bandwidth_goals=("cpu",),
         most_launches=2,
         scalar_kernels=("confidence_merge_kernel",),
         scalar_stores=("confidence_kernel",),  # three numbers for each chunk

@@ -35,10 +35,6 @@ def quantized_linear(x: Quantized, weight: Quantized, bias: Tensor | None = None
     return F.linear(x.dequantize(dtype), weight.dequantize(dtype), bias)
 
 
-def is_8bit(case_id: str) -> bool:
-    return case_id.endswith(tuple(EIGHT_BITS_BY_NAME))
-
-
 def dtype_named(bits: str) -> torch.dtype:
     check_choice("bits", bits, tuple(EIGHT_BITS_BY_NAME))
     return EIGHT_BITS_BY_NAME[bits]
@@ -77,7 +73,7 @@ def quantizing(plain: Problem, dtype: torch.dtype) -> Problem:
 
 
 def _in_8_bits(traits: Traits, *largest_cases: str) -> Traits:
-    return replace(traits, eight_bits=True, bandwidth_goals=(), largest_cases=largest_cases)
+    return replace(traits, eight_bits=True, largest_cases=largest_cases)
 
 
 @dataclass(frozen=True)

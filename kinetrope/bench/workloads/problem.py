@@ -20,7 +20,6 @@ from kinetrope.bench.peers import SetUps
 class Traits:
     lengths: tuple[str, ...] = ()  # the sizes that stay short in a shrunk form, if `--set` would make it too large
     may_be_zero: tuple[str, ...] = ()  # the sizes that `--set` takes from 0, not 1
-    bandwidth_goals: tuple[str, ...] = ()  # where the goals for memory-bound kernels count it: "cpu", "gpu"
     attention: bool = False  # it has attention's main loop, which `inspect` reads
     countable: bool = True  # it runs on meta tensors
     # The rest is what the tests expect of the compiled kernels.

@@ -82,7 +82,6 @@ class Rope(Workload):
     traits = Traits(
         lengths=("batch", "tokens"),
         may_be_zero=("pairs",),
-        bandwidth_goals=("cpu", "gpu"),
         largest_cases=("rope:dreamzero", "rope:qwen3-vl"),
     )
 

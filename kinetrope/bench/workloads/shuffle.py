@@ -33,9 +33,7 @@ class Downsample(Workload):
     order: str = "channel"
     permuted: bool = False
 
-    traits = Traits(
-        lengths=("grids",), bandwidth_goals=("cpu", "gpu"), largest_cases=("pixel_shuffle_downsample:navit",)
-    )
+    traits = Traits(lengths=("grids",), largest_cases=("pixel_shuffle_downsample:navit",))
 
     @property
     def tokens(self) -> int:
@@ -71,7 +69,6 @@ class ImageShuffle(Workload):
 
     traits = Traits(
         lengths=("batch", "height"),
-        bandwidth_goals=("cpu", "gpu"),
         largest_cases=("pixel_shuffle:waypoint/nchw", "pixel_shuffle:waypoint/channels-last"),
     )
 
