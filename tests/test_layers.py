@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from kinetrope._moved import MOVED
-
 ROOT = Path(__file__).parents[1]
 # Each may import only those in later groups, and the private modules at the package's top.
 LAYERS = [["cli"], ["bench"], ["integrations", "pipelines"], ["models"], ["media"], ["ops"], ["kernels"]]
@@ -49,10 +47,6 @@ def test_the_private_modules_at_the_top_import_no_layer():
 @pytest.mark.parametrize("layer", ["models", "integrations"])
 def test_networks_and_patches_use_only_the_public_ops(layer):
     assert crossings(f"kinetrope.{layer}", "kinetrope.ops._", "kinetrope.kernels.") == []
-
-
-def test_the_package_uses_no_moved_name():
-    assert crossings("kinetrope", *(f"{old}." for old in MOVED)) == []
 
 
 def test_no_imports_form_a_circle():

@@ -25,12 +25,12 @@ PUBLIC = [
     "kinetrope.ops",
     "kinetrope.ops.compat",
     "kinetrope.models",
-    "kinetrope.models.patching",
+    "kinetrope.pipelines",
+    "kinetrope.integrations",
+    "kinetrope.integrations.patching",
     "kinetrope.media",
     "kinetrope.testing",
 ]
-# A name of theirs that one of the above has too is pinned there.
-SECOND_HOMES = ["kinetrope.pipelines", "kinetrope.integrations"]
 # Classes that users are handed, but never make.
 RETURNED = [TideOffload, RingState, World, PatchSummary]
 
@@ -82,12 +82,6 @@ def commands(name, command):
 
 def surface():
     lines = [line for name in PUBLIC for line in exports(import_module(name), name)]
-    first = [import_module(name) for name in PUBLIC]
-    for module in map(import_module, SECOND_HOMES):
-        lines.append(f"{module.__name__}: {' '.join(module.__all__)}")
-        for name in sorted(module.__all__):
-            if not any(name in earlier.__all__ for earlier in first):
-                lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     lines += [*describe("LLaDA2.offload", TideOffload), *describe("a transformer's state", RingState)]
     return lines + list(commands("$ kinetrope", typer.main.get_command(app)))
 

@@ -154,7 +154,7 @@ def test_killed_run_leaves_a_playable_file():
     script = """
 import signal
 from kinetrope.cli import main
-from kinetrope.models import WorldPool
+from kinetrope.pipelines import WorldPool
 
 step = WorldPool.step
 WorldPool.step = lambda pool, worlds, controls, **options: (

@@ -12,12 +12,8 @@ kernel's launch. Each file imports only those above it:
     cache       `AdaLNCache`, with `attach` and `load_transformer`
 """
 
-from functools import partial
-
-from kinetrope._moved import follow
 from kinetrope.integrations.adaln_cache.cache import AdaLNCache
 from kinetrope.integrations.adaln_cache.schedule import AdaLNSchedule
 from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
 
 __all__ = ["AdaLNCache", "AdaLNSchedule", "AdaLNSidecar"]
-__getattr__ = partial(follow, "kinetrope.models.adaln_cache")  # for the files that were folded into others

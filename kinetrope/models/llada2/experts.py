@@ -1,14 +1,9 @@
 """The routed experts: stacked weights, and two matrix products for all of them."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
-from kinetrope._moved import follow
 from kinetrope.models.quantized import QuantizedWeight
 from kinetrope.ops import Quantized, expert_mlp
-
-__getattr__ = partial(follow, __name__)
 
 
 class Experts(nn.Module):

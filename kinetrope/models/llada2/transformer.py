@@ -1,6 +1,5 @@
 """LLaDA2's transformer: block-causal attention and a mixture of experts. A position's logits predict its own token."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,6 @@ from kinetrope._checks import (
     is_readable,
     without_autocast,
 )
-from kinetrope._moved import follow
 from kinetrope._torch import KeepsPrecision
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.state import LLaDA2State
@@ -24,8 +22,6 @@ from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import check_state
 from kinetrope.ops import RingKV, activation, attention, ring_attention, rope, rope_table, route_experts, weighted_sum
-
-__getattr__ = partial(follow, __name__)
 
 
 class Call(NamedTuple):

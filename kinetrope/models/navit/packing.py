@@ -1,18 +1,15 @@
 """All that depends on the inputs' sizes alone: the order of the patches, their spans and their positions."""
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope._moved import follow
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.ops import PackedGrids, rope_table_2d
-
-__getattr__ = partial(follow, __name__)
 
 Grids = tuple[tuple[int, int, int], ...]  # each input's segments, and their height and width in patches
 
