@@ -5,7 +5,7 @@ import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
+from kinetrope.models.scales import dequantised, find_scales
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
@@ -47,8 +48,11 @@ class Checkpoint:
         """The tensors of a safetensors file, of the shards that its `.index.json` lists, or of a file of `torch.save`.
 
         A shard is downloaded and opened when one of its tensors is first asked for. If a saved dict has any of `keys`,
-        the tensors are those under the first.
+        the tensors are those under the first. An FP8 weight comes multiplied by its scale, which is not listed.
         """
+        return _Scaled(self._stored(filename, keys))
+
+    def _stored(self, filename: str, keys: Sequence[str]) -> "Tensors":
         if filename.endswith(".index.json"):
             return _Sharded(self, filename)
         if filename.endswith((".pth", ".pt")):
@@ -214,6 +218,32 @@ class _Pickled(Tensors):
 
     def __getitem__(self, name: str) -> Tensor:
         return self._entries[name].clone()
+
+
+class _Scaled(Tensors):
+    def __init__(self, stored: Tensors) -> None:
+        super().__init__(stored._source, find_scales(stored))
+        self._stored = stored
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored.shape(name)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return dequantised(self._stored, name, scale) if (scale := self._entries[name]) else self._stored[name]
+
+    def _read_share(self, name: str, share: Share) -> Tensor:
+        return share.of(self[name]) if self._entries[name] else self._stored._read_share(name, share)
+
+
+def check_names(model: str, missing: Collection[str], extra: Collection[str]) -> None:
+    """Refuse a checkpoint that lacks tensors, or has some that nothing would read."""
+    faults = [
+        f"{fault} {', '.join(sorted(names)[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        for fault, names in (("it lacks", missing), ("there is no place for", extra))
+        if names
+    ]
+    if faults:
+        raise ValueError(f"the checkpoint does not fit {model}: {'; '.join(faults)}")
 
 
 @torch.no_grad()

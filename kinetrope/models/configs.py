@@ -2,13 +2,13 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from kinetrope._checks import check_int, check_number, check_type
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.scales import check_quantisation
 
 # Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
 MAX_LAYERS = 1024
@@ -56,16 +56,15 @@ def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
-def warn_of_unknown(model: str, values: Mapping[str, Any], kind: Any, others: Iterable[str] = ()) -> None:
+def refuse_unknown(model: str, values: Mapping[str, Any], kind: Any, others: Iterable[str] = ()) -> None:
     """A new variant of a model often differs by one key, and would otherwise load well and compute something else."""
-    known = {*(field.name for field in fields(kind)), *others}
+    known = {*(field.name for field in fields(kind)), *others, "quantization_config"}
     found = [key for key, value in values.items() if key not in known and value is not None]
     if unknown := [f"{key!r:.60}" for key in found if not _INERT.search(str(key))]:
         more = f" and {len(unknown) - 20} more" * (len(unknown) > 20)
-        warnings.warn(
-            f"Kinetrope's {model} does not know the config's {', '.join(unknown[:20])}{more}. Such keys are ignored, "
-            "so if one changes the model's maths, the results will be wrong.",
-            stacklevel=3,
+        raise ValueError(
+            f"Kinetrope's {model} does not know the config's {', '.join(unknown[:20])}{more}, which could change the "
+            "result. If you know that it does not, remove it from a local copy of the config"
         )
 
 
@@ -81,6 +80,7 @@ def read_config(
 ) -> Config:
     values = checkpoint.config(filename)
     try:
+        check_quantisation(section(values, "quantization_config"))
         return parse(values)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{filename} of {checkpoint.name}: {error}") from None

@@ -29,22 +29,21 @@ PREFIX = published.PREFIX
         ("adaln-cache/config.json", Architecture.from_config, []),
     ],
 )
-@pytest.mark.filterwarnings("error")
-def test_an_unknown_key_is_named(golden_root, name, parse, path):
+def test_an_unknown_key_is_refused(golden_root, name, parse, path):
     values = inner = (json.loads if name.endswith("json") else yaml.safe_load)((golden_root / name).read_text())
     for key in path:
         inner = inner[key]
     inner.update(attention_dropout=0.1, _name_or_path="x", learning_rate=1e-4, unset=None)
-    expected = parse(values)
+    parse(values)
     inner["use_new_gate"] = False
-    with pytest.warns(UserWarning, match=r"config's 'use_new_gate'\. "):
-        assert parse(values) == expected
+    with pytest.raises(ValueError, match="config's 'use_new_gate', which"):
+        parse(values)
 
 
-def test_a_processor_that_normalises_otherwise_is_named(golden_root, tmp_path):
+def test_a_processor_that_normalises_otherwise_is_refused(golden_root, tmp_path):
     shutil.copy(golden_root / "navit" / "config.json", tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"image_std": [0.5, 0.5, 0.5], "image_mean": [0.4, 0.4, 0.4]}')
-    with pytest.warns(UserWarning, match=r"config's 'image_mean'\. "):
+    with pytest.raises(ValueError, match="config's 'image_mean', which"):
         NaViTPreprocessor.from_pretrained(tmp_path)
 
 

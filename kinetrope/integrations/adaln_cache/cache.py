@@ -41,7 +41,7 @@ from kinetrope.integrations.adaln_cache.tables import (
     tensor_digest,
 )
 from kinetrope.models.building import Device, check_fits, placement
-from kinetrope.models.checkpoint import load_into
+from kinetrope.models.checkpoint import check_names, load_into
 from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
 
 # A projection's weight and bias, by its native name.
@@ -317,9 +317,7 @@ def _lay_out(model_class: Any, source: Transformer, dtype: torch.dtype, device: 
         raise ValueError(f"{source.name} has the native layout, and diffusers' model needs diffusers' own")
     with torch.device("meta"):
         model = model_class.from_config(source.config(lambda config: _checked_config(model_class, config)))
-    layers = model.config.num_refiner_layers
-    if any(name.startswith(f"token_refiner.refiner_blocks.{layers}.") for name in source.tensors):
-        raise ValueError(f"{source.name} has more refiner layers than the {layers} of its config")
+    check_names("MiniMax H3 with this config", (), set(source.tensors) - set(model.state_dict()))
     for name, parameter in model.named_parameters():
         wide = any(part in _diffusers.float32_modules(model) for part in name.split("."))
         parameter.data = parameter.data.to(torch.float32 if wide else dtype)

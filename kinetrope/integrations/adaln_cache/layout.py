@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kinetrope.integrations.adaln_cache.schedule import Plan
 from kinetrope.models.checkpoint import Checkpoint, Tensors
-from kinetrope.models.configs import Config, check_fields, read_config, warn_of_unknown
+from kinetrope.models.configs import Config, check_fields, read_config, refuse_unknown
 
 FilePath = str | os.PathLike[str]
 Stream = Iterable[tuple[str, Tensor]]
@@ -59,7 +59,8 @@ class Entry(NamedTuple):
 # Sizes of the rest of the transformer, and those that follow from the others.
 _OTHER_KEYS = (
     "num_attention_heads attention_head_dim num_refiner_layers ffn_dim in_channels audio_in_channels patch_size "
-    "text_dim rope_freq_dim rope_theta norm_eps qk_norm_eps final_norm_eps adaln_out_features final_adaln_out_features"
+    "text_dim rope_freq_dim rope_theta norm_eps qk_norm_eps final_norm_eps adaln_out_features final_adaln_out_features "
+    "token_refiner_num_layers ffn_hidden_size latents_dim audio_latents_dim rope_inv_freq_len"
 ).split()
 
 
@@ -84,7 +85,7 @@ class Architecture:
                 f"config must be a mapping, such as the content of config.json, got {type(config).__name__}"
             )
         keys = [*_DIFFUSERS_KEYS.items(), *((field.name, field.name) for field in fields(cls))]
-        warn_of_unknown("AdaLN cache", config, cls, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
+        refuse_unknown("AdaLN cache", config, cls, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
         return cls(**{name: config[key] for name, key in keys if key in config})
 
     def projections(self) -> dict[str, int]:
@@ -132,10 +133,13 @@ def native_module(path: str) -> str | None:
 
 
 def native_name(name: str) -> str | None:
-    """The same for its weight or bias."""
+    """The same for its weight or bias. Any other tensor of such a layer, such as a scale or a LoRA, is refused."""
     path, _, part = name.rpartition(".")
-    module = native_module(path)
-    return f"{module}.{part}" if module and part in ("weight", "bias") else None
+    if (module := native_module(path)) and part in ("weight", "bias"):
+        return f"{module}.{part}"
+    if any(native_module(name[: dot.start()]) for dot in re.finditer(r"\.", name)):
+        raise ValueError(f"{name} belongs to a layer that the cache computes from its weight and bias alone")
+    return None
 
 
 def some(names: Sequence[str]) -> str:

@@ -11,8 +11,8 @@ from kinetrope.models.configs import (
     check_fields,
     check_heads,
     known_fields,
+    refuse_unknown,
     section,
-    warn_of_unknown,
 )
 
 CLIP_TOKENS, CLIP_WIDTH = 257, 1280
@@ -90,7 +90,7 @@ class CausalWanConfig:
         if not (model := section(head, "diffusion_model_cfg")):
             raise ValueError("action_head_cfg.config has no diffusion_model_cfg: is it of another model?")
         found = {**_UNSTATED, **model, **{name: head[name] for name in _FROM_THE_HEAD if name in head}}
-        warn_of_unknown("CausalWan", model, cls, _WITHOUT_EFFECT)
+        refuse_unknown("CausalWan", model, cls, _WITHOUT_EFFECT)
         if found["model_type"] == "ti2v":  # which has the same layers
             found["model_type"] = "i2v"
         return cls(**known_fields(cls, found))

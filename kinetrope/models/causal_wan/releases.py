@@ -9,7 +9,7 @@ from kinetrope._checks import check_choice, check_int, check_number, check_type
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.weights import Weights
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import MAX_SIZE, check_fields, known_fields, read_config, section, warn_of_unknown
+from kinetrope.models.configs import MAX_SIZE, check_fields, known_fields, read_config, refuse_unknown, section
 
 WAN_1_3B = CausalWanConfig(
     model_type="t2v",
@@ -134,7 +134,7 @@ def read_release(
     """The network's sizes, the settings with these `changes`, and the LoRA's alpha if it is not its rank."""
 
     def parse(values: Mapping[str, Any]) -> tuple[CausalWanConfig, VideoSettings, float | None]:
-        warn_of_unknown("CausalWan", values, CausalWanConfig, _OTHER_KEYS)
+        refuse_unknown("CausalWan", values, CausalWanConfig, _OTHER_KEYS)
         for key, covered in (("warp_denoising_step", True), ("context_noise", 0), ("model_type", "t2v")):
             check_choice(key, values.get(key, covered), (covered,))
         stated = {name: values[key] for key, name in _SAMPLER_KEYS.items() if key in values}

@@ -124,7 +124,7 @@ class CausalWan(Network):
         else:
             weights = policy_weights(checkpoint, None if base is None else Checkpoint(base), model.img_emb is not None)
         load_share(model, weights.fetch, mesh, device)
-        weights.warn_of_unused()
+        weights.check_all_used()
         return model
 
     def new_state(

@@ -1,7 +1,6 @@
 """Where each of our tensors is in a published checkpoint, and merging a LoRA into it."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kinetrope._checks import check_number
-from kinetrope.models.checkpoint import Checkpoint, Share, Tensors
+from kinetrope.models.checkpoint import Checkpoint, Share, Tensors, check_names
 from kinetrope.models.configs import read_config, section
 
 PREFIX = "action_head.model."
@@ -52,17 +51,12 @@ class Weights:
             merged = torch.addmm(weight.float(), up.float(), down.float(), alpha=scale)  # so that it is rounded once
         return merged if share is None else share.of(merged)
 
-    def warn_of_unused(self) -> None:
-        """A config that leaves out layers, norms or the image branch loads well, and then gives wrong results."""
-        if self._unused:
-            warnings.warn(
-                f"the config has no use for {len(self._unused)} of the checkpoint's tensors, such as "
-                f"{min(self._unused)}: is config.json of the same model?",
-                stacklevel=3,
-            )
-        elif self._base is not None:
+    def check_all_used(self) -> None:
+        """A config that leaves out layers, norms or the image branch would load well, and give wrong results."""
+        check_names("CausalWan with this config", (), self._unused)
+        if self._base is not None:
             self._base._unused -= {stored for name, stored in self._base._stored.items() if name in self._stored}
-            self._base.warn_of_unused()
+            self._base.check_all_used()
 
     def _unmerged(self, name: str, share: Share | None) -> Tensor:
         if self._base is not None and _wan_name(name) not in self._stored:

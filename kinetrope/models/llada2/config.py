@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice, check_head_dim, check_int
-from kinetrope.models.configs import check_fields, known_fields, section, warn_of_unknown
+from kinetrope.models.configs import check_fields, known_fields, refuse_unknown, section
 
 # Keys that would change the model, with the values that every published checkpoint gives them.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -14,7 +14,6 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "use_qkv_bias": (False,),
     "use_qk_norm": (True,),
     "tie_word_embeddings": (False,),
-    "quantization_config": (None,),
 }
 # The published files have these, and upstream's forward reads none of them.
 _WITHOUT_EFFECT = (
@@ -74,7 +73,7 @@ class LLaDA2Config:
             check_int("num_attention_heads", heads, least=1)
             found["head_dim"] = width // heads
         rotary = ("rope_scaling", "rope_parameters", "rope_type", "type")
-        warn_of_unknown("LLaDA2", found, cls, [*_FIXED, *_WITHOUT_EFFECT, *rotary])
+        refuse_unknown("LLaDA2", found, cls, [*_FIXED, *_WITHOUT_EFFECT, *rotary])
         return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:

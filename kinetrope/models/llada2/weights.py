@@ -6,7 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
-from kinetrope.models.checkpoint import Share, Tensors
+from kinetrope.models.checkpoint import Share, Tensors, check_names
 from kinetrope.models.llada2.config import LLaDA2Config
 
 
@@ -28,16 +28,15 @@ def every_expert(config: LLaDA2Config) -> Iterator[tuple[int, int]]:
 
 def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) -> None:
     """The index before tens of GiB are downloaded, and then every shard's header before they are read."""
-
-    def needed() -> Iterator[str]:
-        ours = chain(others, chain.from_iterable(expert_names(*where) for where in every_expert(config)))
-        return chain.from_iterable(map(hub_names, ours))
-
-    for name in needed():
-        if _stored_as(tensors, name)[0] not in tensors:
-            raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
-    for name in needed():
+    ours = chain(others, chain.from_iterable(expert_names(*where) for where in every_expert(config)))
+    experts: dict[str, int | None] = {}
+    for name in chain.from_iterable(map(hub_names, ours)):
         stored, expert = _stored_as(tensors, name)
+        experts[stored] = expert
+        if stored not in tensors:  # at once, since a wrong config can ask for a billion
+            raise ValueError(f"the checkpoint has no tensor {name!r}: is it of another model?")
+    check_names("LLaDA2 with this config", (), set(tensors) - set(experts))
+    for stored, expert in experts.items():
         shape = tensors.shape(stored)
         if expert is not None and (len(shape) != 3 or shape[0] != config.num_experts):
             raise ValueError(

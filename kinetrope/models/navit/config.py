@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice
-from kinetrope.models.configs import check_fields, check_heads, known_fields, section, warn_of_unknown
+from kinetrope.models.configs import check_fields, check_heads, known_fields, refuse_unknown, section
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")
@@ -62,7 +62,7 @@ class NaViTConfig:
             "text_hidden_size": text.get("hidden_size", 8192 if values["model_type"] == "muse_spark" else 6656),
             "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
         }
-        warn_of_unknown("NaViT", {**values, **vision, **rope}, cls, _OTHER_KEYS)
+        refuse_unknown("NaViT", {**values, **vision, **rope}, cls, _OTHER_KEYS)
         return cls(**known_fields(cls, found))
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.packing import Grids, Packing, Spans, make_packing
-from kinetrope.models.navit.weights import fetch
+from kinetrope.models.navit.weights import check_all_used, fetch
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share
 from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
@@ -117,7 +117,9 @@ class NaViT(Network):
             return replace(config, position_order=position_order, projection=projection)
 
         model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh)
-        load_share(model, partial(fetch, checkpoint.tensors()), mesh, device)
+        tensors = checkpoint.tensors()
+        check_all_used(tensors, list(model.state_dict()))
+        load_share(model, partial(fetch, tensors), mesh, device)
         return model
 
     def plan(self, visions: Sequence[Tensor]) -> Packing:

@@ -1,10 +1,10 @@
 """Where each of our tensors is in a checkpoint, under the hub's names or vLLM's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from kinetrope.models.checkpoint import Share, Tensors
+from kinetrope.models.checkpoint import Share, Tensors, check_names
 
 # By the start of our name. Inside a layer, ours are the hub's, with q, k and v stacked.
 _HUB = {
@@ -44,12 +44,23 @@ def hub_names(name: str) -> list[str]:
     return [name.replace("qkv_proj", f"{part}_proj") for part in "qkv"] if "qkv_proj" in name else [name]
 
 
+def check_all_used(tensors: Tensors, names: Sequence[str]) -> None:
+    """That a model with these `names` reads all of the tower. The language model's tensors are none of its business."""
+    parts = [(ours, theirs) for starts in (_HUB, _VLLM, _VLLM_GLIMMER) for ours, theirs in starts.items()]
+    tower = tuple(theirs for ours, theirs in parts if any(name.startswith(ours) for name in names))
+    used = {stored for name in names for stored in _stored_as(tensors, name)}
+    check_names("NaViT with this config", (), {name for name in tensors if name.startswith(tower)} - used)
+
+
 def fetch(tensors: Tensors, name: str, share: Share | None = None) -> Tensor:
+    stored = _stored_as(tensors, name)
+    return tensors.stacked(stored, share._replace(blocks=1) if share and len(stored) > 1 else share)
+
+
+def _stored_as(tensors: Tensors, name: str) -> list[str]:
     """Names are tried against the index, so no shard is opened but the one that holds the tensor."""
-    for naming in _VLLM_NAMINGS:
-        if (vllm_name := _rename(name, *naming)) in tensors:
-            return tensors.read(vllm_name, share)
-    return tensors.stacked(hub_names(name), None if share is None else share._replace(blocks=1))
+    renamed = (_rename(name, *naming) for naming in _VLLM_NAMINGS)
+    return next(([each] for each in renamed if each in tensors), hub_names(name))
 
 
 def _rename(name: str, starts: Mapping[str, str], parts: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from kinetrope.models.configs import (
     check_heads,
     known_fields,
     read_config,
-    warn_of_unknown,
+    refuse_unknown,
 )
 
 # Key: the one value that is implemented, and the value that a file without the key means.
@@ -88,7 +88,7 @@ class WaypointConfig:
         if missing := [name for name in names if name not in values and name not in _OPTIONAL]:
             raise ValueError(f"the config lacks {', '.join(missing)}")
         config = cls(**known_fields(cls, values))
-        warn_of_unknown("Waypoint", values, cls, [*_ARCHITECTURE, "tokens_per_frame", "conv_kw"])
+        refuse_unknown("Waypoint", values, cls, [*_ARCHITECTURE, "tokens_per_frame", "conv_kw"])
         if values.get("tokens_per_frame", config.tokens_per_frame) != config.tokens_per_frame:
             raise ValueError(
                 f"tokens_per_frame must be height × width, {config.tokens_per_frame}, got {values['tokens_per_frame']}"

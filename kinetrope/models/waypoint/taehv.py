@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice, check_int, check_tensor, check_type
 from kinetrope.models.building import Device, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, Source, load_into
+from kinetrope.models.checkpoint import Checkpoint, Source, check_names, load_into
 from kinetrope.models.network import Network
 from kinetrope.models.waypoint.histories import Histories, TAEHVState
-from kinetrope.models.waypoint.weights import check_names
 from kinetrope.ops import activation, pixel_shuffle, pixel_unshuffle
 
 SPACE, TIME = 16, 4  # the first with patches of 2

@@ -1,29 +1,18 @@
 """From the tensors of a published checkpoint, in either spelling, to those of `Waypoint`."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope.models.checkpoint import Tensors
+from kinetrope.models.checkpoint import Tensors, check_names
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import FOURIER_FEATURES, noise_features
 
 Shape = tuple[int, ...]
-
-
-def check_names(model: str, missing: Collection[str], extra: Collection[str]) -> None:
-    """Refuse a checkpoint that lacks tensors, or has some that nothing would read."""
-    faults = [
-        f"{fault} {', '.join(sorted(names)[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        for fault, names in (("it lacks", missing), ("there is no place for", extra))
-        if names
-    ]
-    if faults:
-        raise ValueError(f"the checkpoint does not fit {model}: {'; '.join(faults)}")
 
 
 class PublishedWeights:

@@ -17,7 +17,7 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_number
 from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import read_config, warn_of_unknown
+from kinetrope.models.configs import read_config, refuse_unknown
 from kinetrope.models.navit.config import NaViTConfig
 
 # Each processor's section of processor_config.json, its own file in older checkpoints, and its settings.
@@ -65,7 +65,7 @@ class NaViTPreprocessor:
             usual = _USUAL | {"patch_size": config.patch_size, "merge_size": config.merge_size}
             usual["temporal_patch_size"] = config.patch_temporal
             unusual = {key: value for key, value in found.items() if key not in usual or value != usual[key]}
-            warn_of_unknown("NaViT preprocessor", unusual, cls, _WITHOUT_EFFECT)
+            refuse_unknown("NaViT preprocessor", unusual, cls, _WITHOUT_EFFECT)
         try:
             return cls(config, **{key: found[key] for found, names in sections for key in names if key in found})
         except (TypeError, ValueError) as error:

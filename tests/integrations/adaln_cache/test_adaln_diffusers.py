@@ -476,7 +476,7 @@ def test_loading_refuses_what_does_not_fit(saved, tmp_path):
     ("change", "message"),
     [
         ({"num_layers": 1}, "transformer_blocks.1.adaln_proj.linear.bias and 1 more, but its config has 1 layers"),
-        ({"num_refiner_layers": 0}, "more refiner layers than the 0 of its config"),
+        ({"num_refiner_layers": 0}, "no place for token_refiner.refiner_blocks.0"),
         ({"num_refiner_layers": 10**9}, r"`int` <= 1024 - at `\$\.num_refiner_layers`"),
         ({"ffn_dim": "20"}, r"config\.json of .*: Expected `int`, got `str` - at `\$\.ffn_dim`"),
         ({"rope_freq_dim": 2**40}, r"`int` <= 1048576 - at `\$\.rope_freq_dim`"),

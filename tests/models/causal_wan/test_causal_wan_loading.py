@@ -94,12 +94,11 @@ def test_a_wrong_config_is_named(tmp_path, weights, change, message):
 
 @pytest.mark.parametrize(
     ("change", "unused"),
-    [({"num_layers": 1}, "27 .* action_head.model.blocks.1"), ({"qk_norm": False}, "8 .*cross_attn.norm_k")],
+    [({"num_layers": 1}, "blocks.1.* and 23 more"), ({"qk_norm": False}, ".*cross_attn.norm_k.* and 4 more")],
 )
-def test_weights_that_the_config_leaves_out_are_named(tmp_path, weights, change, unused):
-    with pytest.warns(UserWarning, match=f"the config has no use for {unused}") as caught:
+def test_weights_that_the_config_leaves_out_are_refused(tmp_path, weights, change, unused):
+    with pytest.raises(ValueError, match=f"no place for action_head.model.{unused}"):
         CausalWan.from_pretrained(published.save(tmp_path, SETTINGS | change, weights))
-    assert caught[0].filename == __file__
 
 
 def test_another_model_and_a_missing_shard_are_named(tmp_path, weights, golden_root):

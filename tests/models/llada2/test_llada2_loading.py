@@ -1,7 +1,6 @@
 """Checkpoints, good and bad."""
 
 import json
-from importlib import import_module
 
 import pytest
 import torch
@@ -75,7 +74,6 @@ def test_the_routers_bias_keeps_its_precision(tmp_path):
     [
         ({"model_type": "llama"}, "model_type must be one of 'llada2_moe', .*got 'llama'"),
         ({"use_qk_norm": False}, "use_qk_norm must be"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config must be"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type must be"),
         ({"n_group": 5}, "n_group must cut the 16 experts"),
         ({"topk_group": 5}, "topk_group must be at most 4"),
@@ -123,8 +121,3 @@ def test_keys_that_may_be_absent_or_moved():
     moved = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0, "partial_rotary_factor": 1.0}}
     config = LLaDA2Config.from_dict({**CONFIG, "head_dim": None, **moved})
     assert (config.head_dim, config._rotary_dim, config.rope_theta) == (16, 16, 5.0)
-
-
-@pytest.mark.parametrize("home", ["models", "models.llada2", "models.llada2.transformer"])
-def test_the_released_import_paths(home):
-    assert import_module(f"kinetrope.{home}").LLaDA2 is LLaDA2
