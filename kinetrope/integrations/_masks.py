@@ -12,9 +12,16 @@ from kinetrope._torch import write_count
 _READ = WeakTensorKeyDictionary()
 
 
-def options_for(layer: object, mask: Any, batch: int, window: int | None = None) -> dict[str, Any] | None:
-    """For a boolean `[B,1,Sq,Sk]` of padding, causality and perhaps this window. None for any other, and in a graph."""
-    if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.dtype is not torch.bool or mask.is_meta:
+def options_for(
+    layer: object, mask: Any, batch: int, window: int | None = None, additive: bool = False
+) -> dict[str, Any] | None:
+    """For a boolean `[B,1,Sq,Sk]` of padding, causality and perhaps this window. None for any other, and in a graph.
+
+    With `additive`, the mask may instead hold zeros and its dtype's lowest value, as eager attention's does.
+    """
+    if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.is_meta or mask.requires_grad:
+        return None
+    if mask.dtype is not torch.bool and not (additive and mask.is_floating_point()):
         return None
     if mask.dim() != 4 or mask.shape[1] != 1 or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
@@ -27,7 +34,13 @@ def options_for(layer: object, mask: Any, batch: int, window: int | None = None)
     return options
 
 
-def _read(seen: Tensor, batch: int, window: int | None) -> dict[str, Any] | None:
+def _read(mask: Tensor, batch: int, window: int | None) -> dict[str, Any] | None:
+    seen = mask
+    if mask.is_floating_point():
+        seen, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
+        # Where the lowest value is added to every score, eager attention sees all keys alike.
+        if not (seen | hidden).all() or hidden.flatten(1).all(1).any():
+            return None
     queries, keys = seen.shape[1:]
     key, key_mask = torch.arange(keys, device=seen.device), seen.any(1)
     own = torch.arange(keys - queries, keys, device=seen.device)[:, None]

@@ -1,6 +1,9 @@
 """The private names of transformers that the package reads. It does not import transformers."""
 
+import inspect
+import re
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +13,12 @@ from kinetrope._torch import untraced
 # The method with which `generate` makes its cache.
 PREPARE_CACHE = "_prepare_cache_for_generation"
 
+# Models hand these down to every attention layer, and neither eager attention's result nor SDPA's depends on them.
+IDLE_ARGUMENTS = frozenset(
+    "position_ids cache_position use_cache return_dict output_attentions output_hidden_states output_router_logits "
+    "num_items_in_batch logits_to_keep deterministic".split()
+)
+
 
 def attention_implementation(layer: Any) -> str:
     if torch.compiler.is_compiling():
@@ -17,8 +26,37 @@ def attention_implementation(layer: Any) -> str:
     return object.__getattribute__(layer.config, "_attn_implementation_internal")  # its own takes nine Python calls
 
 
+def supports_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
+
+
+def interface_obstacle(cls: Any) -> str | None:
+    """Why models of this class cannot take an attention implementation that they have not heard of."""
+    if not cls._can_set_attn_implementation():
+        return "it does not go through transformers' attention interface"
+    if not (cls._supports_sdpa or cls._supports_flash_attn or cls._supports_flex_attn):
+        return "it supports no other attention than its own"
+    homes = {base.__module__ for base in cls.__mro__ if hasattr(base, "_supports_sdpa")}
+    if any(map(_goes_by_name, homes - {"transformers.modeling_utils"})):
+        return "its code depends on the implementation's name"
+    return None
+
+
+@cache
+def _goes_by_name(module: str) -> bool:
+    """Whether it tells `sdpa` from other names, or looks the name up in a table of its own."""
+    pattern = r"""attn_impl\w* *(?:[=!]=|in\b|not in\b).*["']sdpa|CLASSES\[.*attn_impl"""
+    try:
+        return re.search(pattern, inspect.getsource(sys.modules[module])) is not None
+    except (OSError, TypeError):
+        return True
+
+
+def sdpa() -> Any:
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
 @untraced
 def sdpa_is_replaced() -> bool:
     """Whether a tool has put its own function under that name in the attention interface."""
-    stock = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
-    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"] is not stock
+    return sdpa() is not sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward

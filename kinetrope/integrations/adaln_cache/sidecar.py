@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kinetrope._checks import check_choice
-from kinetrope._files import check_takes_links, check_writable, replacing
+from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
 from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, Transformer, Weights, some
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule
@@ -378,7 +378,6 @@ def _check_publishable(path: Path) -> None:
     if os.path.lexists(path):
         raise _taken(path)
     check_writable(path, overwrite=False)
-    check_takes_links(path)
 
 
 def _publish(path: Path, payload: dict[str, Tensor], manifest: Manifest) -> None:

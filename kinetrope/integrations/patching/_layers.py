@@ -14,9 +14,6 @@ from kinetrope.integrations._masks import options_for
 from kinetrope.integrations.attention import NAME
 from kinetrope.integrations.patching._step import Call, Step
 
-# transformers' models hand these down to every layer, and SDPA's result depends on none of them.
-_IGNORED_ARGUMENTS = ("position_ids", "use_cache", "output_attentions", "output_hidden_states", "num_items_in_batch")
-
 
 def attention_obstacle(layer: Any, dropout: float, causal: bool, options: dict[str, Any]) -> str | None:
     """Why this call of a transformers layer is more than plain attention, `causal` or not. None if it is not."""
@@ -32,7 +29,7 @@ def attention_obstacle(layer: Any, dropout: float, causal: bool, options: dict[s
     if layer.is_causal != causal or (asked is not None and asked != causal):
         return "is_causal was changed"
     for name, value in options.items():
-        if value is not None and name != "is_causal" and name not in _IGNORED_ARGUMENTS:
+        if value is not None and name != "is_causal" and name not in _transformers.IDLE_ARGUMENTS:
             return f"argument {name}"
     try:
         check_head_dim("head_dim", layer.head_dim)
