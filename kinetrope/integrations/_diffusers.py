@@ -2,9 +2,6 @@
 
 from typing import Any
 
-# The method with which a block of Qwen-Image applies its AdaLN.
-QWEN_MODULATE = "_modulate"
-
 
 def hook_links(module: Any) -> list[Any]:
     """The links of a module's chain of hooks. Each holds the `forward` that it wraps."""

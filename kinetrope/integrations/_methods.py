@@ -7,6 +7,7 @@ from torch import nn
 
 from kinetrope import _torch
 from kinetrope.integrations import _diffusers
+from kinetrope.integrations._stock_code import replaced_in
 
 OURS = "_kinetrope"  # the start of every attribute that the package puts on another library's module
 
@@ -70,11 +71,11 @@ class Replacement:
 
 
 def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = ()) -> bool:
-    """Whether to skip calling it would skip other code: torch's hooks, or those of accelerate and diffusers.
+    """Whether to skip calling it would skip other code: a hook of any library's, or a swapped function.
 
     Backward hooks count, since only a call sets them up. Replacements of the kinds in `ignoring` do not.
     """
-    return any(_torch.has_hooks(part) or _is_wrapped(part, ignoring) for part in module.modules())
+    return any(_torch.has_hooks(part) or _is_wrapped(part, ignoring) or replaced_in(part) for part in module.modules())
 
 
 def _is_wrapped(module: nn.Module, ignoring: tuple[type, ...]) -> bool:

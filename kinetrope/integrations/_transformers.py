@@ -4,9 +4,11 @@ import inspect
 import re
 import sys
 from functools import cache
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from kinetrope._torch import untraced
 
@@ -58,5 +60,6 @@ def sdpa() -> Any:
 
 @untraced
 def sdpa_is_replaced() -> bool:
-    """Whether a tool has put its own function under that name in the attention interface."""
-    return sdpa() is not sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+    """Whether a tool has put its own function under that name in the attention interface, or in torch's place."""
+    stock = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+    return sdpa() is not stock or not isinstance(F.scaled_dot_product_attention, BuiltinFunctionType)

@@ -54,7 +54,7 @@ def _vet_models() -> None:
             _HAS_SDPA[config] = _HAS_SDPA.get(config, True) and _transformers.supports_sdpa(model)
         return choose(model, requested_attention, *args, **kwargs)
 
-    PreTrainedModel.get_correct_attn_implementation = vetted  # type: ignore[method-assign, assignment]
+    PreTrainedModel.get_correct_attn_implementation = vetted
 
 
 def _mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | None:

@@ -51,7 +51,10 @@ class RingCache(Cache):
         self._rings, self._lengths, self._tables = {}, {}, (None, None)
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("a RingCache needs a Llama, Qwen2 or Qwen3 that is patched: call kinetrope.patch(model)")
+        raise ValueError(
+            "a RingCache needs a Llama, Qwen2 or Qwen3 whose attention runs on the ops: call kinetrope.patch(model), "
+            "whose summary gives the reason for any call that does not"
+        )
 
     def reorder_cache(self, *args: Any) -> NoReturn:
         raise ValueError("a RingCache cannot do beam search: generate with num_beams=1")

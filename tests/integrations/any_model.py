@@ -7,7 +7,8 @@ LAYERS, VOCABULARY = 4, 48
 SIZES = {
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width",
     16: "intermediate_size ffn_dim ffn_hidden_size d_ff d_inner n_inner dff decoder_ffn_dim encoder_ffn_dim "
-    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "moe_shared_expert_intermediate_size "
     "intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank "
     "v_head_dim index_head_dim qk_head_dim chunk_size mamba_chunk_size mamba_d_head mamba_head_dim",
     8: "head_dim global_head_dim swa_head_dim d_kv d_head kv_channels qk_rope_head_dim qk_nope_head_dim mamba_d_state "

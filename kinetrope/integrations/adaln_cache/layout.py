@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kinetrope.integrations.adaln_cache.schedule import Plan
-from kinetrope.models.checkpoint import Checkpoint, Tensors
+from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import Config, check_fields, read_config, refuse_unknown
 
 FilePath = str | os.PathLike[str]
@@ -157,7 +157,7 @@ class Transformer:
         self.name = checkpoint.name
         self._checkpoint, self._config_file = checkpoint, f"{folder}config.json"
         self.architecture = self.config(Architecture.from_config)
-        self.tensors = _open_tensors(checkpoint, folder)
+        self.tensors = checkpoint.first_tensors(*(folder + filename for filename in _FILES))
 
     def config(self, parse: Callable[[Mapping[str, Any]], Config]) -> Config:
         return read_config(self._checkpoint, parse, self._config_file)
@@ -221,12 +221,3 @@ def _find_folder(checkpoint: Checkpoint, variant: str) -> str:
     raise FileNotFoundError(
         f"found no {variant} transformer, in {' or '.join(_FOLDERS[variant])} or at the top: {cause}"
     )
-
-
-def _open_tensors(checkpoint: Checkpoint, folder: str) -> Tensors:
-    for filename in _FILES:
-        try:
-            return checkpoint.tensors(folder + filename)
-        except FileNotFoundError:
-            continue
-    raise FileNotFoundError(f"{checkpoint.name} has no {folder}{' or '.join(_FILES)}, and no index of shards")

@@ -164,4 +164,4 @@ def _prepare_cache(
     return result
 
 
-DECODE_CACHE = Step("decode cache", (GenerationMixin,), _prepare_cache, method=_transformers.PREPARE_CACHE)
+DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, _transformers.PREPARE_CACHE, calls_original=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations.patching import _layers as shared
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 
 
 def _attention(
@@ -18,13 +18,13 @@ def _attention(
     attention_mask: Tensor | None = None,
     position_embeddings: Any = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None] | Decline:
     layer, tables = call.module, position_embeddings
     mask = shared.masking(layer, attention_mask, len(hidden_states))
     reason = shared.attention_obstacle(layer, layer.dropout, False, kwargs)
     if reason or mask is None or any(table.requires_grad for table in tables):
         reason = reason or ("attention mask" if mask is None else "learned RoPE tables")
-        return call.fall_back(reason, hidden_states, attention_mask, tables, **kwargs)
+        return Decline(reason)
     q, k, v = shared.project_heads(layer, hidden_states)
     q, k = shared.rotate_halves(q, k, shared.leave_unturned(tables, before=q.shape[1] - tables[0].shape[-2]))
     return layer.o_proj(ops.attention(q, k, v, scale=layer.scaling, **mask).flatten(-2)), None
@@ -41,7 +41,7 @@ def family(cls: type) -> Family:
     dinov3 = library_of(cls)
     attention = Step(
         "vision attention with RoPE",
-        (dinov3.DINOv3ViTAttention,),
+        dinov3.DINOv3ViTAttention,
         _attention,
         reads=("config", "head_dim", "scaling", "dropout", "is_causal"),
         children=("q_proj", "k_proj", "v_proj", "o_proj"),

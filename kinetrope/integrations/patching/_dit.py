@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,30 +21,16 @@ from torch import Tensor, nn
 from kinetrope import ops
 from kinetrope.integrations import _diffusers
 from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations._stock_code import CALLED_BY_NAME
 from kinetrope.integrations.patching._layers import in_heads, normalise
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import CALLED_BY_NAME, Call, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step
 
 BLOCK, ATTENTION, FINAL = "AdaLN and gated residuals", "QK-norm with RoPE", "final AdaLN"
 
 Tables = Sequence[Tensor]  # cos and sin
 
 _LAYER_NORMS, _RMS_NORMS = (nn.LayerNorm, FP32LayerNorm), (nn.RMSNorm, RMSNorm)
-
-
-@dataclass(frozen=True)
-class AttentionStep(Step):
-    """Stands in for a module and its stock `processor`. The processor stays in place, with its settings."""
-
-    processors: tuple[type, ...] = ()
-
-    def replaced_code(self, module: nn.Module) -> list[Callable[..., Any]]:
-        return [processor.__call__ for processor in self.processors]
-
-    def mismatch(self, module: nn.Module) -> str | None:
-        # Another processor may bring layers of its own, and its calls go to the original code.
-        stock = type(getattr(module, "processor", None)) in self.processors
-        return Step.mismatch(self if stock else replace(self, children=None), module)
 
 
 def norm_obstacle(*norms: Any) -> str | None:
@@ -78,9 +63,8 @@ def folded(norm: Any) -> dict[str, Any]:
 
 def attention_obstacle(call: Call, tables: Tables | None, unknown: Iterable[str] = ()) -> str | None:
     """Why this call is more than the stock processor on one device. A mask is no obstacle: `attend` hands it on."""
-    step: Any = call.step
     processor = call.module.processor
-    if type(processor) not in step.processors:
+    if type(processor) not in call.step.processors:
         return f"processor is {type(processor).__name__}"
     if _diffusers.is_context_parallel(processor):
         return "context parallelism"
@@ -227,10 +211,10 @@ def block_family(steps: Iterable[Step], sample: Callable[[Sizes], tuple[nn.Modul
     return Family(tuple(steps), miniature).for_a_block(sample)
 
 
-def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor | Decline:
     layer = call.module
     if reason := norm_obstacle(layer.norm):
-        return call.fall_back(reason, x, conditioning_embedding)
+        return Decline(reason)
     scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
     return ops.adaln(x, scale, shift, **folded(layer.norm))
 
@@ -248,9 +232,9 @@ def _double_adaln(
     class_labels: Tensor | None = None,
     hidden_dtype: torch.dtype | None = None,
     emb: Tensor | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, ...] | Decline:
     if call.module.emb is not None:
-        return call.fall_back("its own timestep embedding", x, timestep, class_labels, hidden_dtype, emb)
+        return Decline("its own timestep embedding")
     return modulate(call.module, x, emb, 6)
 
 
@@ -260,15 +244,15 @@ def _single_adaln(call: Call, x: Tensor, emb: Tensor | None = None) -> tuple[Ten
 
 def adaln_step(cls: type[nn.Module], run: Callable[..., Any], *reads: str) -> Step:
     children = ("silu", "linear", "norm")
-    return Step("AdaLN", (cls,), run, reads=reads, children=children, required=False, obstacle=norms("norm"))
+    return Step("AdaLN", cls, run, reads=reads, children=children, required=False, obstacle=norms("norm"))
 
 
 def attention_step(cls: type[nn.Module], run: Callable[..., Any], *processors: type, optional: str = "") -> Step:
     """For a module with q, k and v layers, which may have the usual others and those that `optional` lists."""
     others = "to_out norm_q norm_k to_qkv to_added_qkv add_q_proj add_k_proj add_v_proj norm_added_q norm_added_k"
-    return AttentionStep(
+    return Step(
         ATTENTION,
-        (cls,),
+        cls,
         run,
         reads=("processor", "heads", "inner_dim", "norm_q", "norm_k"),
         children=("to_q", "to_k", "to_v"),
@@ -280,8 +264,8 @@ def attention_step(cls: type[nn.Module], run: Callable[..., Any], *processors: t
 def block_step(cls: type[nn.Module], run: Callable[..., Any], norm_names: str, others: str, *reads: str) -> Step:
     """The names of its norms, which are folded, and of its other children."""
     children = (*norm_names.split(), *others.split())
-    return Step(BLOCK, (cls,), run, reads=reads, children=children, obstacle=norms(*norm_names.split()))
+    return Step(BLOCK, cls, run, reads=reads, children=children, obstacle=norms(*norm_names.split()))
 
 
 ADALN_ZERO = adaln_step(AdaLayerNormZero, _double_adaln, "emb"), adaln_step(AdaLayerNormZeroSingle, _single_adaln)
-FINAL_ADALN = Step(FINAL, (AdaLayerNormContinuous,), _final_adaln, children=("silu", "linear", "norm"))
+FINAL_ADALN = Step(FINAL, AdaLayerNormContinuous, _final_adaln, children=("silu", "linear", "norm"))

@@ -13,7 +13,7 @@ from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step
 
 
 def _double_block(
@@ -62,14 +62,14 @@ def _attention(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, Tensor] | Decline:
     attn, text = call.module, encoder_hidden_states
     if reason := (
         shared.attention_obstacle(call, image_rotary_emb, kwargs)
         or ((text is None) != (attn.added_kv_proj_dim is None) and "another number of streams")
         or shared.streams_obstacle(attn, text is not None)
     ):
-        return call.fall_back(reason, hidden_states, text, attention_mask, image_rotary_emb, **kwargs)
+        return Decline(reason)
 
     # The tables have the text first.
     words, device = 0 if text is None else text.shape[1], hidden_states.device
@@ -100,9 +100,7 @@ def family(cls: type) -> Family:
     mlps = "norm1 norm1_context attn ff ff_context"
     double = shared.block_step(flux.FluxTransformerBlock, _double_block, "norm2 norm2_context", mlps)
     children = ("norm", "proj_mlp", "act_mlp", "attn", "proj_out")
-    single = Step(
-        "gated residual", (flux.FluxSingleTransformerBlock,), _single_block, children=children, required=False
-    )
+    single = Step("gated residual", flux.FluxSingleTransformerBlock, _single_block, children=children, required=False)
     attention = shared.attention_step(flux.FluxAttention, _attention, flux.FluxAttnProcessor)
     # A pruned model may have only one kind of block.
     found = Family(

@@ -12,7 +12,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 
 
 def _double_block(
@@ -65,14 +65,14 @@ def _joint_attention(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Decline:
     attn, image, text, tables = call.module, hidden_states, encoder_hidden_states, image_rotary_emb
     if reason := (
         shared.attention_obstacle(call, tables, kwargs)
         or (text is None and "no text stream")
         or shared.streams_obstacle(attn, True)
     ):
-        return call.fall_back(reason, image, text, attention_mask, tables, **kwargs)
+        return Decline(reason)
     rows = slice(text.shape[1], None), slice(text.shape[1])
     image_qkv = shared.project_stream(attn, image, shared.halved(tables, image.device, rows[0]), fusable=True)
     text_qkv = shared.project_stream(attn, text, shared.halved(tables, image.device, rows[1]), added=True, fusable=True)
@@ -85,10 +85,10 @@ def _attention_beside_mlp(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     attn = call.module
     if reason := shared.attention_obstacle(call, image_rotary_emb, kwargs) or shared.streams_obstacle(attn, False):
-        return call.fall_back(reason, hidden_states, attention_mask, image_rotary_emb, **kwargs)
+        return Decline(reason)
     projected, own = attn.to_qkv_mlp_proj(hidden_states), 3 * attn.inner_dim
     # Under tensor parallelism this rank has a share of each part.
     width = projected.shape[-1] * own // (own + attn.mlp_hidden_dim * attn.mlp_mult_factor)
@@ -100,9 +100,9 @@ def _attention_beside_mlp(
     return attn.to_out(torch.cat([attended, attn.mlp_act_fn(projected[..., width:])], -1))
 
 
-def _swiglu(call: Call, x: Tensor) -> Tensor:
+def _swiglu(call: Call, x: Tensor) -> Tensor | Decline:
     if type(call.module.gate_fn) is not nn.SiLU or is_hooked(call.module.gate_fn):
-        return call.fall_back("another gate, or a hook on it", x)
+        return Decline("another gate, or a hook on it")
     gate, up = x.chunk(2, -1)
     return ops.activation(gate, "silu", up=up)
 
@@ -119,9 +119,9 @@ def family(cls: type) -> Family:
     flux2 = library_of(cls)
     if "Single" in cls.__name__:
         block = shared.block_step(cls, _single_block, "norm", "attn")
-        attention: Step = shared.AttentionStep(
+        attention = Step(
             shared.ATTENTION,
-            (flux2.Flux2ParallelSelfAttention,),
+            flux2.Flux2ParallelSelfAttention,
             _attention_beside_mlp,
             reads=("processor", "inner_dim", "head_dim", "mlp_hidden_dim", "mlp_mult_factor"),
             children=("to_qkv_mlp_proj", "mlp_act_fn", "norm_q", "norm_k", "to_out"),
@@ -130,5 +130,5 @@ def family(cls: type) -> Family:
     else:
         block = shared.block_step(cls, _double_block, "norm1 norm1_context norm2 norm2_context", "attn ff ff_context")
         attention = shared.attention_step(flux2.Flux2Attention, _joint_attention, flux2.Flux2AttnProcessor)
-    swiglu = Step("SwiGLU", (flux2.Flux2SwiGLU,), _swiglu, children=("gate_fn",))
+    swiglu = Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",))
     return shared.block_family([block, attention, swiglu], partial(_sample, cls))

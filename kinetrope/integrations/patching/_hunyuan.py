@@ -12,7 +12,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables
 from kinetrope.integrations.patching._layers import leave_unturned
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
 
 
 def _double_block(
@@ -67,7 +67,7 @@ def _attention(
     encoder_hidden_states: Any = None,
     attention_mask: Any = None,
     **cross_attention_kwargs: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Decline:
     attn, video, text, mask = call.module, hidden_states, encoder_hidden_states, attention_mask
     given, has_own_layers = cross_attention_kwargs.get("image_rotary_emb"), attn.add_q_proj is not None
     if reason := (
@@ -75,7 +75,7 @@ def _attention(
         or (text is None and "no text stream")
         or shared.streams_obstacle(attn, has_own_layers)
     ):
-        return call.fall_back(reason, video, text, mask, **cross_attention_kwargs)
+        return Decline(reason)
 
     tables, tokens = shared.halved(given, video.device), video.shape[1]
     if not has_own_layers:

@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+from torch.torch_version import TorchVersion
+
 from kinetrope.integrations.patching._step import Family, PatchError
 
 _TEXT = ("Llama", "Qwen2", "Qwen3")
@@ -40,7 +42,7 @@ _FILES = {
     (library, name): file for library, files in _CLASSES.items() for file in files for name in files[file].split()
 }
 
-KNOWN = "; ".join(f"{library}: {', '.join(' '.join(files.values()).split())}" for library, files in _CLASSES.items())
+OLDEST = {"diffusers": "0.43", "transformers": "5.27"}
 REGISTERED: dict[type, Family] = {}  # users' own blocks
 
 
@@ -61,3 +63,11 @@ def family_of(cls: type, file: str | None) -> Family:
     except (ImportError, AttributeError, KeyError) as error:
         library = cls.__module__.partition(".")[0]
         raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error
+
+
+def upgrade_for(cls: type) -> str | None:
+    """The likely cure of a refusal, where the class's library is older than those that the steps were written for."""
+    library = cls.__module__.partition(".")[0]
+    if library not in OLDEST or TorchVersion(found := import_module(library).__version__) >= OLDEST[library]:
+        return None
+    return f"{library} {found} is too old. Upgrade it with: pip install '{library}>={OLDEST[library]}'"

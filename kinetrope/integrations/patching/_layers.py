@@ -12,7 +12,7 @@ from kinetrope._checks import check_head_dim
 from kinetrope.integrations import _transformers
 from kinetrope.integrations._masks import options_for
 from kinetrope.integrations.attention import NAME
-from kinetrope.integrations.patching._step import Call, Step
+from kinetrope.integrations.patching._step import Call, Decline, Step
 
 
 def attention_obstacle(layer: Any, dropout: float, causal: bool, options: dict[str, Any]) -> str | None:
@@ -76,10 +76,10 @@ def normalise(x: Tensor, norm: str, weight: Tensor | None, bias: Tensor | None, 
     return y if rows is x else y.view(x.shape)
 
 
-def _layer_norm(call: Call, input: Tensor) -> Tensor:
+def _layer_norm(call: Call, input: Tensor) -> Tensor | Decline:
     norm = call.module
     if len(norm.normalized_shape) != 1:
-        return call.fall_back("more than one axis", input)
+        return Decline("more than one axis")
     return normalise(input, "layer", norm.weight, norm.bias, norm.eps)
 
 
@@ -94,7 +94,7 @@ def _rms_norm(call: Call, hidden_states: Tensor) -> Tensor:
 
 def rms_norm(cls: type[nn.Module]) -> Step:
     """The step for one of transformers' RMS norms, of which each model has a class of its own."""
-    return Step("RMSNorm", (cls,), _rms_norm, reads=("weight", "variance_epsilon"), children=())
+    return Step("RMSNorm", cls, _rms_norm, reads=("weight", "variance_epsilon"), children=())
 
 
-LAYER_NORM = Step("LayerNorm", (nn.LayerNorm,), _layer_norm, reads=("normalized_shape", "weight", "bias", "eps"))
+LAYER_NORM = Step("LayerNorm", nn.LayerNorm, _layer_norm, reads=("normalized_shape", "weight", "bias", "eps"))

@@ -19,8 +19,10 @@ from kinetrope.integrations.patching._layers import (
     rms_norm,
     rotate_halves,
 )
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 from kinetrope.integrations.ring_cache import RingCache
+
+_MASKED = "a padded batch, or a mask of your own"
 
 
 def _attention(
@@ -30,7 +32,7 @@ def _attention(
     attention_mask: Tensor | None = None,
     cache: Any = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None] | Decline:
     layer, endless = call.module, isinstance(cache, RingCache)
     mask = masking(layer, attention_mask, hidden_states.shape[0])
     if reason := (
@@ -42,8 +44,7 @@ def _attention(
     ):
         if endless:
             raise ValueError(f"a RingCache cannot serve this call: {reason}")
-        given = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
-        return call.fall_back(reason, hidden_states, **given, **kwargs)
+        return Decline(reason)
 
     if endless and layer.layer_idx == 0 and not _count_on(kwargs.get("position_ids"), cache.get_seq_length()):
         raise ValueError("a RingCache numbers the tokens itself, so it cannot take other position_ids")
@@ -73,7 +74,7 @@ def _qwen2_vl_attention(
     cache: Any = None,
     position_embeddings: Any = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None] | Decline:
     return _attention(
         call, hidden_states, position_embeddings, attention_mask, cache, position_ids=position_ids, **kwargs
     )
@@ -128,7 +129,14 @@ def _ring_obstacle(layer: Any, rotary: Any, mask: Tensor | None) -> str | None:
         return f"the angles of rope_type {rotary.rope_type} change as the text grows"
     if getattr(layer, "sliding_window", None) is not None:
         return "the model has sliding windows of its own"
-    return None if mask is None else "a padded batch, or a mask of your own"
+    return None if mask is None else _MASKED
+
+
+def _check_ring_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A layer's mask covers only the new tokens, lest it grow with the text. Only the model's own shows the others."""
+    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    if isinstance(mask, Tensor) and any(isinstance(x, RingCache) for x in (*args, *kwargs.values())) and not mask.all():
+        raise ValueError(f"a RingCache cannot serve this call: {_MASKED}")
 
 
 def _count_on(positions: Tensor | None, start: int) -> bool:
@@ -178,12 +186,13 @@ def family(cls: type) -> Family:
     prefix = prefix.removesuffix("Text") if is_qwen2_vl else prefix
     attention = Step(
         "text attention with RoPE",
-        (getattr(library, f"{prefix}Attention"),),
+        getattr(library, f"{prefix}Attention"),
         _qwen2_vl_attention if is_qwen2_vl else _attention,
         reads=("config", "layer_idx", "head_dim", "scaling", "attention_dropout", "is_causal"),
         children=("q_proj", "k_proj", "v_proj", "o_proj", *["q_norm", "k_norm"] * prefix.startswith("Qwen3")),
         context=None if "VL" in prefix else _rotary_of,
     )
-    steps = rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, *[DECODE_CACHE] * generates
-    model = cls if generates else getattr(library, f"{prefix}{'Text' * is_qwen2_vl}Model")
-    return Family(steps, partial(_miniature, model))
+    base = getattr(library, f"{prefix}{'Text' * is_qwen2_vl}Model")
+    guard = Step("RingCache's mask", base, _check_ring_mask, required=False, is_guard=True)
+    steps = rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, guard, *[DECODE_CACHE] * generates
+    return Family(steps, partial(_miniature, cls if generates else base))

@@ -12,7 +12,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
 
 
 def _vectors(table: Tensor, temb: Tensor) -> Sequence[Tensor]:
@@ -170,12 +170,12 @@ def _attention(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     given = hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
     if reason := shared.attention_obstacle(call, image_rotary_emb, kwargs) or shared.streams_obstacle(
         call.module, False
     ):
-        return call.fall_back(reason, *given, **kwargs)
+        return Decline(reason)
     return _attend(call.module, *given, None)
 
 
@@ -187,12 +187,12 @@ def _ltx2_attention(
     query_rotary_emb: Tables | None = None,
     key_rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     given = hidden_states, encoder_hidden_states, attention_mask, query_rotary_emb, key_rotary_emb
     asked = [name for name, value in kwargs.items() if value is not None and value is not False]
     tables = [*(query_rotary_emb or ()), *(key_rotary_emb or ())]
     if reason := shared.attention_obstacle(call, tables, asked) or shared.streams_obstacle(call.module, False):
-        return call.fall_back(reason, *given, **kwargs)
+        return Decline(reason)
     return _attend(call.module, *given)
 
 

@@ -14,7 +14,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step
 
 
 def _block(
@@ -24,10 +24,10 @@ def _block(
     adaln_indices: Tensor,
     rotary_emb: Tables | None,
     attention_mask: Tensor | None = None,
-) -> Tensor:
+) -> Tensor | Decline:
     block, x, index = call.module, hidden_states, adaln_indices
     if reason := shared.norm_obstacle(block.norm1, block.norm2):
-        return call.fall_back(reason, x, temb, index, rotary_emb, attention_mask)
+        return Decline(reason)
 
     # Called as a module, and its weights never read, so that a cache can stand in for it.
     shift, scale, *vectors = block.adaln_proj(temb)
@@ -37,10 +37,10 @@ def _block(
 
 def _attention(
     call: Call, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
-) -> Tensor:
+) -> Tensor | Decline:
     attn = call.module
     if reason := shared.attention_obstacle(call, rotary_emb) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
-        return call.fall_back(reason, hidden_states, rotary_emb, attention_mask)
+        return Decline(reason)
 
     q, k, v = in_heads(shared.project_qkv(attn, hidden_states), attn.head_dim)
     # Each table holds its angles, and then the same again. The text refiner has none.
@@ -49,10 +49,10 @@ def _attention(
     return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
 
 
-def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor | Decline:
     layer = call.module
     if reason := shared.norm_obstacle(layer.norm):
-        return call.fall_back(reason, hidden_states, temb, timestep_indices)
+        return Decline(reason)
     shift, scale = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
     return ops.adaln(hidden_states, scale, shift, index=timestep_indices, **folded(layer.norm))
 
@@ -70,19 +70,17 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
 
 
 _STEPS = (
+    Step(shared.BLOCK, h3.MiniMaxH3TransformerBlock, _block, children=("adaln_proj", "norm1", "attn", "norm2", "ff")),
     Step(
-        shared.BLOCK, (h3.MiniMaxH3TransformerBlock,), _block, children=("adaln_proj", "norm1", "attn", "norm2", "ff")
-    ),
-    shared.AttentionStep(
         shared.ATTENTION,
-        (h3.MiniMaxH3Attention,),
+        h3.MiniMaxH3Attention,
         _attention,
         reads=("processor", "head_dim", "fused_projections"),
         children=("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
         optional_children=("to_qkv",),
         processors=(h3.MiniMaxH3AttnProcessor,),
     ),
-    Step(shared.FINAL, (h3.MiniMaxH3AdaLayerNormOut,), _final_adaln, children=("norm", "linear")),
+    Step(shared.FINAL, h3.MiniMaxH3AdaLayerNormOut, _final_adaln, children=("norm", "linear")),
 )
 
 

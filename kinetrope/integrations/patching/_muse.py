@@ -8,13 +8,13 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope.integrations.patching._layers import LAYER_NORM
 from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 
 
-def _pixel_shuffle(call: Call, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor:
+def _pixel_shuffle(call: Call, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor | Decline:
     # The caller's own index overrides the grids, and need not be a permutation.
     if kwargs.get("pixel_shuffle_index") is not None:
-        return call.fall_back("argument pixel_shuffle_index", hidden_states, grid_thw, **kwargs)
+        return Decline("argument pixel_shuffle_index")
     grids = [(height, width) for frames, height, width in grid_thw.tolist() for _ in range(frames)]
     return ops.pixel_shuffle_downsample(hidden_states, grids, call.module.merge_size, order="channel")
 
@@ -32,6 +32,6 @@ _miniature = partial(
 
 
 def family(cls: type) -> Family:
-    attention = packed_attention((getattr(library_of(cls), cls.__name__.replace("Model", "Attention")),), fused=False)
-    shuffle = Step("pixel shuffle", (cls,), _pixel_shuffle, "pixel_shuffle", reads=("merge_size",))
+    attention = packed_attention(getattr(library_of(cls), cls.__name__.replace("Model", "Attention")), fused=False)
+    shuffle = Step("pixel shuffle", cls, _pixel_shuffle, "pixel_shuffle", reads=("merge_size",))
     return Family((LAYER_NORM, attention, shuffle), partial(_miniature, cls))

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from kinetrope import _torch, ops
 from kinetrope.integrations.patching._layers import attention_obstacle, in_heads, project_heads, rotate_halves
-from kinetrope.integrations.patching._step import Call, Step
+from kinetrope.integrations.patching._step import Call, Decline, Step
 
 # A clip and an image, neither square, with windows that the edges cut short.
 _MINIATURE_GRIDS = ((2, 2, 6), (1, 6, 4))
 
 
-def packed_attention(classes: tuple[type[nn.Module], ...], *, fused: bool) -> Step:
+def packed_attention(cls: type[nn.Module], *, fused: bool) -> Step:
     """The step for layers that project with one `qkv` if `fused`, and otherwise with three linear layers."""
     return Step(
         "packed attention with RoPE",
-        classes,
+        cls,
         _attention,
         reads=("config", "head_dim", "scaling", "attention_dropout", "is_causal"),
         children=("qkv", "proj") if fused else ("q_proj", "k_proj", "v_proj", "proj"),
@@ -46,13 +46,13 @@ def _attention(
     position_embeddings: Any = None,
     max_seqlen: int | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     layer = call.module
     reason = attention_obstacle(layer, layer.attention_dropout, False, kwargs)
     if reason is None and any(table.requires_grad for table in position_embeddings):
         reason = "learned RoPE tables"
     if reason:
-        return call.fall_back(reason, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **kwargs)
+        return Decline(reason)
 
     # Before the projections, so that a GPU has those to do while the host prepares the next launches.
     longest = _longest_span(cu_seqlens, len(hidden_states)) if max_seqlen is None else int(max_seqlen)

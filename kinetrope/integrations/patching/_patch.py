@@ -9,14 +9,13 @@ from torch import nn
 
 from kinetrope import backend
 from kinetrope.integrations._methods import OURS
-from kinetrope.integrations.patching._known import KNOWN, family_of, known_as
-from kinetrope.integrations.patching._step import Call, Family, PatchError, Step, keeping_helpers
+from kinetrope.integrations.patching._agreement import MOST_DISAGREEMENT
+from kinetrope.integrations.patching._known import family_of, known_as, upgrade_for
+from kinetrope.integrations.patching._step import Call, Family, Guard, PatchError, Step
 from kinetrope.integrations.patching._summary import PatchSummary
 
-# Of the largest output. Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
-MOST_DISAGREEMENT = 1e-4
-
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
+_DENOISERS = ("transformer", "unet")  # how their names begin, among a pipeline's components
 
 _CALL = f"{OURS}_patch"
 
@@ -39,7 +38,8 @@ def patch(model: object) -> PatchSummary:
     `model` is a known block, any module that holds some, or a diffusers pipeline. A call that the ops do not cover goes
     to the original code, and the summary counts it. Patching again only returns the summary.
 
-    A part that is not built as expected is left stock, with a warning, if another can be patched.
+    A part that is not built as expected is left stock, with a warning, if another can be patched. So is a
+    pipeline's unknown denoiser.
 
     Raises:
         PatchError: nothing in the model is known and built as expected. Nothing was changed.
@@ -49,10 +49,7 @@ def patch(model: object) -> PatchSummary:
     for root in (root for path, module in parts.items() for root in _find_roots(module, path)):
         units.setdefault(root.unit, []).append(root)
     if not units:
-        raise PatchError(
-            f"model must be or hold a known model or block, got {name}. Add your own with "
-            f"kinetrope.integrations.register. Those known are, in {KNOWN}"
-        )
+        raise PatchError(_unknown(next((x for path, x in parts.items() if path.startswith(_DENOISERS)), model)))
     sites: Sites = {}
     refusals: dict[str, PatchError] = {}
     rehearsed: dict[type, Family] = {}
@@ -60,13 +57,17 @@ def patch(model: object) -> PatchSummary:
         try:
             sites |= _sites_of_unit(roots, rehearsed)
         except PatchError as error:
-            refusals[unit] = error
+            advice = upgrade_for(roots[0].cls)
+            refusals[unit] = PatchError(f"cannot patch {roots[0].cls.__name__}: {advice}") if advice else error
     if not sites:
         raise next(iter(refusals.values()))
     for refusal in refusals.values():
         warnings.warn(f"{refusal}. It is left stock", stacklevel=2)
-    stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, sites, True)}
-    calls = {path: install(*site) for path, site in sites.items()}
+    calls = {path: call for path, site in sites.items() if not isinstance(call := install(*site), Guard)}
+    stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, calls, True)}
+    for path, part in parts.items():
+        if path.startswith(_DENOISERS) and not any(unit.partition(".")[0] == path for unit in units):
+            warnings.warn(f"{name}'s {path} is left stock, so expect little gain: {_unknown(part)}", stacklevel=2)
     return PatchSummary(name, calls, stock | {unit: str(error) for unit, error in refusals.items()})
 
 
@@ -81,10 +82,10 @@ def unpatch(model: object) -> None:
 def install(module: nn.Module, step: Step, root: nn.Module) -> Call | None:
     """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
     own = vars(module)
-    if _CALL in own and (own[_CALL].step.is_users or step.is_users) and own[_CALL].step.run is not step.run:
+    if _CALL in own and own[_CALL].step.checked_against is not step.checked_against:
         own.pop(_CALL).remove()
-    if _CALL not in own or step.method not in own:
-        if not (call := Call(module, step)).install():
+    if _CALL not in own or (step.method not in own and not step.is_guard):
+        if not (call := (Guard if step.is_guard else Call)(module, step)).install():
             return None
         own[_CALL] = call
     own[_CALL].settle_in(root)
@@ -97,9 +98,13 @@ def _modules_of(model: object) -> dict[str, nn.Module]:
         return {"": model}
     if any(cls.__module__.startswith("diffusers.") and cls.__name__ in _PIPELINES for cls in type(model).__mro__):
         return {name: part for name, part in vars(model).items() if isinstance(part, nn.Module)}
-    raise TypeError(
-        f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}. "
-        f"The known models and blocks are, in {KNOWN}"
+    raise TypeError(f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
+
+
+def _unknown(model: object) -> str:
+    return (
+        f"{type(model).__name__} holds no block that patch knows. The guide 'Speed up a model' lists the known models, "
+        "and kinetrope.integrations.register adds your own"
     )
 
 
@@ -132,11 +137,9 @@ def find_sites(root: nn.Module, family: Family, prefix: str = "") -> Sites:
     """Going by class finds the modules inside adapters' and checkpointing wrappers too."""
     sites, refusal = {}, f"cannot patch {type(root).__name__}"
     for step in family.steps:
-        modules = {
-            path: module for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.classes)
-        }
+        modules = {path: module for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.cls)}
         if step.required and not modules:
-            raise PatchError(f"{refusal}: it holds no {' or '.join(cls.__name__ for cls in step.classes)}")
+            raise PatchError(f"{refusal}: it holds no {step.cls.__name__}")
         for path, module in modules.items():
             if mismatch := step.mismatch(module):
                 raise PatchError(f"{refusal}: {path or 'the model'} is not the {step.name} expected, as {mismatch}")
@@ -165,7 +168,6 @@ def _check_on_miniature(family: Family, name: str) -> None:
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),
         backend("torch"),
-        keeping_helpers(),
     ):
         torch.default_generator.manual_seed(0)
         try:

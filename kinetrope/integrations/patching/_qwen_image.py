@@ -10,11 +10,10 @@ from diffusers.models.transformers import transformer_qwenimage as qwen
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations._diffusers import QWEN_MODULATE
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step
 
 _OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
 
@@ -30,9 +29,6 @@ def _block(
     modulate_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     block, image, text, mask = call.module, hidden_states, encoder_hidden_states, encoder_hidden_states_mask
-    if reason := _block_obstacle(block):
-        return call.fall_back(reason, image, text, mask, temb, image_rotary_emb, joint_attention_kwargs, modulate_index)
-
     image_shift, image_scale, *image_vectors = block.img_mod(temb).chunk(6, -1)
     # When editing, temb holds every sample's timestep and then every sample's zero, which the source pictures take.
     samples, index = len(temb) // 2, None
@@ -51,20 +47,13 @@ def _block(
     return shared.saturate(text), shared.saturate(image)
 
 
-def _block_obstacle(block: Any) -> str | None:
-    stock = getattr(qwen.QwenImageTransformerBlock, QWEN_MODULATE)
-    if QWEN_MODULATE in block.__dict__ or getattr(type(block), QWEN_MODULATE) is not stock:
-        return f"{QWEN_MODULATE} was replaced"
-    return shared.norm_obstacle(block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2)
-
-
 def _attention(
     call: Call,
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
     **cross_attention_kwargs: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Decline:
     attn, image, text = call.module, hidden_states, encoder_hidden_states
     mask, turns = (cross_attention_kwargs.get(name) for name in _OPTIONS)
     if reason := (
@@ -73,7 +62,7 @@ def _attention(
         or (text is None and "no text stream")
         or shared.streams_obstacle(attn, True)
     ):
-        return call.fall_back(reason, image, text, attention_mask, **cross_attention_kwargs)
+        return Decline(reason)
 
     tables = [None, None] if turns is None else [torch.view_as_real(stream).unbind(-1) for stream in turns]
     image_qkv = shared.project_stream(attn, image, tables[0])
@@ -100,14 +89,15 @@ _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out", "add_q_proj", "add_k_proj", "a
 _STEPS = (
     Step(
         shared.BLOCK,
-        (qwen.QwenImageTransformerBlock,),
+        qwen.QwenImageTransformerBlock,
         _block,
-        reads=("zero_cond_t", QWEN_MODULATE),
+        reads=("zero_cond_t",),
+        obstacle=shared.norms("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"),
         children=("attn", *(f"{stream}_{name}" for stream in ("img", "txt") for name in _STREAM)),
     ),
-    shared.AttentionStep(
+    Step(
         shared.ATTENTION,
-        (Attention,),
+        Attention,
         _attention,
         reads=("processor", "heads", "inner_dim"),
         children=(*_PROJECTIONS, "norm_q", "norm_k", "norm_added_q", "norm_added_k"),

@@ -21,4 +21,4 @@ def family(cls: type) -> Family:
     else:
         tower, attention = (getattr(library, f"{prefix}Vision{part}") for part in ("Model", "Attention"))
         options |= {"out_hidden_size": 8, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-    return Family((norm, packed_attention((attention,), fused=True)), partial(miniature_tower, tower, **options))
+    return Family((norm, packed_attention(attention, fused=True)), partial(miniature_tower, tower, **options))

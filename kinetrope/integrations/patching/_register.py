@@ -1,21 +1,21 @@
 """Adding a user's own block to those that `patch` knows."""
 
 import copy
-import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kinetrope._checks import check_type
+from kinetrope.integrations._stock_code import StockCode
+from kinetrope.integrations.patching._agreement import difference, leaves
 from kinetrope.integrations.patching._known import REGISTERED
-from kinetrope.integrations.patching._patch import MOST_DISAGREEMENT, find_sites, install, unpatch
-from kinetrope.integrations.patching._step import Call, Family, PatchError, Step
-from kinetrope.ops import RingKV
+from kinetrope.integrations.patching._patch import find_sites, install, unpatch
+from kinetrope.integrations.patching._step import Call, Decline, Family, PatchError, Step
+
+Watch = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare
 
 
 def register(
@@ -28,8 +28,9 @@ def register(
 ) -> Callable[[], None]:
     """Make `patch` give every module of `block`'s class this `forward`. Returns a function that takes that back.
 
-    First, copies of `block` run on copies of `args` and `kwargs`, stock and patched. Their results must agree, and so
-    must whatever they leave in their arguments, buffers and public attributes, such as a cache.
+    First, copies of `block` run on copies of `args` and `kwargs`, stock and patched, in evaluation mode and then in
+    training mode. Their results must agree, and so must whatever they leave in their arguments, buffers and public
+    attributes, such as a cache. Gradients must reach the same weights.
 
     Args:
         block: an example, which may be small. It is not changed.
@@ -44,7 +45,8 @@ def register(
     check_type("forward", forward, Callable, "be a function")
     check_type("args", args, (tuple, list), "be a tuple of the block's arguments")
     cls = type(block)
-    family = Family((Step(cls.__name__, (cls,), _UsersForward(forward), method, is_users=True),), None)
+    code = StockCode(cls, method, checked=True)
+    family = Family((Step(cls.__name__, cls, _UsersForward(forward), method, checked_against=code),), None)
     _check(block, family, method, (tuple(args), dict(kwargs or {})))
     REGISTERED[cls] = family
 
@@ -63,82 +65,61 @@ class _UsersForward:
         try:
             return self.__wrapped__(call.module, *args, **kwargs)
         except NotImplementedError as error:
-            reason = str(error) or "not implemented"
-        return call.fall_back(reason, *args, **kwargs)
+            return Decline(str(error) or "not implemented")
+
+
+def _check(block: nn.Module, family: Family, method: str, inputs: tuple[Any, Any]) -> None:
+    refusal, example = f"cannot register {type(block).__name__}", copy.deepcopy(block)
+    unpatch(example)
+    _roughen(example)
+    given = [x for _, x in leaves(inputs, "") if isinstance(x, Tensor)]
+
+    def observe(patched: bool, training: bool, watch: Watch) -> dict[str, Any]:
+        module = copy.deepcopy(example).train(training)
+        calls = [install(*site) for site in find_sites(module, family).values()] if patched else []
+        args, kwargs = copy.deepcopy(inputs, {id(x): x.detach().clone() for x in given})
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            seen = watch(module, partial(getattr(module, method), *args, **kwargs))
+        if not training and any(call is None or call.fallbacks for call in calls):
+            raise PatchError(f"{refusal}: on this example the new forward does not run, so it cannot be checked")
+        return seen
+
+    for training, watch in ((False, _results), (True, _results), (True, _gradients)):
+        try:
+            expected, found = observe(False, training, watch), observe(True, training, watch)
+        except Exception:
+            if not training:
+                raise
+            continue  # what cannot be trained says so, and gives no wrong result
+        tensors = [x for x in [*example.parameters(), *expected.values()] if isinstance(x, Tensor)]
+        eps = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=0.0)
+        for path in expected | found:
+            if how := difference(found.get(path), expected.get(path), given, eps):
+                advice = " in training mode. To leave that to the original, raise NotImplementedError if block.training"
+                raise PatchError(f"{refusal}: with the new forward, {path} differs {how}{advice * training}")
 
 
 @torch.no_grad()
-def _check(block: nn.Module, family: Family, method: str, inputs: tuple[Any, Any]) -> None:
-    refusal, stock = f"cannot register {type(block).__name__}", copy.deepcopy(block).eval()
-    unpatch(stock)
+def _roughen(block: nn.Module) -> None:
+    """A weight whose entries are all equal would hide a mistake."""
     generator = torch.Generator().manual_seed(0)
-    for weight in stock.parameters():
-        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():  # it would hide a mistake
+    for weight in block.parameters():
+        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
             deviation = 0.3 if weight.dim() < 2 else weight[0].numel() ** -0.5
             weight.add_(torch.randn(weight.shape, generator=generator, device="cpu").to(weight), alpha=deviation)
-    patched = copy.deepcopy(stock)
-    calls = [install(*site) for site in find_sites(patched, family).values()]
-
-    def observe(module: nn.Module) -> dict[str, Any]:
-        tensors = [x for _, x in _leaves(inputs, "") if isinstance(x, Tensor)]
-        args, kwargs = copy.deepcopy(inputs, {id(x): x.detach().clone() for x in tensors})
-        seen = {"result": getattr(module, method)(*args, **kwargs), "args": args, "kwargs": kwargs, "block": module}
-        return {path: x for name, tree in seen.items() for path, x in _leaves(tree, name)}
-
-    expected, found = observe(stock), observe(patched)
-    if any(call is None or call.fallbacks for call in calls):
-        raise PatchError(f"{refusal}: on this example the new forward does not run, so it cannot be checked")
-    coarsest = max(
-        (
-            torch.finfo(x.dtype).eps
-            for x in [*stock.parameters(), *expected.values()]
-            if isinstance(x, Tensor) and x.is_floating_point()
-        ),
-        default=0.0,
-    )
-    for path in expected | found:
-        error = _difference(found.get(path), expected.get(path))
-        if not error <= max(MOST_DISAGREEMENT, 4 * coarsest):
-            how = "in its type, shape or dtype" if error == math.inf else f"by {error:.2g} of its largest value"
-            raise PatchError(f"{refusal}: with the new forward, {path} differs {how}")
 
 
-def _leaves(tree: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if id(tree) in above:
-        return
-    if (branches := _branches(tree)) is None:
-        yield path, tree
-        return
-    for key, branch in branches.items():
-        yield from _leaves(branch, f"{path}[{key!r}]", (*above, id(tree)))
+@torch.no_grad()
+def _results(block: nn.Module, run: "partial[Any]") -> dict[str, Any]:
+    seen = {"result": run(), "args": run.args, "kwargs": run.keywords, "block": block}
+    return {path: x for name, tree in seen.items() for path, x in leaves(tree, name)}
 
 
-def _branches(tree: Any) -> Mapping[Any, Any] | None:
-    if isinstance(tree, Mapping):
-        return tree
-    if isinstance(tree, list | tuple | deque):
-        return dict(enumerate(tree))
-    if isinstance(tree, RingKV):  # whose unused slots hold anything
-        return tree.state()
-    if isinstance(tree, nn.Module):  # a private attribute may be a table that only one forward needs
-        public = {name: x for name, x in vars(tree).items() if not name.startswith("_") and not callable(x)}
-        return public | dict(tree.named_buffers(recurse=False)) | dict(tree.named_children())
-    if isinstance(tree, Tensor | ModuleType) or callable(tree):
-        return None
-    if is_dataclass(tree):
-        return {field.name: getattr(tree, field.name, None) for field in fields(tree)}
-    return getattr(tree, "__dict__", None)
-
-
-def _difference(found: Any, expected: Any) -> float:
-    """What is neither a tensor nor a plain value, such as a function, is compared only by its type."""
-    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
-        plain = isinstance(expected, int | float | str)
-        return 0.0 if type(found) is type(expected) and (not plain or found == expected) else math.inf
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return math.inf
-    if found.equal(expected):
-        return 0.0
-    if not found.is_floating_point():
-        return 1.0
-    return float((found.double() - expected.double()).abs().max() / expected.abs().max().clamp(min=1e-30))
+@torch.enable_grad()
+def _gradients(block: nn.Module, run: "partial[Any]") -> dict[str, Any]:
+    """Which weights get one. How large it is follows from the result."""
+    outputs = [x.real.sum() for _, x in leaves(run(), "") if isinstance(x, Tensor) and x.requires_grad]
+    block.zero_grad()
+    torch.autograd.backward(outputs)
+    return {f"whether {name} gets a gradient": x.grad is not None for name, x in block.named_parameters()}

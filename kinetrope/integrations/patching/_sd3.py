@@ -10,7 +10,7 @@ from kinetrope.integrations import _diffusers
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
 
 
 def _dual_adaln(call: Call, hidden_states: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -24,10 +24,10 @@ def _block(
     encoder_hidden_states: Tensor,
     temb: Tensor,
     joint_attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor | None, Tensor]:
+) -> tuple[Tensor | None, Tensor] | Decline:
     block, image, text, options = call.module, hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
     if _diffusers.is_chunked(block):
-        return call.fall_back("a chunked MLP", image, text, temb, joint_attention_kwargs)
+        return Decline("a chunked MLP")
     image_in, *vectors = block.norm1(image, emb=temb)
     last = block.context_pre_only  # nothing reads the last block's text
     text_in, *text_vectors = [block.norm1_context(text, temb)] if last else block.norm1_context(text, emb=temb)
@@ -48,14 +48,14 @@ def _attention(
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
     **cross_attention_kwargs: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, Tensor] | Decline:
     """The stock processor ignores the mask."""
     attn, image, text = call.module, hidden_states, encoder_hidden_states
     has_norms = any(norm is not None for norm in (attn.norm_q, attn.norm_k, attn.norm_added_q, attn.norm_added_k))
     if reason := shared.attention_obstacle(call, None, cross_attention_kwargs) or (
         has_norms and shared.streams_obstacle(attn, text is not None)
     ):
-        return call.fall_back(reason, image, text, attention_mask, **cross_attention_kwargs)
+        return Decline(reason)
     image_qkv = shared.project_stream(attn, image, None)
     if text is None:
         return shared.project_out(attn, shared.attend(attn, *image_qkv))

@@ -13,15 +13,15 @@ from transformers.activations import GELUTanh
 from kinetrope import ops
 from kinetrope.integrations.patching._decode_cache import DECODE_CACHE
 from kinetrope.integrations.patching._layers import LAYER_NORM, attention_obstacle, masking, project_heads
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 
 
 def _vision_attention(
     call: Call, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None] | Decline:
     layer, mask = call.module, masking(call.module, attention_mask, len(hidden_states))
     if (reason := attention_obstacle(layer, layer.dropout, False, kwargs)) or mask is None:
-        return call.fall_back(reason or "attention mask", hidden_states, attention_mask, **kwargs)
+        return Decline(reason or "attention mask")
     q, k, v = project_heads(layer, hidden_states)
     return layer.out_proj(ops.attention(q, k, v, scale=layer.scale, **mask).flatten(-2)), None
 
@@ -77,14 +77,14 @@ def family(cls: type) -> Family:
         LAYER_NORM,
         Step(
             "vision attention",
-            (attention,),
+            attention,
             _vision_attention,
             reads=("config", "head_dim", "scale", "dropout", "is_causal"),
             children=("q_proj", "k_proj", "v_proj", "out_proj"),
         ),
-        Step("dense embeddings", (embeddings,), _embeddings),
-        Step("GELU", (GELUTanh,), _gelu, required=False),
-        Step("pixel shuffle", (connector,), _pixel_shuffle, "pixel_shuffle"),
+        Step("dense embeddings", embeddings, _embeddings, calls_original=True),
+        Step("GELU", GELUTanh, _gelu, required=False),
+        Step("pixel shuffle", connector, _pixel_shuffle, "pixel_shuffle"),
         *[DECODE_CACHE] * issubclass(cls, GenerationMixin),
     )
     return Family(steps, partial(_miniature, cls))

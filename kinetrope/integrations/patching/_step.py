@@ -3,17 +3,16 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch
 from kinetrope.integrations._methods import Replacement
+from kinetrope.integrations._stock_code import StockCode, stock_code
 
 
 class PatchError(ValueError):
@@ -26,18 +25,23 @@ class Step:
 
     Attributes:
         name: what the summary calls it.
-        classes: the modules that it applies to.
-        run: takes a `Call` in the place of `self`, and then the method's own parameters, by their own names.
+        cls: the modules that it applies to.
+        run: takes a `Call` in the place of `self`, and then the method's own parameters, by their own names. It
+            returns the method's result, or else a `Decline`.
         reads: the attributes that `run` needs.
         children: every submodule that the method may have, where another would change its maths.
         optional_children: those that only some configurations have.
         required: whether a model without any such module is refused.
         obstacle: says why a module, as it is now, must run its original code, whatever the arguments.
         context: finds in the whole model what `run` needs beyond its module.
+        processors: diffusers' stock attention processors, whose code it also replaces. They keep their settings.
+        calls_original: whether `run` does, so that no code is skipped.
+        is_guard: whether `run` is only a forward pre-hook.
+        checked_against: for a user's step, the code with which it was compared.
     """
 
     name: str
-    classes: tuple[type[nn.Module], ...]
+    cls: type[nn.Module]
     run: Callable[..., Any]
     method: str = "forward"
     reads: tuple[str, ...] = ()
@@ -46,11 +50,10 @@ class Step:
     required: bool = True
     obstacle: Callable[[Any], str | None] | None = None
     context: Callable[[nn.Module], Any] | None = None
-    is_users: bool = False
-
-    def replaced_code(self, module: nn.Module) -> list[Callable[..., Any]]:
-        """The functions that no longer run."""
-        return [] if self.is_users else [getattr(type(module), self.method)]
+    processors: tuple[type, ...] = ()
+    calls_original: bool = False
+    is_guard: bool = False
+    checked_against: StockCode | None = None
 
     def mismatch(self, module: nn.Module) -> str | None:
         """How `module` differs from what `run` was written for, if it does."""
@@ -58,13 +61,16 @@ class Step:
             name for name in (self.method, *self.reads, *(self.children or ())) if not hasattr(module, name)
         ]:
             return f"it has no {', '.join(missing)}"
-        if self.children is not None:
+        if self.is_guard:
+            return None
+        # Another processor may bring layers of its own, and its calls go to the original code.
+        if self.children is not None and (not self.processors or type(module.processor) in self.processors):
             # torch's parametrizations act when a weight is read, so they still apply.
             known = {*self.children, *self.optional_children, "parametrizations"}
             if extra := sorted(_torch.child_slots(module).keys() - known):
                 return f"it has an unexpected {', '.join(extra)}"
         method = getattr(type(module), self.method)
-        if not any(method is getattr(cls, self.method, None) for cls in self.classes):
+        if method is not getattr(self.cls, self.method):
             return f"its class overrides {self.method}"
         found, expected = (list(inspect.signature(function).parameters)[1:] for function in (method, self.run))
         if found != expected:
@@ -72,60 +78,38 @@ class Step:
         return None
 
 
-# The helpers that replaced code calls, by their module and name, as they were when a patch was last checked.
-_HELPERS: dict[tuple[str, str], object] = {}
-CALLED_BY_NAME = "dispatch_attention_fn"  # the one that steps call as the original does, so that it may be swapped
+class Decline(NamedTuple):
+    """What a step returns to leave a call to the original code, which gets the arguments just as they were given."""
 
-
-@_torch.untraced
-def _swapped(helpers: tuple[tuple[str, str], ...]) -> str | None:
-    for place in helpers:
-        current = getattr(sys.modules[place[0]], place[1], None)
-        if _HELPERS.setdefault(place, current) is not current:
-            return f"{place[1]} was replaced"
-    return None
-
-
-@contextmanager
-def keeping_helpers() -> Iterator[None]:
-    """For a trial patch, which must not make patched models accept a swapped helper."""
-    before = dict(_HELPERS)
-    try:
-        yield
-    finally:
-        _HELPERS.update(before)
+    reason: str
 
 
 class Call(Replacement):
     """A step in its place on one module, with a count of the calls that it left to the original code."""
 
     context: Any = None
-    _helpers: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, module: nn.Module, step: Step) -> None:
         super().__init__(module, step.method)
         self.step = step
         self.fallbacks: Counter[str] = Counter()
+        self._stock = step.checked_against or stock_code(step.cls, step.method, step.processors)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        obstacle = self.step.obstacle
-        if reason := (self._helpers and _swapped(self._helpers)) or (obstacle is not None and obstacle(self.module)):
-            return self.fall_back(reason, *args, **kwargs)
-        return self.step.run(self, *args, **kwargs)
+        step = self.step
+        reason = None if step.calls_original else self._stock.replaced(self.module)
+        if not (reason := reason or (step.obstacle(self.module) if step.obstacle else None)):
+            if not isinstance(result := step.run(self, *args, **kwargs), Decline):
+                return result
+            reason = result.reason
+        self.count(reason)
+        return self.original(*args, **kwargs)
 
     def settle_in(self, root: nn.Module) -> None:
-        """Other tools swap a library's functions for their own. The original code would see that, so this must too."""
         if self.step.context is not None and (context := self.step.context(root)) is not None:
             self.context = context
-        found = {
-            (code.__globals__["__name__"], name): code.__globals__[name]
-            for code in map(inspect.unwrap, self.step.replaced_code(self.module))
-            for name in (code.__code__.co_names if isinstance(code, FunctionType) else ())
-            if inspect.isroutine(code.__globals__.get(name)) or isinstance(code.__globals__.get(name), nn.Module)
-            if name != CALLED_BY_NAME
-        }
-        _HELPERS.update(found)
-        self._helpers = tuple(found)
+        for child in self.module.children():  # those that an op replaces, before a tool or torch.compile comes
+            stock_code(type(child))
 
     def count(self, reason: str) -> None:
         """Note that this call leaves work to the original code."""
@@ -133,9 +117,16 @@ class Call(Replacement):
         if not torch.compiler.is_compiling():
             self.fallbacks[reason] += 1
 
-    def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
-        self.count(reason)
-        return self.original(*args, **kwargs)
+
+class Guard(Call):
+    """A step that only looks at the arguments. As a hook, it leaves the signature that libraries read from a model."""
+
+    def install(self) -> bool:
+        self._hook = self.module.register_forward_pre_hook(self.step.run, with_kwargs=True)
+        return True
+
+    def remove(self) -> None:
+        self._hook.remove()
 
 
 @dataclass(frozen=True)

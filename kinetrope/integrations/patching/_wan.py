@@ -13,7 +13,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
 
@@ -88,14 +88,14 @@ def _attention(
     attention_mask: Tensor | None = None,
     rotary_emb: Tables | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     attn, context = call.module, encoder_hidden_states
     if reason := (
         shared.attention_obstacle(call, rotary_emb, kwargs)
         or shared.qk_obstacle(attn.norm_q, attn.norm_k)
         or (attn.add_k_proj is not None and shared.qk_obstacle(attn.norm_q, attn.norm_added_k))
     ):
-        return call.fall_back(reason, hidden_states, context, attention_mask, rotary_emb, **kwargs)
+        return Decline(reason)
 
     picture = None
     if attn.add_k_proj is not None:
@@ -119,12 +119,12 @@ def _helios_attention(
     rotary_emb: Tensor | None = None,
     original_context_length: Any = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     attn, new = call.module, original_context_length
     # One table holds cos and then sin, with each angle twice in a row.
     tables = None if rotary_emb is None else [half[..., ::2] for half in rotary_emb.chunk(2, -1)]
     if reason := shared.attention_obstacle(call, tables, kwargs) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
-        return call.fall_back(reason, hidden_states, encoder_hidden_states, attention_mask, rotary_emb, new, **kwargs)
+        return Decline(reason)
     q, k, v = _project_heads(attn, hidden_states, encoder_hidden_states, tables)
     if not attn.is_cross_attention and attn.is_amplify_history and (history := k.shape[1] - new) > 0:
         gain = 1 + attn.history_key_scale.sigmoid() * (attn.max_scale - 1)

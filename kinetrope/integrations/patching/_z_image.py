@@ -11,7 +11,7 @@ from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Family, Step, library_of
+from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
 
 
 def _block(
@@ -45,12 +45,12 @@ def _attention(
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
     **cross_attention_kwargs: Any,
-) -> Tensor:
+) -> Tensor | Decline:
     attn, mask, turns = call.module, attention_mask, cross_attention_kwargs.get("freqs_cis")
     tables = None if turns is None else torch.view_as_real(turns).unbind(-1)
     unknown = [name for name in cross_attention_kwargs if name != "freqs_cis"]
     if reason := shared.attention_obstacle(call, tables, unknown) or shared.streams_obstacle(attn, False):
-        return call.fall_back(reason, hidden_states, encoder_hidden_states, mask, **cross_attention_kwargs)
+        return Decline(reason)
     mask = mask[:, None, None] if mask is not None and mask.dim() == 2 else mask
     return shared.project_out(attn, shared.attend(attn, *shared.project_stream(attn, hidden_states, tables), mask))
 
@@ -73,6 +73,6 @@ def family(cls: type) -> Family:
     steps = (
         replace(block, optional_children=("adaLN_modulation",)),
         shared.attention_step(z_image.Attention, _attention, z_image.ZSingleStreamAttnProcessor),
-        Step("SwiGLU", (z_image.FeedForward,), _swiglu, children=("w1", "w2", "w3")),
+        Step("SwiGLU", z_image.FeedForward, _swiglu, children=("w1", "w2", "w3")),
     )
     return shared.block_family(steps, partial(_sample, cls))

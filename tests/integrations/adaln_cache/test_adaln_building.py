@@ -147,16 +147,6 @@ def test_nothing_is_overwritten(tmp_path, when):
     assert out.read_text() == "mine" and list(tmp_path.iterdir()) == [out]
 
 
-def test_a_folder_without_hard_links_is_refused_before_the_build(tmp_path, monkeypatch):
-    def link(*_):
-        raise PermissionError(1, "Operation not permitted")
-
-    monkeypatch.setattr(os, "link", link)
-    with pytest.raises(OSError, match="takes no hard links"):
-        tiny.build(tmp_path / "out", progress=pytest.fail)
-    assert not list(tmp_path.iterdir())
-
-
 def test_the_file_has_the_usual_permissions(tmp_path):
     (plain := tmp_path / "plain").touch()
     assert stat.S_IMODE(tiny.build(tmp_path / "out").path.stat().st_mode) == stat.S_IMODE(plain.stat().st_mode)

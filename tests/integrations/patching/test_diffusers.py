@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import kinetrope
 from kinetrope.integrations.patching import PatchError
 from kinetrope.kernels.runtime.watch import recording
 from tests.integrations.patching import tiny_diffusers as tiny
+from tests.integrations.patching.library import rewrite
 from tests.integrations.patching.tiny_diffusers import ATTENTION, BLOCK, FINAL, diffusers, infer, results
 
 # adaln and rope, in one forward pass.
@@ -257,7 +259,7 @@ def test_a_module_without_weights_can_stand_in_for_h3s_projections():
 )
 def test_a_changed_library_is_refused(monkeypatch, name, owner, function, code):
     model = tiny.build(name)
-    monkeypatch.setattr(f"diffusers.models.transformers.{owner}.{function}", code)
+    rewrite(monkeypatch, import_module(f"diffusers.models.transformers.{owner}"), function, code)
     with pytest.raises(PatchError, match="other results"):
         kinetrope.patch(model)
 

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.integrations.patching import PatchError
 from tests.integrations.patching import tiny_diffusers as tiny
+from tests.integrations.patching.library import rewrite
+from tests.integrations.patching.tiny import build as build_text_encoder
 from tests.integrations.patching.tiny_diffusers import ATTENTION, diffusers, infer, results
 
 ORDERS = pytest.mark.parametrize("patch_first", [True, False], ids=["patched first", "patched last"])
@@ -89,10 +91,20 @@ def test_a_pipeline_has_all_its_transformers_patched(calls):
 
 def test_a_modular_pipeline():
     pipeline = diffusers.MiniMaxH3ModularPipeline()
-    with pytest.raises(PatchError, match=r"got MiniMaxH3ModularPipeline.*MiniMaxH3Transformer3DModel"):
+    with pytest.raises(PatchError, match=r"MiniMaxH3ModularPipeline holds no block"):
         kinetrope.patch(pipeline)
     pipeline.update_components(transformer=tiny.build("h3"))
     assert kinetrope.patch(pipeline).replaced["transformer.transformer_blocks.0.attn"] == ATTENTION
+
+
+def test_a_pipeline_whose_denoiser_is_unknown_says_so():
+    pipeline = diffusers.DiffusionPipeline()
+    pipeline.register_modules(transformer=diffusers.PixArtTransformer2DModel(1, 8, num_layers=1, sample_size=4))
+    with pytest.raises(PatchError, match="PixArtTransformer2DModel holds no block"):
+        kinetrope.patch(pipeline)
+    pipeline.register_modules(text_encoder=build_text_encoder())
+    with pytest.warns(UserWarning, match="transformer is left stock.*PixArtTransformer2DModel holds no block"):
+        assert kinetrope.patch(pipeline).stock == {"transformer": "PixArtTransformer2DModel"}
 
 
 def test_flux_with_one_kind_of_block():
@@ -310,7 +322,7 @@ def test_the_summary_names_what_is_left_stock():
 
 def test_only_the_patch_for_a_changed_library_is_refused(monkeypatch):
     models = torch.nn.ModuleDict({"wan": tiny.build("wan"), "ltx": tiny.build("ltx")})
-    monkeypatch.setattr(sys.modules[type(models.ltx).__module__], "apply_rotary_emb", lambda x, freqs: x)
+    rewrite(monkeypatch, sys.modules[type(models.ltx).__module__], "apply_rotary_emb", lambda x, freqs: x)
     with pytest.warns(UserWarning, match="LTXVideoTransformerBlock.*other results.*left stock"):
         summary = kinetrope.patch(models)
     assert {path.partition(".")[0] for path in summary.replaced} == {"wan"}

@@ -216,6 +216,33 @@ def test_a_ring_cache_refuses_gradients_and_other_positions():
         patched(IDS, position_ids=3 * torch.arange(9)[None], cache=RingCache(8))
 
 
+@each_model
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+@pytest.mark.parametrize("new", [1, 3])
+@torch.no_grad()
+def test_a_ring_cache_refuses_a_mask_over_its_past(kind, name, new):
+    stock, patched, _ = pair(language_model(kind))
+    patched(IDS[:, :-new], **(cache := {name: RingCache(12)}))
+    with pytest.raises(ValueError, match="a mask of your own"):
+        patched(IDS[:, -new:], attention_mask=PADDED, **cache)
+    found = patched(IDS[:, -new:], attention_mask=torch.ones_like(PADDED), **cache).logits
+    assert_close(found, stock(IDS).logits[:, -new:])
+
+
+@each_model
+@torch.no_grad()
+def test_a_layer_keeps_a_cache_that_comes_by_its_old_name(kind):
+    stock, patched, _ = pair(language_model(kind))
+    x, outputs = torch.randn(1, 2, 32), []
+    for model in (stock.model, patched.model):
+        cache = transformers.DynamicCache()
+        for place in range(2):
+            tables = model.rotary_emb(x, torch.tensor([[place]]))
+            out, _ = model.layers[0].self_attn(x[:, [place]], tables, None, past_key_values=cache)
+        outputs.append((out, cache.get_seq_length()))
+    assert_close(*outputs)
+
+
 def test_a_mask_that_changes_in_inference_mode_is_read_again():
     stock, patched, _ = pair(language_model("llama"))
     with torch.inference_mode():
@@ -226,7 +253,7 @@ def test_a_mask_that_changes_in_inference_mode_is_read_again():
 
 
 @torch.no_grad()
-def test_swapped_functions_are_followed_even_after_a_refused_patch(monkeypatch):
+def test_swapped_functions_are_followed_even_after_another_patch(monkeypatch):
     stock, patched, summary = pair(language_model("llama"))
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
     with monkeypatch.context() as swapping:
@@ -235,6 +262,5 @@ def test_swapped_functions_are_followed_even_after_a_refused_patch(monkeypatch):
         assert_close(patched(IDS).logits, stock(IDS).logits)
     assert [reason for _, reason in summary.fallbacks] == ["sdpa was replaced"]
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
-    with pytest.raises(ValueError, match="other results"):
-        kinetrope.patch(patched)
+    kinetrope.patch(patched)
     assert_close(patched(IDS).logits, stock(IDS).logits)

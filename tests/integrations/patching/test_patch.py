@@ -5,6 +5,7 @@ import functools
 import pickle
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
+from kinetrope.integrations.patching._known import OLDEST
 from tests.integrations.patching import tiny
+from tests.integrations.patching.library import rewrite
 from tests.integrations.patching.tiny import assert_same_generation, generate, gradients, infer
 
 
@@ -91,10 +94,10 @@ def test_a_model_inside_another_module_is_found():
 
 
 @pytest.mark.parametrize(("model", "error"), [(nn.LayerNorm(4), PatchError), ("SmolVLM", TypeError)])
-def test_an_unknown_model_is_told_the_known_ones(model, error):
+def test_an_unknown_model_is_refused_in_a_few_words(model, error):
     with pytest.raises(error, match=type(model).__name__) as raised:
         kinetrope.patch(model)
-    assert all(name in str(raised.value) for name in tiny.CLASSES)
+    assert len(str(raised.value)) < 200
 
 
 def assert_refused(model, message):
@@ -144,8 +147,18 @@ def test_another_text_model_is_patched_or_named(kind):
     ids=["signature", "norm", "pairing", "channel order", "broken"],
 )
 def test_a_changed_library_is_refused(monkeypatch, owner, name, code, message):
-    monkeypatch.setattr(owner, name, code)
+    rewrite(monkeypatch, owner, name, code)
     assert_refused(tiny.build(), message)
+
+
+def test_a_refusal_on_an_old_library_says_to_upgrade(monkeypatch):
+    model = tiny.build()
+    rewrite(monkeypatch, llama.LlamaRMSNorm, "forward", lambda self, x: x)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.17.0")
+    assert_refused(model, "transformers 5.17.0 is too old. Upgrade it with: pip install 'transformers>=5.27'$")
+    assert {f"{name}>={version}" for name, version in OLDEST.items()} <= {
+        requirement.partition(";")[0] for requirement in metadata.requires("kinetrope")
+    }
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -102,3 +102,83 @@ def test_a_forward_that_is_registered_anew_takes_over(request):
     calls.clear()
     block(*example)
     assert calls == [0]
+
+
+class Gated(nn.Module):
+    def __init__(self, dtype=torch.float32, fill=None, dropout=0.0):
+        super().__init__()
+        self.linear, self.dropout, self.fill = nn.Linear(64, 64, dtype=dtype), nn.Dropout(dropout), fill
+
+    def helper(self, y):
+        return y
+
+    def forward(self, x, gate):
+        y = self.dropout(self.linear(self.helper(nn.functional.layer_norm(x, (64,), eps=1e-6))))
+        return self.masked(x + gate[:, None] * y)
+
+    def masked(self, x):
+        return x if self.fill is None else x + torch.full_like(x, self.fill).triu(1)
+
+
+def gated(block, x, gate):
+    return block.masked(ops.gated_residual(x, block.dropout(block.linear(ops.adaln(x))), gate))
+
+
+def gated_example(dtype=torch.float32, gate=1.0):
+    return torch.randn(2, 64, 64).to(dtype), (gate * (1 + 0.1 * torch.randn(2, 64))).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("gate", [1, 0.02, 0.001])
+def test_what_a_residual_block_adds_is_judged_by_its_own_size(dtype, gate):
+    block, example = Gated(dtype), gated_example(dtype, gate)
+    register(block, gated, example)()
+    for wrong in (lambda block, x, gate: x.clone(), lambda block, x, gate: gated(block, x, 1.5 * gate)):
+        with pytest.raises(PatchError, match="result differs by"):
+            register(block, wrong, example)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, "min", -torch.inf])
+def test_a_masks_filling_hides_nothing(dtype, fill):
+    block, example = Gated(dtype, torch.finfo(dtype).min if fill == "min" else fill), gated_example(dtype)
+    register(block, gated, example)()
+    with pytest.raises(PatchError, match="result differs by"):
+        register(block, lambda block, x, gate: gated(block, x, -gate), example)
+
+
+def without_dropout(block, x, gate):
+    return ops.gated_residual(x, block.linear(ops.adaln(x)), gate)
+
+
+def for_inference(block, x, gate):
+    if block.training:
+        raise NotImplementedError("training")
+    return without_dropout(block, x, gate)
+
+
+def test_training_is_checked_too():
+    block, example, random = Gated(dropout=0.1).eval(), gated_example(), torch.get_rng_state()
+    for right in (gated, for_inference):
+        register(block, right, example)()
+    assert torch.get_rng_state().equal(random)
+    with pytest.raises(PatchError, match=r"result differs .* in training mode"):
+        register(block, without_dropout, example)
+    with pytest.raises(PatchError, match=r"whether linear\.weight gets a gradient differs"):
+        register(block, torch.no_grad()(gated), example)
+
+
+class Negating(Gated):
+    def helper(self, y):
+        return -y
+
+
+@pytest.mark.parametrize("where", ["subclass", "class", "instance"])
+def test_a_helper_other_than_the_checked_one_brings_the_original_code_back(where, request, monkeypatch):
+    block, example = (Negating if where == "subclass" else Gated)(), gated_example()
+    request.addfinalizer(register(Gated(), gated, example))
+    summary = kinetrope.patch(block)
+    if where != "subclass":
+        monkeypatch.setattr(*((Gated, "helper", Negating.helper) if where == "class" else (block, "helper", torch.neg)))
+    assert block(*example).equal(Gated.forward(block, *example))
+    assert dict(summary.fallbacks) == {("Gated", "helper was replaced"): 1}

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
+from tests.integrations.patching.library import rewrite
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
@@ -245,7 +246,7 @@ def test_the_callers_own_spans_are_used():
 @each_tower
 def test_a_library_that_pairs_other_channels_is_refused(name, monkeypatch):
     tower = build(name)
-    monkeypatch.setattr(sys.modules[type(tower).__module__], "rotate_half", lambda x: x.flip(-1))
+    rewrite(monkeypatch, sys.modules[type(tower).__module__], "rotate_half", lambda x: x.flip(-1))
     with pytest.raises(PatchError, match="other results"):
         kinetrope.patch(tower)
 

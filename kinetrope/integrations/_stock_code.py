@@ -1,0 +1,140 @@
+"""Telling whether another tool has replaced any of the code that a method runs.
+
+To run an op in a method's place is right only while the method, and every function that it calls, is the library's own.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+from kinetrope import _torch
+
+CALLED_BY_NAME = "dispatch_attention_fn"  # the one helper that steps call as the original does, so it may be swapped
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "kernels")  # transformers wraps some helpers with `kernels`
+
+
+class StockCode:
+    """A class's method, and the functions that it calls by name, as they are now.
+
+    Args:
+        processors: classes whose `__call__` the method runs.
+        checked: the code is taken as it is, whoever wrote it, because the op has just been compared with it.
+    """
+
+    def __init__(self, cls: type, method: str, processors: tuple[type, ...] = (), checked: bool = False) -> None:
+        self._asked = cls, method, processors, checked
+        self._survey()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (StockCode, self._asked) if self._asked[3] else (stock_code, self._asked[:3])
+
+    def __deepcopy__(self, memo: Any) -> "StockCode":
+        return self
+
+    def replaced(self, module: nn.Module) -> str | None:
+        """What `module` would not run as it was: its class may be a subclass, and it may have methods of its own."""
+        for holder, name, seen in self._watched:
+            if getattr(type(module) if holder is None else holder, name, None) != seen:
+                if self._foreign:  # the library's own code may be back, for the next call
+                    _survey_again(*self._asked[:2], *self._asked[2])
+                return f"{name} was replaced"
+        for name in self._helpers:
+            if name in module.__dict__:
+                return f"{name} was replaced"
+        return self._foreign
+
+    def _survey(self) -> None:
+        cls, method, processors, checked = self._asked
+        found: dict[tuple[Any, str], Any] = {}
+        self._foreign: str | None = None
+        places = [(cls, method), *((processor, "__call__") for processor in processors)]
+        for holder, name in places:  # which grows
+            value = getattr(holder, name, None)
+            if (holder, name) in found or not callable(value) or inspect.isclass(value) or name == CALLED_BY_NAME:
+                continue
+            found[holder, name], home = value, _package(holder, name)
+            if not checked and home in _LIBRARIES and not _is_a_librarys(value):
+                self._foreign = self._foreign or f"{name} was replaced"
+            elif holder is not F and isinstance(function := _layers(value)[-1], FunctionType):
+                places += _calls(function, [cls, *processors]) if _package(function) == home else []
+        self._watched = [(None if holder is cls else holder, name, seen) for (holder, name), seen in found.items()]
+        self._helpers = [name for holder, name in found if holder is cls and name != method]
+
+
+_SURVEYS: dict[tuple[type, str, tuple[type, ...]], StockCode] = {}
+
+
+def stock_code(cls: type, method: str = "forward", processors: tuple[type, ...] = ()) -> StockCode:
+    """One for the process, so that a later patch does not take a swapped function for the original."""
+    if (key := (cls, method, processors)) not in _SURVEYS:
+        _SURVEYS[key] = StockCode(*key)
+    elif _SURVEYS[key]._foreign:
+        _SURVEYS[key]._survey()
+    return _SURVEYS[key]
+
+
+def replaced_in(module: nn.Module) -> str | None:
+    """Of its `forward`."""
+    code = _SURVEYS.get((type(module), "forward", ()))
+    return _survey_again(type(module), "forward") if code is None else code.replaced(module)
+
+
+@_torch.untraced
+def _survey_again(cls: type, method: str, *processors: type) -> str | None:
+    return stock_code(cls, method, processors)._foreign
+
+
+def _calls(function: FunctionType, classes: list[type]) -> Iterator[tuple[Any, str]]:
+    """Where each name in its code may lead. To watch too much costs at most a needless fallback."""
+    names = list(_names(function.__code__))
+    named = [function.__globals__.get(name) for name in names]
+    classes = [*classes, *(x for x in named if inspect.isclass(x) and x.__module__ == function.__module__)]
+    for name in names:
+        yield sys.modules.get(function.__globals__.get("__name__", "")), name
+        if not hasattr(nn.Module, name):
+            yield from ((cls, name) for cls in classes)
+        if "functional" in names or any(x is F for x in named):
+            yield F, name
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _layers(value: Any) -> list[Any]:
+    """A function's decorators, and then the function."""
+    value = value.__func__ if inspect.ismethod(value) else value
+    inner = getattr(value, "__wrapped__", None)
+    if isinstance(value, nn.Module):  # `kernels` makes a module of a function, whose `forward` closes over that
+        held = (cell.cell_contents for cell in getattr(value.forward, "__closure__", None) or ())
+        inner = next(filter(inspect.isfunction, held), None)
+    return [value] if inner is None else [value, *_layers(inner)]
+
+
+def _is_a_librarys(value: Any) -> bool:
+    *decorators, function = _layers(value)
+    if (package := _package(function)) in sys.stdlib_module_names:
+        return inspect.isroutine(function)  # and not a partial or a mock
+    return package in _LIBRARIES and all(_package(each) in (package, "functools", "kernels") for each in decorators)
+
+
+def _package(thing: Any, attribute: str = "") -> str:
+    """Where it was written, or the class from which it has this attribute. `functools.wraps` forges `__module__`."""
+    if inspect.isclass(thing):
+        thing = next((base for base in thing.__mro__ if attribute in vars(base)), thing)
+    if isinstance(thing, FunctionType):
+        name = thing.__globals__.get("__name__")
+    elif inspect.ismodule(thing):
+        name = thing.__name__
+    else:
+        name = getattr(thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing), "__module__", "")
+    return (name or "builtins").partition(".")[0]
