@@ -71,6 +71,15 @@ def after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
+def effect(schema: str, function: Callable[..., None], *tags: torch.Tag) -> Any:
+    """An operator with no result, which the compiler keeps all the same, and which calls `function` when it runs."""
+    name, _, signature = schema.partition("(")
+    torch.library.define(f"kinetrope::{name}", f"({signature}", tags=tags)
+    torch.library.impl(f"kinetrope::{name}", "default", function)
+    torch.library.register_fake(f"kinetrope::{name}", lambda *arguments: None)
+    return torch.fx.node.has_side_effect(getattr(torch.ops.kinetrope, name).default)
+
+
 def has_tangent(tensors: tuple[Any, ...]) -> bool:
     return forward_ad._current_level >= 0 and any(
         isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors

@@ -74,10 +74,10 @@ class RingKV:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
         self._geometry, self._spare = (window, frame_tokens, sink, dilation), spare
         self._storage, self._dtype = storage, dtype or torch.get_default_dtype()
-        self._writes = None if torch.compiler.is_compiling() else Writes()
         with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
             self._marks = self._clock.new_zeros(streams, 3)
+            self._writes = None if torch.compiler.is_compiling() else Writes(self._clock)
             if storage is not None and not torch.compiler.is_compiling():
                 current_target(self._clock.device).require(storage)
             held = dtype if storage is None else torch.int8  # as plain bytes, since torch can do little with float8
@@ -96,7 +96,7 @@ class RingKV:
         """Rings were pickled without marks, spare frames or a storage before they had any."""
         marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
         plain = dict.fromkeys(("_storage", "_key_scales", "_value_scales")) | {"_dtype": state["_keys"].dtype}
-        vars(self).update({"_spare": 0, "_writes": Writes(), "_marks": marks} | plain | state)
+        vars(self).update({"_spare": 0, "_writes": Writes(state["_clock"]), "_marks": marks} | plain | state)
 
     @property
     def clock(self) -> Tensor:
@@ -298,6 +298,8 @@ class RingKV:
         if torch.compiler.is_compiling():
             if _torch.checkpoint_has_read():
                 raise RuntimeError(f"a compiled graph changes a ring after a checkpointed block has read one. {USE_AT}")
+            if self._writes is not None:
+                self._writes.report("append" if appends else "write")
             return True
         held = (*self._held.values(), self._clock, self._marks) if begins else ()
         return self._writes is None or self._writes.admit(held, appends, begins)
@@ -305,8 +307,10 @@ class RingKV:
     def _check_read(self, at: object = None) -> None:
         if torch.compiler.is_compiling():
             _torch.checkpoint_has_read(reading=at is None and torch.is_grad_enabled())
+            if self._writes is not None:
+                self._writes.report("read", at)
         elif self._writes is not None:
-            self._writes.read(self._clock, at)
+            self._writes.read(at)
 
     def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None, advance: bool = True) -> None:
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):

@@ -74,7 +74,15 @@ def ring_attention(
         if not torch.compiler.is_compiling():
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
             call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
+    elif torch.is_grad_enabled() and not torch.compiler.is_compiling() and _is_captured_for_training(q, k, v):
+        raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
     return results(RING_ATTENTION(call), return_lse)
+
+
+def _is_captured_for_training(*tensors: Any) -> bool:
+    """A replay runs no Python, so nothing could tell that the ring has changed between the forward and the backward."""
+    wanted = any(isinstance(x, Tensor) and x.requires_grad and x.is_cuda for x in tensors)
+    return wanted and torch.cuda.is_current_stream_capturing()
 
 
 def call_on(

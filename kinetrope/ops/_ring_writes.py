@@ -2,11 +2,14 @@
 
 Autograd numbers its nodes in the order of their making. So a recomputation for node n finds the ring changed if the
 last write came after node n was made. A write inside the checkpointed block may come before it, but is then met again.
+
+Compiled code runs no Python of ours, so each of its reads and writes leaves an operator in the graph that reports it.
 """
 
 from collections.abc import Sequence
 from math import inf
 from threading import get_ident
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,25 +21,38 @@ USE_AT = (
     "that too, and give the ring enough `spare` frames to hold what it saw; or run the backward before it changes."
 )
 
+_BY_TOKEN: "WeakValueDictionary[int, Writes]" = WeakValueDictionary()
+
 
 class Writes:
-    """When a ring last changed. Code that torch.compile has traced must not call this."""
+    """When a ring last changed. Code that torch.compile has traced calls only `report`."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Tensor) -> None:
+        self._clock = clock
+        # A graph takes only tensors, and has copies of those that it changes. So the ring goes by one that never does.
+        self._token = clock.new_empty(1)
+        self._storage = self._token.untyped_storage()
+        _BY_TOKEN[id(self._storage)] = self
         self._last = self._last_but_appends = -inf
         self._begun_in = _torch.recomputed_node()  # a recomputation that makes or resets the whole ring is on its own
         self._read_in: tuple[int, int] | None = None
         self._reader, self._read_at = 0, -inf  # the thread of the last forward, whose numbers these are, and its time
         self._version = 0  # the clock's at that time, which shows the writes of compiled code too
 
-    def read(self, clock: Tensor, at: object = None) -> None:
+    def report(self, access: str, at: object = None) -> None:
+        """Have the graph that is being traced tell this ring of a "read", "append" or other "write" when it runs."""
+        if not _torch.is_exporting():
+            report = _REPORT_IN_TRAINING if torch.is_grad_enabled() else _REPORT
+            report(self._token, access, at is not None, at if isinstance(at, Tensor) else None)
+
+    def read(self, at: object = None) -> None:
         """Note a forward's read, or check a recomputation's."""
-        node, version = _torch.recomputed_node(), _torch.version_of(clock)
+        node, version = _torch.recomputed_node(), _torch.version_of(self._clock)
         if node is None:
             self._note_forward(version)
         elif node != self._begun_in:
             # The ring's own clock has moved on by the time of a recomputation.
-            is_clock = isinstance(at, Tensor) and at.untyped_storage() is clock.untyped_storage()
+            is_clock = isinstance(at, Tensor) and at.untyped_storage() is self._clock.untyped_storage()
             self._check_recomputation(node, version, has_at=at is not None and not is_clock)
 
     def _note_forward(self, version: int) -> None:
@@ -89,3 +105,22 @@ def _restore_after_backward(held: Sequence[Tensor]) -> None:
         _torch.copy_each(list(held), copies)
 
     _torch.after_backward(restore)
+
+
+def _reported(token: Tensor, access: str, has_at: bool, at: Tensor | None) -> None:
+    if (writes := _BY_TOKEN.get(id(token.untyped_storage()))) is None:
+        return
+    if access == "read":
+        writes.read(at if at is not None or not has_at else 0)
+    elif _torch.recomputed_node() is None:
+        writes.admit((), appends=access == "append")
+    else:
+        raise RuntimeError(
+            "a compiled block would change the ring again under a checkpoint: change it outside the block"
+        )
+
+
+_SIGNATURE = "(Tensor token, str access, bool has_at, Tensor? at) -> ()"
+_REPORT = _torch.effect(f"ring_access{_SIGNATURE}", _reported)
+# The replay of a CUDA graph would skip it, so Inductor must leave this one out of those.
+_REPORT_IN_TRAINING = _torch.effect(f"ring_access_in_training{_SIGNATURE}", _reported, torch.Tag.cudagraph_unsafe)

@@ -184,3 +184,11 @@ def test_outputs_beyond_32_bits(device, tokens, launches):
 )
 def test_long_float32_sums_keep_their_allowance(case, seed, launches):
     assert check(case.small.build(Filler(torch.device("cuda"), torch.float32, seed))).passed
+
+
+@gpu
+def test_a_captured_read_of_a_ring_needs_at_for_its_gradient():
+    ring, x = ops.RingKV(3, 2, 1, 8, device="cuda"), torch.randn(1, 2, 1, 8, device="cuda", requires_grad=True)
+    with pytest.raises(RuntimeError, match="pass ring_attention `at`"):
+        capture(lambda: ops.ring_attention(x, x, x, ring), "cuda")
+    assert_same(capture(lambda: ops.ring_attention(x, x, x, ring, at=0), "cuda")(), ops.ring_attention(x, x, x, ring))

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import kinetrope
 from kinetrope import ops
 from kinetrope.bench import formulas
 from tests.ops.oracles import History, stale_ring
@@ -231,6 +232,59 @@ def test_a_compiled_checkpoint_gives_the_first_gradient_or_an_error(inside):
         assert "`at`" in str(error) or "inplace" in str(error)
     else:
         torch.testing.assert_close(found, expected)
+
+
+COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+def compiled(function, compiler):
+    torch.compiler.reset()
+    return torch.compile(function, backend=compiler, fullgraph=True)
+
+
+@either_checkpoint
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("route", ["auto", "triton"])
+def test_a_checkpoint_of_a_compiled_block_is_right_or_refused(route, compiler, reentrant):
+    ring, x, run = full_ring(spare=4), frame(), compiled(block, compiler)
+    append = torch.compile(ring.append, backend=compiler)
+    for change in (ring.append, append):
+        for options in ({}, {"at": ring.clock.clone()}):
+            expected = torch.autograd.grad(block(x, ring).sum(), x)
+            with kinetrope.backend(route):
+                outs = [checkpoint(partial(run, **options), x, ring, use_reentrant=reentrant) for _ in range(2)]
+                x.grad = None
+                outs[0].sum().backward()
+                torch.testing.assert_close((x.grad,), expected)
+                if options:
+                    change(x.detach(), x.detach())
+                    outs[1].sum().backward()
+                    torch.testing.assert_close((x.grad / 2,), expected)
+                    continue
+                before = ring.state()
+                change(x.detach(), x.detach())
+                with pytest.raises(RuntimeError, match="has changed since a checkpointed block"):
+                    outs[1].sum().backward()
+                ring.load_state(before)
+
+
+COMPILED_MISTAKES = {
+    "position": (lambda x, ring: block(x * ring.clock[0], ring, at=6), "has changed"),
+    "nested": (lambda x, ring: checkpoint(block, x, ring, use_reentrant=False), "has changed"),
+    "append": (lambda x, ring: block(x, ring, commit=True, at=6), "outside the block"),
+}
+
+
+@either_checkpoint
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("mistake", COMPILED_MISTAKES)
+def test_whatever_a_compiled_block_cannot_repeat_is_refused(mistake, compiler, reentrant):
+    ring, x, (function, message) = full_ring(spare=4), frame(), COMPILED_MISTAKES[mistake]
+    out = checkpoint(compiled(function, compiler), x, ring, use_reentrant=reentrant)
+    ring.append(x, x)
+    with pytest.raises(RuntimeError, match=message):
+        out.sum().backward()
+    assert ring.clock.tolist() == [7 + (mistake == "append")]
 
 
 @either_checkpoint
