@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import widened
+from kinetrope._checks import is_readable, widened
 
-_LANES = 16  # float32s in a CPU's widest vector
 _CUDNN_FEWEST_QUERIES = 128
 _LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
 
@@ -39,7 +38,22 @@ def sdpa(
     if on_cudnn:
         return _cudnns_sdpa(aligned(q), aligned(k), aligned(v), scale).transpose(1, 2).contiguous()
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
-    return (_torchs_sdpa if q.is_cpu else _within_gpu_limits)(q, k, v, mask, scale, causal).transpose(1, 2).contiguous()
+    out = (_torchs_sdpa if q.is_cpu else _within_gpu_limits)(q, k, v, mask, scale, causal)
+    if q.is_cpu and (spoiled := _wrongly_zeroed(out, q, k)) is not None:
+        out = out * torch.where(spoiled, torch.nan, 1.0).to(out.dtype)  # a product spoils gradients too
+    return out.transpose(1, 2).contiguous()
+
+
+def _wrongly_zeroed(out: Tensor, q: Tensor, k: Tensor) -> Tensor | None:
+    """The rows `[B,H,S,1]` that should be NaN, or None if there are surely none.
+
+    torch's CPU kernel gives zeros for a row of NaN scores if it has under 16 keys, and in 16 bits for an infinite score.
+    """
+    if is_readable(out) and out.select(-1, 0).all():
+        return None
+    largest_key = k.detach().abs().amax((2, 3), keepdim=True).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    bound = widened(q.detach()).abs().sum(-1, keepdim=True) * largest_key
+    return (out == 0).all(-1, keepdim=True) & ~bound.isfinite()
 
 
 def _torchs_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Tensor:
@@ -106,9 +120,24 @@ def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def _with_a_gradient_like_it(out: Tensor) -> Tensor:
     """The fused backward kernels need aligned rows. And torch 2.11 keeps cuDNN's plan for a shape without noting the
     gradient's strides, so a gradient in another layout would be misread."""
-    if out.requires_grad and not torch.compiler.is_compiling():
+    if out.requires_grad and torch.compiler.is_compiling():
+        return _GradientLikeIt.apply(out)
+    if out.requires_grad:
         out.register_hook(partial(_laid_out, out.stride()))
     return out
+
+
+class _GradientLikeIt(torch.autograd.Function):
+    """The hook, in a form that can be traced. Inductor keeps the strides with which SDPA's backward was traced."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        ctx.save_for_backward(out)  # as SDPA has
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.empty_like(ctx.saved_tensors[0]).copy_(grad)
 
 
 def _laid_out(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | None:
@@ -171,10 +200,8 @@ def sdpa_over_parts(
             hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
             bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=positive)
-        # With so few keys, torch's kernel takes a row of NaN scores for a row with no keys, whose lse it makes 0.
-        if k.shape[2] < _LANES and not lse.all():
-            spoiled = (rows @ k.mT).isnan().any(-1)
-            out, lse = out.masked_fill(spoiled[..., None], torch.nan), lse.masked_fill(spoiled, torch.nan)
+        if (spoiled := _wrongly_zeroed(out, rows, k)) is not None:
+            out, lse = out.masked_fill(spoiled, torch.nan), lse.masked_fill(spoiled[..., 0], torch.nan)
         return out, lse if mask is None else lse.masked_fill(hidden.all(-1), -torch.inf)
 
     rows = [to_rows(q)] * len(keys)

@@ -183,6 +183,26 @@ def test_nan_stays_in_its_own_span(name):
     assert_same([out[:3], out[8:12], out[12:]], [expected[:3], expected[8:12], torch.zeros(2, 2, 8)])
 
 
+@pytest.mark.parametrize("name", ["auto", *ROUTES])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("keys", [1, 15, 32])
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_query_that_is_not_finite_gives_nan_in_its_own_row(junk, keys, dtype, name):
+    make = Maker(dtype)
+    q, k, v = make(1, keys, 4, 8), make(1, keys, 2, 8).abs(), make(1, keys, 2, 8)
+    q[0, -1, 2, 0] = junk
+    expected = (~q.isfinite()).any(-1, keepdim=True).expand(q.shape)
+    with route(name):
+        for options in ({}, {"causal_block": 1}):
+            assert ops.attention(q, k, v, **options).isnan().equal(expected)
+            packed = ops.varlen_attention(q[0], k[0], v[0], make.integers([0, keys]), keys, **options)
+            assert packed.isnan().equal(expected[0])
+        for queries in (slice(None), slice(-1, None)):
+            ring = ops.RingKV(2, keys, 2, 8, dtype=dtype)
+            assert ops.ring_attention(q[:, queries], k, v, ring).isnan().equal(expected[:, queries])
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2])
 def test_any_scale_has_its_gradient(scale, backend):
     make = Maker()

@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kinetrope
 from kinetrope import ops
@@ -77,3 +80,34 @@ def test_grouped_heads_never_hold_every_score(dtype, causal_block):
     with kinetrope.backend("torch"):
         ops.attention(q, k, k, causal_block=causal_block)
     assert torch.cuda.max_memory_allocated() - before < 16 * 2048**2 * dtype.itemsize
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "expanded", "gaps"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_the_backward_gets_a_gradient_with_the_results_strides(layout, compiled):
+    """torch 2.11 keeps cuDNN's plan for a shape, whatever the strides."""
+    handed = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "flash_attention_for_cpu_backward" in str(function):
+                handed.append((args[0].stride(), args[4].stride()))
+            return function(*args, **(kwargs or {}))
+
+    def attend(x):
+        return _sdpa._within_gpu_limits(*[x.transpose(1, 2)] * 3, None, None, False) * 1
+
+    def spied(graph, inputs):
+        return make_boxed_func(lambda *args: run(graph, *args))
+
+    def run(function, *args):
+        with Spy():
+            return function(*args)
+
+    torch.compiler.reset()
+    x = torch.randn(2, 5, 3, 8, requires_grad=True)
+    out = (torch.compile(attend, backend=aot_autograd(fw_compiler=spied), fullgraph=True) if compiled else attend)(x)
+    grad = lay_out(torch.randn(out.shape), layout)
+    out.backward(grad) if compiled else run(out.backward, grad)
+    ((given, expected),) = handed
+    assert given == expected
