@@ -29,6 +29,8 @@ DEFAULT_BYTES = 256 << 20
 _WATCHER = f"{OURS}_watcher"
 _NOT_STATE = _torch.MODULE_BOOKKEEPING | {"forward", _torch.CONVERT_METHOD}
 _OPTIMISER_STEPS = WeakTensorKeyDictionary()  # of each weight in a signature: a fused step moves no version counter
+_SAMPLES = WeakTensorKeyDictionary()  # a digest of some of its values: nor does a write through `.data`
+_SAMPLE_SIZE = 509
 
 
 class _Stored(NamedTuple):
@@ -118,6 +120,7 @@ class Memo:
         self._prepared = None
         if self._is_bypassed(embedding):
             return
+        _sample_again()
         self._prepared = _Prepared(embedding, write_count(embedding), tensor_digest(embedding))
         if self._precomputed and (changed := self._precomputed.tables.environment_change(embedding.device)):
             self._precomputed = None
@@ -128,8 +131,8 @@ class Memo:
     ) -> Tensor:
         """`compute()`, by default `module(embedding)`, or what it gave before. Do not write to the result.
 
-        `compute` may depend only on `name`, `module` and `embedding`. Writes to a weight's `.data` are not seen, so
-        call `clear` after them.
+        `compute` may depend only on `name`, `module` and `embedding`. After a write to only a few of a weight's values
+        through its `.data`, call `clear`.
         """
         compute = compute or (lambda: module(embedding))
         if torch.compiler.is_compiling() or self._is_bypassed(embedding):
@@ -172,6 +175,7 @@ class Memo:
     def _use(self, tables: Tables, model: nn.Module, sidecar: AdaLNSidecar | None) -> None:
         self.watch(model)
         self.clear()
+        _sample_again()
         named = ((native_module(path), module) for path, module in model.named_modules())
         signatures = {name: signature(module) for name, module in named if name and name not in EMBEDDER}
         self._precomputed = _Precomputed(tables, signatures, sidecar)
@@ -319,7 +323,9 @@ def _describe(value: Any) -> Any:
         if not plain or value.is_meta or value.is_inference():
             raise _Untrackable
         storage = _Identity(value.untyped_storage())
-        writes = write_count(value), _OPTIMISER_STEPS.setdefault(value, 0)
+        if value not in _SAMPLES:
+            _SAMPLES[value] = _sample(value)
+        writes = write_count(value), _OPTIMISER_STEPS.setdefault(value, 0), _SAMPLES[value]
         return id(value), storage, value.data_ptr(), writes, value.shape, value.stride(), value.dtype
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -328,6 +334,19 @@ def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [_describe(item) for item in value]
     return _Identity(value)
+
+
+def _sample(weight: Tensor) -> str | None:
+    """Merging a LoRA or loading an average changes every value, and to read them all is what the cache saves."""
+    values = weight.detach().flatten()
+    stride = len(values) // _SAMPLE_SIZE | 1  # odd, so that it does not keep to one column
+    return None if weight.is_meta else tensor_digest(values[::stride])
+
+
+def _sample_again() -> None:
+    """Once for a forward, whose embedding has to wait for the device anyway."""
+    for weight in list(_SAMPLES):
+        _SAMPLES[weight] = _sample(weight)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

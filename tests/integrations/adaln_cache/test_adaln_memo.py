@@ -184,6 +184,7 @@ def swap_storage(layer):
 
 CHANGES = {
     "weight written": lambda layer: layer.weight.mul_(2),
+    "weight written through .data": lambda layer: layer.weight.data.add_(0.1),
     "bias written": lambda layer: layer.bias[0].add_(1),
     "buffer written": lambda layer: layer.offset.add_(1),
     "weight replaced": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(4, 8))),
