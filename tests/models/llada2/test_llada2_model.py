@@ -97,7 +97,7 @@ def test_experts_against_one_at_a_time(name, rows, launches):
     x, gate_up, down = torch.randn(rows, 8), torch.randn(5, 24, 8) / 3, torch.randn(5, 8, 12) / 3
     chosen = torch.tensor([0, 2, 3, 4, 7])[torch.rand(rows, 5).argsort()[:, :3]]  # 1 is idle, and 7 is elsewhere
     with route(name) as launched:
-        outputs = experts.run_experts(x, chosen, gate_up, down)
+        outputs = experts.Experts(gate_up, down)(x, chosen)
     assert len(launched) == launches
     for e in range(5):
         expected = (F.silu(x @ gate_up[e, :12].T) * (x @ gate_up[e, 12:].T)) @ down[e].T

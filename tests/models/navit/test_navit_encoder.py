@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kinetrope
 from kinetrope.models import NaViT, NaViTConfig
-from kinetrope.models.navit import packing
 from kinetrope.models.navit.packing import make_packing
 
 TINY = NaViTConfig(
@@ -171,7 +170,3 @@ def test_another_plan_and_a_missing_projection_are_refused():
             model([wide], plan=plan)
     with pytest.raises(ValueError, match="projection=True"):
         model.project(model([wide]))
-
-
-def test_a_packing_answers_to_its_released_name():
-    assert packing.Plan is packing.Packing
