@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -59,10 +60,10 @@ class Checkpoint:
             return _Pickled(self.path(filename), keys)
         try:
             return _Single(self.path(filename))
-        except FileNotFoundError as no_single_file:
+        except (FileNotFoundError, ConnectionError) as no_single_file:  # the shards may be in the hub's cache
             try:
                 return _Sharded(self, f"{filename}.index.json")
-            except FileNotFoundError:
+            except (FileNotFoundError, type(no_single_file)):
                 raise no_single_file from None
 
     def first_tensors(self, *filenames: str) -> "Tensors":
@@ -300,15 +301,30 @@ def _may_be_on_hub(name: Source) -> bool:
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, filename, revision=revision))
-    except errors.LocalEntryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name} is not a folder, the hub cannot be reached, and its {filename} was not downloaded before"
-        ) from error
+        with hub_errors(name, filename, revision):
+            return Path(hf_hub_download(name, filename, revision=revision))
+    except RuntimeError as error:  # what Xet, the hub's transfer library, raises
+        raise _failed(name, filename, error) from error
+
+
+@contextmanager
+def hub_errors(name: str, filename: str, revision: str | None = None) -> Iterator[None]:
+    """A FileNotFoundError only if the file is known to be absent, since callers then do without it."""
+    from huggingface_hub import _CACHED_NO_EXIST, errors, try_to_load_from_cache
+
+    try:
+        yield
     except errors.EntryNotFoundError as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            raise FileNotFoundError(
+                f"{name} is not a folder, the hub cannot be reached, and its {filename} was not downloaded before"
+            ) from error
+        if cause is not None and try_to_load_from_cache(name, filename, revision=revision) is not _CACHED_NO_EXIST:
+            raise _failed(name, filename, cause) from error
         raise FileNotFoundError(f"{name} has no {filename}") from error
     except errors.GatedRepoError as error:
         raise PermissionError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
@@ -318,6 +334,19 @@ def _download(name: str, filename: str, revision: str | None) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise FileNotFoundError(f"{name} has no revision {revision}") from error
+    except (errors.HTTPError, OSError) as error:
+        cause = error
+        while not isinstance(cause, errors.HTTPError):  # which transformers and diffusers hide under a guess
+            if (cause := cause.__cause__) is None:
+                raise
+        raise _failed(name, filename, cause) from error
+
+
+def _failed(name: str, filename: str, cause: BaseException) -> ConnectionError:
+    return ConnectionError(
+        f"cannot download {filename} of {name}: {' '.join(str(cause).split()).rstrip('.')}. "
+        "Try again, or set HF_HUB_OFFLINE=1 to use only the files that you have"
+    )
 
 
 def _read_mapping(path: Path, limit: int) -> dict[str, Any]:

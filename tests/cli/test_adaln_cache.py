@@ -98,7 +98,9 @@ def refused(ran, message):
 
 def test_check_blames_a_bad_checkpoint_and_not_the_sidecar(build, check, tmp_path):
     build("--steps", 2)
-    other = tiny.checkpoint(tmp_path / "other", {"lm_head.weight": tiny.weights()[f"{tiny.FINAL}.bias"]}, {"n": 1})
+    other = tiny.checkpoint(
+        tmp_path / "other", {"lm_head.weight": tiny.weights()[f"{tiny.FINAL}.bias"]}, {"num_layers": 2}
+    )
     assert refused(check("out", other), "is it MiniMax H3's transformer")
     shard = min((tmp_path / "model").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-9])
@@ -135,7 +137,7 @@ def test_bad_options_are_one_line(build, model, tmp_path, options, message):
         ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": 5}), "its config needs bfloat16 [90, 10]"),
         ("config.json", json.dumps(tiny.CONFIG | {"num_layers": 1}), "and 1 more, but its config has 1 layers"),
         ("config.json", "{}", "is it MiniMax H3's transformer"),
-        ("model.safetensors", None, "has no model.safetensors or diffusion_pytorch_model.safetensors"),
+        ("model.safetensors", None, "has no model.safetensors, nor diffusion_pytorch_model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "cut short or is not a safetensors file"),
     ],
 )

@@ -10,7 +10,7 @@ from kinetrope import _torch
 from kinetrope.models.building import Device, placement
 from kinetrope.models.checkpoint import Source
 from kinetrope.models.waypoint.taehv import TAEHV, TIME
-from kinetrope.pipelines.video.text import WAN, part_of, require
+from kinetrope.pipelines.video.text import WAN, network_of, require
 
 Decode = Callable[[Tensor], Tensor]  # `[B,C,n,h,w]` to RGB in [0, 1], `[B,frames,3,H,W]`
 
@@ -19,8 +19,7 @@ def load_wan_vae(source: Source = WAN, *, device: Device = None, dtype: torch.dt
     require("diffusers")
     from diffusers import AutoencoderKLWan
 
-    device, dtype = placement(device, dtype)
-    return part_of(source, "vae", AutoencoderKLWan, dtype=dtype).to(device)
+    return network_of(source, "vae", AutoencoderKLWan, *placement(device, dtype))
 
 
 def check_decoder(decoder: Any, channels: int) -> None:

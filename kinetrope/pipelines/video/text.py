@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kinetrope.models.building import Device, placement
-from kinetrope.models.checkpoint import Checkpoint, Source
+from kinetrope.models.checkpoint import Checkpoint, Source, check_names, hub_errors
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 MOST_CHARACTERS = 100_000
@@ -24,7 +24,17 @@ def part_of(source: Source, part: str, loader: Any, config: str = "config.json",
     """One subfolder of a diffusers pipeline. Its config is fetched first, for our own errors if it is missing."""
     checkpoint = Checkpoint(source)
     found = checkpoint.path(f"{part}/{config}")
-    return loader.from_pretrained(found.parent.parent if checkpoint.is_folder else source, subfolder=part, **options)
+    with hub_errors(checkpoint.name, part):
+        folder = found.parent.parent if checkpoint.is_folder else source
+        return loader.from_pretrained(folder, subfolder=part, **options)
+
+
+def network_of(source: Source, part: str, loader: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Those libraries only warn of a weight that they leave random, and of a scale that they leave out."""
+    network, report = part_of(source, part, loader, dtype=dtype, output_loading_info=True)
+    beside = [name for name in report["unexpected_keys"] if hasattr(network, name.partition(".")[0])]
+    check_names(loader.__name__, report["missing_keys"], beside)
+    return network.to(device)
 
 
 class TextEncoder:
@@ -43,7 +53,7 @@ class TextEncoder:
         device, dtype = placement(device, dtype)
         tokenizer = part_of(source, "tokenizer", AutoTokenizer, "tokenizer_config.json")
         dtype = torch.bfloat16 if dtype is torch.float16 else dtype  # T5 overflows float16
-        return cls(tokenizer, part_of(source, "text_encoder", UMT5EncoderModel, dtype=dtype).to(device))
+        return cls(tokenizer, network_of(source, "text_encoder", UMT5EncoderModel, device, dtype))
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[str], length: int) -> Tensor:
