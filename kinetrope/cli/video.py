@@ -88,16 +88,16 @@ def video(
     from kinetrope.media import VideoWriter
     from kinetrope.models import CausalWan
     from kinetrope.pipelines.video import clip
-    from kinetrope.pipelines.video.stream import FPS, VideoStream, load_decoder
+    from kinetrope.pipelines.video.stream import FPS, VideoStream, check_cache_fits, load_decoder
     from kinetrope.pipelines.video.text import WAN, TextEncoder
 
     where: dict[str, Any] = {"device": choose_device(device)}
     where["dtype"] = options.choose_dtype(dtype, where["device"])
     storage = options.choose_storage(quant, kv, **where)
-    changes = {name: value for name, value in (("window", window), ("sink", sink)) if value is not None}
-    config, settings = clip.choose_release(
-        model, variant, revision, random_weights, keep_sinks=not replace_sinks, **changes
-    )
+    given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None}
+    changes = {name: value for name, value in given.items() if value is not None}
+    config, settings = clip.choose_release(model, variant, revision, random_weights, **changes)
+    check_cache_fits(config, 1, storage, **where)
     frames = max(round(seconds * FPS), 1)
     starts = clip.chunk_starts(settings, frames)
     switches = [0, *(bisect_left(starts, time * FPS) for time in times)]

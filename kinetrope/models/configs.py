@@ -58,7 +58,7 @@ def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def refuse_unknown(model: str, values: Mapping[str, Any], kind: Any, others: Iterable[str] = ()) -> None:
     """A new variant of a model often differs by one key, and would otherwise load well and compute something else."""
-    known = {*(field.name for field in fields(kind)), *others, "quantization_config"}
+    known = {*getattr(kind, "__dataclass_fields__", ()), *others, "quantization_config"}
     found = [key for key, value in values.items() if key not in known and value is not None]
     if unknown := [f"{key!r:.60}" for key in found if not _INERT.search(str(key))]:
         more = f" and {len(unknown) - 20} more" * (len(unknown) > 20)

@@ -129,6 +129,12 @@ def test_bad_config_is_one_line(cli, changes):
     assert ran.status == 2 and re.fullmatch(f"kinetrope: config.yaml of model: .*{next(iter(changes))}.*\n", ran.err)
 
 
+def test_windows_that_cannot_fit_are_refused_before_the_weights_are_read(cli):
+    write_config(local_window=2**12, height=256, width=256, tokens_per_frame=256**2, n_layers=1024)
+    ran = cli("rollout", "model", "--steps", 1, "--out", "a.mp4")
+    assert ran.status == 2 and "windows would take" in ran.err
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_run_keeps_its_frames_and_the_old_video(cli, monkeypatch, number):
     step = WorldPool.step

@@ -66,6 +66,12 @@ def test_a_stopped_run_keeps_its_frames(video, monkeypatch, request, number):
     assert "Stopped early" in ran.err
 
 
+def test_a_window_that_cannot_fit_is_refused_before_the_model_is_built(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("kinetrope.pipelines.video.clip.random_parts", lambda *_, **__: pytest.fail("built"))
+    ran = cli("video", "gdhe17/Self-Forcing", "a", "--random-weights", "--window", 100_000, "--out", tmp_path / "a.mp4")
+    assert ran.status == 2 and "a window of 100000" in ran.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from kinetrope._checks import WIDEST_ROW, check_choice, check_int
+from kinetrope._checks import WIDEST_ROW, check_choice, check_int, check_number, check_type
 from kinetrope.models.configs import (
     MAX_SIZE,
     check_divides,
@@ -39,6 +39,64 @@ _FROM_THE_HEAD = (
 )
 # Upstream accepts these, and does nothing with them.
 _WITHOUT_EFFECT = ("sink_size", "num_registers", "max_num_embodiments", "diffusion_model_pretrained_path")
+FOUR_STEPS = (1000, 750, 500, 250)
+
+
+class _KeepsArguments:
+    _given: dict[str, Any]
+
+    def __new__(cls, **given: Any) -> Self:
+        made = super().__new__(cls)
+        object.__setattr__(made, "_given", given)
+        return made
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoSettings(_KeepsArguments):
+    """How a video is made, in latent frames, each of which decodes to 4 frames.
+
+    The defaults are Self-Forcing's. In a `VideoStream`, those that you did not give become its model's.
+
+    Attributes:
+        chunk_frames: how many are denoised together.
+        window, sink: a chunk sees `window` frames, its own included, of which `sink` are the video's first.
+        steps: the noise levels of a chunk's passes, falling from 1000, before `shift` warps them.
+        first_steps: those of the first chunk, if they differ.
+        move_sinks: keep the sinks' positions just before the window, so that a video can go on without end.
+        keep_sinks: whether the sinks outlast a new prompt. Otherwise the window's oldest frames take their place.
+        latent_size: a latent frame's height and width, an eighth of the video's.
+    """
+
+    chunk_frames: int = 3
+    window: int = 21
+    sink: int = 0
+    steps: tuple[float, ...] = FOUR_STEPS
+    first_steps: tuple[float, ...] | None = None
+    shift: float = 5.0
+    move_sinks: bool = True
+    keep_sinks: bool = True
+    latent_size: tuple[int, int] = (60, 104)
+
+    def __post_init__(self) -> None:
+        check_fields(self, sink=0)
+        if self.chunk_frames + self.sink > self.window:
+            raise ValueError(
+                f"window must hold the {self.sink} sink frames and a chunk of {self.chunk_frames}, got {self.window}"
+            )
+        for name in ("latent_size", "steps", *["first_steps"] * (self.first_steps is not None)):
+            check_type(name, getattr(self, name), (list, tuple), "be a list")
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        for steps in (self.steps, self.steps if self.first_steps is None else self.first_steps):
+            for step in steps:
+                check_number("steps", step)
+            if not steps or sorted(set(steps), reverse=True) != list(steps) or not 0 < steps[-1] <= steps[0] <= 1000:
+                raise ValueError(f"steps must fall from at most 1000 and stay above 0, got {list(steps)!s:.80}")
+        if len(self.latent_size) != 2:
+            raise ValueError(f"latent_size must be a height and a width, got {list(self.latent_size)!s:.80}")
+        for side in self.latent_size:
+            check_int("latent_size", side, 2, MAX_SIZE)
+            if side % 2:
+                raise ValueError(f"latent_size must be even, got {list(self.latent_size)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +112,7 @@ class CausalWanConfig:
         hidden_size: the width inside the state encoder and the action decoder.
         decouple_inference_noise: whether the loop leaves the video at the level `video_inference_final_noise`.
         concat_first_frame_latent: false in the 5B model, which ignores the conditioning video.
+        video: a text-to-video model's own settings, whose window replaces that of `max_chunk_size`.
     """
 
     model_type: str = "i2v"
@@ -81,6 +140,7 @@ class CausalWanConfig:
     decouple_inference_noise: bool = False
     video_inference_final_noise: float = 0.8
     concat_first_frame_latent: bool = True
+    video: VideoSettings | None = None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "CausalWanConfig":
@@ -97,6 +157,7 @@ class CausalWanConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, max_chunk_size=-1, num_action_per_block=0, video_inference_final_noise=0)
+        check_type("video", self.video, VideoSettings | None, "be a VideoSettings")
         check_choice("model_type", self.model_type, ("i2v", "t2v"))
         check_int("dim", self.dim, least=8, most=WIDEST_ROW)
         check_heads(self, "dim", "num_heads")
@@ -111,7 +172,7 @@ class CausalWanConfig:
         if self.freq_dim % 2:
             raise ValueError(f"freq_dim must be even, got {self.freq_dim}")
         check_divides(self, "num_state_per_block", "num_action_per_block")
-        if self.window < self.num_frame_per_block:
+        if self.video is None and self.window < self.num_frame_per_block:
             raise ValueError(
                 f"max_chunk_size must give a window of at least one block of {self.num_frame_per_block} frames, "
                 f"got {self.max_chunk_size}, which gives {self.window}"
@@ -124,4 +185,10 @@ class CausalWanConfig:
     @property
     def window(self) -> int:
         """The frames that a call sees, its own included."""
+        if self.video is not None:
+            return self.video.window
         return 21 if self.max_chunk_size == -1 else self.max_chunk_size * self.num_frame_per_block + 1
+
+    @property
+    def _video(self) -> VideoSettings:
+        return self.video or VideoSettings(chunk_frames=self.num_frame_per_block, window=self.window)

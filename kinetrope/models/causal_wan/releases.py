@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kinetrope._checks import check_choice, check_int, check_number, check_type
-from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope._checks import check_choice, check_number
+from kinetrope.models.causal_wan.config import FOUR_STEPS, CausalWanConfig, VideoSettings
 from kinetrope.models.causal_wan.weights import Weights
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import MAX_SIZE, check_fields, known_fields, read_config, refuse_unknown, section
+from kinetrope.models.configs import known_fields, read_config, refuse_unknown, section
 
 WAN_1_3B = CausalWanConfig(
     model_type="t2v",
@@ -23,53 +23,6 @@ WAN_1_3B = CausalWanConfig(
     num_frame_per_block=3,
     num_action_per_block=0,
 )
-_FOUR_STEPS = (1000, 750, 500, 250)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VideoSettings:
-    """How a video is made, in latent frames, each of which decodes to 4 frames. The defaults are Self-Forcing's.
-
-    Attributes:
-        chunk_frames: how many are denoised together.
-        window, sink: a chunk sees `window` frames, its own included, of which `sink` are the video's first.
-        steps: the noise levels of a chunk's passes, falling from 1000, before `shift` warps them.
-        first_steps: those of the first chunk, if they differ.
-        move_sinks: keep the sinks' positions just before the window, so that a video can go on without end.
-        keep_sinks: whether the sinks outlast a new prompt. Otherwise the window's oldest frames take their place.
-        latent_size: a latent frame's height and width, an eighth of the video's.
-    """
-
-    chunk_frames: int = 3
-    window: int = 21
-    sink: int = 0
-    steps: tuple[float, ...] = _FOUR_STEPS
-    first_steps: tuple[float, ...] | None = None
-    shift: float = 5.0
-    move_sinks: bool = True
-    keep_sinks: bool = True
-    latent_size: tuple[int, int] = (60, 104)
-
-    def __post_init__(self) -> None:
-        check_fields(self, sink=0)
-        if self.chunk_frames + self.sink > self.window:
-            raise ValueError(
-                f"window must hold the {self.sink} sink frames and a chunk of {self.chunk_frames}, got {self.window}"
-            )
-        for name in ("latent_size", "steps", *["first_steps"] * (self.first_steps is not None)):
-            check_type(name, getattr(self, name), (list, tuple), "be a list")
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-        for steps in (self.steps, self.steps if self.first_steps is None else self.first_steps):
-            for step in steps:
-                check_number("steps", step)
-            if not steps or sorted(set(steps), reverse=True) != list(steps) or not 0 < steps[-1] <= steps[0] <= 1000:
-                raise ValueError(f"steps must fall from at most 1000 and stay above 0, got {list(steps)!s:.80}")
-        if len(self.latent_size) != 2:
-            raise ValueError(f"latent_size must be a height and a width, got {list(self.latent_size)!s:.80}")
-        for side in self.latent_size:
-            check_int("latent_size", side, 2, MAX_SIZE)
-            if side % 2:
-                raise ValueError(f"latent_size must be even, got {list(self.latent_size)}")
 
 
 @dataclass(frozen=True)
@@ -99,58 +52,64 @@ RELEASES = {
             _CAUSAL_FORCING,
             f"causal-forcing++/{name}.pt",
             "generator_ema",
-            replace(_FRAMEWISE, steps=steps, first_steps=_FOUR_STEPS),
+            replace(_FRAMEWISE, steps=steps, first_steps=FOUR_STEPS),
         )
         for name, steps in (("framewise-2step", (1000, 500)), ("framewise-1step", (1000,)))
     },
 }
 # A config.json beside the weights may give other sizes. These keys of it describe how a video is made.
-_SAMPLER_KEYS = {"num_frame_per_block": "chunk_frames", "denoising_step_list": "steps", "timestep_shift": "shift"}
-_OTHER_KEYS = (*_SAMPLER_KEYS, "latent_height", "latent_width", "warp_denoising_step", "context_noise", "adapter")
-
-
-def release_named(name: str, variant: str | None) -> Release | None:
-    check_choice("variant", variant, (None, *RELEASES))
-    named = {key: each for key, each in RELEASES.items() if each.hub_name.lower() == name.lower()}
-    if variant is not None and named:
-        check_choice(f"for {name}, variant", variant, tuple(named))
-    return next(iter(named.values()), None) if variant is None else RELEASES[variant]
+_SAMPLER_KEYS = {
+    "num_frame_per_block": "chunk_frames",
+    "denoising_step_list": "steps",
+    "timestep_shift": "shift",
+    "local_attn_size": "window",
+    "sink_size": "sink",
+    "use_infinite_attention": "move_sinks",
+    "global_sink": "keep_sinks",
+}
+_FIXED = {"warp_denoising_step": True, "context_noise": 0, "model_type": "t2v", "max_chunk_size": -1, "video": None}
+_OTHER_KEYS = (*_SAMPLER_KEYS, *_FIXED, "latent_height", "latent_width", "adapter")
 
 
 def find_release(checkpoint: Checkpoint, variant: str | None) -> Release | None:
-    """By the hub name, or by the published file that a folder holds."""
-    if (named := release_named(checkpoint.name, variant)) or not checkpoint.is_folder:
-        return named
-    for release in RELEASES.values():
+    """By the variant, by the hub name, or by the published file that a folder holds."""
+    check_choice("variant", variant, (None, *RELEASES))
+    named = [key for key, each in RELEASES.items() if each.hub_name.lower() == checkpoint.name.lower()]
+    if variant is not None and named:
+        check_choice(f"for {checkpoint.name}, variant", variant, named)
+    if variant is not None or named:
+        return RELEASES[variant or named[0]]
+    for release in RELEASES.values() if checkpoint.is_folder else ():
         with suppress(FileNotFoundError):
             checkpoint.path(release.file)
             return release
     return None
 
 
-def read_release(
-    checkpoint: Checkpoint | None, release: Release, **changes: Any
-) -> tuple[CausalWanConfig, VideoSettings, float | None]:
-    """The network's sizes, the settings with these `changes`, and the LoRA's alpha if it is not its rank."""
+def read_release(checkpoint: Checkpoint, release: Release, **changes: Any) -> tuple[CausalWanConfig, float | None]:
+    """The config, with these `changes` to its video's settings, and the LoRA's alpha if it is not its rank."""
 
     def parse(values: Mapping[str, Any]) -> tuple[CausalWanConfig, VideoSettings, float | None]:
         refuse_unknown("CausalWan", values, CausalWanConfig, _OTHER_KEYS)
-        for key, covered in (("warp_denoising_step", True), ("context_noise", 0), ("model_type", "t2v")):
+        refuse_unknown("LoRA", section(values, "adapter"), None, ("alpha", "rank", "type", "verbose"))
+        for key, covered in _FIXED.items():
             check_choice(key, values.get(key, covered), (covered,))
         stated = {name: values[key] for key, name in _SAMPLER_KEYS.items() if key in values}
-        if "latent_height" in values:
-            stated["latent_size"] = values["latent_height"], values.get("latent_width")
+        if stated.get("window") == -1:
+            stated["window"] = WAN_1_3B.window
+        if values.keys() & {"latent_height", "latent_width"}:
+            stated["latent_size"] = values.get("latent_height"), values.get("latent_width")
         if (alpha := section(values, "adapter").get("alpha")) is not None:
             check_number("adapter.alpha", alpha)
         return replace(WAN_1_3B, **known_fields(CausalWanConfig, values)), replace(release.settings, **stated), alpha
 
-    config, settings, alpha = parse({})
-    if checkpoint is not None and checkpoint.is_folder:
+    config, video, alpha = parse({})
+    if checkpoint.name.lower() != release.hub_name.lower() or checkpoint.is_folder:
         with suppress(FileNotFoundError):
-            config, settings, alpha = read_config(checkpoint, parse)
-    settings = replace(settings, **changes)
-    height, width = settings.latent_size
-    return replace(config, frame_seqlen=height * width // 4), settings, alpha
+            config, video, alpha = read_config(checkpoint, parse)
+    video = replace(video, **changes)
+    height, width = video.latent_size
+    return replace(config, frame_seqlen=height * width // 4, video=video), alpha
 
 
 def release_weights(checkpoint: Checkpoint, release: Release, alpha: float | None) -> Weights:

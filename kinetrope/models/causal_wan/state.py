@@ -31,7 +31,7 @@ class CausalWanState(RingState):
         window: int | None = None,
     ) -> None:
         check_int("streams", streams, least=1)
-        room = config.num_frame_per_block if window is None else 1
+        room = config._video.chunk_frames if window is None else 1
         window = config.window if window is None else window
         check_int("window", window, least=1, most=MAX_SIZE)
         check_int("sink", sink, least=0, most=window - room)

@@ -111,7 +111,7 @@ class CausalWan(Network):
         if release := find_release(checkpoint, variant):
             if base is not None:
                 raise ValueError(f"{checkpoint.name} holds a whole model, so it takes no base")
-            config, _, alpha = read_release(checkpoint, release, **{"latent_size": latent_size} if latent_size else {})
+            config, alpha = read_release(checkpoint, release, **{"latent_size": latent_size} if latent_size else {})
         elif latent_size is not None:
             raise ValueError(f"latent_size is for a text-to-video model, and {checkpoint.name} is none that is known")
         else:
@@ -131,16 +131,17 @@ class CausalWan(Network):
         self,
         streams: int = 1,
         *,
-        sink: int = 0,
+        sink: int | None = None,
         move_sinks: bool = False,
         storage: torch.dtype | None = None,
         window: int | None = None,
     ) -> CausalWanState:
-        """With `sink`, that many first frames never leave the window. Upstream has none, whatever its config says.
+        """With `sink`, that many first frames never leave the window. By default only LongLive has any.
 
         `move_sinks` keeps their positions just before the window's other frames, however long the rollout. With a
         `storage`, as for `RingKV`, the past is held in 8 bits. `window` replaces the config's.
         """
+        sink = self.config._video.sink if sink is None else sink
         return CausalWanState(
             self.config, streams, sink, self._own_heads, self.device, self.dtype, move_sinks, storage, window
         )

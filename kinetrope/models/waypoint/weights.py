@@ -1,6 +1,5 @@
 """From the tensors of a published checkpoint, in either spelling, to those of `Waypoint`."""
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -66,18 +65,6 @@ class PublishedWeights:
 
     def _biases(self) -> Tensor:
         """[layers, D]. Upstream gives all six projections of a layer one bias, though the file holds two."""
-        differing = []
-        for layer in range(self._config.n_layers):
-            used = self._sources[f"blocks.{layer}.bias"]
-            unused = used.replace("mlp_cond_head", "attn_cond_head")
-            if unused != used and unused in self._tensors and not self._tensors[unused].equal(self._tensors[used]):
-                differing.append(layer)
-        if differing:
-            warnings.warn(
-                f"attn_cond_head.bias_in differs from mlp_cond_head.bias_in in layers {differing}; "
-                "like upstream, Waypoint uses only the second",
-                stacklevel=2,
-            )
         return torch.stack([self._read(f"blocks.{layer}.bias") for layer in range(self._config.n_layers)]).float()
 
     def _find(self, role: str, *spellings: tuple[str, Shape]) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from kinetrope.models import TAEHV, CausalWan, CausalWanConfig
 from kinetrope.models.building import seeded
-from kinetrope.models.causal_wan.releases import VideoSettings, find_release
+from kinetrope.models.causal_wan.config import VideoSettings
+from kinetrope.models.causal_wan.releases import find_release
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.video.stream import VideoStream, find_published
@@ -25,6 +26,8 @@ def choose_release(
     if random_weights and checkpoint.is_folder and find_release(checkpoint, variant) is None:
         checkpoint.path("config.json")
         variant = "self-forcing"
+    elif random_weights and not checkpoint.is_folder and (release := find_release(checkpoint, variant)):
+        checkpoint = Checkpoint(release.hub_name)  # which has no config to download
     return find_published(checkpoint, variant, **changes)
 
 

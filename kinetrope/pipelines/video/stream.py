@@ -1,6 +1,7 @@
 """An endless video, made a chunk at a time in fixed memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_seed, check_type
-from kinetrope.models.building import Device
-from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope.models.building import Device, check_fits, placement
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings
 from kinetrope.models.causal_wan.inputs import check_finite
-from kinetrope.models.causal_wan.releases import RELEASES, VideoSettings, find_release, read_release
+from kinetrope.models.causal_wan.releases import RELEASES, find_release, read_release
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import MAX_SIZE
@@ -30,6 +31,7 @@ class VideoStream:
     """`streams` videos that advance together. Give it a prompt, and iterate for uint8 frames `[streams,T,H,W,3]`.
 
     Args:
+        settings: those that it was not given are the model's own.
         text_encoder: takes a list of prompts and a length. Without one, prompts are tensors that it would have made.
         decoder: diffusers' `AutoencoderKLWan`, or a `TAEHV`. Without one there are only `step`'s latents.
         seed: stream i's noise depends on `seed + i` and the clock alone.
@@ -50,12 +52,12 @@ class VideoStream:
         storage: torch.dtype | None = None,
         cuda_graphs: bool = True,
     ) -> None:
-        settings = VideoSettings() if settings is None else settings
         check_type("model", _torch.uncompiled(model), CausalWan)
-        check_type("settings", settings, VideoSettings)
+        check_type("settings", settings, VideoSettings | None, "be a VideoSettings")
         check_int("streams", streams, least=1, most=MAX_SIZE)
         check_seed(seed)
         config = model.config
+        settings = replace(config._video, **settings._given if settings else {})
         if config.model_type != "t2v" or config.in_dim != config.out_dim:
             raise ValueError("model must make video from text alone, got one that needs an image")
         model._inputs.grid("latent_size", torch.empty(1, config.out_dim, 1, *settings.latent_size, device=model.device))
@@ -101,8 +103,9 @@ class VideoStream:
             wan: the diffusers pipeline that has the text encoder and the VAE.
             taehv: where `taew2_1` is, to decode with that instead.
         """
-        _, chosen = find_published(Checkpoint(hub_name_or_folder, revision), variant, **settings)
+        config, chosen = find_published(Checkpoint(hub_name_or_folder, revision), variant, **settings)
         where: dict[str, Any] = {"device": device, "dtype": dtype}
+        check_cache_fits(config, streams, storage, *placement(device, dtype))
         decoder = load_decoder(wan, taehv, **where)  # the small one first, to fail early
         model = CausalWan.from_pretrained(
             hub_name_or_folder, revision=revision, quant=quant, variant=variant, latent_size=chosen.latent_size, **where
@@ -244,7 +247,16 @@ def find_published(
             f"{checkpoint.name} is no known text-to-video model. Name one of {names}, or a folder that is laid out as "
             f"one, with a file such as {RELEASES['self-forcing'].file}"
         )
-    return read_release(checkpoint, release, **changes)[:2]
+    config, _ = read_release(checkpoint, release, **changes)
+    return config, config._video
+
+
+def check_cache_fits(
+    config: CausalWanConfig, streams: int, storage: torch.dtype | None, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Before anything is downloaded or built."""
+    state = CausalWan(config, device="meta", dtype=dtype).new_state(streams, storage=storage)
+    check_fits(f"a window of {config.window} latent frames for each stream", state.nbytes, device)
 
 
 def load_decoder(wan: Source, taehv: Source | None, **where: Any) -> Any:

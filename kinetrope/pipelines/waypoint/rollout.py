@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kinetrope.media import fit_picture
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
-from kinetrope.models.building import seeded
+from kinetrope.models.building import check_fits, seeded
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import published_config
 from kinetrope.models.waypoint.config import config_of
@@ -49,6 +49,8 @@ def pretrained_pool(
     quant: str | None = None,
     storage: torch.dtype | None = None,
 ) -> WorldPool:
+    rings = Waypoint(choose_config(name, False, revision), device="meta", dtype=dtype).new_state(storage=storage)
+    check_fits("the config's windows", rings.nbytes, device)  # before the weights are downloaded
     taehv = TAEHV.from_pretrained(taehv_name, device=device, dtype=dtype)  # the small one first, to fail early
     model = Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision, quant=quant)
     return WorldPool(model, taehv, storage=storage)

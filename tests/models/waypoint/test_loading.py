@@ -100,8 +100,7 @@ def test_the_last_copy_of_a_shared_projection_counts(weights, load):
 
 def test_the_attention_bias_counts_only_without_the_mlp_one(weights, load):
     attn, mlp = (f"{LAYER(1)}{head}_cond_head.bias_in" for head in ("attn", "mlp"))
-    with pytest.warns(UserWarning, match=r"differs from mlp_cond_head.bias_in in layers \[1\]"):
-        differing = load(weights | {attn: -weights[attn]})
+    differing = load(weights | {attn: -weights[attn]})
     assert_equal([differing, load(without(weights, mlp))], [load(weights)] * 2)
 
 

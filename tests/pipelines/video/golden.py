@@ -25,7 +25,7 @@ def write(root, folder, variant="self-forcing", **changes):
     (folder / release.file).parent.mkdir(parents=True, exist_ok=True)
     torch.save({"critic": {"x": torch.ones(1)}, release.key: weights}, folder / release.file)
     if release.lora:
-        lora = {name.removeprefix("lora."): x for name, x in case.items() if name.startswith("lora.")}
+        lora = {name.removeprefix("lora."): x for name, x in case.items() if ".lora_" in name}
         torch.save({"generator_lora": lora}, folder / release.lora)
     values = {key: value for key, value in (config | changes).items() if key != "runs" and value is not None}
     (folder / "config.json").write_text(json.dumps(values))

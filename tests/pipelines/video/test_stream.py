@@ -1,11 +1,13 @@
 """`VideoStream`, from its files to its pixels."""
 
 import re
+import shutil
 from dataclasses import replace
 from itertools import islice
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from kinetrope.bench.model_cases.video import cases
@@ -14,7 +16,9 @@ from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines import CausalWanLoop, VideoSettings, VideoStream
+from kinetrope.pipelines.video.decoding import load_wan_vae
 from kinetrope.pipelines.video.stream import find_published
+from kinetrope.pipelines.video.text import TextEncoder
 from tests.pipelines.video import golden, tiny
 from tests.test_docs import blocks
 
@@ -60,6 +64,58 @@ def test_a_folder_is_known_by_its_file(golden_root, tmp_path, variant):
     model.register_forward_hook(lambda *_: passes.append(stream.clock))
     stream.step(), stream.step()
     assert [passes.count(clock) for clock in (0, settings.chunk_frames)] == [5, len(settings.steps) + 1]
+
+
+@pytest.mark.parametrize("variant", ["longlive", "framewise-2step"])
+def test_a_stream_from_parts_has_the_models_settings_but_for_those_given(golden_root, tmp_path, variant):
+    golden.write(golden_root, tmp_path, variant, num_frame_per_block=None, denoising_step_list=None)
+    model, own = CausalWan.from_pretrained(tmp_path), replace(RELEASES[variant].settings, latent_size=(4, 6))
+    assert VideoStream(model).settings == VideoStream(CausalWan(model.config)).settings == own
+    assert VideoStream(model, VideoSettings(shift=3.0)).settings == replace(own, shift=3.0)
+    assert VideoStream(model, VideoSettings(window=21, sink=0)).settings == replace(own, window=21, sink=0)
+    assert VideoStream(model, replace(own, first_steps=None)).settings.first_steps is None
+    ring = model.new_state().rings[0]
+    assert (ring.window, ring.sink) == (own.window, own.sink)
+
+
+@pytest.mark.parametrize("name", ["plain", "sinks", "infinity", "switch_replace"])
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_config_gives_the_window_and_the_sinks(golden_root, tmp_path, monkeypatch, name, on_hub):
+    run = golden.read(golden_root)[0]["runs"][name]
+    keys = ("local_attn_size", "sink_size", "use_infinite_attention", "global_sink")
+    golden.write(golden_root, tmp_path, "longlive", **{key: run[key] for key in keys})
+    monkeypatch.setattr("kinetrope.models.checkpoint._download", lambda name, file, revision: tmp_path / file)
+    found = VideoStream(CausalWan.from_pretrained("my/model" if on_hub else tmp_path, variant="longlive")).settings
+    assert (found.window, found.sink) == ((21, 0) if name == "plain" else (8, 2))
+    assert (found.move_sinks, found.keep_sinks) == (name == "infinity", name != "switch_replace")
+
+
+@pytest.mark.parametrize("change", [{"max_chunk_size": 4}, {"latent_height": None}, {"adapter": {"use_rslora": True}}])
+def test_a_setting_that_would_be_dropped_is_refused(golden_root, tmp_path, change):
+    with pytest.raises(ValueError, match=r"max_chunk_size|latent_size|use_rslora"):
+        CausalWan.from_pretrained(golden.write(golden_root, tmp_path, **change))
+
+
+def test_a_window_that_cannot_fit_is_refused_before_any_download(monkeypatch):
+    monkeypatch.setattr("kinetrope.models.checkpoint._download", lambda *_: pytest.fail("downloaded"))
+    with pytest.raises(ValueError, match=r"window of 100000 .* would take"):
+        VideoStream.from_pretrained("gdhe17/Self-Forcing", window=100_000)
+
+
+@pytest.mark.parametrize(("part", "load"), [("text_encoder", TextEncoder.from_pretrained), ("vae", load_wan_vae)])
+@pytest.mark.parametrize("fault", ["it lacks", "no place for"])
+def test_the_other_parts_are_refused_unless_they_load_whole(folder, tmp_path, part, load, fault):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (file,) = (tmp_path / part).glob("*.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    name = min(name for name in tensors if name.endswith(".weight") and "encoder" in name)
+    if fault == "it lacks":
+        del tensors[name]
+    else:
+        tensors[f"{name}_scale"] = torch.ones(())
+    save_file(tensors, file, {"format": "pt"})
+    with pytest.raises(ValueError, match=f"{fault} {name}"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("fast", [False, True], ids=["vae", "taehv"])
