@@ -13,7 +13,7 @@ from typing import Any
 def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """A temporary name to write to, which takes the place of `path` if the block ends well.
 
-    Without `overwrite`, a name that is taken by then is a FileExistsError. That needs a folder that takes hard links.
+    Without `overwrite`, a name that is taken by then is a FileExistsError.
     """
     target = path.resolve() if overwrite else path  # through a link, not over it
     temporary = _temporary_beside(target)
@@ -28,7 +28,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         if overwrite:
             temporary.replace(target)
         else:
-            os.link(temporary, target)  # which, unlike a rename, fails if the name is taken
+            _move_to_free_name(temporary, target)
     except OSError as error:
         if error.filename == str(temporary):  # a name that the user never gave
             raise OSError(error.errno, error.strerror, str(path)) from None
@@ -37,8 +37,8 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
+def write_atomically(path: Path, content: bytes, *, overwrite: bool = True) -> None:
+    with replacing(path, overwrite=overwrite) as temporary:
         temporary.write_bytes(content)
 
 
@@ -67,24 +67,19 @@ def check_writable(path: Path, overwrite: bool) -> None:
     """To fail before a long run rather than after it."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not an ordinary file: name a file to write")
-    if path.exists() and not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise ValueError(f"{path} already exists: choose another name, or pass --force to replace it")
     folder = path.resolve().parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write {path}: {folder} is not a folder that you can write to")
 
 
-def check_takes_links(path: Path) -> None:
-    """The same, for `replacing(path, overwrite=False)`."""
-    first, second = _temporary_beside(path), _temporary_beside(path)
-    first.touch()
+def _move_to_free_name(source: Path, target: Path) -> None:
     try:
-        os.link(first, second)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: its folder takes no hard links. Write elsewhere, and copy") from error
-    finally:
-        first.unlink()
-        second.unlink(missing_ok=True)
+        os.link(source, target)  # which, unlike a rename, fails if the name is taken
+    except OSError:  # FAT and some network folders have no links, so there the name is claimed first
+        target.touch(exist_ok=False)
+        source.replace(target)
 
 
 def _temporary_beside(path: Path) -> Path:

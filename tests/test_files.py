@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from kinetrope._files import replacing, write_atomically
@@ -27,19 +29,26 @@ def test_an_error_names_the_file_that_was_asked_for(tmp_path):
     assert raised.value.filename == str(tmp_path / "absent" / "file")
 
 
+@pytest.fixture(params=["links", "no links"])
+def folder(request, tmp_path, monkeypatch):
+    if request.param == "no links":
+        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError(1, "Operation not permitted")))
+    return tmp_path
+
+
 @pytest.mark.parametrize("take", [lambda path: path.write_bytes(b"theirs"), lambda path: path.symlink_to("absent")])
-def test_without_overwrite_a_name_that_was_taken_meanwhile_is_left_alone(tmp_path, take):
-    file = tmp_path / "file"
+def test_without_overwrite_a_name_that_was_taken_meanwhile_is_left_alone(folder, take):
+    file = folder / "file"
     with pytest.raises(FileExistsError) as raised, replacing(file, overwrite=False) as temporary:
         temporary.write_bytes(b"ours")
         take(file)
-    assert raised.value.filename == str(file) and list(tmp_path.iterdir()) == [file]
+    assert raised.value.filename == str(file) and list(folder.iterdir()) == [file]
     assert file.is_symlink() or file.read_bytes() == b"theirs"
 
 
 @pytest.mark.parametrize("overwrite", [True, False])
-def test_the_longest_name_can_be_written(tmp_path, overwrite):
-    file = tmp_path / ("n" * 255)
+def test_the_longest_name_can_be_written(folder, overwrite):
+    file = folder / ("n" * 255)
     with replacing(file, overwrite=overwrite) as temporary:
         temporary.write_bytes(b"new")
-    assert (list(tmp_path.iterdir()), file.read_bytes()) == ([file], b"new")
+    assert (list(folder.iterdir()), file.read_bytes()) == ([file], b"new")

@@ -15,7 +15,7 @@ from kinetrope.bench.account import replays
 from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
-from kinetrope.bench.results import OURS, CaseResult
+from kinetrope.bench.results import NOT_ASKED, OURS, CaseResult
 from kinetrope.bench.routes import Survey, forced, other_routes, survey, why_rejected
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
@@ -102,7 +102,7 @@ def _measure(
     absent = {}
     for name in _contenders(first, rivalled):
         if name not in (OURS, EAGER, *peers) and not name.startswith(ROUTE_PREFIX):
-            absent[name] = "not asked for (see --peers)"
+            absent[name] = NOT_ASKED
             continue
         try:
             calls = [partial(_contenders(problem, rivalled)[name](), *problem.inputs) for problem in problems]

@@ -22,7 +22,7 @@ def picture_format(path: Path) -> str:
     return suffix
 
 
-def plot(results: Results, path: Path, summary: bool = False) -> None:
+def plot(results: Results, path: Path, summary: bool = False, overwrite: bool = True) -> None:
     figure = (_each_op if summary else _each_case)(results)
     for axes in figure.axes:
         axes.grid(color="#e4e7eb", zorder=0)
@@ -32,7 +32,7 @@ def plot(results: Results, path: Path, summary: bool = False) -> None:
     figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     picture = BytesIO()
     figure.savefig(picture, format=picture_format(path), dpi=110)
-    write_atomically(path, picture.getvalue())
+    write_atomically(path, picture.getvalue(), overwrite=overwrite)
 
 
 def _as_speed_ups(axes: Axes) -> None:

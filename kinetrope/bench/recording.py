@@ -41,7 +41,7 @@ class Calls:
     def __repr__(self) -> str:
         return f"Calls({self._counts.total()} calls, {len(self)} distinct)"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = True) -> None:
         """For `--cases` of `verify`, `bench`, `inspect` and `tune`."""
         if not 0 < len(self) <= MOST_CALLS:
             raise ValueError(
@@ -49,7 +49,8 @@ class Calls:
                 "is patched or uses the ops, outside torch.compile"
             )
         check_writable(Path(path), overwrite=True)
-        write_atomically(Path(path), to_json({"format": FORMAT, "version": VERSION, "calls": list(self)}).encode())
+        content = to_json({"format": FORMAT, "version": VERSION, "calls": list(self)})
+        write_atomically(Path(path), content.encode(), overwrite=overwrite)
 
     def _note(self, name: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         signature = inspect.signature(OPS[name])

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from kinetrope.bench.peers import PEERS
 
 FORMAT, VERSION = "kinetrope-bench", 1
 OURS = "kinetrope"  # our name beside the peers'
+NOT_ASKED = "not asked for (see --peers)"
 LARGEST_FILE = 16 * 2**20
 
 
@@ -88,6 +90,9 @@ class CaseResult:
             self.tflop_per_s / self.ceilings.tflop_per_s if self.ceilings and self.bound_by_compute else self.copy_share
         )
 
+    def tried(self, peer: str) -> bool:
+        return self.absent.get(peer) != NOT_ASKED and peer in (*PEERS, *self.timings, *self.absent)
+
     def speed_up(self, peer: str, ours: str = OURS) -> float | None:
         if ours not in self.timings or peer not in self.timings:
             return None
@@ -113,8 +118,9 @@ class Results:
         """In place of an earlier try at the same case."""
         self.cases[:] = [*(case for case in self.cases if case.key != result.key), result]
 
-    def has(self, key: tuple[str, str, str]) -> bool:
-        return any(case.key == key for case in self.timed)
+    def has(self, key: tuple[str, str, str], peers: Collection[str] = ()) -> bool:
+        """Whether it was timed, and each of these peers that it could have was tried."""
+        return any(case.key == key and all(map(case.tried, peers)) for case in self.timed)
 
     def to_json(self) -> str:
         return self.machine.report("bench", VERSION, cases=[asdict(case) for case in self.cases])

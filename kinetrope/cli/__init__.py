@@ -89,6 +89,8 @@ def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) ->
 
 def _cause(error: Exception) -> str | None:
     """None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, FileExistsError) and error.errno:
+        return f"{error.filename} appeared while this ran: choose another name, or pass --force to replace it"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, ValueError | OSError | ImportError):

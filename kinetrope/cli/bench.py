@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kinetrope._files import check_writable
+from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench.peers import PEERS, choose_peers
 from kinetrope.cli import options
 from kinetrope.cli.display import as_markdown, print_table, track
@@ -64,7 +64,7 @@ def bench(
     if out and plot and out.resolve() == plot.resolve():
         raise ValueError(f"--out and --plot both name {out}")
     for path in filter(None, (out, plot)):
-        check_writable(path, overwrite=force or (resume and out is not None and out.exists()))
+        check_writable(path, overwrite=force or (resume and path is out))
     cases = options.choose_cases(ops, shapes, settings, models, file)
     candidates = options.choose_candidates(functions, cases)
     if host:
@@ -96,12 +96,15 @@ def bench(
         options.require_triton("bench on a GPU")
     rivals = [*choose_peers(options.words(peers)), *(candidate.name for candidate in candidates)]
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
+    saved = out.read_bytes() if out and resume and out.exists() else None
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
-    remaining = [job for job in jobs if not results.has(blank_result(*job, where).key)]
+    keys = [blank_result(*job, where).key for job in jobs]
+    remaining = [job for job, key in zip(jobs, keys, strict=True) if not results.has(key, rivals)]
     for case, dtype in track(remaining, lambda job: job[0].id):
         results.add(measure(case, dtype, where, rivals))
         if out is not None:
-            results.save(out)
+            is_ours = out.exists() and out.read_bytes() == saved
+            write_atomically(out, saved := results.to_json().encode(), overwrite=force or is_ours)
 
     if json:
         print(results.to_json(), end="")
@@ -109,9 +112,9 @@ def bench(
         with as_markdown(markdown):
             print_results(results, summary)
             if file is not None:
-                print_totals(results, cases)
+                print_totals(stored.Results(machine, [case for case in results.cases if case.key in keys]), cases)
     if plot is not None and results.timed:
-        plotting.plot(results, plot, summary)
+        plotting.plot(results, plot, summary, overwrite=force)
     raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)
 
 

@@ -48,7 +48,7 @@ def profile(
         for blocks in track(profiler.find_blocks(network, tokens, where), lambda blocks: blocks.name)
     ]
     if out is not None:
-        calls.save(out)
+        calls.save(out, overwrite=force)
     cases = cases_of(calls)
     for case in track(cases, str):
         results.add(measure(case, case.dtype or precision, where, ()))

@@ -3,10 +3,12 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from kinetrope import ops
 from kinetrope.bench import measure, results
+from kinetrope.bench.machine import describe
 from kinetrope.bench.peers import PEERS
 
 SMALL = ("bench", "adaln", "rope", "--shapes", "llada2", "--device", "cpu")
@@ -115,11 +117,40 @@ def test_an_existing_file_is_not_lost(cli, tmp_path, flags, message):
     assert (tmp_path / "notes.json").read_text() == "mine"
 
 
-def test_resuming_nothing_replaces_no_picture(cli, tmp_path):
+@pytest.mark.parametrize("begun", [False, True])
+def test_resuming_replaces_no_picture(cli, tmp_path, begun):
     (tmp_path / "mine.png").write_text("mine")
-    assert (
-        "already exists" in cli(*SMALL, "--out", tmp_path / "new.json", "--resume", "--plot", tmp_path / "mine.png").err
-    )
+    if begun:
+        results.Results(describe(torch.device("cpu"))).save(tmp_path / "run.json")
+    ran = cli(*SMALL, "--out", tmp_path / "run.json", "--resume", "--plot", tmp_path / "mine.png")
+    assert "mine.png already exists" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "during"),
+    [(["--out"], "a.json", "rope"), (["--resume", "--out"], "a.json", "adaln"), (["--plot"], "a.png", "rope")],
+)
+def test_a_file_that_appears_meanwhile_is_replaced_only_with_force(cli, tmp_path, monkeypatch, flags, name, during):
+    file, real = tmp_path / name, measure.measure
+
+    def beside_another_program(case, *rest):
+        if case.op == during:
+            file.write_bytes(b"theirs")
+        return real(case, *rest)
+
+    monkeypatch.setattr(measure, "measure", beside_another_program)
+    ran = cli(*SMALL, *flags, file)
+    assert (ran.status, file.read_bytes(), list(tmp_path.iterdir())) == (2, b"theirs", [file]) and "--force" in ran.err
+    file.unlink()
+    assert cli(*SMALL, *flags, file, "--force").status == 0 and file.read_bytes() != b"theirs"
+
+
+def test_resuming_times_a_peer_that_the_file_lacks(cli, tmp_path):
+    arguments = ("bench", "adaln", "--shapes", "llada2", "--device", "cpu", "--out", tmp_path / "run.json", "--resume")
+    cli(*arguments)
+    assert cli(*arguments, "--with", "kinetrope.ops:adaln").status == 0
+    (case,) = results.load(tmp_path / "run.json").cases
+    assert any("adaln" in name for name in case.timings)
 
 
 def test_the_help_and_the_manual_name_every_peer(cli):

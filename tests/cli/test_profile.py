@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kinetrope import ops
 from kinetrope.bench import profile, tune
-from kinetrope.bench.recording import Calls, load_cases
+from kinetrope.bench.recording import Calls, load_cases, record
 from kinetrope.bench.results import Timing
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.kernels.runtime.targets import TARGETS
@@ -32,6 +33,24 @@ def test_a_wan_pipeline_from_its_config_alone(cli, hub, tmp_path):
     assert (ran.status, asked) == (0, {("Wan-AI/Wan", None)})
     assert re.search(r"WanTransformerBlock +5 +24 ", ran.out) and "In each forward the ops take" in ran.out
     assert sum(case.count for case in load_cases("calls.json")) == 5 * 7
+
+
+def test_a_file_that_appears_meanwhile_is_left_alone(cli, monkeypatch):
+    tiny_diffusers.build("wan").save_config("model")
+    run = profile.run_block
+    monkeypatch.setattr(profile, "run_block", lambda *given: Path("calls.json").write_text("theirs") and run(*given))
+    ran = cli("profile", "model", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", "--device", "cpu")
+    assert (ran.status, Path("calls.json").read_text()) == (2, "theirs")
+
+
+def test_a_resumed_total_is_of_this_files_calls_alone(cli):
+    for width in (32, 64):
+        with record() as calls:
+            ops.adaln(torch.ones(1, 3, width))
+        calls.save("calls.json")
+        ran = cli("bench", "--cases", "calls.json", "--device", "cpu", "--out", "run.json", "--resume")
+    totals = ran.out.partition("plain PyTorch\n")[2]
+    assert ran.status == 0 and re.findall(r"1×3×(\d+)", totals) == ["64"]
 
 
 def test_smolvlm(cli):
@@ -69,7 +88,7 @@ def test_the_verdict_is_as_ready_with_bad_news(patched, words):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2", "n_layer": 1}, "must be or hold a known model"),
+        ({"model_type": "gpt2", "n_layer": 1}, "holds no block that patch knows"),
         ({"model_type": "unheard-of", "auto_map": {"AutoConfig": "code.Config"}}, "cannot build"),
         ({"_class_name": "WanPipeline"}, "cannot build"),
         ({"_class_name": "WanTransformer3DModel", "num_layers": 10**9}, "num_layers must be at most"),

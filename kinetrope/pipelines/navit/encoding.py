@@ -9,7 +9,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from kinetrope._files import check_writable, replacing
+from kinetrope._files import replacing
 from kinetrope.models.building import seeded
 from kinetrope.models.configs import published_config
 from kinetrope.models.navit.config import NaViTConfig
@@ -79,12 +79,10 @@ def save_tokens(
         header[name] = {"dtype": _STORED_AS[x.dtype], "shape": list(x.shape), "data_offsets": [end - x.nbytes, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path) as temporary:
-        with temporary.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for x in chain(small.values(), [first], parts):
-                file.write(x.contiguous().view(torch.uint8).numpy().data)
-        check_writable(path, overwrite)  # another run may have taken the name meanwhile
+    with replacing(path, overwrite=overwrite) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for x in chain(small.values(), [first], parts):
+            file.write(x.contiguous().view(torch.uint8).numpy().data)
     return first.shape[1]
 
 
