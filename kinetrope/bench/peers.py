@@ -66,12 +66,16 @@ def absent(reason: str) -> Callable[[], NoReturn]:
     return set_up
 
 
-def library(name: str, x: "Tensor") -> ModuleType:
+def library(name: str, x: "Tensor", function: str | None = None) -> ModuleType:
+    """A module that has this function. flash-attn-4, for one, installs a `flash_attn` without those of 2."""
     need_gpu(x)
     try:
-        return import_module(name)
+        module = import_module(name)
     except ImportError:
         raise Absent("not installed") from None
+    if function and not hasattr(module, function):
+        raise Absent(f"as the installed {name} has no {function}")
+    return module
 
 
 def need_gpu(x: "Tensor") -> None:

@@ -52,6 +52,9 @@ def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(peers.Absent, match="not installed"):
         problem.peers["flash-attn"]()
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())  # as flash-attn-4 installs it
+    with pytest.raises(peers.Absent, match=r"not installed|has no flash_attn_"):
+        problem.peers["flash-attn"]()
     for module in ("flash_attn", "flash_attn.layers.rotary"):
         monkeypatch.setitem(sys.modules, module, library)
     assert agrees(problem.peers["flash-attn"](), problem)

@@ -85,6 +85,25 @@ def test_the_stored_format_opens_whole(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("number", "change", "message"),
+    [
+        (2, {"cu_seqlens": {"shape": [10**5], "values": None}}, "with 6 tokens, the spans of cu_seqlens"),
+        (2, {"cu_seqlens": {"values": [0] * 10**5}}, "with 6 tokens, the spans of cu_seqlens"),
+        (3, {"k": {"shape": [2, 6 * 2**21, 2, 16]}}, "frames must be at most"),
+        (3, {"ring": {"window": 2**20, "head_dim": 256, "frame_tokens": 6, "kv_heads": 64}}, "bytes of the ring"),
+    ],
+    ids=["claimed spans", "listed spans", "frames", "window"],
+)
+def test_a_size_that_the_call_does_not_bound_is_refused(tmp_path, number, change, message):
+    content = json.loads(SAMPLE.read_text())
+    for name, values in change.items():
+        content["calls"][number]["arguments"][name].update(values)
+    (tmp_path / "calls.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=f"call {number + 1} .*{message}"):
+        load_cases(tmp_path / "calls.json")
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "format version 2"),

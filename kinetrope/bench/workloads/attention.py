@@ -270,7 +270,7 @@ def sdpa_peers(eager: Function, q: Tensor) -> SetUps:
 
 
 def flash_attention(q: Tensor, causal_block: int | None, window: int = 0, sink: int = 0) -> Callable[..., Tensor]:
-    attend = library("flash_attn", q).flash_attn_func
+    attend = library("flash_attn", q, "flash_attn_func").flash_attn_func
     if causal_block not in (None, 1) or sink:
         raise Absent("has no block-causal mask, and no sinks")
     return partial(attend, causal=causal_block == 1, window_size=(window - 1, -1))
@@ -293,7 +293,7 @@ def flex(q: Tensor, keys: int, sees: Visibility) -> Callable[..., Tensor]:
 
 def _varlen_peers(eager: Function, q: Tensor, cu_seqlens: Tensor, longest: int) -> SetUps:
     def packed(module: str, name: str) -> Function:
-        attend = getattr(library(module, q), name)
+        attend = getattr(library(module, q, name), name)
         return lambda q, k, v: attend(q, k, v, cu_seqlens, cu_seqlens, longest, longest)
 
     def masked() -> Function:

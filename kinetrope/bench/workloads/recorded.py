@@ -26,6 +26,7 @@ _PREFIX = "recorded/"
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float32}
 _DTYPES = _FLOATS | {name: getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float8_e4m3fn".split()}
 _MOST_ELEMENTS = 2**35  # that one tensor may span
+_MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on the host.
 _SHUFFLES = ("pixel_shuffle", "pixel_unshuffle", "pixel_shuffle_downsample")
 _PRODUCTS = ("quantized_linear", "grouped_linear", "expert_mlp", "route_experts")
 # The plain code that a model would run. The other ops are timed beside their twins.
@@ -155,8 +156,10 @@ def _first(stated: dict[str, Any]) -> dict[str, Any]:
 
 def _bounds(name: str, stated: dict[str, Any]) -> list[int]:
     """Where they were not recorded, the spans are equal."""
-    spans, tokens = stated[name]["shape"][0] - 1, stated["k" if name.endswith("_k") else "q"]["shape"][0]
-    return stated[name].get("values") or [tokens * span // spans for span in range(spans + 1)]
+    values, tokens = stated[name].get("values"), stated["k" if name.endswith("_k") else "q"]["shape"][0]
+    spans = (len(values) if values else stated[name]["shape"][0]) - 1
+    check_int(f"with {tokens} tokens, the spans of {name}", spans, 1, min(tokens + _MOST_EMPTY_SPANS, 2**20))
+    return values or [tokens * span // spans for span in range(spans + 1)]
 
 
 def _integers(name: str, shape: list[int], stated: dict[str, Any], fill: Filler) -> Tensor:
@@ -206,13 +209,13 @@ def _try(workload: Workload, dtype: torch.dtype) -> None:
 def _on_a_ring(op: str, stated: dict[str, Any]) -> tuple[Workload, Workload]:
     """A ring's contents need a history, which our own workloads make."""
     sizes, (streams, tokens, *_), extra = dict(stated["ring"]), stated["k"]["shape"], stated.get("extra", 0)
-    for name in ("window", "clock"):
-        check_int(name, sizes[name], 0, 2**20)
     storage, sizes["streams"], sizes["frames"] = (
         sizes.pop("storage"),
         streams,
         (tokens - extra) // sizes["frame_tokens"],
     )
+    for name, size in sizes.items():
+        check_int(name, size, 0, 2**20)
     kinds: Any = (ring.RingAppend, eight_bits.QuantizedRingAppend)
     if op == "ring_attention":
         kinds = (ring.MovedSinks if "sink_q" in stated else ring.RingAttention, eight_bits.QuantizedRingAttention)

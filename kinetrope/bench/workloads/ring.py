@@ -10,6 +10,7 @@ from torch import Tensor
 
 import kinetrope
 from kinetrope import ops
+from kinetrope._checks import check_int
 from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import library
 from kinetrope.bench.workloads import attention as dense
@@ -40,6 +41,8 @@ class _Rollout(Workload):
 
     def roll(self, fill: Filler) -> tuple[ops.RingKV, Tensor]:
         """A ring at this clock, and every frame that it was given: [k or v, streams, frame, token, head, channel]."""
+        frame = 2 * self.streams * self.frame_tokens * self.kv_heads * self.head_dim * fill.dtype.itemsize
+        check_int("the bytes of the ring and its past", (self.window + self.clock) * frame, 0, 2**36)
         history = fill.normal(2, self.streams, self.clock, self.frame_tokens, self.kv_heads, self.head_dim)
         return self.ring_of(history), history
 
