@@ -37,7 +37,7 @@ class StockCode:
     def __deepcopy__(self, memo: Any) -> "StockCode":
         return self
 
-    def replaced(self, module: nn.Module) -> str | None:
+    def replaced(self, module: object) -> str | None:
         """What `module` would not run as it was: its class may be a subclass, and it may have methods of its own."""
         for holder, name, seen in self._watched:
             if getattr(type(module) if holder is None else holder, name, None) != seen:

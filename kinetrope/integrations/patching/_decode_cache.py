@@ -8,6 +8,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
 from kinetrope.integrations import _transformers
+from kinetrope.integrations._stock_code import stock_code
 from kinetrope.integrations.patching._step import Call, Step
 from kinetrope.integrations.ring_cache import RingCache
 
@@ -158,7 +159,11 @@ def _prepare_cache(
     if given is not None:
         call.count("the caller's own cache")
     elif only_grows(cache):
-        cache.layers[:] = [RingLayer() for _ in cache.layers]
+        # A ring never calls `update`, in which tools compress or quantise the past.
+        if any(stock_code(type(each), "update").replaced(each) for each in (cache, *cache.layers[:1])):
+            call.count("update was replaced")
+        else:
+            cache.layers[:] = [RingLayer() for _ in cache.layers]
     elif cache is not None:
         call.count(f"cache_implementation is {generation_config.cache_implementation}")
     return result

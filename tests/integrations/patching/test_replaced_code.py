@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from diffusers.models import normalization
 from diffusers.models.transformers import transformer_flux2, transformer_wan, transformer_z_image
 from torch import nn
@@ -17,7 +18,7 @@ from transformers.models.qwen3 import modeling_qwen3
 import kinetrope
 from kinetrope.integrations import _stock_code
 from tests.integrations.patching import tiny_diffusers
-from tests.integrations.patching.test_language_models import IDS, language_model
+from tests.integrations.patching.test_language_models import IDS, language_model, logits
 
 
 def build(name):
@@ -76,6 +77,16 @@ def test_a_replaced_function_runs_until_it_is_put_back(name, owner, method, patc
     counted = summary.fallbacks
     assert_close(run(patched), before, rtol=1e-4, atol=1e-4)
     assert summary.fallbacks == counted
+
+
+@pytest.mark.parametrize("owner", [transformers.DynamicCache, transformers.DynamicLayer])
+def test_a_replaced_cache_update_runs_in_generate(owner, monkeypatch):
+    stock = language_model("llama")
+    kinetrope.patch(patched := copy.deepcopy(stock))
+    before = logits(patched)
+    monkeypatch.setattr(owner, "update", in_float32_only(owner.update))
+    assert not logits(stock).allclose(before, atol=1e-3)
+    assert_close(logits(patched), logits(stock))
 
 
 def test_a_module_that_is_given_another_class_runs_that_ones_code():
