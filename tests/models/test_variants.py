@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 
 from kinetrope.integrations.adaln_cache.layout import Architecture
 from kinetrope.models import TAEHV, CausalWan, CausalWanConfig, LLaDA2Config, NaViTConfig, WaypointConfig
+from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.waypoint.config import config_of
 from kinetrope.pipelines import CausalWanLoop, LLaDA2, NaViTPreprocessor
 from tests.models.causal_wan import published, tiny as wan
 from tests.models.llada2 import tiny as llada2
@@ -38,6 +41,17 @@ def test_an_unknown_key_is_refused(golden_root, name, parse, path):
     inner["use_new_gate"] = False
     with pytest.raises(ValueError, match="config's 'use_new_gate', which"):
         parse(values)
+
+
+def test_only_the_published_waypoints_may_have_keys_that_are_unknown(golden_root):
+    values = Checkpoint(golden_root / "waypoint").config("config.yaml")
+
+    def named(name):
+        return SimpleNamespace(name=name, config=lambda file: values | {"sampler_id": "mine"})
+
+    assert config_of(named("Overworld/Waypoint-1.5-1B")) == WaypointConfig.from_dict(values)
+    with pytest.raises(ValueError, match="sampler_id"):
+        config_of(named("someone/Waypoint-tuned"))
 
 
 def test_a_processor_that_normalises_otherwise_is_refused(golden_root, tmp_path):

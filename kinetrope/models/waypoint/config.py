@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from kinetrope._checks import check_int, check_number, check_type
@@ -154,5 +154,17 @@ class WaypointConfig:
         return self.local_window, 1
 
 
+PUBLISHED = {
+    "Overworld/Waypoint-1.5-1B": WaypointConfig(),
+    "Overworld/Waypoint-1.5-1B-360P": WaypointConfig(height=8, width=16),
+}
+
+
 def config_of(checkpoint: Checkpoint, /, **overrides: Any) -> WaypointConfig:
-    return read_config(checkpoint, lambda values: WaypointConfig.from_dict(values, **overrides), "config.yaml")
+    def parse(values: Mapping[str, Any]) -> WaypointConfig:
+        # Upstream reads no other keys for these two models, whatever their training has left in the file.
+        if checkpoint.name.lower() in map(str.lower, PUBLISHED):
+            values = {key: values[key] for key in values if key in (*_ARCHITECTURE, *asdict(WaypointConfig()))}
+        return WaypointConfig.from_dict(values, **overrides)
+
+    return read_config(checkpoint, parse, "config.yaml")

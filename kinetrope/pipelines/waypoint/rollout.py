@@ -11,18 +11,13 @@ from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.building import check_fits, seeded
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import published_config
-from kinetrope.models.waypoint.config import config_of
+from kinetrope.models.waypoint.config import PUBLISHED, config_of
 from kinetrope.pipelines.waypoint.inputs import CtrlInput
 from kinetrope.pipelines.waypoint.pool import WorldPool
 
-_PUBLISHED = {
-    "Overworld/Waypoint-1.5-1B": WaypointConfig(),
-    "Overworld/Waypoint-1.5-1B-360P": WaypointConfig(height=8, width=16),
-}
-
 
 def choose_config(name: str, random_weights: bool, revision: str | None = None) -> WaypointConfig:
-    if random_weights and (config := published_config(name, _PUBLISHED, "config.yaml")):
+    if random_weights and (config := published_config(name, PUBLISHED, "config.yaml")):
         return config
     return config_of(Checkpoint(name, revision))
 
