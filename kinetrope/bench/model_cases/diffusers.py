@@ -1,15 +1,14 @@
 """One block of each diffusers transformer, patched, beside the stock block with the same weights."""
 
 import copy
-from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kinetrope.bench.blocks import arguments_for, sample_of, share_weights
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
@@ -20,9 +19,13 @@ from kinetrope.integrations.patching._sizes import Sizes
 
 HEAD_DIM = 128
 
+Blocks = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
+
 
 @dataclass(frozen=True)
 class _Block(Workload):
+    """The first block of a whole model, which builds it."""
+
     tokens: int
     heads: int  # the other widths keep their proportions
     words: int = 0  # text tokens, where they are a stream of their own
@@ -30,91 +33,54 @@ class _Block(Workload):
     model: ClassVar[str]
     traits = Traits(lengths=("tokens",))
 
-    @property
-    def width(self) -> int:
-        return HEAD_DIM * self.heads
-
-    @property
-    def shape(self) -> str:
-        return f"{self.tokens}×{self.width}" + (f", {self.words} text tokens" if self.words else "")
-
-    @property
     def config(self) -> dict[str, int]:
         """What differs from the model's defaults, besides the heads and the depth."""
         return {}
 
-    @abstractmethod
-    def flops(self, block: Any) -> int: ...
+    @property
+    def shape(self) -> str:
+        width = self.config().get("hidden_size", HEAD_DIM * self.heads)
+        return f"{self.tokens}×{width}" + (f", {self.words} text tokens" if self.words else "")
 
     def build(self, fill: Filler) -> Problem:
-        stock, patched = self._blocks(fill)
-        arguments = arguments_for(stock, self.tokens, self.words, fill)
-        x = arguments.pop("hidden_states")
-        return _problem(stock, patched, x, arguments, self.flops(stock))
+        return _problem(self._blocks, fill)
 
-    def _blocks(self, fill: Filler) -> tuple[nn.Module, nn.Module]:
-        try:
-            import diffusers
-
-            cls = getattr(diffusers, self.model)
-        except (ImportError, AttributeError):
-            raise Absent("needs diffusers 0.43 or later") from None
+    def _blocks(self, fill: Filler) -> Blocks:
+        cls = _class_in("diffusers", self.model)
         with torch.device("meta"):
-            model = cls(num_layers=1, num_attention_heads=self.heads, **self.config).eval()
+            model = cls(num_layers=1, num_attention_heads=self.heads, **self.config()).eval()
         patched = (model.blocks if hasattr(model, "blocks") else model.transformer_blocks)[0]
         stock = copy.deepcopy(patched)
         patch(model)
 
         share_weights(stock, patched, fill, float32_modules(cls) or ())  # as `from_pretrained` leaves them
-        return stock, patched
+        return stock, patched, arguments_for(stock, self.tokens, self.words, fill)
 
 
 class WanBlock(_Block):
     model = "WanTransformer3DModel"
 
-    @property
     def config(self) -> dict[str, int]:
         return {"ffn_dim": 13824 * self.heads // 40}
 
-    def flops(self, block: Any) -> int:
-        on_text = _matrices(block.attn2.to_k, block.attn2.to_v)
-        linear = self.tokens * (_matrices(block) - on_text) + self.words * on_text
-        return 2 * linear + 4 * self.width * self.tokens * (self.tokens + self.words)
 
-
-class _TwoStreams(_Block):
-    def flops(self, block: Any) -> int:
-        # Each stream has four C×C matrices in its attention and the equal of eight in its MLP.
-        length = self.tokens + self.words
-        return 2 * length * 12 * self.width**2 + 4 * self.width * length**2
-
-
-class FluxBlock(_TwoStreams):
+class FluxBlock(_Block):
     model = "FluxTransformer2DModel"
 
-    @property
     def config(self) -> dict[str, int]:
         return {"num_single_layers": 0}
 
 
-class QwenImageBlock(_TwoStreams):
+class QwenImageBlock(_Block):
     model = "QwenImageTransformer2DModel"
 
 
 class H3Block(_Block):
     model = "MiniMaxH3Transformer3DModel"
 
-    @property
-    def width(self) -> int:
-        return 96 * self.heads
-
-    @property
     def config(self) -> dict[str, int]:
-        widths = {"hidden_size": self.width, "ffn_dim": 256 * self.heads, "time_embed_dim": self.width // 2}
+        widths = {"hidden_size": 96 * self.heads, "ffn_dim": 256 * self.heads, "time_embed_dim": 48 * self.heads}
         return {"num_refiner_layers": 0, **widths}
-
-    def flops(self, block: Any) -> int:
-        return 2 * self.tokens * _matrices(block.attn, block.ff) + 4 * HEAD_DIM * self.heads * self.tokens**2
 
 
 @dataclass(frozen=True)
@@ -134,47 +100,47 @@ class SampleBlock(Workload):
         return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
 
     def build(self, fill: Filler) -> Problem:
+        return _problem(self._blocks, fill)
+
+    def _blocks(self, fill: Filler) -> Blocks:
         module, _, name = self.block.rpartition(".")
-        try:
-            cls = getattr(import_module(f"diffusers.models.{module}"), name)
-        except (ImportError, AttributeError):
-            raise Absent("needs diffusers 0.43 or later") from None
-
-        def sample(fill: Filler) -> tuple[nn.Module, dict[str, Any]]:
-            make: Any = sample_of(cls)
-            with torch.device("meta"):
-                block, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
-            return block.eval().to(fill.dtype), arguments
-
-        from torch.utils.flop_counter import FlopCounterMode
-
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            stock, arguments = sample(Filler(torch.device("meta"), fill.dtype))
-            stock(**arguments)
-        patched, arguments = sample(fill)
+        cls = _class_in(f"diffusers.models.{module}", name)
+        make: Any = sample_of(cls)
+        with torch.device("meta"):
+            patched, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
+        stock = copy.deepcopy(patched.eval())
         patch(patched)
         share_weights(stock, patched, fill)
-        x = arguments.pop(next(iter(arguments)))
-        return _problem(stock, patched, x, arguments, counter.get_total_flops())
+        return stock, patched, arguments
 
 
-def _problem(stock: nn.Module, patched: nn.Module, x: Tensor, arguments: dict[str, Any], flops: int) -> Problem:
+def _class_in(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError):
+        raise Absent("needs diffusers 0.43 or later") from None
+
+
+def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Problem:
+    from torch.utils.flop_counter import FlopCounterMode
+
+    stock, _, arguments = blocks(Filler(torch.device("meta"), fill.dtype))
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        stock(**arguments)
+    stock, patched, arguments = blocks(fill)
+    x = arguments.pop(next(iter(arguments)))
     return Problem(
         (x,),
         partial(patched, **arguments),
         partial(stock, **arguments),
         least_bytes=bytes_of(x, x, *stock.parameters()),
-        flops=flops,
+        flops=counter.get_total_flops(),
         peers={
             COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
             OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
         },
         judged=False,
     )
-
-
-def _matrices(*modules: nn.Module) -> int:
-    return sum(weight.numel() for module in modules for weight in module.parameters() if weight.dim() == 2)
 
 
 # The video or image tokens of a usual request, the heads and their size, and the text tokens.
