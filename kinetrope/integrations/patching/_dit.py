@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -211,10 +212,8 @@ def block_family(steps: Iterable[Step], sample: Callable[[Sizes], tuple[nn.Modul
     return Family(tuple(steps), miniature).for_a_block(sample)
 
 
-def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor | Decline:
+def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
     layer = call.module
-    if reason := norm_obstacle(layer.norm):
-        return Decline(reason)
     scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
     return ops.adaln(x, scale, shift, **folded(layer.norm))
 
@@ -267,5 +266,9 @@ def block_step(cls: type[nn.Module], run: Callable[..., Any], norm_names: str, o
     return Step(BLOCK, cls, run, reads=reads, children=children, obstacle=norms(*norm_names.split()))
 
 
+def final_step(cls: type[nn.Module], run: Callable[..., Any], others: str) -> Step:
+    return replace(block_step(cls, run, "norm", others), name=FINAL)
+
+
 ADALN_ZERO = adaln_step(AdaLayerNormZero, _double_adaln, "emb"), adaln_step(AdaLayerNormZeroSingle, _single_adaln)
-FINAL_ADALN = Step(FINAL, AdaLayerNormContinuous, _final_adaln, children=("silu", "linear", "norm"))
+FINAL_ADALN = final_step(AdaLayerNormContinuous, _final_adaln, "silu linear")

@@ -24,11 +24,8 @@ def _block(
     adaln_indices: Tensor,
     rotary_emb: Tables | None,
     attention_mask: Tensor | None = None,
-) -> Tensor | Decline:
+) -> Tensor:
     block, x, index = call.module, hidden_states, adaln_indices
-    if reason := shared.norm_obstacle(block.norm1, block.norm2):
-        return Decline(reason)
-
     # Called as a module, and its weights never read, so that a cache can stand in for it.
     shift, scale, *vectors = block.adaln_proj(temb)
     attended = block.attn(ops.adaln(x, scale, shift, index=index, **folded(block.norm1)), rotary_emb, attention_mask)
@@ -49,10 +46,8 @@ def _attention(
     return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
 
 
-def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor | Decline:
+def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
     layer = call.module
-    if reason := shared.norm_obstacle(layer.norm):
-        return Decline(reason)
     shift, scale = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
     return ops.adaln(hidden_states, scale, shift, index=timestep_indices, **folded(layer.norm))
 
@@ -70,7 +65,7 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
 
 
 _STEPS = (
-    Step(shared.BLOCK, h3.MiniMaxH3TransformerBlock, _block, children=("adaln_proj", "norm1", "attn", "norm2", "ff")),
+    shared.block_step(h3.MiniMaxH3TransformerBlock, _block, "norm1 norm2", "adaln_proj attn ff"),
     Step(
         shared.ATTENTION,
         h3.MiniMaxH3Attention,
@@ -80,7 +75,7 @@ _STEPS = (
         optional_children=("to_qkv",),
         processors=(h3.MiniMaxH3AttnProcessor,),
     ),
-    Step(shared.FINAL, h3.MiniMaxH3AdaLayerNormOut, _final_adaln, children=("norm", "linear")),
+    shared.final_step(h3.MiniMaxH3AdaLayerNormOut, _final_adaln, "linear"),
 )
 
 

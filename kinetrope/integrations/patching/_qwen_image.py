@@ -83,18 +83,11 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     return shared.on_native_attention(model, lambda: model(*inputs)[0])
 
 
-_STREAM = ("mod", "norm1", "norm2", "mlp")
+_NORMS, _OTHERS = "img_norm1 img_norm2 txt_norm1 txt_norm2", "attn img_mod img_mlp txt_mod txt_mlp"
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 _STEPS = (
-    Step(
-        shared.BLOCK,
-        qwen.QwenImageTransformerBlock,
-        _block,
-        reads=("zero_cond_t",),
-        obstacle=shared.norms("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"),
-        children=("attn", *(f"{stream}_{name}" for stream in ("img", "txt") for name in _STREAM)),
-    ),
+    shared.block_step(qwen.QwenImageTransformerBlock, _block, _NORMS, _OTHERS, "zero_cond_t"),
     Step(
         shared.ATTENTION,
         Attention,
