@@ -1,0 +1,1 @@
+from . import harness as harness
