@@ -37,7 +37,7 @@ class Writes:
         self._begun_in = _torch.recomputed_node()  # a recomputation that makes or resets the whole ring is on its own
         self._read_in: tuple[int, int] | None = None
         self._reader, self._read_at = 0, -inf  # the thread of the last forward, whose numbers these are, and its time
-        self._version = 0  # the clock's at that time, which shows the writes of compiled code too
+        self._version = 0  # the clock's at that time, which shows the writes of an exported graph too
 
     def report(self, access: str, at: object = None) -> None:
         """Have the graph that is being traced tell this ring of a "read", "append" or other "write" when it runs."""
@@ -115,9 +115,7 @@ def _reported(token: Tensor, access: str, has_at: bool, at: Tensor | None) -> No
     elif _torch.recomputed_node() is None:
         writes.admit((), appends=access == "append")
     else:
-        raise RuntimeError(
-            "a compiled block would change the ring again under a checkpoint: change it outside the block"
-        )
+        raise RuntimeError("a compiled block would change the ring again under a checkpoint: do that outside the block")
 
 
 _SIGNATURE = "(Tensor token, str access, bool has_at, Tensor? at) -> ()"

@@ -47,7 +47,7 @@ def sdpa(
 def _wrongly_zeroed(out: Tensor, q: Tensor, k: Tensor) -> Tensor | None:
     """The rows `[B,H,S,1]` that should be NaN, or None if there are surely none.
 
-    torch's CPU kernel gives zeros for a row of NaN scores if it has under 16 keys, and in 16 bits for an infinite score.
+    torch's CPU kernel gives zeros for a row of under 16 NaN scores, and in 16 bits for an infinite score.
     """
     if is_readable(out) and out.select(-1, 0).all():
         return None

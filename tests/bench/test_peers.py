@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kinetrope.bench import formulas, measure, peers
+from kinetrope.bench import measure, peers
 from kinetrope.bench.accuracy import compare, outputs_of
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.workloads.problem import Filler
+from tests import formulas
 from tests.ops.compat import plain
 
 CPU = torch.device("cpu")

@@ -6,6 +6,7 @@ import pytest
 
 from kinetrope.bench.cases import CASES
 from kinetrope.bench.model_cases import MODEL_CASES
+from tests.kernels.expectations import EVERY_KERNEL
 
 WORKLOADS = {type(case.real) for case in (*CASES, *MODEL_CASES)}
 
@@ -14,4 +15,7 @@ WORKLOADS = {type(case.real) for case in (*CASES, *MODEL_CASES)}
 def test_traits_name_what_exists(workload):
     traits = workload.traits
     assert {*traits.lengths, *traits.may_be_zero} <= {field.name for field in fields(workload)}
-    assert set(traits.largest_cases) <= {case.id for case in CASES if issubclass(workload, type(case.real))}
+
+
+def test_the_largest_cases_exist():
+    assert set(EVERY_KERNEL) <= {case.id for case in CASES}

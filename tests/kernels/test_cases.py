@@ -10,6 +10,7 @@ from kinetrope.bench.verify import check, verify
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
+from tests.kernels.expectations import expected_of
 
 CPU = torch.device("cpu")
 FORWARD_ONLY = ("append", "confidence", "linear", "activation", "experts", "mlp", "sum", "quantize")
@@ -20,7 +21,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_kernels(case):
     checks = verify(case.small, torch.bfloat16, CPU)
     assert all(each.passed for each in checks), checks
-    assert len(checks) == (1 if case.op.endswith(FORWARD_ONLY) or case.real.traits.eight_bits else 2)
+    assert len(checks) == (1 if case.op.endswith(FORWARD_ONLY) or expected_of(case.real).eight_bits else 2)
 
 
 @each_case

@@ -17,10 +17,10 @@ from kinetrope.bench.workloads.ring import RingAttention
 from kinetrope.bench.workloads.rope import Rope
 from kinetrope.bench.workloads.shuffle import Downsample, ImageShuffle
 from kinetrope.kernels.runtime.targets import TARGETS
+from tests.kernels.expectations import EVERY_KERNEL, expected_of
 
 BY_ID = {case.id: case for case in CASES}
 NO_SPILLS = ("sm_80", "sm_90", "sm_120")
-EVERY_KERNEL = list(dict.fromkeys(name for case in CASES for name in case.real.traits.largest_cases))
 
 
 SLOW, THOROUGH = [pytest.mark.slow], [pytest.mark.thorough]
@@ -41,7 +41,7 @@ def marks_of(arch, name):
         return []
     if arch == "sm_90":
         return [] if name in EVERY_KERNEL else SLOW
-    geforce_8_bits = arch == "sm_120" and BY_ID[name].real.traits.eight_bits
+    geforce_8_bits = arch == "sm_120" and expected_of(BY_ID[name].real).eight_bits
     return SLOW if geforce_8_bits or (name in EVERY_KERNEL and arch in ("sm_120", "gfx942")) else THOROUGH
 
 
@@ -88,14 +88,15 @@ def reports(workload, arch, dtype=torch.bfloat16, backward=False):
     return compile_reports(workload, dtype, TARGETS[arch], backward)
 
 
-def assert_128_bit(launched, traits, bits=128):
+def assert_128_bit(launched, workload, bits=128):
+    expected = expected_of(workload)
     for report in launched:
         # Split attention also passes one float32 for each row.
-        scalars = {32} if traits.attention and len(launched) == 2 else set()
-        scalars |= {*traits.scalar_bits, *[8] * traits.key_mask}
-        if report.kernel in traits.scalar_stores:
+        scalars = {32} if workload.traits.attention and len(launched) == 2 else set()
+        scalars |= {*expected.scalar_bits, *[8] * expected.key_mask}
+        if report.kernel in expected.scalar_stores:
             assert set(report.load_bits) == {128}, report
-        elif report.kernel not in traits.scalar_kernels:
+        elif report.kernel not in expected.scalar_kernels:
             assert min(set(report.load_bits) - scalars) == min(set(report.store_bits) - scalars) == bits, report
 
 
@@ -121,29 +122,31 @@ def test_model_cases(arch, name):
         with pytest.raises(ValueError, match=r"FP8 needs .*sm_89.*INT8"):
             reports(case.real, arch)
         return
-    launched, traits = reports(case.real, arch), case.real.traits
-    assert 1 <= len(launched) <= traits.most_launches
+    launched, expected = reports(case.real, arch), expected_of(case.real)
+    assert 1 <= len(launched) <= expected.most_launches
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
-    if traits.eight_bits:
+    if expected.eight_bits:
         return assert_8_bits_at_full_rate(name, arch, launched)
     if arch in NO_SPILLS:
         assert [report.spilled_bytes for report in launched] == [0] * len(launched)
         # Half of a head of 72 ends inside a vector. Regrouping whole vectors would take 2.5 times the instructions.
-        assert_128_bit(launched, traits, 64 if name == "rope:qwen3-vl" else 128)
-    if traits.tensor_cores:
-        product = next(report for report in launched if report.kernel not in traits.scalar_kernels)
+        assert_128_bit(launched, case.real, 64 if name == "rope:qwen3-vl" else 128)
+    if expected.tensor_cores:
+        product = next(report for report in launched if report.kernel not in expected.scalar_kernels)
         assert product.tensor_core is not None
         assert arch != "sm_90" or (product.tensor_core, product.pipelined) == ("HGMMA", True)
-    if traits.attention and arch == "sm_90":
+    if case.real.traits.attention and arch == "sm_90":
         loop = launched[0].main_loop
-        assert (loop.serialised, loop.masked) == (False, traits.key_mask)
+        assert (loop.serialised, loop.masked) == (False, expected.key_mask)
         # Products come in steps of 16 channels, so only 72 is padded.
         assert loop.padding == pytest.approx(80 / 72 - 1 if case.real.head_dim == 72 else 0)
 
 
 CARDS = {name: TARGETS[arch] for name, arch in (("A100", "sm_80"), ("4090", "sm_89"), ("5090", "sm_120"))}
 CARDS |= {"H100": TARGETS["sm_90"], "PRO 6000": replace(TARGETS["sm_120"], processors=188)}
-ATTENTION = [name for name, case in BY_ID.items() if case.real.traits.attention and not case.real.traits.eight_bits]
+ATTENTION = [
+    name for name, case in BY_ID.items() if case.real.traits.attention and not expected_of(case.real).eight_bits
+]
 
 
 @pytest.mark.slow
@@ -175,7 +178,9 @@ def test_row_kernels_take_at_most_half_of_the_issue_slots(name):
     share = issue_share(BY_ID[name].real, torch.bfloat16, TARGETS["sm_90"])
     assert share is not None or not name.startswith(("rope", "adaln"))
     # An exponential and an argmax for every two bytes cannot be done in half, nor can an exact division.
-    assert (share or 0) <= (0.8 if name.startswith("token_confidence") or BY_ID[name].real.traits.eight_bits else 0.5)
+    assert (share or 0) <= (
+        0.8 if name.startswith("token_confidence") or expected_of(BY_ID[name].real).eight_bits else 0.5
+    )
 
 
 def test_the_cases_cover_the_promised_sizes():

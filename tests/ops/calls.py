@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import outputs_of
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.support import Maker, assert_accurate
 

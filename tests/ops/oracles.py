@@ -2,8 +2,8 @@
 
 import torch
 
-from kinetrope.bench import formulas
 from kinetrope.ops import RingKV
+from tests import formulas
 
 rope = formulas.rope
 

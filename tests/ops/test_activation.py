@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.runtime.launch import launching
+from tests import formulas
 from tests.ops.support import Maker, assert_accurate, by_name, dtypes, targets
 
 FUNCTIONS = ["silu", "gelu_tanh", "relu"]

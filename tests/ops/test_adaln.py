@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.runtime.launch import launching
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.support import DTYPES, H100, Maker, assert_accurate, assert_same, by_name, dtypes, route, targets
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import judge
 from kinetrope.kernels.runtime.launch import launching
+from tests import formulas
 from tests.ops.support import (
     DTYPES,
     H100,

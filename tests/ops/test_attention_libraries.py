@@ -10,7 +10,6 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare
 from kinetrope.bench.routes import serves
 from kinetrope.bench.verify import check
@@ -19,6 +18,7 @@ from kinetrope.bench.workloads.problem import Filler
 from kinetrope.bench.workloads.ring import MovedSinks, RingAttention
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.ops import _attention_libraries
+from tests import formulas
 from tests.ops.oracles import finite
 from tests.ops.support import Maker
 

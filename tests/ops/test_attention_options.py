@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import outputs_of
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.ops import _attention_twin
+from tests import formulas
 from tests.ops.oracles import finite
 from tests.ops.support import (
     NEVER_SPLITTING,

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.runtime.waves import Split, choose_split, wave_fill
+from tests import formulas
 from tests.ops.support import DTYPES, H100, NEVER_SPLITTING, SPLITTING, Maker, assert_accurate, assert_same, route
 
 

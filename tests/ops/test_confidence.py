@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
+from tests import formulas
 from tests.ops.support import H100, Maker, assert_accurate, assert_same, dtypes, names_of, route, targets
 
 CHUNK = 4096  # of an H100's tile

@@ -12,12 +12,12 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.verify import check
 from kinetrope.bench.workloads.eight_bits import QuantizedGrouped, QuantizedRingAttention, nearest_source
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.kernels.offline.tracer import tracing
 from kinetrope.kernels.runtime.targets import TARGETS
+from tests import formulas
 from tests.ops.support import ROUTES, Maker, assert_accurate, assert_same, names_of, route
 
 INT8, FP8 = torch.int8, torch.float8_e4m3fn

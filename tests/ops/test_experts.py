@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.support import ROUTES, Maker, assert_accurate, dtypes, route, targets
 

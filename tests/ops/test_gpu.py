@@ -5,12 +5,12 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare, judge, worst
 from kinetrope.bench.cases import CASES, select
 from kinetrope.bench.verify import check, verify
 from kinetrope.bench.workloads.problem import Filler
 from kinetrope.kernels.runtime.watch import recording
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import build, every_call
 from tests.ops.support import DTYPES, Maker, assert_accurate, assert_same, matmul_precision

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import compare, worst
 from kinetrope.ops import _sdpa
+from tests import formulas
 from tests.ops.support import LAYOUTS, Maker, lay_out
 
 gpu = pytest.mark.gpu

@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import outputs_of
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call
 from tests.ops.support import Maker, assert_accurate, assert_same, names_of, route

@@ -12,9 +12,9 @@ from hypothesis import given, settings, strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.offline.tracer import AccessError, tracing
 from kinetrope.ops import _grouped
+from tests import formulas
 from tests.ops.support import H100, ROUTES, Maker, assert_accurate, dtypes, route, targets, unreadable
 
 routes = pytest.mark.parametrize("name", ROUTES)

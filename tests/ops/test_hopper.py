@@ -9,11 +9,11 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.bench.accuracy import judge
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.tiles import HOPPER_TILES, HopperTile
 from kinetrope.kernels.runtime.watch import poisoning, recording
+from tests import formulas
 from tests.ops.oracles import History, finite, stale_ring
 from tests.ops.support import H100, NEVER_SPLITTING, SPLITTING, Maker, assert_accurate, assert_same, lay_out, names_of
 

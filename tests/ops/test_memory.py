@@ -8,10 +8,10 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.offline.tracer import AccessError, tracing
 from kinetrope.kernels.runtime.launch import launching
 from kinetrope.kernels.runtime.targets import TARGETS
+from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call
 from tests.ops.support import H100, SPLITTING, Maker, assert_accurate, assert_same, names_of, route, unreadable

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from kinetrope import ops
-from kinetrope.bench import formulas
+from tests import formulas
 from tests.ops.support import Maker, assert_accurate, assert_same
 
 FREQS = [torch.tensor([1.0, 1 / 3], dtype=torch.float64), torch.tensor([1 / 7], dtype=torch.float64)]

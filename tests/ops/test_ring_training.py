@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench import formulas
+from tests import formulas
 from tests.ops.oracles import History, stale_ring
 from tests.ops.support import Maker, assert_accurate, assert_same, unreadable
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
 
 from kinetrope import ops
-from kinetrope.bench import formulas
 from kinetrope.kernels.runtime.launch import launching
+from tests import formulas
 from tests.ops.support import Maker, assert_accurate, assert_same, dtypes, route, targets
 
 factors = st.sampled_from([2, 1, 3, 4])

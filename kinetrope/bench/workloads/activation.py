@@ -28,7 +28,7 @@ class Activation(Workload):
     batch: int = 1
     gated: bool = False
 
-    traits = Traits(lengths=("batch", "tokens"), largest_cases=("activation:waypoint",))
+    traits = Traits(lengths=("batch", "tokens"))
 
     @property
     def shape(self) -> str:

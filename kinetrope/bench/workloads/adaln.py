@@ -75,7 +75,7 @@ class AdaLN(Workload):
     weight: bool = False
     bias: bool = False
 
-    traits = Traits(lengths=("batch", "tokens", "rows"), largest_cases=("residual_adaln:h3",))
+    traits = Traits(lengths=("batch", "tokens", "rows"))
 
     @property
     def shape(self) -> str:

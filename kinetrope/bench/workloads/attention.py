@@ -118,7 +118,7 @@ class Dense(Workload):
     batch: int = 1
     causal_block: int | None = None
 
-    traits = Traits(lengths=("batch", "queries", "keys"), attention=True, tensor_cores=True, most_launches=2)
+    traits = Traits(lengths=("batch", "queries", "keys"), attention=True)
 
     @property
     def shape(self) -> str:
@@ -191,8 +191,6 @@ class SlidingWindow(Dense):
 class PaddedBatch(Dense):
     """A prompt's last tokens, in a batch that is padded on the left by up to half."""
 
-    traits = replace(Dense.traits, key_mask=True)
-
     def padding(self) -> list[int]:
         return [row * self.keys // (2 * self.batch) for row in range(self.batch)]
 
@@ -203,14 +201,7 @@ class Varlen(Workload):
     heads: int
     head_dim: int
 
-    traits = Traits(
-        lengths=("lengths",),
-        may_be_zero=("lengths",),
-        attention=True,
-        tensor_cores=True,
-        most_launches=2,
-        largest_cases=("varlen_attention:navit/window",),
-    )
+    traits = Traits(lengths=("lengths",), may_be_zero=("lengths",), attention=True)
 
     @property
     def shape(self) -> str:

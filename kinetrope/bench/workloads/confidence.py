@@ -24,13 +24,7 @@ class Confidence(Workload):
     vocabulary: int
     temperature: float = 1.0
 
-    traits = Traits(
-        lengths=("tokens",),
-        most_launches=2,
-        scalar_kernels=("confidence_merge_kernel",),
-        scalar_stores=("confidence_kernel",),  # three numbers for each chunk
-        largest_cases=("token_confidence:llada2",),
-    )
+    traits = Traits(lengths=("tokens",))
 
     @property
     def shape(self) -> str:

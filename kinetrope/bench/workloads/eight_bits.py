@@ -72,17 +72,13 @@ def quantizing(plain: Problem, dtype: torch.dtype) -> Problem:
     return Problem(plain.inputs, plain.op, formula, moved, eager=eager, checked=checked, unquantised=plain.formula)
 
 
-def _in_8_bits(traits: Traits, *largest_cases: str) -> Traits:
-    return replace(traits, eight_bits=True, largest_cases=largest_cases)
-
-
 @dataclass(frozen=True)
 class Quantize(Workload):
     tokens: int
     width: int
     bits: str
 
-    traits = _in_8_bits(Traits(lengths=("tokens",)), "quantize:waypoint/int8")
+    traits = Traits(lengths=("tokens",))
 
     @property
     def shape(self) -> str:
@@ -96,7 +92,6 @@ class Quantize(Workload):
 @dataclass(frozen=True)
 class QuantizingAdaLN(AdaLN):
     bits: str = "int8"
-    traits = _in_8_bits(AdaLN.traits)
 
     def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
         return quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
@@ -105,7 +100,6 @@ class QuantizingAdaLN(AdaLN):
 @dataclass(frozen=True)
 class QuantizingActivation(Activation):
     bits: str = "int8"
-    traits = _in_8_bits(Activation.traits)
 
     def build(self, fill: Filler, quantize: torch.dtype | None = None) -> Problem:
         return quantizing(super().build(fill, dtype_named(self.bits)), dtype_named(self.bits))
@@ -118,7 +112,7 @@ class QuantizedLinear(Workload):
     outputs: int
     bits: str
 
-    traits = _in_8_bits(Traits(lengths=("tokens", "outputs"), tensor_cores=True), "quantized_linear:dreamzero/int8")
+    traits = Traits(lengths=("tokens", "outputs"))
 
     @property
     def shape(self) -> str:
@@ -160,8 +154,6 @@ class QuantizedGrouped(grouped.Grouped):
     bits: str = "int8"
     weights_only: bool = False
 
-    traits = _in_8_bits(grouped.Grouped.traits)
-
     def build(self, fill: Filler) -> Problem:
         plain = super().build(fill)
         (x, weight), ends = plain.inputs, self.ends().to(fill.device, torch.int32)
@@ -180,8 +172,6 @@ class QuantizedGrouped(grouped.Grouped):
 @dataclass(frozen=True)
 class QuantizedExpertMLP(experts.ExpertMLP):
     bits: str = "int8"
-
-    traits = _in_8_bits(experts.ExpertMLP.traits)
 
     def build(self, fill: Filler) -> Problem:
         plain = super().build(fill)
@@ -220,8 +210,6 @@ def _beside(plain: Problem, op: Function, formula: Function, saved_bytes: int) -
 class QuantizedRingAttention(RingAttention):
     bits: str = "int8"
 
-    traits = _in_8_bits(RingAttention.traits)
-
     def build(self, fill: Filler) -> Problem:
         (ring, history), dtype = self.roll(fill), dtype_named(self.bits)
         problem, plain = (self.build_on(each, history, fill) for each in (self.ring_of(history, dtype), ring))
@@ -248,8 +236,6 @@ class QuantizedRingAttention(RingAttention):
 @dataclass(frozen=True)
 class QuantizedRingAppend(RingAppend):
     bits: str = "int8"
-
-    traits = _in_8_bits(RingAppend.traits)
 
     def build(self, fill: Filler) -> Problem:
         (ring, history), dtype = self.roll(fill), dtype_named(self.bits)

@@ -68,12 +68,7 @@ class Router(_Mixture):
     groups: int = 8
     kept_groups: int = 4
 
-    traits = Traits(
-        lengths=("tokens",),
-        most_launches=2,
-        scalar_kernels=("router_logits_kernel", "route_kernel"),
-        largest_cases=("route_experts:llada2",),
-    )
+    traits = Traits(lengths=("tokens",))
 
     def build(self, fill: Filler) -> Problem:
         x, weight = fill.normal(self.tokens, self.width), fill.normal(self.experts, self.width, std=self.width**-0.5)
@@ -92,13 +87,7 @@ class Router(_Mixture):
 class ExpertMLP(_Mixture):
     hidden: int = 512
 
-    traits = Traits(
-        lengths=("tokens", "experts"),
-        tensor_cores=True,
-        most_launches=3,
-        scalar_kernels=("sort_pairs_kernel",),
-        largest_cases=("expert_mlp:llada2/prompt",),
-    )
+    traits = Traits(lengths=("tokens", "experts"))
 
     def build(self, fill: Filler) -> Problem:
         x = fill.normal(self.tokens, self.width)
@@ -120,7 +109,7 @@ class ExpertMLP(_Mixture):
 
 @dataclass(frozen=True)
 class WeightedSum(_Mixture):
-    traits = Traits(lengths=("tokens",), scalar_bits=(32,), largest_cases=("weighted_sum:llada2",))
+    traits = Traits(lengths=("tokens",))
 
     def build(self, fill: Filler) -> Problem:
         values, base = fill.normal(self.tokens, self.count, self.width), fill.normal(self.tokens, self.width)

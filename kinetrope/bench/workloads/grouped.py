@@ -32,7 +32,7 @@ class Grouped(Workload):
     inputs: int
     outputs: int
 
-    traits = Traits(lengths=("rows", "groups"), tensor_cores=True, largest_cases=("grouped_linear:llada2/prompt",))
+    traits = Traits(lengths=("rows", "groups"))
 
     @property
     def shape(self) -> str:

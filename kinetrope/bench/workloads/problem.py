@@ -22,15 +22,6 @@ class Traits:
     may_be_zero: tuple[str, ...] = ()  # the sizes that `--set` takes from 0, not 1
     attention: bool = False  # it has attention's main loop, which `inspect` reads
     countable: bool = True  # it runs on meta tensors
-    # The rest is what the tests expect of the compiled kernels.
-    tensor_cores: bool = False
-    key_mask: bool = False  # so it loads single bytes, and masks every tile
-    eight_bits: bool = False  # so it has no gradient, and moves scales one at a time
-    most_launches: int = 1
-    scalar_bits: tuple[int, ...] = ()  # the widths of the single numbers that it reads or writes for a whole row
-    scalar_kernels: tuple[str, ...] = ()  # those that load and store single numbers, not 128 bits at a time
-    scalar_stores: tuple[str, ...] = ()  # those that only store so
-    largest_cases: tuple[str, ...] = ()  # ids that between them launch each of its kernels in its largest form
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class _Rollout(Workload):
     sink: int = 0
     dilation: int = 1
 
-    traits = Traits(lengths=("frame_tokens", "clock", "streams"), may_be_zero=("clock", "sink"), most_launches=2)
+    traits = Traits(lengths=("frame_tokens", "clock", "streams"), may_be_zero=("clock", "sink"))
 
     def seen(self, clock: int, frames: int = 1) -> list[int]:
         return visible_frames(clock, frames, self.window, self.sink, self.dilation)
@@ -73,13 +73,7 @@ class RingAttention(_Rollout):
     causal_block: int | None = None
     bounded: bool = field(default=False, repr=False)  # it changes no result, so stored runs compare
 
-    traits = replace(
-        _Rollout.traits,
-        may_be_zero=("clock", "sink", "extra"),
-        attention=True,
-        tensor_cores=True,
-        largest_cases=("ring_attention:dreamzero", "ring_attention:waypoint/360p"),
-    )
+    traits = replace(_Rollout.traits, may_be_zero=("clock", "sink", "extra"), attention=True)
 
     @property
     def visible(self) -> list[int]:
@@ -173,8 +167,6 @@ class MovedSinks(RingAttention):
 
 @dataclass(frozen=True)
 class RingAppend(_Rollout):
-    traits = replace(_Rollout.traits, scalar_kernels=("ring_advance_kernel",), largest_cases=("ring_append:dreamzero",))
-
     @property
     def shape(self) -> str:
         return f"{self.streams}×{self.frames * self.frame_tokens}×{self.kv_heads}×{self.head_dim}"

@@ -79,11 +79,7 @@ class Rope(Workload):
     fused_qkv: bool = True
     eager_float64: bool = False  # Wan's descendants rotate with complex128 numbers
 
-    traits = Traits(
-        lengths=("batch", "tokens"),
-        may_be_zero=("pairs",),
-        largest_cases=("rope:dreamzero", "rope:qwen3-vl"),
-    )
+    traits = Traits(lengths=("batch", "tokens"), may_be_zero=("pairs",))
 
     @property
     def shape(self) -> str:
@@ -144,7 +140,7 @@ class Rope(Workload):
 
 @dataclass(frozen=True)
 class ValueResidual(Rope):
-    traits = Traits(lengths=("batch", "tokens"), may_be_zero=("pairs",), scalar_bits=(16,))
+    traits = Traits(lengths=("batch", "tokens"), may_be_zero=("pairs",))
 
     def build(self, fill: Filler) -> Problem:
         qkv = fill.normal(self.batch, self.tokens, self.heads + 3 * self.kv_heads, self.head_dim)

@@ -33,7 +33,7 @@ class Downsample(Workload):
     order: str = "channel"
     permuted: bool = False
 
-    traits = Traits(lengths=("grids",), largest_cases=("pixel_shuffle_downsample:navit",))
+    traits = Traits(lengths=("grids",))
 
     @property
     def tokens(self) -> int:
@@ -67,10 +67,7 @@ class ImageShuffle(Workload):
     factor: int = 2
     channels_last: bool = False
 
-    traits = Traits(
-        lengths=("batch", "height"),
-        largest_cases=("pixel_shuffle:waypoint/nchw", "pixel_shuffle:waypoint/channels-last"),
-    )
+    traits = Traits(lengths=("batch", "height"))
 
     @property
     def shape(self) -> str:
