@@ -27,7 +27,7 @@ from kinetrope.ops._quantize import Quantized, quantized_rows
 from kinetrope.ops._ring_append import APPEND, check_frames
 from kinetrope.ops._ring_slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held, with_floor
 from kinetrope.ops._ring_state import ROWS, SCALES, Geometry, check_state
-from kinetrope.ops._ring_writes import USE_AT, Writes
+from kinetrope.ops._ring_writes import USE_AT, Writes, report
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 
@@ -77,7 +77,9 @@ class RingKV:
         with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
             self._marks = self._clock.new_zeros(streams, 3)
-            self._writes = None if torch.compiler.is_compiling() else Writes(self._clock)
+            self._token = self._clock.new_empty(1)
+            if not torch.compiler.is_compiling():
+                Writes.of(self._token, self._clock)
             if storage is not None and not torch.compiler.is_compiling():
                 current_target(self._clock.device).require(storage)
             held = dtype if storage is None else torch.int8  # as plain bytes, since torch can do little with float8
@@ -90,13 +92,14 @@ class RingKV:
 
     def __getstate__(self) -> dict[str, Any]:
         """The record of writes means nothing to another ring, or in another process."""
-        return {name: value for name, value in vars(self).items() if name != "_writes"}
+        return {name: value for name, value in vars(self).items() if name != "_token"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Rings were pickled without marks, spare frames or a storage before they had any."""
         marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
         plain = dict.fromkeys(("_storage", "_key_scales", "_value_scales")) | {"_dtype": state["_keys"].dtype}
-        vars(self).update({"_spare": 0, "_writes": Writes(state["_clock"]), "_marks": marks} | plain | state)
+        vars(self).update({"_spare": 0, "_token": marks.new_empty(1), "_marks": marks} | plain | state)
+        Writes.of(self._token, self._clock)
 
     @property
     def clock(self) -> Tensor:
@@ -298,19 +301,17 @@ class RingKV:
         if torch.compiler.is_compiling():
             if _torch.checkpoint_has_read():
                 raise RuntimeError(f"a compiled graph changes a ring after a checkpointed block has read one. {USE_AT}")
-            if self._writes is not None:
-                self._writes.report("append" if appends else "write")
+            report(self._token, "append" if appends else "write")
             return True
         held = (*self._held.values(), self._clock, self._marks) if begins else ()
-        return self._writes is None or self._writes.admit(held, appends, begins)
+        return Writes.of(self._token, self._clock).admit(held, appends, begins)
 
     def _check_read(self, at: object = None) -> None:
         if torch.compiler.is_compiling():
             _torch.checkpoint_has_read(reading=at is None and torch.is_grad_enabled())
-            if self._writes is not None:
-                self._writes.report("read", at)
-        elif self._writes is not None:
-            self._writes.read(at)
+            report(self._token, "read", at)
+        else:
+            Writes.of(self._token, self._clock).read(at)
 
     def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None, advance: bool = True) -> None:
         if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):

@@ -9,7 +9,6 @@ Compiled code runs no Python of ours, so each of its reads and writes leaves an 
 from collections.abc import Sequence
 from math import inf
 from threading import get_ident
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,38 +20,35 @@ USE_AT = (
     "that too, and give the ring enough `spare` frames to hold what it saw; or run the backward before it changes."
 )
 
-_BY_TOKEN: "WeakValueDictionary[int, Writes]" = WeakValueDictionary()
-
 
 class Writes:
-    """When a ring last changed. Code that torch.compile has traced calls only `report`."""
+    """When a ring last changed. Code that torch.compile has traced calls `report` instead."""
 
-    def __init__(self, clock: Tensor) -> None:
-        self._clock = clock
-        # A graph takes only tensors, and has copies of those that it changes. So the ring goes by one that never does.
-        self._token = clock.new_empty(1)
-        self._storage = self._token.untyped_storage()
-        _BY_TOKEN[id(self._storage)] = self
+    def __init__(self) -> None:
+        self._clock: Tensor | None = None
         self._last = self._last_but_appends = -inf
         self._begun_in = _torch.recomputed_node()  # a recomputation that makes or resets the whole ring is on its own
         self._read_in: tuple[int, int] | None = None
         self._reader, self._read_at = 0, -inf  # the thread of the last forward, whose numbers these are, and its time
         self._version = 0  # the clock's at that time, which shows the writes of an exported graph too
 
-    def report(self, access: str, at: object = None) -> None:
-        """Have the graph that is being traced tell this ring of a "read", "append" or other "write" when it runs."""
-        if not _torch.is_exporting():
-            report = _REPORT_IN_TRAINING if torch.is_grad_enabled() else _REPORT
-            report(self._token, access, at is not None, at if isinstance(at, Tensor) else None)
+    @staticmethod
+    def of(token: Tensor, clock: Tensor | None = None) -> "Writes":
+        """A graph takes only tensors, and has copies of those that it changes. A ring goes by one that never does."""
+        writes: Writes = token.__dict__.get("writes") or token.__dict__.setdefault("writes", Writes())
+        if writes._clock is None and clock is not None:
+            writes._clock, writes._version = clock, _torch.version_of(clock)
+        return writes
 
     def read(self, at: object = None) -> None:
         """Note a forward's read, or check a recomputation's."""
-        node, version = _torch.recomputed_node(), _torch.version_of(self._clock)
+        node, clock = _torch.recomputed_node(), self._clock
+        version = 0 if clock is None else _torch.version_of(clock)
         if node is None:
             self._note_forward(version)
         elif node != self._begun_in:
             # The ring's own clock has moved on by the time of a recomputation.
-            is_clock = isinstance(at, Tensor) and at.untyped_storage() is self._clock.untyped_storage()
+            is_clock = isinstance(at, Tensor) and clock is not None and at.untyped_storage() is clock.untyped_storage()
             self._check_recomputation(node, version, has_at=at is not None and not is_clock)
 
     def _note_forward(self, version: int) -> None:
@@ -107,12 +103,18 @@ def _restore_after_backward(held: Sequence[Tensor]) -> None:
     _torch.after_backward(restore)
 
 
+def report(token: Tensor, access: str, at: object = None) -> None:
+    """Have the graph that is being traced tell a ring of a "read", an "append" or another "write" when it runs."""
+    if not _torch.is_exporting():
+        operator = _REPORT_IN_TRAINING if torch.is_grad_enabled() else _REPORT
+        operator(token, access, at is not None, at if isinstance(at, Tensor) else None)
+
+
 def _reported(token: Tensor, access: str, has_at: bool, at: Tensor | None) -> None:
-    if (writes := _BY_TOKEN.get(id(token.untyped_storage()))) is None:
-        return
+    writes = Writes.of(token)
     if access == "read":
         writes.read(at if at is not None or not has_at else 0)
-    elif _torch.recomputed_node() is None:
+    elif _torch.recomputed_node() in (None, writes._begun_in):
         writes.admit((), appends=access == "append")
     else:
         raise RuntimeError("a compiled block would change the ring again under a checkpoint: do that outside the block")

@@ -268,6 +268,25 @@ def test_a_checkpoint_of_a_compiled_block_is_right_or_refused(route, compiler, r
                 ring.load_state(before)
 
 
+@either_checkpoint
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_ring_that_compiled_code_made_is_watched_too(compiler, reentrant):
+    first, second = compiled(lambda: [ops.RingKV(4, TOKENS, 1, 8) for _ in range(2)], compiler)()
+    for run in (compiled(block, compiler), block):
+        outs = [checkpoint(run, x := frame(), ring, use_reentrant=reentrant) for ring in (first, second)]
+        second.append(x, x)
+        outs[0].sum().backward()
+        with pytest.raises(RuntimeError, match="has changed"):
+            outs[1].sum().backward()
+
+
+def test_a_ring_may_be_made_under_a_transform():
+    def loss(x):
+        return block(x, ops.RingKV(4, TOKENS, 1, 8)).sum()
+
+    torch.testing.assert_close(torch.func.grad(loss)(x := frame()), torch.autograd.grad(loss(x), x)[0])
+
+
 COMPILED_MISTAKES = {
     "position": (lambda x, ring: block(x * ring.clock[0], ring, at=6), "has changed"),
     "nested": (lambda x, ring: checkpoint(block, x, ring, use_reentrant=False), "has changed"),
