@@ -1,8 +1,8 @@
 """CausalWan's sizes and settings, under the names that a checkpoint's `config.json` uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
 from kinetrope._checks import WIDEST_ROW, check_choice, check_int, check_number, check_type
 from kinetrope.models.configs import (
@@ -40,44 +40,43 @@ _FROM_THE_HEAD = (
 # Upstream accepts these, and does nothing with them.
 _WITHOUT_EFFECT = ("sink_size", "num_registers", "max_num_embodiments", "diffusion_model_pretrained_path")
 FOUR_STEPS = (1000, 750, 500, 250)
-
-
-class _KeepsArguments:
-    _given: dict[str, Any]
-
-    def __new__(cls, **given: Any) -> Self:
-        made = super().__new__(cls)
-        object.__setattr__(made, "_given", given)
-        return made
+_MODELS: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoSettings(_KeepsArguments):
+class VideoSettings:
     """How a video is made, in latent frames, each of which decodes to 4 frames.
 
-    The defaults are Self-Forcing's. In a `VideoStream`, those that you did not give become its model's.
+    Those that you leave out are None, and a `VideoStream` takes its model's in their place.
 
     Attributes:
         chunk_frames: how many are denoised together.
         window, sink: a chunk sees `window` frames, its own included, of which `sink` are the video's first.
         steps: the noise levels of a chunk's passes, falling from 1000, before `shift` warps them.
-        first_steps: those of the first chunk, if they differ.
+        first_steps: those of the first chunk, if they differ from the `steps` that you give.
         move_sinks: keep the sinks' positions just before the window, so that a video can go on without end.
         keep_sinks: whether the sinks outlast a new prompt. Otherwise the window's oldest frames take their place.
         latent_size: a latent frame's height and width, an eighth of the video's.
     """
 
-    chunk_frames: int = 3
-    window: int = 21
-    sink: int = 0
-    steps: tuple[float, ...] = FOUR_STEPS
+    chunk_frames: int = _MODELS
+    window: int = _MODELS
+    sink: int = _MODELS
+    steps: tuple[float, ...] = _MODELS
     first_steps: tuple[float, ...] | None = None
-    shift: float = 5.0
-    move_sinks: bool = True
-    keep_sinks: bool = True
-    latent_size: tuple[int, int] = (60, 104)
+    shift: float = _MODELS
+    move_sinks: bool = _MODELS
+    keep_sinks: bool = _MODELS
+    latent_size: tuple[int, int] = _MODELS
+
+    def _over(self, others: "VideoSettings") -> "VideoSettings":
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(others, **given | {"first_steps": self.first_steps} if "steps" in given else given)
 
     def __post_init__(self) -> None:
+        if any(value is None for name, value in vars(self).items() if name != "first_steps"):
+            self._over(replace(SELF_FORCING, chunk_frames=1, window=MAX_SIZE))  # which checks those that are given
+            return
         check_fields(self, sink=0)
         if self.chunk_frames + self.sink > self.window:
             raise ValueError(
@@ -97,6 +96,18 @@ class VideoSettings(_KeepsArguments):
             check_int("latent_size", side, 2, MAX_SIZE)
             if side % 2:
                 raise ValueError(f"latent_size must be even, got {list(self.latent_size)}")
+
+
+SELF_FORCING = VideoSettings(
+    chunk_frames=3,
+    window=21,
+    sink=0,
+    steps=FOUR_STEPS,
+    shift=5.0,
+    move_sinks=True,
+    keep_sinks=True,
+    latent_size=(60, 104),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,10 +196,11 @@ class CausalWanConfig:
     @property
     def window(self) -> int:
         """The frames that a call sees, its own included."""
-        if self.video is not None:
+        if self.video is not None and self.video.window is not None:
             return self.video.window
         return 21 if self.max_chunk_size == -1 else self.max_chunk_size * self.num_frame_per_block + 1
 
     @property
     def _video(self) -> VideoSettings:
-        return self.video or VideoSettings(chunk_frames=self.num_frame_per_block, window=self.window)
+        own = VideoSettings(chunk_frames=self.num_frame_per_block, window=self.window)
+        return (self.video._over(own) if self.video else own)._over(SELF_FORCING)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kinetrope._checks import check_choice, check_number
-from kinetrope.models.causal_wan.config import FOUR_STEPS, CausalWanConfig, VideoSettings
+from kinetrope.models.causal_wan.config import FOUR_STEPS, SELF_FORCING, CausalWanConfig, VideoSettings
 from kinetrope.models.causal_wan.weights import Weights
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import known_fields, read_config, refuse_unknown, section
@@ -34,18 +34,18 @@ class Release:
     lora: str | None = None
 
 
-_FRAMEWISE = VideoSettings(chunk_frames=1)
+_FRAMEWISE = replace(SELF_FORCING, chunk_frames=1)
 _CAUSAL_FORCING = "zhuhz22/Causal-Forcing"
 RELEASES = {
-    "self-forcing": Release("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt", "generator_ema", VideoSettings()),
+    "self-forcing": Release("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt", "generator_ema", SELF_FORCING),
     "longlive": Release(
         "Efficient-Large-Model/LongLive-1.3B",
         "models/longlive_base.pt",
         "generator",
-        VideoSettings(window=12, sink=3),
+        replace(SELF_FORCING, window=12, sink=3),
         lora="models/lora.pt",
     ),
-    "chunkwise": Release(_CAUSAL_FORCING, "chunkwise/causal_forcing.pt", "generator", VideoSettings()),
+    "chunkwise": Release(_CAUSAL_FORCING, "chunkwise/causal_forcing.pt", "generator", SELF_FORCING),
     "framewise": Release(_CAUSAL_FORCING, "framewise/causal_forcing.pt", "generator_ema", _FRAMEWISE),
     **{
         name: Release(

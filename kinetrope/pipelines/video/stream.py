@@ -1,7 +1,6 @@
 """An endless video, made a chunk at a time in fixed memory."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -57,7 +56,7 @@ class VideoStream:
         check_int("streams", streams, least=1, most=MAX_SIZE)
         check_seed(seed)
         config = model.config
-        settings = replace(config._video, **settings._given if settings else {})
+        settings = settings._over(config._video) if settings else config._video
         if config.model_type != "t2v" or config.in_dim != config.out_dim:
             raise ValueError("model must make video from text alone, got one that needs an image")
         model._inputs.grid("latent_size", torch.empty(1, config.out_dim, 1, *settings.latent_size, device=model.device))

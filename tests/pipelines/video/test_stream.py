@@ -72,6 +72,7 @@ def test_a_stream_from_parts_has_the_models_settings_but_for_those_given(golden_
     model, own = CausalWan.from_pretrained(tmp_path), replace(RELEASES[variant].settings, latent_size=(4, 6))
     assert VideoStream(model).settings == VideoStream(CausalWan(model.config)).settings == own
     assert VideoStream(model, VideoSettings(shift=3.0)).settings == replace(own, shift=3.0)
+    assert VideoStream(model, replace(VideoSettings(), shift=3.0)).settings == replace(own, shift=3.0)
     assert VideoStream(model, VideoSettings(window=21, sink=0)).settings == replace(own, window=21, sink=0)
     assert VideoStream(model, replace(own, first_steps=None)).settings.first_steps is None
     ring = model.new_state().rings[0]
@@ -200,7 +201,7 @@ def test_bad_input_is_named(model, tmp_path):
         "no text_encoder": lambda: stream.set_prompt("a cat"),
         "for all 2 streams": lambda: stream.set_prompt(torch.ones(1, 3, 4), [1]),
         "finite": lambda: stream.set_prompt(torch.full((2, 3, 4), torch.nan)),
-        "window must hold": lambda: VideoSettings(window=5, sink=3),
+        "window must hold": lambda: VideoSettings(chunk_frames=3, window=5, sink=3),
         "steps must fall": lambda: VideoSettings(steps=(250, 500)),
         "frame_seqlen": lambda: VideoStream(model),
         "use VideoStream": lambda: CausalWanLoop(model, guidance=1),
