@@ -79,6 +79,8 @@ def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = ()) -> bool:
 
 
 def _is_wrapped(module: nn.Module, ignoring: tuple[type, ...]) -> bool:
+    if type(module).__call__ is not nn.Module.__call__:
+        return True
     # Offloading wraps `forward`, and puts the bound method back when it is undone.
     forward = module.__dict__.get("forward")
     if forward is None or getattr(forward, "__func__", None) is type(module).forward:

@@ -3,12 +3,14 @@
 To run an op in a method's place is right only while the method, and every function that it calls, is the library's own.
 """
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -56,32 +58,39 @@ class StockCode:
         places = [(cls, method), *((processor, "__call__") for processor in processors)]
         for holder, name in places:  # which grows
             value = getattr(holder, name, None)
-            if (holder, name) in found or not callable(value) or inspect.isclass(value) or name == CALLED_BY_NAME:
+            is_code = isinstance(value, property) or (callable(value) and not inspect.isclass(value))
+            if (holder, name) in found or not is_code or name == CALLED_BY_NAME:
                 continue
             found[holder, name], home = value, _package(holder, name)
             if not checked and home in _LIBRARIES and not _is_a_librarys(value):
                 self._foreign = self._foreign or f"{name} was replaced"
-            elif holder is not F and isinstance(function := _layers(value)[-1], FunctionType):
+            elif holder not in (F, torch) and isinstance(function := _layers(value)[-1], FunctionType):
                 places += _calls(function, [cls, *processors]) if _package(function) == home else []
         self._watched = [(None if holder is cls else holder, name, seen) for (holder, name), seen in found.items()]
         self._helpers = [name for holder, name in found if holder is cls and name != method]
 
 
-_SURVEYS: dict[tuple[type, str, tuple[type, ...]], StockCode] = {}
+_SURVEYS = SimpleNamespace()  # not a dict, on whose length torch.compile would guard
 
 
 def stock_code(cls: type, method: str = "forward", processors: tuple[type, ...] = ()) -> StockCode:
     """One for the process, so that a later patch does not take a swapped function for the original."""
-    if (key := (cls, method, processors)) not in _SURVEYS:
-        _SURVEYS[key] = StockCode(*key)
-    elif _SURVEYS[key]._foreign:
-        _SURVEYS[key]._survey()
-    return _SURVEYS[key]
+    key = _key(cls, method, *processors)
+    if not hasattr(_SURVEYS, key):
+        setattr(_SURVEYS, key, StockCode(cls, method, processors))
+    elif getattr(_SURVEYS, key)._foreign:
+        getattr(_SURVEYS, key)._survey()
+    return getattr(_SURVEYS, key)
+
+
+@_torch.untraced
+def _key(cls: type, method: str, *processors: type) -> str:
+    return f"{method}_{id(cls)}" + "".join(f"_{id(each)}" for each in processors)
 
 
 def replaced_in(module: nn.Module) -> str | None:
     """Of its `forward`."""
-    code = _SURVEYS.get((type(module), "forward", ()))
+    code = getattr(_SURVEYS, _key(type(module), "forward"), None)
     return _survey_again(type(module), "forward") if code is None else code.replaced(module)
 
 
@@ -92,27 +101,27 @@ def _survey_again(cls: type, method: str, *processors: type) -> str | None:
 
 def _calls(function: FunctionType, classes: list[type]) -> Iterator[tuple[Any, str]]:
     """Where each name in its code may lead. To watch too much costs at most a needless fallback."""
-    names = list(_names(function.__code__))
-    named = [function.__globals__.get(name) for name in names]
-    classes = [*classes, *(x for x in named if inspect.isclass(x) and x.__module__ == function.__module__)]
-    for name in names:
-        yield sys.modules.get(function.__globals__.get("__name__", "")), name
+    steps = list(_instructions(function.__code__))
+    named = {step.argval: function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"}
+    yield from ((sys.modules.get(function.__globals__.get("__name__", "")), name) for name in named)
+    bases = classes[0].__mro__[1:] if "super" in named else ()
+    classes = [*classes, *(x for x in named.values() if inspect.isclass(x) and x.__module__ == function.__module__)]
+    for name in (step.argval for step in steps if "ATTR" in step.opname or "METHOD" in step.opname):
+        yield from ((base, name) for base in bases if name in vars(base) and base not in nn.Module.__mro__)
         if not hasattr(nn.Module, name):
             yield from ((cls, name) for cls in classes)
-        if "functional" in names or any(x is F for x in named):
-            yield F, name
+        if hasattr(F, name) and any(x is F or x is nn or x is torch for x in named.values()):
+            yield from ((F, name), (torch, name))
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for step in dis.get_instructions(code):
+        yield from _instructions(step.argval) if isinstance(step.argval, CodeType) else [step]
 
 
 def _layers(value: Any) -> list[Any]:
     """A function's decorators, and then the function."""
-    value = value.__func__ if inspect.ismethod(value) else value
+    value = value.__func__ if inspect.ismethod(value) else value.fget if isinstance(value, property) else value
     inner = getattr(value, "__wrapped__", None)
     if isinstance(value, nn.Module):  # `kernels` makes a module of a function, whose `forward` closes over that
         held = (cell.cell_contents for cell in getattr(value.forward, "__closure__", None) or ())

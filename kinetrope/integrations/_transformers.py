@@ -34,12 +34,14 @@ def supports_sdpa(model: Any) -> bool:
 
 def interface_obstacle(cls: Any) -> str | None:
     """Why models of this class cannot take an attention implementation that they have not heard of."""
-    if not cls._can_set_attn_implementation():
+    bases = [base for base in cls.__mro__ if hasattr(base, "_supports_sdpa") and base.__name__ != "PreTrainedModel"]
+    if any(base.__module__.startswith("transformers.") for base in bases):
+        bases = [base for base in bases if base.__module__ != "__main__"]  # a notebook has no source to read
+    if not all(base._can_set_attn_implementation() for base in bases):
         return "it does not go through transformers' attention interface"
     if not (cls._supports_sdpa or cls._supports_flash_attn or cls._supports_flex_attn):
         return "it supports no other attention than its own"
-    homes = {base.__module__ for base in cls.__mro__ if hasattr(base, "_supports_sdpa")}
-    if any(map(_goes_by_name, homes - {"transformers.modeling_utils"})):
+    if any(_goes_by_name(base.__module__) for base in bases):
         return "its code depends on the implementation's name"
     return None
 
@@ -47,11 +49,8 @@ def interface_obstacle(cls: Any) -> str | None:
 @cache
 def _goes_by_name(module: str) -> bool:
     """Whether it tells `sdpa` from other names, or looks the name up in a table of its own."""
-    pattern = r"""attn_impl\w* *(?:[=!]=|in\b|not in\b).*["']sdpa|CLASSES\[.*attn_impl"""
-    try:
-        return re.search(pattern, inspect.getsource(sys.modules[module])) is not None
-    except (OSError, TypeError):
-        return True
+    pattern = r"""\._?attn_implementation *(?:[=!]=|in\b|not in\b).*["']sdpa|CLASSES\[.*attn_impl"""
+    return re.search(pattern, inspect.getsource(sys.modules[module])) is not None
 
 
 def sdpa() -> Any:

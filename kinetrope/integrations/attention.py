@@ -26,7 +26,7 @@ def register_attention() -> str:
     """Make transformers accept `attn_implementation="kinetrope"` in this process, and return that name.
 
     Padding, causal and sliding-window masks, soft caps and learned sink logits run on `ops.attention`. Any other call
-    goes to the model's own attention. A model that cannot take another implementation keeps its default, and warns.
+    goes to the model's own attention. A model that cannot take another implementation uses its default, and warns.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -48,7 +48,7 @@ def _vet_models() -> None:
         if requested_attention == NAME:
             if reason := _transformers.interface_obstacle(type(model)):
                 default = choose(model, None, *args, **kwargs)
-                warnings.warn(f"{type(model).__name__} keeps {default} attention, not {NAME}: {reason}", stacklevel=2)
+                warnings.warn(f"{type(model).__name__} uses {default} attention, not {NAME}: {reason}", stacklevel=2)
                 return default
             config = type(model.config)
             _HAS_SDPA[config] = _HAS_SDPA.get(config, True) and _transformers.supports_sdpa(model)

@@ -96,7 +96,7 @@ def test_every_model_equals_its_own_attention(auto, types, least_compared, least
 def test_a_model_that_cannot_take_it_says_so_and_keeps_its_own(kind, changes, reason):
     config = shrunk(transformers.AutoConfig.for_model(kind), **changes)
     eager = tiny_model(CAUSAL, copy.deepcopy(config), "eager")
-    with pytest.warns(UserWarning, match=f"{type(eager).__name__} keeps .* not kinetrope: .*{reason}"):
+    with pytest.warns(UserWarning, match=f"{type(eager).__name__} uses .* not kinetrope: .*{reason}"):
         ours = tiny_model(CAUSAL, config, register_attention())
     switched = copy.deepcopy(eager)
     with warnings.catch_warnings(action="ignore"):
@@ -129,3 +129,11 @@ def test_an_additive_mask_that_is_no_rule_is_added(fill):
     mask = torch.zeros(2, 1, 9, 9)
     mask[1, ..., : 4 if fill == -1 else 9] = fill
     assert_close(forward(ours, attention_mask=mask), forward(eager, attention_mask=mask))
+
+
+@pytest.mark.filterwarnings("ignore:.* not kinetrope")
+@pytest.mark.parametrize(("kind", "expected"), [("llama", "kinetrope"), ("bloom", "eager")])
+def test_a_subclass_in_a_notebook_is_judged_by_its_base(kind, expected):
+    config = shrunk(transformers.AutoConfig.for_model(kind), attn_implementation=register_attention())
+    mine = type("Mine", (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)],), {"__module__": "__main__"})
+    assert mine(config).config._attn_implementation == expected

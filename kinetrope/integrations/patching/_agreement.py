@@ -8,13 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kinetrope.ops import RingKV
 
 # Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
 MOST_DISAGREEMENT = 1e-4
 _ROUNDINGS = 4
-_OUTLIER = 1024  # times the next smaller value: a mask's filling, and no measure of the others
+_OUTLIER = 1024  # times 1 and the next smaller value: a mask's filling, and no measure of the others
+
+
+class Rounding(TorchFunctionMode):
+    """Notes the `eps` of the coarsest dtype that code computes in. 8 bits only hold values."""
+
+    eps = 0.0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize > 1:
+            self.eps = max(self.eps, torch.finfo(result.dtype).eps)
+        return result
 
 
 def leaves(tree: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -59,12 +72,13 @@ def difference(found: Any, expected: Any, inputs: Iterable[Tensor], eps: float) 
         return difference(found.real, expected.real, (), eps) or difference(found.imag, expected.imag, (), eps)
     if not found.is_floating_point():
         return None if found.equal(expected) else "in its values"
-    found, expected = found.double(), expected.double()
+    own_rounding = max(_ROUNDINGS * eps, torch.finfo(found.dtype).eps)
+    found, expected = found.detach().double(), expected.detach().double()
     # A residual block returns mostly its input. What it adds is small, and must be right for its own size.
-    starts = [x.to(expected) for x in inputs if x.shape == expected.shape and x.is_floating_point()]
+    starts = [x.detach().to(expected) for x in inputs if x.shape == expected.shape and x.is_floating_point()]
     size = min(_size(expected - start) for start in [0, *starts])
     allowed = max(MOST_DISAGREEMENT, _ROUNDINGS * eps) * size
-    wrong = ~found.isclose(expected, rtol=_ROUNDINGS * eps, atol=allowed, equal_nan=True)
+    wrong = ~found.isclose(expected, rtol=own_rounding, atol=allowed, equal_nan=True)
     if not wrong.any():
         return None
     return f"by {(found - expected)[wrong].abs().max():.2g}, where rounding explains about {allowed:.2g}"
@@ -73,6 +87,5 @@ def difference(found: Any, expected: Any, inputs: Iterable[Tensor], eps: float) 
 def _size(x: Tensor) -> float:
     """The largest of its ordinary values."""
     sizes = x[x.isfinite() & (x != 0)].abs().unique()
-    sizes = sizes[len(sizes) // 4 :]  # gaps are usual among the smallest
-    below_gaps = sizes[:-1][sizes[1:] > _OUTLIER * sizes[:-1]]
+    below_gaps = sizes[:-1][sizes[1:] > _OUTLIER * sizes[:-1].clamp(min=1)]
     return float(torch.cat([below_gaps, sizes[-1:], x.new_zeros(1)])[0])

@@ -15,6 +15,20 @@ from kinetrope.integrations.ring_cache import RingCache
 _SMALLEST_RING = 64  # tokens
 
 
+def _outside_the_ring(name: str) -> property:
+    def get(layer: "RingLayer") -> Tensor | None:
+        if layer.ring is not None:
+            layer._leave()
+        return getattr(layer, name)
+
+    def put(layer: "RingLayer", past: Tensor | None) -> None:
+        if past is not None or layer.ring is not None:
+            layer._leave()
+        setattr(layer, name, past)
+
+    return property(get, put)
+
+
 class RingLayer(DynamicLayer):
     """One layer's past, in a ring of one-token frames that doubles before it would evict.
 
@@ -88,29 +102,7 @@ class RingLayer(DynamicLayer):
         if self.left_for is None:
             self.left_for = reason
 
-    @property
-    def keys(self) -> Tensor | None:
-        if self.ring is not None:
-            self._leave()
-        return self._keys
-
-    @keys.setter
-    def keys(self, keys: Tensor | None) -> None:
-        if keys is not None or self.ring is not None:
-            self._leave()
-        self._keys = keys
-
-    @property
-    def values(self) -> Tensor | None:
-        if self.ring is not None:
-            self._leave()
-        return self._values
-
-    @values.setter
-    def values(self, values: Tensor | None) -> None:
-        if values is not None or self.ring is not None:
-            self._leave()
-        self._values = values
+    keys, values = _outside_the_ring("_keys"), _outside_the_ring("_values")
 
     def get_seq_length(self) -> int:
         return self._length if self.left_for is None else super().get_seq_length()

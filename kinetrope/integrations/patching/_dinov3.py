@@ -23,8 +23,7 @@ def _attention(
     mask = shared.masking(layer, attention_mask, len(hidden_states))
     reason = shared.attention_obstacle(layer, layer.dropout, False, kwargs)
     if reason or mask is None or any(table.requires_grad for table in tables):
-        reason = reason or ("attention mask" if mask is None else "learned RoPE tables")
-        return Decline(reason)
+        return Decline(reason or ("attention mask" if mask is None else "learned RoPE tables"))
     q, k, v = shared.project_heads(layer, hidden_states)
     q, k = shared.rotate_halves(q, k, shared.leave_unturned(tables, before=q.shape[1] - tables[0].shape[-2]))
     return layer.o_proj(ops.attention(q, k, v, scale=layer.scaling, **mask).flatten(-2)), None

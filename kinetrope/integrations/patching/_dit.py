@@ -85,10 +85,6 @@ def qk_obstacle(q_norm: Any, k_norm: Any) -> str | None:
     return None
 
 
-def project_qkv(attn: Any, x: Tensor) -> Sequence[Tensor]:
-    return attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
-
-
 def project_stream(
     attn: Any, x: Tensor, tables: Tables | None, *, added: bool = False, fusable: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -132,13 +128,11 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = Non
     """`[B,S,H·D]`, from whichever attention back end the user chose, or has put in the model's own module."""
     dispatch = getattr(sys.modules[type(attn.processor).__module__], CALLED_BY_NAME, None)
     if dispatch is None:  # as in SD3
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(
-            1, 2
-        )
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
     else:
-        out = dispatch(
-            q, k, v, attn_mask=mask, backend=_diffusers.attention_backend(attn.processor), parallel_config=None
-        )
+        backend = _diffusers.attention_backend(attn.processor)
+        out = dispatch(q, k, v, attn_mask=mask, backend=backend, parallel_config=None)
     return out.flatten(2).to(q.dtype)
 
 

@@ -110,9 +110,8 @@ def _swiglu(call: Call, x: Tensor) -> Tensor | Decline:
 def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     names = {"temb_mod": 3} if "Single" in cls.__name__ else {"temb_mod_img": 6, "temb_mod_txt": 6}
     given = sizes.streams() | {name: 0.3 * sizes.normal(1, count * sizes.width) for name, count in names.items()}
-    return cls(sizes.width, sizes.heads, sizes.head_dim), given | {
-        "image_rotary_emb": sizes.tables(sizes.words + sizes.tokens)
-    }
+    given["image_rotary_emb"] = sizes.tables(sizes.words + sizes.tokens)
+    return cls(sizes.width, sizes.heads, sizes.head_dim), given
 
 
 def family(cls: type) -> Family:

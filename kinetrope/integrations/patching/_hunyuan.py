@@ -85,10 +85,8 @@ def _attention(
     if "Video15" in type(attn.processor).__name__:  # whose mask is the text's alone, and hides queries too
         kept = F.pad(mask, (tokens + text.shape[1] - mask.shape[1], 0), value=True).bool()
         mask = kept[:, None, None, :] & kept[:, None, :, None]
-    video_qkv, text_qkv = (
-        shared.project_stream(attn, video, tables),
-        shared.project_stream(attn, text, None, added=True),
-    )
+    video_qkv = shared.project_stream(attn, video, tables)
+    text_qkv = shared.project_stream(attn, text, None, added=True)
     return shared.attend_with_text_last(attn, video_qkv, text_qkv, mask)
 
 

@@ -155,17 +155,12 @@ def _rotary_of(model: nn.Module) -> nn.Module | None:
 
 
 def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "head_dim": 8,
-    }
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 16}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     options: dict[str, Any] = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "mlp_only_layers": [0]}
     if "VL" in cls.__name__:
         options["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    model = cls(cls.config_class(**sizes, **options, vocab_size=16, num_key_value_heads=2, attn_implementation="sdpa"))
+    model = cls(cls.config_class(**sizes, **heads, **options, attn_implementation="sdpa"))
     ids = torch.tensor([[2, 5, 7, 1, 3]])
     positions = {"position_ids": torch.randint(9, (3, 1, 5))} if "VL" in cls.__name__ else {}
 

@@ -171,12 +171,10 @@ def _attention(
     image_rotary_emb: Tables | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    given = hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
-    if reason := shared.attention_obstacle(call, image_rotary_emb, kwargs) or shared.streams_obstacle(
-        call.module, False
-    ):
+    attn = call.module
+    if reason := shared.attention_obstacle(call, image_rotary_emb, kwargs) or shared.streams_obstacle(attn, False):
         return Decline(reason)
-    return _attend(call.module, *given, None)
+    return _attend(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb, None)
 
 
 def _ltx2_attention(
@@ -188,12 +186,11 @@ def _ltx2_attention(
     key_rotary_emb: Tables | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    given = hidden_states, encoder_hidden_states, attention_mask, query_rotary_emb, key_rotary_emb
     asked = [name for name, value in kwargs.items() if value is not None and value is not False]
     tables = [*(query_rotary_emb or ()), *(key_rotary_emb or ())]
     if reason := shared.attention_obstacle(call, tables, asked) or shared.streams_obstacle(call.module, False):
         return Decline(reason)
-    return _attend(call.module, *given)
+    return _attend(call.module, hidden_states, encoder_hidden_states, attention_mask, query_rotary_emb, key_rotary_emb)
 
 
 def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:

@@ -14,7 +14,7 @@ from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import Tables, folded
 from kinetrope.integrations.patching._layers import in_heads
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family
 
 
 def _block(
@@ -35,11 +35,12 @@ def _block(
 def _attention(
     call: Call, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
 ) -> Tensor | Decline:
-    attn = call.module
+    attn, x = call.module, hidden_states
     if reason := shared.attention_obstacle(call, rotary_emb) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
         return Decline(reason)
 
-    q, k, v = in_heads(shared.project_qkv(attn, hidden_states), attn.head_dim)
+    projected = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
+    q, k, v = in_heads(projected, attn.head_dim)
     # Each table holds its angles, and then the same again. The text refiner has none.
     tables = None if rotary_emb is None else [table.chunk(2, -1)[0] for table in rotary_emb]
     q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=False)
@@ -66,15 +67,7 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
 
 _STEPS = (
     shared.block_step(h3.MiniMaxH3TransformerBlock, _block, "norm1 norm2", "adaln_proj attn ff"),
-    Step(
-        shared.ATTENTION,
-        h3.MiniMaxH3Attention,
-        _attention,
-        reads=("processor", "head_dim", "fused_projections"),
-        children=("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
-        optional_children=("to_qkv",),
-        processors=(h3.MiniMaxH3AttnProcessor,),
-    ),
+    shared.attention_step(h3.MiniMaxH3Attention, _attention, h3.MiniMaxH3AttnProcessor),
     shared.final_step(h3.MiniMaxH3AdaLayerNormOut, _final_adaln, "linear"),
 )
 

@@ -48,11 +48,10 @@ def _attention(
     **kwargs: Any,
 ) -> Tensor | Decline:
     layer = call.module
-    reason = attention_obstacle(layer, layer.attention_dropout, False, kwargs)
-    if reason is None and any(table.requires_grad for table in position_embeddings):
-        reason = "learned RoPE tables"
-    if reason:
+    if reason := attention_obstacle(layer, layer.attention_dropout, False, kwargs):
         return Decline(reason)
+    if any(table.requires_grad for table in position_embeddings):
+        return Decline("learned RoPE tables")
 
     # Before the projections, so that a GPU has those to do while the host prepares the next launches.
     longest = _longest_span(cu_seqlens, len(hidden_states)) if max_seqlen is None else int(max_seqlen)

@@ -13,7 +13,7 @@ from kinetrope import ops
 from kinetrope.integrations.patching import _dit as shared
 from kinetrope.integrations.patching._dit import folded
 from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, Step
+from kinetrope.integrations.patching._step import Call, Decline, Family
 
 _OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
 
@@ -84,19 +84,10 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
 
 
 _NORMS, _OTHERS = "img_norm1 img_norm2 txt_norm1 txt_norm2", "attn img_mod img_mlp txt_mod txt_mlp"
-_PROJECTIONS = ("to_q", "to_k", "to_v", "to_out", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 _STEPS = (
     shared.block_step(qwen.QwenImageTransformerBlock, _block, _NORMS, _OTHERS, "zero_cond_t"),
-    Step(
-        shared.ATTENTION,
-        Attention,
-        _attention,
-        reads=("processor", "heads", "inner_dim"),
-        children=(*_PROJECTIONS, "norm_q", "norm_k", "norm_added_q", "norm_added_k"),
-        optional_children=("to_qkv", "to_added_qkv"),
-        processors=(qwen.QwenDoubleStreamAttnProcessor2_0,),
-    ),
+    shared.attention_step(Attention, _attention, qwen.QwenDoubleStreamAttnProcessor2_0),
     shared.FINAL_ADALN,
 )
 

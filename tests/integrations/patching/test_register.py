@@ -182,3 +182,70 @@ def test_a_helper_other_than_the_checked_one_brings_the_original_code_back(where
         monkeypatch.setattr(*((Gated, "helper", Negating.helper) if where == "class" else (block, "helper", torch.neg)))
     assert block(*example).equal(Gated.forward(block, *example))
     assert dict(summary.fallbacks) == {("Gated", "helper was replaced"): 1}
+
+
+class Joined(Gated):
+    def forward(self, x, gate):
+        return super().forward(x + x.flip(1), gate)
+
+    @property
+    def gain(self):
+        return 1
+
+
+def test_a_small_branch_is_judged_where_its_stream_is_no_argument():
+    block, example = Joined(torch.bfloat16), gated_example(torch.bfloat16, 0.002)
+    register(block, lambda block, x, gate: gated(block, x + x.flip(1), gate), example)()
+    with pytest.raises(PatchError, match="result differs by"):
+        register(block, lambda block, x, gate: gated(block, x + x.flip(1), -gate), example)
+
+
+def test_a_detached_input_and_a_rare_random_draw_are_noticed():
+    class Skipping(Gated):
+        def forward(self, x, gate):
+            return x if self.training and torch.rand(()) < 1e-9 else super().forward(x, gate)
+
+    with pytest.raises(PatchError, match="first input's gradient differs"):
+        register(Gated(), lambda block, x, gate: gated(block, x.detach(), gate) + (x - x.detach()), gated_example())
+    with pytest.raises(PatchError, match="next random number differs"):
+        register(Skipping(), gated, gated_example())
+
+
+def test_the_tolerance_is_that_of_the_arithmetic():
+    block, example = Gated(), gated_example()
+    with torch.autocast("cpu", torch.bfloat16):
+        register(block, lambda block, x, gate: Gated.forward(block, x * (1 + 2**-10), gate), example)()
+    block.scales = nn.Parameter(torch.ones(4).to(torch.float8_e4m3fn), requires_grad=False)
+    with pytest.raises(PatchError, match="result differs by"):
+        register(block, lambda block, x, gate: gated(block, x, 1.01 * gate), example)
+
+
+class Scaled(Joined):
+    def forward(self, x, gate):
+        return super().forward(x, gate) * self.gain
+
+
+@pytest.mark.parametrize(
+    "override", [{"gain": property(lambda self: 3)}, {"helper": Negating.helper}], ids=["property", "super"]
+)
+def test_a_property_and_what_a_base_class_calls_are_watched(override, request):
+    block, example = type("Other", (Scaled,), override)(), gated_example()
+    request.addfinalizer(register(Scaled(), lambda block, x, gate: gated(block, x + x.flip(1), gate), example))
+    expected, summary = block(*example), kinetrope.patch(block)
+    assert block(*example).equal(expected) and summary.fallbacks
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.norm.register_forward_hook(lambda module, args, out: -out),
+        lambda block: setattr(block, "norm", nn.RMSNorm(8)),
+    ],
+    ids=["hook", "another layer"],
+)
+def test_a_layer_that_the_new_forward_does_not_call_is_watched(change, request):
+    block, x = Block(), torch.randn(2, 3, 8)
+    request.addfinalizer(register(block, fused, (x, {})))
+    kinetrope.patch(block)
+    change(block)
+    assert block(x, {}).equal(Block.forward(block, x, {}))

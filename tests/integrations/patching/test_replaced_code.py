@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,6 +52,8 @@ PLACES = [
     ("wan", transformer_wan.WanTransformerBlock, "forward"),
     ("wan", nn.RMSNorm, "forward"),
     ("wan", F, "layer_norm"),
+    ("wan", torch, "rms_norm"),
+    ("qwen3", modeling_qwen3.Qwen3RMSNorm, "__call__"),
     ("flux2", transformer_flux2.Flux2Attention, "forward"),
     ("flux2", nn.SiLU, "forward"),
     ("llama", modeling_llama.LlamaAttention, "forward"),
@@ -63,7 +66,7 @@ PLACES = [
 @pytest.mark.parametrize("patch_first", [True, False], ids=["patch first", "replace first"])
 @pytest.mark.parametrize(("name", "owner", "method"), PLACES, ids=lambda x: getattr(x, "__name__", x))
 def test_a_replaced_function_runs_until_it_is_put_back(name, owner, method, patch_first, monkeypatch):
-    monkeypatch.setattr(_stock_code, "_SURVEYS", {})  # as in a new process
+    monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())  # as in a new process
     stock, run = build(name)
     patched, before = copy.deepcopy(stock), run(stock)
     if patch_first:
@@ -109,3 +112,15 @@ def test_a_function_that_is_replaced_after_compiling_runs(monkeypatch):
     monkeypatch.setattr(sys.modules[type(stock).__module__], "rotate_half", lambda x: x)
     assert not run(stock).allclose(before, atol=1e-3)
     assert_close(run(patched), run(stock))
+
+
+def test_patching_another_model_compiles_nothing_again(monkeypatch):
+    monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())
+    torch.compiler.reset()
+    (model, run), graphs = build("wan"), []
+    kinetrope.patch(model)
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    run(model)
+    kinetrope.patch(build("llama")[0])
+    run(model)
+    assert len(graphs) == 1
