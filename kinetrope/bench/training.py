@@ -11,8 +11,6 @@ from kinetrope.bench.accuracy import Function, outputs_of
 from kinetrope.bench.peers import COMPILE
 from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of
 
-SUFFIX = "+backward"
-
 
 @dataclass(frozen=True)
 class Training(Workload):
@@ -52,7 +50,7 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
     """Those of the cases whose ops have backward kernels."""
     nothing = Filler(torch.device("meta"), torch.float32)
     found = [
-        replace(case.with_workloads(Training), name=case.name + SUFFIX)
+        replace(case.with_workloads(Training), name=f"{case.name}+backward")
         for case in cases
         if case.small.build(nothing).backward_kernel
     ]

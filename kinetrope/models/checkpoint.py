@@ -72,8 +72,9 @@ class Checkpoint:
         for filename in filenames:
             try:
                 return self.tensors(filename)
-            except FileNotFoundError as error:
+            except (FileNotFoundError, ConnectionError) as error:  # a later one may be in the hub's cache
                 errors.append(error)
+        errors.sort(key=lambda error: isinstance(error, FileNotFoundError))
         if str(errors[0]).endswith(f"has no {filenames[0]}"):
             raise FileNotFoundError(f"{errors[0]}, nor {' or '.join(filenames[1:])}")
         raise errors[0]
