@@ -25,6 +25,8 @@ REACHED_BY = {
     **{name: [name] for name in ("route_experts", "expert_mlp", "weighted_sum")},
     "quantize": [],  # these two have no gradient, and test_eight_bits.py checks them
     "quantized_linear": [],
+    "ring_access": [],  # these two compute nothing, and test_ring_training.py checks them
+    "ring_access_in_training": [],
 }
 
 
