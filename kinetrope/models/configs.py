@@ -18,6 +18,7 @@ MAX_SIZE = 1 << 20
 _INERT = re.compile(
     r"^_|dropout|_token_ids?$|dtype$|_version$|^(architectures|auto_map|use_cache|initializer_range|return_dict)$"
     r"|^(output_(attentions|hidden_states|router_logits)|id2label|label2id|model_type|(.*_)?processor_(class|type))$"
+    r"|^(chunk_size_feed_forward|is_encoder_decoder|problem_type)$"
     r"|(^|_)(lr|learning_rate|batch_size|epochs?|warmup|optimi[sz]er|opt|loss|ema|wandb|checkpointing|train(ing)?)(_|$)"
 )
 

@@ -54,6 +54,14 @@ def test_only_the_published_waypoints_may_have_keys_that_are_unknown(golden_root
         config_of(named("someone/Waypoint-tuned"))
 
 
+@pytest.mark.parametrize("name", ["MuseSpark", "MuseGlimmer"])
+@pytest.mark.parametrize("only_changes", [True, False])
+def test_whatever_transformers_saves_is_known(name, only_changes, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    (tmp_path / "config.json").write_text(getattr(transformers, f"{name}Config")().to_json_string(only_changes))
+    assert NaViTPreprocessor.from_pretrained(tmp_path).config.hidden_size == 1536
+
+
 def test_a_processor_that_normalises_otherwise_is_refused(golden_root, tmp_path):
     shutil.copy(golden_root / "navit" / "config.json", tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"image_std": [0.5, 0.5, 0.5], "image_mean": [0.4, 0.4, 0.4]}')
