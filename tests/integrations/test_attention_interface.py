@@ -1,7 +1,9 @@
 """`attn_implementation="kinetrope"` against eager attention, in every text model that transformers lists."""
 
 import copy
+import sys
 import warnings
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -133,7 +135,9 @@ def test_an_additive_mask_that_is_no_rule_is_added(fill):
 
 @pytest.mark.filterwarnings("ignore:.* not kinetrope")
 @pytest.mark.parametrize(("kind", "expected"), [("llama", "kinetrope"), ("bloom", "eager")])
-def test_a_subclass_in_a_notebook_is_judged_by_its_base(kind, expected):
+@pytest.mark.parametrize("module", ["__main__", "made_by_exec"])
+def test_a_subclass_in_a_notebook_is_judged_by_its_base(module, kind, expected, monkeypatch):
+    monkeypatch.setitem(sys.modules, "made_by_exec", ModuleType("made_by_exec"))
     config = shrunk(transformers.AutoConfig.for_model(kind), attn_implementation=register_attention())
-    mine = type("Mine", (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)],), {"__module__": "__main__"})
+    mine = type("Mine", (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)],), {"__module__": module})
     assert mine(config).config._attn_implementation == expected
