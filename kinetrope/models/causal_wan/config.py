@@ -40,7 +40,7 @@ _FROM_THE_HEAD = (
 # Upstream accepts these, and does nothing with them.
 _WITHOUT_EFFECT = ("sink_size", "num_registers", "max_num_embodiments", "diffusion_model_pretrained_path")
 FOUR_STEPS = (1000, 750, 500, 250)
-_MODELS: Any = None
+_UNSET: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +59,15 @@ class VideoSettings:
         latent_size: a latent frame's height and width, an eighth of the video's.
     """
 
-    chunk_frames: int = _MODELS
-    window: int = _MODELS
-    sink: int = _MODELS
-    steps: tuple[float, ...] = _MODELS
+    chunk_frames: int = _UNSET
+    window: int = _UNSET
+    sink: int = _UNSET
+    steps: tuple[float, ...] = _UNSET
     first_steps: tuple[float, ...] | None = None
-    shift: float = _MODELS
-    move_sinks: bool = _MODELS
-    keep_sinks: bool = _MODELS
-    latent_size: tuple[int, int] = _MODELS
+    shift: float = _UNSET
+    move_sinks: bool = _UNSET
+    keep_sinks: bool = _UNSET
+    latent_size: tuple[int, int] = _UNSET
 
     def _over(self, others: "VideoSettings") -> "VideoSettings":
         given = {name: value for name, value in vars(self).items() if value is not None}
