@@ -20,7 +20,7 @@ test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m "slow and not thorough" $(ARGS)
 
 test-thorough: $(VENV)/installed-dev
-	$(PYTEST) -m thorough $(ARGS)
+	HYPOTHESIS_PROFILE=seeded $(PYTEST) -m "thorough or hypothesis" $(ARGS)
 
 # `make test` on the oldest torch and Triton that the package accepts, in an environment of their own.
 test-oldest:
@@ -32,8 +32,8 @@ test-oldest:
 test-triton-%: $(VENV)/installed-dev
 	test -d $(VENV)/triton-$* || $(BIN)/python -m pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -c "import triton; assert triton.__version__ == '$*'"
-	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels/test_cases.py tests/kernels/test_compiled.py \
-		tests/kernels/test_hopper_compiled.py --deselect tests/kernels/test_cases.py::test_twins $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/verify/test_cases.py tests/kernels/test_compiled.py \
+		tests/kernels/attention/test_hopper_compiled.py --deselect tests/verify/test_cases.py::test_twins $(ARGS)
 
 # Compares with flash-attn's Triton rotary kernel. Without its CUDA build flash-attn cannot be imported, so it goes in a
 # folder that is on no path, where it shadows no real one.

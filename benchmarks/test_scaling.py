@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from kinetrope.bench.cases import CASES
 from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.workloads.problem import Filler
+from kinetrope.verify.cases import CASES
+from kinetrope.verify.problem import Filler
 
 BY_ID = {case.id: case for case in (*CASES, *MODEL_CASES)}
 

@@ -1,6 +1,6 @@
 from . import ops as ops
-from .bench.recording import record as record
 from .integrations.patching import patch as patch, unpatch as unpatch
-from .ops._routes import backend as backend
+from .runtime.context import backend as backend
+from .verify.recording import record as record
 
 __version__: str

@@ -1,14 +1,13 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kinetrope import _torch
+from kinetrope._tensors import is_readable
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
@@ -17,13 +16,6 @@ StreamIds = Tensor | Sequence[int] | None
 
 # A row stays in registers while it is normalised.
 WIDEST_ROW = 65_536
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether its values can be read at no cost: no wait for a GPU, and no graph that would break or keep them."""
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
-        return False
-    return not (_torch.dispatch_modes() or _torch.is_jit_tracing() or _torch.in_func_transform())
 
 
 def check_type(name: str, value: object, kind: Any, must: str = "") -> None:
@@ -114,27 +106,6 @@ def check_spans(name: str, boundaries: Tensor, owner: str, tokens: int, longest_
     check_rising(name, boundaries, tokens, f"{owner}'s {tokens} tokens")
     if (found := max(boundaries.diff().tolist(), default=0)) > longest:
         raise ValueError(f"{longest_name} must be at least the longest span, {found}, got {longest}")
-
-
-def widened(x: Tensor) -> Tensor:
-    """x in the dtype that ops compute in."""
-    return x.float() if x.dtype.itemsize == 2 else x
-
-
-def may_overwrite(*tensors: Tensor | None) -> bool:
-    """Whether a twin may work in place on what it has made from these. On a CPU, fresh memory costs more than the
-    arithmetic, but autograd needs the old values, and under `torch.vmap` a result can outgrow its first operand."""
-    if _torch.in_func_transform():
-        return False
-    return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """For plain PyTorch that must round as the kernels do, which know nothing of autocast."""
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -13,9 +13,9 @@ from unittest import SkipTest
 import torch
 
 from kinetrope._checks import check_choice, check_type, choose_device
-from kinetrope.bench.candidates import Candidate, verify_candidate
-from kinetrope.bench.cases import CASES, Case, select
-from kinetrope.bench.recording import load_cases
+from kinetrope.verify.cases import CASES, Case, select
+from kinetrope.verify.recording import load_cases
+from kinetrope.verify.user_functions import UserFunction, verify_user_function
 
 __all__ = ["cases", "check"]
 
@@ -44,16 +44,14 @@ def check(
     check_type("function", function, Callable, "be a function")
     check_type("case", case, Case, "come from kinetrope.testing.cases")
     check_choice("dtype", dtype, (None, *every))
-    candidate, where = (
-        Candidate(getattr(function, "__name__", "the function"), function),
-        choose_device(None if device is None else str(device)),
-    )
+    user = UserFunction(getattr(function, "__name__", "the function"), function)
+    where = choose_device(None if device is None else str(device))
     chosen = dtype or case.dtype
-    rows = [row for each in ([chosen] if chosen else every) for row in verify_candidate(candidate, case, each, where)]
+    rows = [row for each in ([chosen] if chosen else every) for row in verify_user_function(user, case, each, where)]
     for row in rows:
         if row.failed:
             error = "not finite" if row.error is None else f"{row.error:.2e}"
             why = row.failure or f"its error is {error}, and {row.allowed or 0:.2e} is allowed"
-            raise AssertionError(f"{candidate.name} fails {row.id}, {row.dtype}, {row.direction}: {why}")
+            raise AssertionError(f"{user.name} fails {row.id}, {row.dtype}, {row.direction}: {why}")
     if not any(row.passed for row in rows):
-        raise SkipTest(f"{candidate.name} {rows[0].absent}")
+        raise SkipTest(f"{user.name} {rows[0].absent}")

@@ -29,19 +29,19 @@ import typer
 from kinetrope._checks import choose_device
 from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench import results as stored
-from kinetrope.bench.cases import CASES, Case
-from kinetrope.bench.isolation import Crew, JobLost, Worker
-from kinetrope.bench.machine import Machine, describe
 from kinetrope.bench.measure import blank_result, measure, warm
 from kinetrope.bench.peers import choose_peers
 from kinetrope.bench.plot import plot
-from kinetrope.bench.ranking import rank_routes
-from kinetrope.bench.tune import prepare
-from kinetrope.bench.verify import Row, blank_row, dtype_name, kernel_routes, report_json, verify_case
+from kinetrope.bench.tune.isolation import Crew, JobLost, Worker
+from kinetrope.bench.tune.routes import rank_routes
+from kinetrope.bench.tune.tiles import prepare
 from kinetrope.cli import options, run
 from kinetrope.cli.bench_report import print_results
 from kinetrope.cli.tune import print_contests
 from kinetrope.cli.verify import print_rows
+from kinetrope.verify.cases import CASES, Case
+from kinetrope.verify.check import Row, blank_row, dtype_name, kernel_routes, report_json, verify_case
+from kinetrope.verify.machine import Machine, describe
 from scripts import gpu_journal
 
 STEPS = {"routes": "tuning.json", "tests": "tests.jsonl", "verify": "verify.json", "bench": "bench.json"}
@@ -167,7 +167,7 @@ class Run:
         jobs: list[Job] = [
             partial(self.verify, case, dtype, route)
             for (case, dtype), route in product(cases, kernel_routes(self.device))
-            if (case.id, dtype_name(dtype), route) not in done and (route == "triton" or case.real.traits.attention)
+            if (case.id, dtype_name(dtype), route) not in done and (route == "triton" or case.op.endswith("attention"))
         ]
         crew = Crew(self.device, _TESTS_BYTES)
         shards = 0 if tests is None else max(len(crew.workers) // 2, 1)

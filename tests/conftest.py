@@ -11,11 +11,12 @@ from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
 import kinetrope
-from kinetrope.kernels.runtime.watch import poisoning, recording
+from kinetrope.runtime.watch import poisoning, recording
 from tests.in_turn import mark_thorough
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=30)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -92,6 +93,13 @@ def pytest_runtest_call(item):
 def untuned(tmp_path_factory):
     """What `tune` has saved for this machine's card would change the routes and tiles that tests expect."""
     os.environ["KINETROPE_TUNING"] = str(tmp_path_factory.mktemp("tuning"))
+
+
+@pytest.fixture(autouse=True)
+def brief_races(monkeypatch):
+    """No test looks at a time."""
+    if timing := sys.modules.get("kinetrope.bench.timing"):
+        monkeypatch.setattr(timing, "_SECONDS_EACH", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -74,7 +74,7 @@ def wheel(repository):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_verify_and_bench(source, repository, wheel, tmp_path):
     kinetrope = install(tmp_path, wheel if source == "wheel" else f"git+{repository.as_uri()}")
-    cases = ["rope"] * (source == "git") + ["--shapes", "navit"]
+    cases = ["rope" if source == "git" else "varlen_attention", "--shapes", "navit"]
     assert "checks are within their limits" in kinetrope("verify", *cases, "--dtype", "bfloat16")
     kinetrope("bench", *cases, "--out", "run.json", "--plot", "run.png")
     assert {case["failure"] for case in json.loads((tmp_path / "run.json").read_text())["cases"]} == {None}

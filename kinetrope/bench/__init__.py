@@ -1,1 +1,1 @@
-"""The list of cases, and verifying, timing and inspecting them. Private: use the `kinetrope` command."""
+"""Timing the cases beside their peers, and tuning."""

@@ -13,25 +13,25 @@ from torch.overrides import TorchFunctionMode
 import kinetrope
 from kinetrope import _torch
 from kinetrope.bench.peers import Absent
-from kinetrope.bench.timing import Call, input_sets
-from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-from kinetrope.kernels.runtime.calls import (
-    AttentionCall,
-    ExpertCall,
-    GroupedCall,
-    LinearGeluCall,
-    QuantizedLinearCall,
-    RouterCall,
-)
-from kinetrope.kernels.runtime.launch import Plan, launching
-from kinetrope.kernels.runtime.targets import Target
-from kinetrope.kernels.runtime.watch import recording
-from kinetrope.ops._routes import TRITON, Chosen, Request
+from kinetrope.bench.problem import Benchmark, benchmark_of
+from kinetrope.bench.timing import Timed, input_sets
+from kinetrope.kernels.activation.call import LinearGeluCall
+from kinetrope.kernels.attention.call import AttentionCall, DenseCall, RingCall, VarlenCall
+from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall
+from kinetrope.kernels.quantize.call import QuantizedLinearCall
+from kinetrope.runtime.context import TRITON, targeting, watching
+from kinetrope.runtime.dispatch import Routing
+from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.routes import Request
+from kinetrope.runtime.targets import Target
+from kinetrope.runtime.watch import recording
+from kinetrope.verify.problem import Filler, Workload, bytes_of
 
 PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"
+UNCOUNTABLE = "chooses its steps by the values that it finds"
 
 _PARTS_OF_CALLS = {
-    AttentionCall: ATTENTION,
+    **dict.fromkeys((DenseCall, VarlenCall, RingCall), ATTENTION),
     **dict.fromkeys((ExpertCall, GroupedCall, LinearGeluCall, QuantizedLinearCall, RouterCall), PRODUCTS),
 }
 _PARTS_OF_FUNCTIONS = {
@@ -57,13 +57,15 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
 
     Each of torch's operators that computes something is one launch, though its library may choose to make two.
     """
-    with kinetrope.backend(TRITON), torch.no_grad(), launching(target=target):
-        problem = workload.build(Filler(torch.device("meta"), dtype)) if workload.traits.countable else None
-        if problem is None or problem.once:
-            raise Absent("chooses its steps by the values that it finds")
+    with kinetrope.backend(TRITON), torch.no_grad(), targeting(target):
+        problem = benchmark_of(workload.build(Filler(torch.device("meta"), dtype)))
+        if problem.once:
+            raise Absent(UNCOUNTABLE)
         counts = {part: Count() for part in (PRODUCTS, ATTENTION, REST)}
 
-        def count_kernels(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
+        def count_kernels(routing: Routing, plan: Plan) -> Plan:
+            op, request, chosen = routing
+
             def run(call: Any) -> list[Tensor]:
                 launched.clear()
                 outputs = op.plan(chosen.route, Request(call, request.x, ()))(call)
@@ -73,7 +75,7 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
 
             return run if chosen.route.name == TRITON else plan  # whose operators are counted below
 
-        with recording() as launched, launching(observer=count_kernels), _Counting(counts), _FusedSDPA(counts):
+        with recording() as launched, watching(Routing, count_kernels), _Counting(counts), _FusedSDPA(counts):
             problem.op(*problem.inputs)
     return counts
 
@@ -81,9 +83,10 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
 def _work_of(call: Any) -> tuple[int, int]:
     """The bytes that one of our ops reads, and its FLOPs."""
     moved = _bytes_in([value for name, value in vars(call).items() if not name.startswith(_OF_A_RING)])
-    if isinstance(call, AttentionCall):
-        past = 0 if call.ring_k is None else call.longest[1] - call.k.shape[1]
+    if isinstance(call, RingCall):
+        past = call.longest[1] - call.k.shape[1]
         moved += 2 * len(call.q) * bytes_of(*(x[0, :, :past] for x in (call.ring_k, call.key_scales) if x is not None))
+    if isinstance(call, AttentionCall):
         return moved, 4 * call.q.numel() * call.longest[1]
     if isinstance(call, ExpertCall):
         pairs, expert = call.chosen.numel(), (call.gate_up[0], call.down[0])
@@ -131,13 +134,13 @@ class _FusedSDPA(TorchFunctionMode):
         return torch.empty_like(q)
 
 
-def replays(problem: Problem, device: torch.device) -> dict[str, Call]:
+def replays(problem: Benchmark, device: torch.device) -> dict[str, Timed]:
     """Functions that repeat only a step's products, or only its attention, to be timed beside the whole."""
-    steps: dict[str, list[Call]] = {}
-    kept: dict[object, list[Call]] = {}
+    steps: dict[str, list[Timed]] = {}
+    kept: dict[object, list[Timed]] = {}
     inside = False
 
-    def note(part: str | None, name: object, arguments: Any, run: Call) -> Any:
+    def note(part: str | None, name: object, arguments: Any, run: Timed) -> Any:
         nonlocal inside
         if inside:  # torch's functions within one of our ops
             return run()
@@ -152,8 +155,8 @@ def replays(problem: Problem, device: torch.device) -> dict[str, Call]:
         finally:
             inside = False
 
-    def noting(op: Any, request: Request, chosen: Chosen, plan: Plan) -> Plan:
-        part = _PARTS_OF_CALLS.get(type(request.call))
+    def noting(routing: Routing, plan: Plan) -> Plan:
+        part = _PARTS_OF_CALLS.get(type(routing.request.call))
         return lambda call: note(part, plan, list(vars(call).values()), partial(plan, call))
 
     class Noting(TorchFunctionMode):
@@ -161,14 +164,12 @@ def replays(problem: Problem, device: torch.device) -> dict[str, Call]:
             run = partial(function, *arguments, **(options or {}))
             return note(_PARTS_OF_FUNCTIONS.get(function), function, arguments, run)
 
-    with launching(observer=noting), Noting():
+    with watching(Routing, noting), Noting():
         problem.op(*problem.inputs)
-    found: dict[str, Call] = {part: partial(_run_each, calls) for part, calls in steps.items()}
-    return (
-        found
-        if problem.until_frames is None
-        else found | {UNTIL_FRAMES: partial(problem.until_frames, *problem.inputs)}
-    )
+    found: dict[str, Timed] = {part: partial(_run_each, calls) for part, calls in steps.items()}
+    if problem.until_frames is not None:
+        found[UNTIL_FRAMES] = partial(problem.until_frames, *problem.inputs)
+    return found
 
 
 def _run_each(calls: list[Callable[[], object]]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.integrations.patching._known import family_of, known_as
 from kinetrope.integrations.patching._sizes import Sizes
+from kinetrope.verify.problem import Filler
 
 
 def sample_of(cls: type) -> Any:

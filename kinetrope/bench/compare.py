@@ -14,11 +14,11 @@ class Change:
     old: CaseResult
     new: CaseResult
 
-    def ratio(self, contender: str = OURS) -> float | None:
+    def ratio(self, implementation: str = OURS) -> float | None:
         """New time ÷ old time."""
-        if contender not in self.old.timings or contender not in self.new.timings:
+        if implementation not in self.old.timings or implementation not in self.new.timings:
             return None
-        return self.new.timings[contender].median_us / self.old.timings[contender].median_us
+        return self.new.timings[implementation].median_us / self.old.timings[implementation].median_us
 
     @property
     def drift(self) -> float | None:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 import kinetrope
-from kinetrope import kernels
-from kinetrope.bench.workloads.problem import Filler, Workload
-from kinetrope.kernels.runtime.launch import CompiledRunner, launching
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.runtime import offline
+from kinetrope.runtime.context import targeting, watching
+from kinetrope.runtime.launch import CompiledRunner, Launch
+from kinetrope.runtime.targets import TARGETS
+from kinetrope.verify.problem import Filler, Workload
 
 _META = torch.device("meta")
 _CALLS, _ROUNDS = 200, 25
@@ -24,8 +25,9 @@ def stubbed_launches() -> Iterator[list[Any]]:
     target = TARGETS["sm_90"]
     with (
         kinetrope.backend("triton"),
-        launching(target=target, wrapper=lambda launch, run: CompiledRunner(launch, _META)),
-        kernels.offline.harness.absent_gpu(target) as latest,
+        targeting(target),
+        watching(Launch, lambda launch, run: CompiledRunner(launch, _META)),
+        offline.harness.absent_gpu(target) as latest,
     ):
         yield latest
 

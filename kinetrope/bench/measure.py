@@ -1,4 +1,4 @@
-"""Benchmarking one case: check it, then time the contenders, which are our op and its peers."""
+"""Benchmarking one case: check it, then time our op and its peers."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -12,17 +12,18 @@ from torch import Tensor
 import kinetrope
 from kinetrope import _torch
 from kinetrope.bench.account import replays
-from kinetrope.bench.accuracy import Function, outputs_of
-from kinetrope.bench.cases import Case
-from kinetrope.bench.peers import COMPILE, COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
+from kinetrope.bench.peers import COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
+from kinetrope.bench.problem import Benchmark, benchmark_of
 from kinetrope.bench.results import NOT_ASKED, OURS, CaseResult
-from kinetrope.bench.routes import Survey, forced, other_routes, survey, why_rejected
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
-from kinetrope.bench.verify import TOO_LARGE, check, describe_failure, dtype_name
-from kinetrope.bench.workloads.problem import Filler, Problem, Workload, bytes_of
-from kinetrope.bench.workloads.recorded import is_recorded
-from kinetrope.kernels.runtime.targets import UnsupportedError
 from kinetrope.models.building import check_fits
+from kinetrope.runtime.targets import UnsupportedError
+from kinetrope.verify.accuracy import Function, outputs_of
+from kinetrope.verify.cases import Case
+from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name
+from kinetrope.verify.problem import Filler, Workload, bytes_of
+from kinetrope.verify.recorded import is_recorded
+from kinetrope.verify.survey import Survey, forced, other_routes, survey, why_rejected
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -57,8 +58,8 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
 def warm(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> None:
     """Call everything once, which leaves its compiled code in the caches on disk for `measure`."""
     with _benchmarking(device), suppress(Absent, UnsupportedError, torch.OutOfMemoryError):
-        problem = workload_for(case, device).build(Filler(device, dtype))
-        for name, set_up in _contenders(problem, _survey(problem, device) if ROUTES in peers else []).items():
+        problem = benchmark_of(workload_for(case, device).build(Filler(device, dtype)))
+        for name, set_up in _implementations(problem, _survey(problem, device) if ROUTES in peers else []).items():
             if name == OURS or name.startswith(ROUTE_PREFIX) or (name in peers and PEERS[name].compiles):
                 with suppress(Absent):
                     set_up()(*problem.inputs)
@@ -86,26 +87,26 @@ def _measure(
             check_fits("its check", 24 * moved // dtype.itemsize, device)
         except ValueError as error:
             raise Absent(f"as {error}") from None
-    first = workload.build(Filler(device, dtype))
+    first = benchmark_of(workload.build(Filler(device, dtype)))
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     judged, backward = first.forward or first, first.forward is not None
     if first.judged and not (accuracy := check(judged, backward).accuracy).passed:
         return replace(result, failure=f"wrong result: {accuracy}")
     others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
-    problems = [first, *(workload.build(Filler(device, dtype, seed)) for seed in others)]
+    problems = [first, *(benchmark_of(workload.build(Filler(device, dtype, seed))) for seed in others)]
     expected = [] if first.once else outputs_of(first.op(*first.inputs))
     surveyed = _survey(first, device)
-    rivalled = surveyed if ROUTES in peers else []
+    with_routes = surveyed if ROUTES in peers else []
     result = replace(result, route=surveyed[0].chosen.route.name if surveyed and first.judged else None)
 
     stopwatches: dict[str, Stopwatch] = {}
     absent = {}
-    for name in _contenders(first, rivalled):
+    for name in _implementations(first, with_routes):
         if name not in (OURS, EAGER, *peers) and not name.startswith(ROUTE_PREFIX):
             absent[name] = NOT_ASKED
             continue
         try:
-            calls = [partial(_contenders(problem, rivalled)[name](), *problem.inputs) for problem in problems]
+            calls = [partial(_implementations(problem, with_routes)[name](), *problem.inputs) for problem in problems]
             if first.once:
                 run = SingleRun(calls[0], device)
                 expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
@@ -137,27 +138,21 @@ def _why_absent(error: Exception) -> str:
     return str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
 
 
-def _survey(problem: Problem, device: torch.device) -> list[Survey]:
+def _survey(problem: Benchmark, device: torch.device) -> list[Survey]:
     """On a CPU the other routes are the interpreter and the twin, whose times tell nothing."""
     if device.type != "cuda" or problem.once:
         return []
     return survey(problem.forward or problem, run=True, gradients=problem.forward is not None)
 
 
-def _contenders(problem: Problem, calls: list[Survey]) -> SetUps:
+def _implementations(problem: Benchmark, calls: list[Survey]) -> SetUps:
     def on(route: str) -> Function:
         if why := why_rejected(route, calls):
             raise Absent(f"as {why}")
         return forced(route, problem.op)
 
-    eager = problem.eager or problem.formula
-    return {
-        OURS: lambda: problem.op,
-        EAGER: lambda: eager,
-        COMPILE: lambda: torch.compile(problem.compilable or eager, dynamic=False),
-        **problem.peers,
-        **{ROUTE_PREFIX + route: partial(on, route) for route in other_routes(calls)},
-    }
+    routes = {ROUTE_PREFIX + route: partial(on, route) for route in other_routes(calls)}
+    return {OURS: lambda: problem.op, **problem.peers, **routes}
 
 
 def _check_agreement(outputs: list[Tensor], expected: list[Tensor], exact: bool) -> None:

@@ -11,15 +11,15 @@ from torch import nn
 
 from kinetrope._checks import check_int
 from kinetrope.bench.blocks import arguments_for, share_weights
-from kinetrope.bench.recording import Calls, record
 from kinetrope.bench.results import Timing
 from kinetrope.bench.timing import race, stopwatch
-from kinetrope.bench.verify import describe_failure
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.integrations.patching import patch, unpatch
 from kinetrope.models.building import check_fits
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import MAX_LAYERS
+from kinetrope.verify.check import describe_failure
+from kinetrope.verify.problem import Filler
+from kinetrope.verify.recording import Calls, add_calls, record
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def run_block(blocks: Blocks, words: int, fill: Filler, calls: Calls) -> dict[st
     with torch.no_grad():
         with record() as made:
             patched(**arguments)
-        calls._counts.update({call: count * blocks.count for call, count in made._counts.items()})
+        add_calls(calls, made, blocks.count)
         runs = {"stock": partial(stock, **arguments), "patched": partial(patched, **arguments)}
         return race(
             {name: stopwatch([run], fill.device, capturable=False) for name, run in runs.items()}, least_rounds=11

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kinetrope._files import read_versioned, write_atomically
-from kinetrope.bench.machine import Machine
 from kinetrope.bench.peers import PEERS
+from kinetrope.verify.machine import Machine
 
 FORMAT, VERSION = "kinetrope-bench", 1
 OURS = "kinetrope"  # our name beside the peers'

@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle, islice
 from typing import Any
@@ -17,8 +18,9 @@ import torch
 
 from kinetrope.bench.results import Ceilings, Timing
 from kinetrope.pipelines.capture import Capturer
+from kinetrope.verify.problem import Filler, Workload
 
-Call = Callable[[], object]
+Timed = Callable[[], object]  # a function with its arguments
 
 LEAST_GAIN = 1.02  # below it, a winner may be noise
 
@@ -39,7 +41,7 @@ class Stopwatch(ABC):
 
 
 class WallClock(Stopwatch):
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Timed]) -> None:
         self._calls, self._count = calls, len(calls)
         self.lap()
         self._count = max(1, int(2000 / self.lap()))  # laps of 2 ms rise above the clock's own noise
@@ -54,8 +56,8 @@ class WallClock(Stopwatch):
 class WaitingClock(WallClock):
     """Host and device time together, for GPU work that a graph cannot hold."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        def waited(call: Call) -> None:
+    def __init__(self, calls: Sequence[Timed]) -> None:
+        def waited(call: Timed) -> None:
             call()
             torch.cuda.synchronize()
 
@@ -80,7 +82,7 @@ class SingleRun(Stopwatch):
 class GraphClock(Stopwatch):
     """Device time from replays of a CUDA graph, which has no gaps for the host."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Timed]) -> None:
         self._calls = calls  # the graph holds only the addresses of their tensors
         for call in calls:
             call()
@@ -113,7 +115,7 @@ class GraphClock(Stopwatch):
         return start.elapsed_time(end) / self._count * 1e3
 
     @staticmethod
-    def _enqueue(call: Call) -> float:
+    def _enqueue(call: Timed) -> float:
         torch.cuda.synchronize()  # or a full queue would make the host wait for the device
         start = time.perf_counter()
         for _ in range(4):
@@ -121,7 +123,7 @@ class GraphClock(Stopwatch):
         return (time.perf_counter() - start) / 4 * 1e6
 
 
-def stopwatch(calls: Sequence[Call], device: torch.device, capturable: bool = True) -> Stopwatch:
+def stopwatch(calls: Sequence[Timed], device: torch.device, capturable: bool = True) -> Stopwatch:
     if device.type != "cuda":
         return WallClock(calls)
     return GraphClock(calls) if capturable else WaitingClock(calls)
@@ -132,6 +134,13 @@ def input_sets(least_bytes: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     return min(1 + 2 * torch.cuda.get_device_properties(device).L2_cache_size // max(least_bytes, 1), _MOST_INPUT_SETS)
+
+
+def rotating_calls(workload: Workload, fill: Filler) -> list[Timed]:
+    """Its op on each of that many sets of inputs."""
+    first = workload.build(fill)
+    others = [workload.build(replace(fill, seed=seed)) for seed in range(1, input_sets(first.least_bytes, fill.device))]
+    return [partial(problem.op, *problem.inputs) for problem in (first, *others)]
 
 
 def race(stopwatches: dict[str, Stopwatch], least_rounds: int = _LEAST_ROUNDS) -> dict[str, Timing]:
@@ -158,7 +167,7 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     a, b = torch.randn(2, side, side, device=device)
     # A CPU without 16-bit products does them far faster by widening first, as its attention kernel does.
     kinds = {dtype} if device.type == "cuda" else {dtype, torch.float32}
-    calls: dict[str, Call] = {str(kind): partial(torch.mm, a.to(kind), b.to(kind)) for kind in kinds}
+    calls: dict[str, Timed] = {str(kind): partial(torch.mm, a.to(kind), b.to(kind)) for kind in kinds}
     calls["copy"] = lambda: destination.copy_(source)
     timings = race({name: stopwatch([call], device) for name, call in calls.items()})
     product_us = min(timings[str(kind)].median_us for kind in kinds)

@@ -16,7 +16,7 @@ from kinetrope.cli.display import as_markdown, print_table, track
 if TYPE_CHECKING:
     import torch
 
-    from kinetrope.bench.cases import Case
+    from kinetrope.verify.cases import Case
 
 _PEER_LINES = "\n".join(f"{name}: {peer.description}" for name, peer in PEERS.items())
 # Help keeps the lines of a paragraph that starts with \b.
@@ -66,7 +66,7 @@ def bench(
     for path in filter(None, (out, plot)):
         check_writable(path, overwrite=force or (resume and path is out))
     cases = options.choose_cases(ops, shapes, settings, models, file)
-    candidates = options.choose_candidates(functions, cases)
+    users = options.choose_user_functions(functions, cases)
     if host:
         return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))
 
@@ -74,15 +74,15 @@ def bench(
 
     from kinetrope._checks import choose_device
     from kinetrope.bench import results as stored
-    from kinetrope.bench.machine import describe
     from kinetrope.bench.measure import blank_result, measure
-    from kinetrope.bench.training import with_backward
+    from kinetrope.bench.problem import with_backward
     from kinetrope.cli.bench_report import print_results, print_totals
+    from kinetrope.verify.machine import describe
 
-    if candidates:
-        from kinetrope.bench.candidates import WithCandidates
+    if users:
+        from kinetrope.bench.problem import WithUserFunctions
 
-        cases = [case.with_workloads(partial(WithCandidates, case.op, tuple(candidates))) for case in cases]
+        cases = [case.with_workloads(partial(WithUserFunctions, case.op, tuple(users))) for case in cases]
     cases = with_backward(cases) if backward else cases
     if plot is not None:
         from kinetrope.bench import plot as plotting
@@ -94,14 +94,14 @@ def bench(
     machine = describe(where)
     if machine.gpu:
         options.require_triton("bench on a GPU")
-    rivals = [*choose_peers(options.words(peers)), *(candidate.name for candidate in candidates)]
+    asked = [*choose_peers(options.words(peers)), *(user.name for user in users)]
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
     saved = out.read_bytes() if out and resume and out.exists() else None
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
     keys = [blank_result(*job, where).key for job in jobs]
-    remaining = [job for job, key in zip(jobs, keys, strict=True) if not results.has(key, rivals)]
+    remaining = [job for job, key in zip(jobs, keys, strict=True) if not results.has(key, asked)]
     for case, dtype in track(remaining, lambda job: job[0].id):
-        results.add(measure(case, dtype, where, rivals))
+        results.add(measure(case, dtype, where, asked))
         if out is not None:
             is_ours = out.exists() and out.read_bytes() == saved
             write_atomically(out, saved := results.to_json().encode(), overwrite=force or is_ours)
@@ -121,8 +121,8 @@ def bench(
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
     from kinetrope.bench.host import host_microseconds
-    from kinetrope.bench.machine import describe
-    from kinetrope.bench.verify import dtype_name
+    from kinetrope.verify.check import dtype_name
+    from kinetrope.verify.machine import describe
 
     jobs = list(product(cases, dtypes))
     times = [host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]

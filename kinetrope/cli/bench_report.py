@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
-from kinetrope.bench.cases import Case
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_table, say, size
-from kinetrope.ops._route_kinds import numba_obstacle
+from kinetrope.runtime.route_kinds import numba_obstacle
+from kinetrope.verify.cases import Case
 
 
 def print_results(results: Results, summary: bool = False) -> None:

@@ -9,9 +9,9 @@ from kinetrope.cli import options
 from kinetrope.cli.display import print_records, print_table, size, track
 
 if TYPE_CHECKING:
-    from kinetrope.bench.inspection import Inspection
-    from kinetrope.kernels.offline.binary import MainLoop, Report
-    from kinetrope.kernels.runtime.targets import Target
+    from kinetrope.runtime.offline.binary import MainLoop, Report
+    from kinetrope.runtime.targets import Target
+    from kinetrope.verify.inspection import Inspection
 
 
 def inspect(
@@ -29,8 +29,8 @@ def inspect(
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
-    from kinetrope.bench.inspection import choose_target, inspect_case
-    from kinetrope.bench.machine import describe
+    from kinetrope.verify.inspection import choose_target, inspect_case
+    from kinetrope.verify.machine import describe
 
     target = choose_target(arch)
     cases = options.choose_cases(ops, shapes, settings, models, file)
@@ -61,10 +61,10 @@ def inspect(
 
 def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
     from kinetrope.bench.account import Count, count_parts
-    from kinetrope.bench.machine import describe
     from kinetrope.bench.peers import Absent
-    from kinetrope.bench.verify import NO_FP8, dtype_name
-    from kinetrope.kernels.runtime.targets import UnsupportedError
+    from kinetrope.runtime.targets import UnsupportedError
+    from kinetrope.verify.check import NO_FP8, dtype_name
+    from kinetrope.verify.machine import describe
 
     records: list[dict[str, Any]] = []
     rows, notes = [], []

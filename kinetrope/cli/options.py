@@ -10,8 +10,8 @@ import typer
 if TYPE_CHECKING:
     import torch
 
-    from kinetrope.bench.candidates import Candidate
-    from kinetrope.bench.cases import Case
+    from kinetrope.verify.cases import Case
+    from kinetrope.verify.user_functions import UserFunction
 
 Ops = Annotated[
     list[str] | None,
@@ -111,15 +111,15 @@ def choose_cases(
     models: bool = False,
     file: Path | None = None,
 ) -> "list[Case]":
-    from kinetrope.bench.cases import CASES, first_of_each_op, select
-    from kinetrope.bench.custom import customise
+    from kinetrope.verify.cases import CASES, first_of_each_op, select
+    from kinetrope.verify.custom import customise
 
     if any(op.endswith(".json") for op in words(ops)):
         raise ValueError("--json takes no file name: it prints to standard output, which you can redirect with >")
     if file is not None:
         if shapes or settings or models:
             raise ValueError("--cases brings its own sizes: it does not go with --shapes, --set or --models")
-        from kinetrope.bench.recording import load_cases
+        from kinetrope.verify.recording import load_cases
 
         return select(words(ops), among=load_cases(file))
     among = CASES
@@ -142,14 +142,14 @@ def choose_jobs(
     return [(case, dtype) for case in cases for dtype in ([case.dtype] if case.dtype and not names else dtypes)]
 
 
-def choose_candidates(names: Sequence[str] | None, cases: "Sequence[Case]") -> "list[Candidate]":
+def choose_user_functions(names: Sequence[str] | None, cases: "Sequence[Case]") -> "list[UserFunction]":
     if not names:
         return []
     if len({case.op for case in cases}) > 1:
         raise ValueError(f"--with needs the one op that the function stands for, as in: adaln --with {names[0]}")
-    from kinetrope.bench.candidates import load_candidate
+    from kinetrope.verify.user_functions import load_user_function
 
-    return [load_candidate(name) for name in dict.fromkeys(names)]
+    return [load_user_function(name) for name in dict.fromkeys(names)]
 
 
 def require_triton(command: str) -> None:

@@ -33,12 +33,12 @@ def profile(
         check_writable(out, force)
     from kinetrope._checks import choose_device
     from kinetrope.bench import profile as profiler
-    from kinetrope.bench.machine import describe
     from kinetrope.bench.measure import measure
-    from kinetrope.bench.recording import Calls, cases_of
     from kinetrope.bench.results import Results
-    from kinetrope.bench.workloads.problem import Filler
     from kinetrope.cli.bench_report import print_failures, print_totals
+    from kinetrope.verify.machine import describe
+    from kinetrope.verify.problem import Filler
+    from kinetrope.verify.recording import Calls, cases_of
 
     where = choose_device(device)
     precision = options.choose_dtype(dtype, where)

@@ -13,9 +13,9 @@ from kinetrope.cli.display import print_table, progress_bar, say
 if TYPE_CHECKING:
     import torch
 
-    from kinetrope.bench.ranking import Contest
-    from kinetrope.bench.workloads.problem import Workload
-    from kinetrope.kernels.runtime.targets import Target
+    from kinetrope.bench.tune.routes import Contest
+    from kinetrope.runtime.targets import Target
+    from kinetrope.verify.problem import Workload
 
 
 def tune(
@@ -31,8 +31,8 @@ def tune(
     options.require_triton("tune")
     workloads = [case.real for case in options.choose_cases(ops, shapes, settings, file=file)]
     from kinetrope._checks import choose_device
-    from kinetrope.bench.machine import describe
-    from kinetrope.bench.tune import prepare
+    from kinetrope.bench.tune.tiles import prepare
+    from kinetrope.verify.machine import describe
 
     where = choose_device(device)
     target, path = prepare(where)
@@ -52,7 +52,7 @@ def tune(
 
 
 def _rank(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> "list[Contest]":
-    from kinetrope.bench.ranking import rank_routes
+    from kinetrope.bench.tune.routes import rank_routes
 
     with progress_bar(None) as update:
         return rank_routes(workloads, device, str(target.gpu), force, lambda doing: update(doing, 1))
@@ -60,7 +60,7 @@ def _rank(workloads: "list[Workload]", device: "torch.device", target: "Target",
 
 def print_contests(contests: "Sequence[Contest]") -> bool:
     """Whether a kernel of ours was rejected."""
-    from kinetrope.ops._routes import HOPPER, TRITON
+    from kinetrope.runtime.context import HOPPER, TRITON
 
     if not contests:
         return False
@@ -85,9 +85,9 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
 
 def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> bool:
     """Whether there was anything to try."""
-    from kinetrope.bench import tune as tuner
-    from kinetrope.kernels.runtime import tuning_file
-    from kinetrope.ops._routes import HOPPER, TRITON
+    from kinetrope.bench.tune import tiles as tuner
+    from kinetrope.runtime import tuning_file
+    from kinetrope.runtime.context import HOPPER, TRITON
 
     # Sweeps run in this process, which a kernel that has failed before might hang.
     rejected = {route for ranking in tuning_file.saved(str(target.gpu)).routes.values() for route in ranking.rejected}
@@ -97,7 +97,7 @@ def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target"
         return False
     rows = []
     with (
-        progress_bar(sum((len(sweep.candidates) - 1) * len(sweep.workloads) for sweep in sweeps)) as update,
+        progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update,
         tuner.compiling_ahead(device) as compile_ahead,
     ):
         for sweep in sweeps:

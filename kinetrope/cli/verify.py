@@ -10,8 +10,8 @@ from kinetrope.cli import options
 from kinetrope.cli.display import print_table, say, track
 
 if TYPE_CHECKING:
-    from kinetrope.bench.machine import Machine
-    from kinetrope.bench.verify import Row
+    from kinetrope.verify.check import Row
+    from kinetrope.verify.machine import Machine
 
 _PLACES = {
     "gpu": "The kernels ran on the GPU.",
@@ -35,27 +35,25 @@ def verify(
 ) -> None:
     """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
     cases = options.choose_cases(ops, shapes, settings, file=file)
-    jobs, candidates = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_candidates(functions, cases)
+    jobs, users = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_user_functions(functions, cases)
     from kinetrope._checks import choose_device
-    from kinetrope.bench.candidates import verify_candidate
-    from kinetrope.bench.machine import describe
-    from kinetrope.bench.verify import kernel_routes, report_json, verify_case
-    from kinetrope.ops._route_kinds import numba_obstacle
+    from kinetrope.runtime.route_kinds import numba_obstacle
+    from kinetrope.verify.check import kernel_routes, report_json, verify_case
+    from kinetrope.verify.machine import describe
+    from kinetrope.verify.user_functions import verify_user_function
 
     where = choose_device(device)
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
-    if not candidates and (find_spec("triton") or not backends):
+    if not users and (find_spec("triton") or not backends):
         options.require_triton("verify")
         backends = kernel_routes(where) + backends
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
     for case, dtype in track(jobs, lambda job: job[0].id):
-        rows += [row for each in candidates for row in verify_candidate(each, case, dtype, where, real)]
-        rows += [
-            row for backend in backends if not candidates for row in verify_case(case, dtype, where, real, backend)
-        ]
-    for name, _ in candidates:
+        rows += [row for each in users for row in verify_user_function(each, case, dtype, where, real)]
+        rows += [row for backend in backends if not users for row in verify_case(case, dtype, where, real, backend)]
+    for name, _ in users:
         if all(row.absent for row in rows if row.function == name):
             why = next(row for row in rows if row.function == name)
             raise ValueError(f"{name} was absent from every case, so nothing was checked: in {why.id} it {why.absent}")

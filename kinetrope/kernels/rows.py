@@ -5,11 +5,14 @@ Triton's blocks are powers of two, and widths such as 96 or 5120 are not. Cuttin
 """
 
 from math import gcd
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from kinetrope.kernels.runtime.tiles import VECTOR, power_of_2_above
+from kinetrope.runtime.targets import Target
+from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
 
@@ -26,6 +29,36 @@ def alignment(*strides: int, vector: int = VECTOR) -> int:
     """How many elements, up to one 128-bit access, every stride is a multiple of."""
     common = gcd(vector, *strides)
     return common if common >= 4 else 1
+
+
+def row_arguments(x: Tensor, tile: RowTile, target: Target) -> dict[str, Any]:
+    """The grid and the cut of a row, for a kernel that takes whole rows of x `[B,S,C]` or `[T,C]`."""
+    length, width = x.shape[-2], max(x.shape[-1], 1)
+    warp_span = target.warp_size * VECTOR
+    chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
+    if chunk > tile.warps * warp_span and width <= 0.75 * tile.vectors * chunk:
+        chunk //= 2  # half the warps repeat what each does once, and at 5120 no lane idles
+    pieces = chunks(0, width, chunk)
+    rows = max(tile.warps * warp_span // chunk, power_of_2_below(tile.elements(target) // (chunk * len(pieces))))
+    rows = fit(rows, length, target)
+    samples = x.shape[0] if x.dim() == 3 else 1
+    return {
+        "programs": samples * ceil_div(length, rows) if x.numel() else 0,
+        "warps": max(tile.warps, min(chunk // warp_span, 16)),
+        "length": length,
+        "WIDTH": width,
+        "PIECES": pieces,
+        "ROWS": rows,
+    }
+
+
+@triton.jit
+def locate_rows(length: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A program's sample and tokens in that grid, and which of those exist."""
+    tiles = tl.cdiv(length, ROWS)
+    sample = (tl.program_id(0) // tiles).to(tl.int64)
+    token = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return sample, token, token < length
 
 
 @triton.jit

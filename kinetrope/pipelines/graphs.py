@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from kinetrope.ops._routes import choice
 from kinetrope.pipelines.capture import Capturer
+from kinetrope.runtime.context import context
 
 # Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
 Function = Callable[..., tuple[Tensor, ...]]
@@ -32,7 +32,7 @@ class Graphs:
 
     def get(self, function: Function, *inputs: Tensor) -> Function:
         """A stand-in for `function` on inputs like these. Getting it changes no stream."""
-        key = (function.__name__, choice.name, *((x.shape, x.dtype) for x in inputs))
+        key = (function.__name__, context.backend, *((x.shape, x.dtype) for x in inputs))
         if key not in self._replays:
             with torch.cuda.device(self._device):
                 self._replays[key] = self._capture(function, [x.clone() for x in inputs])

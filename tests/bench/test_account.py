@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from kinetrope import ops
 from kinetrope.bench import results
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES, Count, count_parts, replays
-from kinetrope.bench.machine import describe
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload
+from kinetrope.bench.problem import Benchmark
 from kinetrope.cli import main
 from kinetrope.cli.bench_report import print_results
+from kinetrope.verify.machine import describe
+from kinetrope.verify.problem import Case, Filler, Workload
 from tests.ops.support import H100
 
 BY_ID, CPU = {case.id: case for case in MODEL_CASES}, torch.device("cpu")
@@ -28,7 +29,7 @@ class Layer(Workload):
             q = F.linear(ops.adaln(x), weight).view(1, 8, 2, 16)
             return F.scaled_dot_product_attention(q, q, q) + ops.attention(q, q, q, causal_block=1)
 
-        return Problem((fill.normal(8, 64), fill.normal(32, 64)), step, step, 0)
+        return Benchmark((fill.normal(8, 64), fill.normal(32, 64)), step, step, 0)
 
 
 def test_a_small_layer_is_counted_as_by_hand():
@@ -70,7 +71,7 @@ def test_bench_stores_and_prints_the_parts(tmp_path, capsys):
 
 def test_inspect_says_that_they_are_counts(capsys):
     def run(*more):
-        with pytest.raises(SystemExit, match="0"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             main(["inspect", "--models", "--shapes", "llada2/mini,llada2/narrow,smolvlm", *more])
         return capsys.readouterr().out
 

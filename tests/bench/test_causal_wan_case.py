@@ -9,8 +9,8 @@ from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
 from kinetrope.bench.peers import EAGER, OURS_COMPILED
 from kinetrope.bench.results import OURS
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models.causal_wan import CausalWanConfig
+from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")
 (CASE,) = (case for case in MODEL_CASES if case.id == "block:dreamzero")

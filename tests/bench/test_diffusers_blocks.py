@@ -8,12 +8,12 @@ import torch
 
 import kinetrope
 from kinetrope.bench import measure
-from kinetrope.bench.machine import describe
 from kinetrope.bench.model_cases import MODEL_CASES
 from kinetrope.bench.peers import EAGER, OURS_COMPILED
 from kinetrope.bench.results import OURS, Results
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.cli.bench_report import print_results
+from kinetrope.verify.machine import describe
+from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")
 CASES = {case.name: case for case in MODEL_CASES if case.op == "block"}

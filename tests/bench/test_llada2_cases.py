@@ -5,14 +5,14 @@ import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from kinetrope.bench.custom import customise
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import llada2
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models import LLaDA2Config
 from kinetrope.pipelines import LLaDA2
+from kinetrope.verify.custom import customise
+from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")
 CASES = {case.id: case for case in llada2.cases()}

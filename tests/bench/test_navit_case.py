@@ -8,13 +8,13 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench import timing
-from kinetrope.bench.machine import describe
 from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS, CaseResult, Ceilings, Results, Timing
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.cli.bench_report import print_results
+from kinetrope.verify.machine import describe
+from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")
 (CASE,) = (case for case in MODEL_CASES if case.model == "navit")

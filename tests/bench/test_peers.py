@@ -8,14 +8,19 @@ import pytest
 import torch
 
 from kinetrope.bench import measure, peers
-from kinetrope.bench.accuracy import compare, outputs_of
-from kinetrope.bench.cases import CASES
-from kinetrope.bench.workloads.problem import Filler
+from kinetrope.bench.problem import benchmark_of
+from kinetrope.verify.accuracy import compare, outputs_of
+from kinetrope.verify.cases import CASES
+from kinetrope.verify.problem import Filler
 from tests import formulas
 from tests.ops.compat import plain
 
 CPU = torch.device("cpu")
 BY_ID = {case.id: case for case in CASES}
+
+
+def timed(workload, device=CPU):
+    return benchmark_of(workload.build(Filler(device, torch.float32)))
 
 
 def agrees(function, problem):
@@ -24,15 +29,18 @@ def agrees(function, problem):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.op != "ring_append"], ids=lambda case: case.id)
 def test_what_the_models_run_today_is_the_formula(case):
-    problem = case.small.build(Filler(CPU, torch.float32))
-    if problem.unquantised and problem.checked:  # it quantises, and a value at a midpoint may go either way
-        (*_, values, scales), (*_, ours, our_scales) = (
-            outputs_of(f(*problem.inputs)) for f in (problem.eager, problem.op)
-        )
+    problem = timed(case.small)
+    eager = problem.peers["eager"]()
+    if problem.without_8_bits and problem.checked:  # it quantises, and a value at a midpoint may go either way
+        (*_, values, scales), (*_, ours, our_scales) = (outputs_of(f(*problem.inputs)) for f in (eager, problem.op))
         assert (values.float() == ours.float()).float().mean() > 0.999 and torch.allclose(scales, our_scales)
-    else:  # beside 8 bits, the plain code is that without them
-        problem = replace(problem, formula=problem.unquantised or problem.formula)
-        assert agrees(problem.eager or problem.compilable or problem.op, problem)
+    elif problem.without_8_bits:  # beside 8 bits, the plain code is that without them
+        others = [problem.peers[name]() for name in ("unquantised",) if name in problem.peers]
+        assert all(
+            agrees(lambda *_, run=run: run(*problem.inputs), problem.without_8_bits()) for run in (eager, *others)
+        )
+    else:
+        assert agrees(problem.op if eager is problem.formula else eager, problem)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +51,12 @@ def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
         apply_rotary_emb=lambda x, cos, sin, interleaved=False: formulas.rotate(x, cos, sin, interleaved),
         flash_attn_func=plain.attention,
         flash_attn_varlen_func=lambda q, k, v, cu_q, cu_k, max_q, max_k: formulas.varlen_attention(
-            q, k, v, cu_q.tolist(), cu_k.tolist()
+            q, k, v, cu_q, cu_seqlens_k=cu_k
         ),
     )
     monkeypatch.setattr(peers, "need_gpu", lambda x: None)
     workload = replace(BY_ID[name].small, batch=1) if name.startswith("rope") else BY_ID[name].small
-    problem = workload.build(Filler(CPU, torch.float32))
+    problem = timed(workload)
     for module in ("flash_attn", "flash_attn.layers.rotary"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(peers.Absent, match="not installed"):
@@ -62,23 +70,23 @@ def test_flash_attn_is_called_by_its_documented_signatures(monkeypatch, name):
 
 
 def test_every_peer_of_a_case_is_in_the_table_with_a_marker_of_its_own():
-    named = {name for case in CASES for name in case.small.build(Filler(torch.device("meta"), torch.float32)).peers}
+    named = {name for case in CASES for name in timed(case.small, torch.device("meta")).peers}
     assert named <= set(peers.PEERS)
     assert len({peer.marker for peer in peers.PEERS.values()}) == len(peers.PEERS)
 
 
 def test_grouped_mm_runs_only_where_torch_has_a_kernel():
     workload = BY_ID["grouped_linear:llada2/down"].small
-    problem = workload.build(Filler(CPU, torch.float32))
+    problem = timed(workload)
     assert agrees(problem.peers["grouped-mm"](), problem)
     with pytest.raises(peers.Absent, match="no kernel"):
-        replace(workload, inputs=7).build(Filler(CPU, torch.float32)).peers["grouped-mm"]()
+        timed(replace(workload, inputs=7)).peers["grouped-mm"]()
 
 
 def test_a_peer_that_disagrees_or_crashes_is_listed_and_not_timed(monkeypatch):
-    rivals = {"liger": lambda: lambda x, weight: x, "flash-attn": lambda: 1 / 0}
-    monkeypatch.setattr("kinetrope.bench.workloads.adaln._peers", lambda *arguments: rivals)
-    result = measure.measure(BY_ID["adaln:llada2"], torch.float32, CPU, rivals)
+    wrong = {"liger": lambda: lambda x, weight: x, "flash-attn": lambda: 1 / 0}
+    monkeypatch.setattr("kinetrope.bench.peers.rows.adaln", lambda *arguments: wrong)
+    result = measure.measure(BY_ID["adaln:llada2"], torch.float32, CPU, wrong)
     assert set(result.timings) == {"kinetrope", "eager"}
     assert "its result is not ours" in result.absent["liger"]
     assert "ZeroDivisionError" in result.absent["flash-attn"]
@@ -89,8 +97,8 @@ def test_a_peer_that_disagrees_or_crashes_is_listed_and_not_timed(monkeypatch):
     "name",
     [
         "rope:dreamzero",
-        "residual_adaln:h3",
-        "varlen_attention:navit/full",
+        pytest.param("residual_adaln:h3", marks=pytest.mark.thorough),
+        pytest.param("varlen_attention:navit/full", marks=pytest.mark.thorough),
         "ring_attention:llada2/4k",
         "ring_append:waypoint",
     ],

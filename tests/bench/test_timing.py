@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kinetrope.bench import timing
-from kinetrope.bench.machine import Machine
 from kinetrope.bench.results import CaseResult, Ceilings, Results, Timing
 from kinetrope.cli.bench_report import print_results
+from kinetrope.verify.machine import Machine
 
 
 class PretendGPU:

@@ -11,9 +11,9 @@ from kinetrope.bench.model_cases.waypoint import WaypointStep
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.plain_waypoint import Past, PlainWaypoint
 from kinetrope.bench.results import OURS
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
+from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")
 CASES = {case.name: case for case in MODEL_CASES}
@@ -49,10 +49,10 @@ def test_baseline_equals_ours_from_the_first_frame_through_every_wrap(exact):
 
 def test_case_is_repeatable_and_equals_its_baseline():
     problem = TWO_WORLDS.small.build(Filler(CPU, torch.float32))
-    first, expected = problem.op(*problem.inputs), problem.eager(*problem.inputs)
+    first, expected = problem.op(*problem.inputs), problem.formula(*problem.inputs)
     assert_same_step(first, expected)
     assert_close(problem.op(*problem.inputs), first, atol=0, rtol=0)
-    assert_close(problem.eager(*problem.inputs), expected, atol=0, rtol=0)
+    assert_close(problem.formula(*problem.inputs), expected, atol=0, rtol=0)
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_compiled_baseline_equals_ours(compiler, monkeypatch):
 def test_real_case_reads_no_tensor_and_counts_the_models_work():
     # Reading a meta tensor raises, as reading a GPU's does in a capture.
     problem = CASES["waypoint/720p"].real.build(Filler(torch.device("meta"), torch.bfloat16))
-    assert problem.eager(*problem.inputs)[1].shape == (1, 4, 720, 1280, 3)
+    assert problem.formula(*problem.inputs)[1].shape == (1, 4, 720, 1280, 3)
     assert round(problem.flops / 1e12, 1) == 10.4 and round(problem.least_bytes / 1e9) == 16
     small = TWO_WORLDS.small.build(Filler(torch.device("meta"), torch.bfloat16))
     assert small.op(*small.inputs)[1].shape == (2, 4, 45, 80, 3)
@@ -91,7 +91,7 @@ def test_measuring_tolerates_rounding_in_frames_but_not_another_picture(monkeypa
         def changed(self, fill):
             problem = build(self, fill)
             latents, frames = problem.op(*problem.inputs)
-            return replace(problem, op=lambda *_: (latents, frames), eager=lambda *_: (latents, change(frames)))
+            return replace(problem, op=lambda *_: (latents, frames), formula=lambda *_: (latents, change(frames)))
 
         monkeypatch.setattr(WaypointStep, "build", changed)
         return measure(case, torch.float32, CPU, [EAGER])

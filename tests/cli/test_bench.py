@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from kinetrope import ops
 from kinetrope.bench import measure, results
-from kinetrope.bench.machine import describe
 from kinetrope.bench.peers import PEERS
+from kinetrope.verify.machine import describe
+from tests.ops.support import replacing
 
 SMALL = ("bench", "adaln", "rope", "--shapes", "llada2", "--device", "cpu")
 
@@ -24,7 +24,7 @@ def test_on_a_cpu_it_says_that_it_times_a_cpu_and_who_is_absent(cli):
 
 def test_the_interpreter_is_never_timed(cli, monkeypatch):
     import kinetrope
-    from kinetrope.kernels.runtime.watch import recording
+    from kinetrope.runtime.watch import recording
 
     with kinetrope.backend("triton"), recording() as launches:
         assert cli(*SMALL).status == 0
@@ -36,9 +36,9 @@ def test_json_file_and_plot(cli, tmp_path):
     assert json.loads(ran.out) == json.loads((tmp_path / "run.json").read_text())
     saved = results.load(tmp_path / "run.json")
     assert [(case.id, set(case.timings)) for case in saved.cases] == [
-        (name, {"kinetrope", "eager", "copy"}) for name in ("rope:llada2", "adaln:llada2")
+        (name, {"kinetrope", "eager", "copy"}) for name in ("adaln:llada2", "rope:llada2")
     ]
-    assert saved.cases[1].least_bytes == (2 * 32 * 2048 + 2048) * 4
+    assert saved.cases[0].least_bytes == (2 * 32 * 2048 + 2048) * 4
     assert Image.open(tmp_path / "run.PNG").format == "PNG"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run.PNG", "run.json"]
 
@@ -56,14 +56,13 @@ def test_an_interrupted_run_keeps_what_it_did_and_resumes(cli, tmp_path, monkeyp
     assert cli(*SMALL, "--out", out).status == 130
     first = results.load(out).cases
     assert cli(*SMALL, "--out", out, "--resume").status == 0
-    assert asked == ["rope", "adaln", "adaln"]
+    assert asked == ["adaln", "rope", "rope"]
     assert results.load(out).cases[:1] == first
 
 
-def test_a_wrong_op_is_not_timed_and_the_rest_are(cli, monkeypatch):
-    rope = ops.rope
-    monkeypatch.setattr(ops, "rope", lambda q, k, cos, sin, **options: rope(q, k, cos, -sin, **options))
-    ran = cli(*SMALL, "--json")
+def test_a_wrong_op_is_not_timed_and_the_rest_are(cli):
+    with replacing("adaln", lambda op: lambda x, **options: op(-x, **options)):
+        ran = cli(*SMALL, "--json")
     wrong, right = json.loads(ran.out)["cases"]
     assert ran.status == 1
     assert wrong["failure"].startswith("wrong result") and not wrong["timings"]
@@ -128,7 +127,7 @@ def test_resuming_replaces_no_picture(cli, tmp_path, begun):
 
 @pytest.mark.parametrize(
     ("flags", "name", "during"),
-    [(["--out"], "a.json", "rope"), (["--resume", "--out"], "a.json", "adaln"), (["--plot"], "a.png", "rope")],
+    [(["--out"], "a.json", "adaln"), (["--resume", "--out"], "a.json", "rope"), (["--plot"], "a.png", "rope")],
 )
 def test_a_file_that_appears_meanwhile_is_replaced_only_with_force(cli, tmp_path, monkeypatch, flags, name, during):
     file, real = tmp_path / name, measure.measure
@@ -166,6 +165,7 @@ def test_host_time_needs_no_gpu(cli):
     assert "No kernel ran" in ran.out
 
 
+@pytest.mark.slow
 def test_inspect(cli):
     arguments = ("inspect", "ring_attention", "--shapes", "waypoint/360p", "--arch", "90")
     table = cli(*arguments)
@@ -181,7 +181,7 @@ def test_inspect(cli):
 def test_the_summary_has_a_line_for_each_op(cli):
     lines = cli(*SMALL, "--summary").out.splitlines()
     assert len(lines) == 7
-    assert [re.fullmatch(r"(\w+) +1 +\d+\.\d\d×", line)[1] for line in lines[-2:]] == ["rope", "adaln"]
+    assert [re.fullmatch(r"(\w+) +1 +\d+\.\d\d×", line)[1] for line in lines[-2:]] == ["adaln", "rope"]
     assert "GB/s" in cli(*SMALL, "--summary", "--long").out
 
 
@@ -195,11 +195,10 @@ def test_forward_and_backward_are_timed_together_beside_the_peers(cli):
     assert both["flops"] == 3 * forward["flops"]
 
 
-def test_a_wrong_gradient_of_a_right_result_is_not_timed(cli, monkeypatch):
-    attention = ops.attention
-    monkeypatch.setattr(ops, "attention", lambda q, k, v, **options: attention(q, 2 * k - k.detach(), v, **options))
-    assert cli(*BACKWARD).status == 0
-    assert cli(*BACKWARD, "--backward").status == 1
+def test_a_wrong_gradient_of_a_right_result_is_not_timed(cli):
+    with replacing("attention", lambda op: lambda q, k, v, **options: op(q, 2 * k - k.detach(), v, **options)):
+        assert cli(*BACKWARD).status == 0
+        assert cli(*BACKWARD, "--backward").status == 1
 
 
 @pytest.mark.parametrize(

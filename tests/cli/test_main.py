@@ -8,8 +8,8 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.runtime.watch import recording
-from kinetrope.ops import _route_kinds
+from kinetrope.runtime import route_kinds as _route_kinds
+from kinetrope.runtime.watch import recording
 
 
 def test_version(cli):
@@ -57,7 +57,7 @@ def test_a_fault_of_ours_keeps_its_traceback(cli):
 
 
 def test_without_numba_info_says_how_to_get_it(cli, monkeypatch):
-    monkeypatch.setattr("kinetrope.ops._route_kinds.find_spec", lambda name: None)
+    monkeypatch.setattr("kinetrope.runtime.route_kinds.find_spec", lambda name: None)
     monkeypatch.setattr(_route_kinds, "numba_obstacle", _route_kinds.numba_obstacle.__wrapped__)
     rope = json.loads(cli("info", "--device", "cpu", "--json").out)["ops"][0]
     assert rope["runs"] == "twin" and 'pip install ".[cpu]"' in rope["why"]

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from kinetrope import ops
-from kinetrope.bench import profile, tune
-from kinetrope.bench.recording import Calls, load_cases, record
+from kinetrope.bench import profile
 from kinetrope.bench.results import Timing
-from kinetrope.bench.workloads.problem import Filler
-from kinetrope.kernels.runtime.targets import TARGETS
-from tests.bench.test_recording import SAMPLE
+from kinetrope.bench.tune.tiles import plan_sweeps
+from kinetrope.runtime.targets import TARGETS
+from kinetrope.verify.problem import Filler
+from kinetrope.verify.recording import Calls, load_cases, record
 from tests.integrations.patching import tiny, tiny_diffusers
+from tests.verify.test_recording import SAMPLE
 
 CPU = torch.device("cpu")
 
@@ -23,7 +24,6 @@ CPU = torch.device("cpu")
 def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("kinetrope.bench.measure.ceilings", lambda *_: None)
-    monkeypatch.setattr("kinetrope.bench.timing._SECONDS_EACH", 0)
 
 
 def test_a_wan_pipeline_from_its_config_alone(cli, hub, tmp_path):
@@ -106,5 +106,5 @@ def test_the_commands_take_a_file_of_cases(cli):
     timed = cli("bench", "--cases", SAMPLE, "--device", "cpu", "--peers", "eager")
     assert timed.status == 0 and timed.out.splitlines()[-1].startswith("In each forward the ops take")
     assert "recorded/1" in cli("inspect", "adaln", "--cases", SAMPLE).out
-    assert tune.plan_sweeps([case.real for case in load_cases(SAMPLE)], TARGETS["sm_90"])
+    assert plan_sweeps([case.real for case in load_cases(SAMPLE)], TARGETS["sm_90"])
     assert "its own sizes" in cli("tune", "--cases", SAMPLE, "--shapes", "flux").err

@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch, golden_root):
 def test_a_name_that_the_output_cannot_spell_or_should_not_obey(monkeypatch):
     Image.new("RGB", (24, 24)).save(name := "写真\x1b[2J.jpg")
     monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["encode", "model", name, "--out", "写真.safetensors"])
     assert b"\\u5199\\u771f\\x1b[2J.jpg" in output.buffer.getvalue()
 

@@ -2,11 +2,13 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
-from kinetrope import ops
-from kinetrope.kernels.offline import harness
+from kinetrope.runtime.offline import harness
+from tests.ops.support import replacing
 
 ON_CPU = ("--device", "cpu")
 
@@ -56,24 +58,20 @@ def test_a_faulty_kernel_fails_and_the_rest_still_run(cli, monkeypatch, fault, m
     assert json.loads(cli(*arguments, "--json").out)["passed"] is False
 
 
-def test_a_right_answer_from_no_kernel_fails(cli, monkeypatch):
-    import torch.nn.functional as F
-
-    monkeypatch.setattr(ops, "pixel_shuffle", lambda x, factor: F.pixel_shuffle(x, factor))
-    ran = cli("verify", "pixel_shuffle", "--dtype", "float32", *ON_CPU)
+def test_a_right_answer_from_no_kernel_fails(cli):
+    with replacing("pixel_shuffle", lambda op: lambda x, factor: torch.pixel_shuffle(x, factor)):
+        ran = cli("verify", "pixel_shuffle", "--dtype", "float32", *ON_CPU)
     assert ran.status == 1
     assert "no kernel ran" in ran.out
 
 
-def test_reading_an_unused_ring_slot_fails(cli, monkeypatch):
-    attend = ops.ring_attention
-
-    def one_frame_too_many(q, k, v, ring, **options):
+def test_reading_an_unused_ring_slot_fails(cli):
+    def one_frame_too_many(attend, q, k, v, ring, **options):
         ring.clock.add_(1)
         return attend(q, k, v, ring, **options)
 
-    monkeypatch.setattr(ops, "ring_attention", one_frame_too_many)
-    ran = cli("verify", "ring_attention", "--shapes", "waypoint/360p", "--dtype", "float32", *ON_CPU)
+    with replacing("ring_attention", lambda op: partial(one_frame_too_many, op)):
+        ran = cli("verify", "ring_attention", "--shapes", "waypoint/360p", "--dtype", "float32", *ON_CPU)
     assert ran.status == 1
     assert "NaN" in ran.out
 
@@ -106,6 +104,7 @@ def test_help_does_not_import_torch():
     assert "verify" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_without_triton_the_cpu_kernels_are_checked_and_for_the_rest_verify_says_what_to_install():
     code = """
 import sys; sys.modules["triton"] = None

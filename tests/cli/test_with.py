@@ -10,7 +10,7 @@ import torch
 
 import kinetrope.testing
 from kinetrope import ops
-from kinetrope.bench.cases import CASES, first_of_each_op
+from kinetrope.verify.cases import CASES, first_of_each_op
 from tests import formulas
 
 EXAMPLE = (Path(__file__).parents[2] / "examples" / "rms_norm.py").read_text()

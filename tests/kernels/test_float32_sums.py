@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kinetrope import backend, ops
-from kinetrope.kernels.offline.binary import compiling
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.runtime.offline.binary import compiling
+from kinetrope.runtime.targets import TARGETS
 
 CALLS = {
     "grouped_linear": lambda x: ops.grouped_linear(x[0, :, 0], x[:, :, 0], x.new_empty(1, dtype=torch.int32)),

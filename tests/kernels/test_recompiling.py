@@ -8,8 +8,8 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.offline.binary import compiling
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.runtime.offline.binary import compiling
+from kinetrope.runtime.targets import TARGETS
 
 LENGTHS = [1, 2, 15, 16, 17, *range(100, 201), 4096, 100_003]
 

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from kinetrope.bench.cases import CASES
-from kinetrope.bench.inspection import trace_bytes
-from kinetrope.bench.workloads.attention import SlidingWindow
-from kinetrope.bench.workloads.confidence import Confidence
-from kinetrope.bench.workloads.problem import Filler
-from kinetrope.bench.workloads.ring import RingAttention
-from kinetrope.kernels.offline.tracer import tracing
-from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.runtime.context import targeting
+from kinetrope.runtime.offline.tracer import tracing
+from kinetrope.runtime.targets import TARGETS
+from kinetrope.verify.cases import CASES
+from kinetrope.verify.cases.attention import SlidingWindow
+from kinetrope.verify.cases.confidence import Confidence
+from kinetrope.verify.cases.ring import RingAttention
+from kinetrope.verify.inspection import trace_bytes
+from kinetrope.verify.problem import Filler
+from tests.kernels.families import EXPECTED
 
-OTHERS = ("attention", "append", "confidence", "linear", "experts", "mlp")
-STREAMING = [case for case in CASES if not case.op.endswith(OTHERS)]
+STREAMING = [case for case in CASES if EXPECTED[case.op].streams]
 
 
 def traced(workload):
@@ -55,7 +55,7 @@ def test_a_window_reads_keys_in_proportion_to_its_size_and_not_to_the_length(lau
         problem = SlidingWindow(tokens, tokens, 1, 1, 16, causal_block=1, window=window, sink=4).build(
             Filler(torch.device("cpu"), torch.bfloat16)
         )
-        with launching(target=TARGETS["sm_90"]), tracing() as traffic:
+        with targeting(TARGETS["sm_90"]), tracing() as traffic:
             problem.op(*(x.requires_grad_() for x in problem.inputs)).sum().backward()
         read = {(each.kernel, each.argument): each.read for each in traffic}
         walked = ("attention_kernel", "k"), ("attention_q_gradient_kernel", "k"), ("attention_kv_gradient_kernel", "q")

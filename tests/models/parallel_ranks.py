@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import kinetrope
-from kinetrope.kernels.runtime.watch import poisoning, recording
 from kinetrope.models import checkpoint
 from kinetrope.models.causal_wan import CausalWan
 from kinetrope.models.navit import NaViT, NaViTConfig
 from kinetrope.models.parallel import shard
 from kinetrope.pipelines import CausalWanLoop
+from kinetrope.runtime.watch import poisoning, recording
 from tests.models.causal_wan import tiny
 
 NAVIT = {

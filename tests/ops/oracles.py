@@ -13,6 +13,12 @@ def residual_adaln(x, branch, gate=None, scale=None, shift=None, *, index=None, 
     return x_new, formulas.adaln(x_new, scale, shift, index=index, **options)
 
 
+def over_spans(q, k, v, bounds, k_bounds, **options):
+    return formulas.varlen_attention(
+        q, k, v, torch.tensor(bounds, device="cpu"), cu_seqlens_k=torch.tensor(k_bounds, device="cpu"), **options
+    )
+
+
 def expert_mlp(x, chosen, gate_up, down):
     """Every expert on every token, and then the chosen results."""
     gate, up = torch.einsum("td,efd->tef", x, gate_up).chunk(2, -1)

@@ -1,20 +1,24 @@
 """Random tensors in awkward layouts, the routes that an op can take, and judging its results."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 
 import kinetrope
-from kinetrope.bench.accuracy import compare, outputs_of
-from kinetrope.kernels.offline.tracer import tracing
-from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.targets import TARGETS
-from kinetrope.kernels.runtime.watch import poisoning, recording
-from kinetrope.ops._routes import CPU, choice
+from kinetrope.runtime.context import CPU, context, replanning, targeting, watching
+from kinetrope.runtime.dispatch import Routing
+from kinetrope.runtime.offline.tracer import tracing
+from kinetrope.runtime.public import PublicOp
+from kinetrope.runtime.targets import TARGETS
+from kinetrope.runtime.watch import poisoning, recording
+from kinetrope.verify.accuracy import compare, outputs_of
 
 UNREADABLE_IN = ("kinetrope.ops.", "kinetrope._checks")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -29,6 +33,11 @@ dtypes = st.sampled_from(DTYPES)
 layouts = st.sampled_from(LAYOUTS)
 # None leaves the interpreter its own huge tiles.
 targets = st.sampled_from([None, NEVER_SPLITTING, *TARGETS.values()])
+
+
+def examples(count, **others):
+    """A property test's settings: all of `count` examples in `make test-thorough`, and otherwise three tenths."""
+    return settings(max_examples=count * settings().max_examples // 100, **others)
 
 
 def lay_out(x, layout):
@@ -98,7 +107,7 @@ def unreadable():
     """Ops treat CPU tensors as they do a GPU's: no value is checked, and the twins cannot look at any."""
     modules = [module for name, module in sys.modules.copy().items() if name.startswith(UNREADABLE_IN)]
     with ExitStack() as stack:
-        stack.enter_context(launching())  # which forgets the routes chosen so far
+        stack.enter_context(replanning())  # which forgets the routes chosen so far
         for module in modules:
             if hasattr(module, "is_readable"):
                 stack.enter_context(mock.patch.object(module, "is_readable", lambda tensor: False))
@@ -112,19 +121,21 @@ def route(name, target=None):
         stack.enter_context(kinetrope.backend("torch" if name == "unreadable" else name))
         if name == "unreadable":
             stack.enter_context(unreadable())
-        stack.enter_context(launching(target=target))
+        stack.enter_context(targeting(target))
         stack.enter_context(poisoning())
         yield stack.enter_context(recording())
 
 
 ROUTES = ("torch", "unreadable", "triton", "cpu")
+# With gradients, "cpu" takes the twins.
+with_a_backward = pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)
 
 
 @contextmanager
 def noting_routes():
     """Yields the route of each distinct call."""
     routes = []
-    with launching(observer=lambda op, request, chosen, plan: routes.append(chosen.route.name) or plan):
+    with watching(Routing, lambda routing, plan: routes.append(routing.chosen.route.name) or plan):
         yield routes
 
 
@@ -134,11 +145,11 @@ def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=
         accuracies = compare(op, formula, inputs, backward=backward, exact=exact)
     assert accuracies
     assert all(accuracy.passed for accuracy in accuracies), accuracies
-    if choice.name == "torch":
+    if context.backend == "torch":
         assert not launched
-    elif choice.name in ("triton", "hopper", "cpu-decode") and inputs[0].numel():
+    elif context.backend in ("triton", "hopper", "cpu-decode") and inputs[0].numel():
         assert launched, "no kernel ran"
-    elif choice.name == "cpu":
+    elif context.backend == "cpu":
         assert not any(launch.is_triton for launch in launched)
         assert launched or not (inputs[0].numel() and CPU in routes), "no CPU kernel ran"
     return traffic
@@ -173,6 +184,11 @@ def by_name(function, names, /, **fixed):
     return lambda *tensors: function(**dict(zip(names, tensors, strict=True)), **fixed)
 
 
+def replacing(name, replace):
+    """While it lasts, the public op of this name is `replace(op)`."""
+    return watching(PublicOp, lambda called, op: replace(op) if called.name == name else op)
+
+
 def names_of(launches):
     return {launch.name for launch in launches}
 
@@ -185,3 +201,30 @@ def matmul_precision(precision):
         yield
     finally:
         matmul.fp32_precision = previous
+
+
+class Call(NamedTuple):
+    function: Callable
+    formula: Callable
+    inputs: dict  # the tensors that get a gradient
+    others: dict
+    exact: bool = False
+
+    def arguments(self, tensors):
+        return {**dict(zip(self.inputs, tensors, strict=True)), **self.others}
+
+    @property
+    def tensors(self):
+        return list(self.inputs.values())
+
+    def op(self, *tensors):
+        return outputs_of(self.function(**self.arguments(tensors or self.tensors)))
+
+    def plain(self, *tensors):
+        return self.formula(**self.arguments(tensors))
+
+    def leaves(self):
+        return [x.detach().requires_grad_() for x in self.tensors]
+
+    def check(self, **options):
+        return assert_accurate(self.op, self.plain, self.tensors, exact=self.exact, **options)

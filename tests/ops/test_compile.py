@@ -6,10 +6,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.runtime.watch import recording
+from kinetrope.runtime.watch import recording
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build
-from tests.ops.support import Maker, assert_accurate, assert_same, matmul_precision
+from tests.ops.support import Maker, assert_accurate, assert_same, matmul_precision, with_a_backward
 
 ONE_OF_EACH = (
     "rope-head_norm",
@@ -21,9 +21,9 @@ ONE_OF_EACH = (
 )
 
 
-def calls(quick):
+def calls(first, others=pytest.mark.slow):
     return pytest.mark.parametrize(
-        "name", [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+        "name", [pytest.param(name, marks=[] if name in first else others) for name in NAMES]
     )
 
 
@@ -37,7 +37,8 @@ def compiled(function, compiler="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=counter, **options), counter
 
 
-@calls(quick=(*ONE_OF_EACH, "rope-token_norm", "pixel_unshuffle-channels_last"))
+@calls((*ONE_OF_EACH, "rope-token_norm", "pixel_unshuffle-channels_last"))
+@pytest.mark.in_turn("backend")
 def test_forward_and_backward(name, backend):
     call = build(name)
     function, counter = compiled(call.function)
@@ -47,7 +48,7 @@ def test_forward_and_backward(name, backend):
     assert counter.frame_count == 1
 
 
-@calls(quick=("rope", "adaln", "attention-causal", "varlen_attention", "pixel_shuffle"))
+@calls(("rope", "adaln"))
 @pytest.mark.in_turn("backend")
 def test_one_graph_serves_all_lengths(name, backend):
     function, counter = compiled(build(name, n=1).function, dynamic=True)
@@ -59,8 +60,8 @@ def test_one_graph_serves_all_lengths(name, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)  # with gradients, "cpu" takes the twins
+@calls(ONE_OF_EACH, pytest.mark.thorough)
+@with_a_backward
 @pytest.mark.in_turn("backend")
 def test_backward_with_dynamic_shapes(name, backend):
     function, counter = compiled(build(name, n=1).function, dynamic=True)

@@ -7,12 +7,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench.accuracy import outputs_of
-from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.watch import recording
+from kinetrope.runtime.context import replanning, watching
+from kinetrope.runtime.launch import Launch
+from kinetrope.runtime.watch import recording
+from kinetrope.verify.accuracy import outputs_of
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call
-from tests.ops.support import DENSE_ROWS, DTYPES, Maker, assert_accurate, assert_same, route
+from tests.ops.support import DENSE_ROWS, DTYPES, Maker, assert_accurate, assert_same, route, with_a_backward
 
 
 def given_tensors(call):
@@ -27,23 +28,19 @@ def memory_of(x):
 
 @every_call
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.in_turn("dtype")
 def test_values(name, dtype, backend):
     build(name, dtype=dtype).check()
 
 
 @every_call
-def test_twins_compute_float64_in_float64(name):
+def test_twins_compute_float64_in_float64_and_kernels_refuse_it(name):
     call = build(name, dtype=torch.float64)
     tensors = [x.double() / 3 for x in call.tensors]  # thirds, which float32 cannot hold
     for result, oracle in zip(call.op(*tensors), outputs_of(call.plain(*tensors)), strict=True):
         assert result.dtype is torch.float64
         # Nearer than anything that has been through float32 can be.
         assert (result - oracle).abs().max() < (oracle.float() - oracle).abs().mean()
-
-
-@every_call
-def test_kernels_refuse_float64(name):
-    call = build(name, dtype=torch.float64)
     with kinetrope.backend("triton"), pytest.raises(TypeError, match="float64"):
         call.op()
 
@@ -52,6 +49,7 @@ def test_kernels_refuse_float64(name):
     "name", ["rope", "rope-head_norm", "rope-token_norm", "adaln", "adaln-indexed", "gated_residual"]
 )
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.in_turn("dtype")
 def test_results_are_rounded_once(name, dtype, backend):
     call = build(name, dtype=dtype)
     assert_same(call.op(), [y.to(dtype) for y in call.op(*(x.float() for x in call.tensors))])
@@ -59,7 +57,7 @@ def test_results_are_rounded_once(name, dtype, backend):
 
 @every_call
 @pytest.mark.parametrize("layout", ["contiguous", "gaps"])
-@pytest.mark.in_turn("layout", backend="triton")
+@pytest.mark.in_turn("layout")
 def test_inputs_are_neither_changed_nor_returned(name, layout, backend):
     call = build(name, layout=layout)
     memories = [memory_of(x) for x in given_tensors(call)]
@@ -86,23 +84,15 @@ def test_a_call_with_nothing_to_do_still_returns_a_copy(op, backend):
     assert x.all()
 
 
-@every_call
-def test_a_repeated_call_is_repeated_exactly(name, backend):
-    call = build(name)
-    assert_same(call.op(), call.op())
-
-
 CHANGES = [{"layout": "padded"}, {"layout": "gaps"}, {"dtype": torch.float16}, {"n": 1}, {"seed": 1}]
 
 
-@every_call
+@pytest.mark.parametrize("name", ["rope-head_norm", "residual_adaln", "pixel_shuffle"])  # one dispatcher serves all
 @pytest.mark.parametrize("change", CHANGES, ids=str)
-@pytest.mark.in_turn("change")
 def test_a_plan_serves_only_the_calls_that_it_was_made_for(name, change, launches):
-    for earlier in ({}, *CHANGES[: CHANGES.index(change)]):
-        build(name, **earlier).op()
+    build(name).op()
     call = build(name, **change)
-    with launching():  # which starts with no plans
+    with replanning():  # which starts with no plans
         expected = call.op()
     assert_same(call.op(), expected)
 
@@ -132,11 +122,11 @@ def test_empty_inputs_give_empty_results_and_gradients(name):
 @pytest.mark.parametrize("name", [name for name in NAMES if "channels_last" not in name])
 def test_kernels_read_views_where_they_lie(name):
     def spy(launch, run):
-        return lambda *tensors: seen.update(x.data_ptr() for x in tensors if x is not None)
+        return lambda *tensors: seen.update(x.data_ptr() for x in launch.named(tensors).values())
 
     for layout in DENSE_ROWS:
         call, seen = build(name, layout=layout), set()
-        with kinetrope.backend("triton"), launching(wrapper=spy):
+        with kinetrope.backend("triton"), watching(Launch, spy):
             call.op()
         copied = [x for x in given_tensors(call) if x.data_ptr() not in seen]
         # A few numbers for each token are not worth strides of their own.
@@ -146,44 +136,28 @@ def test_kernels_read_views_where_they_lie(name):
 
 def test_append_reads_views_where_they_lie():
     def spy(launch, run):
-        return lambda *tensors: seen.update(x.data_ptr() for x in tensors if x is not None)
+        return lambda *tensors: seen.update(x.data_ptr() for x in launch.named(tensors).values())
 
     k, v = torch.randn(1, 2, 2, 4, 8).transpose(2, 3).unbind(1)
     seen = set()
-    with kinetrope.backend("triton"), launching(wrapper=spy):
+    with kinetrope.backend("triton"), watching(Launch, spy):
         ops.RingKV(3, 2, 2, 8).append(k, v)
     assert {k.data_ptr(), v.data_ptr()} <= seen
 
 
 @every_call
-def test_autocast_changes_nothing(name, backend):
-    call = build(name)
-    with torch.autocast("cpu", torch.bfloat16):
-        results = call.op()
-    assert_same(results, call.op())
-
-
-@every_call
-def test_inference_mode_changes_nothing(name, backend):
+def test_a_call_repeats_exactly_whatever_the_autocast_the_mode_and_the_default_dtype_and_device(name, backend, request):
+    expected = build(name).op()
     with torch.inference_mode():
         call = build(name)
-        results = call.op()
-    assert_same(results, build(name).op())
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        torch.set_default_dtype(torch.float64)
+        with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+            assert_same(call.op(), expected)
 
 
 @every_call
-def test_the_default_dtype_and_device_change_nothing(name, backend):
-    call = build(name)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.device("meta"):
-            results = call.op()
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert_same(results, call.op())
-
-
-@every_call
+@with_a_backward
 def test_no_value_is_read_on_the_host(name, backend):
     """Meta tensors have no values, so a read raises. Building the ring's call also appends."""
     expected = build(name, n=1).op()

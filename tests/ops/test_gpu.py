@@ -5,11 +5,11 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench.accuracy import compare, judge, worst
-from kinetrope.bench.cases import CASES, select
-from kinetrope.bench.verify import check, verify
-from kinetrope.bench.workloads.problem import Filler
-from kinetrope.kernels.runtime.watch import recording
+from kinetrope.runtime.watch import recording
+from kinetrope.verify.accuracy import compare, judge, worst
+from kinetrope.verify.cases import CASES, select
+from kinetrope.verify.check import check, verify
+from kinetrope.verify.problem import Filler
 from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import build, every_call

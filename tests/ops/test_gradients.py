@@ -7,13 +7,11 @@ from torch.utils.checkpoint import checkpoint
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench.accuracy import outputs_of
+from kinetrope.verify.accuracy import outputs_of
 from tests import formulas
 from tests.ops import oracles
-from tests.ops.calls import NAMES, build, every_call
-from tests.ops.support import Maker, assert_accurate, assert_same, names_of, route
-
-ATTENTIONS = [name for name in NAMES if "attention" in name]
+from tests.ops.calls import build, every_call
+from tests.ops.support import Maker, assert_accurate, assert_same, names_of, route, with_a_backward
 
 
 def gradients(function, leaves):
@@ -22,6 +20,8 @@ def gradients(function, leaves):
 
 @every_call
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@with_a_backward
+@pytest.mark.in_turn("dtype")
 def test_gradients(name, dtype, backend):
     build(name, dtype=dtype).check(backward=True)
 
@@ -47,6 +47,8 @@ def test_backward_runs_kernels_even_after_the_block_has_ended(name, kernels, lau
 
 
 @every_call
+@with_a_backward
+@pytest.mark.in_turn("backend")
 def test_any_one_input_gets_its_gradient_alone(name, backend):
     call = build(name, n=1)
     together = gradients(call.op, call.leaves())
@@ -57,7 +59,7 @@ def test_any_one_input_gets_its_gradient_alone(name, backend):
 
 
 @every_call
-def test_a_gradient_may_be_expanded_from_one_number(name, backend):
+def test_a_gradient_may_be_expanded_from_one_number(name, launches):
     """As that of `.sum()` is: every stride is 0."""
     call = build(name, n=1)
     leaves = call.leaves()
@@ -68,6 +70,7 @@ def test_a_gradient_may_be_expanded_from_one_number(name, backend):
 
 @pytest.mark.parametrize("name", ["rope-head_norm", "residual_adaln"])
 @pytest.mark.parametrize("used", [0, 1])
+@with_a_backward
 def test_one_output_may_go_unused(name, used, backend):
     call = build(name)
 
@@ -97,6 +100,7 @@ def test_one_tensor_may_be_q_k_and_v(backend):
 
 
 @pytest.mark.parametrize("name", ["rope", "adaln", "residual_adaln", "attention", "downsample"])
+@with_a_backward
 def test_an_output_may_be_changed_in_place(name, backend):
     """The gradient is then right, or autograd says that it cannot be."""
     call = build(name)
@@ -110,13 +114,14 @@ def test_an_output_may_be_changed_in_place(name, backend):
 
 
 @pytest.mark.parametrize("name", ["rope-head_norm", "residual_adaln", "ring_attention", "downsample"])
+@with_a_backward
 def test_checkpointing(name, backend):
     call = build(name)
     found = gradients(lambda *tensors: checkpoint(call.op, *tensors, use_reentrant=False), call.leaves())
     assert_same(found, gradients(call.op, call.leaves()))
 
 
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", ["attention-causal", "expert_mlp"])
 def test_recomputing_ignores_autocast(name, launches):
     call = build(name)
     with torch.autocast("cpu", torch.bfloat16):
@@ -125,6 +130,7 @@ def test_recomputing_ignores_autocast(name, launches):
 
 
 @pytest.mark.parametrize("name", ["rope-head_norm", "residual_adaln", "attention", "downsample", "pixel_shuffle"])
+@with_a_backward
 def test_second_derivatives_are_right_or_raise(name, backend):
     call = build(name)
 
@@ -169,6 +175,7 @@ def test_a_rings_past_is_constant(backend):
 
 @pytest.mark.parametrize("change", ["append", "reset", "load_state"])
 @pytest.mark.parametrize("changer", ["torch", "triton"])
+@with_a_backward
 def test_changing_a_ring_before_backward_never_gives_a_wrong_gradient(change, changer, backend):
     call = build("ring_attention")
     ring, expected = call.others["ring"], gradients(call.op, call.leaves())

@@ -9,7 +9,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.ops._routes import Refusal
+from kinetrope.runtime.routes import Refusal
 from tests.ops.support import Maker
 
 INT8, FP8 = torch.int8, torch.float8_e4m3fn

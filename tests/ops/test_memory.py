@@ -8,19 +8,26 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.kernels.offline.tracer import AccessError, tracing
-from kinetrope.kernels.runtime.launch import launching
-from kinetrope.kernels.runtime.targets import TARGETS
+from kinetrope.runtime.context import targeting
+from kinetrope.runtime.offline.tracer import AccessError, tracing
+from kinetrope.runtime.targets import TARGETS
 from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call
+from tests.ops.oracles import over_spans
 from tests.ops.support import H100, SPLITTING, Maker, assert_accurate, assert_same, names_of, route, unreadable
 
-BAD = [-2, 4, 1000, -(2**31), 2**31 - 1, 2**32, -(2**63), 2**63 - 1]
+BAD = [
+    -2,
+    4,
+    2**31 - 1,
+    *(pytest.param(n, marks=pytest.mark.thorough) for n in (1000, -(2**31), 2**32, 2**63 - 1)),
+    -(2**63),
+]
 
 
 def check_traced(call, target):
-    with launching(target=target):
+    with targeting(target):
         traffic = call.check(traced=True)
         if "attention" not in call.function.__name__:  # whose backward is torch's
             traffic += call.check(traced=True, backward=True)
@@ -34,10 +41,9 @@ def test_every_access_is_in_bounds_and_free_of_races(name, launches):
     check_traced(build(name, n=5, layout="padded"), H100)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @every_call
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.in_turn("target")
 def test_the_tiles_of_every_architecture(name, target, launches):
     check_traced(build(name, n=23, dtype=torch.bfloat16, layout="fused"), TARGETS[target])
 
@@ -53,7 +59,7 @@ def test_sums_over_long_groups_are_split(launches):
     make = Maker()
     for index in (None, make.index(2, 300)):
         op, formula = (partial(function, index=index) for function in (ops.adaln, formulas.adaln))
-        with launching(target=H100):
+        with targeting(H100):
             assert_accurate(op, formula, [make(300, 136), make(2, 136), make(2, 136)], backward=True, traced=True)
         assert launches[-1].arguments["splits"] > 1
 
@@ -64,12 +70,12 @@ def test_split_keys(launches):
     history = oracles.History(oracles.stale_ring(20, 35, 1, 24, sink=2)).fill(make, [25])
     bounds = [0, 1, 2], [0, 40, 300]
     check = partial(assert_accurate, traced=True)
-    with launching(target=SPLITTING):
+    with targeting(SPLITTING):
         check(ops.attention, formulas.attention, [q, k, v])
         check(partial(ops.ring_attention, ring=history.ring), history.attention, [q, k[:, :35], v[:, :35]])
         check(
             lambda *qkv: ops.varlen_attention(*qkv, torch.tensor(bounds[0]), 1, cu_seqlens_k=torch.tensor(bounds[1])),
-            lambda *qkv: formulas.varlen_attention(*qkv, *bounds),
+            lambda *qkv: over_spans(*qkv, *bounds),
             [q[0], k[0, :301], v[0, :301]],
         )
     assert [launch.name for launch in launches].count("attention_merge_kernel") == 3
@@ -81,7 +87,7 @@ def test_appending_writes_each_slot_once(sink, dilation, frames, launches):
     history = oracles.History(oracles.stale_ring(5, 7, 3, 24, streams=3, sink=sink, dilation=dilation))
     k, v, ids = make(4, 7 * frames, 3, 24), make(4, 7 * frames, 3, 24), [-1, 2, -1, 0]
     history.fill(make, [0, 1, 6])
-    with launching(target=H100), tracing() as traffic:
+    with targeting(H100), tracing() as traffic:
         history.ring.append(k, v, stream_ids=make.integers(ids))
     history.append(k, v, ids)
     assert names_of(launches) == {"ring_append_kernel", "ring_advance_kernel"}
@@ -104,6 +110,7 @@ def spread_out(axis):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "channels_last" not in name])
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.in_turn("axis")
 def test_offsets_beyond_32_bits(name, axis, launches):
     call = build(name, n=1, dtype=torch.bfloat16, layout=spread_out(axis))
 

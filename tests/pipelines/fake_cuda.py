@@ -7,7 +7,6 @@ a pool spoil each other's outputs.
 
 import sys
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kinetrope.kernels.runtime.launch import active
+from kinetrope.runtime.context import context
 
 HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "tensor"}
 
@@ -93,6 +92,6 @@ def install(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):
             monkeypatch.setattr(module, "is_readable", lambda tensor: False)
-    monkeypatch.setattr("kinetrope.ops._route_kinds.numba_obstacle", lambda: "a graph cannot hold them")
-    monkeypatch.setattr(active, "scope", replace(active.scope, plans={}))
+    monkeypatch.setattr("kinetrope.runtime.route_kinds.numba_obstacle", lambda: "a graph cannot hold them")
+    monkeypatch.setattr(context, "plans", {})
     return graphs

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import typer
 
-from kinetrope.bench import machine, results
-from kinetrope.bench.cases import CASES
-from kinetrope.bench.isolation import JobLost, Worker
+from kinetrope.bench import results
 from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.tune.isolation import JobLost, Worker
+from kinetrope.verify import machine
+from kinetrope.verify.cases import CASES
 from scripts import gpu_journal, gpu_run
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +46,7 @@ def run(tmp_path, monkeypatch):
 def test_a_crash_is_recorded_the_rest_go_on_and_resuming_retries_only_it(run, tmp_path):
     assert run(crashing="rope")[0] == 1
     failures = [case.failure for case in results.load(tmp_path / "bench.json").cases]
-    assert failures == ["its process died with status -11", None]
+    assert failures == [None, "its process died with status -11"]
     status, jobs = run(resume=True)
     assert (status, sorted(jobs)) == (0, [("measure", "rope"), ("verify_case", "rope"), ("warm", "rope")])
     report = json.loads((tmp_path / "verify.json").read_text())

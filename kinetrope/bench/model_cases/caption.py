@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,24 +9,25 @@ from matplotlib import cbook
 from PIL import Image
 from torch import Tensor
 
+from kinetrope.bench.account import UNCOUNTABLE
 from kinetrope.bench.peers import COMPILE, Absent, absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+from kinetrope.bench.problem import Benchmark
 from kinetrope.integrations.patching import patch
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-@dataclass(frozen=True)
 class Caption(Workload):
     new_tokens: int = 100  # at most
-
-    traits = Traits(countable=False)
 
     @property
     def shape(self) -> str:
         return f"one 512×512 view, up to {self.new_tokens} tokens"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
+        if fill.device.type == "meta":
+            raise Absent(UNCOUNTABLE)
         try:
             from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -46,14 +46,13 @@ class Caption(Workload):
             inputs = processor(text=text, images=[photo], do_image_splitting=False, return_tensors="pt")
             return model.generate(**inputs.to(fill.device), max_new_tokens=self.new_tokens, do_sample=False)
 
-        return Problem(
+        return Benchmark(
             (),
             partial(caption, patched),
             partial(caption, stock),
             least_bytes=bytes_of(*stock.parameters()),
             peers={COMPILE: absent("generate is compared only with stock")},
             exact=fill.dtype.itemsize == 4,  # in 16 bits a close tie may fall either way
-            judged=False,
             capturable=False,
         )
 

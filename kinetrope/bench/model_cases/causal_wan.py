@@ -1,7 +1,6 @@
 """One layer of CausalWan, beside the way upstream runs it: a concatenating cache, and RoPE in float64."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,20 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED
-from kinetrope.bench.workloads.adaln import rms
-from kinetrope.bench.workloads.attention import sdpa
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
-from kinetrope.bench.workloads.rope import rotate_in_float64
+from kinetrope.bench.peers.attention import sdpa
+from kinetrope.bench.peers.rows import rotate_in_float64
+from kinetrope.bench.problem import Benchmark
 from kinetrope.models.building import randomise
 from kinetrope.models.causal_wan import CausalWanConfig
-from kinetrope.models.causal_wan.block import Block, Call, Residual, Sources
+from kinetrope.models.causal_wan.block import Block, Call, Sources
 from kinetrope.models.causal_wan.state import CausalWanState
+from kinetrope.models.residual import Residual
 from kinetrope.ops import gated_residual
+from kinetrope.ops.adaln.formula import rms
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 CLOCK = 7  # frames in the cache at an episode's last step, where they and the block fill the window
 
 
-@dataclass(frozen=True)
 class CausalWanBlock(Workload):
     height: int  # in tokens, as is the width
     width: int
@@ -30,7 +30,7 @@ class CausalWanBlock(Workload):
     words: int = 512
     image_tokens: int = 257
 
-    traits = Traits(lengths=("height",))
+    length_fields = ("height",)
 
     @property
     def config(self) -> CausalWanConfig:
@@ -58,7 +58,7 @@ class CausalWanBlock(Workload):
     def shape(self) -> str:
         return f"{self.tokens}×{self.config.dim}, {self.keys} keys"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         config = self.config
         with torch.device("meta"):
             block = Block(config)
@@ -85,7 +85,7 @@ class CausalWanBlock(Workload):
         cross = block.cross_attn
         used = nn.ModuleList([block.self_attn, cross.q, cross.o, block.ffn])
         products = sum(weight.numel() for weight in used.parameters() if weight.dim() == 2)
-        return Problem(
+        return Benchmark(
             (x,),
             ours,
             plain,
@@ -95,7 +95,6 @@ class CausalWanBlock(Workload):
                 COMPILE: lambda: torch.compile(lambda x: plain(x), dynamic=False),
                 OURS_COMPILED: lambda: torch.compile(ours, dynamic=False, fullgraph=True),
             },
-            judged=False,
         )
 
 

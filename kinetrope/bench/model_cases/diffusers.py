@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
@@ -12,17 +11,17 @@ from torch import nn
 
 from kinetrope.bench.blocks import arguments_for, sample_of, share_weights
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
+from kinetrope.bench.problem import Benchmark
 from kinetrope.integrations._diffusers import float32_modules
 from kinetrope.integrations.patching import patch
 from kinetrope.integrations.patching._sizes import Sizes
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 HEAD_DIM = 128
 
 Blocks = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
 
 
-@dataclass(frozen=True)
 class _Block(Workload):
     """The first block of a whole model, which builds it."""
 
@@ -31,7 +30,7 @@ class _Block(Workload):
     words: int = 0  # text tokens, where they are a stream of their own
 
     model: ClassVar[str]
-    traits = Traits(lengths=("tokens",))
+    length_fields = ("tokens",)
 
     def config(self) -> dict[str, int]:
         """What differs from the model's defaults, besides the heads and the depth."""
@@ -42,7 +41,7 @@ class _Block(Workload):
         width = self.config().get("hidden_size", HEAD_DIM * self.heads)
         return f"{self.tokens}×{width}" + (f", {self.words} text tokens" if self.words else "")
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         return _problem(self._blocks, fill)
 
     def _blocks(self, fill: Filler) -> Blocks:
@@ -83,7 +82,6 @@ class H3Block(_Block):
         return {"num_refiner_layers": 0, **widths}
 
 
-@dataclass(frozen=True)
 class SampleBlock(Workload):
     """A block that its patch can build at any size."""
 
@@ -93,13 +91,13 @@ class SampleBlock(Workload):
     head_dim: int
     words: int
 
-    traits = Traits(lengths=("tokens",))
+    length_fields = ("tokens",)
 
     @property
     def shape(self) -> str:
         return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         return _problem(self._blocks, fill)
 
     def _blocks(self, fill: Filler) -> Blocks:
@@ -121,7 +119,7 @@ def _class_in(module: str, name: str) -> Any:
         raise Absent("needs diffusers 0.43 or later") from None
 
 
-def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Problem:
+def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Benchmark:
     from torch.utils.flop_counter import FlopCounterMode
 
     stock, _, arguments = blocks(Filler(torch.device("meta"), fill.dtype))
@@ -129,7 +127,7 @@ def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Problem:
         stock(**arguments)
     stock, patched, arguments = blocks(fill)
     x = arguments.pop(next(iter(arguments)))
-    return Problem(
+    return Benchmark(
         (x,),
         partial(patched, **arguments),
         partial(stock, **arguments),
@@ -139,7 +137,6 @@ def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Problem:
             COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
             OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
         },
-        judged=False,
     )
 
 

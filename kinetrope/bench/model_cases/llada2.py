@@ -1,7 +1,7 @@
 """LLaDA2 with its prefix cache, beside the same model rerunning the whole window, as the upstream loops do."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from kinetrope.bench.peers import COMPILE, SetUps, absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of, make_case
+from kinetrope.bench.problem import Benchmark
 from kinetrope.models.llada2 import LLaDA2Config
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2.passes import check_length
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 _NOT_COMPILED: SetUps = {COMPILE: absent("LLaDA2 is compared only with rerunning the window")}
 
 
-@dataclass(frozen=True)
 class LLaDA2Run(Workload):
     """The defaults are mini's. Heads and MLPs keep their proportion to the width, and the first layer is dense."""
 
@@ -50,14 +50,14 @@ class LLaDA2Run(Workload):
         part = "one run of" if self.whole else "middle pass of"
         return f"{part} {self.prompt}+{self.new_tokens}, {self.layers}×{self.width}, {self.experts} experts"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         check_length(self.config, self.prompt, self.new_tokens)
         model = LLaDA2(self.config, device=fill.device, dtype=fill.dtype)
         for layer in model.layers[1:]:
             layer.mlp.gate.expert_bias.zero_()  # a trained one spreads the load, where a random one would narrow it
         return self._generation(model, fill) if self.whole else self._middle_pass(model, fill)
 
-    def _generation(self, model: LLaDA2, fill: Filler) -> Problem:
+    def _generation(self, model: LLaDA2, fill: Filler) -> Benchmark:
         size = self.block_length
         # No confidence passes a threshold of 1, so each pass commits one token, however the weights fall.
         settings = BlockDenoiseConfig(
@@ -74,18 +74,17 @@ class LLaDA2Run(Workload):
             for config in (cached, uncached):
                 generate(model, replace(config, steps=2), prompt)
         passes = self.new_tokens
-        return Problem(
+        return Benchmark(
             (prompt,),
             partial(generate, model, cached),
             partial(generate, model, uncached),
             least_bytes=bytes_of(*model.parameters()),
             flops=passes * self._pass_flops(model) + (self.prompt + self.new_tokens - size) * _token_flops(model),
             peers=_NOT_COMPILED,
-            judged=False,
             once=True,
         )
 
-    def _middle_pass(self, model: LLaDA2, fill: Filler) -> Problem:
+    def _middle_pass(self, model: LLaDA2, fill: Filler) -> Benchmark:
         size = self.block_length
         window = fill.integers(self.vocabulary - 1, 1, self._past + size)
         window[:, -size::2] = self.vocabulary - 1  # half of the block is still masked
@@ -96,14 +95,13 @@ class LLaDA2Run(Workload):
         def cached(window: Tensor) -> Tensor:
             return model(window[:, -size:], state=state)
 
-        return Problem(
+        return Benchmark(
             (window,),
             cached,
             partial(model, block_length=size, draft=1),
             least_bytes=active_bytes(model, partial(cached, window)),
             flops=self._pass_flops(model),
             peers=_NOT_COMPILED,
-            judged=False,
         )
 
     @property

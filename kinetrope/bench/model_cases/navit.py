@@ -1,22 +1,21 @@
 """NaViT on a mixed batch of images and clips, beside the installed transformers tower with the same weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from kinetrope.bench.accuracy import Function
 from kinetrope.bench.peers import COMPILE, EAGER, Absent
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Workload, bytes_of, make_case
+from kinetrope.bench.problem import Benchmark
 from kinetrope.models import NaViT, NaViTConfig
 from kinetrope.models.navit.weights import hub_names
+from kinetrope.verify.accuracy import Function
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 OLDEST_TRANSFORMERS = (5, 27)  # some earlier ones read the position table in another order
 
 
-@dataclass(frozen=True)
 class NaViTEncode(Workload):
     images: tuple[tuple[int, int], ...]  # heights and widths in patches, as for the clips
     clips: tuple[tuple[int, int], ...]
@@ -43,7 +42,7 @@ class NaViTEncode(Workload):
         patches = sum(height * width for height, width in self.segments)
         return f"{patches}×{self.config.hidden_size}, {len(self.segments)} segments, {self.layers} layers"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         model, side = NaViT(self.config, device=fill.device, dtype=fill.dtype), self.config.patch_size
         visions = [fill.normal(3, height * side, width * side) for height, width in self.images]
         visions += [fill.normal(self.frames, 3, height * side, width * side) for height, width in self.clips]
@@ -55,14 +54,13 @@ class NaViTEncode(Workload):
             grids = torch.tensor(model.plan(visions).grids, device=fill.device)
             return lambda *_: tower(patches, grids)
 
-        return Problem(
+        return Benchmark(
             tuple(visions),
             lambda *inputs: model(inputs),
             lambda *inputs: stock()(*inputs),
             least_bytes=bytes_of(*visions, *model.parameters()),
             flops=_flops(model, self.segments),
             peers={EAGER: stock, COMPILE: lambda: torch.compile(stock(), dynamic=False)},
-            judged=False,
             capturable=False,  # the stock tower reads its spans on the host in every layer
         )
 

@@ -1,7 +1,7 @@
 """One chunk of LongLive with a full window, beside upstream's form: a cache that shifts, and RoPE in float64."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,20 +11,20 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope.bench.peers import COMPILE, absent
-from kinetrope.bench.workloads.adaln import rms
-from kinetrope.bench.workloads.attention import sdpa
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
-from kinetrope.bench.workloads.rope import rotate_in_float64
+from kinetrope.bench.peers.attention import sdpa
+from kinetrope.bench.peers.rows import rotate_in_float64
+from kinetrope.bench.problem import Benchmark
 from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.block import Sources
 from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
+from kinetrope.ops.adaln.formula import rms
 from kinetrope.pipelines import VideoStream
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 CLOCK = 18
 
 
-@dataclass(frozen=True)
 class VideoChunk(Workload):
     height: int  # in tokens, as is the width
     width: int
@@ -32,13 +32,13 @@ class VideoChunk(Workload):
     heads: int = 12  # of 128 channels; the MLP keeps its proportion
     words: int = 512
 
-    traits = Traits(lengths=("height",))
+    length_fields = ("height",)
 
     @property
     def shape(self) -> str:
         return f"{3 * self.height * self.width}×{128 * self.heads}, {self.layers} layers, 5 passes"
 
-    def build(self, fill: Filler) -> Problem:
+    def build(self, fill: Filler) -> Benchmark:
         tokens = self.height * self.width
         sizes: dict[str, Any] = {"dim": 128 * self.heads, "ffn_dim": 8960 * self.heads // 96 * 8}
         config = replace(
@@ -81,14 +81,13 @@ class VideoChunk(Workload):
         noise = fill.normal(len(settings.steps), 1, config.out_dim, frames, *settings.latent_size, dtype=torch.float32)
         products = self.layers * config.dim * (6 * config.dim + 2 * config.ffn_dim)
         keys = self.layers * (settings.window * tokens + self.words)
-        return Problem(
+        return Benchmark(
             (noise,),
             ours,
             shifting,
             least_bytes=5 * (products * fill.dtype.itemsize + bytes_of(*caches)),
             flops=5 * 2 * frames * tokens * (products + 2 * config.dim * keys),
             peers={COMPILE: absent("is not how upstream runs")},
-            judged=False,
         )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -11,20 +11,20 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope.bench.peers import COMPILE, UNQUANTISED
 from kinetrope.bench.plain_waypoint import Pair, Past, PlainWaypoint
-from kinetrope.bench.workloads.eight_bits import dtype_named
-from kinetrope.bench.workloads.problem import Case, Filler, Problem, Traits, Workload, bytes_of, make_case
-from kinetrope.bench.workloads.ring import visible_frames
+from kinetrope.bench.problem import Benchmark
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import load_into
 from kinetrope.models.waypoint.taehv import TIME, Grow
 from kinetrope.ops import RingKV
+from kinetrope.ops.ring.formula import visible_frames
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
+from kinetrope.verify.builder import dtype_of_bits
+from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 # Every ring is full, and a global layer sees 16 earlier frames, as it does in 7 steps out of 8.
 CLOCK = 129
 
 
-@dataclass(frozen=True)
 class WaypointStep(Workload):
     height: int  # in tokens, as is the width
     width: int
@@ -33,7 +33,7 @@ class WaypointStep(Workload):
     kv_heads: int = 16  # each serves two query heads of 64 channels
     decoder_width: int = 64
 
-    traits = Traits(lengths=("height",))
+    length_fields = ("height",)
 
     @property
     def config(self) -> WaypointConfig:
@@ -55,12 +55,12 @@ class WaypointStep(Workload):
         height, width = self.frame_size
         return f"{self.worlds}×{self.height * self.width}×{self.config.d_model}, {self.layers} layers, {width}×{height}"
 
-    def build(self, fill: Filler, bits: str | None = None) -> Problem:
+    def build(self, fill: Filler, bits: str | None = None) -> Benchmark:
         config = self.config
         weights, taehv = _weights(replace(config, height=1, width=1), self.decoder_width, fill.device, fill.dtype)
         model = Waypoint(config, device="meta", dtype=fill.dtype)
         model.load_state_dict(weights, assign=True)
-        plain, storage = PlainWaypoint(model, taehv, self.frame_size), None if bits is None else dtype_named(bits)
+        plain, storage = PlainWaypoint(model, taehv, self.frame_size), None if bits is None else dtype_of_bits(self)
         if bits is not None:
             model = Waypoint(config, device="meta", dtype=fill.dtype, quant=bits)
             load_into(model, weights.__getitem__, device=fill.device, dtype=None)
@@ -91,26 +91,23 @@ class WaypointStep(Workload):
         # No cache holds these from one pass to the next.
         each_pass = bytes_of(*model.blocks.parameters(), *(side for pair in cache for side in pair))
         each_pass -= 0 if bits is None else sum(side.nbytes - side.numel() for pair in cache for side in pair)
-        return Problem(
+        return Benchmark(
             (controls, noise),
             step,
             partial(baseline, plain),
             least_bytes=passes * each_pass + self.worlds * frame_bytes,
             flops=self.worlds * (passes * _pass_flops(model, cache) + _decoder_flops(taehv, config)),
-            eager=partial(baseline, plain),
             peers={COMPILE: lambda: partial(baseline, plain.compiled())},
             until_frames=until_frames,
-            judged=False,
         )
 
 
-@dataclass(frozen=True)
 class QuantizedWaypointStep(WaypointStep):
     """Its products and its rings are both in 8 bits."""
 
     bits: str = "int8"
 
-    def build(self, fill: Filler, bits: str | None = None) -> Problem:
+    def build(self, fill: Filler, bits: str | None = None) -> Benchmark:
         alike = copy.deepcopy(fill)
         problem = super().build(fill, self.bits)
         unquantised = partial(WaypointStep.build, self, alike)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from kinetrope._checks import check_type, without_autocast
+from kinetrope._checks import check_type
+from kinetrope._tensors import without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.causal_wan.block import Block, Call, Sources
 from kinetrope.models.causal_wan.config import CausalWanConfig

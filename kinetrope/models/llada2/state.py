@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_int, is_readable
+from kinetrope._checks import check_int
+from kinetrope._tensors import is_readable
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.streams import RingState
 from kinetrope.ops import RingKV

@@ -6,14 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope._checks import (
-    INDICES,
-    check_int,
-    check_range,
-    check_tensor,
-    is_readable,
-    without_autocast,
-)
+from kinetrope._checks import INDICES, check_int, check_range, check_tensor
+from kinetrope._tensors import is_readable, without_autocast
 from kinetrope._torch import KeepsPrecision
 from kinetrope.models.llada2.config import LLaDA2Config
 from kinetrope.models.llada2.state import LLaDA2State

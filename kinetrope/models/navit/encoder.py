@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type, widened
+from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type
+from kinetrope._tensors import widened
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, without_autocast
+from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
+from kinetrope._tensors import without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Source, load_into
 from kinetrope.models.network import Network

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor, is_readable
+from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor
+from kinetrope._tensors import is_readable
 
 _UNLIMITED = 2**30  # tokens; a constant, so that a new length plans and compiles nothing
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import INDICES, check_int, check_range, check_shape, check_tensor, check_type, is_readable
+from kinetrope._checks import INDICES, check_int, check_range, check_shape, check_tensor, check_type
+from kinetrope._tensors import is_readable
 
 
 def unpad_input(

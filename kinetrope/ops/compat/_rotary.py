@@ -8,16 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import (
-    FLOATS,
-    INDICES,
-    check_int,
-    check_range,
-    check_shape,
-    check_spans,
-    check_tensor,
-    is_readable,
-)
+from kinetrope._checks import FLOATS, INDICES, check_int, check_range, check_shape, check_spans, check_tensor
+from kinetrope._tensors import is_readable
 from kinetrope.ops.compat._arguments import check_packed, is_on_host, longest_span
 
 _ALL = slice(None)

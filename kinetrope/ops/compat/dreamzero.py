@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor, widened
+from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor
+from kinetrope._tensors import widened
 
 __all__ = ["causal_rope_action_apply", "rope_action_apply", "rope_apply", "rope_params"]
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_shape, check_tensor, is_readable, widened
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_shape, check_tensor
+from kinetrope._tensors import is_readable, widened
 from kinetrope.ops.compat._arguments import refuse, sight
 from kinetrope.ops.compat._attention import run
 from kinetrope.ops.compat._padding import attend_within, lengths_of

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import widened
+from kinetrope._tensors import widened
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from kinetrope import ops
 from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, tables
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, environment
-from kinetrope.kernels.runtime.launch import launching
+from kinetrope.runtime.context import watching
+from kinetrope.runtime.launch import Launch
 from tests.integrations.adaln_cache import tiny
 
 WEIGHT = f"{tiny.BLOCK}.weight"
@@ -259,7 +260,7 @@ def test_the_kernel_reads_the_tables_where_they_lie(good, launches):
     def note(launch, run):
         return lambda *tensors: (given.update(x.data_ptr() for x in launch.named(tensors).values()), run(*tensors))
 
-    with launching(wrapper=note):
+    with watching(Launch, note):
         ops.adaln(torch.randn(9, 4), scale, shift, index=torch.arange(9))
     assert {scale.data_ptr(), shift.data_ptr()} <= given
 

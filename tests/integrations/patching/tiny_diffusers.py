@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kinetrope
-from kinetrope.bench.accuracy import outputs_of
+from kinetrope.verify.accuracy import outputs_of
 
 diffusers = pytest.importorskip("diffusers")
 

@@ -6,9 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.kernels.runtime.watch import recording
 from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
 from kinetrope.models.causal_wan.block import FeedForward, TanhGELU
+from kinetrope.runtime.watch import recording
 from tests.models.causal_wan import published, tiny
 from tests.models.causal_wan.plain import PlainStream
 from tests.ops.support import noting_routes

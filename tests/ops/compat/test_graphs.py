@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.bench.accuracy import judge
 from kinetrope.ops import compat
+from kinetrope.verify.accuracy import judge
 from tests.ops.compat import plain
 from tests.ops.compat.plain import int32
 

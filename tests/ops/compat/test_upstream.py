@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kinetrope.bench.accuracy import compare, judge
 from kinetrope.ops import compat
+from kinetrope.verify.accuracy import compare, judge
 from tests.ops.compat import plain
 from tests.ops.compat.plain import ROTARY_CASES, int32
 

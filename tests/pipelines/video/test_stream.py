@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from kinetrope.bench.model_cases.video import cases
-from kinetrope.bench.workloads.problem import Filler
 from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from kinetrope.pipelines import CausalWanLoop, VideoSettings, VideoStream
 from kinetrope.pipelines.video.decoding import load_wan_vae
 from kinetrope.pipelines.video.stream import find_published
 from kinetrope.pipelines.video.text import TextEncoder
+from kinetrope.verify.problem import Filler
 from tests.pipelines.video import golden, tiny
 from tests.test_docs import blocks
 

@@ -1,0 +1,157 @@
+"""The peers of dense, packed and ring attention, and of appending to a ring."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kinetrope.bench.peers import EAGER, Absent, SetUps, installed, need_gpu
+from kinetrope.bench.peers.products import unquantised
+from kinetrope.ops.attention.formula import Visibility, block_causal, block_causal_rule
+from kinetrope.runtime.context import TWIN
+from kinetrope.verify.accuracy import Function
+from kinetrope.verify.problem import Problem
+from kinetrope.verify.survey import forced
+
+
+def attention(problem: Problem) -> SetUps:
+    call, (q, k, _) = problem.arguments, problem.inputs
+    if call.keys() & {"softcap", "return_lse"}:
+        return _the_twin(problem)
+    block, sizes = call.get("causal_block"), (q.shape[1], k.shape[1])
+    window = {name: call[name] for name in ("window", "sink", "lookahead") if name in call}
+    is_causal = block == 1 and sizes[0] == sizes[1] and not window and "key_mask" not in call
+    mask = None if block is None or is_causal else block_causal(*sizes, block, q.device, **window)
+    if "key_mask" in call:
+        mask = call["key_mask"][:, None, None] if mask is None else mask & call["key_mask"][:, None, None]
+    found = _on_sdpa(partial(sdpa, mask=mask, is_causal=is_causal, scale=call.get("scale")), q)
+    if call.keys() & {"key_mask", "scale", "lookahead"}:
+        return found
+    return found | {
+        "flex": lambda: _flex(q, sizes[1], block_causal_rule(*sizes, 0, block, **window)),
+        "flash-attn": lambda: _flash_attn(q, block, **window),
+    }
+
+
+def varlen_attention(problem: Problem) -> SetUps:
+    call, q = problem.arguments, problem.inputs[0]
+    lengths, longest = call["cu_seqlens"].diff().tolist(), call["max_seqlen"]
+    if call.keys() - {"q", "k", "v", "cu_seqlens", "max_seqlen"} or {sum(lengths)} != set(map(len, problem.inputs)):
+        return _the_twin(problem)
+    cu_seqlens = call["cu_seqlens"].to(q.device, torch.int32)
+
+    def span_by_span(*qkv: Tensor) -> Tensor:
+        spans = zip(*(x[None].split(lengths, 1) for x in qkv), strict=True)
+        return torch.cat([sdpa(*span) for span in spans], 1)[0]
+
+    def packed(module: str, name: str) -> Function:
+        attend = getattr(installed(module, q, name), name)
+        return lambda q, k, v: attend(q, k, v, cu_seqlens, cu_seqlens, longest, longest)
+
+    def masked() -> Function:
+        span = torch.searchsorted(cu_seqlens.long(), torch.arange(len(q), device=q.device), right=True)
+        attend = _flex(q[None], len(q), lambda query, key: span[query] == span[key])
+        return lambda q, k, v: attend(q[None], k[None], v[None])[0]
+
+    return _on_sdpa(span_by_span, q) | {
+        "varlen": partial(packed, "torch.nn.attention.varlen", "varlen_attn"),
+        "flex": masked,
+        "flash-attn": partial(packed, "flash_attn", "flash_attn_varlen_func"),
+    }
+
+
+def ring_attention(problem: Problem) -> SetUps:
+    sizes, ring, (q, k, v) = problem.workload, problem.arguments["ring"], problem.inputs
+    past_k, past_v = ring.history[:, :, sizes.visible].flatten(2, 3)
+    if turned := problem.arguments.get("sink_q"):  # the peers are given sinks that have been moved
+        sinks = past_k[:, : sizes.sink * sizes.frame_tokens]
+        sinks.copy_(turned(sinks))
+    past, queries, block = past_k.shape[1], sizes.queries, sizes.causal_block
+    mask = None if block is None else block_causal(queries, queries, block, q.device, past)
+
+    def joined(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
+
+    def in_place(attend: Function) -> Function:
+        """As Waypoint's engine has it: a cache that is never copied, whose last rows take this call's keys."""
+        caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in joined(k, v)]
+
+        def write_and_attend(q: Tensor, *kv: Tensor) -> Any:
+            held = [cache.detach() for cache in caches] if q.requires_grad else caches
+            for cache, new in zip(held, kv, strict=True):
+                cache[:, past:] = new
+            return attend(q, *held)
+
+        return write_and_attend
+
+    whole = _on_sdpa(partial(sdpa, mask=mask), q)
+    found = _on_sdpa(lambda q, k, v: sdpa(q, *joined(k, v), mask=mask), q) | {
+        "cudnn-in-place": lambda: in_place(whole["sdpa-cudnn"]()),
+        "flash-in-place": lambda: in_place(whole["sdpa-flash"]()),
+        "flex": lambda: in_place(_flex(q, past + queries, block_causal_rule(queries, queries, past, block))),
+        "flash-attn": lambda: in_place(_flash_attn(q, block)),
+    }
+    if ring.storage is not None:
+        found["sage"] = lambda: in_place(partial(installed("sageattention", q).sageattn, tensor_layout="NHD"))
+    return found | unquantised(problem)
+
+
+def ring_append(problem: Problem) -> SetUps:
+    sizes, ring = problem.workload, problem.arguments["self"]
+    cache, kept = ring.history[:, :, ring.visible(sizes.frame_tokens)].flatten(2, 3), sizes.window * sizes.frame_tokens
+
+    def concatenate_and_slice(*kv: Tensor) -> list[Tensor]:
+        return [torch.cat([old, new], 1)[:, -kept:] for old, new in zip(cache, kv, strict=True)]
+
+    return {EAGER: lambda: concatenate_and_slice} | unquantised(problem)
+
+
+def _the_twin(problem: Problem) -> SetUps:
+    """For options that SDPA lacks. The formula would take far longer than any model's own code."""
+    return {EAGER: lambda: forced(TWIN, problem.op)}
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """SDPA on [B,S,H,D], as a model calls it."""
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    grouped = q.shape[2] != k.shape[2]
+    return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=grouped, **options).transpose(1, 2)
+
+
+def _on_sdpa(eager: Function, q: Tensor) -> SetUps:
+    def set_up(back_end: SDPBackend) -> Function:
+        if back_end is SDPBackend.CUDNN_ATTENTION:
+            need_gpu(q)
+        return sdpa_kernel(back_end)(eager)
+
+    return {
+        EAGER: lambda: eager,
+        "sdpa-cudnn": partial(set_up, SDPBackend.CUDNN_ATTENTION),
+        "sdpa-flash": partial(set_up, SDPBackend.FLASH_ATTENTION),
+    }
+
+
+def _flash_attn(q: Tensor, causal_block: int | None, window: int = 0, sink: int = 0) -> Callable[..., Tensor]:
+    attend = installed("flash_attn", q, "flash_attn_func").flash_attn_func
+    if causal_block not in (None, 1) or sink:
+        raise Absent("has no block-causal mask, and no sinks")
+    return partial(attend, causal=causal_block == 1, window_size=(window - 1, -1))
+
+
+def _flex(q: Tensor, keys: int, sees: Visibility) -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda b, h, query, key: sees(query, key), None, None, q.shape[1], keys, device=q.device)
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = compiled(*heads_first, block_mask=mask, enable_gqa=q.shape[2] != k.shape[2])
+        assert isinstance(out, Tensor)
+        return out.transpose(1, 2)
+
+    return attend

@@ -1,0 +1,139 @@
+"""A problem as it is timed: beside its peers, with its backward, or with a user's function among the peers."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope.bench.peers import COMPILE, EAGER, Absent, SetUps, attention, products, rows
+from kinetrope.verify.accuracy import Function, outputs_of
+from kinetrope.verify.check import check
+from kinetrope.verify.problem import Case, Filler, Problem, Workload, bytes_of
+from kinetrope.verify.user_functions import UserFunction, on_any_device, standing_in, why_not
+
+
+@dataclass(frozen=True)
+class Benchmark(Problem):
+    """A whole model's workload builds one itself."""
+
+    peers: SetUps = field(default_factory=dict)
+    forward: Problem | None = None  # if this one returns that one's gradients, which are then what is judged
+    until_frames: Function | None = None  # the part of a world's step that comes before its frames are ready
+    judged: bool = False  # against float64; a whole model need only agree with its eager peer
+    capturable: bool = True  # by a CUDA graph; if one peer is not, nothing is timed in one
+    once: bool = False  # it takes many seconds, so each implementation runs once, with no warming up
+
+
+def benchmark_of(problem: Problem) -> Benchmark:
+    """Unless it names others, its eager peer is its formula, and that is what is compiled."""
+    if not isinstance(problem, Benchmark):
+        op = problem.workload.op
+        own = (getattr(module, op)(problem) for module in (rows, attention, products) if hasattr(module, op))
+        capturable = op != "expert_mlp"  # whose plain loop uploads each expert's tokens
+        problem = Benchmark(**vars(problem), peers=next(own, {}), judged=True, capturable=capturable)
+    formula = problem.formula
+    eager = problem.peers.get(EAGER, lambda: formula)
+    return replace(
+        problem, peers={EAGER: eager, COMPILE: lambda: torch.compile(eager(), dynamic=False), **problem.peers}
+    )
+
+
+class Training(Workload):
+    """Any op's forward and backward together, for `bench --backward`."""
+
+    forward: Workload
+
+    @property
+    def shape(self) -> str:
+        return self.forward.shape
+
+    def build(self, fill: Filler) -> Benchmark:
+        problem, other = benchmark_of(self.forward.build(fill)), replace(fill, seed=fill.seed + 2**20)
+        directions = [other.normal(*y.shape, dtype=y.dtype) for y in outputs_of(problem.op(*problem.inputs))]
+
+        def gradients(function: Function, *inputs: Tensor) -> Sequence[Tensor]:
+            with torch.enable_grad():
+                leaves = [x.detach().requires_grad_() for x in inputs]
+                return torch.autograd.grad(outputs_of(function(*leaves)), leaves, directions)
+
+        def differentiated(set_up: Callable[[], Function]) -> Function:
+            return partial(gradients, set_up())
+
+        return Benchmark(
+            problem.inputs,
+            partial(gradients, problem.op),
+            partial(gradients, problem.formula),
+            # The backward reads the outputs' gradients and writes the inputs'. Each product needs two more.
+            least_bytes=problem.least_bytes + bytes_of(*directions, *problem.inputs),
+            flops=3 * problem.flops,
+            forward=problem,
+            peers={name: partial(differentiated, set_up) for name, set_up in problem.peers.items()},
+            judged=True,
+        )
+
+
+class WithUserFunctions(Workload):
+    """The same workload, with these functions among its peers."""
+
+    op: str
+    users: tuple[UserFunction, ...]
+    workload: Workload
+
+    def __repr__(self) -> str:
+        return repr(self.workload)
+
+    @property
+    def shape(self) -> str:
+        return self.workload.shape
+
+    def build(self, fill: Filler) -> Benchmark:
+        problem = benchmark_of(self.workload.build(fill))
+        theirs = {each.name: lambda function=each.function: self._peer(problem, function, fill) for each in self.users}
+        return replace(problem, peers={**problem.peers, **theirs})
+
+    def _peer(self, problem: Problem, function: Callable[..., Any], fill: Filler) -> Function:
+        calls: list[tuple[list[Any], dict[str, Any]]] = []
+
+        def note(*args: Any, **kwargs: Any) -> Any:
+            calls.append((list(args), kwargs))
+            result = function(*args, **kwargs)
+            if interpreted:
+                raise Absent("needs a GPU for its Triton kernel, and an interpreter's time means nothing")
+            return result
+
+        note.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        try:
+            with on_any_device(fill.device) as interpreted:
+                accuracy = check(standing_in(problem, self.op, note)).accuracy
+        except NotImplementedError as error:
+            raise Absent(why_not(error)) from None
+        if not accuracy.passed:
+            raise Absent(f"gives a wrong result: {accuracy}")
+
+        # Its arguments are laid out once, so that only the function is timed.
+        (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}
+
+        def peer(*inputs: Tensor) -> Any:
+            if inputs[0] is problem.inputs[0]:
+                return function(*args, **kwargs)
+            swapped = [inputs[places[id(x)]] if id(x) in places else x for x in (*args, *kwargs.values())]
+            return function(*swapped[: len(args)], **dict(zip(kwargs, swapped[len(args) :], strict=True)))
+
+        return peer
+
+
+def with_backward(cases: Sequence[Case]) -> list[Case]:
+    """Those of the cases whose ops have backward kernels."""
+    nothing = Filler(torch.device("meta"), torch.float32)
+    found = [
+        replace(case.with_workloads(Training), name=f"{case.name}+backward")
+        for case in cases
+        if case.small.build(nothing).backward_kernel
+    ]
+    if not found:
+        raise ValueError(f"{', '.join(dict.fromkeys(case.op for case in cases))} has no backward kernel to time")
+    return found

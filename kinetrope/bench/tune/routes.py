@@ -1,0 +1,176 @@
+"""`kinetrope tune --routes`: verifying and timing each route that serves a kind of call, on the GPU at hand.
+
+A route may never have run on this card, and can hang or crash. So all that touches the GPU runs in workers.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from statistics import geometric_mean
+
+import torch
+
+import kinetrope
+from kinetrope.bench.problem import Training
+from kinetrope.bench.timing import LEAST_GAIN, race, rotating_calls, stopwatch
+from kinetrope.bench.tune.isolation import Crew, JobHung, JobLost, JobOutOfMemory, Worker
+from kinetrope.runtime import rankings, tuning_file
+from kinetrope.runtime.context import targeting
+from kinetrope.runtime.targets import TARGETS, UnsupportedError
+from kinetrope.runtime.tuning_file import Ranking, Tuning
+from kinetrope.verify.check import check
+from kinetrope.verify.problem import Filler, Workload
+from kinetrope.verify.survey import forced, serves, survey
+
+_DTYPE = torch.bfloat16  # float16 runs as fast, and shares its ranking
+_HUNG_SECONDS = 120  # a job compiles a few kernels at most
+_OUT_OF_TIME = "time ran out"
+_MOST_CHECKED_FLOPS = 1e12  # a GeForce takes a second for as many in float64
+
+
+@dataclass
+class Contest:
+    """The routes that serve the calls of one key, with the default first."""
+
+    key: str
+    routes: list[str]
+    training: bool
+    workloads: list[Workload] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)  # the op's other routes, and why
+    rejected: dict[str, str] = field(default_factory=dict)
+    speeds: dict[str, float] = field(default_factory=dict)  # over the first route that is not rejected
+    unmeasured: str | None = None  # why, if it is so through no fault of a route's. Then nothing is saved.
+
+    @property
+    def ranking(self) -> Ranking:
+        def merit(route: str) -> float:
+            return self.speeds[route] * (LEAST_GAIN if route == self.routes[0] else 1)
+
+        return Ranking(tuple(sorted(self.speeds, key=merit, reverse=True)), self.rejected)
+
+
+def rank_routes(
+    workloads: Iterable[Workload],
+    device: torch.device,
+    gpu: str,
+    force: bool = False,
+    report: Callable[[str], None] = lambda doing: None,
+    deadline: float = inf,
+) -> list[Contest]:
+    """Hold the contests that this card's file lacks, or with `force` all, and save each as it ends.
+
+    `deadline` is on the clock of `time.monotonic`.
+    """
+    if not (ranked := list(filter(_is_ranked, workloads))):
+        return []
+    with Crew(device) as crew:
+        first = crew.workers[0]
+        try:
+            contests = first.run(find_contests, ranked, device, seconds=_HUNG_SECONDS)
+        except JobLost as lost:
+            raise OSError(f"cannot set up the cases on {device}: {lost}") from None
+        contests = [contest for contest in contests if force or not _is_saved(contest, gpu)]
+        hung: dict[str, str] = {}
+
+        def attempt(contest: Contest, route: str, worker: Worker, job: Callable[..., float | None]) -> float | None:
+            seconds = min(deadline - time.monotonic(), _HUNG_SECONDS)
+            if seconds <= 0:
+                contest.unmeasured = _OUT_OF_TIME
+            if route in hung:  # each further try would take as long
+                contest.rejected = {route: hung[route]} | contest.rejected
+            if contest.unmeasured or route in contest.rejected:
+                return None
+            report(f"{contest.key} on {route}")
+            try:
+                return worker.run(job, contest, route, device, seconds=seconds)
+            except JobOutOfMemory:
+                contest.unmeasured = "it does not fit in the GPU's free memory"
+            except JobLost as lost:
+                if isinstance(lost, JobHung) and seconds < _HUNG_SECONDS:
+                    contest.unmeasured = _OUT_OF_TIME
+                    return None
+                contest.rejected = contest.rejected | {route: str(lost)}
+                if isinstance(lost, JobHung):
+                    hung[route] = f"{lost}, for {contest.key}"
+            return None
+
+        crew.work(partial(attempt, each, route, job=verify_route) for each in contests for route in each.routes)
+        for contest in contests:  # one at a time, on a GPU that is otherwise idle
+            for route in contest.routes:
+                if (speed := attempt(contest, route, first, time_route)) is not None:
+                    contest.speeds[route] = speed
+            if contest.unmeasured is None:
+                tuning_file.save(gpu, Tuning({}, {contest.key: contest.ranking}))
+    return contests
+
+
+def _is_ranked(workload: Workload) -> bool:
+    with targeting(TARGETS["sm_90"]), kinetrope.backend("auto"):
+        return survey(workload.build(Filler(torch.device("meta"), _DTYPE)))[0].key is not None
+
+
+def _is_saved(contest: Contest, gpu: str) -> bool:
+    ranking = tuning_file.saved(gpu).routes.get(contest.key)
+    return ranking is not None and set(contest.routes) <= {*ranking.fastest_first, *ranking.rejected}
+
+
+def find_contests(workloads: list[Workload], device: torch.device) -> list[Contest]:
+    contests: dict[str, Contest] = {}
+    for workload in _on(device, workloads):
+        with suppress(torch.OutOfMemoryError, UnsupportedError), kinetrope.backend("auto"):
+            problem = workload.build(Filler(device, _DTYPE))
+            calls = [
+                survey(problem, gradients=training)[0] for training in (False, True)[: 1 + problem.backward_kernel]
+            ]
+            # Training has a key of its own only where the routes differ in their backward.
+            for training, call in zip((False, True), calls[: len({call.key for call in calls})], strict=False):
+                assert call.key is not None
+                routes = sorted(call.gpu_routes, key=lambda route: route != call.default)
+                if len(routes) > 1:
+                    contest = contests.setdefault(call.key, Contest(call.key, routes, training))
+                    contest.routes = [route for route in contest.routes if route in routes]
+                    contest.absent |= {route: why for route, why in call.obstacles.items() if why}
+                    contest.workloads.append(workload)
+    return list(contests.values())
+
+
+def verify_route(contest: Contest, route: str, device: torch.device) -> None:
+    """On the shapes that are timed, as far as float64 is quick, and on corner cases, which the default has met."""
+    meta = Filler(torch.device("meta"), _DTYPE)
+    smallest, *others = sorted(contest.workloads, key=lambda workload: workload.build(meta).flops)
+    quick = [workload for workload in others if workload.build(meta).flops <= _MOST_CHECKED_FLOPS]
+    corners = [] if route == contest.routes[0] or contest.training else smallest.corner_cases()
+    for workload in _on(device, [smallest, *quick, *corners]):
+        problem = workload.build(Filler(device, _DTYPE))
+        if workload not in corners or serves(route, problem):
+            with kinetrope.backend(route), torch.no_grad():
+                accuracy = check(problem, contest.training).accuracy
+            if not accuracy.passed:
+                raise ArithmeticError(f"a wrong result at {workload.shape}: {accuracy}")
+
+
+def time_route(contest: Contest, route: str, device: torch.device) -> float:
+    """Its speed over that of the first route in `speeds`, as a geometric mean of the workloads. That one is timed alone
+    first, so that a fault of its own is not laid at another's door."""
+    gains, pair = [], (next(iter(contest.speeds), route), route)
+    for workload in _on(device, contest.workloads):
+        timed = Training(workload) if contest.training else workload
+        with torch.no_grad(), kinetrope.backend(pair[0]):
+            calls = rotating_calls(timed, Filler(device, _DTYPE))
+            timings = race({name: stopwatch([forced(name, call) for call in calls], device) for name in pair})
+        host = rankings.is_decoding(contest.key)
+        reference, measured = (max(timings[name].median_us, host * (timings[name].host_us or 0)) for name in pair)
+        gains.append(reference / measured)
+    return geometric_mean(gains)
+
+
+def _on(device: torch.device, workloads: list[Workload]) -> Iterator[Workload]:
+    """Graphs and events are the current device's, and other workers need the memory that each workload leaves."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for workload in workloads:
+        yield workload
+        torch.cuda.empty_cache()

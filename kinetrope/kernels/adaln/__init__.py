@@ -1,0 +1,1 @@
+"""Adaptive layer norm and the gated residual."""

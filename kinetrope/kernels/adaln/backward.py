@@ -1,0 +1,269 @@
+"""The gradients of the AdaLN ops.
+
+One kernel goes along rows, for x and the branch. Every other gradient follows from three sums over each group of
+tokens that share their conditioning, which a second kernel takes down the columns, with no atomics.
+"""
+
+from collections.abc import Callable
+from math import lcm
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.adaln.call import AdaLNBackwardCall
+from kinetrope.kernels.adaln.forward import load_conditioning, load_shared, locate, normalise, times_one_plus
+from kinetrope.kernels.rows import (
+    add_pieces,
+    alignment,
+    load_floats,
+    multiply_pieces,
+    row_arguments,
+    row_offsets,
+    scale_pieces,
+    store_pieces,
+    sum_channels,
+)
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
+
+
+@triton.jit(do_not_specialize=["index_stride", "length", "table_rows"], do_not_specialize_on_alignment=["index"])
+def adaln_backward_kernel(
+    x_grad: tl.tensor,
+    y_grad: tl.tensor,
+    source: tl.tensor,
+    gate: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    index: tl.tensor,
+    out_x_grad: tl.tensor,
+    out_branch_grad: tl.tensor,
+    out_statistics: tl.tensor,
+    x_grad_strides: tl.tuple,
+    y_grad_strides: tl.tuple,
+    strides: tl.tuple,
+    gate_layout: tl.tuple,
+    scale_layout: tl.tuple,
+    index_stride: tl.tensor,
+    length: tl.tensor,
+    table_rows: tl.tensor,
+    eps: tl.float32,
+    NORM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    sample, token, valid, key = locate(index, index_stride, length, table_rows, ROWS)
+    row = sample * length + token
+
+    if NORM is None:
+        g = load_floats(x_grad + row_offsets(x_grad_strides, sample, token, ALIGN), valid, PIECES)
+    else:
+        x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+        normalised, mean, inverse_deviation = normalise(x, eps, NORM, WIDTH, PIECES)
+        tl.store(out_statistics + 2 * row, mean, mask=valid)
+        tl.store(out_statistics + 2 * row + 1, inverse_deviation, mask=valid)
+
+        g = load_floats(y_grad + row_offsets(y_grad_strides, sample, token, ALIGN), valid, PIECES)
+        if scale is not None:
+            g = times_one_plus(g, load_conditioning(scale, scale_layout, sample, key, valid, PIECES, ALIGN))
+        if weight is not None:
+            g = multiply_pieces(g, load_shared(weight, valid, PIECES))
+        along = sum_channels(multiply_pieces(g, normalised), PIECES) / WIDTH
+        level = sum_channels(g, PIECES) / WIDTH if NORM == "layer" else 0.0
+        projected: tl.tuple = ()
+        for i in tl.static_range(len(PIECES)):
+            projected += (g[i] - level - normalised[i] * along,)
+        g = scale_pieces(projected, inverse_deviation)
+        if x_grad is not None:
+            g = add_pieces(g, load_floats(x_grad + row_offsets(x_grad_strides, sample, token, ALIGN), valid, PIECES))
+
+    store_pieces(out_x_grad + row * WIDTH, g, valid, PIECES)
+    if out_branch_grad is not None:
+        if gate is not None:
+            g = multiply_pieces(g, load_conditioning(gate, gate_layout, sample, key, valid, PIECES, ALIGN))
+        store_pieces(out_branch_grad + row * WIDTH, g, valid, PIECES)
+
+
+@triton.jit(do_not_specialize=["length", "group_tokens", "splits"])
+def adaln_sums_kernel(
+    x_grad: tl.tensor,
+    y_grad: tl.tensor,
+    source: tl.tensor,
+    branch: tl.tensor,
+    statistics: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    out_sums: tl.tensor,
+    y_grad_strides: tl.tuple,
+    strides: tl.tuple,
+    branch_strides: tl.tuple,
+    length: tl.tensor,
+    group_tokens: tl.tensor,
+    splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Σ dy, Σ dy · N(x) and Σ dx · branch over part of a group: consecutive tokens, or those `order` lists."""
+    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    part = (tl.program_id(0) // COLUMN_TILES).to(tl.int64)
+    group = part // splits
+    if order is not None:
+        first = tl.load(bounds + group)
+        count = tl.load(bounds + group + 1) - first
+    else:
+        first = group * group_tokens
+        count = group_tokens
+    end = first + count * (part % splits + 1) // splits
+
+    shift_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    scale_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    gate_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(first + count * (part % splits) // splits, end, ROWS):
+        row = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        valid = row < end
+        if order is not None:
+            row = tl.load(order + row, mask=valid, other=0)
+        sample = row // length
+        token = row % length
+        mask = valid & (column < WIDTH)
+        if y_grad is not None:
+            dy = tl.load(y_grad + row_offsets(y_grad_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            x = tl.load(source + row_offsets(strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            mean = tl.load(statistics + 2 * row, mask=valid, other=0.0)
+            inverse_deviation = tl.load(statistics + 2 * row + 1, mask=valid, other=0.0)
+            shift_sum += dy.to(tl.float32)
+            scale_sum += dy.to(tl.float32) * ((x.to(tl.float32) - mean) * inverse_deviation)
+        if branch is not None:
+            dx = tl.load(x_grad + row * WIDTH + column, mask=mask, other=0.0)
+            update = tl.load(branch + row_offsets(branch_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            gate_sum += dx.to(tl.float32) * update.to(tl.float32)
+
+    out_sums += part * 3 * WIDTH + column
+    tl.store(out_sums, tl.sum(shift_sum, axis=0), mask=column < WIDTH)
+    tl.store(out_sums + WIDTH, tl.sum(scale_sum, axis=0), mask=column < WIDTH)
+    tl.store(out_sums + 2 * WIDTH, tl.sum(gate_sum, axis=0), mask=column < WIDTH)
+
+
+def plan_adaln_backward(call: AdaLNBackwardCall) -> Plan:
+    """The plan returns the gradients of x, of the branch if there is one and, with `conditioning_grads`, of those
+    of gate, scale, shift, weight and bias that are given."""
+    x = call.x
+    target = current_target(x.device)
+    strides = [strides_of(tensor, 2) for tensor in (call.x_grad, call.y_grad, x)]
+    layouts = [call.layout_of(table) for table in (call.gate, call.scale)]
+    launch = prepare(
+        adaln_backward_kernel,
+        x.device,
+        **row_arguments(x, builtin_row_tile(target, vectors=3), target),
+        index_stride=strides_of(call.index, 1)[0],
+        table_rows=call.table_rows,
+        x_grad_strides=strides[0],
+        y_grad_strides=strides[1],
+        strides=strides[2],
+        gate_layout=layouts[0],
+        scale_layout=layouts[1],
+        eps=float(call.eps),
+        NORM=call.norm,
+        ALIGN=alignment(*(stride for layout in strides + layouts for stride in layout[:2])),
+    )
+    group_sums = _plan_sums(call) if call.conditioning_grads else None
+
+    def run(call: AdaLNBackwardCall) -> list[Tensor]:
+        x, branch = call.x, call.branch
+        dx = x.new_empty(x.shape)
+        branch_grad = None if branch is None else branch.new_empty(branch.shape)
+        statistics = None if call.norm is None else x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+        launch(call.x_grad, call.y_grad, x, call.gate, call.scale, call.weight, call.index, dx, branch_grad, statistics)
+        grads = [dx] if branch_grad is None else [dx, branch_grad]
+        if group_sums is not None:
+            grads += _conditioning_grads(call, *group_sums(call, dx, statistics))
+        return grads
+
+    return run
+
+
+def _plan_sums(call: AdaLNBackwardCall) -> Callable[..., list[Tensor]]:
+    """The function returns the three sums as [samples, frames, C], or as [1, table rows, C] with an index."""
+    x = call.x
+    target = current_target(x.device)
+    length, width = x.shape[-2:]
+    given = [table for table in call.tables if table is not None]
+    if call.index is not None:
+        samples, frames = 1, len(given[0])
+    else:
+        samples = x.shape[0] if x.dim() == 3 else 1
+        frames = lcm(*(call.grid_of(table)[1] for table in given))
+    columns = min(power_of_2_above(width), 256)
+    rows = 2048 // columns
+    column_tiles = ceil_div(width, columns)
+    groups = max(samples * frames, 1)
+    # Enough programs to fill the GPU, each with a few tiles to sum.
+    splits = max(
+        1, min(8 * target.processors // max(groups * column_tiles, 1), x.shape[:-1].numel() // (4 * groups * rows))
+    )
+    strides = [strides_of(tensor, 2) for tensor in (call.y_grad, x, call.branch)]
+    launch = prepare(
+        adaln_sums_kernel,
+        x.device,
+        samples * frames * splits * column_tiles,
+        warps=4,
+        y_grad_strides=strides[0],
+        strides=strides[1],
+        branch_strides=strides[2],
+        length=length,
+        group_tokens=length // max(frames, 1),
+        splits=splits,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
+        ALIGN=alignment(*(stride for pair in strides for stride in pair)),
+    )
+
+    def run(call: AdaLNBackwardCall, dx: Tensor, statistics: Tensor | None) -> list[Tensor]:
+        index = call.index
+        order = bounds = None
+        if index is not None:
+            keys, order = index.expand(dx.shape[:-1]).flatten().long().clamp(0, frames - 1).sort(stable=True)
+            bounds = torch.searchsorted(keys, torch.arange(frames + 1, device=dx.device))
+        sums = dx.new_empty((samples, frames, splits, 3, width), dtype=torch.float32)
+        launch(dx, call.y_grad, call.x, None if call.gate is None else call.branch, statistics, order, bounds, sums)
+        return list(sums.sum(2).unbind(2))
+
+    return run
+
+
+def _conditioning_grads(
+    call: AdaLNBackwardCall, shift_sum: Tensor, scale_sum: Tensor, gate_sum: Tensor
+) -> list[Tensor]:
+    width, indexed = call.x.shape[-1], call.index is not None
+    scale, weight, bias = call.scale, call.weight, call.bias
+
+    def by_row(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Both as [samples, table rows, groups per row, C], so that they broadcast."""
+        samples, rows = (1, len(table)) if indexed and table.dim() == 2 else call.grid_of(table)
+        return values.unflatten(1, (rows, values.shape[1] // max(rows, 1))), table.reshape(samples, rows, 1, width)
+
+    def gradient(values: Tensor, table: Tensor) -> Tensor:
+        values, rows = by_row(values, table)
+        return values.sum_to_size(rows.shape).reshape(table.shape).to(table.dtype, copy=True).contiguous()
+
+    def modulated(values: Tensor) -> Tensor:
+        if scale is None:
+            return values
+        values, rows = by_row(values, scale)
+        return (values * (1 + rows.float())).flatten(1, 2)
+
+    affine_sum = scale_sum if weight is None else scale_sum * weight
+    affine_sum = affine_sum if bias is None else affine_sum + shift_sum * bias
+    values = (gate_sum, affine_sum, shift_sum, modulated(scale_sum), modulated(shift_sum))
+    pairs = zip(values, (*call.tables, weight, bias), strict=True)
+    return [gradient(value, table) for value, table in pairs if table is not None]

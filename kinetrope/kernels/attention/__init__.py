@@ -1,0 +1,1 @@
+"""Attention over dense batches, packed spans and rings."""

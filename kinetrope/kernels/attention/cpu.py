@@ -1,0 +1,143 @@
+"""One token's attention over a ring, as in decoding. Slicing the ring for torch's kernel takes longer than this does.
+
+Keys come in chunks that stay in the cache while each query head of their group takes its turn.
+"""
+
+from math import e, inf, log2
+from typing import Any
+
+from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.cpu.launch import fresh, prepare
+from kinetrope.runtime.cpu.vectors import (
+    LANES,
+    clamp,
+    exp2,
+    fma,
+    helper,
+    lane,
+    larger,
+    largest,
+    load,
+    load_index,
+    load_one,
+    load_or,
+    prefetch,
+    scratch,
+    spread,
+    store,
+    total,
+)
+from kinetrope.runtime.launch import Plan
+
+_CHUNK, _LOG2_E = 128, log2(e)
+# A head's state is its query, its weighted values, its highest score and the sum of its weights.
+_WEIGHTED, _HIGHEST, _TOTAL, _STATE = 256, 512, 513, 528
+_STATES = _STATE * MOST_DECODED_HEADS
+
+
+@helper
+def _fold(states: Any, heads: int, width: int, k: Any, v: Any, places: tuple[int, ...], count: int) -> None:
+    """Take `count` keys into each head's state. `places` are the first key's offset and stride, and the value's."""
+    k_start, k_stride, v_start, v_stride = places
+    weights = scratch(_CHUNK)
+    for first in range(0, count, _CHUNK):
+        keys = clamp(count - first, 0, _CHUNK)
+        for state in range(0, heads * _STATE, _STATE):
+            for key in range(keys):
+                k_row, sums = k_start + (first + key) * k_stride, spread(0)
+                for i in range(0, width, LANES):
+                    prefetch(v, v_start + (first + key) * v_stride + i)
+                    sums = fma(load(states, state + i, LANES), load(k, k_row + i, width - i), sums)
+                store(weights, key, 1, total(sums))
+
+            earlier = load_one(states, state + _HIGHEST)
+            maxima = spread(earlier)
+            for i in range(0, keys, LANES):
+                maxima = larger(load_or(weights, i, keys - i, -inf), maxima)
+            highest = lane(store(states, state + _HIGHEST, 1, largest(maxima)), 0)
+            base, sums = spread(0 if highest == -inf else highest), spread(0)
+            for i in range(0, keys, LANES):
+                sums = sums + store(weights, i, LANES, exp2((load_or(weights, i, keys - i, -inf) - base) * _LOG2_E))
+            decay = exp2((earlier - base) * _LOG2_E)
+            store(states, state + _TOTAL, 1, fma(decay, load_one(states, state + _TOTAL), total(sums)))
+
+            for i in range(0, width, LANES):
+                v_row = v_start + first * v_stride + i
+                even, odd = load(states, state + _WEIGHTED + i, LANES) * decay, spread(0)  # two chains of FMAs
+                for key in range(0, keys, 2):
+                    even = fma(load_one(weights, key), load(v, v_row + key * v_stride, width - i), even)
+                    if key + 1 < keys:
+                        odd = fma(load_one(weights, key + 1), load(v, v_row + (key + 1) * v_stride, width - i), odd)
+                store(states, state + _WEIGHTED + i, LANES, even + odd)
+
+
+@helper
+def _turns_before(frame: int, call: Any) -> int:
+    return (clamp(frame, call.sink, 2**62) + call.dilation - 1) // call.dilation - call.first_turn
+
+
+def decode_heads(first: int, end: int, call: Any) -> None:
+    """Its rows are the key heads of each sample. `visible_rows` in `ring/slots.py` finds the same runs."""
+    states, group, width = scratch(_STATES), call.group, call.width
+    for row in range(first, end):
+        sample, kv_head = row // call.kv_heads, row % call.kv_heads
+        for head in range(group):
+            q_row = sample * call.q_strides[0] + (kv_head * group + head) * call.q_strides[2]
+            for i in range(0, width, LANES):
+                store(states, head * _STATE + i, LANES, load(call.q, q_row + i, width - i) * call.scale)
+                store(states, head * _STATE + _WEIGHTED + i, LANES, 0)
+            store(states, head * _STATE + _HIGHEST, 1, -inf)
+            store(states, head * _STATE + _TOTAL, 1, 0)
+
+        stream = sample if call.stream_ids is None else load_index(call.stream_ids, sample)
+        if 0 <= stream < call.streams:
+            now = clamp(load_index(call.clock, stream), 0, 2**62)
+            oldest = _turns_before(clamp(now - call.lookback, load_index(call.marks, 3 * stream), now), call)
+            count, start = _turns_before(now, call) - oldest, oldest % call.cycle
+            high = clamp(count, 0, call.cycle - start)
+            for slot, frames in ((0, clamp(now, 0, call.sink) + count - high), (call.sink + start, high)):
+                place = ((stream * call.kv_heads + kv_head) * (call.sink + call.cycle) + slot) * call.tokens * width
+                _fold(
+                    states, group, width, call.ring_k, call.ring_v, (place, width, place, width), frames * call.tokens
+                )
+        k_start = sample * call.k_strides[0] + kv_head * call.k_strides[2]
+        v_start = sample * call.v_strides[0] + kv_head * call.v_strides[2]
+        _fold(states, group, width, call.k, call.v, (k_start, call.k_strides[1], v_start, call.v_strides[1]), call.own)
+
+        for head in range(group):
+            weight = load_one(states, head * _STATE + _TOTAL)
+            for i in range(0, width, LANES):
+                weighted = load(states, head * _STATE + _WEIGHTED + i, LANES)
+                store(call.out, (row * group + head) * width + i, width - i, weighted / (1 if weight == 0 else weight))
+
+
+def plan_decode(call: RingCall) -> Plan:
+    q, (streams, kv_heads, rows, width) = call.q, call.ring_k.shape
+    launch = prepare(
+        decode_heads,
+        ("q", "k", "v", "ring_k", "ring_v", "clock", "marks", "stream_ids", "out"),
+        call.ring_k[:1].expand(len(q), -1, -1, -1),
+        len(q) * kv_heads,
+        **{f"{name}_strides": strides_of(getattr(call, name), 3) for name in "qkv"},
+        sink=call.sink_frames,
+        dilation=call.dilation,
+        lookback=call.lookback,
+        scale=width**-0.5 if call.scale is None else float(call.scale),
+        streams=streams,
+        kv_heads=kv_heads,
+        group=q.shape[2] // kv_heads,
+        width=width,
+        own=call.k.shape[1],
+        tokens=call.frame_tokens,
+        cycle=rows // call.frame_tokens - call.sink_frames,
+        first_turn=-(-call.sink_frames // call.dilation),
+    )
+    new_output = fresh(q)
+
+    def run(call: RingCall) -> list[Any]:
+        out = new_output()
+        launch(call.q, call.k, call.v, call.ring_k, call.ring_v, call.clock, call.marks, call.stream_ids, out)
+        return [out]
+
+    return run

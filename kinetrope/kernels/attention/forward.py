@@ -1,0 +1,238 @@
+"""Flash attention over dense batches, packed spans and rings: one kernel, which differs in where it finds keys.
+
+A program takes a tile of the queries that share one key head, grouped heads packed together so that each key is
+read once for all of them. Tiles that would leave SMs idle have their keys split among several programs.
+"""
+
+from math import e, log2
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.attention.call import AttentionCall, RingCall
+from kinetrope.kernels.attention.keys import (
+    Inputs,
+    Own,
+    Ring,
+    Storage,
+    Window,
+    attend_all,
+    attend_past,
+    find_past,
+    kernel_tensors,
+    load_rows,
+    output_rows,
+    query_rows,
+    share,
+    with_sign,
+)
+from kinetrope.kernels.attention.loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
+from kinetrope.kernels.attention.merge import find_work, prepare_merge
+from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
+from kinetrope.kernels.ring.slots import Slots
+from kinetrope.kernels.rows import Pieces, alignment, scale_pieces, store_pieces
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, allocator, prepare
+from kinetrope.runtime.targets import Target
+from kinetrope.runtime.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
+from kinetrope.runtime.waves import choose_split
+
+LENGTHS = ["samples", "q_tokens", "k_tokens", "tiles", "lookback", "causal_block", "mask_stride"]
+INDICES = ["cu_seqlens_q", "cu_seqlens_k", "stream_ids", "at", "key_mask"]
+
+_LEAST_TILES_PER_SPLIT = 2
+_LEAST_DOT_SIZE = 16
+NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
+
+
+# Triton specialises on every number in a tuple, so lengths come one by one, and are grouped inside.
+@triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
+def attention_kernel(
+    inputs: Inputs,
+    storage: Storage,
+    key_mask: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    stream_ids: tl.tensor,
+    at: tl.tensor,
+    out: tl.tensor,
+    out_lse: tl.tensor,
+    parts: tl.tensor,
+    strides: Inputs,
+    mask_stride: tl.tensor,
+    slots: Slots,
+    samples: tl.tensor,
+    q_tokens: tl.tensor,
+    k_tokens: tl.tensor,
+    tiles: tl.tensor,
+    whole: tl.tensor,
+    splits: tl.tensor,
+    lookback: tl.tensor,
+    causal_block: tl.tensor,
+    window: Window,
+    scale: Scale,
+    FORM: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    sequence, first_row, part, split = find_work(
+        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
+    )
+    rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
+    highest = tl.full((FORM.queries,), 0 if FORM.bounded else float("-inf"), tl.float32)
+    state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
+
+    past = None
+    if storage is not None:
+        past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
+        if inputs.sink_q is not None:
+            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
+            sinks = tl.zeros((), tl.int32), past.apart
+            sink_tiles = share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))  # evens the load
+            state = attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
+    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
+    own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
+    weighted, highest, total = attend_all(
+        state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES
+    )
+    if past is not None and at is not None:
+        total = tl.where(past.lost, float("nan"), total)
+
+    result, valid = scale_pieces(weighted, (1.0 / tl.where(total == 0, 1.0, total))[:, None]), rows[2]
+    if parts is not None:
+        row, is_part = tl.arange(0, FORM.queries), valid & (part >= 0)
+        parts += part.to(tl.int64) * (FORM.queries * (FORM.head_dim + 1))
+        store_pieces(parts + row[:, None] * FORM.head_dim, result, is_part[:, None], PIECES)
+        tl.store(parts + FORM.queries * FORM.head_dim + row, highest + tl.log2(total), mask=is_part)
+        valid &= part < 0
+    if out is not None:
+        row = output_rows(sequence, rows, q_tokens, FORM)
+        store_pieces(out + row[:, None] * FORM.head_dim, result, valid[:, None], PIECES)
+        if out_lse is not None:
+            tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=valid)
+
+
+def cut_head(head_dim: int) -> Pieces:
+    """A head as two powers of two where that saves matrix work: 96 as 64 + 32, 72 as 64 + 16."""
+    first = power_of_2_below(head_dim)
+    second = max(power_of_2_above(head_dim - first), _LEAST_DOT_SIZE)
+    if head_dim == first or second >= first:
+        return ((0, head_dim, max(power_of_2_above(head_dim), _LEAST_DOT_SIZE)),)
+    return (0, first, first), (first, head_dim - first, second)
+
+
+def scale_of(call: AttentionCall) -> float:
+    return call.q.shape[-1] ** -0.5 if call.scale is None else float(call.scale)
+
+
+def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *others: Tensor) -> dict[str, Any]:
+    """What the forward and backward kernels all take. `others` are further tensors of q's shape that they read."""
+    q, k, causal_block, scale = call.q, call.k, call.causal_block, scale_of(call)
+    window = None
+    if call.recent is not None:
+        window = Window(call.recent, call.sink, call.lookahead)
+    elif call.lookahead:
+        window = NO_WINDOW._replace(lookahead=call.lookahead)
+    elif causal_block is not None:
+        causal_block = min(causal_block, max(k.shape[-3], 1))  # so that a block's end fits in 32 bits
+    pieces = cut_head(q.shape[-1])
+    # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
+    full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
+    strides = [None if x is None else strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
+    return {
+        "warps": tile.warps,
+        "stages": tile.stages,
+        "strides": Inputs(*strides[:4]),
+        "mask_stride": None if call.key_mask is None else strides_of(call.key_mask, 1)[0],
+        "samples": len(q) if call.cu_seqlens is None else len(call.cu_seqlens) - 1,
+        "q_tokens": q.shape[-3],
+        "k_tokens": k.shape[-3],
+        "causal_block": causal_block or 1,
+        "window": window,
+        "scale": Scale.of(scale, call.softcap),
+        "PIECES": pieces,
+        "FORM": Form(
+            kv_heads=k.shape[-2],
+            group=q.shape[-2] // k.shape[-2],
+            head_dim=q.shape[-1],
+            queries=tile.queries,
+            keys=tile.keys,
+            masked_keys=min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE)),
+            causal=causal_block is not None,
+            negate=scale < 0,
+            precision="tf32" if call.tf32 else "ieee",
+            align=alignment(*(stride for triple in strides for stride in triple or ())),
+        ),
+    }
+
+
+def ring_arguments(call: AttentionCall) -> dict[str, Any]:
+    if isinstance(call, RingCall):
+        return {"slots": Slots.of(call), "lookback": call.lookback}
+    return {"slots": None, "lookback": 0}
+
+
+def count_tiles(call: AttentionCall, rows: int, tile_rows: int) -> tuple[int, int]:
+    """The key heads in the batch, and the tiles that each takes. `find_span` says why packed spans take more."""
+    if call.cu_seqlens is None:
+        return len(call.k) * call.k.shape[-2], ceil_div(rows, tile_rows)
+    return call.k.shape[-2], rows // tile_rows + len(call.cu_seqlens)
+
+
+def plan_attention(call: AttentionCall) -> Plan:
+    target = current_target(call.q.device)
+    tile = attention_tile(call, target)
+    arguments = shared_arguments(call, tile, target) | ring_arguments(call)
+    arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
+    if arguments["FORM"].past == "int8-scores" and call.q.shape[-1] == 128:
+        arguments["PIECES"] = (0, 64, 64), (64, 64, 64)  # a whole head's float16 sums beside its float32 ones spill
+    return plan_forward(attention_kernel, call, arguments, tile.waves * target.processors)
+
+
+def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], places: int) -> Plan:
+    """For a kernel with this one's tensors and grid, of which `places` programs run at once."""
+    q, form = call.q, arguments["FORM"]
+    kv_heads, tiles = count_tiles(call, q.shape[-3] * form.group, form.queries)
+    samples = kv_heads // form.kv_heads if q.numel() else 0
+    most_splits = ceil_div(call.longest[1], form.keys) // _LEAST_TILES_PER_SPLIT
+    split = choose_split(samples, tiles * form.kv_heads, most_splits, places)
+    arguments = arguments | {"tiles": tiles, "whole": split.whole or None, "splits": split.splits}
+    launch = prepare(kernel, q.device, samples * (split.whole + split.others * split.splits), **arguments)
+    new_output, new_lse = allocator(q), allocator(q, q.shape[:-1], dtype=torch.float32)
+    part_size = form.queries * (form.head_dim + 1)
+    new_parts = allocator(q, [samples * split.others * split.splits * part_size], dtype=torch.float32)
+    merge = prepare_merge(call, arguments, split) if split.others else None
+
+    def run(call: AttentionCall) -> list[Tensor]:
+        out, lse = new_output(), new_lse() if call.return_lse else None
+        if merge is None:
+            launch(*kernel_tensors(call), out, lse, None)
+        else:
+            parts = new_parts()
+            launch(*kernel_tensors(call), *((out, lse) if split.whole else (None, None)), parts)
+            merge(parts, call.cu_seqlens, out, lse)
+        return [out] if lse is None else [out, lse]
+
+    return run
+
+
+def is_bounded(call: AttentionCall) -> bool:
+    """With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype."""
+    most_exponent = 14 if call.q.dtype is torch.float16 else 32
+    return call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
+
+
+def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
+    target.require(call.storage)
+    if call.has_int8_scores(target.name):
+        return form._replace(past="int8-scores")  # its float16 weights need the running maximum
+    if call.storage is not None:
+        form = form._replace(past="int8" if call.storage is torch.int8 else "fp8", wgmma=target.name == "sm_90")
+    bounded = is_bounded(call)
+    # Only wgmma runs beside other instructions. Elsewhere the longer lives of two tiles would spill, or gain nothing.
+    has_room = form.head_dim == 128 or (bounded and form.head_dim == 64)
+    plain = call.key_mask is None and call.softcap is None and call.storage is None and call.q.dtype.itemsize == 2
+    return form._replace(bounded=bounded, overlapped=target.name == "sm_90" and has_room and plain)

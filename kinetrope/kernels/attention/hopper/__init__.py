@@ -1,0 +1,1 @@
+"""Attention for sm_90, in Gluon."""

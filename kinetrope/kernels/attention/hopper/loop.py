@@ -1,0 +1,162 @@
+"""The Hopper kernel's inner loop, which each of two warpgroups runs for 64 queries.
+
+They take turns on the tensor cores, so that one's softmax runs beside the other's products, as in FlashAttention-3.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from kinetrope.kernels.attention.hopper.pipes import CONSUMERS, KEYS, index_pieces, release, take
+from kinetrope.kernels.attention.hopper.walk import Steps
+from kinetrope.kernels.attention.loop import Scale, weigh
+
+ROWS = gl.constexpr(64)  # of one warpgroup
+
+
+@gluon.constexpr_function
+def product_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 16])
+
+
+@gluon.jit
+def attend(
+    pipes: tl.tuple,
+    q_tiles: tl.tuple,
+    steps: Steps,
+    lost: tl.tensor,
+    scale: Scale,
+    ME: gl.constexpr,
+    FORM: gl.constexpr,
+    PIECES: gl.constexpr,
+    TILE: gl.constexpr,
+    RUNS: gl.constexpr,
+) -> tl.tuple:
+    """Each query's weighted values, highest score and sum of weights. `q_tiles` has each warpgroup's queries, and
+    then any that meet the sinks."""
+    TO_SINK_Q: gl.constexpr = q_tiles[0].shape[0] - CONSUMERS
+    EACH_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
+    weighted: tl.tuple = ()
+    for i in gl.static_range(len(PIECES)):
+        weighted += (gl.full([ROWS, PIECES[i][2]], 0, gl.float32, product_layout(PIECES[i][2])),)
+    total = gl.where(lost, float("nan"), gl.full([ROWS], 0, gl.float32, EACH_ROW))
+    highest = gl.full([ROWS], 0 if FORM.bounded else float("-inf"), gl.float32, EACH_ROW)
+    if steps.count > 0:
+        if ME == CONSUMERS - 1:
+            _turn("arrive", 0, TILE)
+        q = index_pieces(q_tiles, ME + steps.starts_on_sinks.to(gl.int32) * TO_SINK_Q)
+        scores = warpgroup_mma_wait(0, deps=[_issue_scores(q, take(pipes[0], 0), steps.empty & 255)])
+        release(pipes[0], 0)
+        weights, _, highest, total = weigh(scores, highest, total, scale, FORM, True)
+        state, first_whole = (weighted, _packed(weights, q[0].dtype), highest, total), gl.to_tensor(1)
+        if RUNS > 1:  # only the very first ragged tile can be the sinks'
+            empty = steps.empty >> 8
+            while empty != 0:
+                state = _step(state, index_pieces(q_tiles, ME), pipes, first_whole, empty & 255, scale, ME, FORM, TILE)
+                empty, first_whole = empty >> 8, first_whole + 1
+        for step in range(first_whole, steps.count):
+            q = index_pieces(q_tiles, ME + (step < steps.sinks_end).to(gl.int32) * TO_SINK_Q)
+            state = _step(state, q, pipes, step, None, scale, ME, FORM, TILE)
+
+        weighted, pairs, highest, total = state
+        weighted, total = _wait_for_values(_issue_values(weighted, pairs, take(pipes[1], steps.count - 1)), total)
+        if ME == 0:
+            _turn("sync", 0, TILE)  # takes the last turn, which nobody needs
+    return weighted, highest, total
+
+
+@gluon.jit
+def _step(
+    state: tl.tuple,
+    q: tl.tuple,
+    pipes: tl.tuple,
+    step: tl.tensor,
+    empty: tl.tensor,
+    scale: Scale,
+    ME: gl.constexpr,
+    FORM: gl.constexpr,
+    TILE: gl.constexpr,
+) -> tl.tuple:
+    """This tile's scores and softmax, beside the last tile's product with v."""
+    weighted, pairs, highest, total = state
+    values, keys = take(pipes[1], step - 1), take(pipes[0], step)
+    _turn("sync", ME, TILE)
+    scores = _issue_scores(q, keys, empty)
+    pending = _issue_values(weighted, pairs, values)
+    _turn("arrive", ME + 1, TILE)
+    scores = warpgroup_mma_wait(len(pending), deps=[scores])
+    release(pipes[0], step)
+    weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, empty is not None)
+    if TILE.overlap:
+        take(pipes[1], step - 1)  # passes at once, but ends a basic block: or ptxas lifts the wait above the softmax
+    weighted, weights = _wait_for_values(pending, weights)
+    release(pipes[1], step - 1)
+    if not FORM.bounded:
+        weighted = scale_rows(weighted, decay)
+    return weighted, _packed(weights, q[0].dtype), highest, total
+
+
+@gluon.jit
+def _issue_scores(q: tl.tuple, keys: tl.tuple, empty: tl.tensor) -> tl.tensor:
+    """A ragged tile's mask is what its sums start from. Applied to them afterwards, it would spill."""
+    scores = gl.full([ROWS, KEYS], 0, gl.float32, product_layout(KEYS))
+    if empty is not None:
+        place = gl.arange(0, KEYS, gl.SliceLayout(0, product_layout(KEYS)))
+        scores = gl.where(place[None, :] >= empty, scores, float("-inf"))
+    for i in gl.static_range(len(q)):
+        scores = warpgroup_mma(q[i], keys[i].permute((1, 0)), scores, use_acc=i > 0 or empty is not None, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _issue_values(weighted: tl.tuple, pairs: tl.tensor, values: tl.tuple) -> tl.tuple:
+    rounded = _unpacked(pairs, values[0].dtype)
+    pending: tl.tuple = ()
+    for i in gl.static_range(len(values)):
+        operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, weighted[i].type.layout, 2), assert_trivial=True)
+        pending += (warpgroup_mma(operand, values[i], weighted[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _wait_for_values(pending: tl.tuple, weights: tl.tensor) -> tl.tuple:
+    """The weights pass through the wait, so that they are worked out before it."""
+    found = warpgroup_mma_wait(0, deps=pending + (weights,))
+    return found[: len(pending)], found[len(pending)]
+
+
+@gluon.jit
+def _packed(weights: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
+    """Each two weights, rounded, in the bits of the first. As a 16-bit tensor they would go round the loop in halves of
+    registers, at the cost of 64 PRMTs, and unrounded they would spill."""
+    kind: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+    assembly: gl.constexpr = "cvt.rn." + kind + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(assembly, "=r,=r,f,f", [weights], dtype=gl.int32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def _unpacked(pairs: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], dtype=DTYPE.value, is_pure=False, pack=2)
+
+
+@gluon.jit
+def scale_rows(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    scaled: tl.tuple = ()
+    for i in gl.static_range(len(pieces)):
+        each_row = gl.convert_layout(factor, gl.SliceLayout(1, pieces[i].type.layout), assert_trivial=True)
+        scaled += (pieces[i] * each_row[:, None],)
+    return scaled
+
+
+@gluon.constexpr_function
+def _turn_assembly(verb: str, consumer: int) -> str:
+    return f"bar.{verb} {10 + consumer}, 256; mov.u32 $0, 0;"  # Triton numbers its own barriers from 0
+
+
+@gluon.jit
+def _turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, TILE: gl.constexpr) -> None:
+    """Wait for a warpgroup's turn with "sync", or give it with "arrive"."""
+    if TILE.take_turns:
+        assembly: gl.constexpr = _turn_assembly(VERB, CONSUMER % CONSUMERS)
+        gl.inline_asm_elementwise(assembly, "=r", [], dtype=gl.int32, is_pure=False, pack=1)

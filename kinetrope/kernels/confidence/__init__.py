@@ -1,0 +1,1 @@
+"""Each row's most likely token."""

@@ -1,0 +1,144 @@
+"""Each row's argmax and its softmax probability, in one read of the logits.
+
+A step has some 32 rows, which would leave most processors idle. So a program takes one chunk of a row, whole in
+registers, and a second launch merges the chunks. Rows of one chunk need no second launch.
+"""
+
+from math import e, log2, prod
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.confidence.call import ConfidenceCall
+from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, allocator, prepare
+from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
+
+_MOST_CHUNKS = 2048  # the merge holds a row's chunks in registers
+_MERGE_ELEMENTS = 128
+
+
+@triton.jit
+def best_of(values: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """Each row's largest value and the lowest token that has it, keeping the axis."""
+    best = tl.max(values, 1, keep_dims=True)
+    return best, tl.min(tl.where(values == best, tokens, 2**31 - 1), 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def confidence_kernel(
+    source: tl.tensor,
+    out_shares: tl.tensor,
+    out_tokens: tl.tensor,
+    out_best: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    scale: tl.float32,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Writes the probabilities to `out_shares` or, given `out_best`, each chunk's sum of exponentials."""
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    chunk = tl.program_id(0) % CHUNKS
+    row = (tl.program_id(0) // CHUNKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+    rest = row
+    for axis in tl.static_range(len(strides) - 1):
+        source += rest % sizes[axis] * aligned(strides[axis], ALIGN)
+        rest = rest // sizes[axis]
+    source += rest * aligned(strides[len(strides) - 1], ALIGN)
+    x = tl.load(source + token, mask=(row < rows) & (token < WIDTH), other=-float("inf")).to(tl.float32)
+    x = tl.where(x != x, float("inf"), x)  # a GPU's max skips NaN, which would leave the row no token
+
+    best, best_token = best_of(x, token)
+    place = row * CHUNKS + chunk
+    tl.store(out_tokens + place, best_token, mask=row < rows)
+    if out_best is not None:
+        tl.store(out_best + place, best, mask=row < rows)
+        best = tl.where(best == -float("inf"), 0.0, best)  # a chunk that was filtered out adds 0, not NaN
+    total = tl.sum(tl.exp2((x - best) * scale), 1, keep_dims=True)
+    if out_best is None:
+        total = tl.div_rn(1.0, total)
+    tl.store(out_shares + place, total, mask=row < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def confidence_merge_kernel(
+    chunk_totals: tl.tensor,
+    chunk_tokens: tl.tensor,
+    chunk_best: tl.tensor,
+    out_probabilities: tl.tensor,
+    out_tokens: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.float32,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    chunk = tl.arange(0, BLOCK)[None, :]
+    place, valid = row * CHUNKS + chunk, (row < rows) & (chunk < CHUNKS)
+    maxima = tl.load(chunk_best + place, mask=valid, other=-float("inf"))
+    best, best_token = best_of(maxima, tl.load(chunk_tokens + place, mask=valid, other=2**31 - 1))
+    totals = tl.load(chunk_totals + place, mask=valid, other=0.0) * tl.exp2((maxima - best) * scale)
+    tl.store(out_tokens + row, best_token, mask=row < rows)
+    tl.store(out_probabilities + row, tl.div_rn(1.0, tl.sum(totals, 1, keep_dims=True)), mask=row < rows)
+
+
+def plan_confidence(call: ConfidenceCall) -> Plan:
+    logits = call.logits
+    target = current_target(logits.device)
+    shape, width = logits.shape[:-1], logits.shape[-1]
+    rows, scale = prod(shape), log2(e) / call.temperature
+    tile = row_tile("confidence", target, logits.dtype, str(width))
+    chunk = min(power_of_2_above(width), max(tile.elements(target), power_of_2_above(ceil_div(width, _MOST_CHUNKS))))
+    chunks, tile_rows = ceil_div(width, chunk), fit(max(tile.elements(target) // chunk, 1), rows, target)
+    sizes, strides = call.row_axes
+    scan = prepare(
+        confidence_kernel,
+        logits.device,
+        ceil_div(rows, tile_rows) * chunks,
+        tile.warps,
+        sizes=sizes,
+        strides=strides,
+        rows=rows,
+        scale=scale,
+        WIDTH=width,
+        CHUNK=chunk,
+        ROWS=tile_rows,
+        ALIGN=alignment(*strides),
+    )
+    block = power_of_2_above(chunks)
+    merge_rows = max(_MERGE_ELEMENTS // block, 1)
+    merge = prepare(
+        confidence_merge_kernel,
+        logits.device,
+        ceil_div(rows, merge_rows),
+        warps=4,
+        rows=rows,
+        scale=scale,
+        CHUNKS=chunks,
+        BLOCK=block,
+        ROWS=merge_rows,
+    )
+
+    new_tokens, new_probabilities = (allocator(logits, shape, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    new_indices, new_floats = (allocator(logits, [rows * chunks], dtype=each) for each in (torch.int32, torch.float32))
+
+    def run(call: ConfidenceCall) -> list[Tensor]:
+        outputs = [new_probabilities(), new_tokens()]
+        if chunks == 1:
+            scan(call.logits, *outputs, None)
+        else:
+            parts = new_floats(), new_indices(), new_floats()
+            scan(call.logits, *parts)
+            merge(*parts, *outputs)
+        return outputs
+
+    return run

@@ -1,0 +1,92 @@
+"""Choosing each token's experts. torch's product gives the scores, and would be outlasted by a dozen small calls."""
+
+from math import inf, nan
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope._tensors import without_autocast
+from kinetrope.kernels.experts.call import MOST_EXPERTS, RouterCall
+from kinetrope.runtime.cpu.launch import fresh, prepare
+from kinetrope.runtime.cpu.vectors import helper, lane, load_one, scratch, store, store_index
+from kinetrope.runtime.launch import Plan
+
+_SCRATCH = 3 * MOST_EXPERTS
+
+
+@helper
+def _keep_best(merits: Any, start: int, places: int, count: int, top: int) -> None:
+    """Leave the `count` highest of these merits, and make the others NaN. Ties go to the lower place.
+
+    The highest so far are kept in order from `top` on, and few merits are high enough to enter them.
+    """
+    for rank in range(count):
+        store(merits, top + rank, 1, -inf)
+    least = load_one(merits, top)
+    for place in range(start, start + places):
+        merit = load_one(merits, place)
+        if merit > least:
+            carried = merit
+            for rank in range(top, top + count):
+                held = load_one(merits, rank)
+                least, carried = (carried, held) if carried > held else (held, carried)
+                store(merits, rank, 1, least)
+    ties = 0
+    for rank in range(count):
+        ties += load_one(merits, top + rank) == least
+    for place in range(start, start + places):
+        merit = load_one(merits, place)
+        ties -= merit == least
+        store(merits, place, 1, merit if merit > least or (merit == least and ties >= 0) else nan)
+
+
+def route_tokens(first: int, end: int, call: Any) -> None:
+    experts, size, merits = call.experts, call.experts // call.groups, scratch(_SCRATCH)
+    groups, top = experts, 2 * experts  # where the groups' merits follow the experts', and `_keep_best`'s those
+    for token in range(first, end):
+        for group in range(call.groups):
+            best, second = -inf, -inf
+            for expert in range(group * size, (group + 1) * size):
+                merit = load_one(call.scores, token * experts + expert)
+                if call.bias is not None:
+                    merit += load_one(call.bias, expert)
+                merit = merit if merit == merit else inf  # or a token would have too few experts
+                if merit > second:
+                    best, second = (merit, best) if merit > best else (best, merit)
+                store(merits, expert, 1, merit)
+            store(merits, groups + group, 1, best + second if best + second == best + second else inf)
+        _keep_best(merits, groups, call.groups, call.kept_groups, top)
+        for group in range(call.groups):
+            if not load_one(merits, groups + group) >= -inf:
+                for expert in range(group * size, (group + 1) * size):
+                    store(merits, expert, 1, nan)
+        _keep_best(merits, 0, experts, call.count, top)
+
+        taken, total = token * call.count, 0.0
+        for expert in range(experts):
+            if load_one(merits, expert) >= -inf:
+                store_index(call.out_chosen, taken, expert)
+                total += lane(store(call.out_shares, taken, 1, load_one(call.scores, token * experts + expert)), 0)
+                taken += 1
+        factor = call.scale / (total + 1e-20) if call.normalise else call.scale
+        for place in range(token * call.count, taken):
+            store(call.out_shares, place, 1, load_one(call.out_shares, place) * factor)
+
+
+def plan_route(call: RouterCall) -> Plan:
+    x, experts = call.x, len(call.weight)
+    options = {name: getattr(call, name) for name in ("groups", "kept_groups", "count", "normalise")}
+    names = "scores", "bias", "out_chosen", "out_shares"
+    launch = prepare(route_tokens, names, x, len(x), experts=experts, scale=float(call.scale), **options)
+    new_chosen, new_shares = (fresh(x, (len(x), call.count), dtype=dtype) for dtype in (torch.int64, torch.float32))
+
+    def run(call: RouterCall) -> list[Tensor]:
+        with without_autocast(call.x):
+            scores = F.linear(call.x.float(), call.weight.float()).sigmoid_()
+        chosen, shares = new_chosen(), new_shares()
+        launch(scores, call.bias, chosen, shares)
+        return [chosen, shares]
+
+    return run

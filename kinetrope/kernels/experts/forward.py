@@ -1,0 +1,261 @@
+"""A mixture of experts: choosing each token's experts, running them, and summing what they make.
+
+A *pair* is a token and one of its experts. Pairs are never copied into sorted order: the products follow a list.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.confidence.forward import best_of
+from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall, WeightedSumCall
+from kinetrope.kernels.experts.grouped import prepare_grouped
+from kinetrope.kernels.rows import add_product, aligned, alignment, row_offsets
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare
+from kinetrope.runtime.targets import INTERPRETER
+from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above
+
+_FEW_TOKENS = 256
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def router_logits_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """A float32 product that widens its inputs as it loads them."""
+    BANDS: tl.constexpr = (EXPERTS + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BANDS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    expert = tl.program_id(0) % BANDS * BLOCK + tl.arange(0, BLOCK)
+    x += token * aligned(x_stride, ALIGN)
+    weight += expert[:, None] * aligned(weight_stride, ALIGN)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for done in range(0, WIDTH, DEPTH):
+        channel = done + tl.arange(0, DEPTH)[None, :]
+        left = tl.load(x + channel, mask=(token < tokens) & (channel < WIDTH), other=0.0)
+        right = tl.load(weight + channel, mask=(expert[:, None] < EXPERTS) & (channel < WIDTH), other=0.0)
+        total = add_product(total, left.to(tl.float32), tl.trans(right.to(tl.float32)), "ieee")
+    tl.store(out + token * EXPERTS + expert[None, :], total, mask=(token < tokens) & (expert[None, :] < EXPERTS))
+
+
+@triton.jit
+def _take_best(merits: tl.tensor, free: tl.tensor, number: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Marks the COUNT best of each row's free places. Ties go to the lower number."""
+    left = free
+    for _ in range(COUNT):
+        _, best = best_of(tl.where(left, merits, float("-inf")), tl.where(left, number, 2**31 - 1))
+        left &= number != best
+    return free & ~left
+
+
+@triton.jit
+def _nan_first(x: tl.tensor) -> tl.tensor:
+    return tl.where(x != x, float("inf"), x)  # a GPU's max skips NaN, which would leave a token too few experts
+
+
+@triton.jit
+def route_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    out_chosen: tl.tensor,
+    out_shares: tl.tensor,
+    scale: tl.float32,
+    COUNT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+    NORMALISE: tl.constexpr,
+) -> None:
+    """One warp takes one token, so that no reduction needs a barrier. Its experts lie as GROUPS rows of SIZE."""
+    token = tl.program_id(0).to(tl.int64)
+    group, member = tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
+    expert, free = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
+    scores = tl.sigmoid(tl.load(logits + token * (GROUPS * SIZE) + expert, mask=free, other=0.0))
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + expert, mask=free, other=0.0).to(tl.float32)
+    merits = _nan_first(merits)
+    if KEPT < GROUPS:
+        worth = _nan_first(tl.sum(tl.where(_take_best(merits, free, member, 2), merits, 0.0), 1))
+        free &= tl.trans(_take_best(worth[None, :], group[None, :] < GROUPS, group[None, :], KEPT))
+
+    ROW: tl.constexpr = (1, GROUP_BLOCK * SIZE_BLOCK)
+    expert, scores = tl.reshape(expert, ROW), tl.reshape(scores, ROW)
+    chosen = _take_best(tl.reshape(merits, ROW), tl.reshape(free, ROW), expert, COUNT)
+    if NORMALISE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    place = token * COUNT + tl.cumsum(chosen.to(tl.int32), 1) - 1
+    tl.store(out_chosen + place, expert, mask=chosen)
+    tl.store(out_shares + place, scores * scale, mask=chosen)
+
+
+def plan_route(call: RouterCall) -> Plan:
+    x, weight, groups = call.x, call.weight, call.groups
+    tokens, (experts, width) = len(x), weight.shape
+    (x_stride,), (weight_stride,) = strides_of(x, 1), strides_of(weight, 1)
+    # Few tokens take small tiles, or a handful of SMs would do all the work.
+    block, depth = (16, 64) if tokens <= _FEW_TOKENS else (64, 16)
+    block, depth = (64, 256) if current_target(x.device) is INTERPRETER else (block, depth)
+    multiply = prepare(
+        router_logits_kernel,
+        x.device,
+        ceil_div(tokens, block) * ceil_div(experts, block),
+        warps=4,
+        stages=2,
+        x_stride=x_stride,
+        weight_stride=weight_stride,
+        tokens=tokens,
+        EXPERTS=experts,
+        WIDTH=width,
+        BLOCK=block,
+        DEPTH=depth,
+        ALIGN=alignment(x_stride, weight_stride),
+    )
+    choose = prepare(
+        route_kernel,
+        x.device,
+        tokens,
+        warps=1,
+        scale=float(call.scale),
+        COUNT=call.count,
+        GROUPS=groups,
+        KEPT=call.kept_groups,
+        SIZE=experts // groups,
+        GROUP_BLOCK=power_of_2_above(groups),
+        SIZE_BLOCK=power_of_2_above(experts // groups),
+        NORMALISE=call.normalise,
+    )
+    new_logits = allocator(x, [tokens, experts], dtype=torch.float32)
+    allocators = [allocator(x, [tokens, call.count], dtype=dtype) for dtype in (torch.int64, torch.float32)]
+
+    def run(call: RouterCall) -> list[Tensor]:
+        logits, outputs = new_logits(), [new() for new in allocators]
+        multiply(call.x, call.weight, logits)
+        choose(logits, call.bias, *outputs)
+        return outputs
+
+    return run
+
+
+@triton.jit
+def _load_experts(chosen: tl.tensor, pair: tl.tensor, pairs: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Every id that is out of range counts as one more expert."""
+    ids = tl.load(chosen + pair, mask=pair < pairs, other=-1)
+    return tl.where((ids >= 0) & (ids < EXPERTS), ids, EXPERTS).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["chosen"])
+def sort_pairs_kernel(
+    chosen: tl.tensor,
+    out_order: tl.tensor,
+    out_ends: tl.tensor,
+    pairs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A counting sort. Each program lists one expert's pairs, after as many places as the lower experts take."""
+    expert, end = tl.program_id(0), 0
+    for first in range(0, pairs, BLOCK):
+        end += tl.sum((_load_experts(chosen, first + tl.arange(0, BLOCK), pairs, EXPERTS) < expert).to(tl.int32))
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = (_load_experts(chosen, pair, pairs, EXPERTS) == expert) & (pair < pairs)
+        tl.store(out_order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mask=mine)
+        end += tl.sum(mine.to(tl.int32))
+    tl.store(out_ends + expert, end, mask=expert < EXPERTS)
+
+
+def plan_experts(call: ExpertCall) -> Plan:
+    x, pairs, (experts, width, hidden) = call.x, call.chosen.numel(), call.down.shape
+    sort = prepare(
+        sort_pairs_kernel, x.device, (experts + 1) * (pairs > 0), warps=4, pairs=pairs, EXPERTS=experts, BLOCK=512
+    )
+    first = GroupedCall(x, call.gate_up, call.chosen, call.tf32, x.dtype, weight_scales=call.gate_up_scales)
+    second = replace(
+        first, x=x.new_empty(pairs, hidden, device="meta"), weight=call.down, weight_scales=call.down_scales
+    )
+    expand, contract = prepare_grouped(first, call.chosen.shape[1], gated=True), prepare_grouped(second)
+    new_order, new_ends = (allocator(x, [size], dtype=torch.int32) for size in (pairs, experts))
+    new_hidden, new_output = allocator(x, [pairs, hidden]), allocator(x, [*call.chosen.shape, width])
+
+    def run(call: ExpertCall) -> list[Tensor]:
+        order, ends, activations, out = new_order(), new_ends(), new_hidden(), new_output()
+        sort(call.chosen.contiguous(), order, ends)
+        expand(call.x, call.gate_up, ends, None, call.gate_up_scales, order, None, activations)
+        contract(activations, call.down, ends, None, call.down_scales, None, order, out)
+        return [out]
+
+    return run
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def weighted_sum_kernel(
+    values: tl.tensor,
+    shares: tl.tensor,
+    base: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    share_stride: tl.tensor,
+    base_stride: tl.tensor,
+    tokens: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    valid = (token < tokens) & (channel < WIDTH)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    if base is not None:
+        total = tl.load(base + token * aligned(base_stride, ALIGN) + channel, mask=valid).to(tl.float32)
+    for i in tl.range(0, COUNT, loop_unroll_factor=8):  # so that the loads are in flight together
+        share = tl.load(shares + token * share_stride + i, mask=token < tokens).to(tl.float32)
+        total += tl.load(values + row_offsets(strides, token, i, ALIGN) + channel, mask=valid).to(tl.float32) * share
+    tl.store(out + token * WIDTH + channel, total, mask=valid)
+
+
+def plan_weighted_sum(call: WeightedSumCall) -> Plan:
+    values, target = call.values, current_target(call.values.device)
+    tokens, count, width = values.shape
+    elements = 2**16 if target is INTERPRETER else 4 * target.warp_size * VECTOR
+    block = min(power_of_2_above(width), elements)
+    rows, strides, (base_stride,) = (
+        fit(elements // block, tokens, target),
+        strides_of(values, 2),
+        strides_of(call.base, 1),
+    )
+    launch = prepare(
+        weighted_sum_kernel,
+        values.device,
+        ceil_div(tokens, rows) * ceil_div(width, block),
+        warps=4,
+        strides=strides,
+        share_stride=strides_of(call.shares, 1)[0],
+        base_stride=base_stride,
+        tokens=tokens,
+        COUNT=count,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        ALIGN=alignment(*strides, base_stride),
+    )
+    return filling(launch, call, allocator(values, [tokens, width]))

@@ -1,0 +1,184 @@
+"""A linear layer with a matrix for each run of rows, as in a mixture of experts.
+
+A program multiplies one tile of a group's rows by one band of that group's matrix, so an empty group's is never read.
+A band is a run of outputs and the depth a run of inputs: a GEMM's BLOCK_N and BLOCK_K, as tuning files name them.
+"""
+
+import itertools
+
+import torch
+import triton
+import triton.language as tl
+
+from kinetrope.kernels.activation.call import EXPONENTS
+from kinetrope.kernels.activation.forward import activate
+from kinetrope.kernels.experts.call import FEW_ROWS, GroupedCall
+from kinetrope.kernels.quantize.call import bits_of
+from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
+from kinetrope.kernels.rows import add_product, aligned, alignment
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare
+from kinetrope.runtime.targets import INTERPRETER, Target
+from kinetrope.runtime.tiles import VECTOR, ProductTile, ceil_div, choose_tile, power_of_2_above
+
+_MOST_SEARCHED = 1024  # ends that a program holds at once
+
+
+@triton.jit
+def find_rows(
+    ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, SEARCH: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A tile's group, its first row and the group's end. The rows past the last end are group `GROUPS`.
+
+    Group g's tiles start at number `start // ROWS + g`. That leaves each group room for a ragged tile, and needs no
+    running sum. One wide load of the ends takes less time than a binary search's chain of them.
+    """
+    group = 0
+    for first in range(0, GROUPS, SEARCH):
+        each = first + tl.arange(0, SEARCH)
+        end_of_each = within(tl.load(ends + each, mask=each < GROUPS), rows)
+        group += tl.sum(((each < GROUPS) & (end_of_each // ROWS + each < tile)).to(tl.int32))
+    start = within(tl.load(ends + group - 1, mask=group > 0, other=0), rows)
+    end = tl.where(group < GROUPS, within(tl.load(ends + group, mask=group < GROUPS), rows), rows)
+    return group, start % ROWS + (tile - group) * ROWS, end
+
+
+@triton.jit
+def within(end: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(end.to(tl.int64), 0), rows)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ends", "x_scales"])
+def grouped_linear_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    ends: tl.tensor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    sources: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    weight_strides: tl.tuple,
+    scale_strides: tl.tuple,
+    rows: tl.tensor,
+    GROUPS: tl.constexpr,
+    SEARCH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BAND: tl.constexpr,
+    DEPTH: tl.constexpr,
+    REPEATS: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """If they are given, row r reads x's row `sources[r] // REPEATS`, and writes row `places[r]`.
+
+    With an activation's EXPONENT, a matrix has twice the outputs: gates, and below them what those multiply.
+    """
+    BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
+    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, SEARCH, ROWS)
+    if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
+        row = first + tl.arange(0, ROWS)[:, None]
+        output = tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)
+        channel = tl.arange(0, DEPTH)[None, :]
+        source = row if sources is None else tl.load(sources + row, mask=row < end, other=0) // REPEATS
+        inputs = x + source * aligned(x_stride, ALIGN) + channel
+        matrix = weight + group * aligned(weight_strides[0], ALIGN)
+        band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
+        # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
+        total = tl.zeros((BAND, ROWS), tl.int32 if PRODUCT == "int8" else tl.float32)
+        up = tl.zeros((BAND, ROWS), tl.float32)
+        for done in range(0, tl.where(group < GROUPS, INPUTS, 0), DEPTH):
+            is_output, is_row = output[:, None] < OUTPUTS, row < end
+            if INPUTS % DEPTH != 0:
+                is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
+            left = tl.load(band + done, mask=is_output, other=0.0)
+            right = tl.load(inputs + done, mask=is_row, other=0.0)
+            total = _add_product(total, left, right, PRODUCT)
+            if EXPONENT is not None:
+                left = tl.load(band + OUTPUTS * aligned(weight_strides[1], ALIGN) + done, mask=is_output, other=0.0)
+                up = _add_product(up, left, right, PRODUCT)
+        y = total.to(tl.float32)
+        if x_scales is not None:
+            y *= tl.trans(tl.load(x_scales + source * scale_strides[0], mask=(row < end) & (group < GROUPS), other=0.0))
+        if weight_scales is not None:
+            scales = weight_scales + group * scale_strides[1] + output[:, None].to(tl.int64) * scale_strides[2]
+            has_scale = (output[:, None] < OUTPUTS) & (group < GROUPS)
+            y *= tl.load(scales, mask=has_scale, other=0.0)
+            if EXPONENT is not None:
+                up *= tl.load(scales + OUTPUTS * scale_strides[2], mask=has_scale, other=0.0)
+        if EXPONENT is not None:
+            y = activate(y, EXPONENT) * up
+        target = row if places is None else tl.load(places + row, mask=row < end, other=0).to(tl.int64)
+        place = out + target * OUTPUTS + output[None, :]
+        tl.store(place, tl.trans(y).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
+
+
+@triton.jit
+def _add_product(total: tl.tensor, band: tl.tensor, rows: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    if PRODUCT == "ieee" or PRODUCT == "tf32":
+        return add_product(total, band.to(rows.dtype), tl.trans(rows), PRODUCT)  # any 8-bit value is exact in 16 bits
+    else:
+        return add_8bit_product(total, band, rows, PRODUCT)
+
+
+def plan_grouped_linear(call: GroupedCall) -> Plan:
+    new_output = allocator(call.x, [len(call.x), call.weight.shape[1]], dtype=call.dtype)
+    return filling(prepare_grouped(call), call, None, None, new_output)
+
+
+def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) -> Runner:
+    """Each row of x counts `repeats` times."""
+    x, weight, target = call.x, call.weight, current_target(call.weight.device)
+    target.require(weight.dtype)
+    (groups, outputs, inputs), rows = weight.shape, len(x) * repeats
+    (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
+    tile = _tile(target, x.dtype, weight.dtype, rows // groups)
+    product = "tf32" if call.tf32 else "ieee"
+    if call.x_scales is not None:
+        product = product_of(x.dtype, call.dtype, target)
+    if gated:  # two bands are loaded, into the shared memory of one
+        outputs //= 2
+        tile = tile._replace(band=tile.band // 2) if tile.band > 64 else tile._replace(depth=tile.depth // 2)
+    return prepare(
+        grouped_linear_kernel,
+        weight.device,
+        (rows // tile.rows + groups + 1) * ceil_div(outputs, tile.band) if rows else 0,
+        tile.warps,
+        tile.stages,
+        x_stride=x_stride,
+        weight_strides=weight_strides,
+        scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 2)),
+        rows=rows,
+        GROUPS=groups,
+        SEARCH=min(power_of_2_above(groups), _MOST_SEARCHED),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=tile.rows,
+        BAND=tile.band,
+        DEPTH=tile.depth,
+        REPEATS=repeats,
+        EXPONENT=EXPONENTS["silu"] if gated else None,
+        PRODUCT=product,
+        ALIGN=alignment(x_stride, *weight_strides, vector=16 if weight.dtype.itemsize == 1 else VECTOR),
+    )
+
+
+def _tile(target: Target, dtype: torch.dtype, weights: torch.dtype, rows: int) -> ProductTile:
+    """`rows` is a group's mean. With few, the time goes in reading weights, and narrow bands keep more in flight."""
+    if target is INTERPRETER:
+        return ProductTile(64, 256, 256, 4, 1)
+    if dtype is torch.float32:
+        return ProductTile(FEW_ROWS if rows < FEW_ROWS else 32, 64, 32, 4, 2)
+    stages = 2 if target.name == "gfx942" else 3
+    builtin = ProductTile(FEW_ROWS, 64, 128, 4, stages) if rows < FEW_ROWS else ProductTile(64, 128, 64, 4, stages)
+    others = [
+        ProductTile(builtin.rows, band, depth, 4, stages)
+        for band, depth, stages in itertools.product((64, 128), (64, 128), (2, 3, 4))
+        if 2 * stages * (builtin.rows + band) * depth <= target.shared_bytes
+    ]
+    return choose_tile(f"grouped/{bits_of(weights)}/{'few' if rows < FEW_ROWS else 'many'}", target, builtin, others)

@@ -1,0 +1,1 @@
+"""Rows in 8 bits, and their products."""

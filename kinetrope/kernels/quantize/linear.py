@@ -1,0 +1,113 @@
+"""A linear layer on 8-bit tensor cores, with the scales and the bias applied before the store."""
+
+from itertools import product
+
+import torch
+import triton
+import triton.language as tl
+
+from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
+from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
+from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare
+from kinetrope.runtime.targets import INTERPRETER, Target
+from kinetrope.runtime.tiles import ProductTile, ceil_div, choose_tile, fit
+
+_STRIPE = tl.constexpr(8)  # tiles of rows that take each band in turn, so that L2 holds both sides
+LONGEST_SUM = tl.constexpr(2**16)  # of INT8 products, with room to spare in int32
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["x_scales"])
+def quantized_linear_kernel(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    scale_strides: tl.tuple,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BAND: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
+    first_tile, place = tl.program_id(0) // (_STRIPE * BANDS) * _STRIPE, tl.program_id(0) % (_STRIPE * BANDS)
+    height = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, _STRIPE)
+    row = (first_tile + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    output = (place // height * BAND + tl.arange(0, BAND)).to(tl.int64)
+    # Past an end the last row is read again, so that the loop needs no mask.
+    read_row, read_output = tl.minimum(row, rows - 1), output
+    if OUTPUTS % BAND != 0:
+        read_output = tl.minimum(output, OUTPUTS - 1)
+    channel = tl.arange(0, DEPTH)[None, :]
+    inputs = x + read_row[:, None] * aligned(strides[0], ALIGN) + channel
+    band = weight + read_output[:, None] * aligned(strides[1], ALIGN) + channel
+
+    y = tl.zeros((ROWS, BAND), tl.float32)
+    for start in range(0, INPUTS, LONGEST_SUM):
+        total = tl.zeros((ROWS, BAND), tl.int32 if PRODUCT == "int8" else tl.float32)
+        for done in range(start, tl.minimum(start + LONGEST_SUM, INPUTS), DEPTH):
+            if INPUTS % DEPTH == 0:
+                left, right = tl.load(inputs + done), tl.load(band + done)
+            else:
+                left = tl.load(inputs + done, mask=done + channel < INPUTS, other=0.0)
+                right = tl.load(band + done, mask=done + channel < INPUTS, other=0.0)
+            total = add_8bit_product(total, left, right, PRODUCT)
+        y += total.to(tl.float32)
+
+    y *= tl.load(x_scales + read_row * scale_strides[0])[:, None]
+    y *= tl.load(weight_scales + read_output * scale_strides[1])[None, :]
+    if bias is not None:
+        y += tl.load(bias + read_output).to(tl.float32)[None, :]
+    valid = (row < rows)[:, None] & (output < OUTPUTS)[None, :]
+    tl.store(out + row[:, None] * OUTPUTS + output[None, :], y.to(out.dtype.element_ty), mask=valid)
+
+
+def plan_quantized_linear(call: QuantizedLinearCall) -> Plan:
+    x, target = call.x, current_target(call.x.device)
+    (rows, inputs), outputs = x.shape, len(call.weight)
+    tile = _tile(target, x.dtype, rows, outputs)
+    height, band = fit(tile.rows, rows, target, least=16), fit(tile.band, outputs, target, least=16)
+    strides = *strides_of(x, 1), *strides_of(call.weight, 1)
+    launch = prepare(
+        quantized_linear_kernel,
+        x.device,
+        ceil_div(rows, height) * ceil_div(outputs, band),
+        tile.warps,
+        tile.stages,
+        strides=strides,
+        scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 1)),
+        rows=rows,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=height,
+        BAND=band,
+        DEPTH=tile.depth,
+        PRODUCT=product_of(x.dtype, call.dtype, target),
+        ALIGN=alignment(*strides, vector=16),
+    )
+    return filling(launch, call, allocator(x, [rows, outputs], dtype=call.dtype))
+
+
+def _tile(target: Target, dtype: torch.dtype, rows: int, outputs: int) -> ProductTile:
+    """The largest tile that still gives nearly every processor one."""
+    if target is INTERPRETER:
+        return ProductTile(256, 256, 256, 4, 1)
+    stages = 2 if target.name == "gfx942" else 3
+    many = ceil_div(rows, 128) * ceil_div(outputs, 128) >= 0.9 * target.processors
+    builtin = ProductTile(128, 128, 128, 8, stages) if many else ProductTile(64, 128, 128, 4, stages)
+    others = [
+        ProductTile(height, band, depth, warps, stages)
+        for height, band, warps in ((64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8))
+        for depth, stages in product((64, 128), (2, 3, 4))
+        if stages * (height + band) * depth <= target.shared_bytes
+    ]
+    return choose_tile(f"quantized-linear/{bits_of(dtype)}/{'many' if many else 'some'}", target, builtin, others)

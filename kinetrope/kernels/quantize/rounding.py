@@ -1,0 +1,120 @@
+"""Rounding rows to 8 bits, and multiplying such rows. A row is its values times one float32 scale."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR
+from kinetrope.kernels.rows import store_pieces
+from kinetrope.runtime.launch import Allocator, allocator
+from kinetrope.runtime.targets import INTERPRETER, Target
+
+_LEAST_DIVISOR = tl.constexpr(LEAST_DIVISOR)
+_MOST_INT8, _MOST_FP8 = map(tl.constexpr, EIGHT_BITS.values())
+
+
+def rounding(dtype: torch.dtype | None, target: Target) -> str | None:
+    """The ROUNDING for `store_quantized`."""
+    target.require(dtype)
+    if dtype is not torch.float8_e4m3fn:
+        return None if dtype is None else "int8"
+    return "fp8-through-float16" if target.name == "sm_89" else "fp8"
+
+
+def allocators(x: Tensor, dtype: torch.dtype | None) -> tuple[Allocator, Allocator | None]:
+    """For a result like x, and for its scales if it is quantised."""
+    if dtype is None:
+        return allocator(x), None
+    return allocator(x, dtype=dtype), allocator(x, [*x.shape[:-1], 1], dtype=torch.float32)
+
+
+@triton.jit
+def store_quantized(
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tuple,
+    valid: tl.tensor,
+    PIECES: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> None:
+    """`values` may also point at plain bytes."""
+    rounded, scale = quantize_rows(rows, ROUNDING)
+    stored: tl.tuple = ()
+    for i in tl.static_range(len(rounded)):
+        stored += (rounded[i].to(values.dtype.element_ty, bitcast=True),)
+    store_pieces(values, stored, valid, PIECES)
+    tl.store(scales, scale, mask=valid)
+
+
+@triton.jit
+def quantize_rows(rows: tl.tuple, ROUNDING: tl.constexpr) -> tl.tuple:
+    """The values and scales of float32 pieces whose padding is 0, with the very bits that torch's division gives."""
+    alike = tl.abs(rows[0])
+    for i in tl.static_range(1, len(rows)):
+        if rows[i].shape[-1] == alike.shape[-1]:  # these are joined first, since a reduction may cost a barrier
+            alike = tl.maximum(alike, tl.abs(rows[i]), propagate_nan=tl.PropagateNan.ALL)
+    bits = _largest_bits(alike)
+    for i in tl.static_range(1, len(rows)):
+        if rows[i].shape[-1] != alike.shape[-1]:
+            bits = tl.maximum(bits, _largest_bits(rows[i]))
+    scale = tl.div_rn(bits.to(tl.float32, bitcast=True), _MOST_INT8 if ROUNDING == "int8" else _MOST_FP8)
+    divisor = tl.maximum(scale, _LEAST_DIVISOR)
+    inverse = tl.div_rn(1.0, divisor)
+    rounded: tl.tuple = ()
+    for i in tl.static_range(len(rows)):
+        rounded += (_round(_divide(rows[i], divisor, inverse), ROUNDING),)
+    return rounded, scale
+
+
+@triton.jit
+def _largest_bits(x: tl.tensor) -> tl.tensor:
+    """`tl.max` of floats drops a NaN. As integers, magnitudes keep their order and NaN is the greatest."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=-1, keep_dims=True)
+
+
+@triton.jit
+def _divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """Markstein's correction rounds as a division does, in 3 instructions and not 9. 16-bit rows are full of ties."""
+    guess = x * inverse
+    return tl.fma(tl.fma(-guess, divisor, x), inverse, guess)
+
+
+@triton.jit
+def _round(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    if ROUNDING == "int8":
+        # Adding 1.5 · 2²³ leaves the nearest integer in the low bits, at full rate where a conversion has a quarter.
+        return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        if ROUNDING == "fp8-through-float16":
+            # There Triton first truncates to float16. Keeping a trace of the lost bits saves a near-tie from a tie.
+            bits = x.to(tl.int32, bitcast=True)
+            x = ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
+        return x.to(tl.float8e4nv)
+
+
+def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> str:
+    """The PRODUCT for `add_8bit_product`."""
+    target.require(operands)
+    if operands is torch.int8:
+        return "int8"
+    if result is torch.float32 or target is INTERPRETER:
+        return "float16"  # FP8 tensor cores sum in some 14 bits, which a float32 result would show
+    return "fp8-scaled" if target.name == "sm_120" else "fp8"
+
+
+@triton.jit
+def add_8bit_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    """`total + a @ bᵀ`. For INT8 the total is int32."""
+    if PRODUCT == "int8":
+        return tl.dot(a, tl.trans(b), total, out_dtype=tl.int32)
+    elif PRODUCT == "float16":
+        return tl.dot(a.to(tl.float16), tl.trans(b.to(tl.float16)), total)
+    elif PRODUCT == "fp8-scaled":
+        # On sm_120 only the block-scaled instruction runs at full rate. 127 is its code for a scale of 1.
+        a_ones = tl.full((a.shape[0], a.shape[1] // 32), 127, tl.uint8)
+        b_ones = tl.full((b.shape[0], b.shape[1] // 32), 127, tl.uint8)
+        return tl.dot_scaled(a, a_ones, "e4m3", tl.trans(b), b_ones, "e4m3", total)
+    else:
+        # Each step sums apart, so that the few bits lose little. The compiler would fold a plain `+` into the product.
+        return tl.fma(tl.dot(a, tl.trans(b)), 1.0, total)

@@ -1,0 +1,125 @@
+"""Appending frames to a ring, whose storage `slots.py` describes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.quantize.rounding import rounding, store_quantized
+from kinetrope.kernels.ring.call import AppendCall
+from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, turns_before
+from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_pieces, store_pieces, whole
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
+
+
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["stream_ids"])
+def ring_append_kernel(
+    k: tl.tensor,
+    v: tl.tensor,
+    ring_k: tl.tensor,
+    ring_v: tl.tensor,
+    clock: tl.tensor,
+    stream_ids: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    ring: Slots,
+    length: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(length.to(tl.int64) * KV_HEADS, ROWS)
+    sample = tl.program_id(0) // tiles
+    row = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    token = row // KV_HEADS
+    head = row % KV_HEADS
+    stream, exists = find_stream(stream_ids, sample, ring.streams)
+    now = tl.maximum(tl.load(clock + stream), 0)
+
+    frame = now + token // ring.frame_tokens
+    turn = turns_before(frame, ring)
+    # A frame that a later one of this call would evict is skipped, or the two would race for the slot.
+    lasts = turn >= turns_before(now + length // ring.frame_tokens, ring) - ring.cycle
+    kept = exists & (token < length) & ((frame < ring.sink) | ((frame % ring.dilation == 0) & lasts))
+    slot = tl.where(frame < ring.sink, frame, ring.sink + turn % ring.cycle)
+    place = head_start(stream, head, ring, KV_HEADS) + slot * ring.frame_tokens + token % ring.frame_tokens
+
+    keys = load_pieces(k + head_offsets(k_strides, sample, token, head, ALIGN), kept, PIECES)
+    values = load_pieces(v + head_offsets(v_strides, sample, token, head, ALIGN), kept, PIECES)
+    if ROUNDING is None:
+        store_pieces(ring_k + place * HEAD_DIM, keys, kept, PIECES)
+        store_pieces(ring_v + place * HEAD_DIM, values, kept, PIECES)
+    else:
+        keys, values = cast_pieces(keys, tl.float32), cast_pieces(values, tl.float32)
+        store_quantized(ring_k + place * HEAD_DIM, key_scales + place, keys, kept, PIECES, ROUNDING)
+        store_quantized(ring_v + place * HEAD_DIM, value_scales + place, values, kept, PIECES, ROUNDING)
+
+
+@triton.jit(do_not_specialize=["samples", "streams", "frames"], do_not_specialize_on_alignment=["stream_ids"])
+def ring_advance_kernel(
+    clock: tl.tensor,
+    stream_ids: tl.tensor,
+    samples: tl.tensor,
+    streams: tl.tensor,
+    frames: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A launch of its own, since every program of the append reads the clock."""
+    sample = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    stream, exists = find_stream(stream_ids, tl.minimum(sample, samples - 1), streams)
+    exists &= sample < samples
+    tl.store(clock + stream, tl.load(clock + stream, mask=exists, other=0) + frames, mask=exists)
+
+
+def plan_append(call: AppendCall) -> Plan:
+    k, v = call.k, call.v
+    target = current_target(k.device)
+    samples, length, kv_heads, head_dim = k.shape
+    tile = row_tile("ring_append", target, k.dtype, str(head_dim), vectors=2)
+    rows = fit(max(tile.elements(target) // power_of_2_above(head_dim), 1), length * kv_heads, target)
+    k_strides, v_strides = strides_of(k, 3), strides_of(v, 3)
+    append = prepare(
+        ring_append_kernel,
+        k.device,
+        samples * ceil_div(length * kv_heads, rows),
+        tile.warps,
+        k_strides=k_strides,
+        v_strides=v_strides,
+        ring=Slots.of(call),
+        length=length,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        PIECES=whole(head_dim),
+        ROWS=rows,
+        ROUNDING=rounding(call.storage, target),
+        ALIGN=alignment(*k_strides, *v_strides),
+    )
+    advance = prepare(
+        ring_advance_kernel,
+        k.device,
+        ceil_div(samples, 64) * call.advance,
+        warps=1,
+        samples=samples,
+        streams=len(call.clock),
+        frames=length // call.frame_tokens,
+        BLOCK=64,
+    )
+
+    def run(call: AppendCall) -> list[Tensor]:
+        append(
+            call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids, call.key_scales, call.value_scales
+        )
+        advance(call.clock, call.stream_ids)
+        # So that a backward that would read the old past raises.
+        torch.autograd.graph.increment_version((call.ring_k, call.ring_v, call.clock))
+        return []
+
+    return run

@@ -1,0 +1,1 @@
+"""QK norm and rotary position embedding."""

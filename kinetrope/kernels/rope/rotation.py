@@ -1,0 +1,201 @@
+"""A tile of [tokens, heads, channels] in registers: cutting it, finding it and rotating it, forward or backward."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.rows import Pieces, aligned, chunks, load_floats, row_offsets, sum_channels, whole
+from kinetrope.runtime.targets import INTERPRETER, Target
+from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
+
+_MOST_REPEATS = 7
+
+
+class Angles(NamedTuple):
+    """The tables of a launch."""
+
+    cos: tl.tensor
+    sin: tl.tensor
+    cos_strides: tl.tuple
+    sin_strides: tl.tuple
+
+
+class HeadForm(NamedTuple):
+    """What a kernel is compiled for, but for its tile."""
+
+    head_dim: int
+    pairs: int
+    pairing: str  # see `cut_head`
+    norm: str | None
+    align: int
+    table_align: int
+
+
+@triton.jit
+def rotate(
+    x: tl.tuple,
+    angles: Angles,
+    sample: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    valid: tl.tensor,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+    DIRECTION: tl.constexpr,
+) -> tl.tuple:
+    """Turn a tile's pairs by their tokens' angles; back again if DIRECTION is -1."""
+    # Every head reads the angles for itself, from L1. Sharing one copy would go through shared memory.
+    cos = angles.cos + row_offsets(angles.cos_strides, sample, token, FORM.table_align) + 0 * head
+    sin = angles.sin + row_offsets(angles.sin_strides, sample, token, FORM.table_align) + 0 * head
+    REPEATS: tl.constexpr = TILE.repeats
+    PER_HEAD: tl.constexpr = len(x) // REPEATS
+    rotated: tl.tuple = ()
+    for repeat in tl.static_range(REPEATS):
+        heads: tl.tuple = ()
+        for i in tl.static_range(PER_HEAD):
+            heads += (x[repeat * PER_HEAD + i],)
+        own_cos, own_sin = cos, sin
+        if len(angles.cos_strides) == 3:  # a table for each head
+            own = (head + repeat * TILE.head_block).to(tl.int64)
+            own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
+            own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
+        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM.pairs, tl.constexpr(FORM.pairing), DIRECTION)
+    return rotated
+
+
+@triton.jit
+def _rotate_heads(
+    x: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    valid: tl.tensor,
+    PAIRS: tl.constexpr,
+    PAIRING: tl.constexpr,
+    DIRECTION: tl.constexpr,
+) -> tl.tuple:
+    TOKENS: tl.constexpr = x[0].shape[0]
+    HEADS: tl.constexpr = x[0].shape[1]
+    BLOCK: tl.constexpr = x[0].shape[2]
+    if PAIRING == "halves":
+        pair = tl.arange(0, BLOCK)
+        c = _load_angles(cos + pair, valid & (pair < PAIRS))
+        s = _load_angles(sin + pair, valid & (pair < PAIRS)) * DIRECTION
+        rotated: tl.tuple = (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
+        for i in tl.static_range(2, len(x)):
+            rotated += (x[i],)
+    elif PAIRING == "interleaved":
+        # Loading even and odd channels apart would take 16-bit accesses, so they part in registers.
+        pair = tl.arange(0, BLOCK // 2)
+        c = _load_angles(cos + pair, valid & (pair < PAIRS))
+        s = _load_angles(sin + pair, valid & (pair < PAIRS)) * DIRECTION
+        a, b = tl.split(tl.reshape(x[0], (TOKENS, HEADS, BLOCK // 2, 2)))
+        turned = tl.join(tl.where(pair < PAIRS, a * c - b * s, a), tl.where(pair < PAIRS, a * s + b * c, b))
+        rotated = (tl.reshape(turned, (TOKENS, HEADS, BLOCK)),)
+    else:
+        rotated = x
+    return rotated
+
+
+@triton.jit
+def _load_angles(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def sum_normalised(x: tl.tuple, NORM: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+    """The sum over whatever one norm covers: a head, or all heads of a token."""
+    total = sum_channels(x, PIECES)
+    if NORM == "token":
+        total = tl.sum(total, axis=1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def load_norm_weight(
+    weight: tl.tensor, head: tl.tensor, valid: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
+) -> tl.tuple:
+    STEP: tl.constexpr = FORM.head_dim if FORM.norm == "token" else 0
+    return load_floats(weight + tl.broadcast_to(head, valid.shape) * STEP, valid, PIECES)
+
+
+@triton.jit
+def locate(program: tl.tensor, length: tl.tensor, TILE: tl.constexpr, STEPS: tl.constexpr) -> tl.tuple:
+    """A program's sample, first token and heads. Neighbours take the same tokens, and share table rows."""
+    HEADS: tl.constexpr = TILE.head_block * TILE.turns
+    HEAD_TILES: tl.constexpr = (TILE.heads // TILE.repeats + HEADS - 1) // HEADS
+    token_tiles = tl.cdiv(length, TILE.token_block * STEPS)
+    head = program % HEAD_TILES * HEADS + tl.arange(0, TILE.head_block)[None, :, None]
+    first_token = (program // HEAD_TILES % token_tiles).to(tl.int64) * (TILE.token_block * STEPS)
+    return (program // HEAD_TILES // token_tiles).to(tl.int64), first_token, head
+
+
+class HeadTile(NamedTuple):
+    heads: int
+    head_block: int
+    token_block: int
+    repeats: int  # blocks of heads that one program holds, as further pieces: 40 heads are 5 × 8
+    turns: int = 1  # blocks of heads that it takes one after another, with one load of the tables
+
+    def in_two_turns(self) -> "HeadTile":
+        if self.head_block == 1 or self.heads % self.head_block:
+            return self
+        return self._replace(head_block=self.head_block // 2, token_block=2 * self.token_block, turns=2)
+
+    def repeat(self, pieces: Pieces, head_dim: int) -> Pieces:
+        steps = [repeat * self.head_block * head_dim for repeat in range(self.repeats)]
+        return tuple((step + start, length, block) for step in steps for start, length, block in pieces)
+
+    @property
+    def head_tiles(self) -> int:
+        return ceil_div(self.heads, self.head_block * self.repeats * self.turns)
+
+    def programs(self, x: Tensor, steps: int = 1) -> int:
+        if x.numel() == 0:
+            return 0
+        samples = x.shape[0] if x.dim() == 4 else 1
+        return samples * ceil_div(x.shape[-3], self.token_block * steps) * self.head_tiles
+
+
+def cut_head(head_dim: int, pairs: int, interleaved: bool) -> tuple[Pieces, str]:
+    """How a head lies in registers, and how `rotate` finds each channel's partner there."""
+    if pairs == 0:
+        return whole(head_dim), "none"
+    if interleaved:
+        return whole(head_dim), "interleaved"
+    # At head size 72 the halves take 64-bit accesses, which cost far less than finding partners in a whole head.
+    # Pieces of one size share a layout, so a norm sums them without going through shared memory.
+    block = power_of_2_above(max(pairs, ceil_div(head_dim - 2 * pairs, 4)))
+    return ((0, pairs, block), (pairs, pairs, block), *chunks(2 * pairs, head_dim, block)), "halves"
+
+
+def tile_heads(
+    tensors: list[Tensor], pieces: Pieces, whole_tokens: bool, dense_heads: bool, tile: RowTile, target: Target
+) -> tuple[list[HeadTile], int]:
+    """A tile for each tensor, and the warps that they share. A norm across heads needs `whole_tokens`."""
+    cuts = []
+    for x in tensors:
+        heads = max(x.shape[-2], 1)
+        even = heads & -heads  # the largest power of two that leaves no lane idle
+        if whole_tokens and dense_heads and heads // even <= _MOST_REPEATS:
+            cuts.append((heads, even, heads // even))
+        else:
+            cuts.append((heads, power_of_2_above(heads) if whole_tokens or target is INTERPRETER else even, 1))
+
+    block, warp_span = pieces[0][2], target.warp_size * VECTOR
+    lanes = block * len(pieces) * max(repeats for _, _, repeats in cuts)
+    # A piece with fewer than 8 elements per thread would be read in narrower accesses.
+    rows = max(power_of_2_below(tile.elements(target) // lanes), tile.warps * warp_span // block)
+    if whole_tokens:
+        rows = max(rows, *(head_block for _, head_block, _ in cuts))
+    needed = power_of_2_below(tile.warps * rows * lanes // tile.elements(target))
+    tiles = [
+        HeadTile(heads, min(head_block, rows), fit(max(rows // head_block, 1), x.shape[-3], target), repeats)
+        for x, (heads, head_block, repeats) in zip(tensors, cuts, strict=True)
+    ]
+    return tiles, max(tile.warps, min(needed, rows * block // warp_span, 16))
+
+
+def has_dense_heads(*tensors: Tensor | None) -> bool:
+    return all(x is None or x.stride(-2) == x.shape[-1] for x in tensors)

@@ -1,1 +1,0 @@
-"""Launching kernels: calls, plans, targets and tiles. It all loads where Triton is not installed."""

@@ -1,0 +1,312 @@
+"""Pixel shuffles: moving values between a fine grid and a coarse one with more channels.
+
+Each kernel goes either way, so each is its own backward. All load and store whole runs of memory and reorder on
+chip, since a strided access would move 16 bits at a time.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
+from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare
+from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
+
+_NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
+_NARROW_ROWS = tl.constexpr(2)  # for each program: they share the sums that find each element's place
+_PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane
+
+
+@triton.jit
+def _interleave(
+    runs: tl.tensor,
+    woven: tl.tensor,
+    valid: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    RUNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WEAVE: tl.constexpr,
+) -> None:
+    """Element x of run k is element `x · RUNS + k` of a woven row. Move BLOCK elements of each, from `first` on.
+
+    `runs` is [rows, runs padded to a power of two, 1]; `woven` and `valid` are [rows, 1].
+    """
+    ROWS: tl.constexpr = runs.shape[0]
+    run = tl.arange(0, runs.shape[1])[None, :, None]
+    element = first + tl.arange(0, BLOCK)
+    mask = valid[:, :, None] & (run < RUNS) & (element < length)
+    if runs.shape[1] == RUNS:
+        place = first * RUNS + tl.arange(0, BLOCK * RUNS)
+        woven_mask = valid & (place < length * RUNS)
+        if WEAVE:
+            tile = tl.permute(tl.load(runs + element, mask=mask), (0, 2, 1))
+            tl.store(woven + place, tl.reshape(tile, (ROWS, BLOCK * RUNS)), mask=woven_mask)
+        else:
+            tile = tl.reshape(tl.load(woven + place, mask=woven_mask), (ROWS, BLOCK, RUNS))
+            tl.store(runs + element, tl.permute(tile, (0, 2, 1)), mask=mask)
+    else:
+        _copy(runs + element, woven[:, :, None] + element * RUNS + run, mask, WEAVE)
+
+
+@triton.jit
+def _copy(left: tl.tensor, right: tl.tensor, mask: tl.tensor, RIGHTWARDS: tl.constexpr) -> None:
+    if RIGHTWARDS:
+        tl.store(right, tl.load(left, mask=mask), mask=mask)
+    else:
+        tl.store(left, tl.load(right, mask=mask), mask=mask)
+
+
+@triton.jit
+def _find_image(images: tl.tensor, count: tl.tensor, token: tl.tensor) -> tl.tuple:
+    """The first token and the width of each token's image, by binary search of `images`, which lists both."""
+    image = tl.zeros(token.shape, tl.int32)
+    while count > 1:
+        half = count // 2
+        image = tl.where(tl.load(images + 2 * (image + half)) <= token, image + half, image)
+        count -= half
+    return tl.load(images + 2 * image), tl.load(images + 2 * image + 1)
+
+
+@triton.jit(do_not_specialize=["cells", "image_count", "width"], do_not_specialize_on_alignment=["images", "rows"])
+def packed_shuffle_kernel(
+    source: tl.tensor,
+    images: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    cells: tl.tensor,
+    image_count: tl.tensor,
+    width: tl.tensor,
+    CHANNELS: tl.constexpr,
+    FACTOR: tl.constexpr,
+    AREA_BLOCK: tl.constexpr,
+    CELLS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHANNEL_MAJOR: tl.constexpr,
+    DOWN: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Rows of channels on both sides. A cell is one coarse token, which is FACTOR² fine ones."""
+    AREA: tl.constexpr = FACTOR * FACTOR
+    CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    first = tl.program_id(0) % CHANNEL_TILES * BLOCK
+    cell = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64) * CELLS + tl.arange(0, CELLS)[:, None]
+    valid = cell < cells
+    # Images of one width stack into a single tall one, and need no table.
+    if images is not None:
+        start, columns = _find_image(images, image_count, cell * AREA)
+    else:
+        start, columns = 0, width
+    within = cell - start // AREA
+    corner = start + within // (columns // FACTOR) * FACTOR * columns + within % (columns // FACTOR) * FACTOR
+    spot = tl.arange(0, AREA_BLOCK)[None, :]
+    token = corner + spot // FACTOR * columns + spot % FACTOR
+    present = valid & (spot < AREA)
+    if rows is not None:
+        token = tl.load(rows + token, mask=present, other=0).to(tl.int64)
+        token = tl.minimum(tl.maximum(token, 0), cells.to(tl.int64) * AREA - 1)  # nobody has checked it on a GPU
+
+    if DOWN:
+        fine, coarse = source + token * aligned(stride, ALIGN), out + cell * (AREA * CHANNELS)
+    else:
+        fine, coarse = out + token * CHANNELS, source + cell * aligned(stride, ALIGN)
+    if CHANNEL_MAJOR:
+        _interleave(fine[:, :, None], coarse, valid, first, CHANNELS, AREA, BLOCK, DOWN)
+    else:
+        channel = first + tl.arange(0, BLOCK)
+        mask = present[:, :, None] & (channel < CHANNELS)
+        _copy(fine[:, :, None] + channel, (coarse + spot * CHANNELS)[:, :, None] + channel, mask, DOWN)
+
+
+@triton.jit(do_not_specialize=["image_stride", "channel_stride", "row_stride", "channels", "height", "width"])
+def planar_shuffle_kernel(
+    source: tl.tensor,
+    out: tl.tensor,
+    image_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    row_stride: tl.tensor,
+    channels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    FACTOR: tl.constexpr,
+    FACTOR_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DOWN: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """NCHW. A fine row weaves one row of FACTOR coarse planes. `channels` is the fine count, the sizes are coarse."""
+    column_tiles = tl.cdiv(width, BLOCK)
+    row_tiles = tl.cdiv(height * FACTOR, ROWS)
+    first = tl.program_id(0) % column_tiles * BLOCK
+    y = tl.program_id(0) // column_tiles % row_tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    plane = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
+    part = y % FACTOR * FACTOR + tl.arange(0, FACTOR_BLOCK)[None, :]
+    columns = aligned(width, ALIGN)
+
+    source += plane // channels * aligned(image_stride, ALIGN)
+    channel = plane % channels
+    if DOWN:
+        fine = source + channel * aligned(channel_stride, ALIGN) + y * aligned(row_stride, ALIGN)
+        coarse = out + ((plane * (FACTOR * FACTOR) + part) * height + y // FACTOR) * columns
+    else:
+        fine = out + (plane * height * FACTOR + y) * columns * FACTOR
+        coarse = source + (channel * (FACTOR * FACTOR) + part) * aligned(channel_stride, ALIGN)
+        coarse += y // FACTOR * aligned(row_stride, ALIGN)
+    _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FACTOR, BLOCK, not DOWN)
+
+
+@triton.jit(do_not_specialize=["row_length", "rows"])
+def narrow_shuffle_kernel(
+    source: tl.tensor,
+    out: tl.tensor,
+    row_length: tl.tensor,
+    rows: tl.tensor,
+    CHANNELS: tl.constexpr,
+    FACTOR: tl.constexpr,
+    FACTOR_BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DOWN: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Channels-last with too few channels to fill an access, such as RGB. A tile is PIXELS coarse pixels of one row,
+    which is FACTOR runs of the fine grid, whose rows hold `row_length` elements."""
+    AREA: tl.constexpr = FACTOR * FACTOR
+    RUN: tl.constexpr = PIXELS * FACTOR * CHANNELS
+    length = aligned(row_length, ALIGN)
+    tiles = tl.cdiv(length, RUN).to(tl.int32)
+    first = (tl.program_id(0) % tiles).to(tl.int64) * RUN
+    run = tl.minimum(length - first, RUN).to(tl.int32)
+
+    i = tl.arange(0, FACTOR_BLOCK * BLOCK)
+    line, along = tl.arange(0, FACTOR_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    if DOWN:
+        origin = i % AREA // FACTOR * BLOCK + (i // (AREA * CHANNELS) * FACTOR + i % FACTOR) * CHANNELS
+        origin += i // AREA % CHANNELS
+        origin = tl.where(i < RUN * FACTOR, origin, 0)
+    else:
+        pixel = i % BLOCK // CHANNELS
+        origin = (pixel // FACTOR * CHANNELS + i % BLOCK % CHANNELS) * AREA + i // BLOCK * FACTOR + pixel % FACTOR
+        origin &= FACTOR_BLOCK * BLOCK - 1  # lanes that are not stored stay in bounds
+    for turn in tl.static_range(_NARROW_ROWS):
+        row = tl.program_id(0) // tiles * _NARROW_ROWS + turn
+        coarse, coarse_mask = (row * length + first) * FACTOR + i, (row < rows) & (i < run * FACTOR)
+        fine, fine_mask = (row * FACTOR * length + first) + line * length + along, (row < rows) & (along < run)
+        if DOWN:
+            tile = tl.reshape(tl.load(source + fine, mask=fine_mask & (line < FACTOR)), (FACTOR_BLOCK * BLOCK,))
+            tl.store(out + coarse, tl.gather(tile, origin, axis=0), mask=coarse_mask)
+        else:
+            tile = tl.gather(tl.load(source + coarse, mask=coarse_mask), origin, axis=0)
+            tl.store(out + fine, tl.reshape(tile, (FACTOR_BLOCK, BLOCK)), mask=fine_mask & (line < FACTOR))
+
+
+def _prepare_packed(
+    x: Tensor,
+    cells: int,
+    channels: int,
+    stride: int,
+    image_count: int,
+    width: int,
+    factor: int,
+    channel_major: bool,
+    down: bool,
+) -> Runner:
+    target = current_target(x.device)
+    tile = row_tile("shuffle", target, x.dtype, f"packed-{channels}-{factor}")
+    area_block = power_of_2_above(factor * factor)
+    # The largest power of two that divides the channels leaves no lane idle, if it fills a cache line.
+    block = channels & -channels if channels % 64 == 0 else power_of_2_above(channels)
+    block = max(1, min(block, tile.elements(target) // area_block))
+    cell_block = fit(max(1, tile.elements(target) // (area_block * block)), cells, target)
+    return prepare(
+        packed_shuffle_kernel,
+        x.device,
+        ceil_div(cells, cell_block) * ceil_div(channels, block),
+        tile.warps,
+        stride=stride,
+        cells=cells,
+        image_count=image_count,
+        width=width,
+        CHANNELS=channels,
+        FACTOR=factor,
+        AREA_BLOCK=area_block,
+        CELLS=cell_block,
+        BLOCK=block,
+        CHANNEL_MAJOR=channel_major,
+        DOWN=down,
+        ALIGN=alignment(stride),
+    )
+
+
+def plan_packed(call: PackedShuffleCall) -> Plan:
+    x, shape = call.x, call.shape
+    cells, channels = (shape[0], x.shape[1]) if call.down else (len(x), shape[1])
+    count = 1 if call.images is None else len(call.images)
+    launch = _prepare_packed(
+        x, cells, channels, strides_of(x, 1)[0], count, call.width, call.factor, call.order == "channel", call.down
+    )
+    return filling(launch, call, allocator(x, shape))
+
+
+def plan_image(call: ImageShuffleCall) -> Plan:
+    x, factor, down, channels_last = call.x, call.factor, call.down, call.channels_last
+    target = current_target(x.device)
+    tile = row_tile("shuffle", target, x.dtype, f"{'nhwc' if channels_last else 'nchw'}-{factor}")
+    area = factor * factor
+    images, channels, height, width = x.shape
+    if down:
+        height, width = height // factor, width // factor
+    else:
+        channels //= area
+    memory_format = torch.channels_last if channels_last else torch.contiguous_format
+    factor_block = power_of_2_above(factor)
+
+    if not channels_last:
+        strides = strides_of(x, 3)
+        rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS)), height * factor, target)
+        launch = prepare(
+            planar_shuffle_kernel,
+            x.device,
+            images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS),
+            tile.warps,
+            image_stride=strides[0],
+            channel_stride=strides[1],
+            row_stride=strides[2],
+            channels=channels,
+            height=height,
+            width=width,
+            FACTOR=factor,
+            FACTOR_BLOCK=factor_block,
+            ROWS=rows,
+            BLOCK=_PLANAR_COLUMNS,
+            DOWN=down,
+            ALIGN=alignment(*strides, width),
+        )
+    elif channels % VECTOR and channels * area <= _NARROW_PIXEL:
+        pixels = fit(power_of_2_below(tile.elements(target) // (factor_block * factor * channels)), width, target)
+        launch = prepare(
+            narrow_shuffle_kernel,
+            x.device,
+            ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels),
+            tile.warps,
+            rows=images * height,
+            row_length=width * factor * channels,
+            CHANNELS=channels,
+            FACTOR=factor,
+            FACTOR_BLOCK=factor_block,
+            PIXELS=pixels,
+            BLOCK=power_of_2_above(pixels * factor * channels),
+            DOWN=down,
+            ALIGN=alignment(width * factor * channels),
+        )
+    else:
+        cells = images * height * width
+        packed = _prepare_packed(x, cells, channels, x.shape[1], 1, width * factor, factor, True, down)
+        launch = lambda x, out: packed(x, None, None, out)  # noqa: E731
+    return filling(launch, call, allocator(x, call.shape, memory_format=memory_format))

@@ -1,0 +1,79 @@
+"""Tables of cosines and sines for `rope`. A forward pass builds one for all its layers, so plain PyTorch serves."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor
+from kinetrope.ops.shuffle.grids import PackedGrids, read_sizes, runs_of
+
+_REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)
+
+
+def rope_table(positions: Tensor, freqs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """cos and sin, float32 `[..., P]`, of the angles `positions[..., a] · freqs[a]`, joined in axis order.
+
+    The angles are computed in float64 whatever autocast says, so positions have no upper limit.
+
+    Args:
+        positions: `[..., A]`, integer or real.
+        freqs: a 1-D float64 tensor for each axis. For a CUDA graph, keep them on the positions' device.
+    """
+    check_tensor("positions", positions, _REALS)
+    check_freqs(freqs)
+    if positions.dim() == 0 or positions.shape[-1] != len(freqs):
+        raise ValueError(
+            f"positions must have shape [..., {len(freqs)}], a column for each of freqs, got {list(positions.shape)}"
+        )
+    exact = positions.double()
+    axes = [exact[..., axis, None] * freq.to(exact.device) for axis, freq in enumerate(freqs)]
+    angles = torch.cat(axes, -1) if len(axes) > 1 else axes[0]
+    return angles.cos().float(), angles.sin().float()
+
+
+def check_freqs(freqs: Sequence[Tensor]) -> None:
+    if not isinstance(freqs, (list, tuple)):
+        raise TypeError(f"freqs must be a list with one tensor for each axis, got {type(freqs).__name__}")
+    if not freqs:
+        raise ValueError("freqs must hold at least one tensor, got none")
+    for axis, freq in enumerate(freqs):
+        check_tensor(f"freqs[{axis}]", freq, [torch.float64], "P")
+
+
+def rope_table_2d(
+    grids: Sequence[Sequence[int]] | PackedGrids,
+    head_dim: int,
+    *,
+    theta: float = 10000.0,
+    start: int = 0,
+    axes: str = "yx",
+    device: torch.device | str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """cos and sin, float32 `[T, head_dim / 2]`, for packed images in raster order.
+
+    Args:
+        grids: each image's `(height, width)`.
+        head_dim: a multiple of 4. Each axis gets the frequencies `theta**(-4k / head_dim)`, for k below a quarter.
+        start: the number of the first row and column.
+        axes: `"yx"` puts the row's angles first, `"xy"` the column's.
+        device: by default that of `grids` if it is a `PackedGrids`, else torch's.
+    """
+    sizes = read_sizes(grids)
+    check_int("head_dim", head_dim, least=4)
+    if head_dim % 4:
+        raise ValueError(f"head_dim must be a multiple of 4, got {head_dim}")
+    check_number("theta", theta)
+    if theta <= 0:
+        raise ValueError(f"theta must be positive, got {theta}")
+    check_int("start", start, least=-(2**53), most=2**53)
+    check_choice("axes", axes, ("yx", "xy"))
+    if device is None and isinstance(grids, PackedGrids):
+        device = grids.device
+
+    positions = [torch.empty((0, 2), dtype=torch.int64, device=device)]
+    for count, height, width in runs_of(sizes):
+        y, x = torch.meshgrid(torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij")
+        positions.append(torch.stack((y, x) if axes == "yx" else (x, y), -1).flatten(0, 1).repeat(count, 1))
+    freq = theta ** (torch.arange(head_dim // 4, dtype=torch.float64, device=device) * (-4 / head_dim))
+    return rope_table(torch.cat(positions) + start, [freq, freq])

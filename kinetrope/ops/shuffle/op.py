@@ -1,0 +1,186 @@
+"""Pixel shuffles, of packed images and of NCHW tensors. All are bit-exact."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinetrope import _torch
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_range, check_shape, check_tensor
+from kinetrope._tensors import is_readable
+from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
+from kinetrope.ops.shuffle.grids import PackedGrids
+from kinetrope.runtime.context import TRITON
+from kinetrope.runtime.dispatch import Gradients, Op
+from kinetrope.runtime.public import public
+from kinetrope.runtime.route_kinds import own_routes
+
+ORDERS = ("channel", "cell")
+LARGEST_FACTOR = 64  # a whole cell must fit in a tile
+
+_MOVABLE = (*FLOATS, torch.uint8, torch.int8, torch.int16, *INDICES)
+
+
+@public
+def pixel_shuffle_downsample(
+    x: Tensor,
+    grids: Sequence[Sequence[int]] | PackedGrids,
+    factor: int = 2,
+    *,
+    order: str = "channel",
+    rows: Tensor | None = None,
+) -> Tensor:
+    """Merge each `factor × factor` cell of tokens into one token: `[T,C]` to `[T/factor², C·factor²]`.
+
+    Args:
+        x: images packed one after another, each in raster order.
+        grids: their `(height, width)`, multiples of `factor`.
+        order: spot `(a, b)` of channel c lands at `c·factor² + a·factor + b` (`"channel"`, as in torch) or at
+            `(a·factor + b)·C + c` (`"cell"`, as in most vision connectors).
+        rows: a permutation `[T]`. Raster token i is read from `x[rows[i]]`, which undoes a window order on the way.
+    """
+    if not isinstance(grids, PackedGrids):
+        check_tensor("x", x, _MOVABLE)
+        grids = PackedGrids(grids, x.device)
+    call = PackedShuffleCall(x, grids._images, rows, grids._width, factor, order, True)
+    if (
+        not (isinstance(x, Tensor) and type(factor) is int and factor > 0 and x.shape[:1] == (grids.tokens,))
+        or grids._common_side % factor
+    ):
+        _check_packed(call)
+        _refuse_grids(x, grids, factor)
+    return _PACKED(call)[0]
+
+
+@public
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    """`[..., C, H·factor, W·factor]` to `[..., C·factor², H, W]`, as torch's. Channels-last stays channels-last."""
+    return _shuffle_image(x, factor, down=True)
+
+
+@public
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """`[..., C·factor², H, W]` to `[..., C, H·factor, W·factor]`, as torch's. Channels-last stays channels-last."""
+    return _shuffle_image(x, factor, down=False)
+
+
+def _packed_twin(call: PackedShuffleCall) -> list[Tensor]:
+    """One gather, so that neither direction's work grows with the number of images."""
+    x, factor, area = call.x, call.factor, call.factor * call.factor
+    first = torch.arange(0, x.shape[0], area, device=x.device)  # where each cell would begin, were cells in order
+    start: Any = 0
+    width: Any = call.width
+    if call.images is not None:
+        image = torch.searchsorted(call.images[:, 0].contiguous(), first, right=True) - 1
+        start, width = call.images[image].unbind(1)
+    within = first - start
+    corner = start + within // (factor * width) * (factor * width) + within % (factor * width) // factor
+    spot = torch.arange(area, device=x.device)[:, None]
+    token = (corner + spot // factor * width + spot % factor).mT.flatten()
+    if call.rows is not None:
+        token = call.rows[token].clamp(0, max(x.shape[0] - 1, 0))
+    cells = x.index_select(0, token).unflatten(0, (x.shape[0] // area, area))
+    return [(cells.mT if call.order == "channel" else cells).reshape(call.shape).contiguous()]
+
+
+def _refuse_grids(x: Tensor, grids: PackedGrids, factor: int) -> None:
+    for height, width in grids.sizes:
+        if height % factor or width % factor:
+            raise ValueError(f"grids must hold multiples of factor {factor}, got the grid {height}x{width}")
+    if len(x) != grids.tokens:
+        raise ValueError(f"x must have the {grids.tokens} tokens that grids covers, got {len(x)}")
+
+
+def _check_packed(call: PackedShuffleCall) -> None:
+    x, images, rows, factor = call.x, call.images, call.rows, call.factor
+    check_tensor("x", x, _MOVABLE, "T,C")
+    check_int("factor", factor, least=1, most=LARGEST_FACTOR)
+    check_choice("order", call.order, ORDERS)
+    if images is not None:
+        check_tensor("grids", images, INDICES, beside=("x", x))
+    if rows is not None:
+        check_tensor("rows", rows, INDICES, beside=("x", x))
+        check_shape("rows", rows, (len(x) if call.down else len(x) * factor**2,), why="one for each token")
+
+
+def _check_rows(call: PackedShuffleCall) -> None:
+    rows = call.rows
+    if rows is not None and is_readable(rows) and len(rows):
+        check_range("rows", rows, 0, len(rows))
+        uses = torch.bincount(rows)
+        if uses.max() > 1:
+            raise ValueError(f"rows must be a permutation, got {int(uses.argmax())} more than once")
+
+
+def _packed_backward(call: Any, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
+    return {"x": _PACKED(replace(call, x=grads[0], down=not call.down), TRITON)[0]}
+
+
+def _shuffle_image(x: Tensor, factor: int, down: bool, route: str | None = None) -> Tensor:
+    if not isinstance(x, Tensor) or x.dim() != 4:
+        call = ImageShuffleCall(x, factor, down)
+        _check_image(call)
+        images = x[None] if x.dim() == 3 else x.flatten(0, -4)
+        return _shuffle_image(images, factor, down).reshape(call.shape).contiguous()
+    # With one channel both layouts are the same memory, and only the strides say which was meant.
+    channels_last = x.stride(1) == 1 and (x.stride(3) != 1 or (x.shape[1] == 1 and x.shape[2] * x.shape[3] > 1))
+    if channels_last and not _torch.in_func_transform():  # vmap knows of no such layout
+        x = x.contiguous(memory_format=torch.channels_last)
+    elif x.stride(3) != 1:
+        x = x.contiguous()
+    return _IMAGE(ImageShuffleCall(x, factor, down, bool(channels_last)), route)[0]
+
+
+def _image_twin(call: ImageShuffleCall) -> list[Tensor]:
+    if call.x.numel() == 0:
+        return [call.x.reshape(call.shape).clone()]  # torch would keep the input's shape
+    x = call.x if call.x.dim() == 4 else call.x.contiguous()  # torch refuses five axes that look channels-last
+    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(x, call.factor)]
+
+
+def _check_image(call: ImageShuffleCall) -> None:
+    x, factor, down = call.x, call.factor, call.down
+    check_tensor("x", x, _MOVABLE)
+    check_int("factor", factor, least=1, most=LARGEST_FACTOR)
+    if x.dim() < 3:
+        raise ValueError(f"x must have shape [...,C,H,W], got {list(x.shape)}")
+    if down and (x.shape[-2] % factor or x.shape[-1] % factor):
+        raise ValueError(
+            f"x must have sides that are multiples of factor {factor}, got the grid {x.shape[-2]}x{x.shape[-1]}"
+        )
+    if not down and x.shape[-3] % (factor * factor):
+        raise ValueError(f"x must have a multiple of {factor * factor} channels for factor {factor}, got {x.shape[-3]}")
+
+
+def _fake_image(call: ImageShuffleCall) -> list[Tensor]:
+    memory_format = torch.channels_last if call.channels_last else torch.contiguous_format
+    return [torch.empty(call.shape, dtype=call.x.dtype, device=call.x.device, memory_format=memory_format)]
+
+
+def _keep_no_input(call: Any, outputs: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    return replace(call, x=None), []
+
+
+_PACKED = Op(
+    "packed_shuffle",
+    PackedShuffleCall,
+    own_routes(_packed_twin, "forward:plan_packed", "cpu:plan_packed"),
+    fake=lambda call: [call.x.new_empty(call.shape)],
+    check=_check_packed,
+    check_values=_check_rows,
+    keep=_keep_no_input,
+    backward=_packed_backward,
+)
+_IMAGE = Op(
+    "image_shuffle",
+    ImageShuffleCall,
+    own_routes(_image_twin, "forward:plan_image", "cpu:plan_image"),
+    fake=_fake_image,
+    check=_check_image,
+    keep=_keep_no_input,
+    backward=lambda call, outputs, grads, wanted: {"x": _shuffle_image(grads[0], call.factor, not call.down, TRITON)},
+    any_layout=True,
+)

@@ -1,0 +1,140 @@
+"""Compiling a CPU kernel, keeping it on disk, and running it on torch's own threads.
+
+Numba's `prange` would start a second pool, whose idle threads spin on the cores that torch's next product needs.
+torch's stable C interface has a parallel loop instead, and a compiled kernel is just the callback that it takes.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import os
+import platform
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from pickle import UnpicklingError
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding
+from torch import Tensor
+
+from kinetrope.runtime.calls import tensor_names
+from kinetrope.runtime.context import hooked
+from kinetrope.runtime.cpu.arguments import Arguments, pack
+from kinetrope.runtime.launch import Allocator, Launch, Plan, Runner, allocator, filling
+
+_LEAST_ELEMENTS_PER_THREAD = 32_768  # below it, waking a thread takes longer than its share; torch's own figure
+_HUGE_PAGE = 2**21
+
+_forked = False
+
+
+def check_usable() -> None:
+    if numba.config.DISABLE_JIT:
+        raise ImportError("NUMBA_DISABLE_JIT is set")
+    if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
+        raise ImportError("this CPU cannot convert float16")
+    _parallel_for()
+
+
+def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows: int, **sizes: Any) -> Runner:
+    """A function of tensors that runs `function(first, end, arguments)` over `rows` rows, which together cover x.
+
+    Its arguments are those tensors, under these `names`, and the `sizes`.
+    """
+    if x.is_meta or x.numel() == 0:
+        return lambda *tensors: None
+    launch = Launch(SimpleNamespace(__name__=function.__name__, arg_names=names), rows, sizes)
+    packed_sizes, least_rows = b"".join(map(pack, sizes.values())), -(-_LEAST_ELEMENTS_PER_THREAD * rows // x.numel())
+    parallel_for, address, layout = _parallel_for(), 0, struct.Struct("")
+
+    def run(*tensors: Tensor | None) -> None:
+        nonlocal address, layout
+        pointers = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        if not address:
+            layout = struct.Struct(f"{len(pointers)}q{len(packed_sizes)}s")
+            address = _compile(function, Arguments(dict(zip(names, tensors, strict=True)) | sizes)).address
+        if 0 in pointers:
+            _refuse_freed(launch.named(tensors))
+        block = layout.pack(*pointers, packed_sizes)
+        # GNU OpenMP hangs in a forked child once the parent has used it.
+        parallel_for(0, rows, rows if _forked else least_rows, address, block)
+
+    return hooked(launch, run)
+
+
+def plan(
+    function: Callable[..., None], call: Any, rows: int, outputs: dict[str, Allocator | None], **sizes: Any
+) -> Plan:
+    """For an op that is one launch, on its call's tensors and fresh outputs."""
+    names = tensor_names(type(call))
+    launch = prepare(function, (*names, *outputs), getattr(call, names[0]), rows, **sizes)
+    return filling(launch, call, *outputs.values())
+
+
+def _refuse_freed(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.numel() and not tensor.data_ptr():
+            raise ValueError(f"{name} has no memory: its storage was freed")
+
+
+def fresh(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Allocator:
+    """`allocator`, asking Linux for huge pages as numpy does. Faulting in small ones takes longer than the kernels."""
+    new = allocator(like, shape, **options)
+    size = allocator(like, shape, **{**options, "device": "meta"})().nbytes
+    if size < 2 * _HUGE_PAGE or sys.platform != "linux" or not like.is_cpu:
+        return new
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def new_in_huge_pages() -> Tensor:
+        tensor = new()
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        advise(tensor.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return new_in_huge_pages
+
+
+@cache
+def _compile(function: Any, arguments: Arguments) -> Any:
+    # Each variant gets files of its own. Processes that add to one index at once can pair a key with another's code,
+    # and Numba does not notice a change in the files that a kernel imports.
+    variant = FunctionType(function.__code__, function.__globals__)
+    folder = Path(function.__code__.co_filename).parent
+    variant.__qualname__ = f"{function.__name__}_{arguments.name.removeprefix('Arguments_')}_{_build_digest(folder)}"
+    signature = numba.void(numba.int64, numba.int64, arguments)
+    with suppress(RuntimeError, OSError, EOFError, UnpicklingError):  # there is nowhere to write, or a file is damaged
+        return numba.cfunc(signature, cache=True, error_model="numpy")(variant)
+    return numba.cfunc(signature, error_model="numpy")(variant)
+
+
+@cache
+def _build_digest(family: Path) -> str:
+    sources = b"".join(
+        file.read_bytes() for file in sorted([*Path(__file__).parent.glob("*.py"), *family.glob("*.py")])
+    )
+    return hashlib.sha256(sources + binding.get_host_cpu_features().flatten().encode()).hexdigest()[:8]
+
+
+@cache
+def _parallel_for() -> Any:
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    function.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
+    return function
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,138 @@
+"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinetrope.runtime import offline
+from kinetrope.runtime.calls import getter, tensor_names
+from kinetrope.runtime.context import hooked
+
+Runner = Callable[..., None]  # takes a kernel's tensors, in order
+Plan = Callable[[Any], list[Tensor]]  # takes an op's call and returns its outputs
+Allocator = Callable[[], Tensor]
+
+# Interpreting rebinds names in triton.language, so nothing may compile meanwhile.
+TRITON_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything about a launch but its tensors, which are a kernel's leading parameters.
+
+    Those may be grouped in named tuples. Tensors named `out*` are fresh buffers that the kernel must fill. Grids have
+    one axis, since the other two stop at 65,535.
+    """
+
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    warps: int = 0  # a CPU kernel has none
+    stages: int = 1
+    registers: int | None = None  # for each thread at the start, if its warps then trade them
+    # Takes the tensors, and gives the TMA descriptors that follow them.
+    describe: Callable[..., tuple[Any, ...]] = lambda *tensors: ()
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    @property
+    def is_triton(self) -> bool:
+        return self.warps > 0
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        # Triton 3.9 warns that fused multiply-adds will no longer be the default.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return self.arguments | options | ({} if self.registers is None else {"maxnreg": self.registers})
+
+    def compile(self, tensors: tuple[Any, ...]) -> Any:
+        """The binary for the current GPU. The tensors may be on any device, meta included."""
+        with TRITON_LOCK:
+            return self.kernel.run(*tensors, *self.describe(*tensors), grid=(1,), warmup=True, **self.keywords)
+
+    def named(self, tensors: tuple[Any, ...]) -> dict[str, Tensor]:
+        found: dict[str, Any] = {}
+        for name, given in zip(self.kernel.arg_names, tensors, strict=False):
+            found |= given._asdict() if hasattr(given, "_asdict") else {name: given}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def prepare(kernel: Any, device: torch.device, programs: int, warps: int, stages: int = 1, **arguments: Any) -> Runner:
+    """A function that launches `kernel` on the tensors it is given. `arguments` may set `Launch`'s options too."""
+    if programs == 0:
+        return _launch_nothing
+    options = {name: arguments.pop(name) for name in ("registers", "describe") if name in arguments}
+    launch = Launch(kernel, programs, arguments, warps, stages, **options)
+    run: Runner
+    if device.type == "cuda":
+        run = CompiledRunner(launch, device)
+    elif device.type == "cpu":
+        run = lambda *tensors: offline.harness.interpret(launch, tensors)  # noqa: E731
+    elif device.type == "meta":
+        run = _launch_nothing
+    else:
+        raise ValueError(f"the triton backend runs on CUDA, ROCm and CPU tensors, got tensors on {device}")
+    return hooked(launch, run)
+
+
+def filling(launch: Runner, call: Any, *outputs: Allocator | None) -> Plan:
+    """The plan of an op that is one launch, on its call's tensors and then on fresh outputs."""
+    tensors = getter(tensor_names(type(call)))
+
+    def run(call: Any) -> list[Tensor]:
+        made = [None if new is None else new() for new in outputs]
+        launch(*tensors(call), *made)
+        return [out for out in made if out is not None]
+
+    return run
+
+
+def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Allocator:
+    """A function that makes an empty tensor, with `like`'s shape, dtype and device unless told otherwise."""
+    options = {"dtype": like.dtype, "device": like.device, **options}
+    sizes: Sequence[Any] = (like.shape if shape is None else shape) or [()]
+    return partial(torch.empty, *sizes, **options)  # torch parses separate sizes faster than a tuple
+
+
+def _launch_nothing(*tensors: Tensor | None) -> None:
+    pass
+
+
+class CompiledRunner:
+    """Launches through Triton's JIT once, then calls the binary directly.
+
+    The JIT inspects every argument on every call, which takes longer than a small kernel runs. In a plan only the
+    pointers change, and all that a binary assumes of them is 16-byte alignment.
+    """
+
+    def __init__(self, launch: Launch, device: torch.device) -> None:
+        self._launch = launch
+        self._gpu = device.index
+        self._grid = (launch.programs, 1, 1)
+        self._values = tuple(launch.arguments[name] for name in launch.kernel.arg_names if name in launch.arguments)
+        self._binaries: dict[int, Runner] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self(*tensors)
+        misaligned = 0
+        for given in tensors:
+            if given is not None:
+                for tensor in given if isinstance(given, tuple) else (given,):
+                    misaligned = 2 * misaligned + (tensor is not None and tensor.data_ptr() % 16 != 0)
+        binary, descriptors = self._binaries.get(misaligned), self._launch.describe(*tensors)
+        if binary is not None:
+            return binary(*tensors, *descriptors, *self._values)
+        with TRITON_LOCK:
+            compiled = self._launch.kernel[self._grid](*tensors, *descriptors, **self._launch.keywords)
+        # AMD binaries also assume things about the size of each tensor's storage.
+        if compiled is not None and not torch.version.hip:
+            self._binaries[misaligned] = compiled[self._grid]

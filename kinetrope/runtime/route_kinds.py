@@ -1,0 +1,159 @@
+"""The kinds of route that ops are built from, each with what it needs of the machine and of a call."""
+
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from kinetrope import _torch
+from kinetrope._tensors import without_autocast
+from kinetrope.runtime import toolchain
+from kinetrope.runtime.calls import first_tensor
+from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TWIN
+from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.routes import Obstacle, Request, Route, Watcher
+
+Reason = Callable[[Any], str | None]  # takes a call
+
+TRITON_INSTALLED = find_spec("triton") is not None
+_NO_BACKWARD = Obstacle("it has no backward, and the call needs gradients")
+
+
+def _no_reason(call: Any) -> None:
+    return None
+
+
+def kernel_planner(name: str) -> Callable[[Any], Plan]:
+    """The function of this name, such as "forward:plan_rope", in the folder that defines the call. Triton and Numba
+    are imported only once it is needed."""
+    return lambda call: resolve_name(f"{type(call).__module__.rpartition('.')[0]}.{name}")(call)
+
+
+def own_routes(twin: Plan, triton: str, cpu: str | None = None) -> tuple[Route, ...]:
+    """Our kernels, by their planners' names, and then the twin."""
+    return triton_route(triton), *([] if cpu is None else [cpu_route(cpu)]), twin_route(twin)
+
+
+def triton_route(planner: str, drawback: Reason = _no_reason) -> Route:
+    def all_drawbacks(request: Request) -> str | None:
+        if not request.x.is_cuda:
+            return "the tensors are not on a GPU"
+        return _old_card(request.x.device) or drawback(request.call)
+
+    return Route(TRITON, "kernel", kernel_planner(planner), triton_obstacle, all_drawbacks, opaque=True)
+
+
+def cpu_route(planner: str) -> Route:
+    return Route(CPU, "CPU kernel", kernel_planner(planner), _cpu_obstacle, _cpu_drawback, opaque=True)
+
+
+def cpu_decode_route(planner: str, obstacle: Reason = _no_reason, drawback: Reason = _no_reason) -> Route:
+    """A CPU kernel that beats torch's only on few rows, so that `backend("cpu")` must not force it."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if Watcher.AUTOGRAD in request.watchers:
+            return _NO_BACKWARD
+        return _cpu_obstacle(request) if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    def all_drawbacks(request: Request) -> str | None:
+        return _cpu_drawback(request) or drawback(request.call)
+
+    return Route(CPU_DECODE, "CPU kernel", kernel_planner(planner), all_obstacles, all_drawbacks, opaque=True)
+
+
+def twin_route(twin: Plan) -> Route:
+    return Route(TWIN, "twin", _in_pytorch(twin))
+
+
+def library_route(
+    name: str,
+    description: str,
+    run: Plan,
+    obstacle: Reason,
+    drawback: Reason = _no_reason,
+    *,
+    differentiable: bool = False,
+    opaque: bool = False,
+) -> Route:
+    """Another library's kernel. One that is `opaque` has our backward."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if opaque and (found := _operator_obstacle(request)) is not None:
+            return found
+        if Watcher.AUTOGRAD in request.watchers and not (differentiable or opaque):
+            return _NO_BACKWARD
+        return None if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    return Route(name, description, _in_pytorch(run), all_obstacles, lambda request: drawback(request.call), opaque)
+
+
+def _in_pytorch(function: Plan) -> Callable[[Any], Plan]:
+    def run(call: Any) -> list[torch.Tensor]:
+        with without_autocast(first_tensor(call)):
+            return function(call)
+
+    return lambda call: run
+
+
+def _operator_obstacle(request: Request) -> Obstacle | None:
+    if request.x.dtype is torch.float64:
+        return Obstacle("no kernel takes float64, which backend('torch') does", TypeError)
+    if Watcher.TRANSFORM in request.watchers:
+        why = "the kernels have no forward-mode derivative, and no rule for torch.func: use backend('auto') or 'torch'"
+        return Obstacle(why, NotImplementedError)
+    return None
+
+
+def triton_obstacle(request: Request) -> Obstacle | None:
+    if not TRITON_INSTALLED:
+        return Obstacle("it needs Triton 3.6 or later, which runs on Linux: pip install triton", ImportError)
+    if request.x.is_cuda and (why := _launcher_obstacle()):
+        return Obstacle(why, ImportError)
+    return _operator_obstacle(request)
+
+
+def _cpu_obstacle(request: Request) -> Obstacle | None:
+    if not (request.x.is_cpu or request.x.is_meta):
+        return Obstacle("it runs on CPU tensors")
+    return _operator_obstacle(request) or (None if (why := numba_obstacle()) is None else Obstacle(why, ImportError))
+
+
+def _cpu_drawback(request: Request) -> str | None:
+    if not request.x.is_cpu:
+        return "the tensors are not on a CPU"
+    for watcher in request.watchers:
+        # The CPU kernels have no backward, and an exported graph should run without this package.
+        if watcher is not Watcher.COMPILER:
+            return f"the call {watcher.value}"
+    return None
+
+
+@_torch.untraced
+def _old_card(device: torch.device) -> str | None:
+    return "Triton needs sm_80 or later" if torch.cuda.get_device_capability(device)[0] < 8 else None
+
+
+@_torch.constant
+def _launcher_obstacle() -> str | None:
+    if obstacle := toolchain.launcher_obstacle():
+        warnings.warn(
+            f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
+        )
+    return obstacle
+
+
+@_torch.constant
+def numba_obstacle() -> str | None:
+    """Why the CPU kernels cannot run, if they cannot."""
+    if find_spec("numba") is None:
+        return 'Numba is not installed: pip install ".[cpu]" in a clone, or pip install numba'
+    try:
+        import_module("kinetrope.runtime.cpu.launch").check_usable()
+    except (ImportError, OSError) as error:
+        warnings.warn(f"Kinetrope's CPU kernels cannot run, so plain PyTorch takes their place: {error}", stacklevel=1)
+        return str(error)
+    return None

@@ -1,0 +1,89 @@
+"""Choosing a launch's tile: the winner that `kinetrope tune` saved for this card, or else the kernel's built-in one.
+
+Nothing is tuned at run time: a first call only compiles.
+"""
+
+import warnings
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+from kinetrope.runtime import tuning_file
+from kinetrope.runtime.context import hooked
+from kinetrope.runtime.targets import INTERPRETER, Target
+
+VECTOR = 8  # 16-bit elements in one 128-bit access
+
+Tile = Any  # a named tuple of sizes, of its kernel's own kind
+
+
+class RowTile(NamedTuple):
+    """The size of a program that streams rows through registers."""
+
+    warps: int
+    vectors: int  # 128-bit accesses per thread and tensor: the loads in flight, paid for in registers
+
+    def elements(self, target: Target) -> int:
+        return self.warps * target.warp_size * self.vectors * VECTOR
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    band: int  # of outputs
+    depth: int  # the inputs of one step
+    warps: int
+    stages: int
+
+
+class TileChoice(NamedTuple):
+    """The event of choosing the tile for one key of the tuning file."""
+
+    key: str
+    tiles: list[Tile]  # the built-in one first
+
+
+def choose_tile(key: str, target: Target, builtin: Tile, others: Iterable[Tile]) -> Tile:
+    choice = TileChoice(key, list(dict.fromkeys([builtin, *others])))
+    return hooked(choice, builtin if target.gpu is None else _saved_tile(choice, target.gpu))
+
+
+def _saved_tile(choice: TileChoice, gpu: str) -> Tile:
+    saved = tuning_file.saved(gpu).tiles.get(choice.key, choice.tiles[0]._asdict())
+    for tile in choice.tiles:
+        if tile._asdict() == saved:
+            return tile
+    path = tuning_file.path_for(gpu)
+    warnings.warn(f"{path} has an unusable tile for {choice.key}, so the built-in one is used", stacklevel=2)
+    return choice.tiles[0]
+
+
+def builtin_row_tile(target: Target, vectors: int) -> RowTile:
+    # The interpreter pays per operation, hardly per element.
+    return RowTile(256, 1) if target is INTERPRETER else RowTile(4, vectors)
+
+
+def row_tile(kernel: str, target: Target, dtype: torch.dtype, variant: str, vectors: int = 4) -> RowTile:
+    key = f"{kernel}/{8 * dtype.itemsize}-bit/{variant}".lower()
+    others = (RowTile(*sizes) for sizes in product((2, 4, 8), (1, 2, 4, 8)))
+    return choose_tile(key, target, builtin_row_tile(target, vectors), others)
+
+
+def fit(block: int, length: int, target: Target, least: int = 1) -> int:
+    """Shrink a block to a short input where that is free. On a GPU it would cost a compilation per length."""
+    return min(block, max(least, power_of_2_above(length))) if target is INTERPRETER else block
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_2_above(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def power_of_2_below(n: int) -> int:
+    """The greatest power of two that is at most n, or 1."""
+    return 1 << max(n.bit_length() - 1, 0)

@@ -1,0 +1,189 @@
+"""Dense and variable-length attention."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kinetrope._checks import check_int
+from kinetrope.ops.attention import formula
+from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload
+from kinetrope.verify.problem import Filler, Workload
+
+_MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on the host.
+
+
+def _padding(key_mask: Tensor) -> Tensor:
+    """How many keys at the start of each row do not count: up to half, as in a batch of prompts."""
+    batch, keys = key_mask.shape
+    return torch.arange(batch, device="cpu")[:, None] * keys // (2 * batch)
+
+
+def _key_mask(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
+    return torch.arange(like.shape[1], device=fill.device) >= _padding(like).to(fill.device)
+
+
+def _dense_flops(call: Arguments) -> int:
+    """Of the scores that the result depends on."""
+    (batch, queries, heads, head_dim), keys = call["q"].shape, call["k"].shape[1]
+    block, end = call.get("causal_block"), torch.full((batch, queries), keys, device="cpu")
+    if block is not None:
+        end = ((torch.arange(keys - queries, keys, device="cpu") // block + 1) * block).minimum(end)
+    skipped = _padding(call["key_mask"]) if "key_mask" in call else 0
+    return 4 * int((end - skipped).clamp(0, call.get("window")).sum()) * heads * head_dim
+
+
+def _boundaries(name: str, side: str, like: Tensor, call: Arguments, fill: Filler) -> Tensor:
+    """Where they are not given, the spans are equal."""
+    tokens, spans = len(call[side]), len(like) - 1
+    check_int(f"with {tokens} tokens, the spans of {name}", spans, 1, min(tokens + _MOST_EMPTY_SPANS, 2**20))
+    return torch.arange(spans + 1, device="cpu") * tokens // spans if like.is_meta else like
+
+
+def _lengths(call: Arguments, suffix: str = "") -> Tensor:
+    return call[f"cu_seqlens{suffix}" if "cu_seqlens_k" in call else "cu_seqlens"].long().diff()
+
+
+def _varlen_flops(call: Arguments) -> int:
+    keys = _lengths(call, "_k").clamp(0, call.get("window"))
+    return 4 * int((_lengths(call) * keys).sum()) * call["q"].shape[1:].numel()
+
+
+def _few_spans(call: Arguments) -> Iterator[Arguments]:
+    two = {name: torch.empty_like(x[:3], device="meta") for name, x in call.items() if name.startswith("cu_seqlens")}
+    keys = 5 if len(call["k"]) == len(call["q"]) else 11
+    yield call | two | {"q": call["q"][:5], "k": call["k"][:keys], "v": call["v"][:keys]}
+
+
+INFOS["attention"] = OpInfo(
+    formula.attention,
+    draws={"key_mask": _key_mask},
+    flops=_dense_flops,
+    token_axes=lambda call: {"q": 1, "k": 1, "v": 1, "key_mask": 1},
+    backward_kernel=True,
+)
+INFOS["varlen_attention"] = OpInfo(
+    formula.varlen_attention,
+    draws={
+        "cu_seqlens": partial(_boundaries, "cu_seqlens", "q"),
+        "cu_seqlens_k": partial(_boundaries, "cu_seqlens_k", "k"),
+        "max_seqlen": lambda like, call, fill: int(_lengths(call).max()),
+        "max_seqlen_k": lambda like, call, fill: int(_lengths(call, "_k").max()),
+    },
+    flops=_varlen_flops,
+    shortened=_few_spans,
+    backward_kernel=True,
+)
+
+
+class Dense(OpWorkload):
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    batch: int = 1
+    causal_block: int | None = None
+
+    op, pattern = "attention", "{batch}×{queries}×{heads}×{head_dim}, {keys} keys"
+    length_fields = ("batch", "queries", "keys")
+
+    def call(self, new: New) -> Arguments:
+        k, v = new(2, self.batch, self.keys, self.kv_heads, self.head_dim)
+        q = new(self.batch, self.queries, self.heads, self.head_dim)
+        return {"q": q, "k": k, "v": v, "causal_block": self.causal_block}
+
+    def corner_cases(self) -> list[Workload]:
+        """Lengths that end inside a tile, in several samples."""
+        return [replace(self, batch=2, queries=131, keys=259)]
+
+
+class SlidingWindow(Dense):
+    window: int = 1
+    sink: int = 0
+
+    pattern, may_be_zero = Dense.pattern + ", window {window}", ("sink",)
+
+    def call(self, new: New) -> Arguments:
+        return super().call(new) | {"window": self.window, "sink": self.sink}
+
+
+class PaddedBatch(Dense):
+    """A prompt's last tokens, in a batch that is padded on the left."""
+
+    def call(self, new: New) -> Arguments:
+        return super().call(new) | {"key_mask": new(self.batch, self.keys, dtype=torch.bool)}
+
+
+class Varlen(OpWorkload):
+    lengths: tuple[int, ...]
+    heads: int
+    head_dim: int
+
+    op, length_fields, may_be_zero = "varlen_attention", ("lengths",), ("lengths",)
+
+    @property
+    def shape(self) -> str:
+        return f"{sum(self.lengths)}×{self.heads}×{self.head_dim}, {len(self.lengths)} spans"
+
+    def call(self, new: New) -> Arguments:
+        q, k, v = new(sum(self.lengths), 3, self.heads, self.head_dim).unbind(1)
+        cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device="cpu")
+        return {"q": q, "k": k, "v": v, "cu_seqlens": cu_seqlens, "max_seqlen": max(self.lengths)}
+
+    def corner_cases(self) -> list[Workload]:
+        return [VarlenWithLse((1, 0, *self.lengths), self.heads, self.head_dim)]
+
+
+class VarlenWithLse(Varlen):
+    """The backward relies on the log-sum-exp, whichever route gave it."""
+
+    def call(self, new: New) -> Arguments:
+        return super().call(new) | {"return_lse": True}
+
+
+_TWO_HEADS, _ONE_HEAD = {"heads": 2, "kv_heads": 2}, {"heads": 1, "kv_heads": 1}
+_SHORTER = {"queries": 1024, "keys": 1024, "batch": 1, **_TWO_HEADS}, {"queries": 130, "keys": 130, **_ONE_HEAD}
+_TWO_SPANS = {"lengths": (20, 70), "heads": 1}
+ROWS = [
+    (
+        "dreamzero/text",
+        Dense(1785, 512, 40, 40, 128),
+        {"queries": 512, "heads": 8, "kv_heads": 8},
+        {"queries": 35, "keys": 70, **_TWO_HEADS},
+    ),
+    ("flux", Dense(4608, 4608, 24, 24, 128), *_SHORTER),
+    ("wan", Dense(32760, 32760, 12, 12, 128), *_SHORTER),
+    ("sd3", Dense(4429, 4429, 24, 24, 64, batch=2), *_SHORTER),
+    (
+        "llada2/prompt",
+        Dense(2048, 2048, 16, 4, 128, causal_block=32),
+        {"queries": 512, "keys": 512},
+        {"queries": 40, "keys": 100, "heads": 4, "kv_heads": 1},
+    ),
+    (
+        "smolvlm/window",
+        SlidingWindow(8192, 8192, 9, 3, 64, causal_block=1, window=1024),
+        {"queries": 2048, "keys": 2048, "window": 256},
+        {"queries": 50, "keys": 200, "window": 70, "sink": 3, "heads": 3, "kv_heads": 1},
+    ),
+    (
+        "smolvlm/padded",
+        PaddedBatch(1024, 2048, 9, 3, 64, batch=8, causal_block=1),
+        {"queries": 256, "keys": 512, "batch": 4},
+        {"queries": 20, "keys": 150, "batch": 2, "heads": 3, "kv_heads": 1},
+    ),
+    # The windows of a 1080p picture; that picture with a 1024-pixel square and a 640×480 one; 112-pixel windows.
+    (
+        "navit/window",
+        Varlen((*[1024] * 4, 320) * 2 + (*[448] * 4, 140), 16, 96),
+        {"lengths": (1024, 448, 64, 28), "heads": 4},
+        {"lengths": (4, 132, 0, 30), "heads": 1},
+    ),
+    ("navit/full", Varlen((10764, 5476, 1564), 16, 96), {"lengths": (1024, 576, 576), "heads": 4}, _TWO_SPANS),
+    ("qwen2.5-vl/window", Varlen((64,) * 168, 16, 80), {"lengths": (64,) * 32, "heads": 4}, _TWO_SPANS),
+    ("qwen3-vl", Varlen((10764,), 16, 72), {"lengths": (1024,), "heads": 4}, _TWO_SPANS),
+]

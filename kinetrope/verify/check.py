@@ -1,0 +1,163 @@
+"""Checking a case's kernels against float64."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+import kinetrope
+from kinetrope.ops import Quantized
+from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, targeting
+from kinetrope.runtime.targets import TARGETS, UnsupportedError, target_of
+from kinetrope.runtime.watch import poisoning, recording
+from kinetrope.verify.accuracy import Accuracy, compare, outputs_of, worst
+from kinetrope.verify.cases import Case
+from kinetrope.verify.machine import Machine
+from kinetrope.verify.problem import Filler, Problem, Workload
+from kinetrope.verify.survey import survey, why_rejected
+
+TOO_LARGE = "does not fit in the GPU's free memory"
+NO_FP8 = "needs FP8, and so sm_89 or later"
+
+
+@dataclass(frozen=True)
+class Check:
+    direction: str  # "forward" or "backward"
+    accuracy: Accuracy  # of the output or gradient that came closest to its limit
+    kernels: tuple[str, ...]
+    loss: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.accuracy.passed and bool(self.kernels)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of `kinetrope verify`."""
+
+    id: str
+    dtype: str
+    direction: str
+    shape: str
+    ran_on: str  # "gpu", "interpreter", "cpu" for a CPU kernel, or "pytorch" for a user's function without one
+    passed: bool = False
+    error: float | None = None  # None where it is not finite
+    allowed: float | None = None
+    kernels: tuple[str, ...] = ()
+    failure: str | None = None
+    absent: str | None = None  # why it could not be checked here, which is no failure
+    loss: float | None = None  # what 8 bits cost: the relative error against float64 without them
+    function: str | None = None  # a user's, which ran in the op's place
+    route: str | None = TRITON  # of ours, where there is no such function
+
+    @property
+    def failed(self) -> bool:
+        return not self.passed and self.absent is None
+
+
+def verify_case(
+    case: Case, dtype: torch.dtype, device: torch.device, real: bool = False, backend: str = "triton"
+) -> list[Row]:
+    """An error becomes a row that has failed, and a lack of memory one that is absent."""
+    workload = case.real if real else case.small
+    blank = blank_row(case, workload, dtype, device)
+    blank = replace(blank, ran_on="cpu" if backend == CPU else blank.ran_on, route=backend)
+    try:
+        if device.type == "cuda":
+            with kinetrope.backend("auto"):
+                calls = survey(workload.build(Filler(device, dtype)))
+            if backend == HOPPER and HOPPER not in calls[0].gpu_routes:
+                return []
+            if why := why_rejected(backend, calls):
+                return [replace(blank, failure=why)]
+        checks = verify(workload, dtype, device, backend)
+    except torch.OutOfMemoryError:
+        return [replace(blank, absent=TOO_LARGE)]
+    except UnsupportedError:
+        return [replace(blank, absent=NO_FP8)]
+    except Exception as error:
+        return [replace(blank, failure=describe_failure(error))]
+    return [row_of(blank, each) for each in checks]
+
+
+def kernel_routes(device: torch.device) -> list[str]:
+    """The routes to our GPU kernels that this device may have."""
+    return [TRITON, HOPPER] if target_of(device).name == "sm_90" else [TRITON]
+
+
+def row_of(blank: Row, found: Check) -> Row:
+    return replace(
+        blank,
+        direction=found.direction,
+        passed=found.passed,
+        error=found.accuracy.error if math.isfinite(found.accuracy.error) else None,
+        allowed=found.accuracy.allowed if math.isfinite(found.accuracy.allowed) else None,
+        kernels=found.kernels,
+        loss=found.loss,
+        failure=found.accuracy.misfit if found.kernels else "no kernel ran",
+    )
+
+
+def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.device) -> Row:
+    return Row(case.id, dtype_name(dtype), "forward", workload.shape, "gpu" if device.type == "cuda" else "interpreter")
+
+
+def report_json(machine: Machine, rows: Sequence[Row]) -> str:
+    return machine.report("verify", passed=not any(row.failed for row in rows), checks=[asdict(row) for row in rows])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_failure(error: BaseException) -> str:
+    while error.__cause__ is not None:  # Triton wraps an error once for each function it passes through
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:200]}"
+
+
+def verify(workload: Workload, dtype: torch.dtype, device: torch.device, backend: str = "triton") -> list[Check]:
+    """Run a workload's kernels, and its backward ones if any. Interpreted, they take an H100's tiles."""
+    problem = workload.build(Filler(device, dtype))
+    with kinetrope.backend(backend), targeting(TARGETS["sm_90"] if device.type == "cpu" else None):
+        if backend == "cpu":
+            return [check(problem)] if survey(problem)[0].chosen.route.name in (CPU, CPU_DECODE) else []
+        return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]
+
+
+def check(problem: Problem, backward: bool = False) -> Check:
+    """Judge a problem on the current backend."""
+    with _without_tf32(), poisoning(), recording() as launches:
+        op = problem.checked or problem.op
+        accuracies = compare(
+            op, problem.formula, problem.inputs, backward=backward, exact=problem.exact, tokenwise=problem.tokenwise
+        )
+    kernels = tuple(dict.fromkeys(launch.name for launch in launches))
+    return Check("backward" if backward else "forward", worst(accuracies), kernels, _loss(problem))
+
+
+def _loss(problem: Problem) -> float | None:
+    if problem.without_8_bits is None:
+        return None
+    seen = outputs_of(problem.checked(*problem.inputs)) if problem.checked else []  # before the op changes a ring
+    result = outputs_of(problem.op(*problem.inputs)) or seen
+    found = Quantized(*result[-2:]).dequantize() if any(x.itemsize == 1 for x in result) else result[-1]
+    wide = problem.without_8_bits()
+    exact = outputs_of(wide.formula(*(x.double() for x in wide.inputs)))[-1]
+    loss = float((found - exact).norm() / exact.norm())
+    return loss if math.isfinite(loss) else None
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Or the plain formula would earn float32 kernels a thousand times the room."""
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(previous)
