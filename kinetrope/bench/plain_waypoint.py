@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.models import TAEHV, Waypoint
+from kinetrope.models.waypoint.config import time_stride
 
 Pair = tuple[Tensor, Tensor]
 
@@ -58,7 +59,7 @@ class PlainWaypoint:
     def step(self, past: Past, controls: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Past]:
         """The next latents, their frames as uint8 `[B, 4, H, W, 3]`, and the past of the step after."""
         tables, heads = self.weights["modulation"], self.weights["head_modulation"]
-        angles = torch.cat([self.space_angles, past.clock * self.config._time_stride * self.time_freqs], 1)
+        angles = torch.cat([self.space_angles, past.clock * time_stride(self.config) * self.time_freqs], 1)
         rotation = angles.cos(), angles.sin()
         control = self._linear("ctrl_proj", _rms(self._mlp("ctrl_emb", controls.to(tables.dtype))))[:, None]
         x = noise.to(tables.dtype)

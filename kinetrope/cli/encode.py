@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -42,22 +42,16 @@ def encode(
     check_writable(out, force)
 
     from kinetrope._checks import choose_device
-    from kinetrope.models.navit import NaViT
-    from kinetrope.pipelines.navit.encoding import (
-        PixelSpool,
-        encode_pixels,
-        random_model,
-        read_preprocessor,
-        save_tokens,
-    )
+    from kinetrope.models import NaViT
+    from kinetrope.pipelines.navit import encoding
 
-    where = choose_device(device)
-    precision = options.choose_dtype(dtype, where)
-    preprocessor = read_preprocessor(model, random_weights, revision)
+    where: dict[str, Any] = {"device": choose_device(device)}
+    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    preprocessor = encoding.read_preprocessor(model, random_weights, revision)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
     config = replace(preprocessor.config, position_order=position_order, projection=project)
     with TemporaryFile(dir=out.resolve().parent) as waiting:
-        pixels = PixelSpool(waiting)
+        pixels = encoding.PixelSpool(waiting)
         for file in track(files, str):  # all are read first, so that a bad file costs no download of weights
             pixels.add(preprocessor.pixels(file))
         grids, counts = list(map(config.grid, pixels.shapes)), list(map(config.count_tokens, pixels.shapes))
@@ -65,18 +59,13 @@ def encode(
         with progress_bar(1) as update:
             update("loading", 0)
             if random_weights:
-                encoder = random_model(config, seed, where, precision)
+                encoder = encoding.random_model(config, seed, **where)
             else:
                 encoder = NaViT.from_pretrained(
-                    model,
-                    device=where,
-                    dtype=precision,
-                    revision=revision,
-                    position_order=position_order,
-                    projection=project,
+                    model, revision=revision, position_order=position_order, projection=project, **where
                 )
-        tokens = (part for _, part in zip(track(files, str), encode_pixels(encoder, pixels), strict=True))
-        width = save_tokens(out, files, tokens, grids, counts, force)
+        tokens = (part for _, part in zip(track(files, str), encoding.encode_pixels(encoder, pixels), strict=True))
+        width = encoding.save_tokens(out, files, tokens, grids, counts, force)
 
     rows = [
         [typer.format_filename(file), str(shape[0] if len(shape) == 4 else 1), f"{shape[-1]}×{shape[-2]}", str(count)]

@@ -70,9 +70,9 @@ def generate(
         raise ValueError("--jump-steps paces the offload: pass --gpu-experts too")
 
     from kinetrope._checks import choose_device
+    from kinetrope.models import LLaDA2Config
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
-    from kinetrope.models.llada2 import LLaDA2Config
     from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
     from kinetrope.pipelines.llada2.passes import check_generation, check_length
     from kinetrope.pipelines.llada2.text import Tokenizer
@@ -144,15 +144,10 @@ def generate(
 
 def _print_records(records: Sequence["BlockDenoiseStepStats"]) -> None:
     counters = _COUNTERS if records[0].offload_stats else ()
-    rows = [
-        [
-            *map(
-                str, (record.block, record.step, record.active_tokens, record.transferred_tokens, record.edited_tokens)
-            ),
-            f"{record.elapsed_ms:.1f}",
-            *(str(getattr(record.offload_stats, counter)) for counter in counters),
-        ]
-        for record in records
-    ]
+    rows = []
+    for record in records:
+        counts = record.block, record.step, record.active_tokens, record.transferred_tokens, record.edited_tokens
+        offloaded = [getattr(record.offload_stats, counter) for counter in counters]
+        rows.append([*map(str, counts), f"{record.elapsed_ms:.1f}", *map(str, offloaded)])
     print()
     print_table(("block", "step", "masks", "committed", "edited", "ms", *counters), rows, text_columns=0)

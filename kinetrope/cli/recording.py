@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kinetrope.media import VideoWriter
 
 
-def record(video: "VideoWriter", steps: Iterable[Any], update: Callable[[str, int], None]) -> str:
+def write_video(video: "VideoWriter", steps: Iterable[Any], update: Callable[[str, int], None]) -> str:
     """Writes each step's frames, and returns what to tell the user. The video plays however this ends."""
     update("first step", 0)
     speed = _Speed()

@@ -3,13 +3,13 @@
 import sys
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.recording import exiting_on_sigterm, record
+from kinetrope.cli.recording import exiting_on_sigterm, write_video
 
 
 def rollout(
@@ -51,13 +51,15 @@ def rollout(
     picture = None if image is None else read_picture(image)
 
     from kinetrope._checks import choose_device
-    from kinetrope.pipelines.waypoint.controls import Controls, read_controls
-    from kinetrope.pipelines.waypoint.rollout import choose_config, pretrained_pool, random_pool, roll_out
+    from kinetrope.models import TAEHV, Waypoint
+    from kinetrope.pipelines import WorldPool
+    from kinetrope.pipelines.waypoint.controls import ControlsFile, read_controls
+    from kinetrope.pipelines.waypoint.rollout import check_rings_fit, choose_config, random_parts, roll_out
 
-    moves = Controls() if controls is None else read_controls(controls)
-    where = choose_device(device)
-    precision = options.choose_dtype(dtype, where)
-    storage = options.choose_storage(quant, kv, where, precision)
+    moves = ControlsFile() if controls is None else read_controls(controls)
+    where: dict[str, Any] = {"device": choose_device(device)}
+    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    storage = options.choose_storage(quant, kv, **where)
     config = choose_config(model, random_weights, revision)
     moves.check_buttons(config.n_buttons)
     video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
@@ -68,8 +70,11 @@ def rollout(
     with exiting_on_sigterm(), progress_bar(steps) as update:
         update("loading", 0)
         if random_weights:
-            pool = random_pool(config, seed, where, precision, quant, storage)
+            network, autoencoder = random_parts(config, seed, quant, **where)
         else:
-            pool = pretrained_pool(model, revision, taehv or config.ae_uri, where, precision, quant, storage)
-        report = record(video, roll_out(pool, picture, islice(moves, steps), seed), update)
+            check_rings_fit(config, storage, **where)
+            autoencoder = TAEHV.from_pretrained(taehv or config.ae_uri, **where)  # the small one first, to fail early
+            network = Waypoint.from_pretrained(model, revision=revision, quant=quant, **where)
+        pool = WorldPool(network, autoencoder, storage=storage)
+        report = write_video(video, roll_out(pool, picture, islice(moves, steps), seed), update)
     print(report)

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.recording import exiting_on_sigterm, record
+from kinetrope.cli.recording import exiting_on_sigterm, write_video
 
 _LONGEST = 24 * 3600  # seconds
 
@@ -120,5 +120,5 @@ def video(
             network = CausalWan.from_pretrained(model, revision=revision, quant=quant, variant=variant, **where)
         stream = VideoStream(network, settings, decoder=decoder, seed=seed, storage=storage)
         timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}
-        report = record(writer, clip.play(stream, timed, frames), update)
+        report = write_video(writer, clip.play(stream, timed, frames), update)
     print(report)

@@ -1,5 +1,9 @@
-from .causal_wan import CausalWan as CausalWan, CausalWanConfig as CausalWanConfig
-from .llada2 import LLaDA2Config as LLaDA2Config
-from .navit import NaViT as NaViT, NaViTConfig as NaViTConfig
+from .causal_wan.config import CausalWanConfig as CausalWanConfig
+from .causal_wan.transformer import CausalWan as CausalWan
+from .llada2.config import LLaDA2Config as LLaDA2Config
+from .navit.config import NaViTConfig as NaViTConfig
+from .navit.encoder import NaViT as NaViT
 from .parallel import shard as shard
-from .waypoint import TAEHV as TAEHV, Waypoint as Waypoint, WaypointConfig as WaypointConfig
+from .waypoint.config import WaypointConfig as WaypointConfig
+from .waypoint.taehv import TAEHV as TAEHV
+from .waypoint.transformer import Waypoint as Waypoint

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice
-from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
+from kinetrope.models.quantized import QuantizedWeight, eight_bits_of, fill, stand_in
 from kinetrope.ops import Quantized
 
 Device = torch.device | str | None
 
 
-def placement(device: Device, dtype: torch.dtype | None) -> tuple[torch.device, torch.dtype]:
-    """By default torch's device, and bfloat16 on a GPU but torch's dtype elsewhere."""
+def placement(device: Device, dtype: torch.dtype | None, quant: str | None = None) -> tuple[torch.device, torch.dtype]:
+    """By default torch's device, and bfloat16 on a GPU but torch's dtype elsewhere. They must suit `quant`."""
     check_choice("dtype", dtype, (None, *FLOATS))
     try:
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -25,7 +25,9 @@ def placement(device: Device, dtype: torch.dtype | None) -> tuple[torch.device, 
         raise ValueError(f"device must be a name such as 'cpu', 'cuda' or 'cuda:1', got {device!r}") from None
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device}, but torch finds no GPU: pass device='cpu'")
-    return device, dtype or (torch.bfloat16 if device.type == "cuda" else torch.get_default_dtype())
+    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.get_default_dtype())
+    eight_bits_of(quant, device, dtype)
+    return device, dtype
 
 
 def check_fits(what: str, size: int, device: torch.device) -> None:

@@ -6,7 +6,8 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
-from kinetrope.models.scales import dequantised, find_scales
+from kinetrope.models.scales import dequantised, find_scales, marker_of
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
+_PICKLES = (".pth", ".pt")
 
 Source = str | os.PathLike[str]  # a name on the hub, or a folder
 
@@ -31,15 +33,11 @@ class Checkpoint:
         self.name = os.fspath(hub_name_or_folder)
         self.revision = revision
         folder = Path(os.path.expanduser(self.name))
-        self._folder = folder if self.name and folder.is_dir() else None
-        if self._folder is None and folder.is_file():
+        self._folder, self.is_folder = folder, bool(self.name) and folder.is_dir()
+        if folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file: name the folder that holds it")
-        if self._folder is None and not _may_be_on_hub(hub_name_or_folder):
+        if not self.is_folder and not _may_be_on_hub(hub_name_or_folder):
             raise FileNotFoundError(f"there is no folder {self.name!r} (a name on the hub looks like owner/model)")
-
-    @property
-    def is_folder(self) -> bool:
-        return self._folder is not None
 
     def config(self, filename: str) -> dict[str, Any]:
         """The mapping in a JSON or YAML file of at most `MAX_CONFIG_BYTES`."""
@@ -51,20 +49,17 @@ class Checkpoint:
         A shard is downloaded and opened when one of its tensors is first asked for. If a saved dict has any of `keys`,
         the tensors are those under the first. An FP8 weight comes multiplied by its scale, which is not listed.
         """
-        return _Scaled(self._stored(filename, keys))
-
-    def _stored(self, filename: str, keys: Sequence[str]) -> "Tensors":
         if filename.endswith(".index.json"):
-            return _Sharded(self, filename)
-        if filename.endswith((".pth", ".pt")):
-            return _Pickled(self.path(filename), keys)
+            return self._shards(filename)
         try:
-            return _Single(self.path(filename))
+            path = self.path(filename)
         except (FileNotFoundError, ConnectionError) as no_single_file:  # the shards may be in the hub's cache
-            try:
-                return _Sharded(self, f"{filename}.index.json")
-            except (FileNotFoundError, type(no_single_file)):
-                raise no_single_file from None
+            if not filename.endswith(_PICKLES):
+                with suppress(FileNotFoundError, type(no_single_file)):
+                    return self._shards(f"{filename}.index.json")
+            raise
+        file = _Pickle(path, keys) if filename.endswith(_PICKLES) else _Safetensors(path)
+        return Tensors(file.shapes, lambda name: file)
 
     def first_tensors(self, *filenames: str) -> "Tensors":
         """Of the first of these files that exists."""
@@ -85,11 +80,26 @@ class Checkpoint:
         relative = PureWindowsPath(filename)
         if relative.anchor or ".." in relative.parts:
             raise ValueError(f"{self.name} refers to {filename}, which is outside the checkpoint's folder")
-        if self._folder is None:
+        if not self.is_folder:
             return _download(self.name, filename, self.revision)
         if not (self._folder / filename).is_file():
             raise FileNotFoundError(f"{self.name} has no {filename}")
         return self._folder / filename
+
+    def _shards(self, index: str) -> "Tensors":
+        path = self.path(index)
+        shard_of = _read_mapping(path, MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise ValueError(f"{path} has no weight_map from tensor names to file names")
+        opened = cache(lambda shard: _Safetensors(self.path((Path(index).parent / shard).as_posix())))
+
+        def file_of(name: str) -> _Safetensors:
+            file = opened(shard_of[name])
+            if name not in file.shapes:
+                raise ValueError(f"{path} puts {name} in {shard_of[name]}, which does not hold it")
+            return file
+
+        return Tensors(shard_of, file_of)
 
 
 class Share(NamedTuple):
@@ -110,23 +120,25 @@ class Share(NamedTuple):
 class Tensors(Mapping[str, Tensor]):
     """CPU tensors by name, each read when asked for. `in`, `len` and iteration read none."""
 
-    def __init__(self, source: Path, entries: Mapping[str, Any]) -> None:
-        self._source = source
-        self._entries = entries
+    def __init__(self, stored: Collection[str], file_of: Callable[[str], "_Safetensors | _Pickle"]) -> None:
+        self._stored, self._file_of, self._scales = stored, file_of, find_scales(stored)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self[name].shape)
+        return self._file_of(name).shapes[name]
 
     def read(self, name: str, share: Share | None = None) -> Tensor:
         """A tensor, or a share of it. Of a safetensors file, only the pages that hold the share are touched."""
-        if share is None:
-            return self[name]
-        shape, needed = self.shape(name), share.blocks * share.size
-        if shape[share.dim : share.dim + 1] != (needed,):
+        scale, shape = self._scales[name], self.shape(name)
+        if share is not None and shape[share.dim : share.dim + 1] != (share.blocks * share.size,):
+            needed = share.blocks * share.size
             raise ValueError(
                 f"{name} is {list(shape)} in the checkpoint, but the config needs {needed} along axis {share.dim}"
             )
-        return self._read_share(name, share)
+        if scale is None:
+            return self._file_of(name).read(name, share)
+        parts = (part for part in (name, scale, marker_of(name)) if part in self._stored)
+        whole = dequantised(name, *(self._file_of(part).read(part) for part in parts))
+        return whole if share is None else share.of(whole)
 
     def stacked(self, names: Sequence[str], share: Share | None = None) -> Tensor:
         """The rows of tensors of one shape, or of this share of each, as one tensor."""
@@ -135,72 +147,38 @@ class Tensors(Mapping[str, Tensor]):
             raise ValueError(f"{', '.join(names)} must have one shape, got {[list(part.shape) for part in parts]}")
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _read_share(self, name: str, share: Share) -> Tensor:
-        return share.of(self[name])
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._scales)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._scales)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._scales
 
 
-class _Single(Tensors):
+class _Safetensors:
     def __init__(self, path: Path) -> None:
         try:
             # Read, not mapped: mapped pages count as a second copy, and change when the file does.
             self._file = safe_open(path, "pt", backend="pread")
         except SafetensorError as error:
             raise ValueError(f"{path} is cut short or is not a safetensors file: download it again") from error
-        super().__init__(path, {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()})
+        self._path = path
+        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()}
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._entries[name]
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self:
-            raise KeyError(name)
-        return self._file.get_tensor(name)
-
-    def _read_share(self, name: str, share: Share) -> Tensor:
+    def read(self, name: str, share: Share | None = None) -> Tensor:
+        if share is None:
+            return self._file.get_tensor(name)
         # Mapped for this one copy, since the other backend reads a whole tensor to slice it.
-        with safe_open(self._source, "pt", backend="mmap") as mapped:
+        with safe_open(self._path, "pt", backend="mmap") as mapped:
             return share.of(mapped.get_tensor(name))
 
 
-class _Sharded(Tensors):
-    def __init__(self, checkpoint: Checkpoint, filename: str) -> None:
-        path = checkpoint.path(filename)
-        shard_of = _read_mapping(path, MAX_INDEX_BYTES).get("weight_map")
-        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-            raise ValueError(f"{path} has no weight_map from tensor names to file names")
-        super().__init__(path, shard_of)
-        self._checkpoint = checkpoint
-        self._subfolder = Path(filename).parent
-        self._opened: dict[str, _Single] = {}
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._shard(name).shape(name)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._shard(name)[name]
-
-    def _read_share(self, name: str, share: Share) -> Tensor:
-        return self._shard(name)._read_share(name, share)
-
-    def _shard(self, name: str) -> _Single:
-        shard = self._entries[name]
-        if shard not in self._opened:
-            self._opened[shard] = _Single(self._checkpoint.path((self._subfolder / shard).as_posix()))
-        if name not in self._opened[shard]:
-            raise ValueError(f"{self._source} puts {name} in {shard}, which does not hold it")
-        return self._opened[shard]
-
-
-class _Pickled(Tensors):
+class _Pickle:
     def __init__(self, path: Path, keys: Sequence[str]) -> None:
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -213,28 +191,10 @@ class _Pickled(Tensors):
         if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
             wanted = f", and has none under {' or '.join(keys)}" * bool(keys)
             raise ValueError(f"{path} is not a flat mapping from names to tensors{wanted}")
-        super().__init__(path, state)
+        self._state, self.shapes = state, {name: tuple(tensor.shape) for name, tensor in state.items()}
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._entries[name].shape)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._entries[name].clone()
-
-
-class _Scaled(Tensors):
-    def __init__(self, stored: Tensors) -> None:
-        super().__init__(stored._source, find_scales(stored))
-        self._stored = stored
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._stored.shape(name)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return dequantised(self._stored, name, scale) if (scale := self._entries[name]) else self._stored[name]
-
-    def _read_share(self, name: str, share: Share) -> Tensor:
-        return share.of(self[name]) if self._entries[name] else self._stored._read_share(name, share)
+    def read(self, name: str, share: Share | None = None) -> Tensor:
+        return self._state[name].clone() if share is None else share.of(self._state[name])
 
 
 def check_names(model: str, missing: Collection[str], extra: Collection[str]) -> None:

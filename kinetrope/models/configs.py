@@ -4,15 +4,28 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from kinetrope._checks import check_int, check_number, check_type
+import msgspec
+from msgspec import Meta
+
+from kinetrope._checks import check_type
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.scales import check_quantisation
 
 # Far above any published model, and low enough that laying one out takes seconds and its shapes fit 64 bits.
 MAX_LAYERS = 1024
 MAX_SIZE = 1 << 20
+
+# The types of fields, for `validate`. A number must be finite in float32.
+Layers = Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+Size = Annotated[int, Meta(ge=1, le=MAX_SIZE)]
+Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]
+Limit = Annotated[int, Meta(ge=1, lt=2**31)]
+Index = Annotated[int, Meta(ge=0, lt=2**31)]
+Finite = Annotated[float, Meta(gt=-1e38, lt=1e38)]
+Positive = Annotated[float, Meta(gt=0, lt=1e38)]
+NonNegative = Annotated[float, Meta(ge=0, lt=1e38)]
 
 # Keys for bookkeeping and training, which change no result.
 _INERT = re.compile(
@@ -25,18 +38,31 @@ _INERT = re.compile(
 Config = TypeVar("Config")
 
 
-def check_fields(config: Any, **least: int) -> None:
-    """Checks a dataclass's fields of type int, float, bool and str. Numbers are positive unless named in `least`."""
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """`value`, if msgspec finds it to be of this type. A list comes back as a tuple."""
+    value = _plain(value)
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        expected, _, place = str(error).replace("`", "").partition(" - at $")
+        expected, of_another_type, _ = expected.partition(", got ")
+        fault = TypeError if of_another_type and "length" not in expected else ValueError
+        raise fault(f"{name}{place}: {expected.replace('Expected', 'expected')}, got {value!r:.80}") from None
+    return value
+
+
+def validate(config: Any) -> None:
+    """Holds a frozen dataclass's fields to their annotations. One whose default is None may be None."""
     for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if field.type is int:
-            check_int(name, value, least.get(name, 1), MAX_LAYERS if name.endswith("layers") else MAX_SIZE)
-        elif field.type is float:
-            check_number(name, value, least.get(name))
-            if name not in least and value <= 0:
-                raise ValueError(f"{name} must be positive, got {value}")
-        elif field.type is bool or field.type is str:
-            check_type(name, value, field.type)
+        value = getattr(config, field.name)
+        if value is not None or field.default is not None:
+            object.__setattr__(config, field.name, checked(field.name, value, field.type))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(float(item) if isinstance(item, float) else item for item in value)
+    return float(value) if isinstance(value, float) else value  # msgspec refuses NumPy's float64
 
 
 def check_heads(config: Any, width_field: str, heads_field: str) -> None:
@@ -52,9 +78,11 @@ def check_divides(config: Any, part_field: str, whole_field: str) -> None:
         raise ValueError(f"{part_field} must divide {whole_field}, {whole}, got {part}")
 
 
-def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a file's values that the dataclass `kind` has a field for."""
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+def from_file(model: str, kind: type[Config], values: Mapping[str, Any], others: Iterable[str] = ()) -> Config:
+    """The dataclass `kind` with a file's values. `others` are the keys, besides its fields, that the file may have."""
+    refuse_unknown(model, values, kind, others)
+    names = getattr(kind, "__dataclass_fields__", ())
+    return kind(**{name: value for name, value in values.items() if name in names})
 
 
 def refuse_unknown(model: str, values: Mapping[str, Any], kind: Any, others: Iterable[str] = ()) -> None:

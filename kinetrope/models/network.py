@@ -1,17 +1,11 @@
-"""The base of every network: where its weights are, its config, and how it begins to load."""
-
-from collections.abc import Callable
-from typing import Any, Self
+"""The base of every network: where its weights are, its config, and its 8-bit layers."""
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import check_type
 from kinetrope.models.building import Device, placement
-from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import Config
-from kinetrope.models.parallel import rank_placement
 from kinetrope.models.quantized import eight_bits_of, quantize_layers
 
 
@@ -42,20 +36,3 @@ class Network(nn.Module):
         """While the model is on the meta device. The layers around the blocks stay as they are."""
         quantize_layers(blocks, eight_bits_of(quant, *placement(device, dtype)))
         self.quant = quant
-
-    @classmethod
-    def _lay_out(
-        cls,
-        read: Callable[[Checkpoint], object],
-        source: Source,
-        revision: str | None,
-        device: Device,
-        dtype: torch.dtype | None,
-        mesh: DeviceMesh | None = None,
-        **options: Any,
-    ) -> tuple[Self, Checkpoint, torch.device]:
-        """For `from_pretrained`: a model of the config that `read` finds, on the meta device; its files; its device."""
-        device, dtype = rank_placement(device, dtype, mesh)
-        eight_bits_of(options.get("quant"), device, dtype)  # before any download
-        checkpoint = Checkpoint(source, revision)
-        return cls(read(checkpoint), device="meta", dtype=dtype, **options), checkpoint, device

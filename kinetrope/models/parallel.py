@@ -52,13 +52,13 @@ def shard(model: Model, mesh: DeviceMesh) -> Model:
 
 
 def rank_placement(
-    device: Device, dtype: torch.dtype | None, mesh: DeviceMesh | None
+    device: Device, dtype: torch.dtype | None, mesh: DeviceMesh | None, quant: str | None = None
 ) -> tuple[torch.device, torch.dtype]:
     """`placement`, where a mesh brings the default device."""
     if mesh is None:
-        return placement(device, dtype)
+        return placement(device, dtype, quant)
     _check_mesh(mesh)
-    device, dtype = placement(mesh.device_type if device is None else device, dtype)
+    device, dtype = placement(mesh.device_type if device is None else device, dtype, quant)
     if device.type not in (mesh.device_type, "meta"):
         raise ValueError(f"device must be of the mesh's type, {mesh.device_type}, got {device}")
     return device, dtype

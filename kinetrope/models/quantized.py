@@ -69,7 +69,7 @@ class QuantizedLinear(FollowsCasts):
         return quantized_linear(rows, self.weight.rows, self.bias, dtype=self.dtype)
 
 
-def takes(layer: nn.Module | None) -> torch.dtype | None:
+def takes(layer: nn.Module) -> torch.dtype | None:
     """The `quantize` argument for the op that makes this layer's input."""
     return layer.eight_bits if isinstance(layer, QuantizedLinear) else None
 

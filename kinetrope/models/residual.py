@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinetrope.ops import adaln, residual_adaln
 
@@ -19,3 +19,9 @@ class Residual(NamedTuple):
         if self.branch is None:
             return self.h, adaln(self.h, scale, shift, **options)
         return residual_adaln(self.h, self.branch, self.gate, scale, shift, **options)
+
+    def through(self, norm: nn.LayerNorm | nn.RMSNorm, **options: Any) -> tuple[Tensor, Any]:
+        """The stream, and what this layer would make of it."""
+        if isinstance(norm, nn.RMSNorm):
+            return self.normed(norm="rms", weight=norm.weight, eps=norm.eps, **options)
+        return self.normed(weight=norm.weight, bias=norm.bias, eps=norm.eps, **options)

@@ -28,10 +28,14 @@ def find_scales(names: Collection[str]) -> dict[str, str | None]:
     return found
 
 
-def dequantised(stored: Mapping[str, Tensor], name: str, scale_name: str) -> Tensor:
+def marker_of(weight: str) -> str:
+    """The name of the tensor in which ComfyUI states a weight's format."""
+    return f"{weight.removesuffix('weight')}comfy_quant"
+
+
+def dequantised(name: str, weight: Tensor, scale: Tensor, marker: Tensor | None = None) -> Tensor:
     """In float32, so that it is rounded only once more."""
-    weight, scale = stored[name], stored[scale_name]
-    if (marker := stored.get(f"{name.removesuffix('weight')}comfy_quant")) is not None:
+    if marker is not None:
         stated = json.loads(marker.numpy().tobytes())
         if stated.keys() - {"format", "full_precision_matrix_mult"} or "float8_" not in stated.get("format", ""):
             raise ValueError(f"{name} is quantised as {stated!s:.200}: {_ADVICE}")

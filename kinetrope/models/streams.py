@@ -1,6 +1,6 @@
 """What the streaming transformers' states share: a ring for every layer, and with them a clock for every stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,10 +31,6 @@ class RingState:
         for ring in self.rings:
             ring.reset(stream_ids)
 
-    def _allocate(self, what: str, make: Callable[[torch.device], list[RingKV]], device: torch.device) -> None:
-        check_fits(what, sum(ring.nbytes for ring in make(torch.device("meta"))), device)
-        self.rings = make(device)
-
     def _append(self, layer: int, k: Tensor, v: Tensor, stream_ids: Tensor | None) -> None:
         """Each layer calls this in turn, and the clocks move with the last."""
         self.rings[layer].append_in_step(self.rings, k, v, stream_ids=stream_ids)
@@ -46,6 +42,12 @@ class RingState:
         if stream_ids is None:
             return self.clock[:batch]
         return F.pad(self.clock, (0, 1))[stream_ids.clamp(-1, streams)]
+
+
+def allocate_rings(what: str, layers: Sequence[Callable[..., RingKV]], device: torch.device) -> list[RingKV]:
+    """Each of `layers` takes a device. They are measured first, and refused as `what` if they cannot fit."""
+    check_fits(what, sum(make(device="meta").nbytes for make in layers), device)
+    return [make(device=device) for make in layers]
 
 
 def check_state(state: Any, kind: type[RingState], model: str, config: object) -> None:

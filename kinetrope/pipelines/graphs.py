@@ -10,7 +10,7 @@ from kinetrope.pipelines.capture import Capturer
 from kinetrope.runtime.context import context
 
 # Takes stream ids and then other tensors. It must change no stream when all the ids are −1.
-Function = Callable[..., tuple[Tensor, ...]]
+Capturable = Callable[..., tuple[Tensor, ...]]
 
 
 @contextmanager
@@ -22,23 +22,25 @@ def outside_callers_modes() -> Iterator[None]:
 
 
 class Graphs:
-    """The graphs of one pool of worlds, or of one generation."""
+    """The graphs of one pool of worlds, or of one generation. Unless `enabled`, functions run as they are."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._replays: dict[Hashable, Function] = {}
+    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+        self._device, self._enabled = device, enabled
+        self._replays: dict[Hashable, Capturable] = {}
         # The graphs can share their working memory, since each one's outputs are copied before another runs.
         self._capturer: Capturer | None = None
 
-    def get(self, function: Function, *inputs: Tensor) -> Function:
+    def get(self, function: Capturable, *inputs: Tensor) -> Capturable:
         """A stand-in for `function` on inputs like these. Getting it changes no stream."""
+        if not self._enabled:
+            return function
         key = (function.__name__, context.backend, *((x.shape, x.dtype) for x in inputs))
         if key not in self._replays:
             with torch.cuda.device(self._device):
                 self._replays[key] = self._capture(function, [x.clone() for x in inputs])
         return self._replays[key]
 
-    def _capture(self, function: Function, fixed: list[Tensor]) -> Function:
+    def _capture(self, function: Capturable, fixed: list[Tensor]) -> Capturable:
         # Kernels compile and libraries choose algorithms on a first run, which cannot be captured. It runs on padding.
         fixed[0].fill_(-1)
         function(*fixed)

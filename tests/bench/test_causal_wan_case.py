@@ -9,7 +9,7 @@ from kinetrope.bench.measure import measure
 from kinetrope.bench.model_cases import MODEL_CASES
 from kinetrope.bench.peers import EAGER, OURS_COMPILED
 from kinetrope.bench.results import OURS
-from kinetrope.models.causal_wan import CausalWanConfig
+from kinetrope.models import CausalWanConfig
 from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")

@@ -133,7 +133,7 @@ def test_bad_options_are_one_line(build, model, tmp_path, options, message):
     [
         ("config.json", None, "found no fl2va transformer"),
         ("config.json", "{", "is not valid JSON"),
-        ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": "4"}), "hidden_size must be an int"),
+        ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": "4"}), "hidden_size: expected int"),
         ("config.json", json.dumps(tiny.CONFIG | {"hidden_size": 5}), "its config needs bfloat16 [90, 10]"),
         ("config.json", json.dumps(tiny.CONFIG | {"num_layers": 1}), "and 1 more, but its config has 1 layers"),
         ("config.json", "{}", "is it MiniMax H3's transformer"),

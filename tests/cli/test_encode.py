@@ -47,7 +47,8 @@ def test_pictures_and_videos(encode, monkeypatch, budget, batches):
     assert json.loads(safe_open(OUT, "pt").metadata()["files"]) == files
 
 
-def test_options(encode):
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)  # the CPU kernels would compile anew for each dtype
+def test_options(encode, backend):
     assert encode("a.png", "--project", "--position-order", "raster", "--max-tokens", 3, "--dtype", "bf16").status == 0
     model = NaViT.from_pretrained(TINY, projection=True, position_order="raster", dtype=torch.bfloat16)
     vision = replace(NaViTPreprocessor.from_pretrained(TINY), max_image_tokens=3)("a.png")

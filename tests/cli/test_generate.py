@@ -152,7 +152,7 @@ def test_files_of_their_own_with_a_bom_and_crlf(folder):
         (("a" * 300,), {}, "a prompt of 303 tokens"),
         (("Hi", "--block-length", 999), {}, "block_length must be at most 256"),
         (("Hi", "--top-k", 5), {}, "pass --temperature too"),
-        (("Hi", "--temperature", "inf"), {}, "temperature must be finite"),
+        (("Hi", "--temperature", "inf"), {}, "temperature: expected float < 1e+38, got inf"),
         (("caf\udce9",), {}, "not valid UTF-8"),
         (("Hi",), {"tokenizer.json": None}, "has no tokenizer.json"),
         (("Hi",), {"tokenizer.json": '{"version'}, "tokenizer.json is cut short"),

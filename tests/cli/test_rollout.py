@@ -72,10 +72,17 @@ def test_checkpoint_picture_and_controls_give_the_pools_frames(cli, written):
     np.testing.assert_array_equal(written, [pool.step([world], [control])[0] for control in controls])
 
 
-@pytest.mark.parametrize(("options", "frames"), [((), 12), (("--steps", 1, "--dtype", "BF16"), 4)])
+@pytest.mark.parametrize(("options", "frames"), [((), 12), (("--steps", 1), 4)])
 def test_length_is_that_of_the_controls_unless_given(cli, options, frames):
     ran = cli(*RANDOM, "--controls", "moves.jsonl", *options)
     assert (ran.status, ran.err, len(play("clip.mp4"))) == (0, "", frames)
+
+
+def test_both_models_take_the_dtype(cli, monkeypatch):
+    pools = []
+    monkeypatch.setattr(rollout, "roll_out", lambda pool, *_: pools.append(pool) or [np.zeros((4, 32, 64, 3), "uint8")])
+    assert cli(*RANDOM, "--steps", 1, "--dtype", "BF16").status == 0
+    assert pools[0].model.dtype is pools[0].taehv.dtype is torch.bfloat16
 
 
 def test_seed_decides_a_random_rollout(cli, written):
@@ -112,8 +119,9 @@ def test_published_names_need_no_download_with_random_weights(name, tokens):
     ],
 )
 def test_bad_input_is_one_line_before_any_model_loads(cli, monkeypatch, line, message):
-    monkeypatch.setattr(rollout, "TAEHV", None)
-    monkeypatch.setattr(rollout, "Waypoint", None)
+    for network in (TAEHV, Waypoint):
+        for maker in ("__init__", "from_pretrained"):
+            monkeypatch.setattr(network, maker, lambda *_, **__: pytest.fail("loaded"))
     Path("bad.jsonl").write_text('{}\n\n{"button": "jump"}')
     Path("far.jsonl").write_text('{"button": "w"}')
     Path("old.mp4").write_text("old")
@@ -130,7 +138,7 @@ def test_bad_config_is_one_line(cli, changes):
 
 
 def test_windows_that_cannot_fit_are_refused_before_the_weights_are_read(cli):
-    write_config(local_window=2**12, height=256, width=256, tokens_per_frame=256**2, n_layers=1024)
+    write_config(local_window=2**12, height=256, width=256, tokens_per_frame=256**2, n_layers=128)
     ran = cli("rollout", "model", "--steps", 1, "--out", "a.mp4")
     assert ran.status == 2 and "windows would take" in ran.err
 
@@ -155,6 +163,7 @@ def test_interrupted_run_keeps_its_frames_and_the_old_video(cli, monkeypatch, nu
     assert Path("clip.mp4").read_text() == "old" and len(play("clip.partial.mp4")) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_killed_run_leaves_a_playable_file():
     script = """

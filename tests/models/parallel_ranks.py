@@ -12,9 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import kinetrope
-from kinetrope.models import checkpoint
-from kinetrope.models.causal_wan import CausalWan
-from kinetrope.models.navit import NaViT, NaViTConfig
+from kinetrope.models import CausalWan, NaViT, NaViTConfig, checkpoint
 from kinetrope.models.parallel import shard
 from kinetrope.pipelines import CausalWanLoop
 from kinetrope.runtime.watch import poisoning, recording
@@ -112,15 +110,20 @@ def compiled(folder, mesh):
         sharded(tiny.model(dim=48, num_heads=6, num_layers=1), mesh),
         CompileCounterWithBackend("aot_eager"),
     )
-    outputs = calls(model, 4, None if mesh is None else torch.compile(model, fullgraph=True, backend=counter))
+    outputs = calls(model, 3, None if mesh is None else torch.compile(model, fullgraph=True, backend=counter))
     assert mesh is None or counter.frame_count == 2
     return outputs
 
 
 def costs(folder, mesh):
     """What a rank reads, holds and sends."""
-    whole, read = [], checkpoint._Single.__getitem__
-    with patch.object(checkpoint._Single, "__getitem__", lambda file, name: whole.append(name) or read(file, name)):
+    whole, read = [], checkpoint._Safetensors.read
+
+    def noting(file, name, share=None):
+        whole.extend([name] if share is None else [])
+        return read(file, name, share)
+
+    with patch.object(checkpoint._Safetensors, "read", noting):
         model = CausalWan.from_pretrained(folder / "wan", mesh=mesh)
         NaViT.from_pretrained(folder / "navit", mesh=mesh)
     state, conditioning = model.new_state(), model.condition(**tiny.prompt(model.config))

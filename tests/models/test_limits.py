@@ -1,5 +1,9 @@
 """Sizes that no machine could serve are refused before they are tried."""
 
+import re
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,7 +24,7 @@ from tests.models.waypoint import tiny
 )
 def test_a_config_has_limits(config, name, limit):
     assert getattr(config(**{name: limit}), name) == limit
-    with pytest.raises(ValueError, match=f"{name} must be at most {limit}"):
+    with pytest.raises(ValueError, match=f"{name}: expected int <= {limit}, got {limit + 1}"):
         config(**{name: limit + 1})
 
 
@@ -46,3 +50,18 @@ def test_a_size_that_the_checkpoint_contradicts_is_never_allocated():
 def test_a_device_that_torch_does_not_know():
     with pytest.raises(ValueError, match=r"device must be a name such as .* got 'gpu'"):
         NaViT(device="gpu")
+
+
+def test_a_field_is_held_to_its_annotation():
+    config = WaypointConfig(patch=[1, 2], rope_theta=np.float64(100), scheduler_sigmas=[np.float64(1), 0])
+    assert config == WaypointConfig(patch=(1, 2), rope_theta=100, scheduler_sigmas=(1.0, 0.0)) and hash(config)
+    for fault, change, message in [
+        (TypeError, {"height": True}, "height: expected int, got True"),
+        (TypeError, {"height": None}, "height: expected int, got None"),
+        (TypeError, {"patch": 2}, "patch: expected array, got 2"),
+        (ValueError, {"patch": (2, 0)}, "patch[1]: expected int >= 1, got (2, 0)"),
+        (ValueError, {"patch": (2,)}, "patch: expected array of length 2, got (2,)"),
+        (ValueError, {"rope_theta": float("inf")}, "rope_theta: expected float < 1e+38, got inf"),
+    ]:
+        with pytest.raises(fault, match=re.escape(message)):
+            replace(config, **change)

@@ -15,8 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
-from kinetrope.models.navit import NaViT, NaViTConfig
+from kinetrope.models import CausalWan, CausalWanConfig, NaViT, NaViTConfig
 from kinetrope.models.navit.weights import hub_names
 from kinetrope.models.parallel import shard
 from tests.models import parallel_ranks
@@ -35,6 +34,8 @@ RESULTS = [
     "navit_with_fused_weights",
     "navit_with_an_odd_mlp",
     "inputs_that_require_grad",
+    "on_the_kernels",
+    "compiled",
 ]
 
 
@@ -107,11 +108,13 @@ def two_ranks(folder, tmp_path_factory):
     return run_ranks(folder, tmp_path_factory.mktemp("ranks"), 2, ["refusals", "costs", *RESULTS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESULTS)
 def test_two_processes_give_the_result_of_one(folder, two_ranks, name):
     assert_one_process_result(folder, two_ranks, name)
 
 
+@pytest.mark.slow
 def test_every_rank_refuses_what_cannot_be_split(two_ranks):
     heads = "the number of ranks must divide the model's 5 heads (1, 5), got 2"
     expected = [heads, heads, "already sharded", "state must come", "conditioning must come", "a CausalWan or a NaViT"]
@@ -120,6 +123,7 @@ def test_every_rank_refuses_what_cannot_be_split(two_ranks):
             assert part in message
 
 
+@pytest.mark.slow
 def test_a_rank_reads_and_holds_only_its_share(folder, two_ranks):
     whole = CausalWan.from_pretrained(folder / "wan")
     by_outputs = {"q", "k", "v", "k_img", "v_img", "norm_q", "norm_k", "norm_k_img", "ffn.0", "proj.1"}
@@ -135,6 +139,7 @@ def test_a_rank_reads_and_holds_only_its_share(folder, two_ranks):
         assert found["cache"] == whole.new_state().nbytes // 2
 
 
+@pytest.mark.slow
 def test_one_all_reduce_serves_the_norms_of_q_and_k(two_ranks):
     layers, tokens, width = parallel_ranks.WAN["num_layers"], 2 * 6 + 4 + 2, parallel_ranks.WAN["dim"]
     expected = {(2, 1, tokens): layers, (1, 1, tokens): layers, (1, tokens, width): 3 * layers}
@@ -147,10 +152,10 @@ def test_a_mesh_must_be_a_mesh(folder):
             call()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "names"), [(2, ["on_the_kernels", "compiled"]), (3, ["wan_calls", "navit"])])
-def test_the_kernels_a_compiled_model_and_three_ranks(folder, tmp_path, ranks, names):
-    found = run_ranks(folder, tmp_path, ranks, names)
+@pytest.mark.thorough
+def test_three_ranks(folder, tmp_path):
+    names = ["wan_calls", "navit"]
+    found = run_ranks(folder, tmp_path, 3, names)
     for name in names:
         assert_one_process_result(folder, found, name)
 

@@ -26,25 +26,26 @@ MODELS = {
 }
 
 
-def waypoint(request, storage, **options):
+def waypoint(request, most, storage, **options):
     folder = request.getfixturevalue("golden_root") / "waypoint"
     model, given = Waypoint.from_pretrained(folder, **options), load_file(folder / "case.safetensors")
     commit_seed(model, given, state := model.new_state(storage=storage))
     return [
         model.generate(*pair, state=state)
-        for pair in zip(given["noise"].split(1), controls_of(given).split(1), strict=False)
+        for pair in zip(given["noise"][:most].split(1), controls_of(given).split(1), strict=False)
     ]
 
 
-def causal_wan(request, storage, **options):
+def causal_wan(request, most, storage, **options):
     model, given = (
         CausalWan.from_pretrained(request.getfixturevalue("folders")["t2v"], **options),
         request.getfixturevalue("case"),
     )
-    return [found for found, _ in replay(model, model.new_state(len(given["context"]), storage=storage), given, "t2v")]
+    state = model.new_state(len(given["context"]), storage=storage)
+    return [found for found, _ in replay(model, state, given, "t2v", most)]
 
 
-def llada2(request, storage, **options):
+def llada2(request, most, storage, **options):
     folder = request.getfixturevalue("golden_root") / "llada2"
     model, ids = LLaDA2.from_pretrained(folder, **options), load_file(folder / "case.safetensors")["window.ids"]
     state = model.new_state(block_length=8, storage=storage)
@@ -52,22 +53,26 @@ def llada2(request, storage, **options):
     return [model(ids[None, -8:], state=state)]
 
 
-def longlive(request, storage, **options):
+def longlive(request, most, storage, **options):
     root, folder = request.getfixturevalue("golden_root"), request.getfixturevalue("tmp_path")
-    return [self_forcing.roll(root, folder, "infinity", storage=storage, **options)[0]]
+    return [self_forcing.roll(root, folder, "infinity", most, storage=storage, **options)[0]]
 
 
 @pytest.mark.golden
 @pytest.mark.parametrize("rollout", [waypoint, causal_wan, llada2, longlive])
-def test_the_error_of_a_golden_rollout(rollout, request):
+@pytest.mark.parametrize(
+    ("backend", "most"), [("torch", 2), pytest.param("auto", None, marks=pytest.mark.thorough)], indirect=["backend"]
+)
+def test_the_error_of_a_golden_rollout(rollout, backend, most, request):
     def run(dtype=torch.bfloat16, storage=None, quant=None):
-        return torch.cat([x.flatten().float() for x in rollout(request, storage, dtype=dtype, quant=quant)])
+        return torch.cat([x.flatten().float() for x in rollout(request, most, storage, dtype=dtype, quant=quant)])
 
     exact, settings = run(torch.float32), {"bfloat16": {}}
     for name, bits in EIGHT_BITS_BY_NAME.items():
         settings |= {f"{name} ring": {"storage": bits}, f"{name} products": {"quant": name}}
     errors = {name: float((run(**options) - exact).norm() / exact.norm()) for name, options in settings.items()}
-    print(rollout.__name__, {name: f"{error:.1%}" for name, error in errors.items()})
+    if most is None:
+        print(rollout.__name__, {name: f"{error:.1%}" for name, error in errors.items()})
     assert len(set(errors.values())) == len(errors)
     # FP8 has 3 bits of mantissa where bfloat16 has 7.
     # Random routers choose other experts at the least change, so that LLaDA2's products are held only to stay related.
@@ -152,7 +157,7 @@ def test_snapshots_hold_the_storage(quant, tmp_path):
 
 @pytest.mark.parametrize(("theirs", "ours"), [("intw8a8", "int8"), ("fp8w8a8", "fp8")])
 def test_the_engine_takes_upstreams_names(theirs, ours, tmp_path):
-    engine = WorldEngine(tiny.write(tmp_path), quant=theirs, device="cpu")
+    engine = WorldEngine(tiny.write(tmp_path), quant=theirs, device="cpu", dtype=torch.float32)
     assert engine.model.quant == ours and engine.gen_frame().float().std() > 0
 
 

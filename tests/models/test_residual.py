@@ -19,7 +19,7 @@ def world_model():
 
 
 def language_model():
-    model = llada2.model()
+    model = llada2.model(num_hidden_layers=2)
     return model, model.layers, partial(model.new_state, block_length=4), partial(model, llada2.ids(1, 8))
 
 
@@ -44,9 +44,11 @@ def test_hooks_fire_on_every_layer_and_can_change_its_result(build):
     assert not torch.allclose(after_a_commit(new_state, call), plain)
 
 
-def test_each_layer_compiles_alone(build):
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("aot_eager", marks=pytest.mark.thorough)])
+def test_each_layer_compiles_alone(build, compiler):
     _, layers, new_state, call = build()
-    expected, counter = after_a_commit(new_state, call), CompileCounterWithBackend("aot_eager")
+    expected, counter = after_a_commit(new_state, call), CompileCounterWithBackend(compiler)
     torch.compiler.reset()
     for layer in layers:
         layer.compile(fullgraph=True, backend=counter)

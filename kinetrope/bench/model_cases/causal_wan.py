@@ -1,7 +1,8 @@
 """One layer of CausalWan, beside the way upstream runs it: a concatenating cache, and RoPE in float64."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +12,12 @@ from kinetrope.bench.peers import COMPILE, OURS_COMPILED
 from kinetrope.bench.peers.attention import sdpa
 from kinetrope.bench.peers.rows import rotate_in_float64
 from kinetrope.bench.problem import Benchmark
+from kinetrope.models import CausalWanConfig
 from kinetrope.models.building import randomise
-from kinetrope.models.causal_wan import CausalWanConfig
-from kinetrope.models.causal_wan.block import Block, Call, Sources
+from kinetrope.models.causal_wan.block import Block, PassInputs, PromptKV
 from kinetrope.models.causal_wan.state import CausalWanState
 from kinetrope.models.residual import Residual
-from kinetrope.ops import gated_residual
+from kinetrope.ops import RingKV, gated_residual
 from kinetrope.ops.adaln.formula import rms
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
@@ -64,23 +65,24 @@ class CausalWanBlock(Workload):
             block = Block(config)
         randomise(block, fill.device, fill.dtype)
 
-        state = CausalWanState(config, 1, 0, self.heads, fill.device, fill.dtype)
+        sizes = (config.window, config.frame_seqlen, self.heads, config.head_dim)
+        ring = RingKV(*sizes, dtype=fill.dtype, device=fill.device)
         cache = fill.normal(2, 1, CLOCK * config.frame_seqlen, self.heads, config.head_dim)
-        (ring,) = state.rings
         ring.append(*cache)
         # Both sides are given what a whole model works out once for all its layers, or for all an episode's passes.
         sources = block.cross_attn.sources(*(fill.normal(1, n, config.dim) for n in (self.words, self.image_tokens)))
-        cos, sin = state._rope_table(1, (config.num_frame_per_block, self.height, self.width), True, None)
+        grid = (config.num_frame_per_block, self.height, self.width)
+        cos, sin = CausalWanState(config, [ring]).rope_table(1, grid, True, None)
         turns = torch.complex(cos.double(), sin.double())[0, :, None]
         time = fill.normal(2, 6, config.dim, std=0.5)  # the video's timestep, and the actions'
         index = (torch.arange(self.tokens, device=fill.device) >= self.tokens - self.registers).long()[None]
-        call, time_of_tokens = Call(time, index, cos, sin, self.registers), time[index]
+        common, time_of_tokens = PassInputs(time, index, cos, sin, self.registers), time[index]
 
         def ours(x: Tensor) -> Tensor:
-            h, branch, gate = block(Residual(x), ring, sources, call)
+            h, branch, gate = block(Residual(x), ring, sources, common)
             return gated_residual(h, branch, gate, index=index)  # a model fuses this into its next layer
 
-        plain = partial(concatenating_block, block, config, time_of_tokens, turns, cache, sources)
+        plain = partial(plain_block, block, time_of_tokens, turns, partial(_concatenating, config, cache), sources)
         x = fill.normal(1, self.tokens, config.dim)
         cross = block.cross_attn
         used = nn.ModuleList([block.self_attn, cross.q, cross.o, block.ffn])
@@ -98,40 +100,43 @@ class CausalWanBlock(Workload):
         )
 
 
-def concatenating_block(
-    block: Block, config: CausalWanConfig, time: Tensor, turns: Tensor, cache: Tensor, sources: Sources, x: Tensor
+def plain_block(
+    block: Any, time: Tensor, turns: Tensor, attend: Callable[..., tuple[Tensor, Tensor]], sources: PromptKV, x: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The layer in plain PyTorch, on the block's weights. Like upstream's, it returns a new cache from every pass.
+    """The layer in plain PyTorch, on the block's weights. Like upstream's, it returns its cache from every pass.
 
     Args:
-        time: `[B,S,6,D]`, a row for each token.
+        time: `[B,S,6,D]`, a row for each token, or `[1,6,D]`.
         turns: complex128 `[S,1,head_dim/2]`.
-        cache: `[2,B,T,H,head_dim]`.
+        attend: from q, k and v to the heads and the cache.
     """
-    own, cross, width = block.self_attn, block.cross_attn, (config.dim,)
+    own, cross, width = block.self_attn, block.cross_attn, x.shape[-1:]
+
+    def normed(x: Tensor, norm: Any) -> Tensor:
+        return own.heads(rms(x, block.eps) * norm.weight)
+
+    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.modulation + time).unbind(-2)
+    h = F.layer_norm(x, width, eps=block.eps) * (1 + scale) + shift
+    q = rotate_in_float64(normed(own.q(h), own.norm_q), turns)
+    attended, cache = attend(q, rotate_in_float64(normed(own.k(h), own.norm_k), turns), own.heads(own.v(h)))
+    x = x + gate * own.o(attended.flatten(2))
+    del q, attended  # as on leaving upstream's attention, so that its peak memory is not overstated
+
+    q = normed(cross.q(block.norm3(x)), cross.norm_q)
+    x = x + cross.o(reduce(torch.add, [sdpa(q, k, v) for k, v in sources]).flatten(2))
+    h = F.layer_norm(x, width, eps=block.eps) * (1 + ffn_scale) + ffn_shift
+    return x + ffn_gate * block.ffn[2](F.gelu(block.ffn[0](h), approximate="tanh")), cache
+
+
+def _concatenating(config: CausalWanConfig, cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """`cache` is `[2,B,T,H,head_dim]`, and every pass makes a new one."""
     video = config.num_frame_per_block * config.frame_seqlen
-
-    def heads(x: Tensor, weight: Tensor | None = None) -> Tensor:
-        return (x if weight is None else rms(x, config.eps) * weight).unflatten(2, (config.num_heads, -1))
-
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.modulation + time).unbind(2)
-    h = F.layer_norm(x, width, eps=config.eps) * (1 + scale) + shift
-    q = rotate_in_float64(heads(own.q(h), own.norm_q.weight), turns)
-    k, v = rotate_in_float64(heads(own.k(h), own.norm_k.weight), turns), heads(own.v(h))
     kept = [
         torch.cat([past, new[:, :video]], 1)[:, -config.window * config.frame_seqlen :]
         for past, new in zip(cache.unbind(), (k, v), strict=True)
     ]
     seen = [torch.cat([frames, new[:, video:]], 1) for frames, new in zip(kept, (k, v), strict=True)]
-    x = x + gate * own.o(sdpa(q, *seen).flatten(2))
-    new_cache = torch.stack(kept)
-    del q, k, v, kept, seen  # as on leaving upstream's attention, so that its peak memory is not overstated
-
-    assert block.norm3 is not None
-    q = heads(cross.q(block.norm3(x)), cross.norm_q.weight)
-    x = x + cross.o((sdpa(q, *sources[0]) + sdpa(q, *sources[1])).flatten(2))
-    h = F.layer_norm(x, width, eps=config.eps) * (1 + ffn_scale) + ffn_shift
-    return x + ffn_gate * block.ffn[2](F.gelu(block.ffn[0](h), approximate="tanh")), new_cache
+    return sdpa(q, *seen), torch.stack(kept)
 
 
 def cases() -> Iterator[Case]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kinetrope.bench.peers import COMPILE, SetUps, absent
 from kinetrope.bench.problem import Benchmark
-from kinetrope.models.llada2 import LLaDA2Config
+from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 from kinetrope.pipelines.llada2.passes import check_length
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
@@ -144,12 +144,12 @@ def active_bytes(model: LLaDA2, call: Callable[[], object]) -> int:
         hook.remove()
     idle = sum(0 if ids.is_meta else config.num_experts - len(ids.unique()) for ids in chosen)
     size = sum(weight.numel() for weight in model.parameters()) - model.word_embeddings.weight.numel()
-    return (size - idle * config._expert_size) * model.dtype.itemsize
+    return (size - idle * expert_size(config)) * model.dtype.itemsize
 
 
 def _token_flops(model: LLaDA2) -> int:
     config = model.config
-    idle = config._moe_layers * (config.num_experts - config.num_experts_per_tok) * config._expert_size
+    idle = len(sparse_layers(config)) * (config.num_experts - config.num_experts_per_tok) * expert_size(config)
     return 2 * (sum(weight.numel() for weight in model.layers.parameters() if weight.dim() > 1) - idle)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from kinetrope.bench.peers import COMPILE, EAGER, Absent
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import NaViT, NaViTConfig
+from kinetrope.models.navit.packing import cut_patches
 from kinetrope.models.navit.weights import hub_names
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
@@ -50,7 +51,7 @@ class NaViTEncode(Workload):
         @cache
         def stock() -> Function:
             # Its processor cuts the patches, so that is left out of its time, though not of ours.
-            tower, patches = stock_tower(model), torch.cat([model._patches(vision) for vision in visions])
+            tower, patches = stock_tower(model), torch.cat([cut_patches(model.config, vision) for vision in visions])
             grids = torch.tensor(model.plan(visions).grids, device=fill.device)
             return lambda *_: tower(patches, grids)
 

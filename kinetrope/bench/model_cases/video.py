@@ -10,16 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
+from kinetrope.bench.model_cases.causal_wan import plain_block
 from kinetrope.bench.peers import COMPILE, absent
 from kinetrope.bench.peers.attention import sdpa
-from kinetrope.bench.peers.rows import rotate_in_float64
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import CausalWan
-from kinetrope.models.causal_wan.block import Sources
+from kinetrope.models.causal_wan.block import PromptKV
 from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
-from kinetrope.ops.adaln.formula import rms
-from kinetrope.pipelines import VideoStream
+from kinetrope.pipelines.video.stream import Schedule
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 CLOCK = 18
@@ -44,38 +43,37 @@ class VideoChunk(Workload):
         config = replace(
             WAN_1_3B, num_heads=self.heads, num_layers=self.layers, text_len=self.words, frame_seqlen=tokens, **sizes
         )
-        # Upstream leaves its sinks where they are, unless it is asked to move them.
-        settings = replace(
-            RELEASES["longlive"].settings, latent_size=(2 * self.height, 2 * self.width), move_sinks=False
-        )
+        settings = replace(RELEASES["longlive"].settings, latent_size=(2 * self.height, 2 * self.width))
         model = CausalWan(config, device=fill.device, dtype=fill.dtype)
-        stream = VideoStream(model, settings, cuda_graphs=False)
-        stream._conditioning = conditioning = model.condition(fill.normal(1, self.words, config.text_dim))
-        state, frames, sinks = stream._state, settings.chunk_frames, settings.sink * tokens
+        conditioning = model.condition(fill.normal(1, self.words, config.text_dim))
+        # Upstream leaves its sinks where they are, unless it is asked to move them.
+        state = model.new_state(sink=settings.sink, window=settings.window)
+        schedule, ids = Schedule(settings.steps, settings.shift, fill.device), torch.arange(1, device=fill.device)
+        frames, sinks = settings.chunk_frames, settings.sink * tokens
         caches = []
         for ring in state.rings:
             past = fill.normal(2, 1, CLOCK * tokens, self.heads, config.head_dim)
             ring.append(*past)
             caches.append(torch.cat([past[:, :, :sinks], past[:, :, sinks - settings.window * tokens :]], 2))
         clocks, grid = [ring.clock for ring in state.rings], (frames, self.height, self.width)
-        turns = torch.complex(*(table.double() for table in state._rope_table(1, grid, False, None)))[0, :, None]
+        turns = torch.complex(*(table.double() for table in state.rope_table(1, grid, False, None)))[0, :, None]
         # The frames that stay. Shifting from these, and not within the cache, makes every call the same.
         staying = [cache[:, :, sinks + frames * tokens :].clone() for cache in caches]
 
         def ours(noise: Tensor) -> Tensor:
-            (latents,) = stream._chunk(stream._ids, noise)
+            latents = schedule.denoise(model, noise, conditioning, state, ids)
             _torch.subtract_from_each(clocks, frames)  # the commit overwrote only frames that it no longer saw
             return latents
 
         def shifting(noise: Tensor) -> Tensor:
             for cache, kept in zip(caches, staying, strict=True):
                 cache[:, :, sinks : sinks + kept.shape[2]] = kept.clone()
-            run = partial(_plain_pass, model, conditioning._layers, caches, turns, grid)
-            (levels, timesteps), clean = stream._schedules[1], noise[0]
-            for level, timestep, fresh in zip(levels, timesteps, noise, strict=False):
+            run = partial(_plain_pass, model, conditioning.layers, caches, turns, grid)
+            clean = noise[0]
+            for level, timestep, fresh in zip(schedule.levels, schedule.timesteps, noise, strict=False):
                 noisy = ((1 - level) * clean + level * fresh).to(fill.dtype)
                 clean = (noisy.double() - level * run(noisy, timestep).double()).to(fill.dtype)
-            run(clean, timesteps[-1])
+            run(clean, schedule.timesteps[-1])
             return clean
 
         noise = fill.normal(len(settings.steps), 1, config.out_dim, frames, *settings.latent_size, dtype=torch.float32)
@@ -93,7 +91,7 @@ class VideoChunk(Workload):
 
 def _plain_pass(
     model: CausalWan,
-    prompt: tuple[Sources, ...],
+    prompt: tuple[PromptKV, ...],
     caches: list[Tensor],
     turns: Tensor,
     grid: tuple[int, int, int],
@@ -105,26 +103,16 @@ def _plain_pass(
     time = model.time_embedding(torch.cat(sinusoid(timestep[0], config.freq_dim), -1).to(x.dtype))
     table = model.time_projection(time).unflatten(1, (6, -1))
     for block, sources, cache in zip(model.blocks, prompt, caches, strict=True):
-        x = _plain_block(block, table, turns, cache, sources, x)
+        x, _ = plain_block(block, table, turns, partial(_overwriting, cache), sources, x)
     shift, scale = (model.head.modulation + time).unbind(1)
     x = F.layer_norm(x, x.shape[-1:], eps=config.eps) * (1 + scale) + shift
     return unpatchify(model.head.head(x), grid, config.patch_size)
 
 
-def _plain_block(block: Any, time: Tensor, turns: Tensor, cache: Tensor, sources: Sources, x: Tensor) -> Tensor:
+def _overwriting(cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Every pass writes its keys and values over the end of the cache."""
-    own, cross, width = block.self_attn, block.cross_attn, x.shape[-1:]
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.modulation + time).unbind(1)
-    h = F.layer_norm(x, width, eps=block.eps) * (1 + scale) + shift
-    q, k = (
-        own.heads(rms(layer(h), block.eps) * norm.weight) for layer, norm in ((own.q, own.norm_q), (own.k, own.norm_k))
-    )
-    cache[0, :, -x.shape[1] :], cache[1, :, -x.shape[1] :] = rotate_in_float64(k, turns), own.heads(own.v(h))
-    x = x + gate * own.o(sdpa(rotate_in_float64(q, turns), *cache).flatten(2))
-    q = cross.heads(rms(cross.q(block.norm3(x)), block.eps) * cross.norm_q.weight)
-    x = x + cross.o(sdpa(q, *sources[0]).flatten(2))
-    h = F.layer_norm(x, width, eps=block.eps) * (1 + ffn_scale) + ffn_shift
-    return x + ffn_gate * block.ffn[2](F.gelu(block.ffn[0](h), approximate="tanh"))
+    cache[0, :, -k.shape[1] :], cache[1, :, -k.shape[1] :] = k, v
+    return sdpa(q, *cache), cache
 
 
 def cases() -> Iterator[Case]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kinetrope.integrations.adaln_cache.schedule import Plan
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import Config, check_fields, read_config, refuse_unknown
+from kinetrope.models.configs import Config, Layers, Size, read_config, refuse_unknown, validate
 
 FilePath = str | os.PathLike[str]
 Stream = Iterable[tuple[str, Tensor]]
@@ -68,14 +68,14 @@ _OTHER_KEYS = (
 class Architecture:
     """The sizes that modulation depends on. The defaults are the published model's."""
 
-    num_layers: int = 50
-    hidden_size: int = 5376
-    timestep_input_dim: int = 256
-    time_embed_hidden_size: int = 5376
-    time_embed_dim: int = 2688
+    num_layers: Layers = 50
+    hidden_size: Size = 5376
+    timestep_input_dim: Size = 256
+    time_embed_hidden_size: Size = 5376
+    time_embed_dim: Size = 2688
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        validate(self)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":

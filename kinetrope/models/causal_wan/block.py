@@ -21,11 +21,11 @@ from kinetrope.ops import (
     rope,
 )
 
-Sources = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
+PromptKV = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
 
-class Call(NamedTuple):
-    """What all the layers of one call share."""
+class PassInputs(NamedTuple):
+    """What all the layers of one pass share."""
 
     time: Tensor  # [rows, 6, D], a row for each timestep given
     row: Tensor  # [B, tokens], each token's row of `time`
@@ -68,29 +68,29 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, ring: RingKV, call: Call) -> Tensor:
+    def forward(self, x: Tensor, ring: RingKV, common: PassInputs) -> Tensor:
         q, k = normalise_and_rotate(
-            self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, call.cos, call.sin
+            self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, common.cos, common.sin
         )
         v = self.heads(self.v(x))
-        if call.new_sinks is not None:
-            self._recache(k, v, ring, call.new_sinks, call)
+        if common.new_sinks is not None:
+            self._recache(k, v, ring, common.new_sinks, common)
             return self.o(attention(q, k, v).flatten(2))
-        sink_q = None if call.to_sinks is None else rope(q, None, *call.to_sinks, interleaved=True)[0]
-        attended = ring_attention(q, k, v, ring, extra=call.registers, stream_ids=call.stream_ids, sink_q=sink_q)
-        if call.commit:
-            video = v.shape[1] - call.registers
-            ring.append(k[:, :video], v[:, :video], stream_ids=call.stream_ids)
+        sink_q = None if common.to_sinks is None else rope(q, None, *common.to_sinks, interleaved=True)[0]
+        attended = ring_attention(q, k, v, ring, extra=common.registers, stream_ids=common.stream_ids, sink_q=sink_q)
+        if common.commit:
+            video = v.shape[1] - common.registers
+            ring.append(k[:, :video], v[:, :video], stream_ids=common.stream_ids)
         return self.o(attended.flatten(2))
 
     @staticmethod
-    def _recache(k: Tensor, v: Tensor, ring: RingKV, sinks: int, call: Call) -> None:
+    def _recache(k: Tensor, v: Tensor, ring: RingKV, sinks: int, common: PassInputs) -> None:
         if sinks:
             first = k[:, :sinks]
-            if call.to_sinks is not None:  # sinks that move are held at the video's first positions
-                first = rope(first, None, *(table[:, :sinks] for table in call.to_sinks), interleaved=True)[0]
-            ring.write_sinks(first, v[:, :sinks], stream_ids=call.stream_ids)
-        ring.append(k[:, sinks:], v[:, sinks:], stream_ids=call.stream_ids)
+            if common.to_sinks is not None:  # sinks that move are held at the video's first positions
+                first = rope(first, None, *(table[:, :sinks] for table in common.to_sinks), interleaved=True)[0]
+            ring.write_sinks(first, v[:, :sinks], stream_ids=common.stream_ids)
+        ring.append(k[:, sinks:], v[:, sinks:], stream_ids=common.stream_ids)
 
 
 class CrossAttention(Attention):
@@ -100,13 +100,13 @@ class CrossAttention(Attention):
             self.k_img, self.v_img = nn.Linear(config.dim, config.dim), nn.Linear(config.dim, config.dim)
             self.norm_k_img = QKNorm(config)
 
-    def sources(self, text: Tensor, image: Tensor | None) -> Sources:
+    def sources(self, text: Tensor, image: Tensor | None) -> PromptKV:
         of_text = self.norm_k(self.heads(self.k(text))), self.heads(self.v(text))
         if image is None:
             return (of_text,)
         return of_text, (self.norm_k_img(self.heads(self.k_img(image))), self.heads(self.v_img(image)))
 
-    def forward(self, x: Tensor, sources: Sources) -> Tensor:
+    def forward(self, x: Tensor, sources: PromptKV) -> Tensor:
         q = self.norm_q(self.heads(self.q(x)))
         first, *others = (attention(q, k, v) for k, v in sources)  # each has a softmax of its own
         return self.o(sum(others, first).flatten(2))
@@ -122,14 +122,14 @@ class Block(nn.Module):
         self.cross_attn = CrossAttention(config)
         self.ffn = FeedForward(nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim))
 
-    def forward(self, stream: Residual, ring: RingKV, sources: Sources, call: Call) -> Residual:
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + call.time).unbind(1)
+    def forward(self, residual: Residual, ring: RingKV, sources: PromptKV, common: PassInputs) -> Residual:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + common.time).unbind(1)
         eight_bits = takes(self.self_attn.q)
-        norm: dict[str, Any] = {"index": call.row, "eps": self.eps, "quantize": eight_bits}
-        h, x = stream.normed(scale, shift, **norm)
-        x = self.self_attn(x, ring, call)
+        norm: dict[str, Any] = {"index": common.row, "eps": self.eps, "quantize": eight_bits}
+        h, x = residual.normed(scale, shift, **norm)
+        x = self.self_attn(x, ring, common)
         if self.norm3 is None:
-            h = x = gated_residual(h, x, gate, index=call.row)
+            h = x = gated_residual(h, x, gate, index=common.row)
         else:
             h, x = residual_adaln(h, x, gate, weight=self.norm3.weight, bias=self.norm3.bias, **norm)
         h, x = residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, **norm)

@@ -2,18 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from kinetrope._checks import WIDEST_ROW, check_choice, check_int, check_number, check_type
-from kinetrope.models.configs import (
-    MAX_SIZE,
-    check_divides,
-    check_fields,
-    check_heads,
-    known_fields,
-    refuse_unknown,
-    section,
-)
+from msgspec import Meta
+
+from kinetrope._checks import WIDEST_ROW, check_choice, check_int, check_type
+from kinetrope.models import configs
+from kinetrope.models.configs import MAX_SIZE, Count, Layers, NonNegative, Positive, Size, section
 
 CLIP_TOKENS, CLIP_WIDTH = 257, 1280
 
@@ -42,6 +37,10 @@ _WITHOUT_EFFECT = ("sink_size", "num_registers", "max_num_embodiments", "diffusi
 FOUR_STEPS = (1000, 750, 500, 250)
 _UNSET: Any = None
 
+_Even = Annotated[int, Meta(ge=2, le=MAX_SIZE, multiple_of=2)]
+_PatchSide = Annotated[int, Meta(ge=1, le=64)]
+_Timestep = Annotated[float, Meta(gt=0, le=1000)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class VideoSettings:
@@ -59,43 +58,24 @@ class VideoSettings:
         latent_size: a latent frame's height and width, an eighth of the video's.
     """
 
-    chunk_frames: int = _UNSET
-    window: int = _UNSET
-    sink: int = _UNSET
-    steps: tuple[float, ...] = _UNSET
-    first_steps: tuple[float, ...] | None = None
-    shift: float = _UNSET
+    chunk_frames: Size = _UNSET
+    window: Size = _UNSET
+    sink: Count = _UNSET
+    steps: tuple[_Timestep, ...] = _UNSET
+    first_steps: tuple[_Timestep, ...] | None = None
+    shift: Positive = _UNSET
     move_sinks: bool = _UNSET
     keep_sinks: bool = _UNSET
-    latent_size: tuple[int, int] = _UNSET
-
-    def _over(self, others: "VideoSettings") -> "VideoSettings":
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return replace(others, **given | {"first_steps": self.first_steps} if "steps" in given else given)
+    latent_size: tuple[_Even, _Even] = _UNSET
 
     def __post_init__(self) -> None:
-        if any(value is None for name, value in vars(self).items() if name != "first_steps"):
-            self._over(replace(SELF_FORCING, chunk_frames=1, window=MAX_SIZE))  # which checks those that are given
-            return
-        check_fields(self, sink=0)
-        if self.chunk_frames + self.sink > self.window:
-            raise ValueError(
-                f"window must hold the {self.sink} sink frames and a chunk of {self.chunk_frames}, got {self.window}"
-            )
-        for name in ("latent_size", "steps", *["first_steps"] * (self.first_steps is not None)):
-            check_type(name, getattr(self, name), (list, tuple), "be a list")
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-        for steps in (self.steps, self.steps if self.first_steps is None else self.first_steps):
-            for step in steps:
-                check_number("steps", step)
-            if not steps or sorted(set(steps), reverse=True) != list(steps) or not 0 < steps[-1] <= steps[0] <= 1000:
+        configs.validate(self)
+        chunk, sink = self.chunk_frames or 1, self.sink or 0
+        if chunk + sink > (self.window or MAX_SIZE):
+            raise ValueError(f"window must hold the {sink} sink frames and a chunk of {chunk}, got {self.window}")
+        for steps in (self.steps, self.first_steps):
+            if steps is not None and (not steps or sorted(set(steps), reverse=True) != list(steps)):
                 raise ValueError(f"steps must fall from at most 1000 and stay above 0, got {list(steps)!s:.80}")
-        if len(self.latent_size) != 2:
-            raise ValueError(f"latent_size must be a height and a width, got {list(self.latent_size)!s:.80}")
-        for side in self.latent_size:
-            check_int("latent_size", side, 2, MAX_SIZE)
-            if side % 2:
-                raise ValueError(f"latent_size must be even, got {list(self.latent_size)}")
 
 
 SELF_FORCING = VideoSettings(
@@ -127,29 +107,29 @@ class CausalWanConfig:
     """
 
     model_type: str = "i2v"
-    dim: int = 5120
-    num_heads: int = 40
-    ffn_dim: int = 13824
-    num_layers: int = 40
-    in_dim: int = 36
-    out_dim: int = 16
-    patch_size: tuple[int, int, int] = (1, 2, 2)
-    frame_seqlen: int = 880
-    freq_dim: int = 256
-    text_len: int = 512
-    text_dim: int = 4096
-    eps: float = 1e-6
+    dim: Annotated[int, Meta(ge=8, le=WIDEST_ROW)] = 5120
+    num_heads: Size = 40
+    ffn_dim: Size = 13824
+    num_layers: Layers = 40
+    in_dim: Size = 36
+    out_dim: Size = 16
+    patch_size: tuple[_PatchSide, _PatchSide, _PatchSide] = (1, 2, 2)
+    frame_seqlen: Size = 880
+    freq_dim: _Even = 256
+    text_len: Size = 512
+    text_dim: Size = 4096
+    eps: Positive = 1e-6
     qk_norm: bool = True
     cross_attn_norm: bool = True
-    max_chunk_size: int = 4
-    num_frame_per_block: int = 2
-    num_action_per_block: int = 24
-    num_state_per_block: int = 1
-    action_dim: int = 32
-    max_state_dim: int = 64
-    hidden_size: int = 1024
+    max_chunk_size: Annotated[int, Meta(ge=-1, le=MAX_SIZE)] = 4
+    num_frame_per_block: Size = 2
+    num_action_per_block: Count = 24
+    num_state_per_block: Size = 1
+    action_dim: Size = 32
+    max_state_dim: Size = 64
+    hidden_size: Size = 1024
     decouple_inference_noise: bool = False
-    video_inference_final_noise: float = 0.8
+    video_inference_final_noise: NonNegative = 0.8
     concat_first_frame_latent: bool = True
     video: VideoSettings | None = None
 
@@ -161,28 +141,19 @@ class CausalWanConfig:
         if not (model := section(head, "diffusion_model_cfg")):
             raise ValueError("action_head_cfg.config has no diffusion_model_cfg: is it of another model?")
         found = {**_UNSTATED, **model, **{name: head[name] for name in _FROM_THE_HEAD if name in head}}
-        refuse_unknown("CausalWan", model, cls, _WITHOUT_EFFECT)
         if found["model_type"] == "ti2v":  # which has the same layers
             found["model_type"] = "i2v"
-        return cls(**known_fields(cls, found))
+        return configs.from_file("CausalWan", cls, found, _WITHOUT_EFFECT)
 
     def __post_init__(self) -> None:
-        check_fields(self, max_chunk_size=-1, num_action_per_block=0, video_inference_final_noise=0)
         check_type("video", self.video, VideoSettings | None, "be a VideoSettings")
+        configs.validate(self)
         check_choice("model_type", self.model_type, ("i2v", "t2v"))
-        check_int("dim", self.dim, least=8, most=WIDEST_ROW)
-        check_heads(self, "dim", "num_heads")
-        if not isinstance(self.patch_size, (list, tuple)) or len(self.patch_size) != 3 or self.patch_size[0] != 1:
-            raise ValueError(f"patch_size must be (1, height, width), got {self.patch_size!r:.80}")
-        for side in self.patch_size:
-            check_int("patch_size", side, least=1, most=64)
-        object.__setattr__(self, "patch_size", tuple(self.patch_size))
-        check_int(
-            "in_dim", self.in_dim, least=self.out_dim, most=MAX_SIZE if self.concat_first_frame_latent else self.out_dim
-        )
-        if self.freq_dim % 2:
-            raise ValueError(f"freq_dim must be even, got {self.freq_dim}")
-        check_divides(self, "num_state_per_block", "num_action_per_block")
+        configs.check_heads(self, "dim", "num_heads")
+        if self.patch_size[0] != 1:
+            raise ValueError(f"patch_size must be (1, height, width), got {self.patch_size}")
+        check_int("in_dim", self.in_dim, self.out_dim, MAX_SIZE if self.concat_first_frame_latent else self.out_dim)
+        configs.check_divides(self, "num_state_per_block", "num_action_per_block")
         if self.video is None and self.window < self.num_frame_per_block:
             raise ValueError(
                 f"max_chunk_size must give a window of at least one block of {self.num_frame_per_block} frames, "
@@ -200,7 +171,12 @@ class CausalWanConfig:
             return self.video.window
         return 21 if self.max_chunk_size == -1 else self.max_chunk_size * self.num_frame_per_block + 1
 
-    @property
-    def _video(self) -> VideoSettings:
-        own = VideoSettings(chunk_frames=self.num_frame_per_block, window=self.window)
-        return (self.video._over(own) if self.video else own)._over(SELF_FORCING)
+
+def video_settings(config: CausalWanConfig, given: VideoSettings | None = None) -> VideoSettings:
+    """Every setting: as it is `given`, or else as the config has it, or else as Self-Forcing does."""
+    values: dict[str, Any] = {"chunk_frames": config.num_frame_per_block, "window": config.window}
+    for settings in filter(None, (config.video, given)):
+        values |= {name: value for name, value in vars(settings).items() if value is not None}
+        if settings.steps is not None:  # the first chunk's steps go with the others
+            values["first_steps"] = settings.first_steps
+    return replace(SELF_FORCING, **values)

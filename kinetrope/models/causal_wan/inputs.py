@@ -1,6 +1,6 @@
-"""Checks of the tensors that the model and its loop take. All run before a ring is touched."""
+"""The tensors that the model and its loop take, and their checks. All run before a ring is touched."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +15,15 @@ def check_finite(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} must be finite, got NaN or infinity in it")
 
 
-class Inputs:
+class Robot(NamedTuple):
+    """What follows the video's tokens in a pass that acts."""
+
+    action: Tensor
+    timestep: Tensor
+    state: Tensor
+
+
+class InputChecks:
     """For a model of this config, one of whose tensors is `weight`."""
 
     def __init__(self, config: CausalWanConfig, weight: Tensor) -> None:
@@ -68,3 +76,16 @@ class Inputs:
     def robot_state(self, robot_state: Any, batch: int) -> None:
         sizes = (batch, self._config.num_state_per_block, self._config.max_state_dim)
         self.shaped("robot_state", robot_state, *sizes, why="padded with zeros to max_state_dim")
+
+    def robot(self, action: Any, timestep_action: Any, robot_state: Any, batch: int) -> Robot | None:
+        missing = [given is None for given in (action, timestep_action, robot_state)]
+        if all(missing):
+            return None
+        if not self._config.num_action_per_block:
+            raise ValueError("this model makes video alone, so it takes no action, timestep_action or robot_state")
+        if any(missing):
+            raise ValueError("action, timestep_action and robot_state must be given together, got only some")
+        self.action("action", action, batch)
+        self.timesteps("timestep_action", timestep_action, batch, self._config.num_action_per_block, "action")
+        self.robot_state(robot_state, batch)
+        return Robot(action, timestep_action, robot_state)

@@ -9,7 +9,7 @@ from kinetrope._checks import check_choice, check_number
 from kinetrope.models.causal_wan.config import FOUR_STEPS, SELF_FORCING, CausalWanConfig, VideoSettings
 from kinetrope.models.causal_wan.weights import Weights
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import known_fields, read_config, refuse_unknown, section
+from kinetrope.models.configs import from_file, read_config, refuse_unknown, section
 
 WAN_1_3B = CausalWanConfig(
     model_type="t2v",
@@ -90,7 +90,6 @@ def read_release(checkpoint: Checkpoint, release: Release, **changes: Any) -> tu
     """The config, with these `changes` to its video's settings, and the LoRA's alpha if it is not its rank."""
 
     def parse(values: Mapping[str, Any]) -> tuple[CausalWanConfig, VideoSettings, float | None]:
-        refuse_unknown("CausalWan", values, CausalWanConfig, _OTHER_KEYS)
         refuse_unknown("LoRA", section(values, "adapter"), None, ("alpha", "rank", "type", "verbose"))
         for key, covered in _FIXED.items():
             check_choice(key, values.get(key, covered), (covered,))
@@ -101,7 +100,8 @@ def read_release(checkpoint: Checkpoint, release: Release, **changes: Any) -> tu
             stated["latent_size"] = values.get("latent_height"), values.get("latent_width")
         if (alpha := section(values, "adapter").get("alpha")) is not None:
             check_number("adapter.alpha", alpha)
-        return replace(WAN_1_3B, **known_fields(CausalWanConfig, values)), replace(release.settings, **stated), alpha
+        config = from_file("CausalWan", CausalWanConfig, {**vars(WAN_1_3B), **values}, _OTHER_KEYS)
+        return config, replace(release.settings, **stated), alpha
 
     config, video, alpha = parse({})
     if checkpoint.name.lower() != release.hub_name.lower() or checkpoint.is_folder:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice, check_head_dim, check_int
-from kinetrope.models.configs import check_fields, known_fields, refuse_unknown, section
+from kinetrope.models.configs import Count, Layers, Positive, Size, check_divides, checked, from_file, section, validate
 
 # Keys that would change the model, with the values that every published checkpoint gives them.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -34,25 +34,25 @@ class LLaDA2Config:
         delete_token_id, split_token_id: LLaDA2.2's edit marks, which are never generated here.
     """
 
-    hidden_size: int = 2048
-    num_hidden_layers: int = 20
-    num_attention_heads: int = 16
-    num_key_value_heads: int = 4
-    head_dim: int = 128
-    partial_rotary_factor: float = 0.5
-    rope_theta: float = 600000.0
-    first_k_dense_replace: int = 1
-    intermediate_size: int = 5120
-    moe_intermediate_size: int = 512
-    num_experts: int = 256
-    num_experts_per_tok: int = 8
-    n_group: int = 8
-    topk_group: int = 4
-    num_shared_experts: int = 1
-    routed_scaling_factor: float = 2.5
-    vocab_size: int = 157184
-    rms_norm_eps: float = 1e-6
-    max_position_embeddings: int = 32768
+    hidden_size: Size = 2048
+    num_hidden_layers: Layers = 20
+    num_attention_heads: Size = 16
+    num_key_value_heads: Size = 4
+    head_dim: Size = 128
+    partial_rotary_factor: Positive = 0.5
+    rope_theta: Positive = 600000.0
+    first_k_dense_replace: Count = 1
+    intermediate_size: Size = 5120
+    moe_intermediate_size: Size = 512
+    num_experts: Size = 256
+    num_experts_per_tok: Size = 8
+    n_group: Size = 8
+    topk_group: Size = 4
+    num_shared_experts: Count = 1
+    routed_scaling_factor: Positive = 2.5
+    vocab_size: Size = 157184
+    rms_norm_eps: Positive = 1e-6
+    max_position_embeddings: Size = 32768
     expert_capacity: int | None = None
     block_size: int | None = None
     delete_token_id: int | None = None
@@ -68,21 +68,16 @@ class LLaDA2Config:
         check_choice("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
         found = {**values, **rope}
         if found.get("head_dim") is None:
-            width, heads = (found.get(key, getattr(cls, key)) for key in ("hidden_size", "num_attention_heads"))
-            check_int("hidden_size", width, least=1)
-            check_int("num_attention_heads", heads, least=1)
+            sizes = ("hidden_size", "num_attention_heads")
+            width, heads = (checked(key, found.get(key, getattr(cls, key)), Size) for key in sizes)
             found["head_dim"] = width // heads
         rotary = ("rope_scaling", "rope_parameters", "rope_type", "type")
-        refuse_unknown("LLaDA2", found, cls, [*_FIXED, *_WITHOUT_EFFECT, *rotary])
-        return cls(**known_fields(cls, found))
+        return from_file("LLaDA2", cls, found, [*_FIXED, *_WITHOUT_EFFECT, *rotary])
 
     def __post_init__(self) -> None:
-        check_fields(self, first_k_dense_replace=0, num_shared_experts=0)
+        validate(self)
         check_head_dim("head_dim", self.head_dim)
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"num_key_value_heads must divide the {self.num_attention_heads} heads, got {self.num_key_value_heads}"
-            )
+        check_divides(self, "num_key_value_heads", "num_attention_heads")
         if self._rotary_dim % 2 or not 2 <= self._rotary_dim <= self.head_dim:
             raise ValueError(
                 f"partial_rotary_factor must give an even number of the {self.head_dim} channels, "
@@ -103,22 +98,24 @@ class LLaDA2Config:
                 check_int(name, getattr(self, name), 0, self.vocab_size - 1)
         check_int("num_experts_per_tok", self.num_experts_per_tok, 1, eligible)
 
-    def _check_block_length(self, block_length: int) -> None:
-        if self.expert_capacity is not None and block_length % (self.block_size or 1):
-            raise ValueError(
-                f"block_length must be a multiple of the {self.block_size} tokens that this model routes together, "
-                f"got {block_length}"
-            )
-
     @property
     def _rotary_dim(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor)
 
-    @property
-    def _moe_layers(self) -> int:
-        return max(self.num_hidden_layers - self.first_k_dense_replace, 0)
 
-    @property
-    def _expert_size(self) -> int:
-        """The parameters of one routed expert."""
-        return 3 * self.hidden_size * self.moe_intermediate_size
+def check_block_length(config: LLaDA2Config, block_length: int) -> None:
+    if config.expert_capacity is not None and block_length % (config.block_size or 1):
+        raise ValueError(
+            f"block_length must be a multiple of the {config.block_size} tokens that this model routes together, "
+            f"got {block_length}"
+        )
+
+
+def sparse_layers(config: LLaDA2Config) -> range:
+    """Those that have experts."""
+    return range(config.first_k_dense_replace, config.num_hidden_layers)
+
+
+def expert_size(config: LLaDA2Config) -> int:
+    """The parameters of one routed expert."""
+    return 3 * config.hidden_size * config.moe_intermediate_size

@@ -1,5 +1,6 @@
 """LLaDA2's transformer: block-causal attention and a mixture of experts. A position's logits predict its own token."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +10,18 @@ from torch import Tensor, nn
 from kinetrope._checks import INDICES, check_int, check_range, check_tensor
 from kinetrope._tensors import is_readable, without_autocast
 from kinetrope._torch import KeepsPrecision
-from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.building import Device
+from kinetrope.models.llada2.config import LLaDA2Config, check_block_length
 from kinetrope.models.llada2.state import LLaDA2State
 from kinetrope.models.network import Network
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
-from kinetrope.models.streams import check_state
+from kinetrope.models.streams import allocate_rings, check_state
 from kinetrope.ops import RingKV, activation, attention, ring_attention, rope, rope_table, route_experts, weighted_sum
 
 
-class Call(NamedTuple):
-    """What all the layers of one call share."""
+class PassInputs(NamedTuple):
+    """What all the layers of one pass share."""
 
     cos: Tensor
     sin: Tensor
@@ -28,13 +30,6 @@ class Call(NamedTuple):
     committed: int  # the leading tokens that join the cache
     drafting: bool  # whether any logits are wanted
     refresh: bool
-
-
-class AddNorm(nn.RMSNorm):
-    """A residual add and the RMSNorm that follows it, in one pass."""
-
-    def add(self, stream: Residual, before: nn.Module | None = None) -> tuple[Tensor, Tensor]:
-        return stream.normed(norm="rms", weight=self.weight, eps=self.eps, quantize=takes(before))
 
 
 class Attention(nn.Module):
@@ -47,16 +42,16 @@ class Attention(nn.Module):
         self.key_layernorm = nn.RMSNorm(config.head_dim, self.eps)
         self.dense = nn.Linear(self.heads[0] * config.head_dim, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, ring: RingKV | None, call: Call) -> Tensor:
+    def forward(self, x: Tensor, ring: RingKV | None, common: PassInputs) -> Tensor:
         """The heads, `[B,S,H,D]`. `dense` is left to the layer, which may have no use for it."""
         q, k, v = self.query_key_value(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
         q_weight, k_weight = self.query_layernorm.weight, self.key_layernorm.weight
-        q, k = rope(q, k, call.cos, call.sin, norm="head", q_weight=q_weight, k_weight=k_weight, eps=self.eps)
+        q, k = rope(q, k, common.cos, common.sin, norm="head", q_weight=q_weight, k_weight=k_weight, eps=self.eps)
         if ring is None:
-            return attention(q, k, v, causal_block=call.causal_block)
-        attended = ring_attention(q, k, v, ring, stream_ids=call.stream_ids, causal_block=call.causal_block)
-        if call.committed:
-            ring.append(k[:, : call.committed], v[:, : call.committed], stream_ids=call.stream_ids)
+            return attention(q, k, v, causal_block=common.causal_block)
+        attended = ring_attention(q, k, v, ring, stream_ids=common.stream_ids, causal_block=common.causal_block)
+        if common.committed:
+            ring.append(k[:, : common.committed], v[:, : common.committed], stream_ids=common.stream_ids)
         return attended
 
 
@@ -121,19 +116,20 @@ class Layer(nn.Module):
     def __init__(self, config: LLaDA2Config, layer: int) -> None:
         super().__init__()
         dense, self.last = layer < config.first_k_dense_replace, layer == config.num_hidden_layers - 1
-        self.input_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.attention = Attention(config)
-        self.post_attention_layernorm = AddNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config.hidden_size, config.intermediate_size) if dense else MixtureOfExperts(config)
 
-    def forward(self, stream: Residual, ring: RingKV | None, call: Call) -> Residual:
-        h, x = self.input_layernorm.add(stream, self.attention.query_key_value)
-        attended = self.attention(x, ring, call)
-        if self.last and not call.drafting:  # nothing after these keys and values reaches the cache
+    def forward(self, residual: Residual, ring: RingKV | None, common: PassInputs) -> Residual:
+        h, x = residual.through(self.input_layernorm, quantize=takes(self.attention.query_key_value))
+        attended = self.attention(x, ring, common)
+        if self.last and not common.drafting:  # nothing after these keys and values reaches the cache
             return Residual(h)
-        stream = Residual(h, self.attention.dense(attended.flatten(2)))
-        h, x = self.post_attention_layernorm.add(stream, self.mlp.gate_up_proj if isinstance(self.mlp, MLP) else None)
-        return Residual(h, self.mlp(x, call.refresh))
+        residual = Residual(h, self.attention.dense(attended.flatten(2)))
+        eight_bits = takes(self.mlp.gate_up_proj) if isinstance(self.mlp, MLP) else None
+        h, x = residual.through(self.post_attention_layernorm, quantize=eight_bits)
+        return Residual(h, self.mlp(x, common.refresh))
 
 
 class LLaDA2Transformer(Network):
@@ -144,14 +140,15 @@ class LLaDA2Transformer(Network):
 
     layers: Any  # a ModuleList, whose items a type checker would take for bare modules
 
-    def __init__(self, config: LLaDA2Config | None = None) -> None:
+    def __init__(self, config: LLaDA2Config | None, quant: str | None, device: Device, dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, LLaDA2Config)
         with torch.device("meta"):
             self.word_embeddings = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
             self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.num_hidden_layers))
-            self.norm = AddNorm(config.hidden_size, config.rms_norm_eps)
+            self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._quantize(self.layers, quant, device, dtype)
 
     def new_state(
         self, streams: int = 1, *, block_length: int = 32, length: int | None = None, storage: torch.dtype | None = None
@@ -160,8 +157,14 @@ class LLaDA2Transformer(Network):
 
         With a `storage`, as for `RingKV`, it is held in 8 bits.
         """
-        length = self.config.max_position_embeddings if length is None else length
-        return LLaDA2State(self.config, streams, block_length, length, self.device, self.dtype, storage)
+        config = self.config
+        length = config.max_position_embeddings if length is None else length
+        check_int("streams", streams, least=1)
+        check_int("block_length", block_length, 1, config.max_position_embeddings)
+        check_int("length", length, 1, config.max_position_embeddings)
+        sizes = (-(-length // block_length), block_length, config.num_key_value_heads, config.head_dim)
+        ring = partial(RingKV, *sizes, streams=streams, storage=storage, dtype=self.dtype)
+        return LLaDA2State(config, allocate_rings("the prefix cache", [ring] * config.num_hidden_layers, self.device))
 
     def forward(
         self,
@@ -196,15 +199,15 @@ class LLaDA2Transformer(Network):
         pairs, theta = self.config._rotary_dim // 2, self.config.rope_theta
         freqs = torch.logspace(0, 1 / pairs - 1, pairs, theta, dtype=torch.float64, device=ids.device)
         cos, sin = rope_table(positions[..., None], [freqs])
-        call = Call(cos, sin, causal_block, stream_ids, final if commit else 0, draft > 0, refresh)
+        common = PassInputs(cos, sin, causal_block, stream_ids, final if commit else 0, draft > 0, refresh)
 
         with without_autocast(ids):
-            stream = Residual(self.word_embeddings(ids))
+            residual = Residual(self.word_embeddings(ids))
             for i, layer in enumerate(self.layers):
-                stream = layer(stream, None if state is None else state.rings[i], call)
-            if stream.branch is None:  # there is no draft
+                residual = layer(residual, None if state is None else state.rings[i], common)
+            if residual.branch is None:  # there is no draft
                 return None
-            return self.lm_head(self.norm.add(Residual(stream.h[:, final:], stream.branch[:, final:]))[1])
+            return self.lm_head(Residual(residual.h[:, final:], residual.branch[:, final:]).through(self.norm)[1])
 
     def _check_call(
         self, ids: Tensor, block_length: int | None, state: LLaDA2State | None, stream_ids: Tensor | None, commit: bool
@@ -221,7 +224,7 @@ class LLaDA2Transformer(Network):
             raise ValueError("commit and stream_ids need a state, from new_state")
         size = state.block_length if state is not None else 32 if block_length is None else block_length
         check_int("block_length", size, least=1)
-        self.config._check_block_length(size)
+        check_block_length(self.config, size)
         if not ids.numel() or ids.shape[1] % size:
             raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
         return size

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, product
 
 from torch import Tensor
 
 from kinetrope.models.checkpoint import Share, Tensors, check_names
-from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.config import LLaDA2Config, sparse_layers
 
 
 def hub_names(name: str) -> list[str]:
@@ -22,8 +22,7 @@ def expert_names(layer: int, expert: int) -> list[str]:
 
 
 def every_expert(config: LLaDA2Config) -> Iterator[tuple[int, int]]:
-    for layer in range(config.first_k_dense_replace, config.num_hidden_layers):
-        yield from ((layer, expert) for expert in range(config.num_experts))
+    return product(sparse_layers(config), range(config.num_experts))
 
 
 def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinetrope._checks import check_choice
-from kinetrope.models.configs import check_fields, check_heads, known_fields, refuse_unknown, section
+from kinetrope.models.configs import Layers, Positive, Size, check_heads, from_file, refuse_unknown, section, validate
 
 FULL, WINDOW = "full_attention", "window_attention"
 POSITION_ORDERS = ("reference", "raster")
@@ -28,21 +28,21 @@ class NaViTConfig:
         projection: whether the model holds the projection into the language model.
     """
 
-    hidden_size: int = 1536
-    num_attention_heads: int = 16
-    intermediate_size: int = 8960
-    num_hidden_layers: int = 50
+    hidden_size: Size = 1536
+    num_attention_heads: Size = 16
+    intermediate_size: Size = 8960
+    num_hidden_layers: Layers = 50
     layer_types: tuple[str, ...] | None = None
-    patch_size: int = 14
-    patch_temporal: int = 2
-    merge_size: int = 2
-    pos_emb_height: int = 32
-    pos_emb_width: int = 32
-    rope_theta: float = 10000.0
-    layer_norm_eps: float = 1e-5
-    projector_hidden_size: int = 4096
-    text_hidden_size: int = 8192
-    rms_norm_eps: float = 1e-5
+    patch_size: Size = 14
+    patch_temporal: Size = 2
+    merge_size: Size = 2
+    pos_emb_height: Size = 32
+    pos_emb_width: Size = 32
+    rope_theta: Positive = 10000.0
+    layer_norm_eps: Positive = 1e-5
+    projector_hidden_size: Size = 4096
+    text_hidden_size: Size = 8192
+    rms_norm_eps: Positive = 1e-5
     position_order: str = "reference"
     projection: bool = False
 
@@ -63,27 +63,21 @@ class NaViTConfig:
             "rms_norm_eps": text.get("rms_norm_eps", cls.rms_norm_eps),
         }
         refuse_unknown("NaViT", {**values, **vision, **rope}, cls, _OTHER_KEYS)
-        return cls(**known_fields(cls, found))
+        return from_file("NaViT", cls, found, _OTHER_KEYS)
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        validate(self)
         check_choice("position_order", self.position_order, POSITION_ORDERS)
         check_heads(self, "hidden_size", "num_attention_heads")
         if self.layer_types is not None:
-            if not isinstance(self.layer_types, (list, tuple)) or len(self.layer_types) != self.num_hidden_layers:
+            if len(self.layer_types) != self.num_hidden_layers:
                 raise ValueError(f"layer_types must list {self.num_hidden_layers} layers, got {self.layer_types!r:.80}")
             for kind in self.layer_types:
                 check_choice("layer_types", kind, (FULL, WINDOW))
-            object.__setattr__(self, "layer_types", tuple(self.layer_types))
 
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_attention_heads
-
-    @property
-    def _token_side(self) -> int:
-        """The pixels along each side of one output token."""
-        return self.patch_size * self.merge_size
 
     def _is_full(self, layer: int) -> bool:
         """Whether a layer attends across a whole segment, rather than within windows."""
@@ -96,8 +90,9 @@ class NaViTConfig:
         if len(shape) not in (3, 4) or shape[-3] != 3 or min(shape) < 1:
             raise ValueError(f"expected an image [3,h,w] or a clip [T,3,h,w], not empty, got {list(shape)}")
         frames, height, width = shape[0] if len(shape) == 4 else self.patch_temporal, shape[-2], shape[-1]
-        if height % self._token_side or width % self._token_side:
-            raise ValueError(f"height and width must be multiples of {self._token_side}, got {list(shape)}")
+        side = self.patch_size * self.merge_size  # of an output token
+        if height % side or width % side:
+            raise ValueError(f"height and width must be multiples of {side}, got {list(shape)}")
         if frames % self.patch_temporal:
             raise ValueError(f"a clip must have a multiple of {self.patch_temporal} frames, got {list(shape)}")
         return frames // self.patch_temporal, height // self.patch_size, width // self.patch_size

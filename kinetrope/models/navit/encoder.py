@@ -16,21 +16,12 @@ from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
 from kinetrope.models.navit.config import NaViTConfig
-from kinetrope.models.navit.packing import Grids, Packing, Spans, make_packing
+from kinetrope.models.navit.packing import Grids, Packing, Spans, cut_patches, make_packing
 from kinetrope.models.navit.weights import check_all_used, fetch
 from kinetrope.models.network import Network
-from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share
-from kinetrope.ops import adaln, pixel_shuffle_downsample, residual_adaln, rope, varlen_attention
-
-
-class AddNorm(nn.LayerNorm):
-    """A residual add and the LayerNorm that follows it, in one pass."""
-
-    def add(self, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
-        return residual_adaln(x, branch, weight=self.weight, bias=self.bias, eps=self.eps)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return adaln(x, weight=self.weight, bias=self.bias, eps=self.eps)
+from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share, rank_placement
+from kinetrope.models.residual import Residual
+from kinetrope.ops import adaln, pixel_shuffle_downsample, rope, varlen_attention
 
 
 class MLP(nn.Module):
@@ -61,16 +52,16 @@ class Layer(nn.Module):
     def __init__(self, config: NaViTConfig, full: bool) -> None:
         super().__init__()
         width, self.full = config.hidden_size, full
-        self.norm1 = AddNorm(width, config.layer_norm_eps)
+        self.norm1 = nn.LayerNorm(width, config.layer_norm_eps)
         self.attn = Attention(config)
-        self.norm2 = AddNorm(width, config.layer_norm_eps)
+        self.norm2 = nn.LayerNorm(width, config.layer_norm_eps)
         self.mlp = MLP(width, config.intermediate_size, width, bias=True)
 
-    def forward(self, h: Tensor, branch: Tensor | None, plan: Packing) -> tuple[Tensor, Tensor]:
-        """The stream is `h + branch`, going in and coming out, so that each add is fused with the next norm."""
-        h, x = (h, self.norm1(h)) if branch is None else self.norm1.add(h, branch)
-        h, x = self.norm2.add(h, self.attn(x, plan.cos, plan.sin, plan.segments if self.full else plan.windows))
-        return h, self.mlp(x)
+    def forward(self, residual: Residual, plan: Packing) -> Residual:
+        h, x = residual.through(self.norm1)
+        attended = self.attn(x, plan.cos, plan.sin, plan.segments if self.full else plan.windows)
+        h, x = Residual(h, attended).through(self.norm2)
+        return Residual(h, self.mlp(x))
 
 
 class NaViT(Network):
@@ -89,9 +80,9 @@ class NaViT(Network):
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
             self.position_table = nn.Parameter(torch.empty(config.pos_emb_height * config.pos_emb_width, width))
-            self.ln_pre = AddNorm(width, config.layer_norm_eps)
+            self.ln_pre = nn.LayerNorm(width, config.layer_norm_eps)
             self.layers: Any = nn.ModuleList(Layer(config, config._is_full(i)) for i in range(config.num_hidden_layers))
-            self.ln_post = AddNorm(width, config.layer_norm_eps)
+            self.ln_post = nn.LayerNorm(width, config.layer_norm_eps)
             self.adapter = MLP(width * config.merge_size**2, outputs, outputs, bias=False)
             self.projection = nn.Linear(outputs, config.text_hidden_size, bias=False) if config.projection else None
         randomise(self, device, dtype)
@@ -112,12 +103,10 @@ class NaViT(Network):
 
         With `mesh`, only this rank's share is loaded.
         """
-
-        def read(checkpoint: Checkpoint) -> NaViTConfig:
-            config = read_config(checkpoint, NaViTConfig.from_dict)
-            return replace(config, position_order=position_order, projection=projection)
-
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, mesh)
+        device, dtype = rank_placement(device, dtype, mesh)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
+        config = read_config(checkpoint, NaViTConfig.from_dict)
+        model = cls(replace(config, position_order=position_order, projection=projection), device="meta", dtype=dtype)
         tensors = checkpoint.tensors()
         check_all_used(tensors, list(model.state_dict()))
         load_share(model, partial(fetch, tensors), mesh, device)
@@ -144,11 +133,10 @@ class NaViT(Network):
         if not visions:
             return self.position_table.new_empty(0, self.config.projector_hidden_size)
 
-        h, branch = self._embed(visions, plan), None
+        residual = Residual(self._embed(visions, plan))
         for layer in self.layers:
-            h, branch = layer(h, branch, plan)
-        assert branch is not None
-        _, encoded = self.ln_post.add(h, branch)
+            residual = layer(residual, plan)
+        _, encoded = residual.through(self.ln_post)
         merged = pixel_shuffle_downsample(encoded, plan.packed, self.config.merge_size, rows=plan.rows)
         return F.gelu(self.adapter(merged))
 
@@ -173,16 +161,9 @@ class NaViT(Network):
         return Splits(self.config.num_attention_heads, layers)
 
     def _embed(self, visions: Sequence[Tensor], plan: Packing) -> Tensor:
-        patches = torch.cat([self._patches(vision) for vision in visions])
-        return self.ln_pre.add(self._positions(plan), self.patch_embedding(patches).index_select(0, plan.order))[1]
-
-    def _patches(self, vision: Tensor) -> Tensor:
-        """A row for each patch, by frame, channel, row and column. An image fills all of a segment's frames."""
-        frames, side = self.config.patch_temporal, self.config.patch_size
-        vision = vision.to(self.device, self.dtype)
-        segments = vision.expand(1, frames, -1, -1, -1) if vision.dim() == 3 else vision.unflatten(0, (-1, frames))
-        cells = segments.unflatten(4, (-1, side)).unflatten(3, (-1, side))
-        return cells.permute(0, 3, 5, 1, 2, 4, 6).reshape(-1, frames * 3 * side * side)
+        patches = torch.cat([cut_patches(self.config, vision.to(self.device, self.dtype)) for vision in visions])
+        embedded = Residual(self._positions(plan), self.patch_embedding(patches).index_select(0, plan.order))
+        return embedded.through(self.ln_pre)[1]
 
     def _grids(self, visions: Sequence[Tensor]) -> Grids:
         # A tensor could be a clip or a batch of images.

@@ -1,4 +1,4 @@
-"""All that depends on the inputs' sizes alone: the order of the patches, their spans and their positions."""
+"""Inputs as one sequence of patches. The patches' order, spans and positions depend on the sizes alone."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -71,6 +71,14 @@ def make_packing(config: NaViTConfig, grids: Grids, device: torch.device) -> Pac
 
     tables = (table[order] for table in (cos, sin, taps, tap_weights))
     return Packing(config, grids, packed, order, order.argsort(), segments, windows, *tables)
+
+
+def cut_patches(config: NaViTConfig, vision: Tensor) -> Tensor:
+    """A row for each patch, by frame, channel, row and column. An image fills all of a segment's frames."""
+    frames, side = config.patch_temporal, config.patch_size
+    segments = vision.expand(1, frames, -1, -1, -1) if vision.dim() == 3 else vision.unflatten(0, (-1, frames))
+    cells = segments.unflatten(4, (-1, side)).unflatten(3, (-1, side))
+    return cells.permute(0, 3, 5, 1, 2, 4, 6).reshape(-1, frames * 3 * side * side)
 
 
 def _neighbours(index: Tensor, count: Tensor, cells: int) -> tuple[Tensor, Tensor]:

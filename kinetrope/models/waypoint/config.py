@@ -3,19 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
-from kinetrope._checks import check_int, check_number, check_type
+from msgspec import Meta
+
+from kinetrope._checks import check_type
+from kinetrope.models import configs
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import (
-    MAX_SIZE,
-    check_divides,
-    check_fields,
-    check_heads,
-    known_fields,
-    read_config,
-    refuse_unknown,
-)
+from kinetrope.models.configs import MAX_SIZE, Finite, Layers, Positive, Size
 
 # Key: the one value that is implemented, and the value that a file without the key means.
 _ARCHITECTURE = {
@@ -42,30 +37,30 @@ class WaypointConfig:
     radians. We do too, in every dtype, unless `exact_constants` is set.
     """
 
-    n_layers: int = 24
-    d_model: int = 2048
-    mlp_ratio: int = 4
-    n_heads: int = 32
-    n_kv_heads: int = 16
-    channels: int = 32
-    patch: tuple[int, int] = (2, 2)
-    height: int = 16
-    width: int = 32
-    local_window: int = 16
-    global_window: int = 128
-    global_pinned_dilation: int = 8
-    global_attn_period: int = 4
-    global_attn_offset: int = -1
-    n_buttons: int = 256
-    ctrl_conditioning_period: int = 3
-    scheduler_sigmas: tuple[float, ...] = (1.0, 0.9, 0.75, 0.3, 0.0)
-    base_fps: float = 15
-    inference_fps: float = 60
-    temporal_compression: int = 4
-    n_frames: int = 512  # the training length, which is no limit
+    n_layers: Layers = 24
+    d_model: Size = 2048
+    mlp_ratio: Size = 4
+    n_heads: Size = 32
+    n_kv_heads: Size = 16
+    channels: Size = 32
+    patch: tuple[Size, Size] = (2, 2)
+    height: Size = 16
+    width: Size = 32
+    local_window: Size = 16
+    global_window: Size = 128
+    global_pinned_dilation: Size = 8
+    global_attn_period: Size = 4
+    global_attn_offset: Annotated[int, Meta(ge=-MAX_SIZE, le=MAX_SIZE)] = -1
+    n_buttons: Size = 256
+    ctrl_conditioning_period: Size = 3
+    scheduler_sigmas: tuple[Finite, ...] = (1.0, 0.9, 0.75, 0.3, 0.0)
+    base_fps: Positive = 15
+    inference_fps: Positive = 60
+    temporal_compression: Size = 4
+    n_frames: Size = 512  # the training length, which is no limit
     ae_uri: str = "Overworld-Models/taehv1_5"
-    rope_theta: float = 10000.0
-    rope_nyquist_frac: float = 0.8
+    rope_theta: Positive = 10000.0
+    rope_nyquist_frac: Positive = 0.8
     auto_aspect_ratio: bool = True
     exact_constants: bool = False
 
@@ -87,8 +82,7 @@ class WaypointConfig:
         values = {"patch": (1, 1), "temporal_compression": 1, **implied, **values}
         if missing := [name for name in names if name not in values and name not in _OPTIONAL]:
             raise ValueError(f"the config lacks {', '.join(missing)}")
-        config = cls(**known_fields(cls, values))
-        refuse_unknown("Waypoint", values, cls, [*_ARCHITECTURE, "tokens_per_frame", "conv_kw"])
+        config = configs.from_file("Waypoint", cls, values, [*_ARCHITECTURE, "tokens_per_frame", "conv_kw"])
         if values.get("tokens_per_frame", config.tokens_per_frame) != config.tokens_per_frame:
             raise ValueError(
                 f"tokens_per_frame must be height × width, {config.tokens_per_frame}, got {values['tokens_per_frame']}"
@@ -102,29 +96,16 @@ class WaypointConfig:
         return _ARCHITECTURE[name][0]
 
     def __post_init__(self) -> None:
-        self._check_types()
-        check_heads(self, "d_model", "n_heads")
-        check_divides(self, "n_kv_heads", "n_heads")
-        check_divides(self, "global_pinned_dilation", "global_window")
+        configs.validate(self)
+        configs.check_heads(self, "d_model", "n_heads")
+        configs.check_divides(self, "n_kv_heads", "n_heads")
+        configs.check_divides(self, "global_pinned_dilation", "global_window")
         sigmas = self.scheduler_sigmas
         if len(sigmas) < 2 or sigmas[-1] != 0 or sorted(set(sigmas), reverse=True) != list(sigmas):
             raise ValueError(f"scheduler_sigmas must be two or more levels that descend to 0, got {list(sigmas)}")
         stride = self.base_fps * self.temporal_compression / self.inference_fps
-        if not math.isclose(stride, self._time_stride):
+        if not math.isclose(stride, time_stride(self)):
             raise ValueError(f"base_fps × temporal_compression / inference_fps must be a whole number, got {stride:g}")
-
-    def _check_types(self) -> None:
-        check_fields(self, global_attn_offset=-MAX_SIZE)
-        for name in ("patch", "scheduler_sigmas"):
-            value = getattr(self, name)
-            check_type(name, value, (list, tuple), "be a list")
-            object.__setattr__(self, name, tuple(value))
-        if len(self.patch) != 2:
-            raise ValueError(f"patch must be a height and a width, got {list(self.patch)}")
-        for side in self.patch:
-            check_int("patch", side, 1, MAX_SIZE)
-        for sigma in self.scheduler_sigmas:
-            check_number("scheduler_sigmas", sigma)
 
     @property
     def head_dim(self) -> int:
@@ -139,11 +120,6 @@ class WaypointConfig:
         return self.channels, self.height * self.patch[0], self.width * self.patch[1]
 
     @property
-    def _time_stride(self) -> int:
-        """How far the rotary clock moves with each latent frame."""
-        return round(self.base_fps * self.temporal_compression / self.inference_fps)
-
-    @property
     def _controlled_layers(self) -> range:
         return range(0, self.n_layers, self.ctrl_conditioning_period)
 
@@ -152,6 +128,11 @@ class WaypointConfig:
         if (layer - self.global_attn_offset) % self.global_attn_period == 0:
             return self.global_window, self.global_pinned_dilation
         return self.local_window, 1
+
+
+def time_stride(config: WaypointConfig) -> int:
+    """How far the rotary clock moves with each latent frame."""
+    return round(config.base_fps * config.temporal_compression / config.inference_fps)
 
 
 PUBLISHED = {
@@ -167,4 +148,4 @@ def config_of(checkpoint: Checkpoint, /, **overrides: Any) -> WaypointConfig:
             values = {key: values[key] for key in values if key in (*_ARCHITECTURE, *asdict(WaypointConfig()))}
         return WaypointConfig.from_dict(values, **overrides)
 
-    return read_config(checkpoint, parse, "config.yaml")
+    return configs.read_config(checkpoint, parse, "config.yaml")

@@ -8,32 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.models.streams import RingState
-from kinetrope.models.waypoint.config import WaypointConfig
+from kinetrope.models.waypoint.config import WaypointConfig, time_stride
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV
 
 
 class WaypointState(RingState):
-    """The past of `streams` independent rollouts. `Waypoint.new_state` makes one."""
+    """The past of independent rollouts. `Waypoint.new_state` makes one."""
 
-    def __init__(
-        self,
-        config: WaypointConfig,
-        streams: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        storage: torch.dtype | None = None,
-    ) -> None:
-        self.config = config
-        sizes = (config.tokens_per_frame, config.n_kv_heads, config.head_dim)
-
-        def make(where: torch.device) -> list[RingKV]:
-            return [
-                RingKV(window, *sizes, streams=streams, dilation=dilation, storage=storage, dtype=dtype, device=where)
-                for window, dilation in map(config.window, range(config.n_layers))
-            ]
-
-        self._allocate(f"the rings of {streams} streams", make, device)
+    def __init__(self, config: WaypointConfig, rings: list[RingKV]) -> None:
+        self.config, self.rings, device = config, rings, rings[0].device
         # These are not buffers of the model, where `model.to(dtype)` would round them.
         across, down, time = (freqs.to(device) for freqs in rotary_freqs(config))
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
@@ -41,7 +25,7 @@ class WaypointState(RingState):
         angles = F.pad(torch.cat([x * across, y * down], -1), (0, len(time)))
         # A cosine is the sine of a quarter turn more, so a frame's two tables take three launches.
         self._angles = torch.stack([angles + pi / 2, angles])[:, None]
-        self._turn_of_a_frame = F.pad(time * config._time_stride, (len(across) + len(down), 0))
+        self._turn_of_a_frame = F.pad(time * time_stride(config), (len(across) + len(down), 0))
 
     def rope_table(self, batch: int, stream_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """cos and sin, `[B, tokens, head_dim / 2]`, for the frame that each row's stream makes next."""
@@ -52,10 +36,7 @@ class WaypointState(RingState):
     def layout(self, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that `read` gives, or with `plain` would give without a storage."""
         return {
-            f"rings.{layer}.{part}": (
-                (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, width),
-                dtype,
-            )
+            f"rings.{layer}.{part}": ((ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, width), dtype)
             for layer, ring in enumerate(self.rings)
             for part, (width, dtype) in _parts(ring, plain).items()
         }

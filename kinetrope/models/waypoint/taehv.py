@@ -48,7 +48,7 @@ class Mem(nn.Module):
         return conv_relu(third, conv_relu(second, conv_relu(first, torch.cat([x, previous], 1))), x)
 
 
-class Pool(nn.Module):
+class Merge(nn.Module):
     """Merges `steps` consecutive steps into one."""
 
     def __init__(self, width: int, steps: int) -> None:
@@ -105,7 +105,7 @@ class TAEHV(Network):
         with torch.device("meta"):
             self.encoder = nn.Sequential(conv(3 * patch_size**2, width), nn.ReLU(True))
             for steps in (2, 2, 1):
-                self.encoder.extend([Pool(width, steps), conv(width, width, stride=2, bias=False)])
+                self.encoder.extend([Merge(width, steps), conv(width, width, stride=2, bias=False)])
                 self.encoder.extend(Mem(width) for _ in range(3))
             self.encoder.append(conv(width, latent_channels))
 

@@ -1,5 +1,6 @@
 """Waypoint's diffusion transformer: one latent frame from noise, a controller state and the frames before it."""
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope._tensors import without_autocast
-from kinetrope.models.building import Device, randomise
-from kinetrope.models.checkpoint import Source, load_into
+from kinetrope.models.building import Device, placement, randomise
+from kinetrope.models.checkpoint import Checkpoint, Source, load_into
 from kinetrope.models.network import Network
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
-from kinetrope.models.streams import check_state
+from kinetrope.models.streams import allocate_rings, check_state
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
@@ -33,7 +34,7 @@ class Conditioning(NamedTuple):
     controls: Tensor  # [controlled layers, B, 1, D]
 
 
-class Call(NamedTuple):
+class PassInputs(NamedTuple):
     """What all the layers of one pass share."""
 
     frame: Conditioning
@@ -81,24 +82,24 @@ class Block(nn.Module):
         self.mlp = MLP(width, width * config.mlp_ratio, width)
 
     def forward(
-        self, stream: Residual, first_v: Tensor | None, table: Tensor, control: Tensor, call: Call
+        self, residual: Residual, first_v: Tensor | None, table: Tensor, control: Tensor, common: PassInputs
     ) -> tuple[Residual, Tensor]:
         """`first_v` is the first layer's values, which the others mix into theirs. `table` is `[6,D]`."""
         scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind()
-        h, x = stream.normed(scale, shift, **RMS, quantize=takes(self.attn.qkv_proj))
-        q, k, v = self.attn.project(x, call.frame, first_v)
+        h, x = residual.normed(scale, shift, **RMS, quantize=takes(self.attn.qkv_proj))
+        q, k, v = self.attn.project(x, common.frame, first_v)
         first_v = v if first_v is None else first_v
-        if call.commit and self.last:  # nothing after these keys and values reaches a ring
-            call.state._append(self.layer, k, v, call.stream_ids)
+        if common.commit and self.last:  # nothing after these keys and values reaches a ring
+            common.state._append(self.layer, k, v, common.stream_ids)
             return Residual(h), first_v
-        stream = Residual(h, self.attn(q, k, v, call.state.rings[self.layer], call.stream_ids), gate)
-        if call.commit:
-            call.state._append(self.layer, k, v, call.stream_ids)
+        residual = Residual(h, self.attn(q, k, v, common.state.rings[self.layer], common.stream_ids), gate)
+        if common.commit:
+            common.state._append(self.layer, k, v, common.stream_ids)
 
         if self.fusion is not None:
-            h, x = stream.normed(**RMS, quantize=takes(self.fusion.fc1))
-            stream = Residual(h, self.fusion(x, control[:, 0]))
-        h, x = stream.normed(mlp_scale, mlp_shift, **RMS, quantize=takes(self.mlp.fc1))
+            h, x = residual.normed(**RMS, quantize=takes(self.fusion.fc1))
+            residual = Residual(h, self.fusion(x, control[:, 0]))
+        h, x = residual.normed(mlp_scale, mlp_shift, **RMS, quantize=takes(self.mlp.fc1))
         return Residual(h, self.mlp(x), mlp_gate), first_v
 
 
@@ -149,15 +150,21 @@ class Waypoint(Network):
         **overrides: Any,
     ) -> Self:
         """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
-        model, checkpoint, device = cls._lay_out(
-            lambda files: config_of(files, **overrides), hub_name_or_folder, revision, device, dtype, quant=quant
-        )
+        device, dtype = placement(device, dtype, quant)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
+        model = cls(config_of(checkpoint, **overrides), device="meta", dtype=dtype, quant=quant)
         load_into(model, PublishedWeights(checkpoint.tensors(), model.config).fetch, device=device, dtype=None)
         return model
 
     def new_state(self, streams: int = 1, *, storage: torch.dtype | None = None) -> WaypointState:
         """With a `storage`, as for `RingKV`, the past is held in 8 bits."""
-        return WaypointState(self.config, streams, self.device, self.dtype, storage)
+        config = self.config
+        sizes = (config.tokens_per_frame, config.n_kv_heads, config.head_dim)
+        layers = [
+            partial(RingKV, window, *sizes, streams=streams, dilation=dilation, storage=storage, dtype=self.dtype)
+            for window, dilation in map(config.window, range(config.n_layers))
+        ]
+        return WaypointState(config, allocate_rings(f"the rings of {streams} streams", layers, self.device))
 
     def condition(self, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None) -> Conditioning:
         """The rotary table and controller terms of these streams' next frame. They hold until it is committed."""
@@ -165,9 +172,9 @@ class Waypoint(Network):
         check_tensor("controls", controls, FLOATS, "B,n_buttons+3", beside=("the model", self.modulation))
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
         # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
-        aligned = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
+        padded = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
         with without_autocast(controls):
-            terms = self.ctrl_proj(adaln(self.ctrl_emb(aligned[:, None])[:, 0], **RMS))
+            terms = self.ctrl_proj(adaln(self.ctrl_emb(padded[:, None])[:, 0], **RMS))
         terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
         return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
 
@@ -200,20 +207,18 @@ class Waypoint(Network):
 
         patches = latents.unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1)).permute(0, 2, 4, 1, 3, 5)
         patches = patches.to(self.dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
+        common = PassInputs(frame, state, stream_ids, commit)
         with without_autocast(latents):  # the rings hold the model's dtype
-            stream, first_v, call = Residual(self.patchify(patches)), None, Call(frame, state, stream_ids, commit)
+            residual, first_v = Residual(self.patchify(patches)), None
             for i, (block, table) in enumerate(zip(self.blocks, self.modulation[level], strict=True)):
                 control = frame.controls[i // config.ctrl_conditioning_period]
-                stream, first_v = block(stream, first_v, table, control, call)
+                residual, first_v = block(residual, first_v, table, control, common)
             if commit:
                 return None
 
-            _, x = stream.normed(*self.head_modulation[level].unbind(), **RMS)
-            patches = (
-                self.unpatchify(activation(x, "silu"))
-                .unflatten(2, (-1, *config.patch))
-                .unflatten(1, (config.height, -1))
-            )
+            _, x = residual.normed(*self.head_modulation[level].unbind(), **RMS)
+            patches = self.unpatchify(activation(x, "silu"))
+        patches = patches.unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 
     def generate(

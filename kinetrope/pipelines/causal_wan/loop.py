@@ -9,7 +9,7 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_int, check_number, check_seed, check_tensor, check_type
 from kinetrope._tensors import without_autocast
-from kinetrope.models.causal_wan.inputs import check_finite
+from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.configs import MAX_SIZE
 from kinetrope.pipelines.causal_wan.solver import UniPC, noise_levels, timesteps
@@ -80,6 +80,7 @@ class CausalWanLoop:
             raise ValueError(f"shift must be from {1 / MAX_SHIFT} to {MAX_SHIFT}, got {shift}")
         self._model, self._batch, self._guidance, self._seed = model, batch, guidance, seed
         config = model.config
+        self._checks = InputChecks(config, model.patch_embedding.weight)
         if not config.num_action_per_block:
             raise ValueError("model must have layers for actions. For one that makes video alone, use VideoStream")
         self._model_steps = _choose_steps(model_steps, steps)
@@ -90,7 +91,7 @@ class CausalWanLoop:
             if negative_context is None:
                 raise ValueError(f"guidance={guidance} needs a negative_context, got None: pass one, or guidance=1")
             shared = isinstance(negative_context, Tensor) and negative_context.shape[:1] == (1,)
-            model._inputs.context("negative_context", negative_context, 1 if shared else batch)
+            self._checks.context("negative_context", negative_context, 1 if shared else batch)
             check_finite(negative_context=negative_context)
             self._negative = negative_context.detach().to(model.dtype, copy=True).expand(batch, -1, -1)
 
@@ -107,7 +108,7 @@ class CausalWanLoop:
 
     def starts_episode(self, context: Tensor) -> bool:
         """Whether a step with this prompt is an episode's first: after a reset, a full window or another prompt."""
-        self._model._inputs.context("context", context, self._batch)
+        self._checks.context("context", context, self._batch)
         episode = self._episode
         if episode is None or (self._restarts and episode.frame >= self._model.config.window):
             return True
@@ -222,8 +223,8 @@ class CausalWanLoop:
             return video, actions
         if not isinstance(given, (tuple, list)) or len(given) != 2:
             raise TypeError(f"noise must be a pair of tensors, for the video and the actions, got {given!r:.40}")
-        model._inputs.shaped("noise[0]", given[0], *video_shape, why="a block of video")
-        model._inputs.action("noise[1]", given[1], self._batch)
+        self._checks.shaped("noise[0]", given[0], *video_shape, why="a block of video")
+        self._checks.action("noise[1]", given[1], self._batch)
         check_finite(**{"noise[0]": given[0], "noise[1]": given[1]})
         return given[0].to(dtype), given[1].to(dtype)
 
@@ -235,25 +236,25 @@ class CausalWanLoop:
         clip_feature: Tensor | None,
         y: Tensor | None,
     ) -> None:
-        config, inputs = self._model.config, self._model._inputs
-        frames, block = inputs.grid("latents", latents)[0], config.num_frame_per_block
+        config, checks = self._model.config, self._checks
+        frames, block = checks.grid("latents", latents)[0], config.num_frame_per_block
         size = tuple(latents.shape[3:]) if episode is None else episode.size
-        inputs.robot_state(robot_state, self._batch)
+        checks.robot_state(robot_state, self._batch)
         if episode is not None:
             if clip_feature is not None or y is not None:
                 raise ValueError("clip_feature and y belong to an episode's first step: leave them out, or reset()")
             why = "at least a block, of the size that the episode began with"
-            inputs.shaped("latents", latents, self._batch, config.out_dim, max(frames, block), *size, why=why)
+            checks.shaped("latents", latents, self._batch, config.out_dim, max(frames, block), *size, why=why)
             return
 
         needed = {"clip_feature": (clip_feature, config.model_type == "i2v"), "y": (y, config.in_dim > config.out_dim)}
         if missing := [name for name, (value, wanted) in needed.items() if wanted and value is None]:
             raise ValueError(f"this step starts an episode (see starts_episode), so it needs {' and '.join(missing)}")
-        inputs.shaped("latents", latents, self._batch, config.out_dim, 1, *size, why="one frame starts an episode")
-        inputs.clip_feature(clip_feature, self._batch)
+        checks.shaped("latents", latents, self._batch, config.out_dim, 1, *size, why="one frame starts an episode")
+        checks.clip_feature(clip_feature, self._batch)
         if y is not None:
             check_tensor("y", y, FLOATS, "B,C,F,H,W")
-            inputs.y(y, latents, max(y.shape[2], block))
+            checks.y(y, latents, max(y.shape[2], block))
 
 
 def _choose_steps(model_steps: int | Sequence[int] | str | None, steps: int) -> Sequence[int] | None:

@@ -87,24 +87,16 @@ class BlockDenoiseLoop:
         prompt = _read_prompt(prompt_ids)
         if seed is not None:
             check_seed(seed)
-        forward = self.forward
-        run = forward.start_generation(self.config, list(prompt)) if isinstance(forward, BlockForward) else forward
-        barred = [self.config.mask_id, *getattr(forward, "barred_ids", ())]
-        return _Generation(self.config, prompt, run, Sampler(self.config, seed), barred, self.offload_stats).blocks()
+        return _Generation(self, prompt, seed).blocks()
 
 
 class _Generation:
-    def __init__(
-        self,
-        config: BlockDenoiseConfig,
-        prompt: list[int],
-        run: Pass,
-        sample: Sampler,
-        barred: list[int],
-        offload_stats: Callable[[], TideOffloadStats] | None,
-    ) -> None:
-        self.config, self.run, self.sample, self.offload_stats = config, run, sample, offload_stats
-        self.start, self.end, self.barred = len(prompt), len(prompt) + config.gen_length, barred
+    def __init__(self, loop: BlockDenoiseLoop, prompt: list[int], seed: int | None) -> None:
+        config, forward = loop.config, loop.forward
+        self.config, self.sample, self.offload_stats = config, Sampler(config, seed), loop.offload_stats
+        self.run = forward.start_generation(config, list(prompt)) if isinstance(forward, BlockForward) else forward
+        self.barred = [config.mask_id, *getattr(forward, "barred_ids", ())]
+        self.start, self.end = len(prompt), len(prompt) + config.gen_length
         self.tokens = prompt + [config.mask_id] * (config.gen_length + -self.end % config.block_length)
         self.window = torch.tensor(self.tokens, device="cpu")  # the same, as the model takes it
 
@@ -127,9 +119,8 @@ class _Generation:
         step = passes_without_masks = 0
         while config.quota or step < steps:
             masked = [i for i in block if i >= self.start and tokens[i] == config.mask_id]
-            if not masked and (
-                not config._editing or passes_without_masks >= config.max_post_steps + (not config.quota)
-            ):
+            may_edit = config._editing and passes_without_masks < config.max_post_steps + (not config.quota)
+            if not masked and not may_edit:
                 break
             began = time.perf_counter()
             candidate, confidence = self._predict(block, step)

@@ -10,15 +10,14 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_number
 from kinetrope._torch import ChecksConversions
 from kinetrope.models.building import Device, check_fits, draw_matrix, placement, randomise
-from kinetrope.models.checkpoint import Source, fetch_like, fetched_names, load_into
+from kinetrope.models.checkpoint import Checkpoint, Source, fetch_like, fetched_names, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
-from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
 from kinetrope.models.llada2.transformer import LLaDA2Transformer, MixtureOfExperts
 from kinetrope.models.quantized import eight_bits_of, fill, stand_in
-from kinetrope.pipelines.graphs import Graphs
 from kinetrope.pipelines.llada2.loop import Pass
-from kinetrope.pipelines.llada2.offload import TideOffload, empty_experts, plan_offload
+from kinetrope.pipelines.llada2.offload import TideOffload, budget_offload, empty_experts
 from kinetrope.pipelines.llada2.passes import CachedPasses, check_generation
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
@@ -46,10 +45,9 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         reserve_vram_gb: float = 1.5,
         quant: str | None = None,
     ) -> None:
-        super().__init__(config)
         device, dtype = placement(device, dtype)
-        self.offload = plan_offload(self.config, device, dtype, None, 0)
-        self._quantize(self.layers, quant, device, dtype)
+        super().__init__(config, quant, device, dtype)
+        self.offload = budget_offload(self.config, device, dtype, None, 0)
         self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
         randomise(self, device, dtype)
         self._place_experts(gpu_experts, reserve_vram_gb)
@@ -70,8 +68,9 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         quant: str | None = None,
     ) -> Self:
         """Load a hub repository or a folder, running none of its code. Each expert goes straight to its place."""
-        read = partial(read_config, parse=LLaDA2Config.from_dict)
-        model, checkpoint, device = cls._lay_out(read, hub_name_or_folder, revision, device, dtype, quant=quant)
+        device, dtype = placement(device, dtype, quant)
+        checkpoint = Checkpoint(hub_name_or_folder, revision)
+        model = cls(read_config(checkpoint, LLaDA2Config.from_dict), device="meta", dtype=dtype, quant=quant)
         for mixture in model._mixtures():
             mixture.experts = None
         model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
@@ -95,8 +94,7 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
 
         if not config.prefix_cache:
             return whole_window
-        graphs = Graphs(self.device) if config.cuda_graphs and self._can_capture() else None
-        return CachedPasses(self, config.block_length, len(prompt) + config.gen_length, graphs, config.storage)
+        return CachedPasses(self, config, len(prompt) + config.gen_length, config.cuda_graphs and self._can_capture())
 
     @property
     def barred_ids(self) -> list[int]:
@@ -118,21 +116,16 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
             check_int("gpu_experts", gpu_experts, least=0)
             if self.quant is not None:
                 raise ValueError(f"offload does not work with quant={self.quant!r}: leave out gpu_experts, or quant")
-        config = self.config
         size = sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in self.parameters())
         if gpu_experts is None or device.type != "cuda":
-            size += (
-                config._moe_layers * config.num_experts * config._expert_size * (1 if self.quant else dtype.itemsize)
-            )
-        what = (
-            "without offload (gpu_experts)"
-            if gpu_experts is None and device.type == "cuda"
-            else f"in {self.quant or dtype}"
-        )
-        check_fits(f"the weights {what}", size, device)
+            experts = len(sparse_layers(self.config)) * self.config.num_experts
+            size += experts * expert_size(self.config) * (1 if self.quant else dtype.itemsize)
+        could_offload = gpu_experts is None and device.type == "cuda"
+        how = "without offload (gpu_experts)" if could_offload else f"in {self.quant or dtype}"
+        check_fits(f"the weights {how}", size, device)
 
     def _place_experts(self, gpu_experts: int | None, reserve_vram_gb: float) -> None:
-        self.offload = plan_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
+        self.offload = budget_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
         eight_bits = eight_bits_of(self.quant, self.device, self.dtype)
         for mixture in self._mixtures():
             mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype, eight_bits)

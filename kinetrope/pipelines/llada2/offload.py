@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope.models.building import check_fits
-from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
 from kinetrope.models.llada2.experts import Experts, QuantizedExperts
 from kinetrope.models.quantized import QuantizedWeight
 from kinetrope.ops import expert_mlp
@@ -63,11 +63,11 @@ class TideOffload:
         return stats
 
 
-def plan_offload(
+def budget_offload(
     config: LLaDA2Config, device: torch.device, dtype: torch.dtype, gpu_experts: int | None, reserve_vram_gb: float
 ) -> TideOffload:
     """The budget, from the memory that is free once all other weights are placed."""
-    expert_bytes, layers = config._expert_size * dtype.itemsize, config._moe_layers
+    expert_bytes, layers = expert_size(config) * dtype.itemsize, len(sparse_layers(config))
     budget = config.num_experts if gpu_experts is None or not layers else min(gpu_experts, config.num_experts)
     free = total = reserve = None
     if gpu_experts is not None and layers and device.type == "cuda":
@@ -81,13 +81,9 @@ def plan_offload(
 
 
 def empty_experts(
-    config: LLaDA2Config,
-    offload: TideOffload,
-    device: torch.device,
-    dtype: torch.dtype,
-    eight_bits: torch.dtype | None = None,
+    config: LLaDA2Config, offload: TideOffload, device: torch.device, dtype: torch.dtype, eight_bits: torch.dtype | None
 ) -> "Experts | QuantizedExperts | OffloadedExperts":
-    """One layer's experts, placed as planned, for the caller to fill through `weights_of`."""
+    """One layer's experts, placed as budgeted, for the caller to fill through `weights_of`."""
     width, hidden, budget = config.hidden_size, config.moe_intermediate_size, offload.gpu_expert_budget_per_layer
     shapes = (2 * hidden, width), (width, hidden)
     if eight_bits is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kinetrope._checks import check_int
-from kinetrope.models.llada2.config import LLaDA2Config
+from kinetrope.models.llada2.config import LLaDA2Config, check_block_length
 from kinetrope.models.llada2.transformer import LLaDA2Transformer
 from kinetrope.pipelines.graphs import Graphs
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
@@ -25,7 +25,7 @@ def check_generation(sizes: LLaDA2Config, config: BlockDenoiseConfig, prompt: li
     """All that can be refused without the weights."""
     check_length(sizes, len(prompt), config.gen_length)
     check_int("block_length", config.block_length, 1, sizes.max_position_embeddings)
-    sizes._check_block_length(config.block_length)
+    check_block_length(sizes, config.block_length)
     for name, token in (("mask_id", config.mask_id), ("eos_id", config.eos_id), ("prompt_ids", max(prompt, default=0))):
         if token is not None and token >= sizes.vocab_size:
             raise ValueError(f"{name} must be within the model's vocabulary of {sizes.vocab_size}, got {token}")
@@ -38,16 +38,9 @@ class CachedPasses:
     therefore run once more, together with the next block's first step, which reads the same weights anyway.
     """
 
-    def __init__(
-        self,
-        model: LLaDA2Transformer,
-        block_length: int,
-        length: int,
-        graphs: Graphs | None,
-        storage: torch.dtype | None = None,
-    ) -> None:
-        self._model, self._graphs = model, graphs
-        self._state = model.new_state(block_length=block_length, length=length, storage=storage)
+    def __init__(self, model: LLaDA2Transformer, config: BlockDenoiseConfig, length: int, graphs: bool) -> None:
+        self._model, self._graphs = model, Graphs(model.device) if graphs else None
+        self._state = model.new_state(block_length=config.block_length, length=length, storage=config.storage)
         self._stream_ids = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._cached = 0  # the state's clock in tokens, known without asking the device
 

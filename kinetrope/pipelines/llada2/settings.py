@@ -1,11 +1,13 @@
 """The settings of a generation."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 
-from kinetrope._checks import check_choice, check_int, check_number
-from kinetrope.models.configs import check_fields
+from kinetrope._checks import check_choice
+from kinetrope.models.configs import Count, Finite, Index, Limit, NonNegative, Size, validate
 from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 
 
@@ -36,44 +38,33 @@ class BlockDenoiseConfig:
         storage: `torch.int8` or `torch.float8_e4m3fn` holds the cache in 8 bits.
     """
 
-    block_length: int = 32
-    steps: int = 32
-    gen_length: int = 2048
-    threshold: float = 0.9
-    minimal_topk: int = 1
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+    block_length: Size = 32
+    steps: Size = 32
+    gen_length: Size = 2048
+    threshold: NonNegative = 0.9
+    minimal_topk: Count = 1
+    temperature: NonNegative = 0.0
+    top_k: Index | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     do_sample: bool = False
     eos_early_stop: bool = False
-    mask_id: int = 156895
-    eos_id: int | None = 156892
-    editing_threshold: float | None = None
-    max_post_steps: int = 16
+    mask_id: Count = 156895
+    eos_id: Index | None = 156892
+    editing_threshold: Finite | None = None
+    max_post_steps: Count = 16
     predictive_offload_enabled: bool = False
-    jump_steps: int = 1
+    jump_steps: Count = 1
     collect_stats: bool = False
     prefix_cache: bool = True
     cuda_graphs: bool = True
     storage: torch.dtype | None = None
-    quota: int | None = None
+    quota: Limit | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, threshold=0, minimal_topk=0, temperature=0, mask_id=0, max_post_steps=0, jump_steps=0)
         check_choice("storage", self.storage, (None, *EIGHT_BITS_BY_NAME.values()))
+        validate(self)
         if self.storage is not None and not self.prefix_cache:
             raise ValueError("a storage of 8 bits is for the prefix cache, which is turned off")
-        for name in ("top_k", "eos_id"):
-            if getattr(self, name) is not None:
-                check_int(name, getattr(self, name), least=0)
-        if self.quota is not None:
-            check_int("quota", self.quota, least=1)
-        if self.editing_threshold is not None:
-            check_number("editing_threshold", self.editing_threshold)
-        if self.top_p is not None:
-            check_number("top_p", self.top_p, least=0)
-            if self.top_p > 1:
-                raise ValueError(f"top_p must be at most 1, got {self.top_p}")
         if self.eos_id == self.mask_id:
             raise ValueError(f"eos_id and mask_id must differ, got {self.mask_id} for both")
         if self.minimal_topk > self.gen_length:

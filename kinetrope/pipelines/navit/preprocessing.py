@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from kinetrope._checks import check_int, check_number
 from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import read_config, refuse_unknown
+from kinetrope.models.configs import Limit, NonNegative, read_config, refuse_unknown, validate
 from kinetrope.models.navit.config import NaViTConfig
 
 # Each processor's section of processor_config.json, its own file in older checkpoints, and its settings.
@@ -46,10 +45,10 @@ class NaViTPreprocessor:
     """
 
     config: NaViTConfig = NaViTConfig()  # noqa: RUF009 (frozen)
-    max_image_tokens: int = 4096
-    max_video_frame_tokens: int = 144
-    fps: float = 2.0
-    num_frames: int = 96
+    max_image_tokens: Limit = 4096
+    max_video_frame_tokens: Limit = 144
+    fps: NonNegative = 2.0
+    num_frames: Limit = 96
 
     @classmethod
     def from_pretrained(
@@ -72,9 +71,7 @@ class NaViTPreprocessor:
             raise ValueError(f"the processor settings of {checkpoint.name}: {error}") from None
 
     def __post_init__(self) -> None:
-        for name in ("max_image_tokens", "max_video_frame_tokens", "num_frames"):
-            check_int(name, getattr(self, name), least=1)
-        check_number("fps", self.fps, least=0)
+        validate(self)
 
     def __call__(self, path: str | os.PathLike[str]) -> Tensor:
         return normalise(self.pixels(path))
@@ -96,7 +93,7 @@ class NaViTPreprocessor:
 
     def target_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int]:
         """The nearest size of whole tokens that best keeps the aspect, within the cap."""
-        side = self.config._token_side
+        side = self.config.patch_size * self.config.merge_size
         down, across = height / side, width / side
         if down * across > max_tokens:
             aspect = across / down

@@ -1,6 +1,7 @@
 """An endless video, made a chunk at a time in fixed memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_seed, check_type
 from kinetrope.models.building import Device, check_fits, placement
-from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings
-from kinetrope.models.causal_wan.inputs import check_finite
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
+from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.releases import RELEASES, find_release, read_release
+from kinetrope.models.causal_wan.state import CausalWanState
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import MAX_SIZE
@@ -24,6 +26,27 @@ from kinetrope.pipelines.video.text import WAN, TextEncoder
 FPS = 16
 
 Prompts = str | Sequence[str] | Tensor
+
+
+class Schedule:
+    """A chunk's noise `levels`, and their `timesteps` and then the commit's, `[K + 1, 1, 1]`."""
+
+    def __init__(self, steps: Sequence[float], shift: float, device: torch.device) -> None:
+        even = torch.tensor([*steps, 0], dtype=torch.float32, device="cpu") / 1000  # upstream's are float32 too
+        levels = shift * even / (1 + (shift - 1) * even)
+        self.levels, self.timesteps = levels[:-1].tolist(), (1000 * levels)[:, None, None].to(device)
+
+    def denoise(
+        self, model: CausalWan, noise: Tensor, prompts: Conditioning | None, state: CausalWanState, stream_ids: Tensor
+    ) -> Tensor:
+        """Each step estimates the clean chunk, which the next one buries in fresh noise. The last is committed."""
+        run, clean = partial(model, conditioning=prompts, state=state, stream_ids=stream_ids), None
+        for level, timestep, fresh in zip(self.levels, self.timesteps, noise, strict=False):
+            noisy = fresh if clean is None else clean.lerp(fresh, level)
+            clean = noisy.sub(run(noisy, timestep)[0], alpha=level)
+        assert clean is not None
+        run(clean, self.timesteps[-1], commit=True)
+        return clean.to(model.dtype)
 
 
 class VideoStream:
@@ -56,10 +79,11 @@ class VideoStream:
         check_int("streams", streams, least=1, most=MAX_SIZE)
         check_seed(seed)
         config = model.config
-        settings = settings._over(config._video) if settings else config._video
+        settings = video_settings(config, settings)
         if config.model_type != "t2v" or config.in_dim != config.out_dim:
             raise ValueError("model must make video from text alone, got one that needs an image")
-        model._inputs.grid("latent_size", torch.empty(1, config.out_dim, 1, *settings.latent_size, device=model.device))
+        self._checks = InputChecks(config, model.patch_embedding.weight)
+        self._checks.grid("latent_size", torch.empty(1, config.out_dim, 1, *settings.latent_size, device=model.device))
         if decoder is not None:
             check_decoder(decoder, config.out_dim)
         self.model, self.settings, self.text_encoder, self.decoder = model, settings, text_encoder, decoder
@@ -69,12 +93,10 @@ class VideoStream:
             streams, sink=settings.sink, move_sinks=moving, storage=storage, window=settings.window
         )
         self._recent = model.patch_embedding.weight.new_empty(streams, config.out_dim, 0, *settings.latent_size)
-        self._schedules = [
-            _schedule(steps, settings.shift, model.device)
-            for steps in (settings.first_steps or settings.steps, settings.steps)
-        ]
+        self._first = Schedule(settings.first_steps or settings.steps, settings.shift, model.device)
+        self._later = Schedule(settings.steps, settings.shift, model.device)
         self._conditioning: Conditioning | None = None
-        self._graphs = Graphs(model.device) if cuda_graphs and model.device.type == "cuda" else None
+        self._graphs = Graphs(model.device, cuda_graphs and model.device.type == "cuda")
         self.reset()
 
     @classmethod
@@ -142,7 +164,7 @@ class VideoStream:
             return
         self._is_torn, rows = True, self._ids[ids]
         # In place, since a graph reads them where they lie.
-        for ((held, new),) in map(zip, self._conditioning._layers, conditioning._layers):
+        for ((held, new),) in map(zip, self._conditioning.layers, conditioning.layers):
             for old_side, new_side in zip(held, new, strict=True):
                 old_side[rows] = new_side
         if self._clock:
@@ -161,18 +183,16 @@ class VideoStream:
         if self._conditioning is None:
             raise ValueError("there is no prompt yet: call set_prompt first")
         model, settings, is_later = self.model, self.settings, self._clock > 0
-        steps, shape = (
-            len(self._schedules[is_later][0]),
-            (model.config.out_dim, settings.chunk_frames, *settings.latent_size),
-        )
+        steps = len((self._later if is_later else self._first).levels)
+        shape = (model.config.out_dim, settings.chunk_frames, *settings.latent_size)
         if noise is None:
             seeds = range(self._seed, self._seed + self.streams)
             noise = torch.stack([draw_noise(seed, self._clock, (steps, *shape), model.device) for seed in seeds], 1)
         else:
-            model._inputs.shaped("noise", noise, steps, self.streams, *shape, why="a chunk for each step and stream")
+            self._checks.shaped("noise", noise, steps, self.streams, *shape, why="a chunk for each step and stream")
         noise = noise.to(torch.promote_types(model.dtype, torch.float32)).contiguous()
         chunk = self._chunk if is_later or settings.first_steps is None else self._first_chunk
-        run = chunk if self._graphs is None else self._graphs.get(chunk, self._ids, noise)
+        run = self._graphs.get(chunk, self._ids, noise)
         self._is_torn = True
         (latents,) = run(self._ids, noise)
         self._recent = torch.cat([self._recent, latents], 2)[:, :, -settings.window :]
@@ -195,18 +215,10 @@ class VideoStream:
         return rgb.permute(0, 1, 3, 4, 2).contiguous()
 
     def _first_chunk(self, stream_ids: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        return self._chunk(stream_ids, noise, is_later=False)
+        return (self._first.denoise(self.model, noise, self._conditioning, self._state, stream_ids),)
 
-    def _chunk(self, stream_ids: Tensor, noise: Tensor, is_later: bool = True) -> tuple[Tensor, ...]:
-        """Each step estimates the clean chunk, which the next one buries in fresh noise again."""
-        (levels, timesteps), clean = self._schedules[is_later], None
-        given: dict[str, Any] = {"conditioning": self._conditioning, "state": self._state, "stream_ids": stream_ids}
-        for level, timestep, fresh in zip(levels, timesteps, noise, strict=False):
-            noisy = fresh if clean is None else clean.lerp(fresh, level)
-            clean = noisy.sub(self.model(noisy, timestep, **given)[0], alpha=level)
-        assert clean is not None
-        self.model(clean, timesteps[-1], **given, commit=True)
-        return (clean.to(self.model.dtype),)
+    def _chunk(self, stream_ids: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        return (self._later.denoise(self.model, noise, self._conditioning, self._state, stream_ids),)
 
     def _choose(self, stream_ids: Sequence[int] | None) -> list[int]:
         if stream_ids is None:
@@ -228,7 +240,7 @@ class VideoStream:
             if self.text_encoder is None:
                 raise ValueError("this stream has no text_encoder, so a prompt must be a tensor")
             prompts = self.text_encoder(texts, self.model.config.text_len).to(self.model.device).expand(count, -1, -1)
-        self.model._inputs.context("prompts", prompts, count)
+        self._checks.context("prompts", prompts, count)
         check_finite(prompts=prompts)
         return prompts
 
@@ -247,7 +259,7 @@ def find_published(
             f"one, with a file such as {RELEASES['self-forcing'].file}"
         )
     config, _ = read_release(checkpoint, release, **changes)
-    return config, config._video
+    return config, video_settings(config)
 
 
 def check_cache_fits(
@@ -260,10 +272,3 @@ def check_cache_fits(
 
 def load_decoder(wan: Source, taehv: Source | None, **where: Any) -> Any:
     return load_wan_vae(wan, **where) if taehv is None else TAEHV.from_pretrained(taehv, variant="taew2_1", **where)
-
-
-def _schedule(steps: Sequence[float], shift: float, device: torch.device) -> tuple[list[float], Tensor]:
-    """The noise levels, and their timesteps and then the commit's, `[K + 1, 1, 1]`. Upstream's are float32 too."""
-    even = torch.tensor([*steps, 0], dtype=torch.float32, device="cpu") / 1000
-    levels = shift * even / (1 + (shift - 1) * even)
-    return levels[:-1].tolist(), (1000 * levels)[:, None, None].to(device)

@@ -57,7 +57,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Controls:
+class ControlsFile:
     """What a controls file says. Iterating gives one control a step, and idle ones for ever after."""
 
     source: str = ""
@@ -80,7 +80,7 @@ class Controls:
                 )
 
 
-def read_controls(path: str | os.PathLike[str]) -> Controls:
+def read_controls(path: str | os.PathLike[str]) -> ControlsFile:
     """Blank lines and lines that start with `#` or `//` are skipped. A bad line is reported with its number."""
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -98,12 +98,12 @@ def read_controls(path: str | os.PathLike[str]) -> Controls:
                 raise ValueError(f"{path}, line {number}: {error}") from None
     if not moves:
         raise ValueError(f"{path} holds no controls: write one object a line, such as {_EXAMPLE}")
-    return Controls(os.fspath(path), tuple(moves))
+    return ControlsFile(os.fspath(path), tuple(moves))
 
 
 def _move(number: int, line: str) -> Move:
     try:
-        fields = json.loads(_TRAILING_COMMA.sub(" ", line), object_pairs_hook=_known_fields)
+        fields = json.loads(_TRAILING_COMMA.sub(" ", line), object_pairs_hook=_by_field)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not JSON at column {error.colno}: write each object on one line, in straight double quotes, as {_EXAMPLE}"
@@ -123,7 +123,7 @@ def _move(number: int, line: str) -> Move:
     return Move(number, control, _whole("steps", fields.get("steps", 1), 1, MAX_STEPS))
 
 
-def _known_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _by_field(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = {}
     for written, value in pairs:
         name = written.strip().lower()

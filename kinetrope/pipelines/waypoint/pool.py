@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from kinetrope._checks import FLOATS, check_int, check_seed, check_shape, check_tensor, check_type
+from kinetrope.models.configs import Limit, checked
 from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
-from kinetrope.pipelines.graphs import Function, Graphs, outside_callers_modes
+from kinetrope.pipelines.graphs import Capturable, Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.waypoint.inputs import CtrlInput
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
@@ -82,7 +83,7 @@ class WorldPool:
         self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size), storage)
         self._worlds: dict[int, World] = {}  # by slot
         self._is_showing = False
-        self._graphs = Graphs(model.device) if cuda_graphs and model.device.type == "cuda" else None
+        self._graphs = Graphs(model.device, cuda_graphs and model.device.type == "cuda")
 
     @property
     def frame_size(self) -> tuple[int, int]:
@@ -180,18 +181,18 @@ class WorldPool:
         return world
 
     def _advance(
-        self, function: Function, worlds: Sequence[World], *inputs: Tensor, on_frames: OnFrames = None
+        self, function: Capturable, worlds: Sequence[World], *inputs: Tensor, on_frames: OnFrames = None
     ) -> Tensor:
         """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
         slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
-        run = self._runner(function, slots, *inputs)
+        run = self._graphs.get(function, slots, *inputs)
         decodes = function != self.pipeline.generate
         starting = [row for row, world in enumerate(worlds) if decodes and not world._decoded]
         # Captured before any world changes, since a capture can run out of memory.
         if starting:
-            decode = self._runner(self.pipeline.decode, slots[:1], self._blank_latents(1))
+            decode = self._graphs.get(self.pipeline.decode, slots[:1], self._blank_latents(1))
         if on_frames is not None:
-            commit = self._runner(self.pipeline.commit, slots, inputs[0], self._blank_latents(len(worlds)))
+            commit = self._graphs.get(self.pipeline.commit, slots, inputs[0], self._blank_latents(len(worlds)))
         for world in worlds:
             world._torn = True
         latents, *decoded = run(slots, *inputs)
@@ -217,9 +218,6 @@ class WorldPool:
 
     def _blank_latents(self, batch: int) -> Tensor:
         return torch.zeros(batch, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
-
-    def _runner(self, function: Function, *inputs: Tensor) -> Function:
-        return function if self._graphs is None else self._graphs.get(function, *inputs)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.model.device, non_blocking=True)
@@ -303,15 +301,11 @@ def _check_models(model: Waypoint, taehv: TAEHV) -> None:
 
 
 def _choose_frame_size(model: Waypoint, size: Sequence[int] | None) -> tuple[int, int]:
-    if size is None:
-        _, height, width = model.config.latent_shape
-        inner = (SPACE * height, SPACE * width)
-        return _FRAME_SIZES.get(inner, inner) if model.config.auto_aspect_ratio else inner
-    if not isinstance(size, Sequence) or len(size) != 2:
-        raise ValueError(f"frame_size must be a height and a width, got {size!r}")
-    for side in size:
-        check_int("frame_size", side, least=1)
-    return size[0], size[1]
+    if size is not None:
+        return checked("frame_size", size, tuple[Limit, Limit])
+    _, height, width = model.config.latent_shape
+    inner = (SPACE * height, SPACE * width)
+    return _FRAME_SIZES.get(inner, inner) if model.config.auto_aspect_ratio else inner
 
 
 def _check_one_each(name: str, values: Any, worlds: Sequence[World]) -> None:

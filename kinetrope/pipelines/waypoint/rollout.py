@@ -1,6 +1,7 @@
 """From a model's name, a picture and controls to the frames of one world."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,33 +23,19 @@ def choose_config(name: str, random_weights: bool, revision: str | None = None) 
     return config_of(Checkpoint(name, revision))
 
 
-def random_pool(
-    config: WaypointConfig,
-    seed: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    quant: str | None = None,
-    storage: torch.dtype | None = None,
-) -> WorldPool:
-    with seeded(seed, device):
-        taehv = TAEHV(latent_channels=config.channels, device=device, dtype=dtype)
-        return WorldPool(Waypoint(config, device=device, dtype=dtype, quant=quant), taehv, storage=storage)
+def random_parts(config: WaypointConfig, seed: int, quant: str | None, **where: Any) -> tuple[Waypoint, TAEHV]:
+    """`where` is a device and a dtype."""
+    with seeded(seed, where["device"]):
+        taehv = TAEHV(latent_channels=config.channels, **where)
+        return Waypoint(config, quant=quant, **where), taehv
 
 
-def pretrained_pool(
-    name: str,
-    revision: str | None,
-    taehv_name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    quant: str | None = None,
-    storage: torch.dtype | None = None,
-) -> WorldPool:
-    rings = Waypoint(choose_config(name, False, revision), device="meta", dtype=dtype).new_state(storage=storage)
-    check_fits("the config's windows", rings.nbytes, device)  # before the weights are downloaded
-    taehv = TAEHV.from_pretrained(taehv_name, device=device, dtype=dtype)  # the small one first, to fail early
-    model = Waypoint.from_pretrained(name, device=device, dtype=dtype, revision=revision, quant=quant)
-    return WorldPool(model, taehv, storage=storage)
+def check_rings_fit(
+    config: WaypointConfig, storage: torch.dtype | None, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Before the weights are downloaded."""
+    state = Waypoint(config, device="meta", dtype=dtype).new_state(storage=storage)
+    check_fits("the config's windows", state.nbytes, device)
 
 
 def roll_out(

@@ -5,15 +5,17 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from kinetrope._checks import check_int, check_seed, check_type
+from kinetrope._checks import check_seed
 from kinetrope._files import check_writable, replacing
+from kinetrope.models.configs import validate
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
 FORMAT, VERSION = "kinetrope-waypoint-world", "2"
@@ -28,16 +30,14 @@ class Snapshot:
     """A copy of all that a world is. `WorldPool.snapshot` takes one, and `WorldPool.restore` takes it back."""
 
     seed: int
-    clock: int
+    clock: Annotated[int, Meta(ge=0, le=2**53)]
     decoded: bool  # whether the decoder has had its first latent
     model: dict[str, Any] = field(repr=False)
     tensors: dict[str, Tensor] = field(repr=False)
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
-        check_int("clock", self.clock, least=0, most=2**53)
-        for name, kind in (("decoded", bool), ("model", dict), ("tensors", dict)):
-            check_type(name, getattr(self, name), kind)
+        validate(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. Whatever happens meanwhile, `path` holds its old content or the new."""

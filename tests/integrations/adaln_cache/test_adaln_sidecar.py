@@ -56,7 +56,7 @@ OPENING = [
     ),
     ({"manifest": put("architecture", "hidden_size", 5)}, "hidden_size is 5 in the cache and 4 in the model"),
     ({"manifest": put("architecture", "hidden_size", ...)}, "architecture lacks hidden_size"),
-    ({"manifest": put("architecture", "num_layers", 10**9)}, "num_layers must be at most 1024"),
+    ({"manifest": put("architecture", "num_layers", 10**9)}, "<= 1024.*num_layers"),
     ({"manifest": put("model_variant", "ref2va")}, "for the ref2va variant, and the model is fl2va"),
     ({"manifest": put("model_variant", {})}, r"Expected `str`, got `object` - at `\$\.model_variant`"),
     ({"manifest": put("model_variant", "t2va")}, "model_variant must be one of"),

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from kinetrope.models.causal_wan import CausalWan
+from kinetrope.models import CausalWan
 from kinetrope.pipelines import CausalWanLoop
 
 pytestmark = pytest.mark.golden
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.golden
 # A backend, and how many of a run's steps to take.
 LENGTHS = pytest.mark.parametrize(
     ("backend", "most"),
-    [("torch", None), ("triton", 2), pytest.param("triton", None, marks=pytest.mark.slow)],
+    [("torch", None), ("triton", 2), pytest.param("triton", None, marks=pytest.mark.thorough)],
     indirect=["backend"],
 )
 
@@ -108,12 +108,8 @@ def test_causal_wan_without_the_image(folders, case, backend):
         close(got, expected)
 
 
-@pytest.mark.parametrize(
-    ("backend", "most"),
-    [("torch", None), ("triton", 1), pytest.param("triton", None, marks=pytest.mark.thorough)],
-    indirect=["backend"],
-)
-def test_causal_wan_closed_loop(folders, case, backend, most):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
+def test_causal_wan_closed_loop(folders, case, backend):
     model, context = CausalWan.from_pretrained(folders["i2v"]), case["context"][:1]
     steps, guidance, shift = (case[f"loop.{name}"].item() for name in ("num_steps", "cfg_scale", "sigma_shift"))
     loop = CausalWanLoop(model, case["loop.negative_context"], steps=steps, guidance=guidance, shift=shift)
@@ -122,7 +118,7 @@ def test_causal_wan_closed_loop(folders, case, backend, most):
         lambda _, given, named: told.append((named["state"].clock[0].item(), given[1], named.get("timestep_action"))),
         with_kwargs=True,
     )
-    for j, start_frame in enumerate(case["loop.start_frame"].tolist()[:most]):
+    for j, start_frame in enumerate(case["loop.start_frame"].tolist()):
         told.clear()
         starts = f"loop.{j}.y" in case
         assert loop.starts_episode(context) == starts

@@ -1,5 +1,6 @@
 import json
 import math
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -7,7 +8,7 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError
 from torch.testing import assert_close
 
-from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
+from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.models.checkpoint import Checkpoint, Tensors
 from tests.models.causal_wan import published, tiny
 
@@ -26,14 +27,12 @@ def test_the_published_names_and_shapes(tmp_path, monkeypatch):
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (1317, 16_484_292_448)
     asked = []
 
-    class Shapes(Tensors):
-        def __getitem__(self, name):
-            asked.append(name)
-            return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
+    def read(name, share):
+        asked.append(name)
+        return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
 
-    monkeypatch.setattr(
-        Checkpoint, "tensors", lambda _: Shapes(tmp_path, dict.fromkeys([*shapes, *published.ENCODERS]))
-    )
+    file = SimpleNamespace(shapes=shapes, read=read)
+    monkeypatch.setattr(Checkpoint, "tensors", lambda _: Tensors([*shapes, *published.ENCODERS], lambda name: file))
     (tmp_path / "config.json").write_text(json.dumps(published.DROID))
     model = CausalWan.from_pretrained(tmp_path, device="meta", dtype=torch.bfloat16)
     assert sorted(asked) == sorted(shapes)
@@ -78,7 +77,7 @@ def test_keys_left_out_have_upstreams_defaults_and_the_head_overrides():
         ({"model_type": "v2v"}, "config.json of .*: model_type must be one of 'i2v', 't2v', got 'v2v'"),
         ({"model_type": "i2v"}, "has no tensor 'action_head.model.img_emb"),
         ({"num_heads": 3}, "dim / num_heads must be a multiple of 8"),
-        ({"num_layers": 10**9}, "num_layers must be at most"),
+        ({"num_layers": 10**9}, "num_layers: expected int <= 1024"),
         ({"dim": 65536, "num_heads": 256, "ffn_dim": 2**20, "num_layers": 40}, "the weights would take"),
         ({"patch_size": [2, 2, 2]}, r"patch_size must be \(1, height, width\)"),
         ({"num_state_per_block": 3}, "num_state_per_block must divide"),

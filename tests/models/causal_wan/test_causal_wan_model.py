@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
+from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.models.causal_wan.block import FeedForward, TanhGELU
 from kinetrope.runtime.watch import recording
 from tests.models.causal_wan import published, tiny
@@ -41,6 +41,7 @@ def compare(folder, changes, sink, script, **moving):
 
 
 @pytest.mark.parametrize("sink", [0, 2])
+@pytest.mark.in_turn("sink")
 def test_a_batch_at_different_clocks_with_several_state_tokens(tmp_path, sink, backend):
     script = [
         ([2, 0], 1, False, True),
@@ -116,17 +117,15 @@ def test_a_prompt_cannot_be_mixed_with_the_keys_of_another():
     assert not torch.allclose(model(**given, conditioning=model.condition(**prompt))[0], expected)
     assert torch.equal(model(**given, conditioning=first)[0], expected)
     with pytest.raises(FrozenInstanceError):
-        first._layers = ()
+        first.layers = ()
     with pytest.raises(ValueError, match="conditioning must come from this model"):
         model(**given, conditioning=other.condition(**prompt))
 
 
+@pytest.mark.thorough  # the loop's test of a compiled model makes the same kinds of call
 @pytest.mark.parametrize(
     ("name", "compiler", "kinds"),  # whether each kind of call acts, and whether it commits
-    [
-        ("torch", "eager", [(False, True), (True, False)]),
-        pytest.param("triton", "inductor", [(True, True)], marks=pytest.mark.thorough),
-    ],
+    [("torch", "eager", [(False, True), (True, False)]), ("triton", "inductor", [(True, True)])],
 )
 def test_one_graph_for_each_kind_of_call_as_the_window_fills_and_slides(name, compiler, kinds):
     torch.compiler.reset()

@@ -2,7 +2,7 @@
 
 import torch
 
-from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
+from kinetrope.models import CausalWan, CausalWanConfig
 
 SIZES = {
     "dim": 32,

@@ -132,8 +132,7 @@ def test_llada2_router_hits(golden):
         assert torch.stack(hits).equal(golden.case[f"{run}.hits"].flatten(0, 1))
 
 
-@CACHES
-def test_llada2_first_steps_on_the_kernels(golden, launches, cache):
+def test_llada2_first_steps_on_the_kernels(golden, launches):
     def passes(run):  # as far as the second block's first step, which is the first to commit one
         blocks = golden.case[f"{run}.block"]
         return int((blocks == blocks[0]).sum()) + 1
@@ -141,7 +140,7 @@ def test_llada2_first_steps_on_the_kernels(golden, launches, cache):
     run = min((run for run in golden.runs if passes(run) <= len(golden.case[f"{run}.block"])), key=passes)
     watched = Watched(LLaDA2.from_pretrained(golden.folder, dtype=torch.float32), passes(run))
     with suppress(Enough):
-        BlockDenoiseLoop(config_of(golden.runs[run], cache), watched).generate(golden.case[f"{run}.prompt"])
+        BlockDenoiseLoop(config_of(golden.runs[run], cache=True), watched).generate(golden.case[f"{run}.prompt"])
     watched.check(golden.case, run)
 
 

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kinetrope.models.llada2 import LLaDA2Config, weights
+from kinetrope.models import LLaDA2Config
+from kinetrope.models.llada2 import weights
 from kinetrope.pipelines import LLaDA2
 from tests.models.llada2 import tiny
 
@@ -78,10 +79,10 @@ def test_the_routers_bias_keeps_its_precision(tmp_path):
         ({"n_group": 5}, "n_group must cut the 16 experts"),
         ({"topk_group": 5}, "topk_group must be at most 4"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok must be at most 8"),
-        ({"num_key_value_heads": 3}, "must divide the 4 heads"),
+        ({"num_key_value_heads": 3}, "must divide num_attention_heads, 4"),
         ({"partial_rotary_factor": 2}, "partial_rotary_factor must give"),
-        ({"head_dim": None, "num_attention_heads": 0}, "num_attention_heads must be at least 1"),
-        ({"hidden_size": "64"}, "hidden_size must be an int"),
+        ({"head_dim": None, "num_attention_heads": 0}, "num_attention_heads: expected int >= 1"),
+        ({"hidden_size": "64"}, "hidden_size: expected int"),
         ({"num_experts": 2**20, "moe_intermediate_size": 2**20}, "would take .* GiB"),
         ({"num_hidden_layers": 4}, "no tensor 'model.layers.3."),
         ({"num_experts": 20}, "no tensor 'model.layers.1.mlp.experts.16.gate_proj.weight'"),

@@ -54,7 +54,7 @@ def test_generations_of_one_loop_can_interleave(exact):
 
 
 def test_streams_at_different_clocks(backend):
-    model, ids = tiny.model(), tiny.ids(2, 12)
+    model, ids = tiny.model(num_hidden_layers=1 if backend == "triton" else 3), tiny.ids(2, 12)
     whole, held = model(ids, block_length=4), model.new_state(3, block_length=4, length=12)
     assert model(ids[:1, :8], state=held, stream_ids=torch.tensor([2]), commit=True) is None
     shared = model(ids[1:, :8], state=held, commit=True, draft=1)
@@ -125,7 +125,7 @@ def test_a_lone_expert_is_not_normalised_and_negative_scores_can_win():
     assert gate(x)[0].equal(chosen)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.thorough)])
 def test_sixteen_bits(dtype):
     # Every expert is chosen, so that rounding cannot swap one.
     model, ids = tiny.model(dtype, topk_group=4, num_experts_per_tok=8), tiny.ids(1, 8)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from kinetrope.models.llada2 import LLaDA2Config
+from kinetrope.models import LLaDA2Config
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
 
 CHECKPOINT = Path(__file__).parents[2] / "golden" / "llada2"

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from kinetrope.models import NaViT
+from kinetrope.models.navit.packing import cut_patches
 from kinetrope.pipelines import NaViTPreprocessor
 
 pytestmark = pytest.mark.golden
@@ -33,7 +34,9 @@ def close(got, expected):
 
 def test_navit_tokens_and_every_stage(folder, case, visions, backend, request):
     model, seen = NaViT.from_pretrained(folder, projection=True), {}
-    model.layers[0].register_forward_hook(lambda _, given, made: seen.update(embedded=given[0], layer0=sum(made)))
+    model.layers[0].register_forward_hook(
+        lambda _, given, made: seen.update(embedded=given[0].h, layer0=made.h + made.branch)
+    )
     model.adapter.register_forward_pre_hook(lambda _, given: seen.update(merged=given[0]))
     tokens, rows = model(visions), model.plan(visions).rows
     close(seen["embedded"][rows], case["embedded"])
@@ -64,7 +67,9 @@ def test_navit_plan(folder, case, visions):
     model = NaViT.from_pretrained(folder)
     plan = model.plan(visions)
     assert torch.equal(torch.tensor(plan.grids), case["grid_thw"])
-    assert torch.equal(torch.cat([model._patches(vision) for vision in visions]), case["pixel_values"].float())
+    assert torch.equal(
+        torch.cat([cut_patches(model.config, vision) for vision in visions]), case["pixel_values"].float()
+    )
     assert torch.equal(plan.order, case["window_index"])
     for spans, expected in ((plan.segments, case["cu_seqlens"]), (plan.windows, case["cu_window_seqlens"])):
         assert torch.equal(spans.cu_seqlens, expected) and spans.max_seqlen == expected.diff().max()

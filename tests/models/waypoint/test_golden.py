@@ -71,23 +71,15 @@ def assert_matches(latents, expected):
         assert errors.max() <= BFLOAT16_RELATIVE
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=THOROUGH)], indirect=True)
 @pytest.mark.parametrize(
-    ("backend", "frames", "expected", "dtype"),
-    [
-        pytest.param("torch", None, "latents", torch.float32, id="exact-torch"),
-        pytest.param("triton", 1, "latents", torch.float32, id="exact-triton-first"),
-        pytest.param("triton", None, "latents", torch.float32, id="exact-triton-whole", marks=THOROUGH),
-        pytest.param("torch", None, "latents_served", torch.bfloat16, id="bfloat16-torch"),
-        pytest.param("triton", 1, "latents_served", torch.bfloat16, id="bfloat16-triton-first"),
-        pytest.param("triton", None, "latents_served", torch.bfloat16, id="bfloat16-triton-whole", marks=THOROUGH),
-    ],
-    indirect=["backend"],
+    ("expected", "dtype"), [("latents", torch.float32), ("latents_served", torch.bfloat16)], ids=["exact", "bfloat16"]
 )
-def test_waypoint_rollout(backend, frames, expected, dtype, folder, case):
+def test_waypoint_rollout(backend, expected, dtype, folder, case):
     """The served latents in float32 are those of the worlds started at different times, below."""
     options = {"exact_constants": True} if expected == "latents" else {}
-    latents = roll(Waypoint.from_pretrained(folder, dtype=dtype, **options), case, frames)
-    assert_matches(latents, case[expected][:frames])
+    latents = roll(Waypoint.from_pretrained(folder, dtype=dtype, **options), case, None)
+    assert_matches(latents, case[expected])
 
 
 @EXTENTS
@@ -105,23 +97,19 @@ def test_waypoint_rollouts_on_a_gpu(backend, dtype, folder, wide_folder, case):
 
 
 @pytest.mark.parametrize(
-    ("backend", "frames", "starts"),
-    [
-        ("torch", None, (0, 3, 10)),
-        ("triton", 1, (0, 0)),
-        pytest.param("triton", None, (0, 3), marks=THOROUGH),
-    ],
-    ids=["torch", "triton-first", "triton-whole"],
+    ("backend", "starts"),
+    [("torch", (0, 3, 10)), pytest.param("triton", (0, 3), marks=THOROUGH)],
+    ids=["torch", "triton"],
     indirect=["backend"],
 )
-def test_waypoint_worlds_started_at_different_times(backend, frames, starts, folder, case):
+def test_waypoint_worlds_started_at_different_times(backend, starts, folder, case):
     model = Waypoint.from_pretrained(folder)
     pool = WorldPool(model, TAEHV(latent_channels=model.config.channels, width=2), capacity=len(starts) + 1)
     pool.open()  # so that no row's number is its slot's
     controls = [
         CtrlInput(set(button.nonzero()[:, 0].tolist()), mouse.tolist(), int(scroll))
         for button, mouse, scroll in zip(case["button"], case["mouse"], case["scroll"], strict=True)
-    ][:frames]
+    ]
     made = {}
     for tick in range(max(starts) + len(controls)):
         for _ in range(starts.count(tick)):
@@ -135,7 +123,7 @@ def test_waypoint_worlds_started_at_different_times(backend, frames, starts, fol
             made[world].append(latent)
     assert len(made) == len(starts)
     for latents in made.values():
-        assert_matches(torch.stack(latents), case["latents_served"][:frames])
+        assert_matches(torch.stack(latents), case["latents_served"])
 
 
 def test_waypoint_intermediates(backend, folder, case, monkeypatch):

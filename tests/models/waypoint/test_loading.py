@@ -13,6 +13,7 @@ import yaml
 
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.waypoint.config import time_stride
 from kinetrope.models.waypoint.weights import PublishedWeights
 from tests.models.waypoint import published, tiny
 from tests.models.waypoint.tiny import assert_equal
@@ -28,7 +29,7 @@ def test_the_defaults_are_the_published_720p_config():
     config = WaypointConfig.from_dict(published.REAL | {"optimizer": {"lr": 1e-4}})
     assert config == WaypointConfig() and not config.exact_constants
     assert [i for i in range(24) if config.window(i) == (128, 8)] == [3, 7, 11, 15, 19, 23]
-    assert (config.window(0), config.latent_shape, config._time_stride) == ((16, 1), (32, 32, 64), 1)
+    assert (config.window(0), config.latent_shape, time_stride(config)) == ((16, 1), (32, 32, 64), 1)
 
 
 def test_absent_keys_mean_what_they_mean_upstream():

@@ -12,6 +12,10 @@ from tests.models.waypoint import published, tiny
 pytestmark = pytest.mark.golden
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+# The interpreter takes seconds for each latent, so the gates run only the shortest clip on it.
+BACKENDS = pytest.mark.parametrize(
+    "backend", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True
+)
 ABSOLUTE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 
 
@@ -44,7 +48,8 @@ def assert_same_frames(frames, expected, dtype):
 
 
 @DTYPES
-@pytest.mark.in_turn("dtype", backend="triton")
+@BACKENDS
+@pytest.mark.in_turn("dtype")
 def test_taehv_encodes_what_primes_a_world(backend, dtype, case, folder, monkeypatch):
     pool, committed = pool_for(case, folder, dtype), []
     monkeypatch.setattr(pool.model, "forward", lambda latents, *args, **options: committed.append(latents))
@@ -59,7 +64,8 @@ def test_taehv_encodes_what_primes_a_world(backend, dtype, case, folder, monkeyp
 
 
 @DTYPES
-@pytest.mark.in_turn("dtype", backend="triton")
+@BACKENDS
+@pytest.mark.in_turn("dtype")
 def test_taehv_decodes_worlds_started_at_different_times(backend, dtype, case, folder, monkeypatch):
     pool, latents = pool_for(case, folder, dtype, capacity=2), case["decode.latents"]
     monkeypatch.setattr(pool.model, "generate", lambda noise, *args, **options: noise)
@@ -80,7 +86,8 @@ def test_taehv_decodes_worlds_started_at_different_times(backend, dtype, case, f
 
 @DTYPES
 @pytest.mark.parametrize("at_once", [False, True], ids=["streamed", "at_once"])
-@pytest.mark.in_turn("dtype", backend="triton")
+@BACKENDS
+@pytest.mark.in_turn("dtype")
 def test_taehv_raw_frames(backend, dtype, at_once, case, folder):
     taehv, latents = TAEHV.from_pretrained(folder, dtype=dtype), case["decode.latents"]
     state, fed = taehv.new_state(latents.shape[2:]), torch.cat([*[latents[:1]] * 3, latents])[None]

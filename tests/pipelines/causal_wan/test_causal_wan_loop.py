@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.models.causal_wan import CausalWan, CausalWanConfig
+from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.pipelines import CausalWanLoop
 from kinetrope.pipelines.causal_wan.solver import UniPC, noise_levels, timesteps
 from tests.models.causal_wan import tiny
@@ -151,11 +151,13 @@ def test_both_noises_are_drawn_from_the_seed_on_every_step():
         same(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("auto", torch.float32), ("torch", torch.float16)], indirect=["backend"]
+)
 @pytest.mark.parametrize(
     "setting", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")], ids=["cast", "device"]
 )
-def test_autocast_and_the_default_device_change_nothing(dtype, setting):
+def test_autocast_and_the_default_device_change_nothing(backend, dtype, setting):
     model = tiny.model(dtype, model_type="i2v", num_layers=1)
     context, negative = prompts(model)
     plain = CausalWanLoop(model, negative, steps=1)
@@ -170,9 +172,10 @@ def test_autocast_and_the_default_device_change_nothing(dtype, setting):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_is_not_recompiled_by_sliding_or_resets():
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("aot_eager", marks=pytest.mark.thorough)])
+def test_a_compiled_model_is_not_recompiled_by_sliding_or_resets(compiler):
     torch.compiler.reset()
-    model, counter = tiny.model(num_layers=1), CompileCounterWithBackend("aot_eager")
+    model, counter = tiny.model(num_layers=1), CompileCounterWithBackend(compiler)
     context, negative = prompts(model)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     loop, eager = (CausalWanLoop(each, negative, steps=1, slide=True) for each in (compiled, model))
@@ -184,7 +187,8 @@ def test_a_compiled_model_is_not_recompiled_by_sliding_or_resets():
     assert counter.frame_count == 3  # committing one frame, committing a block, and denoising
 
 
-def test_memory_is_constant_over_200_blocks():
+@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.thorough)])
+def test_memory_is_constant_as_the_window_slides(count):
     model = tiny.model(num_layers=1)
     context, negative = prompts(model)
     loop = CausalWanLoop(model, negative, steps=1, slide=True)
@@ -195,12 +199,12 @@ def test_memory_is_constant_over_200_blocks():
         alive = {storage._cdata: storage.nbytes() for storage in storages}
         return sum(alive.values()), [(ring._keys.data_ptr(), ring._values.data_ptr()) for ring in loop._state.rings]
 
-    for block in range(200):
+    for block in range(count):
         assert loop.step(**tiny.observe(loop, model.config, context))[1].isfinite().all()
         if block == 0:
             first = memory()
     assert memory() == first
-    assert loop._state.clock.tolist() == [399, 399]
+    assert loop._state.clock.tolist() == [2 * count - 1] * 2
 
 
 def test_a_refused_step_changes_nothing():

@@ -87,7 +87,7 @@ def test_offload_is_never_captured():
     assert [LLaDA2._can_capture(on_a_gpu(n)) for n in (None, 8, 7)] == [True, True, False]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.thorough)])
 def test_a_pass_compiles_whole(dtype):
     model, ids = tiny.model(dtype, num_hidden_layers=1, first_k_dense_replace=0), tiny.ids(1, 8)
     states = [model.new_state(block_length=4, length=8) for _ in range(2)]

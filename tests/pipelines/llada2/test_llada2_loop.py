@@ -179,15 +179,15 @@ def test_the_filters_at_ties():
     ("settings", "message"),
     [
         ({"minimal_topk": 9}, "at most gen_length, 8, got 9.*only masks"),
-        ({"steps": 0}, "steps must be at least 1"),
-        ({"gen_length": 10**12}, "gen_length must be at most"),
-        ({"block_length": 4.0}, "block_length must be an int"),
+        ({"steps": 0}, "steps: expected int >= 1"),
+        ({"gen_length": 10**12}, "gen_length: expected int <="),
+        ({"block_length": 4.0}, "block_length: expected int"),
         ({"eos_id": MASK}, "must differ"),
-        ({"temperature": -1}, "temperature must be at least 0"),
-        ({"threshold": float("nan")}, "threshold must be finite"),
-        ({"top_p": 90}, "top_p must be at most 1"),
-        ({"top_k": -1}, "top_k must be at least 0"),
-        ({"editing_threshold": "0.5"}, "editing_threshold must be a number"),
+        ({"temperature": -1}, "temperature: expected float >= 0"),
+        ({"threshold": float("nan")}, "threshold: expected float .*, got nan"),
+        ({"top_p": 90}, "top_p: expected float <= 1"),
+        ({"top_k": -1}, "top_k: expected int >= 0"),
+        ({"editing_threshold": "0.5"}, "editing_threshold: expected float"),
     ],
 )
 def test_bad_settings(settings, message):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kinetrope.models.llada2 import LLaDA2Config
+from kinetrope.models import LLaDA2Config
 from kinetrope.pipelines import TideOffloadStats
 from kinetrope.pipelines.llada2 import offload
 from tests.models.llada2 import tiny
@@ -96,13 +96,13 @@ def test_an_interrupted_refresh_loses_no_weight(monkeypatch, copies):
 def test_the_budget_for_mini(monkeypatch, most, free, total, reserve, budget):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, total * GIB))
     monkeypatch.setattr(offload, "check_fits", Mock())
-    plan = offload.plan_offload(LLaDA2Config(), torch.device("cuda"), torch.bfloat16, most, 1.5)
+    plan = offload.budget_offload(LLaDA2Config(), torch.device("cuda"), torch.bfloat16, most, 1.5)
     assert astuple(plan)[:7] == (budget < 256, budget, 19, 6 << 20, free * GIB, total * GIB, reserve)
 
 
 def test_experts_too_large_for_the_host_are_refused():
     with pytest.raises(ValueError, match="the offloaded experts would take"):
-        offload.plan_offload(LLaDA2Config(num_experts=2**20), torch.device("cpu"), torch.bfloat16, 8, 1.5)
+        offload.budget_offload(LLaDA2Config(num_experts=2**20), torch.device("cpu"), torch.bfloat16, 8, 1.5)
 
 
 def test_a_store_is_pinned_in_whole_pages_while_its_owner_lives(monkeypatch):

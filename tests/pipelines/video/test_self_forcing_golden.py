@@ -12,6 +12,7 @@ each_run = pytest.mark.parametrize("run", ["plain", "sinks", "infinity", "switch
 
 @each_run
 @pytest.mark.parametrize("backend", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
+@pytest.mark.in_turn("backend")
 def test_self_forcing_runs(golden_root, tmp_path, run, backend):
     assert_close(*golden.roll(golden_root, tmp_path, run), rtol=0, atol=1e-4)
 

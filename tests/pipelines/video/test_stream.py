@@ -147,6 +147,7 @@ def test_text_is_cleaned_padded_with_zeros_and_never_cut(folder):
 
 @pytest.mark.parametrize("keep_sinks", [True, False])
 @pytest.mark.parametrize(("window", "sink"), [(5, 1), (2, 0), (7, 5)])
+@pytest.mark.in_turn("keep_sinks")
 def test_streams_are_independent_and_hold_no_more_as_they_go(model, window, sink, keep_sinks):
     settings, (first, second) = (
         replace(SETTINGS, window=window, sink=sink, keep_sinks=keep_sinks),

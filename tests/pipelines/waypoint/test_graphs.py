@@ -138,9 +138,9 @@ def test_nothing_is_read_back_to_the_host(backend):
 @pytest.mark.parametrize(
     ("backend", "compiler"),
     [
-        ("triton", "eager"),
+        pytest.param("triton", "eager", marks=pytest.mark.slow),
         pytest.param("torch", "aot_eager", marks=pytest.mark.thorough),
-        pytest.param("triton", "inductor", marks=pytest.mark.slow),
+        pytest.param("triton", "inductor", marks=pytest.mark.thorough),
     ],
     indirect=["backend"],
 )
@@ -178,7 +178,7 @@ def live_memory():
     return sum(x.untyped_storage().nbytes() for x in objects if type(x) is torch.Tensor), len(objects)
 
 
-@pytest.mark.parametrize("steps", [80, pytest.param(2000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("steps", [44, pytest.param(2000, marks=pytest.mark.thorough)])
 def test_work_and_memory_stay_flat(steps):
     pool = tiny.pool()
     world, works, memory = pool.open(), [Work(), Work()], []

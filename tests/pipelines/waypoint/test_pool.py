@@ -38,6 +38,7 @@ def test_a_world_alone_is_close_to_one_in_a_batch():
     torch.testing.assert_close(pool.snapshot(alone).tensors, pool.snapshot(batched).tensors, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("backend", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
 def test_a_slot_that_held_nan_is_as_good_as_new(backend):
     def frames(pool):
         world = pool.open(3)
@@ -221,8 +222,8 @@ def test_a_pool_refuses_parts_that_do_not_fit():
         "taehv must be on cpu": lambda: WorldPool(model, TAEHV(latent_channels=4, device="meta")),
         "model must be a Waypoint": lambda: WorldPool(taehv, model),
         "capacity must be at least 1": lambda: WorldPool(model, taehv, 0),
-        "a height and a width": lambda: WorldPool(model, taehv, frame_size=720),
-        "frame_size must be at least 1": lambda: WorldPool(model, taehv, frame_size=(0, 4)),
+        "frame_size: expected array": lambda: WorldPool(model, taehv, frame_size=720),
+        r"frame_size\[0\]: expected int >= 1": lambda: WorldPool(model, taehv, frame_size=(0, 4)),
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             make()
