@@ -20,8 +20,8 @@ import torch
 from safetensors.torch import save_file
 
 from kinetrope.integrations import AdaLNCache, AdaLNSchedule, AdaLNSidecar
-from kinetrope.integrations._diffusers import float32_modules
 from kinetrope.integrations.adaln_cache.layout import Architecture
+from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.models.checkpoint import Checkpoint, load_into
 
 BUILT_LAYERS = (1, 2, 4, 8)

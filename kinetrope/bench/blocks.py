@@ -7,14 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kinetrope.integrations.patching._known import family_of, known_as
-from kinetrope.integrations.patching._sizes import Sizes
+from kinetrope.integrations.patching.samples import SampleSizes, sample_of
 from kinetrope.verify.problem import Filler
-
-
-def sample_of(cls: type) -> Any:
-    known = known_as(cls)
-    return known and family_of(*known).sample
 
 
 def share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32: Collection[str] = ()) -> None:
@@ -35,7 +29,7 @@ def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> di
     if sample := sample_of(type(block)):
         with torch.device("meta"):
             return sample(
-                Sizes(attention.heads, attention.inner_dim // attention.heads, tokens, words, fill.normal, block)
+                SampleSizes(attention.heads, attention.inner_dim // attention.heads, tokens, words, fill.normal, block)
             )[1]
 
     # transformers' layers all use the same few names.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from kinetrope import _torch
-from kinetrope.integrations import _diffusers
+from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._stock_code import replaced_in
 
 OURS = "_kinetrope"  # the start of every attribute that the package puts on another library's module
@@ -61,7 +61,7 @@ class Replacement:
 
         accelerate uses another attribute of the module, and diffusers a link in its chain of hooks.
         """
-        holders: list[Any] = [self.module, *_diffusers.hook_links(self.module)]
+        holders: list[Any] = [self.module, *diffusers_internals.hook_links(self.module)]
         return [(vars(holder), name) for holder in holders for name in vars(holder)]
 
     def _is_original(self, value: Any) -> bool:

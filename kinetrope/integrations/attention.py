@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.integrations import _transformers
+from kinetrope.integrations import transformers_internals
 from kinetrope.integrations._masks import options_for
 
 NAME = "kinetrope"
 
-_UNDERSTOOD = _transformers.IDLE_ARGUMENTS | {"softcap", "s_aux", "sliding_window"}
+_UNDERSTOOD = transformers_internals.IDLE_ARGUMENTS | {"softcap", "s_aux", "sliding_window"}
 _HAS_SDPA: dict[type, bool] = {}  # by the config's class, which is all that a mask's builder is told of the model
 
 
@@ -46,12 +46,12 @@ def _vet_models() -> None:
     @wraps(choose)
     def vetted(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            if reason := _transformers.interface_obstacle(type(model)):
+            if reason := transformers_internals.interface_obstacle(type(model)):
                 default = choose(model, None, *args, **kwargs)
                 warnings.warn(f"{type(model).__name__} uses {default} attention, not {NAME}: {reason}", stacklevel=2)
                 return default
             config = type(model.config)
-            _HAS_SDPA[config] = _HAS_SDPA.get(config, True) and _transformers.supports_sdpa(model)
+            _HAS_SDPA[config] = _HAS_SDPA.get(config, True) and transformers_internals.supports_sdpa(model)
         return choose(model, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = vetted
@@ -91,7 +91,7 @@ def _attention(
         options = options_for(module, attention_mask, batch, kwargs.get("sliding_window"), additive=not has_sdpa)
     if options is None:
         by_sdpa = softcap is None and sinks is None and (has_sdpa or plain)
-        stock = _transformers.sdpa() if by_sdpa else _eager
+        stock = transformers_internals.sdpa() if by_sdpa else _eager
         kwargs |= {"dropout": dropout, "scaling": scaling, "is_causal": causal}
         return stock(module, query, key, value, attention_mask, **kwargs)
 

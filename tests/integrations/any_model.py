@@ -42,13 +42,12 @@ def shrunk(config, **changes):
     return type(config)(**changes)
 
 
-def tiny_model(auto, config, implementation):
+def is_tiny(auto, config):
     with torch.device("meta"):
-        if (
-            sum(map(torch.numel, auto.from_config(config, attn_implementation=implementation).parameters()))
-            > MOST_WEIGHTS
-        ):
-            raise MemoryError("it does not shrink")
+        return sum(map(torch.numel, auto.from_config(config, attn_implementation="eager").parameters())) <= MOST_WEIGHTS
+
+
+def tiny_model(auto, config, implementation):
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation=implementation, dtype=torch.float32)
     with torch.no_grad():

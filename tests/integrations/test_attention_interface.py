@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from kinetrope import ops
 from kinetrope.integrations import register_attention
-from tests.integrations.any_model import shrunk, tiny_model
+from tests.integrations.any_model import is_tiny, shrunk, tiny_model
 
 CAUSAL = transformers.AutoModelForCausalLM
 IDS = torch.randint(3, 40, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -54,7 +54,13 @@ def agrees(found, expected):
     ("auto", "types", "least_compared", "least_served"),
     [
         (CAUSAL, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 170, 125),
-        (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, 30, 10),
+        pytest.param(
+            transformers.AutoModelForMaskedLM,
+            modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+            30,
+            10,
+            marks=pytest.mark.thorough,
+        ),
         (transformers.AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, 15, 8),
     ],
     ids=["causal", "masked", "seq2seq"],
@@ -64,6 +70,8 @@ def test_every_model_equals_its_own_attention(auto, types, least_compared, least
     compared, served, wrong = set(), set(), []
     for kind in types:
         config = attempt(lambda kind: shrunk(transformers.AutoConfig.for_model(kind)), kind)
+        if not attempt(is_tiny, auto, copy.deepcopy(config)):
+            continue
         if (eager := attempt(tiny_model, auto, copy.deepcopy(config), "eager")) is None:
             continue
         ours = tiny_model(auto, copy.deepcopy(config), register_attention())

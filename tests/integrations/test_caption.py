@@ -33,7 +33,11 @@ def stock():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.thorough)], indirect=True)
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("torch", marks=pytest.mark.thorough), "cpu", pytest.param("triton", marks=pytest.mark.thorough)],
+    indirect=True,
+)
 def test_the_real_model_captions_the_cat_as_stock_does(stock, backend):
     model, processor, photo, expected = stock
     summary = kinetrope.patch(model)

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from kinetrope.bench.blocks import arguments_for, sample_of, share_weights
+from kinetrope.bench.blocks import arguments_for, share_weights
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
 from kinetrope.bench.problem import Benchmark
-from kinetrope.integrations._diffusers import float32_modules
+from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.integrations.patching import patch
-from kinetrope.integrations.patching._sizes import Sizes
+from kinetrope.integrations.patching.samples import SampleSizes, sample_of
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 HEAD_DIM = 128
@@ -105,7 +105,7 @@ class SampleBlock(Workload):
         cls = _class_in(f"diffusers.models.{module}", name)
         make: Any = sample_of(cls)
         with torch.device("meta"):
-            patched, arguments = make(Sizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
+            patched, arguments = make(SampleSizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
         stock = copy.deepcopy(patched.eval())
         patch(patched)
         share_weights(stock, patched, fill)

@@ -1,7 +1,7 @@
 """The exact AdaLN cache of MiniMax H3. Modulation depends only on the timestep, so it is computed once.
 
-A "plan" here is the sidecar format's word for the distinct timesteps of one forward, and has nothing to do with a
-kernel's launch. Each file imports only those above it:
+The sidecar format, and so the public names, call the `Timesteps` of one forward a "plan".
+Each file imports only those above it:
 
     schedule    which timesteps a run has
     layout      which weights the cache reads, and where a checkpoint keeps them

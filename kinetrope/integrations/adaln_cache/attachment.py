@@ -43,14 +43,14 @@ class Attachment:
         self.released: tuple[Tables, Run] | None = None
         self._timesteps: Tensor | None = None
         self._selected: tuple[Tensor, int | None] | None = None
-        self._sites = [_Site(self, name, owner) for name, owner in owners(model).items()]
+        self._layers = [_CachedLayer(self, name, owner) for name, owner in owners(model).items()]
         self._hooks = [model.time_embedder.register_forward_hook(self._after_embedding)]
         vars(model)[ATTACHMENT] = self
 
     def release(self, tables: Tables, run: Run) -> None:
-        for site in self._sites:
-            site.remove()
-            site.owner.linear = ReleasedProjection(site, tables.dtype, site.owner.linear.weight.device, tables.device)
+        for layer in self._layers:
+            layer.remove()
+            layer.owner.linear = ReleasedProjection(layer, tables)
         self.model.time_embedder.requires_grad_(False)  # no gradient can reach it now
         self._hooks.append(self.model.time_proj.register_forward_pre_hook(self._before_embedding))
         self.released = tables, run
@@ -58,9 +58,9 @@ class Attachment:
     def remove(self) -> None:
         if self.released:
             raise ValueError(f"cannot detach: {_RELEASED}, so the model needs its cache. Load it again instead")
-        for site in self._sites:
-            site.remove()
-            site.hook.remove()
+        for layer in self._layers:
+            layer.remove()
+            layer.hook.remove()
         for hook in self._hooks:
             hook.remove()
         del vars(self.model)[ATTACHMENT]
@@ -104,12 +104,12 @@ class Attachment:
             if plan in tables.plans:
                 raise ValueError(f"{_RELEASED}, and the time embedder has since been changed or cast: load it again")
             raise ValueError(f"{_RELEASED}, and timesteps {list(plan)!s:.200} are not in the cache. {run.advice(plan)}")
-        for site in self._sites:
-            site.owner.linear.rows = tables.rows(place, site.name)
+        for layer in self._layers:
+            layer.owner.linear.rows = tables.rows(place, layer.name)
         self._selected = embedding, write_count(embedding)
 
 
-class _Site(Replacement):
+class _CachedLayer(Replacement):
     """One projection. Its owner is given the embedding, but the layer itself only an activation of it."""
 
     exact = True
@@ -146,13 +146,14 @@ class _Site(Replacement):
 class ReleasedProjection(nn.Module):
     """Stands where a projection was, and returns what it would have."""
 
-    def __init__(self, site: _Site, dtype: torch.dtype, was_on: torch.device, tables_on: torch.device) -> None:
+    def __init__(self, layer: _CachedLayer, tables: Tables) -> None:
         super().__init__()
-        self._site = site
+        self._layer = layer
         self.rows: Tensor | None = None
         # diffusers casts the activation to the dtype of the layer's first tensor.
-        device = tables_on if was_on.type == "meta" else was_on
-        self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device=device), persistent=False)
+        weight = layer.owner.linear.weight
+        device = tables.device if weight.is_meta else weight.device
+        self.register_buffer("dtype_marker", torch.empty(0, dtype=tables.dtype, device=device), persistent=False)
         self.register_load_state_dict_pre_hook(ReleasedProjection._refuse_weights)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -169,15 +170,15 @@ class ReleasedProjection(nn.Module):
         return "AdaLNCache released its weights: load and fuse adapters before attaching"
 
     def _find_rows(self, input: Tensor) -> Tensor | None:
-        site = self._site
-        assert site.attachment.released
-        tables, _ = site.attachment.released
-        if site.attachment.is_selected(site.take_embedding()) and not is_hooked(self):
+        layer = self._layer
+        assert layer.attachment.released
+        tables, _ = layer.attachment.released
+        if layer.attachment.is_selected(layer.take_embedding()) and not is_hooked(self):
             rows = self.rows
         else:
             place = None if tables.environment_change(input.device) else tables.find_input(input)
-            rows = None if place is None else tables.rows(place, site.name)
-        site.attachment.cache.table_hits += rows is not None
+            rows = None if place is None else tables.rows(place, layer.name)
+        layer.attachment.cache.table_hits += rows is not None
         return rows
 
     def _refuse_weights(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from kinetrope.integrations import _diffusers
+from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.adaln_cache.attachment import ATTACHMENT, Attachment, embedder_dtype, owners
 from kinetrope.integrations.adaln_cache.layout import (
     FINAL,
     Architecture,
     FilePath,
-    Transformer,
+    StoredTransformer,
     native_module,
     native_name,
 )
 from kinetrope.integrations.adaln_cache.memo import DEFAULT_BYTES, Memo
 from kinetrope.integrations.adaln_cache.schedule import (
-    Plan,
-    Request,
     Run,
+    RunArguments,
+    Timesteps,
     check_covers,
     describe_run,
     modes_of,
@@ -45,7 +45,7 @@ from kinetrope.models.checkpoint import check_names, load_into
 from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
 
 # A projection's weight and bias, by its native name.
-Fetch = Callable[[str], tuple[Tensor, Tensor]]
+GetProjection = Callable[[str], tuple[Tensor, Tensor]]
 
 _COMPONENTS = {"fl2va": "transformer", "ref2va": "transformer_ref"}
 
@@ -105,8 +105,8 @@ class AdaLNCache(Memo):
         pipeline = None if isinstance(target, nn.Module) else target
         if pipeline is not None and not any(hasattr(pipeline, name) for name in _COMPONENTS.values()):
             raise _not_a_target(target)
-        request = Request(mode, num_inference_steps, sigmas, schedulers)
-        file, run, variant = _open_run(sidecar, adapter, request, pipeline, release)
+        arguments = RunArguments(mode, num_inference_steps, sigmas, schedulers)
+        file, run, variant = _open_run(sidecar, adapter, arguments, pipeline, release)
         model = _find_model(model_class, target if pipeline is None else _component(pipeline, variant))
         earlier = vars(model).get(ATTACHMENT)
         if run is None:
@@ -118,9 +118,9 @@ class AdaLNCache(Memo):
             raise ValueError(f"the projections were already released, for {earlier.released[1]}: load the model again")
 
         linears = _plain_linears(model)
-        if release and any(map(_diffusers.is_group_offloaded, model.modules())):
+        if release and any(map(diffusers_internals.is_group_offloaded, model.modules())):
             raise ValueError("group offloading holds on to the projections' weights: attach before enabling it")
-        device, _ = placement(device or _diffusers.execution_device(pipeline) or model.device, None)
+        device, _ = placement(device or diffusers_internals.execution_device(pipeline) or model.device, None)
 
         def fetch(name: str) -> tuple[Tensor, Tensor]:
             return linears[name].weight, linears[name].bias
@@ -166,11 +166,12 @@ class AdaLNCache(Memo):
         device, dtype = placement(device, dtype or torch.bfloat16)
         if sidecar is not None and dtype != torch.bfloat16:
             raise ValueError(f"dtype must be torch.bfloat16 with a sidecar, got {dtype}")
-        request = Request(mode, num_inference_steps, sigmas, schedulers)
-        file, run, _ = _open_run(sidecar, adapter, request, None, release=True)
+        arguments = RunArguments(mode, num_inference_steps, sigmas, schedulers)
+        file, run, _ = _open_run(sidecar, adapter, arguments, None, release=True)
         assert run is not None
-        source = Transformer(hub_name_or_folder, run.variant, revision)
-        inputs, tensors = source.inputs(), source.tensors
+        source = StoredTransformer(hub_name_or_folder, run.variant, revision)
+        source.inputs()  # refuses another model before one is laid out
+        tensors = source.tensors
         model = _lay_out(model_class, source, dtype, device)
         stored_as = {native_module(module): module for module, _ in model.named_modules()}
 
@@ -182,9 +183,7 @@ class AdaLNCache(Memo):
         if file is None:
             tables = _build_tables(model, fetch, run, dtype, device)
         else:
-            with file._refusing():
-                file._manifest.check_architecture(source.architecture)
-            tables = _load_tables(file, model, inputs, adapter, run, device)
+            tables = _load_tables(file, model, source, adapter, run, device)
         cache._attachment = Attachment(model, cache)
         cache._attachment.release(tables, run)
         load_into(model, tensors.__getitem__, device=device, dtype=None)
@@ -207,15 +206,15 @@ def _model_class(method: str) -> Any:
 
 
 def _open_run(
-    path: FilePath | None, adapter: FilePath | None, request: Request, pipeline: object, release: bool
+    path: FilePath | None, adapter: FilePath | None, arguments: RunArguments, pipeline: object, release: bool
 ) -> tuple[AdaLNSidecar | None, Run | None, str | None]:
     """The sidecar, the run that the tables must cover, and the variant that is meant. It reads no weights."""
-    modes = modes_of(request.mode)
+    modes = modes_of(arguments.mode)
     variant = variant_of(modes[0]) if modes else None
     if path is None and adapter is not None:
         raise ValueError("adapter names the file that a sidecar was built with, but no sidecar was given")
     sidecar = None if path is None else AdaLNSidecar(path, variant=variant)
-    run = describe_run(request, pipeline, sidecar.schedule if sidecar else None)
+    run = describe_run(arguments, pipeline, sidecar.schedule if sidecar else None)
     if run is None and release:
         raise ValueError("to do without the projections, give a sidecar, or mode with num_inference_steps or sigmas")
     if sidecar and run:
@@ -260,7 +259,7 @@ def _plain_linears(model: Any) -> dict[str, Any]:
     return linears
 
 
-def _build_tables(model: Any, fetch: Fetch, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
+def _build_tables(model: Any, fetch: GetProjection, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
     architecture = Architecture.from_config(model.config)
     entries = architecture.payload(run.plans, dtype)
     check_payload_fits(entries, device)
@@ -283,7 +282,7 @@ def _load_tables(
     return tables
 
 
-def _compare_sample(sidecar: AdaLNSidecar, tables: Tables, model: Any, fetch: Fetch) -> None:
+def _compare_sample(sidecar: AdaLNSidecar, tables: Tables, model: Any, fetch: GetProjection) -> None:
     """A manifest does not name the processor, so try both shapes of projection on a plan of each length."""
     first, *_, last = owners(model)
     places = list({len(plan): place for place, plan in enumerate(tables.plans)}.values())
@@ -303,7 +302,7 @@ def _rounds_differently(sidecar: AdaLNSidecar, what: str) -> str:
     )
 
 
-def _embed(model: Any, plans: list[Plan], device: torch.device) -> list[Tensor]:
+def _embed(model: Any, plans: list[Timesteps], device: torch.device) -> list[Tensor]:
     """By the model's own layers, on the device that will run them."""
     embedder, dtype = model.time_embedder, embedder_dtype(model)
     weights = {name: parameter.to(device) for name, parameter in embedder.named_parameters()}
@@ -311,7 +310,7 @@ def _embed(model: Any, plans: list[Plan], device: torch.device) -> list[Tensor]:
     return [functional_call(embedder, weights, (rows.to(dtype),)) for rows in features]
 
 
-def _lay_out(model_class: Any, source: Transformer, dtype: torch.dtype, device: torch.device) -> Any:
+def _lay_out(model_class: Any, source: StoredTransformer, dtype: torch.dtype, device: torch.device) -> Any:
     """On the meta device, each weight in the dtype that diffusers' `from_pretrained` would give it."""
     if "norm_out.linear.weight" not in source.tensors:
         raise ValueError(f"{source.name} has the native layout, and diffusers' model needs diffusers' own")
@@ -319,7 +318,7 @@ def _lay_out(model_class: Any, source: Transformer, dtype: torch.dtype, device: 
         model = model_class.from_config(source.config(lambda config: _checked_config(model_class, config)))
     check_names("MiniMax H3 with this config", (), set(source.tensors) - set(model.state_dict()))
     for name, parameter in model.named_parameters():
-        wide = any(part in _diffusers.float32_modules(model) for part in name.split("."))
+        wide = any(part in diffusers_internals.float32_modules(model) for part in name.split("."))
         parameter.data = parameter.data.to(torch.float32 if wide else dtype)
     kept = (parameter.nbytes for name, parameter in model.named_parameters() if not native_name(name))
     check_fits("the weights", sum(kept), device)

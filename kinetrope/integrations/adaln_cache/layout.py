@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kinetrope.integrations.adaln_cache.schedule import Plan
+from kinetrope._checks import check_type
+from kinetrope.integrations.adaln_cache.schedule import Timesteps
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import Config, Layers, Size, read_config, refuse_unknown, validate
 
 FilePath = str | os.PathLike[str]
-Stream = Iterable[tuple[str, Tensor]]
-Weights = FilePath | Mapping[str, Tensor] | Stream
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Inputs = FilePath | NamedTensors
 
 MODALITIES = 3  # video, text and audio
 BLOCK_VECTORS = 6  # shift, scale and gate, for attention and then for the MLP
@@ -80,10 +81,7 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         """From native keys or diffusers'."""
-        if not isinstance(config, Mapping):
-            raise TypeError(
-                f"config must be a mapping, such as the content of config.json, got {type(config).__name__}"
-            )
+        check_type("config", config, Mapping, "be a mapping, such as the content of config.json")
         keys = [*_DIFFUSERS_KEYS.items(), *((field.name, field.name) for field in fields(cls))]
         refuse_unknown("AdaLN cache", config, cls, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
         return cls(**{name: config[key] for name, key in keys if key in config})
@@ -109,7 +107,7 @@ class Architecture:
     def projection_bytes(self) -> int:
         return sum(entry.nbytes for name, entry in self.inputs().items() if not name.startswith(EMBEDDER))
 
-    def payload(self, plans: Sequence[Plan], dtype: torch.dtype = torch.bfloat16) -> dict[str, Entry]:
+    def payload(self, plans: Sequence[Timesteps], dtype: torch.dtype = torch.bfloat16) -> dict[str, Entry]:
         """The five tensors of a sidecar."""
         rows = len(plans), max(map(len, plans))
         return {
@@ -146,7 +144,7 @@ def some(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-class Transformer:
+class StoredTransformer:
     """One variant's files. `name` is its own folder, or a folder or hub repository that holds both variants."""
 
     def __init__(self, name: FilePath, variant: str, revision: str | None = None) -> None:
@@ -162,7 +160,7 @@ class Transformer:
     def config(self, parse: Callable[[Mapping[str, Any]], Config]) -> Config:
         return read_config(self._checkpoint, parse, self._config_file)
 
-    def inputs(self) -> Iterator[tuple[str, Tensor]]:
+    def inputs(self) -> Mapping[str, Tensor]:
         """Names, shapes and shards are all checked before the first tensor is read."""
         stored, expected = _stored_names(self.tensors), self.architecture.inputs()
         if missing := [name for name in expected if name not in stored]:
@@ -172,20 +170,37 @@ class Transformer:
         for name, entry in expected.items():
             if (shape := self.tensors.shape(stored[name])) != entry.shape:
                 raise ValueError(f"{stored[name]} is {list(shape)} in {self.name}, but its config needs {entry}")
-        return as_stream(self.tensors)
+        return self.tensors
 
 
-def as_stream(weights: Mapping[str, Tensor] | Stream) -> Iterator[tuple[str, Tensor]]:
-    """Of a mapping, only the cache's inputs are read: the time embedder first, and each bias beside its weight."""
-    if not isinstance(weights, Iterable):
-        raise TypeError(
-            f"weights must be a checkpoint, a state dict or pairs of name and tensor, got {type(weights).__name__}"
-        )
-    if not isinstance(weights, Mapping):
-        return iter(weights)
-    stored = _stored_names(weights)
-    order = sorted(stored, key=lambda name: (not name.startswith("time_embedder"), name))
-    return ((name, weights[stored[name]]) for name in order)
+def checked_inputs(
+    weights: NamedTensors, architecture: Architecture, skip_others: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Every input once, by its native name, in its shape and dtype. Drop each tensor before asking for the next.
+
+    Of a mapping, only the inputs are read: the time embedder first, and each bias beside its weight.
+    """
+    check_type("weights", weights, Iterable, "be a checkpoint, a state dict or pairs of name and tensor")
+    pairs: Any = weights
+    if isinstance(weights, Mapping):
+        stored = _stored_names(weights)
+        order = sorted(stored, key=lambda name: (not name.startswith("time_embedder"), name))
+        pairs = ((name, weights[stored[name]]) for name in order)
+    expected, seen = architecture.inputs(), set()
+    for given, tensor in pairs:
+        if (name := native_name(given)) or not skip_others:
+            if name is None or name not in expected:
+                layers = architecture.num_layers
+                raise ValueError(f"{given} is not a weight of the time embedder or of a projection, in {layers} layers")
+            if name in seen:
+                raise ValueError(f"{given} came twice")
+            if (found := Entry.of(tensor)) != expected[name]:
+                raise ValueError(f"{given} must be {expected[name]}, got {found}")
+            seen.add(name)
+            yield name, tensor
+        del tensor  # or it would outlive the reading of the next one
+    if missing := [name for name in expected if name not in seen]:
+        raise ValueError(f"the weights lack {some(missing)}")
 
 
 def _stored_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kinetrope import _torch
-from kinetrope._checks import check_int
+from kinetrope._checks import check_int, check_type
 from kinetrope._torch import write_count
 from kinetrope.integrations._methods import OURS, Replacement, is_hooked
 from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FilePath, native_module
@@ -26,7 +26,7 @@ Signature = tuple[Any, ...]
 
 DEFAULT_BYTES = 256 << 20
 
-_WATCHER = f"{OURS}_watcher"
+_HOOKS = f"{OURS}_model_hooks"
 _NOT_STATE = _torch.MODULE_BOOKKEEPING | {"forward", _torch.CONVERT_METHOD}
 _OPTIMISER_STEPS = WeakTensorKeyDictionary()  # of each weight in a signature: a fused step moves no version counter
 _SAMPLES = WeakTensorKeyDictionary()  # a digest of some of its values: nor does a write through `.data`
@@ -68,24 +68,23 @@ class Memo:
         self._prepared: _Prepared | None = None
         self._precomputed: _Precomputed | None = None
         self._adapter: Hashable = None
-        self._watcher: Watcher | None = None
-        self._listener: _Listener | None = None
+        self._model_hooks: _ModelHooks | None = None
+        self._process_hooks: _ProcessHooks | None = None
 
     def detach(self) -> None:
         """Undo `watch`, and clear."""
-        if self._watcher is not None:
-            self._watcher.remove()
-        self._watcher = self._listener = None
-        _Listener.unhook_if_unheld()
+        if self._model_hooks is not None:
+            self._model_hooks.remove()
+        self._model_hooks = self._process_hooks = None
+        _ProcessHooks.unhook_if_unheld()
         self.clear()
 
     def watch(self, model: nn.Module) -> None:
         """Clear whenever `model` is moved or cast, has weights loaded, or has a layer replaced, as by an adapter."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        if self._watcher is None:
-            self._watcher = Watcher(model, self.clear)
-        elif self._watcher.module is not model:
+        check_type("model", model, nn.Module, "be a torch.nn.Module")
+        if self._model_hooks is None:
+            self._model_hooks = _ModelHooks(model, self.clear)
+        elif self._model_hooks.module is not model:
             raise ValueError("this cache already serves another model: make one for each")
 
     def use_sidecar(self, path: FilePath, model: nn.Module, *, adapter: FilePath | None = None) -> None:
@@ -115,8 +114,7 @@ class Memo:
         """
         if torch.compiler.is_compiling():
             return
-        if not isinstance(embedding, Tensor):
-            raise TypeError(f"embedding must be a tensor, got {type(embedding).__name__}")
+        check_type("embedding", embedding, Tensor, "be a tensor")
         self._prepared = None
         if self._is_bypassed(embedding):
             return
@@ -155,12 +153,11 @@ class Memo:
             return compute()
         value = self._read_tables(prepared, name, current)
         value = compute() if value is None else value
-        if not isinstance(value, Tensor):
-            raise TypeError(f"the projection {name} must return one tensor, got {type(value).__name__}")
+        check_type(f"the projection {name}", value, Tensor, "return one tensor")
         if self.nbytes + value.nbytes <= self._max_bytes:
             with torch.inference_mode(False):  # for a version counter, which shows a caller's write
                 copy = value.detach().clone()
-            self._stored[key], self._listener = _Stored(current, copy, write_count(copy)), _Listener.shared()
+            self._stored[key], self._process_hooks = _Stored(current, copy, write_count(copy)), _ProcessHooks.shared()
             self.nbytes += copy.nbytes
         return value
 
@@ -203,22 +200,22 @@ class Memo:
         return tables.rows(place, name).to(device, copy=True)
 
 
-class Watcher(Replacement):
+class _ModelHooks(Replacement):
     """Calls `changed` after a model is moved, cast, loaded into or given an adapter.
 
     Its hooks are bound methods, so that they follow a deep copy.
     """
 
     def __init__(self, model: nn.Module, changed: Callable[[], None]) -> None:
-        if any(_WATCHER in vars(module) for module in model.modules()):
+        if any(_HOOKS in vars(module) for module in model.modules()):
             raise ValueError("model already has an AdaLN cache, and takes only one: detach that first")
         super().__init__(model, _torch.CONVERT_METHOD)
         self.changed = changed
-        self._listener: _Listener | None = _Listener.shared()
+        self._process_hooks: _ProcessHooks | None = _ProcessHooks.shared()
         self._loaded = model.register_load_state_dict_post_hook(self._after_loading)
         self.install()
         for module in model.modules():
-            vars(module)[_WATCHER] = self
+            vars(module)[_HOOKS] = self
 
     def run(self, *args: Any, **kwargs: Any) -> nn.Module:
         before = self._placement()
@@ -231,10 +228,10 @@ class Watcher(Replacement):
     def remove(self) -> None:
         super().remove()
         self._loaded.remove()
-        self._listener = None
-        _Listener.unhook_if_unheld()
+        self._process_hooks = None
+        _ProcessHooks.unhook_if_unheld()
         for module in self.module.modules():
-            vars(module).pop(_WATCHER, None)
+            vars(module).pop(_HOOKS, None)
 
     def _after_loading(self, *_: object) -> None:
         self.changed()
@@ -243,23 +240,23 @@ class Watcher(Replacement):
         return [(parameter.device, parameter.dtype) for parameter in self.module.parameters()]
 
 
-class _Listener:
-    """torch's process-wide hooks on replaced layers and optimisers, which all watchers and memos share.
+class _ProcessHooks:
+    """torch's process-wide hooks on replaced layers and optimisers, which all watched models and memos share.
 
     An adapter can be loaded, fused through `.data` and unloaded between two forwards, and leave no other trace.
     """
 
-    _living: ClassVar[weakref.WeakSet["_Listener"]] = weakref.WeakSet()
+    _living: ClassVar[weakref.WeakSet["_ProcessHooks"]] = weakref.WeakSet()
     _handles: ClassVar[list[RemovableHandle]] = []
 
     @classmethod
-    def shared(cls) -> "_Listener":
-        if (listener := next(iter(cls._living), None)) is None:
-            cls._living.add(listener := cls())
+    def shared(cls) -> "_ProcessHooks":
+        if (hooks := next(iter(cls._living), None)) is None:
+            cls._living.add(hooks := cls())
         if not cls._handles:
             cls._handles.append(register_module_module_registration_hook(cls._on_replacement))
             cls._handles.append(register_optimizer_step_post_hook(cls._on_step))
-        return listener
+        return hooks
 
     @classmethod
     def unhook_if_unheld(cls) -> None:
@@ -268,12 +265,12 @@ class _Listener:
             cls._handles.pop().remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Listener.shared, ()
+        return _ProcessHooks.shared, ()
 
     @staticmethod
     def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if (watcher := vars(parent).get(_WATCHER)) and _torch.child_slots(parent).get(name) is not child:
-            watcher.changed()
+        if (hooks := vars(parent).get(_HOOKS)) and _torch.child_slots(parent).get(name) is not child:
+            hooks.changed()
 
     @staticmethod
     def _on_step(optimiser: torch.optim.Optimizer, *_: object) -> None:

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kinetrope._checks import check_choice, check_int, check_number
+from kinetrope._checks import check_choice, check_int, check_number, check_type
 
-Plan = tuple[float, ...]  # the sidecar format's word for one forward's distinct timesteps, ascending
+Timesteps = tuple[float, ...]  # the distinct ones of one forward, ascending
 
 MAX_STEPS = 10_000
 IMAGE_TIMESTEP = 0.999  # conditioning pictures are all but clean
@@ -24,7 +24,8 @@ _PRESENT = {
     "ref2va-mixed": ("video", "audio", "image", "audio_ref"),
 }
 MODES = tuple(_PRESENT)
-VARIANTS = ("fl2va", "ref2va")
+Variant = Literal["fl2va", "ref2va"]
+VARIANTS = get_args(Variant)
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class AdaLNSchedule:
             object.__setattr__(self, name, float(shift))
 
     @property
-    def variant(self) -> str:
+    def variant(self) -> Variant:
         """Which of the two transformers runs this mode."""
         return variant_of(self.mode)
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[Timesteps]:
         """The distinct float32 timesteps of each forward, ascending. A plan equal to an earlier one is left out."""
         video, audio = self._timesteps(self.flow_shift), self._timesteps(self.audio_flow_shift)
         return plans_of([self.mode], video.tolist(), audio.tolist())
@@ -75,14 +76,14 @@ class AdaLNSchedule:
         return 1 - sigmas.astype(np.float64)
 
 
-def variant_of(mode: str) -> str:
+def variant_of(mode: str) -> Variant:
     check_choice("mode", mode, MODES)
     return "ref2va" if mode.startswith("ref2va") else "fl2va"
 
 
 def plans_of(
     modes: Iterable[str], video: Sequence[float], audio: Sequence[float], image: float = IMAGE_TIMESTEP
-) -> list[Plan]:
+) -> list[Timesteps]:
     steps = [
         {"video": video_time, "audio": audio_time, "image": max(video_time, image), "audio_ref": 1.0}
         for video_time, audio_time in zip(video, audio, strict=False)
@@ -98,8 +99,7 @@ def _uniform_levels(steps: int) -> NDArray[np.float32]:
 
 
 def _checked_levels(levels: Sequence[float], steps: int) -> tuple[float, ...]:
-    if not isinstance(levels, list | tuple):
-        raise TypeError(f"base_schedule must be a list of numbers or None, got {type(levels).__name__}")
+    check_type("base_schedule", levels, (list, tuple), "be a list of numbers or None")
     if len(levels) != steps + 1:
         raise ValueError(f"base_schedule must have num_steps + 1 = {steps + 1} entries, got {len(levels)}")
     for level in levels:
@@ -109,7 +109,7 @@ def _checked_levels(levels: Sequence[float], steps: int) -> tuple[float, ...]:
     return tuple(map(float, levels))
 
 
-class Request(NamedTuple):
+class RunArguments(NamedTuple):
     """A run, as the caller named it."""
 
     mode: str | Sequence[str] | None
@@ -130,19 +130,18 @@ class Run:
     modes: tuple[str, ...]
     arguments: dict[str, Any]
     shifts: tuple[float, ...]
-    plans: list[Plan]
+    plans: list[Timesteps]
     schedulers: Sequence[Any] = ()
 
     @property
-    def variant(self) -> str:
+    def variant(self) -> Variant:
         return variant_of(self.modes[0])
 
     def __str__(self) -> str:
-        return (
-            f"{' and '.join(self.modes)} at {_spell(self.arguments)}, with shifts {' and '.join(map(str, self.shifts))}"
-        )
+        modes, shifts = " and ".join(self.modes), " and ".join(map(str, self.shifts))
+        return f"{modes} at {_spell(self.arguments)}, with shifts {shifts}"
 
-    def advice(self, plan: Plan) -> str:
+    def advice(self, plan: Timesteps) -> str:
         """What to do about timesteps that are not among the plans."""
         again = "this run's mode and steps"
         live = self.schedulers[0].timesteps if self.schedulers else None
@@ -159,9 +158,9 @@ def modes_of(mode: str | Sequence[str] | None) -> tuple[str, ...]:
     return modes
 
 
-def describe_run(request: Request, pipeline: object, stored: AdaLNSchedule | None) -> Run | None:
+def describe_run(arguments: RunArguments, pipeline: object, stored: AdaLNSchedule | None) -> Run | None:
     """The run that the caller named, with what is left out taken from the sidecar's schedule. None if there is none."""
-    mode, steps, sigmas, schedulers = request
+    mode, steps, sigmas, schedulers = arguments
     if steps is not None and sigmas is not None:
         raise ValueError("give num_inference_steps or sigmas, not both")
     named = steps is not None or sigmas is not None

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -16,11 +15,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kinetrope._checks import check_choice
+from kinetrope._checks import check_choice, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
-from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, Transformer, Weights, some
-from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule
+from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, Inputs, StoredTransformer, some
+from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule, Variant
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
 
@@ -28,17 +27,18 @@ FORMAT_VERSION = "4"
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 
+_Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
-@dataclass(frozen=True)
-class Manifest:
+
+class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a sidecar says of itself. `weights` and `payload` hold a digest for each tensor."""
 
     architecture: Architecture
-    model_variant: str
+    model_variant: Variant
     schedule: AdaLNSchedule
-    adapter_sha256: str | None
-    weights: dict[str, Any]
-    payload: dict[str, Any]
+    adapter_sha256: _Digest | None
+    weights: dict[str, _Digest]
+    payload: dict[str, _Digest]
     math: dict[str, Any]
 
     def check_architecture(self, wanted: Architecture) -> None:
@@ -76,12 +76,12 @@ class AdaLNSidecar:
     @property
     def manifest(self) -> dict[str, Any]:
         """A copy of what the file says of itself."""
-        return asdict(self._manifest)
+        return msgspec.to_builtins(self._manifest)
 
     @classmethod
     def build(
         cls,
-        weights: Weights,
+        weights: Inputs,
         out: FilePath,
         schedule: AdaLNSchedule,
         *,
@@ -100,16 +100,18 @@ class AdaLNSidecar:
             adapter: the file of an adapter that is already fused into `weights`. Only its digest is taken.
             progress: called with each finished projection's name, and the number of projections.
         """
-        _check_is_schedule(schedule)
+        check_type("schedule", schedule, AdaLNSchedule, "be an AdaLNSchedule")
         device, out = _device(device), Path(os.path.expanduser(out))
-        _check_publishable(out)
+        if os.path.lexists(out):  # to fail before a long build rather than after it
+            raise _taken(out)
+        check_writable(out, overwrite=False)
         adapter_digest, math, plans = _file_digest(adapter), tables.environment(device), schedule.plans()
         if isinstance(weights, str | os.PathLike):
-            transformer = Transformer(weights, schedule.variant, revision)
-            architecture, stream = transformer.architecture, transformer.inputs()
+            transformer = StoredTransformer(weights, schedule.variant, revision)
+            architecture, weights = transformer.architecture, transformer.inputs()
         else:
-            architecture, stream = Architecture.from_config({} if config is None else config), layout.as_stream(weights)
-        payload, digests = tables.build_payload(stream, architecture, plans, device, progress)
+            architecture = Architecture.from_config({} if config is None else config)
+        payload, digests = tables.build_payload(weights, architecture, plans, device, progress)
         if _file_digest(adapter) != adapter_digest:
             raise ValueError(f"{adapter} changed during the build, so nothing was written")
         if changed := differences(math, tables.environment(device), "now"):
@@ -120,7 +122,7 @@ class AdaLNSidecar:
         return cls(out)
 
     def load(
-        self, weights: Weights, *, device: Device = None, adapter: FilePath | None = None, revision: str | None = None
+        self, weights: Inputs, *, device: Device = None, adapter: FilePath | None = None, revision: str | None = None
     ) -> "AdaLNSidecar":
         """Check the adapter, the device and every input weight, and then put the tables on the device.
 
@@ -138,7 +140,7 @@ class AdaLNSidecar:
 
     def check_request(self, schedule: AdaLNSchedule) -> None:
         """Refuse a request whose contract differs in any field, even if its plans are the same."""
-        _check_is_schedule(schedule)
+        check_type("schedule", schedule, AdaLNSchedule, "be an AdaLNSchedule")
         with self._refusing():
             if changed := differences(asdict(self.schedule), asdict(schedule), "in the request"):
                 raise ValueError(f"it is for another schedule: {changed}")
@@ -152,8 +154,7 @@ class AdaLNSidecar:
         """
         if self._tables is None:
             raise RuntimeError(f"{self.path} has not been checked against the weights: call load() before lookup()")
-        if not isinstance(timesteps, Tensor):
-            raise TypeError(f"timesteps must be a tensor, got {type(timesteps).__name__}")
+        check_type("timesteps", timesteps, Tensor, "be a tensor")
         if timesteps.dtype != torch.float32 or not timesteps.numel():
             raise ValueError(f"timesteps must be float32 and not empty, got {Entry.of(timesteps)}")
         plan = tuple(timesteps.flatten().tolist())
@@ -164,10 +165,8 @@ class AdaLNSidecar:
             )
         place, architecture = self._tables.plans.index(plan), self._manifest.architecture
         *blocks, final = (self._tables.rows(place, name) for name in architecture.projections())
-        width = architecture.hidden_size
-        return [rows.view(-1, layout.BLOCK_VECTORS, width).unbind(1) for rows in blocks], final.chunk(
-            layout.FINAL_VECTORS, -1
-        )
+        vectors = [rows.view(-1, layout.BLOCK_VECTORS, architecture.hidden_size).unbind(1) for rows in blocks]
+        return vectors, final.chunk(layout.FINAL_VECTORS, -1)
 
     def _check_adapter(self, adapter: FilePath | None) -> None:
         stored, active = self._manifest.adapter_sha256, _file_digest(adapter)
@@ -183,31 +182,20 @@ class AdaLNSidecar:
             raise ValueError(f"it was built in another numerical environment, so build it again here: {changed}")
 
     def _check_weights(
-        self, weights: Weights | Transformer, revision: str | None, progress: Progress | None = None
+        self, weights: Inputs | StoredTransformer, revision: str | None, progress: Progress | None = None
     ) -> None:
-        manifest, seen = self._manifest, set()
+        manifest = self._manifest
         if isinstance(weights, str | os.PathLike):
-            weights = Transformer(weights, manifest.model_variant, revision)
-        if isinstance(weights, Transformer):
+            weights = StoredTransformer(weights, manifest.model_variant, revision)
+        if isinstance(weights, StoredTransformer):
             architecture, weights = weights.architecture, weights.inputs()  # which refuses another model first
             manifest.check_architecture(architecture)
-        expected = manifest.architecture.inputs()
-        for given, tensor in layout.as_stream(weights):
-            if name := layout.native_name(given):
-                if name not in expected:
-                    raise ValueError(f"it is for another architecture: it has no {given}")
-                if name in seen:
-                    raise ValueError(f"{given} came twice")
-                if (found := Entry.of(tensor)) != expected[name]:
-                    raise ValueError(f"it was built from other weights: {given} is {found}, not {expected[name]}")
-                if tensor_digest(tensor) != manifest.weights[name]:
-                    raise ValueError(f"it was built from other weights: {given} has another digest")
-                seen.add(name)
-                if progress:
-                    progress(name, len(expected))
-            del tensor  # or it would outlive the reading of the next one
-        if missing := [name for name in expected if name not in seen]:
-            raise ValueError(f"the weights lack {some(missing)}")
+        for name, tensor in layout.checked_inputs(weights, manifest.architecture, skip_others=True):
+            if tensor_digest(tensor) != manifest.weights[name]:
+                raise ValueError(f"it was built from other weights: {name} has another digest")
+            del tensor
+            if progress:
+                progress(name, len(manifest.weights))
 
     def _read_tables(self, device: torch.device) -> Tables:
         architecture, plans = self._manifest.architecture, self.schedule.plans()
@@ -240,7 +228,7 @@ def misfits(
     if checkpoint is not None or adapter is not None:
         checks["adapter"] = lambda: sidecar._check_adapter(adapter)
     if checkpoint is not None:
-        transformer = Transformer(checkpoint, sidecar._manifest.model_variant, revision)
+        transformer = StoredTransformer(checkpoint, sidecar._manifest.model_variant, revision)
         transformer.inputs()  # a damaged or foreign checkpoint is an error, and no verdict on the sidecar
         checks["weights"] = lambda: sidecar._check_weights(transformer, revision, progress)
     found: dict[str, str | None] = dict.fromkeys(checks)
@@ -250,11 +238,6 @@ def misfits(
         except ValueError as error:
             found[subject] = str(error)
     return found
-
-
-def _check_is_schedule(schedule: object) -> None:
-    if not isinstance(schedule, AdaLNSchedule):
-        raise TypeError(f"schedule must be an AdaLNSchedule, got {type(schedule).__name__}")
 
 
 def _device(device: Device) -> torch.device:
@@ -273,8 +256,7 @@ def _file_digest(path: FilePath | None) -> str | None:
 def _check_file(path: Path, architecture: Architecture | None, variant: str | None) -> Manifest:
     """Every check that needs no weights, in the format's order. The last two arguments are the model's."""
     with _opened(path) as file:
-        manifest, names = _decode_manifest(file.metadata() or {}), file.keys()
-    check_choice("its model_variant", manifest.model_variant, VARIANTS)
+        manifest = _decode_manifest(file.metadata() or {})
     if architecture is not None:
         manifest.check_architecture(architecture)
     if variant not in (None, manifest.model_variant):
@@ -283,12 +265,7 @@ def _check_file(path: Path, architecture: Architecture | None, variant: str | No
         raise ValueError(f"its mode {manifest.schedule.mode} does not belong to its variant {manifest.model_variant}")
 
     _check_keys("its list of weights", manifest.weights, manifest.architecture.inputs())
-    _check_keys("its list of tensors", names, layout.PAYLOAD)
     _check_keys("its manifest's payload", manifest.payload, layout.PAYLOAD)
-    adapter = {} if manifest.adapter_sha256 is None else {"the adapter": manifest.adapter_sha256}
-    for name, digest in (manifest.weights | manifest.payload | adapter).items():
-        if not isinstance(digest, str) or not re.fullmatch("[0-9a-f]{64}", digest):
-            raise ValueError(f"the digest of {name} must be 64 lower-case hex characters, got {digest!r:.80}")
 
     _read_payload(path, manifest, {})
     for name, expected in tables.plan_tensors(manifest.schedule.plans()).items():
@@ -311,9 +288,8 @@ def _decode_manifest(metadata: Mapping[str, str]) -> Manifest:
     try:
         manifest = msgspec.convert(values, Manifest)
     except msgspec.ValidationError as error:
-        raise ValueError(f"its manifest is invalid: {error}") from None
+        raise ValueError(f"its manifest is invalid: {error!s:.200}") from None
     # msgspec gives a dataclass its defaults and skips unknown keys. The format allows neither.
-    _check_keys("its manifest", values, [field.name for field in fields(Manifest)])
     _check_keys("its architecture", values["architecture"], asdict(manifest.architecture))
     _check_keys("its schedule", values["schedule"], asdict(manifest.schedule))
     return manifest
@@ -330,14 +306,17 @@ def _read_payload(path: Path, manifest: Manifest, into: Mapping[str, Tensor]) ->
     """Check all five tensors against the manifest, and copy those named in `into`."""
     entries = manifest.architecture.payload(manifest.schedule.plans())
     with _opened(path) as file:
-        stored = {name: file.get_slice(name) for name in file.keys()}
+        order = file.offset_keys()
+        _check_keys("its list of tensors", order, entries)
         for name, entry in entries.items():
-            found = (stored[name].get_dtype(), stored[name].get_shape()) if name in stored else ("absent", [])
+            found = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
             if found != (_DTYPE_CODES[entry.dtype], list(entry.shape)):
                 raise ValueError(f"its {name} must be {entry} for its schedule and sizes, got {found[0]} {found[1]}")
     for name, entry in entries.items():
+        # safetensors has checked that the tensors adjoin, and end with the file.
+        from_end = sum(entries[later].nbytes for later in order[order.index(name) :])
         digest, finite, done = tables.start_digest(entry), True, 0
-        for chunk in _read_chunks(path, name, entry):
+        for chunk in _read_chunks(path, from_end, entry.nbytes):
             digest.update(chunk)
             values = torch.frombuffer(chunk, dtype=entry.dtype)
             finite = finite and tables.is_finite(values)
@@ -360,29 +339,21 @@ def _opened(path: Path) -> safe_open:
         raise ValueError("it is cut short, or is not a safetensors file") from error
 
 
-def _read_chunks(path: Path, name: str, entry: Entry) -> Iterator[memoryview]:
-    """safetensors has checked the offsets, but reads a tensor whole."""
-    buffer = memoryview(bytearray(min(CHUNK_BYTES, entry.nbytes)))
+def _read_chunks(path: Path, from_end: int, size: int) -> Iterator[memoryview]:
+    """safetensors would read a tensor whole, even for a slice, or map it, and crash if the file then shrank."""
+    buffer = memoryview(bytearray(min(CHUNK_BYTES, size)))
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        file.seek(header[name]["data_offsets"][0], os.SEEK_CUR)
-        for done in range(0, entry.nbytes, CHUNK_BYTES):
-            chunk = buffer[: entry.nbytes - done]
+        file.seek(-from_end, os.SEEK_END)
+        for done in range(0, size, CHUNK_BYTES):
+            chunk = buffer[: size - done]
             if file.readinto(chunk) != len(chunk):
                 raise ValueError("it is cut short")
             yield chunk
 
 
-def _check_publishable(path: Path) -> None:
-    """To fail before a long build rather than after it."""
-    if os.path.lexists(path):
-        raise _taken(path)
-    check_writable(path, overwrite=False)
-
-
 def _publish(path: Path, payload: dict[str, Tensor], manifest: Manifest) -> None:
     """`path` appears whole and checked, or not at all."""
-    metadata = {"format_version": FORMAT_VERSION, "manifest": tables.canonical_json(asdict(manifest))}
+    metadata = {"format_version": FORMAT_VERSION, "manifest": tables.canonical_json(msgspec.to_builtins(manifest))}
     try:
         with replacing(path, overwrite=False) as temporary:
             save_file(payload, temporary, metadata)

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FINAL, Architecture, Entry, Stream, native_name, some
-from kinetrope.integrations.adaln_cache.schedule import Plan
+from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FINAL, Architecture, Entry, NamedTensors, checked_inputs
+from kinetrope.integrations.adaln_cache.schedule import Timesteps
 from kinetrope.models.building import check_fits
 
 # Takes the name of what has just been finished, and how many there are in all.
@@ -46,7 +46,7 @@ class Tables:
     def __init__(
         self,
         architecture: Architecture,
-        plans: Sequence[Plan],
+        plans: Sequence[Timesteps],
         embeddings: Sequence[Tensor],
         payload: Mapping[str, Tensor],
     ) -> None:
@@ -58,9 +58,7 @@ class Tables:
         self.plans = list(plans)
         self.dtype, self.device = final.dtype, final.device
         self._layers = {name: layer for layer, name in enumerate(architecture.projections())}
-        self._by_digest = {
-            tensor_digest(embedding): place for place, embedding in reversed(list(enumerate(embeddings)))
-        }
+        self._by_digest = {tensor_digest(rows): place for place, rows in reversed(list(enumerate(embeddings)))}
         self._inputs = [F.silu(embedding).to(self.dtype).cpu() for embedding in embeddings]
         self._math = full_environment(self.device, self.dtype)
 
@@ -103,7 +101,7 @@ def project(embedding: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.linear(F.silu(embedding).to(weight.dtype), weight, bias)
 
 
-def plan_tensors(plans: Sequence[Plan]) -> dict[str, Tensor]:
+def plan_tensors(plans: Sequence[Timesteps]) -> dict[str, Tensor]:
     width = max(map(len, plans))
     padded = [[*plan, *[0.0] * (width - len(plan))] for plan in plans]
     return {
@@ -134,25 +132,30 @@ def fill(payload: Mapping[str, Tensor], name: str, weight: Tensor, bias: Tensor,
 
 
 def build_payload(
-    weights: Stream, architecture: Architecture, plans: Sequence[Plan], device: torch.device, progress: Progress | None
+    weights: NamedTensors,
+    architecture: Architecture,
+    plans: Sequence[Timesteps],
+    device: torch.device,
+    progress: Progress | None,
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A sidecar's five tensors, on the host, and the digest of each input."""
-    expected, entries = architecture.inputs(), architecture.payload(plans)
+    entries = architecture.payload(plans)
     check_payload_fits(entries, _CPU)
     digests: dict[str, str] = {}
     held: dict[str, Tensor] = {}
     payload: dict[str, Tensor] = {}
     embeddings: list[Tensor] = []
     with plain_maths(device):
-        for given, tensor in weights:
-            name = _checked_name(given, tensor, expected, digests)
+        for name, tensor in checked_inputs(weights, architecture, skip_others=False):
+            if not is_finite(tensor):
+                raise ValueError(f"{name} holds values that are not finite")
             module = name.rpartition(".")[0]
             if module not in EMBEDDER and not embeddings:
-                raise ValueError(f"{given} came before the time embedder's four tensors, which must come first")
+                raise ValueError(f"{name} came before the time embedder's four tensors, which must come first")
             if embeddings and (waiting := [other for other in held if not other.startswith(f"{module}.")]):
-                raise ValueError(f"{given} came after {waiting[0]}: a projection's weight and bias must come together")
+                raise ValueError(f"{name} came after {waiting[0]}: a projection's weight and bias must come together")
             digests[name], held[name] = tensor_digest(tensor), tensor
-            del tensor  # or it would outlive the reading of the next one
+            del tensor
             if not embeddings and len(held) == 2 * len(EMBEDDER):
                 embeddings = _embed_plans(plans, held, device)
                 held.clear()
@@ -161,33 +164,18 @@ def build_payload(
                 fill(payload, module, held.pop(f"{module}.weight"), held.pop(f"{module}.bias"), embeddings)
                 if progress:
                     progress(module, architecture.num_layers + 1)
-        if missing := [name for name in expected if name not in digests]:
-            raise ValueError(f"the weights lack {some(missing)}")
         for rows, embedding in zip(payload["time_embeddings"], embeddings, strict=True):
             rows[: len(embedding)] = embedding
         return payload | plan_tensors(plans), digests
 
 
-def _embed_plans(plans: Sequence[Plan], weights: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
+def _embed_plans(plans: Sequence[Timesteps], weights: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
     # Copied, since a float32 product on a CPU can round differently when its operands are not aligned.
     weights = {name: tensor.to(device, copy=True) for name, tensor in weights.items()}
     embeddings = [embed(torch.tensor(plan, dtype=torch.float32, device=device), weights) for plan in plans]
     if not all(map(is_finite, embeddings)):
         raise ValueError("the time embedder gives values that are not finite")
     return embeddings
-
-
-def _checked_name(given: str, tensor: Tensor, expected: Mapping[str, Entry], seen: Mapping[str, str]) -> str:
-    name = native_name(given)
-    if name is None or name not in expected:
-        raise ValueError(f"{given} is not a weight of the time embedder or of a projection that the config has")
-    if name in seen:
-        raise ValueError(f"{given} came twice")
-    if (found := Entry.of(tensor)) != expected[name]:
-        raise ValueError(f"{given} must be {expected[name]}, got {found}")
-    if not is_finite(tensor):
-        raise ValueError(f"{given} holds values that are not finite")
-    return name
 
 
 def canonical_json(content: Any) -> str:

@@ -4,38 +4,33 @@ from importlib import import_module
 
 from torch.torch_version import TorchVersion
 
-from kinetrope.integrations.patching._step import Family, PatchError
+from kinetrope.integrations.patching._step import PatchError, Recipe
 
-_TEXT = ("Llama", "Qwen2", "Qwen3")
-
-# For each library, what each file's `family` takes: blocks, and models that have steps outside their blocks.
+# For each library, what each file's `recipe` takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "_flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
-        "_flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
-        "_hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock HunyuanVideo15TransformerBlock",
-        "_ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
-        "_minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
-        "_qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
-        "_sd3": "JointTransformerBlock",
-        "_wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
+        "flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
+        "flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
+        "hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock HunyuanVideo15TransformerBlock",
+        "ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
+        "minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
+        "sd3": "JointTransformerBlock",
+        "wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
         "HeliosTransformerBlock",
-        "_z_image": "ZImageTransformerBlock",
+        "z_image": "ZImageTransformerBlock",
     },
     "transformers": {
-        "_dinov3": "DINOv3ViTModel DINOv3ViTLayer",
-        "_llama": " ".join(
-            [
-                *(name + kind for name in _TEXT for kind in ("ForCausalLM", "Model", "DecoderLayer")),
-                "Qwen2VLTextModel Qwen2_5_VLTextModel Qwen3VLTextModel Qwen3VLMoeTextModel",
-                "Qwen2VLDecoderLayer Qwen2_5_VLDecoderLayer Qwen3VLTextDecoderLayer Qwen3VLMoeTextDecoderLayer",
-            ]
-        ),
-        "_muse": "MuseGlimmerVisionModel MuseSparkVisionModel",
-        "_qwen_vl": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel Qwen3VLVisionModel "
+        "dinov3": "DINOv3ViTModel DINOv3ViTLayer",
+        "llama": "LlamaForCausalLM LlamaModel LlamaDecoderLayer Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer "
+        "Qwen3ForCausalLM Qwen3Model Qwen3DecoderLayer Qwen2VLTextModel Qwen2VLDecoderLayer Qwen2_5_VLTextModel "
+        "Qwen2_5_VLDecoderLayer Qwen3VLTextModel Qwen3VLTextDecoderLayer Qwen3VLMoeTextModel "
+        "Qwen3VLMoeTextDecoderLayer",
+        "muse": "MuseGlimmerVisionModel MuseSparkVisionModel",
+        "qwen_vl": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel Qwen3VLVisionModel "
         "Qwen3VLMoeVisionModel Qwen3_5VisionModel Qwen3_5MoeVisionModel Qwen2VLVisionBlock Qwen2_5_VLVisionBlock "
         "Qwen3VLVisionBlock Qwen3VLMoeVisionBlock Qwen3_5VisionBlock Qwen3_5MoeVisionBlock",
-        "_smolvlm": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
+        "smolvlm": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
     },
 }
 _FILES = {
@@ -43,7 +38,7 @@ _FILES = {
 }
 
 OLDEST = {"diffusers": "0.43", "transformers": "5.27"}
-REGISTERED: dict[type, Family] = {}  # users' own blocks
+REGISTERED: dict[type, Recipe] = {}  # users' own blocks
 
 
 def known_as(kind: type) -> tuple[type, str | None] | None:
@@ -55,13 +50,13 @@ def known_as(kind: type) -> tuple[type, str | None] | None:
     return None
 
 
-def family_of(cls: type, file: str | None) -> Family:
+def recipe_of(cls: type, file: str | None) -> Recipe:
     if file is None:
         return REGISTERED[cls]
+    library = cls.__module__.partition(".")[0]
     try:
-        return import_module(f"{__package__}.{file}").family(cls)
+        return import_module(f"{__package__}.{library}_models.{file}").recipe(cls)
     except (ImportError, AttributeError, KeyError) as error:
-        library = cls.__module__.partition(".")[0]
         raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error
 
 

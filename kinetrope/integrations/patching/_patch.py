@@ -8,16 +8,13 @@ import torch
 from torch import nn
 
 from kinetrope import backend
-from kinetrope.integrations._methods import OURS
 from kinetrope.integrations.patching._agreement import MOST_DISAGREEMENT
-from kinetrope.integrations.patching._known import family_of, known_as, upgrade_for
-from kinetrope.integrations.patching._step import Call, Family, Guard, PatchError, Step
+from kinetrope.integrations.patching._known import known_as, recipe_of, upgrade_for
+from kinetrope.integrations.patching._step import PATCH, PatchedMethod, PatchError, PreHook, Recipe, Step
 from kinetrope.integrations.patching._summary import PatchSummary
 
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
 _DENOISERS = ("transformer", "unet")  # how their names begin, among a pipeline's components
-
-_CALL = f"{OURS}_patch"
 
 Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
 
@@ -52,7 +49,7 @@ def patch(model: object) -> PatchSummary:
         raise PatchError(_unknown(next((x for path, x in parts.items() if path.startswith(_DENOISERS)), model)))
     sites: Sites = {}
     refusals: dict[str, PatchError] = {}
-    rehearsed: dict[type, Family] = {}
+    rehearsed: dict[type, Recipe] = {}
     for unit, roots in units.items():
         try:
             sites |= _sites_of_unit(roots, rehearsed)
@@ -63,33 +60,33 @@ def patch(model: object) -> PatchSummary:
         raise next(iter(refusals.values()))
     for refusal in refusals.values():
         warnings.warn(f"{refusal}. It is left stock", stacklevel=2)
-    calls = {path: call for path, site in sites.items() if not isinstance(call := install(*site), Guard)}
-    stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, calls, True)}
+    methods = {path: new for path, site in sites.items() if not isinstance(new := install(*site), PreHook)}
+    stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, methods, True)}
     for path, part in parts.items():
         if path.startswith(_DENOISERS) and not any(unit.partition(".")[0] == path for unit in units):
             warnings.warn(f"{name}'s {path} is left stock, so expect little gain: {_unknown(part)}", stacklevel=2)
-    return PatchSummary(name, calls, stock | {unit: str(error) for unit, error in refusals.items()})
+    return PatchSummary(name, methods, stock | {unit: str(error) for unit, error in refusals.items()})
 
 
 def unpatch(model: object) -> None:
     """Give `model` its original code back. A model that is not patched is left as it is."""
     for part in _modules_of(model).values():
         for module in part.modules():
-            if call := vars(module).pop(_CALL, None):
-                call.remove()
+            if method := vars(module).pop(PATCH, None):
+                method.remove()
 
 
-def install(module: nn.Module, step: Step, root: nn.Module) -> Call | None:
+def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | None:
     """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
     own = vars(module)
-    if _CALL in own and own[_CALL].step.checked_against is not step.checked_against:
-        own.pop(_CALL).remove()
-    if _CALL not in own or (step.method not in own and not step.is_guard):
-        if not (call := (Guard if step.is_guard else Call)(module, step)).install():
+    if PATCH in own and own[PATCH].step.checked_against is not step.checked_against:
+        own.pop(PATCH).remove()
+    if PATCH not in own or (step.method not in own and not step.is_pre_hook):
+        if not (method := (PreHook if step.is_pre_hook else PatchedMethod)(module, step)).install():
             return None
-        own[_CALL] = call
-    own[_CALL].settle_in(root)
-    return own[_CALL]
+        own[PATCH] = method
+    own[PATCH].settle_in(root)
+    return own[PATCH]
 
 
 def _modules_of(model: object) -> dict[str, nn.Module]:
@@ -122,21 +119,21 @@ def _find_roots(module: nn.Module, path: str, outer: tuple[_Root, ...] = ()) -> 
         yield from _find_roots(child, child_path, outer)
 
 
-def _sites_of_unit(roots: list[_Root], rehearsed: dict[type, Family]) -> Sites:
+def _sites_of_unit(roots: list[_Root], rehearsed: dict[type, Recipe]) -> Sites:
     sites: Sites = {}
     for root in roots:
-        family = rehearsed.get(root.cls) or family_of(root.cls, root.file)
-        sites |= find_sites(root.module, family, root.path)
-        if root.cls not in rehearsed and family.miniature is not None:
-            _check_on_miniature(family, root.cls.__name__)
-        rehearsed[root.cls] = family
+        recipe = rehearsed.get(root.cls) or recipe_of(root.cls, root.file)
+        sites |= find_sites(root.module, recipe, root.path)
+        if root.cls not in rehearsed and recipe.miniature is not None:
+            _check_on_miniature(recipe, root.cls.__name__)
+        rehearsed[root.cls] = recipe
     return sites
 
 
-def find_sites(root: nn.Module, family: Family, prefix: str = "") -> Sites:
+def find_sites(root: nn.Module, recipe: Recipe, prefix: str = "") -> Sites:
     """Going by class finds the modules inside adapters' and checkpointing wrappers too."""
     sites, refusal = {}, f"cannot patch {type(root).__name__}"
-    for step in family.steps:
+    for step in recipe.steps:
         modules = {path: module for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.cls)}
         if step.required and not modules:
             raise PatchError(f"{refusal}: it holds no {step.cls.__name__}")
@@ -158,9 +155,9 @@ def _left_stock(module: nn.Module, path: str, sites: Mapping[str, object], is_pa
             yield from _left_stock(child, child_path, sites, False)
 
 
-def _check_on_miniature(family: Family, name: str) -> None:
+def _check_on_miniature(recipe: Recipe, name: str) -> None:
     """Refuse a library whose code no longer computes what the steps do."""
-    assert family.miniature is not None
+    assert recipe.miniature is not None
     refusal = f"cannot patch {name}: a tiny copy of it, built with the installed library,"
     with (
         torch.random.fork_rng(devices=[]),
@@ -171,11 +168,11 @@ def _check_on_miniature(family: Family, name: str) -> None:
     ):
         torch.default_generator.manual_seed(0)
         try:
-            model, run = family.miniature()
+            model, run = recipe.miniature()
             for parameter in model.double().eval().parameters():
                 parameter.normal_(std=0.3)  # initial zeros and ones would hide a difference
             expected = run()
-            for site in find_sites(model, family).values():
+            for site in find_sites(model, recipe).values():
                 install(*site)
             agrees = (run() - expected).abs().max() <= MOST_DISAGREEMENT * expected.abs().max()
         except Exception as error:

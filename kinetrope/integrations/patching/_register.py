@@ -15,9 +15,9 @@ from kinetrope.integrations._stock_code import StockCode
 from kinetrope.integrations.patching._agreement import Rounding, difference, leaves
 from kinetrope.integrations.patching._known import REGISTERED
 from kinetrope.integrations.patching._patch import find_sites, install, unpatch
-from kinetrope.integrations.patching._step import Call, Decline, Family, PatchError, Step
+from kinetrope.integrations.patching._step import Decline, PatchError, Recipe, Step
 
-Watch = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare
+Trial = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare
 
 
 def register(
@@ -49,10 +49,10 @@ def register(
     cls = type(block)
     step = Step(cls.__name__, cls, _UsersForward(forward), method, checked_against=StockCode(cls, method, checked=True))
     folded = _check(block, step, (tuple(args), dict(kwargs or {})))
-    REGISTERED[cls] = family = Family((replace(step, obstacle=partial(_changed_layer, folded)),), None)
+    REGISTERED[cls] = recipe = Recipe((replace(step, obstacle=partial(_changed_layer, folded)),))
 
     def forget() -> None:
-        if REGISTERED.get(cls) is family:
+        if REGISTERED.get(cls) is recipe:
             del REGISTERED[cls]
 
     return forget
@@ -62,9 +62,9 @@ class _UsersForward:
     def __init__(self, forward: Callable[..., Any]) -> None:
         self.__wrapped__ = forward  # whose signature `inspect` then gives
 
-    def __call__(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.__wrapped__(call.module, *args, **kwargs)
+            return self.__wrapped__(module, *args, **kwargs)
         except NotImplementedError as error:
             return Decline(str(error) or "not implemented")
 
@@ -77,9 +77,9 @@ def _check(block: nn.Module, step: Step, inputs: tuple[Any, Any]) -> dict[str, t
     given = [x for _, x in leaves(inputs, "") if isinstance(x, Tensor)]
     called: tuple[dict[str, type], dict[str, type]] = {}, {}
 
-    def observe(patched: bool, training: bool, widen: bool, watch: Watch) -> tuple[dict[str, Any], float]:
+    def observe(patched: bool, training: bool, widen: bool, trial: Trial) -> tuple[dict[str, Any], float]:
         module = copy.deepcopy(example).train(training)
-        calls = [install(*site) for site in find_sites(module, Family((step,), None)).values()] if patched else []
+        methods = [install(*site) for site in find_sites(module, Recipe((step,))).values()] if patched else []
         copies = {id(x): x.detach().clone() for x in given}
         for x in (*module.parameters(), *module.buffers(), *copies.values()) if widen else ():
             x.data = x.data.float() if x.dtype in (torch.float16, torch.bfloat16) else x.data
@@ -88,17 +88,17 @@ def _check(block: nn.Module, step: Step, inputs: tuple[Any, Any]) -> dict[str, t
         args, kwargs = copy.deepcopy(inputs, copies)
         with torch.random.fork_rng(), Rounding() as rounding:
             torch.manual_seed(0)
-            seen = watch(module, partial(getattr(module, step.method), *args, **kwargs))
+            seen = trial(module, partial(getattr(module, step.method), *args, **kwargs))
             seen["the next random number"] = torch.rand((), device=given[0].device if given else None).item()
-        if not (training or widen) and any(call is None or call.fallbacks for call in calls):
+        if not (training or widen) and any(method is None or method.fallbacks for method in methods):
             raise PatchError(f"{refusal}: on this example the new forward does not run, so it cannot be checked")
         return seen, rounding.eps
 
     # In 16 bits a small branch drowns in the rounding of the stream that it joins, so it is judged in float32 too.
     trials = (False, False, _results), (False, True, _results), (True, False, _results), (True, True, _gradients)
-    for training, widen, watch in trials:
+    for training, widen, trial in trials:
         try:
-            (expected, eps), (found, new_eps) = (observe(each, training, widen, watch) for each in (False, True))
+            (expected, eps), (found, new_eps) = (observe(each, training, widen, trial) for each in (False, True))
         except Exception:
             if not (training or widen):
                 raise

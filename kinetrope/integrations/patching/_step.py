@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch
-from kinetrope.integrations._methods import Replacement
+from kinetrope.integrations._methods import OURS, Replacement
 from kinetrope.integrations._stock_code import StockCode, stock_code
+
+PATCH = f"{OURS}_patch"  # the attribute in which a module holds its `PatchedMethod`
 
 
 class PatchError(ValueError):
@@ -26,8 +28,8 @@ class Step:
     Attributes:
         name: what the summary calls it.
         cls: the modules that it applies to.
-        run: takes a `Call` in the place of `self`, and then the method's own parameters, by their own names. It
-            returns the method's result, or else a `Decline`.
+        run: takes the module, and then the method's own parameters, by their own names. It returns the method's
+            result, or else a `Decline`.
         reads: the attributes that `run` needs.
         children: every submodule that the method may have, where another would change its maths.
         optional_children: those that only some configurations have.
@@ -36,7 +38,7 @@ class Step:
         context: finds in the whole model what `run` needs beyond its module.
         processors: diffusers' stock attention processors, whose code it also replaces. They keep their settings.
         calls_original: whether `run` does, so that no code is skipped.
-        is_guard: whether `run` is only a forward pre-hook.
+        is_pre_hook: whether `run` is only a forward pre-hook.
         checked_against: for a user's step, the code with which it was compared.
     """
 
@@ -52,16 +54,15 @@ class Step:
     context: Callable[[nn.Module], Any] | None = None
     processors: tuple[type, ...] = ()
     calls_original: bool = False
-    is_guard: bool = False
+    is_pre_hook: bool = False
     checked_against: StockCode | None = None
 
     def mismatch(self, module: nn.Module) -> str | None:
         """How `module` differs from what `run` was written for, if it does."""
-        if missing := [
-            name for name in (self.method, *self.reads, *(self.children or ())) if not hasattr(module, name)
-        ]:
+        needed = self.method, *self.reads, *(self.children or ())
+        if missing := [name for name in needed if not hasattr(module, name)]:
             return f"it has no {', '.join(missing)}"
-        if self.is_guard:
+        if self.is_pre_hook:
             return None
         # Another processor may bring layers of its own, and its calls go to the original code.
         if self.children is not None and (not self.processors or type(module.processor) in self.processors):
@@ -84,7 +85,7 @@ class Decline(NamedTuple):
     reason: str
 
 
-class Call(Replacement):
+class PatchedMethod(Replacement):
     """A step in its place on one module, with a count of the calls that it left to the original code."""
 
     context: Any = None
@@ -99,7 +100,7 @@ class Call(Replacement):
         step = self.step
         reason = None if step.calls_original else self._stock.replaced(self.module)
         if not (reason := reason or (step.obstacle(self.module) if step.obstacle else None)):
-            if not isinstance(result := step.run(self, *args, **kwargs), Decline):
+            if not isinstance(result := step.run(self.module, *args, **kwargs), Decline):
                 return result
             reason = result.reason
         self.count(reason)
@@ -118,7 +119,12 @@ class Call(Replacement):
             self.fallbacks[reason] += 1
 
 
-class Guard(Call):
+def patch_on(module: nn.Module) -> PatchedMethod:
+    """For a step that needs its context, its count or the original code."""
+    return getattr(module, PATCH)
+
+
+class PreHook(PatchedMethod):
     """A step that only looks at the arguments. As a hook, it leaves the signature that libraries read from a model."""
 
     def install(self) -> bool:
@@ -130,21 +136,21 @@ class Guard(Call):
 
 
 @dataclass(frozen=True)
-class Family:
+class Recipe:
     """The patch for one class of model or block.
 
     Attributes:
         steps: the model must hold at least one module for each that is required.
         miniature: builds a tiny model of the class, and a function that runs all the steps on it. Signatures cannot
             show that a library has changed a formula; comparing this model before and after patching can.
-        sample: for a block, gives one of the `Sizes` asked for, and its arguments.
+        sample: for a block, gives one of the `SampleSizes` asked for, and its arguments.
     """
 
     steps: tuple[Step, ...]
-    miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]] | None
+    miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]] | None = None
     sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]] | None = None
 
-    def for_a_block(self, sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]]) -> "Family":
+    def for_a_block(self, sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]]) -> "Recipe":
         """A block holds only some of what its model does."""
         return replace(self, sample=sample, steps=tuple(replace(step, required=False) for step in self.steps))
 

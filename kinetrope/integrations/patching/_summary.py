@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kinetrope.integrations.patching._step import Call
+from kinetrope.integrations.patching._step import PatchedMethod
 
 
 class Fallback(NamedTuple):
@@ -27,19 +27,19 @@ class PatchSummary:
     skipped: tuple[str, ...]
     stock: dict[str, str]
 
-    def __init__(self, model: str, calls: Mapping[str, Call | None], stock: Mapping[str, str] | None = None) -> None:
-        self._calls = [found for found in calls.values() if found is not None]
-        self.model, self.stock = model, dict(stock or {})
-        self.replaced = {path: found.step.name for path, found in calls.items() if found is not None}
-        self.skipped = tuple(path for path, found in calls.items() if found is None)
+    def __init__(self, model: str, methods: Mapping[str, PatchedMethod | None], stock: dict[str, str]) -> None:
+        self._methods = {path: method for path, method in methods.items() if method is not None}
+        self.model, self.stock = model, stock
+        self.replaced = {path: method.step.name for path, method in self._methods.items()}
+        self.skipped = tuple(path for path, method in methods.items() if method is None)
 
     @property
     def fallbacks(self) -> Counter[Fallback]:
         """Calls so far, one for each module that made them. Calls inside `torch.compile` are not counted."""
         total: Counter[Fallback] = Counter()
-        for call in self._calls:
-            for reason, count in call.fallbacks.items():
-                total[Fallback(call.step.name, reason)] += count
+        for method in self._methods.values():
+            for reason, count in method.fallbacks.items():
+                total[Fallback(method.step.name, reason)] += count
         return total
 
     def __repr__(self) -> str:

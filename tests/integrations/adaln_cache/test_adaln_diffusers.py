@@ -251,7 +251,8 @@ def test_a_released_model_still_trains_its_other_weights(model):
 
 @pytest.mark.parametrize("release", [False, True])
 @pytest.mark.parametrize("first", ["patch", "attach"])
-def test_it_works_with_the_patch_in_either_order(model, first, release):
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+def test_it_works_with_the_patch_in_either_order(model, first, release, backend):
     patched = tiny_h3.model()
     kinetrope.patch(patched)
     if first == "patch":
@@ -416,8 +417,10 @@ def test_group_offloading_comes_after_a_release(model, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [False, True])
-@pytest.mark.parametrize("what", ["blocks", "model"])
+@pytest.mark.parametrize(
+    ("what", "release"),
+    [pytest.param("blocks", False, marks=pytest.mark.thorough), ("blocks", True), ("model", False), ("model", True)],
+)
 def test_it_compiles(model, release, what):
     torch.compiler.reset()
     attach(model, release=release)

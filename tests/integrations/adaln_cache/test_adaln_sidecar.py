@@ -49,7 +49,7 @@ OPENING = [
     ({"metadata": put("manifest", "[" * 100_000)}, "manifest is not JSON"),
     ({"metadata": put("manifest", "[]")}, "manifest is invalid: Expected `object`, got `array`"),
     ({"manifest": put("math", ...)}, "missing required field `math`"),
-    ({"manifest": put("note", 1)}, "manifest has an unexpected 'note'"),
+    ({"manifest": put("note", 1)}, "unknown field `note`"),
     *(
         ({"manifest": put(key, [])}, rf"Expected `object`, got `array` - at `\$\.{key}`")
         for key in ("architecture", "schedule", "weights", "payload", "math")
@@ -59,7 +59,7 @@ OPENING = [
     ({"manifest": put("architecture", "num_layers", 10**9)}, "<= 1024.*num_layers"),
     ({"manifest": put("model_variant", "ref2va")}, "for the ref2va variant, and the model is fl2va"),
     ({"manifest": put("model_variant", {})}, r"Expected `str`, got `object` - at `\$\.model_variant`"),
-    ({"manifest": put("model_variant", "t2va")}, "model_variant must be one of"),
+    ({"manifest": put("model_variant", "t2va")}, r"Invalid enum value 't2va' - at `\$\.model_variant`"),
     ({"manifest": put("architecture", "depth", 1)}, "architecture has an unexpected 'depth'"),
     ({"manifest": put("architecture", "num_layers", True)}, r"got `bool` - at `\$\.architecture\.num_layers`"),
     ({"manifest": put("schedule", "flow_shift", ...)}, "schedule lacks flow_shift"),
@@ -74,9 +74,9 @@ OPENING = [
     ({"tensors": put("final_params", ...)}, "tensors lacks final_params"),
     ({"tensors": put("more", torch.ones(1))}, "tensors has an unexpected 'more'"),
     ({"manifest": put("payload", "plan_lengths", ...)}, "payload lacks plan_lengths"),
-    ({"manifest": put("weights", WEIGHT, "A" * 64)}, f"digest of {WEIGHT} must be 64 lower-case"),
-    ({"manifest": put("payload", "block_params", None)}, "digest of block_params must be 64"),
-    ({"manifest": put("adapter_sha256", "0" * 64 + "\n")}, "digest of the adapter must be 64"),
+    ({"manifest": put("weights", WEIGHT, "A" * 64)}, r"matching regex .* at `\$\.weights\["),
+    ({"manifest": put("payload", "block_params", None)}, r"Expected `str`, got `null` - at `\$\.payload\["),
+    ({"manifest": put("adapter_sha256", "0" * 64 + "\n")}, r"matching regex .* at `\$\.adapter_sha256`"),
     ({"tensors": put("final_params", torch.zeros(3, 3, 8))}, r"final_params must be bfloat16 \[3, 3, 8\].* got F32"),
     ({"manifest": put("schedule", "num_steps", 4)}, r"plan_timesteps must be float32 \[4, 3\].*\[3, 3\]"),
     ({"tensors": poke("block_params", math.nan)}, "block_params holds values that are not finite"),
@@ -103,6 +103,19 @@ def test_other_metadata_and_loose_json_are_tolerated(good, tmp_path):
 
     path = tiny.rewrite(good, tmp_path / "loose", metadata=loosen)
     assert AdaLNSidecar(path, config=tiny.CONFIG, variant="fl2va").manifest == AdaLNSidecar(good).manifest
+
+
+def test_another_writer_may_order_the_tensors_otherwise(good, tmp_path):
+    data = good.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8:start]), b""
+    for name in sorted(header.keys() - {"__metadata__"}):
+        first, last = header[name]["data_offsets"]
+        header[name]["data_offsets"] = len(body), len(body) + last - first
+        body += data[start + first : start + last]
+    text = json.dumps(header).encode()
+    (path := tmp_path / "reordered").write_bytes(len(text).to_bytes(8, "little") + text + body)
+    assert body != data[start:] and AdaLNSidecar(path).manifest == AdaLNSidecar(good).manifest
 
 
 def test_any_json_that_python_writes_may_describe_the_environment(good, tmp_path):
@@ -138,9 +151,9 @@ def test_inputs_come_once_and_other_names_are_ignored(good):
         sidecar.load([*pairs, pairs[0]])
     with pytest.raises(ValueError, match="came twice, as"):
         sidecar.load(dict(pairs) | {"norm_out.linear.bias": pairs[0][1]})
-    with pytest.raises(ValueError, match=r"is float32 \[72, 10\], not bfloat16"):
+    with pytest.raises(ValueError, match=r"must be bfloat16 \[72, 10\], got float32"):
         sidecar.load(dict(pairs) | {WEIGHT: torch.ones(72, 10)})
-    with pytest.raises(ValueError, match=r"another architecture: it has no blocks\.2"):
+    with pytest.raises(ValueError, match=r"blocks\.2.* is not a weight .* in 2 layers"):
         sidecar.load(tiny.weights(num_layers=3) | tiny.weights())
     sidecar.load(pairs)
     with pytest.raises(ValueError, match="after loading had finished"):
@@ -217,7 +230,7 @@ def test_a_file_of_several_chunks_loads_whole(large):
 
 def test_other_weights_are_refused_before_the_tables_are_allocated(good, monkeypatch):
     monkeypatch.setattr(tables, "empty_results", pytest.fail)
-    with pytest.raises(ValueError, match="other weights"):
+    with pytest.raises(ValueError, match=r"must be bfloat16 \[72\], got bfloat16 \[90\]"):
         AdaLNSidecar(good).load(tiny.weights(hidden_size=5))
 
 
@@ -227,7 +240,7 @@ def test_a_file_that_changes_after_opening_is_refused(good, tmp_path):
     with pytest.raises(ValueError, match="block_params does not match its digest"):
         sidecar.load(tiny.weights())
     save_file({"other": torch.ones(1)}, sidecar.path)
-    with pytest.raises(ValueError, match="got absent"):
+    with pytest.raises(ValueError, match="tensors lacks plan_timesteps and 4 more"):
         sidecar.load(tiny.weights())
 
 

@@ -275,6 +275,11 @@ def test_adapters_train(steps):
     assert_close(gradients(patched, inputs), gradients(stock, inputs))
 
 
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("torch", marks=pytest.mark.slow), "triton", pytest.param("cpu", marks=pytest.mark.thorough)],
+    indirect=True,
+)
 def test_compiles_whole_and_once(backend):
     torch.compiler.reset()
     stock, patched, _ = tiny.pair(text={"num_hidden_layers": 1})
@@ -299,6 +304,7 @@ def test_compiles_whole_and_once(backend):
     assert ("kinetrope.rope" in graphs[0]) == (backend == "triton" and torch.__version__ >= "2.14")
 
 
+@pytest.mark.slow
 def test_importing_needs_no_transformers():
     code = "import sys, kinetrope.integrations.patching; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

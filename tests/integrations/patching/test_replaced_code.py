@@ -19,7 +19,7 @@ from transformers.models.qwen3 import modeling_qwen3
 import kinetrope
 from kinetrope.integrations import _stock_code
 from tests.integrations.patching import tiny_diffusers
-from tests.integrations.patching.test_language_models import IDS, language_model, logits
+from tests.integrations.patching.transformers_models.test_language_models import IDS, language_model, logits
 
 
 def build(name):
@@ -107,19 +107,20 @@ def test_a_function_that_is_replaced_after_compiling_runs(monkeypatch):
     torch.compiler.reset()
     stock, run = build("llama")
     kinetrope.patch(patched := copy.deepcopy(stock))
-    patched.compile(backend="eager", fullgraph=True)
+    patched.model.layers[0].compile(backend="eager", fullgraph=True)
     before = run(patched)
     monkeypatch.setattr(sys.modules[type(stock).__module__], "rotate_half", lambda x: x)
     assert not run(stock).allclose(before, atol=1e-3)
     assert_close(run(patched), run(stock))
 
 
+@pytest.mark.slow
 def test_patching_another_model_compiles_nothing_again(monkeypatch):
     monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())
     torch.compiler.reset()
     (model, run), graphs = build("wan"), []
     kinetrope.patch(model)
-    model.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    model.blocks[0].compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     run(model)
     kinetrope.patch(build("llama")[0])
     run(model)

@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-import kinetrope
+from tests.integrations.patching.library import quick_patch
 
 CLASSES = [
     "SmolVLMForConditionalGeneration",
@@ -68,7 +68,7 @@ def pair(*args, **kwargs):
     """A stock model, a patched copy and its summary."""
     stock = build(*args, **kwargs)
     patched = copy.deepcopy(stock)
-    return stock, patched, kinetrope.patch(patched)
+    return stock, patched, quick_patch(patched)
 
 
 def prompt(batch=1, tokens=7, images=True):

@@ -1,14 +1,12 @@
 """Tiny diffusers transformers with random weights, and inputs for them. Importing this skips without diffusers."""
 
-import copy
 import inspect
-from functools import cache
 
 import pytest
 import torch
 
-import kinetrope
 from kinetrope.verify.accuracy import outputs_of
+from tests.integrations.patching.library import quick_patch
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -17,6 +15,8 @@ FIRST = ["wan", "flux", "qwen", "h3"]
 MODELS = [*FIRST, "vace", "animate", "skyreels", "helios", "controlnet", "flux2", "hunyuan", "hunyuan15", "sd3"]
 MODELS += ["ltx", "ltx2", "z-image"]
 VARIANTS = [*MODELS, "wan-i2v", "wan-per-token", "qwen-edit", "skyreels-forcing", "sd3.5", "ltx2.3", "z-image-omni"]
+# One model for each file of recipes. The others run the same code, or differ from one of these in a single step.
+ONE_OF_EACH = [*FIRST, "flux2", "hunyuan", "sd3", "ltx2", "z-image"]
 BATCH, WORDS, TOKENS = 2, 3, 8
 
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2}
@@ -91,20 +91,20 @@ def build(name, **changes):
     return model.eval()
 
 
-@cache
-def _patched(name):
-    model = build(name)
-    kinetrope.patch(model)
-    return model
+def pair(name, **changes):
+    """A stock model and a patched one."""
+    stock, patched = build(name, **changes), build(name, **changes)
+    quick_patch(patched)
+    return stock, patched
 
 
-def pair(name):
-    """A stock model and a patched one. Copying spares each test the rehearsal."""
-    return build(name), copy.deepcopy(_patched(name))
+def thinned(names, kept):
+    """As parameters, of which those that are not `kept` are thorough."""
+    return [pytest.param(name, marks=() if name in kept else pytest.mark.thorough) for name in names]
 
 
 def fallbacks(model):
-    return dict(kinetrope.patch(model).fallbacks)
+    return dict(quick_patch(model).fallbacks)
 
 
 def blocks(model):

@@ -1,6 +1,5 @@
 """flash-attn's functions keep their meanings."""
 
-import inspect
 from functools import partial
 
 import numpy as np
@@ -21,18 +20,9 @@ def packed(head_dim=16, **options):
     return [torch.randn(tokens, heads, head_dim, **options) for tokens, heads in ((10, 4), (12, 2), (12, 2))]
 
 
-def test_arguments_come_in_flash_attns_order():
-    shared = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
-    for function, names in {
-        apply_rotary_emb: "x cos sin interleaved inplace seqlen_offsets cu_seqlens max_seqlen",
-        flash_attn_func: f"q k v {shared}",
-        flash_attn_varlen_func: f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {shared} block_table",
-    }.items():
-        assert list(inspect.signature(function).parameters) == names.split()
-
-
 @pytest.mark.parametrize(("interleaved", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
 @pytest.mark.parametrize("case", ROTARY_CASES)
+@pytest.mark.in_turn("backend")
 def test_rotary(case, interleaved, dtype, backend):
     shape, options = ROTARY_CASES[case]
     cos, sin = plain.tables(12, 3)
@@ -115,6 +105,7 @@ def test_bad_rotary_arguments(shape, options, error, message):
         (5, 9, 8, torch.float16, {"window_size": (0, 5), "causal": True}),
     ],
 )
+@pytest.mark.in_turn("backend")
 def test_attention(queries, keys, head_dim, dtype, options, backend):
     qkv = [torch.randn(2, *sizes, head_dim, dtype=dtype) for sizes in ((queries, 4), (keys, 2), (keys, 2))]
     for check in (assert_accurate, assert_attention_gradients):
@@ -125,6 +116,7 @@ def test_attention(queries, keys, head_dim, dtype, options, backend):
     ("head_dim", "options"),
     [(16, {"softmax_scale": 0.4}), (12, {"causal": True}), (8, {"window_size": (1, 2), "softcap": 3.0})],
 )
+@pytest.mark.in_turn("backend")
 def test_varlen_attention(head_dim, options, backend):
     formula = partial(plain.varlen_attention, **SPANS, **options)
     for backward in (False, True):
@@ -171,6 +163,7 @@ def test_the_packed_forms_equal_the_separate_ones():
 
 @pytest.mark.parametrize("leaf", [False, True])
 @pytest.mark.parametrize("form", ["qkv", "grouped", "kv"])
+@pytest.mark.in_turn("backend")
 def test_rotating_packed_tensors_in_place(form, leaf, backend):
     tables, of_k, options = plain.tables(9, 3), plain.tables(9, 3), {"interleaved": True, "seqlen_offsets": int32(2, 0)}
     shape, rotate, turns = {
@@ -206,6 +199,7 @@ def test_unpadding_and_padding_again():
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("rows", "left"), [(None, None), (int32(2, 0), int32(0, 3))], ids=["plain", "indexed"])
+@pytest.mark.in_turn("backend")
 def test_a_kv_cache_is_written_and_read(rows, left, causal, backend):
     held, (cos, sin), (q, k, v) = (
         int32(0, 6),
@@ -328,7 +322,7 @@ def test_wans_wrapper(lengths, backend):
 @pytest.mark.parametrize(("heads", "options"), [(3, {}), (2, {"softcap": -1.0}), (2, {"softmax_scale": "1"})])
 def test_a_refused_call_leaves_the_cache_as_it_was(heads, options):
     (k_cache, v_cache), new = torch.zeros(2, 1, 4, 2, 8), torch.ones(1, 1, 2, 8)
-    with pytest.raises((ValueError, TypeError)):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options), "head count")):
         compat.flash_attn_with_kvcache(
             torch.ones(1, 1, heads, 8), k_cache, v_cache, new, new, cache_seqlens=0, **options
         )

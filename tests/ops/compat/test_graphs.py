@@ -38,7 +38,11 @@ def test_tensors_that_have_no_data(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["torch", "triton", pytest.param("cpu", marks=pytest.mark.thorough)], indirect=True)
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("torch", marks=pytest.mark.thorough), "triton", pytest.param("cpu", marks=pytest.mark.thorough)],
+    indirect=True,
+)
 def test_one_graph_serves_any_values(backend):
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")

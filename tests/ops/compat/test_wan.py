@@ -95,6 +95,7 @@ def manual():
 
 
 @pytest.mark.parametrize(("window", "sink"), [(7, 1), (8, 4), (6, 0)])
+@pytest.mark.in_turn("backend")
 def test_the_manuals_ring_is_a_rolling_cache(window, sink, manual, backend):
     ring, cache = ops.RingKV(window, 2, 1, 16, streams=2, sink=sink), RollingCache(2 * window, 2 * sink)
     grid_sizes, freqs = torch.tensor([[3, 1, 2]] * 2), frequencies(rows=12)

@@ -9,17 +9,13 @@ from diffusers.models.attention_processor import Attention
 from diffusers.models.transformers import transformer_qwenimage as qwen
 from torch import Tensor, nn
 
-from kinetrope import ops
-from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import folded
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family
-
-_OPTIONS = ("encoder_hidden_states_mask", "image_rotary_emb")
+from kinetrope.integrations.patching._step import Decline, Recipe
+from kinetrope.integrations.patching.diffusers_models import _shared as shared
+from kinetrope.integrations.patching.samples import SampleSizes
 
 
 def _block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     encoder_hidden_states_mask: Tensor | None,
@@ -28,16 +24,17 @@ def _block(
     joint_attention_kwargs: dict[str, Any] | None = None,
     modulate_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    block, image, text, mask = call.module, hidden_states, encoder_hidden_states, encoder_hidden_states_mask
-    image_shift, image_scale, *image_vectors = block.img_mod(temb).chunk(6, -1)
+    image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     # When editing, temb holds every sample's timestep and then every sample's zero, which the source pictures take.
     samples, index = len(temb) // 2, None
-    text_shift, text_scale, *text_vectors = block.txt_mod(temb[:samples] if block.zero_cond_t else temb).chunk(6, -1)
     if modulate_index is not None:
         index = torch.arange(samples, device=image.device)[:, None] + samples * (modulate_index != 0)
+    image_table, text_table = block.img_mod(temb), block.txt_mod(temb[:samples] if block.zero_cond_t else temb)
+    image_in, *image_vectors = shared.modulate(image, image_table.chunk(6, -1), block.img_norm1, index)
+    text_in, *text_vectors = shared.modulate(text, text_table.chunk(6, -1), block.txt_norm1)
     image_out, text_out = block.attn(
-        hidden_states=ops.adaln(image, image_scale, image_shift, index=index, **folded(block.img_norm1)),
-        encoder_hidden_states=ops.adaln(text, text_scale, text_shift, **folded(block.txt_norm1)),
+        hidden_states=image_in,
+        encoder_hidden_states=text_in,
         encoder_hidden_states_mask=mask,
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
@@ -48,28 +45,23 @@ def _block(
 
 
 def _attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
     **cross_attention_kwargs: Any,
 ) -> tuple[Tensor, Tensor] | Decline:
-    attn, image, text = call.module, hidden_states, encoder_hidden_states
-    mask, turns = (cross_attention_kwargs.get(name) for name in _OPTIONS)
-    if reason := (
-        shared.attention_obstacle(call, turns, [name for name in cross_attention_kwargs if name not in _OPTIONS])
-        or (attention_mask is not None and "argument attention_mask")
-        or (text is None and "no text stream")
-        or shared.streams_obstacle(attn, True)
-    ):
+    image, text, others = hidden_states, encoder_hidden_states, cross_attention_kwargs
+    if text is None or attention_mask is not None:
+        return Decline("no text stream" if text is None else "argument attention_mask")
+    mask, turns = others.pop("encoder_hidden_states_mask", None), others.pop("image_rotary_emb", None)
+    if reason := shared.attention_obstacle(attn, turns, others, shared.TWO_STREAMS):
         return Decline(reason)
 
     tables = [None, None] if turns is None else [torch.view_as_real(stream).unbind(-1) for stream in turns]
-    image_qkv = shared.project_stream(attn, image, tables[0])
-    text_qkv = shared.project_stream(attn, text, tables[1], added=True)
     if mask is not None:
         mask = F.pad(mask, (0, image.shape[1]), value=1)[:, None, None]
-    return shared.attend_jointly(attn, text_qkv, image_qkv, mask)
+    return shared.attend_jointly(attn, image, text, mask, tables, text_first=True)
 
 
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
@@ -92,7 +84,7 @@ _STEPS = (
 )
 
 
-def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _sample(sizes: SampleSizes) -> shared.Sample:
     block = sizes.block or qwen.QwenImageTransformerBlock(sizes.width, sizes.heads, sizes.head_dim)
     turns = [torch.complex(*sizes.tables(length, twice=False)) for length in (sizes.tokens, sizes.words)]
     given = {"encoder_hidden_states_mask": None, "temb": sizes.normal(1, sizes.width), "image_rotary_emb": turns}
@@ -102,6 +94,6 @@ def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     return block, sizes.streams() | given
 
 
-def family(cls: type) -> Family:
-    found = Family(_STEPS, _miniature)
+def recipe(cls: type) -> Recipe:
+    found = Recipe(_STEPS, _miniature)
     return found if cls is qwen.QwenImageTransformer2DModel else found.for_a_block(_sample)

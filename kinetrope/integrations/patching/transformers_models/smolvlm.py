@@ -11,31 +11,31 @@ from transformers import GenerationMixin
 from transformers.activations import GELUTanh
 
 from kinetrope import ops
-from kinetrope.integrations.patching._decode_cache import DECODE_CACHE
-from kinetrope.integrations.patching._layers import LAYER_NORM, attention_obstacle, masking, project_heads
-from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
+from kinetrope.integrations.patching._step import Decline, Recipe, Step, library_of, patch_on
+from kinetrope.integrations.patching.transformers_models import _shared as shared
+from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE
 
 
 def _vision_attention(
-    call: Call, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None] | Decline:
-    layer, mask = call.module, masking(call.module, attention_mask, len(hidden_states))
-    if (reason := attention_obstacle(layer, layer.dropout, False, kwargs)) or mask is None:
+    mask = shared.masking(layer, attention_mask, len(hidden_states))
+    if (reason := shared.attention_obstacle(layer, layer.dropout, False, kwargs)) or mask is None:
         return Decline(reason or "attention mask")
-    q, k, v = project_heads(layer, hidden_states)
+    q, k, v = shared.project_heads(layer, hidden_states)
     return layer.out_proj(ops.attention(q, k, v, scale=layer.scale, **mask).flatten(-2)), None
 
 
-def _embeddings(call: Call, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
+def _embeddings(embeddings: Any, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
     # They come transposed, and every residual sum would keep that layout, for every norm to copy.
-    return call.original(pixel_values, patch_attention_mask).contiguous()
+    return patch_on(embeddings).original(pixel_values, patch_attention_mask).contiguous()
 
 
-def _gelu(call: Call, input: Tensor) -> Tensor:
+def _gelu(module: Any, input: Tensor) -> Tensor:
     return ops.activation(input.reshape(-1, input.shape[-1]), "gelu_tanh").view(input.shape)
 
 
-def _pixel_shuffle(call: Call, x: Tensor, scale_factor: int = 2) -> Tensor:
+def _pixel_shuffle(connector: Any, x: Tensor, scale_factor: int = 2) -> Tensor:
     images, tokens, _ = x.shape
     side = int(math.sqrt(tokens))
     if side * side != tokens:
@@ -55,36 +55,23 @@ def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
         scale_factor=2,
         attn_implementation="sdpa",
     )
-    model = cls(config)
-    inputs = {"input_ids": torch.tensor([[2, 1, 1, 1, 1, 3]]), "pixel_values": torch.randn(1, 1, 3, 8, 8)}
-
-    def run() -> Tensor:
-        if not isinstance(model, GenerationMixin):
-            return model(**inputs).last_hidden_state
-        output = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
-        return torch.stack(output.logits)
-
-    return model, run
+    ids = torch.tensor([[2, 1, 1, 1, 1, 3]])
+    return shared.miniature(cls(config), input_ids=ids, pixel_values=torch.randn(1, 1, 3, 8, 8))
 
 
-def family(cls: type) -> Family:
-    """The text model is a family of its own."""
+def recipe(cls: type) -> Recipe:
+    """The text model is a recipe of its own."""
     prefix = "SmolVLM" if cls.__name__.startswith("SmolVLM") else "Idefics3"
     attention, embeddings, connector = (
         getattr(library_of(cls), prefix + part) for part in ("VisionAttention", "VisionEmbeddings", "Connector")
     )
+    projections = "q_proj k_proj v_proj out_proj"
     steps = (
-        LAYER_NORM,
-        Step(
-            "vision attention",
-            attention,
-            _vision_attention,
-            reads=("config", "head_dim", "scale", "dropout", "is_causal"),
-            children=("q_proj", "k_proj", "v_proj", "out_proj"),
-        ),
+        shared.LAYER_NORM,
+        shared.attention_step("vision attention", attention, _vision_attention, projections, "scale", "dropout"),
         Step("dense embeddings", embeddings, _embeddings, calls_original=True),
         Step("GELU", GELUTanh, _gelu, required=False),
         Step("pixel shuffle", connector, _pixel_shuffle, "pixel_shuffle"),
         *[DECODE_CACHE] * issubclass(cls, GenerationMixin),
     )
-    return Family(steps, partial(_miniature, cls))
+    return Recipe(steps, partial(_miniature, cls))

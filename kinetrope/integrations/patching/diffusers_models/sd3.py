@@ -1,32 +1,31 @@
 """diffusers' SD3 and 3.5: two streams with the text last, no RoPE, and in some blocks a second attention."""
 
-from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.integrations import _diffusers
-from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import folded
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
+from kinetrope.integrations import diffusers_internals
+from kinetrope.integrations.patching._step import Decline, Recipe, library_of
+from kinetrope.integrations.patching.diffusers_models import _shared as shared
+from kinetrope.integrations.patching.diffusers_models._shared import folded
+from kinetrope.integrations.patching.samples import SampleSizes
 
 
-def _dual_adaln(call: Call, hidden_states: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
-    *first, shift, scale, gate = shared.modulate(call.module, hidden_states, emb, 9)
-    return *first, ops.adaln(hidden_states, scale, shift, **folded(call.module.norm)), gate
+def _dual_adaln(layer: Any, hidden_states: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
+    *first, shift, scale, gate = shared.adaln_zero(layer, hidden_states, emb, 9)
+    return *first, ops.adaln(hidden_states, scale, shift, **folded(layer.norm)), gate
 
 
 def _block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor | None, Tensor] | Decline:
-    block, image, text, options = call.module, hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
-    if _diffusers.is_chunked(block):
+    image, text, options = hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
+    if diffusers_internals.is_chunked(block):
         return Decline("a chunked MLP")
     image_in, *vectors = block.norm1(image, emb=temb)
     last = block.context_pre_only  # nothing reads the last block's text
@@ -37,37 +36,35 @@ def _block(
         image, vectors = ops.gated_residual(image, image_out, gate), [second_gate, *mlp_vectors]
         image_out = block.attn2(hidden_states=second_in, **options)
     image = shared.finish_stream(image, image_out, vectors, block.norm2, block.ff)
-    return None if last else shared.finish_stream(
-        text, text_out, text_vectors, block.norm2_context, block.ff_context
-    ), image
+    if last:
+        return None, image
+    return shared.finish_stream(text, text_out, text_vectors, block.norm2_context, block.ff_context), image
 
 
 def _attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
     **cross_attention_kwargs: Any,
 ) -> Tensor | tuple[Tensor, Tensor] | Decline:
     """The stock processor ignores the mask."""
-    attn, image, text = call.module, hidden_states, encoder_hidden_states
+    image, text = hidden_states, encoder_hidden_states
     has_norms = any(norm is not None for norm in (attn.norm_q, attn.norm_k, attn.norm_added_q, attn.norm_added_k))
-    if reason := shared.attention_obstacle(call, None, cross_attention_kwargs) or (
-        has_norms and shared.streams_obstacle(attn, text is not None)
-    ):
+    norms = shared.ONE_STREAM if text is None else shared.TWO_STREAMS
+    if reason := shared.attention_obstacle(attn, None, cross_attention_kwargs, norms if has_norms else ()):
         return Decline(reason)
-    image_qkv = shared.project_stream(attn, image, None)
     if text is None:
-        return shared.project_out(attn, shared.attend(attn, *image_qkv))
-    return shared.attend_with_text_last(attn, image_qkv, shared.project_stream(attn, text, None, added=True), None)
+        return shared.project_out(attn, shared.attend(attn, *shared.project_stream(attn, image, None)))
+    return shared.attend_jointly(attn, image, text, None)
 
 
-def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _sample(cls: Any, sizes: SampleSizes) -> shared.Sample:
     block = cls(sizes.width, sizes.heads, sizes.head_dim, qk_norm="rms_norm", use_dual_attention=True)
     return block, sizes.streams() | {"temb": sizes.normal(1, sizes.width)}
 
 
-def family(cls: type) -> Family:
+def recipe(cls: type) -> Recipe:
     sd3, others = library_of(cls), "norm1 norm1_context attn attn2 ff ff_context"
     steps = (
         *shared.ADALN_ZERO,
@@ -76,4 +73,4 @@ def family(cls: type) -> Family:
         shared.block_step(cls, _block, "norm2 norm2_context", others, "context_pre_only", "use_dual_attention"),
         shared.attention_step(sd3.Attention, _attention, sd3.JointAttnProcessor2_0),
     )
-    return shared.block_family(steps, partial(_sample, cls))
+    return shared.block_recipe(cls, _sample, *steps)

@@ -9,48 +9,40 @@ from diffusers.models.modeling_utils import get_parameter_dtype
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor, nn
 
-from kinetrope import ops
-from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import Tables, folded
-from kinetrope.integrations.patching._layers import in_heads
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family
+from kinetrope.integrations.patching._layers import CosSin
+from kinetrope.integrations.patching._step import Decline, Recipe
+from kinetrope.integrations.patching.diffusers_models import _shared as shared
+from kinetrope.integrations.patching.samples import SampleSizes
 
 
 def _block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     temb: Tensor,
     adaln_indices: Tensor,
-    rotary_emb: Tables | None,
+    rotary_emb: CosSin | None,
     attention_mask: Tensor | None = None,
 ) -> Tensor:
-    block, x, index = call.module, hidden_states, adaln_indices
     # Called as a module, and its weights never read, so that a cache can stand in for it.
-    shift, scale, *vectors = block.adaln_proj(temb)
-    attended = block.attn(ops.adaln(x, scale, shift, index=index, **folded(block.norm1)), rotary_emb, attention_mask)
-    return shared.finish_stream(x, attended, vectors, block.norm2, block.ff, index)
+    y, *vectors = shared.modulate(hidden_states, block.adaln_proj(temb), block.norm1, adaln_indices)
+    attended = block.attn(y, rotary_emb, attention_mask)
+    return shared.finish_stream(hidden_states, attended, vectors, block.norm2, block.ff, adaln_indices)
 
 
 def _attention(
-    call: Call, hidden_states: Tensor, rotary_emb: Tables | None = None, attention_mask: Tensor | None = None
+    attn: Any, hidden_states: Tensor, rotary_emb: CosSin | None = None, attention_mask: Tensor | None = None
 ) -> Tensor | Decline:
-    attn, x = call.module, hidden_states
-    if reason := shared.attention_obstacle(call, rotary_emb) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
+    if reason := shared.attention_obstacle(attn, rotary_emb):
         return Decline(reason)
-
-    projected = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
-    q, k, v = in_heads(projected, attn.head_dim)
     # Each table holds its angles, and then the same again. The text refiner has none.
     tables = None if rotary_emb is None else [table.chunk(2, -1)[0] for table in rotary_emb]
-    q, k = shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=False)
+    q, k, v = shared.project_stream(attn, hidden_states, tables, fusable=True, interleaved=False)
     return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
 
 
-def _final_adaln(call: Call, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
-    layer = call.module
-    shift, scale = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
-    return ops.adaln(hidden_states, scale, shift, index=timestep_indices, **folded(layer.norm))
+def _final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+    vectors = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
+    return shared.modulate(hidden_states, vectors, layer.norm, timestep_indices)[0]
 
 
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
@@ -72,7 +64,7 @@ _STEPS = (
 )
 
 
-def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _sample(sizes: SampleSizes) -> shared.Sample:
     """For a block that is given, since its widths do not follow from its heads."""
     block, tokens = sizes.block, sizes.tokens
     x = sizes.normal(1, tokens, block.attn.to_q.in_features)
@@ -85,6 +77,6 @@ def _sample(sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     }
 
 
-def family(cls: type) -> Family:
-    found = Family(_STEPS, _miniature)
+def recipe(cls: type) -> Recipe:
+    found = Recipe(_STEPS, _miniature)
     return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block(_sample)

@@ -26,6 +26,7 @@ LAUNCHES = {
     "qwen-edit": (2 * 6 + 1, 2 * 2),
     "h3": (2 + 2 * 3 + 1, 2),
 }
+ON_KERNELS = [*tiny.ONE_OF_EACH, "wan-per-token", "qwen-edit"]  # the last two modulate token by token
 SLOW_ON_KERNELS = ["torch", pytest.param("triton", marks=pytest.mark.slow)]
 
 
@@ -46,8 +47,17 @@ def test_outputs_and_launches(name, launches):
     assert counts == dict(zip(("adaln_kernel", "rope_kernel"), LAUNCHES[name], strict=True))
 
 
-@pytest.mark.parametrize("backend", SLOW_ON_KERNELS, indirect=True)
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "torch") for name in tiny.VARIANTS),
+        *(
+            pytest.param(name, "triton", marks=pytest.mark.slow if name in ON_KERNELS else pytest.mark.thorough)
+            for name in tiny.VARIANTS
+        ),
+    ],
+    indirect=["backend"],
+)
 def test_outputs_and_gradients(name, backend):
     stock, patched = tiny.pair(name)
     assert_close(results(patched.train(), tiny.inputs(name)), results(stock.train(), tiny.inputs(name)))
@@ -72,7 +82,7 @@ def test_bfloat16(name, backend):
     assert_errs_at_most_twice_as_much(found, plain, exact)
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", tiny.thinned(tiny.MODELS, tiny.ONE_OF_EACH))
 def test_autocast(name):
     stock, patched = tiny.pair(name)
     exact = results(tiny.build(name).double(), tiny.inputs(name, torch.float64))
@@ -89,7 +99,8 @@ def test_autocast(name):
         ("qwen", "transformer_blocks.0", [0, 1]),
     ],
 )
-def test_float16_overflow_is_clipped(name, path, streams):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("cpu", marks=pytest.mark.thorough)], indirect=True)
+def test_float16_overflow_is_clipped(name, path, streams, backend):
     outputs = []
     for model in tiny.pair(name):
         block = model.half().get_submodule(path)
@@ -139,6 +150,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("reason", CHANGES)
 @pytest.mark.parametrize("name", [name.replace("sd3", "sd3.5") for name in tiny.MODELS])
+@pytest.mark.in_turn("reason")
 def test_one_attention_falls_back(name, reason):
     stock, patched = tiny.pair(name)
     for model in (stock, patched):
@@ -184,7 +196,7 @@ def test_a_norms_backward_hook_still_fires(scope, kind):
     assert norm in seen
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.MODELS if name != "sd3"])
+@pytest.mark.parametrize("name", tiny.thinned([name for name in tiny.MODELS if name != "sd3"], tiny.FIRST))
 def test_context_parallelism_reaches_the_back_end(name, monkeypatch):
     registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
     (chosen, native), config, seen = registry.get_active_backend(), object(), []

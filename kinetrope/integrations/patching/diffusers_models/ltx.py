@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import Tables, folded
-from kinetrope.integrations.patching._layers import in_heads
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
+from kinetrope.integrations.patching._layers import CosSin, in_heads
+from kinetrope.integrations.patching._step import Decline, Recipe, library_of
+from kinetrope.integrations.patching.diffusers_models import _shared as shared
+from kinetrope.integrations.patching.diffusers_models._shared import folded
+from kinetrope.integrations.patching.samples import SampleSizes
 
 
 def _vectors(table: Tensor, temb: Tensor) -> Sequence[Tensor]:
@@ -21,19 +20,16 @@ def _vectors(table: Tensor, temb: Tensor) -> Sequence[Tensor]:
 
 
 def _block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
-    image_rotary_emb: Tables | None = None,
+    image_rotary_emb: CosSin | None = None,
     encoder_attention_mask: Tensor | None = None,
 ) -> Tensor:
-    block, x = call.module, hidden_states
-    shift, scale, gate, *mlp_vectors = _vectors(block.scale_shift_table, temb)
-    y = ops.adaln(x, scale, shift, **folded(block.norm1))
-    x = ops.gated_residual(
-        x, block.attn1(hidden_states=y, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb), gate
-    )
+    y, gate, *mlp_vectors = shared.modulate(hidden_states, _vectors(block.scale_shift_table, temb), block.norm1)
+    y = block.attn1(hidden_states=y, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb)
+    x = ops.gated_residual(hidden_states, y, gate)
     y = block.attn2(
         x, encoder_hidden_states=encoder_hidden_states, image_rotary_emb=None, attention_mask=encoder_attention_mask
     )
@@ -47,15 +43,10 @@ def _own_and_text(
     table, norm1, attn1, norm2, attn2 = (
         getattr(block, stream + name) for name in ("scale_shift_table", "norm1", "attn1", "norm2", "attn2")
     )
-    shift, scale, gate, *others = _vectors(table, temb)
+    y, gate, *others = shared.modulate(x, _vectors(table, temb), norm1)
     modulated = block.audio_cross_attn_adaln if stream else block.video_cross_attn_adaln
     text_shift, text_scale, text_gate = others[3:6] if modulated else (None, None, None)
-    y = attn1(
-        hidden_states=ops.adaln(x, scale, shift, **folded(norm1)),
-        encoder_hidden_states=None,
-        attention_mask=masks[0],
-        **own,
-    )
+    y = attn1(hidden_states=y, encoder_hidden_states=None, attention_mask=masks[0], **own)
     x, y = ops.residual_adaln(x, y, gate, text_scale, text_shift, **folded(norm2))
     if block.cross_attn_adaln:
         table = getattr(block, f"{stream}prompt_scale_shift_table")
@@ -66,7 +57,7 @@ def _own_and_text(
 
 
 def _audio_and_video_block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     audio_hidden_states: Tensor,
     encoder_hidden_states: Tensor,
@@ -79,10 +70,10 @@ def _audio_and_video_block(
     temb_ca_audio_gate: Tensor,
     temb_prompt: Tensor | None = None,
     temb_prompt_audio: Tensor | None = None,
-    video_rotary_emb: Tables | None = None,
-    audio_rotary_emb: Tables | None = None,
-    ca_video_rotary_emb: Tables | None = None,
-    ca_audio_rotary_emb: Tables | None = None,
+    video_rotary_emb: CosSin | None = None,
+    audio_rotary_emb: CosSin | None = None,
+    ca_video_rotary_emb: CosSin | None = None,
+    ca_audio_rotary_emb: CosSin | None = None,
     encoder_attention_mask: Tensor | None = None,
     audio_encoder_attention_mask: Tensor | None = None,
     self_attention_mask: Tensor | None = None,
@@ -94,7 +85,6 @@ def _audio_and_video_block(
     perturbation_mask: Tensor | None = None,
     all_perturbed: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    block = call.module
     perturbed = {"perturbation_mask": perturbation_mask, "all_perturbed": all_perturbed} if block.perturbed_attn else {}
     video, video_mlp = _own_and_text(
         block, "", hidden_states, encoder_hidden_states, temb, temb_prompt,
@@ -115,8 +105,8 @@ def _audio_and_video_block(
         own: int, is_used: bool, attn: nn.Module, mask: Any, gate_temb: Tensor, norm: Any, mlp: Any, mlp_vectors: Any
     ) -> Tensor:
         if not is_used:
-            shift, scale, gate = mlp_vectors
-            return ops.gated_residual(streams[own], mlp(ops.adaln(streams[own], scale, shift, **folded(norm))), gate)
+            y, gate = shared.modulate(streams[own], mlp_vectors, norm)
+            return ops.gated_residual(streams[own], mlp(y), gate)
         x, other = (
             ops.adaln(streams[i], *vectors[i][2 * own : 2 * own + 2], **folded(norms[i])) for i in (own, 1 - own)
         )
@@ -131,9 +121,8 @@ def _audio_and_video_block(
 
     to_video = use_a2v_cross_attention, block.audio_to_video_attn, a2v_cross_attention_mask, temb_ca_gate
     to_audio = use_v2a_cross_attention, block.video_to_audio_attn, v2a_cross_attention_mask, temb_ca_audio_gate
-    return finish(0, *to_video, block.norm3, block.ff, video_mlp), finish(
-        1, *to_audio, block.audio_norm3, block.audio_ff, audio_mlp
-    )
+    video = finish(0, *to_video, block.norm3, block.ff, video_mlp)
+    return video, finish(1, *to_audio, block.audio_norm3, block.audio_ff, audio_mlp)
 
 
 def _attend(attn: Any, x: Tensor, context: Tensor | None, mask: Tensor | None, q_tables: Any, k_tables: Any) -> Tensor:
@@ -143,7 +132,7 @@ def _attend(attn: Any, x: Tensor, context: Tensor | None, mask: Tensor | None, q
         mask = mask.view(len(source), attn.heads, -1, mask.shape[-1])
     q, k, v = in_heads([attn.to_q(x), attn.to_k(source), attn.to_v(source)], attn.inner_dim // attn.heads)
 
-    def by_head(tables: Tables) -> Tables:
+    def by_head(tables: CosSin) -> CosSin:
         """From `[B,S,H·D]` with each angle twice in a row, or from `[B,H,S,D/2]`."""
         return [t[..., ::2].unflatten(-1, (attn.heads, -1)) if interleaved else t.transpose(1, 2) for t in tables]
 
@@ -164,42 +153,41 @@ def _attend(attn: Any, x: Tensor, context: Tensor | None, mask: Tensor | None, q
 
 
 def _attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
-    image_rotary_emb: Tables | None = None,
+    image_rotary_emb: CosSin | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    attn = call.module
-    if reason := shared.attention_obstacle(call, image_rotary_emb, kwargs) or shared.streams_obstacle(attn, False):
+    if reason := shared.attention_obstacle(attn, image_rotary_emb, kwargs):
         return Decline(reason)
     return _attend(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb, None)
 
 
 def _ltx2_attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
-    query_rotary_emb: Tables | None = None,
-    key_rotary_emb: Tables | None = None,
+    query_rotary_emb: CosSin | None = None,
+    key_rotary_emb: CosSin | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
     asked = [name for name, value in kwargs.items() if value is not None and value is not False]
     tables = [*(query_rotary_emb or ()), *(key_rotary_emb or ())]
-    if reason := shared.attention_obstacle(call, tables, asked) or shared.streams_obstacle(call.module, False):
+    if reason := shared.attention_obstacle(attn, tables, asked):
         return Decline(reason)
-    return _attend(call.module, hidden_states, encoder_hidden_states, attention_mask, query_rotary_emb, key_rotary_emb)
+    return _attend(attn, hidden_states, encoder_hidden_states, attention_mask, query_rotary_emb, key_rotary_emb)
 
 
-def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _sample(cls: Any, sizes: SampleSizes) -> shared.Sample:
     tables = [table.flatten(2) for table in sizes.tables(1, sizes.tokens, sizes.heads)]
     given = sizes.streams() | {"temb": 0.3 * sizes.normal(1, 1, 6 * sizes.width), "image_rotary_emb": tables}
     return cls(sizes.width, sizes.heads, sizes.head_dim, sizes.width), given
 
 
-def _ltx2_sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _ltx2_sample(cls: Any, sizes: SampleSizes) -> shared.Sample:
     """The audio has as many tokens as the text. The two streams meet in heads of the audio's size."""
     block = sizes.block or cls(*(sizes.width, sizes.heads, sizes.head_dim, sizes.width) * 2, rope_type="split")
     audio = replace(sizes, heads=block.audio_attn1.heads, head_dim=block.audio_attn1.head_dim, tokens=sizes.words)
@@ -221,17 +209,15 @@ def _ltx2_sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     return block, given
 
 
-def family(cls: type) -> Family:
+def recipe(cls: type) -> Recipe:
     ltx = library_of(cls)
     if "LTX2" not in cls.__name__:
         block = shared.block_step(cls, _block, "norm1 norm2", "attn1 attn2 ff", "scale_shift_table")
         attention = shared.attention_step(ltx.LTXAttention, _attention, ltx.LTXVideoAttnProcessor)
-        return shared.block_family([block, attention], partial(_sample, cls))
+        return shared.block_recipe(cls, _sample, block, attention)
     norms = "norm1 norm2 norm3 audio_norm1 audio_norm2 audio_norm3 audio_to_video_norm video_to_audio_norm"
     others = "attn1 attn2 ff audio_attn1 audio_attn2 audio_ff audio_to_video_attn video_to_audio_attn"
     processors = ltx.LTX2AudioVideoAttnProcessor, ltx.LTX2PerturbedAttnProcessor
-    steps = (
-        shared.block_step(cls, _audio_and_video_block, norms, others, "perturbed_attn", "cross_attn_adaln"),
-        shared.attention_step(ltx.LTX2Attention, _ltx2_attention, *processors, optional="to_gate_logits"),
-    )
-    return shared.block_family(steps, partial(_ltx2_sample, cls))
+    block = shared.block_step(cls, _audio_and_video_block, norms, others, "perturbed_attn", "cross_attn_adaln")
+    attention = shared.attention_step(ltx.LTX2Attention, _ltx2_attention, *processors, optional="to_gate_logits")
+    return shared.block_recipe(cls, _ltx2_sample, block, attention)

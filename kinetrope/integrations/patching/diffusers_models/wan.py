@@ -9,72 +9,71 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching import _dit as shared
-from kinetrope.integrations.patching._dit import Tables, folded
-from kinetrope.integrations.patching._layers import in_heads
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, library_of
+from kinetrope.integrations.patching._layers import CosSin, in_heads
+from kinetrope.integrations.patching._step import Decline, Recipe, library_of
+from kinetrope.integrations.patching.diffusers_models import _shared as shared
+from kinetrope.integrations.patching.diffusers_models._shared import folded
+from kinetrope.integrations.patching.samples import SampleSizes
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
+_NORMS_WITH_PICTURE = (*shared.ONE_STREAM, ("norm_q", "norm_added_k"))
 
 
 def _layer(block: Any, x: Tensor, temb: Tensor, own: Sequence[Any], cross: Sequence[Any], history: int = 0) -> Tensor:
     """temb is `[B,6,C]` or `[B,S,6,C]`. `own` and `cross` are the attentions' arguments. The history sees no text."""
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (
-        block.scale_shift_table.to(temb.device) + temb.float()
-    ).unbind(-2)
-    attended = block.attn1(ops.adaln(x, scale, shift, **folded(block.norm1)), None, *own)
+    vectors = (block.scale_shift_table.to(temb.device) + temb.float()).unbind(-2)
+    y, gate, *ffn_vectors = shared.modulate(x, vectors, block.norm1)
+    attended = block.attn1(y, None, *own)
     if type(block.norm2) is nn.Identity:
         x = ops.gated_residual(x, attended, gate)
         y = block.norm2(x)
     else:
         x, y = ops.residual_adaln(x, attended, gate, **folded(block.norm2))
     attended = F.pad(block.attn2(y[:, history:], *cross), (0, 0, history, 0)) if history else block.attn2(y, *cross)
-    x, y = ops.residual_adaln(x, attended, None, ffn_scale, ffn_shift, **folded(block.norm3))
-    return ops.gated_residual(x, block.ffn(y), ffn_gate)
+    return shared.finish_stream(x, attended, [None, *ffn_vectors], block.norm3, block.ffn)
 
 
 def _block(
-    call: Call, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Tables | None
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: CosSin | None
 ) -> Tensor:
-    return _layer(call.module, hidden_states, temb, (None, rotary_emb), (encoder_hidden_states, None, None))
+    return _layer(block, hidden_states, temb, (None, rotary_emb), (encoder_hidden_states, None, None))
 
 
 def _vace_block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     control_hidden_states: Tensor,
     temb: Tensor,
-    rotary_emb: Tables | None,
+    rotary_emb: CosSin | None,
 ) -> tuple[Tensor | None, Tensor]:
-    block, x = call.module, control_hidden_states
+    x = control_hidden_states
     x = x if block.proj_in is None else block.proj_in(x) + hidden_states
     x = _layer(block, x, temb, (None, rotary_emb), (encoder_hidden_states, None, None))
     return None if block.proj_out is None else block.proj_out(x), x
 
 
 def _skyreels_block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
-    rotary_emb: Tables | None,
+    rotary_emb: CosSin | None,
     attention_mask: Tensor | None,
 ) -> Tensor:
     temb = temb.transpose(1, 2) if temb.dim() == 4 else temb
-    return _layer(call.module, hidden_states, temb, (attention_mask, rotary_emb), (encoder_hidden_states, None, None))
+    return _layer(block, hidden_states, temb, (attention_mask, rotary_emb), (encoder_hidden_states, None, None))
 
 
 def _helios_block(
-    call: Call,
+    block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
     rotary_emb: Tensor | None,
     original_context_length: Any = None,
 ) -> Tensor:
-    block, new = call.module, original_context_length
+    new = original_context_length
     history = hidden_states.shape[1] - new if block.guidance_cross_attn else 0
     return _layer(
         block, hidden_states, temb, (None, rotary_emb, new), (encoder_hidden_states, None, None, new), history
@@ -82,19 +81,15 @@ def _helios_block(
 
 
 def _attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
-    rotary_emb: Tables | None = None,
+    rotary_emb: CosSin | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    attn, context = call.module, encoder_hidden_states
-    if reason := (
-        shared.attention_obstacle(call, rotary_emb, kwargs)
-        or shared.qk_obstacle(attn.norm_q, attn.norm_k)
-        or (attn.add_k_proj is not None and shared.qk_obstacle(attn.norm_q, attn.norm_added_k))
-    ):
+    context, norms = encoder_hidden_states, shared.ONE_STREAM if attn.add_k_proj is None else _NORMS_WITH_PICTURE
+    if reason := shared.attention_obstacle(attn, rotary_emb, kwargs, norms):
         return Decline(reason)
 
     picture = None
@@ -112,7 +107,7 @@ def _attention(
 
 
 def _helios_attention(
-    call: Call,
+    attn: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -120,10 +115,10 @@ def _helios_attention(
     original_context_length: Any = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    attn, new = call.module, original_context_length
+    new = original_context_length
     # One table holds cos and then sin, with each angle twice in a row.
     tables = None if rotary_emb is None else [half[..., ::2] for half in rotary_emb.chunk(2, -1)]
-    if reason := shared.attention_obstacle(call, tables, kwargs) or shared.qk_obstacle(attn.norm_q, attn.norm_k):
+    if reason := shared.attention_obstacle(attn, tables, kwargs):
         return Decline(reason)
     q, k, v = _project_heads(attn, hidden_states, encoder_hidden_states, tables)
     if not attn.is_cross_attention and attn.is_amplify_history and (history := k.shape[1] - new) > 0:
@@ -132,9 +127,9 @@ def _helios_attention(
     return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
 
 
-def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: Tables | None) -> tuple[Tensor, ...]:
+def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: CosSin | None) -> tuple[Tensor, ...]:
     q, k, v = (each.unflatten(-1, (attn.heads, -1)) for each in _project(attn, x, x if context is None else context))
-    return *shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, interleaved=True, over="token"), v
+    return *shared.norm_and_rotate(q, k, attn.norm_q, attn.norm_k, tables, over="token"), v
 
 
 def _project(attn: Any, x: Tensor, context: Tensor) -> Sequence[Tensor]:
@@ -159,7 +154,7 @@ def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
     return shared.on_native_attention(model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps]))
 
 
-def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
+def _sample(cls: Any, sizes: SampleSizes) -> shared.Sample:
     options: dict[str, Any] = {"cross_attn_norm": True}
     cos, sin = sizes.tables(1, sizes.tokens, 1)
     given = sizes.streams() | {"temb": 0.3 * sizes.normal(1, 6, sizes.width), "rotary_emb": (cos, sin)}
@@ -176,23 +171,22 @@ def _sample(cls: Any, sizes: Sizes) -> tuple[nn.Module, dict[str, Any]]:
     return cls(sizes.width, sizes.width * 27 // 10, sizes.heads, **options), given
 
 
-def family(cls: type) -> Family:
+# For each block: its step, its further children, how its attention's classes are named, and their step.
+_KINDS: dict[str, tuple[Callable[..., Any], str, str, Callable[..., Any]]] = {
+    "WanTransformerBlock": (_block, "", "Wan", _attention),
+    "WanVACETransformerBlock": (_vace_block, "proj_in proj_out", "Wan", _attention),
+    "SkyReelsV2TransformerBlock": (_skyreels_block, "", "SkyReelsV2", _attention),
+    "HeliosTransformerBlock": (_helios_block, "", "Helios", _helios_attention),
+}
+
+
+def recipe(cls: type) -> Recipe:
     library = library_of(cls)
-    name = "Helios" if "Helios" in cls.__name__ else "SkyReelsV2" if "SkyReels" in cls.__name__ else "Wan"
-    is_model = cls.__name__.endswith("Model")
-    run: Any = {"Helios": _helios_block, "SkyReelsV2": _skyreels_block, "Wan": _block}[name]
-    children = "attn1 attn2 ffn"
-    if "VACE" in cls.__name__:
-        run, children = _vace_block, f"{children} proj_in proj_out"
+    block = library.WanTransformerBlock if cls.__name__.endswith("Model") else cls
+    run, more, prefix, attend = _KINDS[block.__name__]
+    attention, processor = getattr(library, f"{prefix}Attention"), getattr(library, f"{prefix}AttnProcessor")
     steps = (
-        shared.block_step(
-            library.WanTransformerBlock if is_model else cls, run, "norm1 norm2 norm3", children, "scale_shift_table"
-        ),
-        shared.attention_step(
-            getattr(library, f"{name}Attention"),
-            _helios_attention if name == "Helios" else _attention,
-            getattr(library, f"{name}AttnProcessor"),
-            optional="to_kv to_added_kv",
-        ),
+        shared.block_step(block, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table"),
+        shared.attention_step(attention, attend, processor, optional="to_kv to_added_kv"),
     )
-    return Family(steps, partial(_miniature, cls)) if is_model else shared.block_family(steps, partial(_sample, cls))
+    return shared.block_recipe(cls, _sample, *steps) if block is cls else Recipe(steps, partial(_miniature, cls))

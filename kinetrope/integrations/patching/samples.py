@@ -1,4 +1,4 @@
-"""The sizes of a sample block, and its random inputs. The defaults are a miniature's."""
+"""A known block at any size, with random inputs for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kinetrope.integrations.patching._known import known_as, recipe_of
+
 
 def _normal(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.randn(shape, dtype=dtype or torch.float64)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SampleSizes:
+    """The defaults are a miniature's."""
+
     heads: int = 2
     head_dim: int = 8
     tokens: int = 6
@@ -33,3 +37,9 @@ class Sizes:
         """cos and sin `[*shape, head_dim]` with each angle `twice` in a row, or else half as wide."""
         angles = self.normal(*shape, self.head_dim // 2, dtype=torch.float32).repeat_interleave(1 + twice, -1)
         return angles.cos(), angles.sin()
+
+
+def sample_of(cls: type) -> Any:
+    """The function that gives such a block and its arguments for some `SampleSizes`, or None if there is none."""
+    known = known_as(cls)
+    return known and recipe_of(*known).sample

@@ -13,6 +13,7 @@ from tests.integrations.patching.tiny import LAYERS, TEXT, VISION, assert_same_g
 
 
 @pytest.mark.parametrize("name", tiny.CLASSES)
+@pytest.mark.in_turn("backend")
 def test_outputs(name, backend):
     stock, patched, summary = tiny.pair(name)
     inputs = tiny.prompt(batch=2)
@@ -21,6 +22,7 @@ def test_outputs(name, backend):
 
 
 @pytest.mark.parametrize("name", tiny.CLASSES[:2])
+@pytest.mark.in_turn("backend")
 def test_gradients(name, backend):
     stock, patched, summary = tiny.pair(name)
     inputs = tiny.prompt(batch=2)
@@ -37,6 +39,7 @@ def test_gradients_with_checkpointing():
 
 
 @pytest.mark.parametrize("how", ["weights", "autocast"])
+@pytest.mark.in_turn("backend")
 def test_bfloat16_errs_at_most_twice_as_much_as_stock(how, backend):
     stock, patched, _ = tiny.pair()
     for model in (stock, patched):

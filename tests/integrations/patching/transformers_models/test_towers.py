@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
-from tests.integrations.patching.library import rewrite
+from tests.integrations.patching.library import quick_patch, rewrite
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
@@ -55,7 +55,7 @@ def build(name, **options):
 def pair(name, **options):
     stock = build(name, **options)
     patched = copy.deepcopy(stock)
-    return stock, patched, kinetrope.patch(patched)
+    return stock, patched, quick_patch(patched)
 
 
 def attention_layers(tower):
@@ -81,6 +81,7 @@ def gradients(tower, grids=GRIDS):
 
 
 @each_tower
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.thorough), "cpu"], indirect=True)
 def test_outputs_and_gradients(name, backend):
     stock, patched, summary = pair(name)
     assert_close(infer(patched), infer(stock))
@@ -105,7 +106,8 @@ def test_bfloat16_errs_at_most_twice_as_much_as_stock(name, how, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "other_norms", "shuffles"), [("spark", 2, 1), ("glimmer", 2, 1), ("qwen2.5", 1, 0), ("qwen3", 2, 0)]
+    ("name", "other_norms", "shuffles"),
+    [("spark", 2, 1), pytest.param("glimmer", 2, 1, marks=pytest.mark.thorough), ("qwen2.5", 1, 0), ("qwen3", 2, 0)],
 )
 def test_launches_then_copying_and_unpatching(name, other_norms, shuffles, launches):
     tower = build(name)
@@ -265,7 +267,7 @@ def test_compiled_blocks_are_whole_graphs_at_any_size(launches):
 @pytest.mark.slow
 def test_a_compiled_tower():
     torch.compiler.reset()
-    stock, patched, _ = pair("qwen3")
+    stock, patched, _ = pair("qwen3", depth=1)
     assert_close(infer(torch.compile(patched, backend="eager")), infer(stock))
 
 

@@ -20,16 +20,20 @@ from diffusers.models.normalization import (
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations import _diffusers
+from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations._stock_code import CALLED_BY_NAME
-from kinetrope.integrations.patching._layers import in_heads, normalise
-from kinetrope.integrations.patching._sizes import Sizes
-from kinetrope.integrations.patching._step import Call, Decline, Family, Step
+from kinetrope.integrations.patching._layers import CosSin, in_heads, normalise, tables_obstacle
+from kinetrope.integrations.patching._step import Decline, Recipe, Step
+from kinetrope.integrations.patching.samples import SampleSizes
 
 BLOCK, ATTENTION, FINAL = "AdaLN and gated residuals", "QK-norm with RoPE", "final AdaLN"
 
-Tables = Sequence[Tensor]  # cos and sin
+Sample = tuple[nn.Module, dict[str, Any]]  # a block and its arguments
+
+# Pairs of QK-norms, each of which one op computes.
+ONE_STREAM = (("norm_q", "norm_k"),)
+TWO_STREAMS = (*ONE_STREAM, ("norm_added_q", "norm_added_k"))
 
 _LAYER_NORMS, _RMS_NORMS = (nn.LayerNorm, FP32LayerNorm), (nn.RMSNorm, RMSNorm)
 
@@ -46,12 +50,7 @@ def norm_obstacle(*norms: Any) -> str | None:
     return None
 
 
-def norms(*names: str) -> Callable[[Any], str | None]:
-    """The obstacle of a step that folds these norms of its module, where it has them."""
-    return partial(_named_norms, names)
-
-
-def _named_norms(names: Sequence[str], module: Any) -> str | None:
+def _norms_obstacle(names: Sequence[str], module: Any) -> str | None:
     found = [getattr(module, name) for name in names]
     return norm_obstacle(*[norm for norm in found if norm is not None and type(norm) is not nn.Identity])
 
@@ -62,21 +61,25 @@ def folded(norm: Any) -> dict[str, Any]:
     return {"norm": kind, "weight": norm.weight, "bias": getattr(norm, "bias", None), "eps": norm.eps}
 
 
-def attention_obstacle(call: Call, tables: Tables | None, unknown: Iterable[str] = ()) -> str | None:
-    """Why this call is more than the stock processor on one device. A mask is no obstacle: `attend` hands it on."""
-    processor = call.module.processor
-    if type(processor) not in call.step.processors:
-        return f"processor is {type(processor).__name__}"
-    if _diffusers.is_context_parallel(processor):
-        return "context parallelism"
+def _processor_obstacle(stock: Sequence[type], attn: Any) -> str | None:
+    if type(attn.processor) not in stock:
+        return f"processor is {type(attn.processor).__name__}"
+    return "context parallelism" if diffusers_internals.is_context_parallel(attn.processor) else None
+
+
+def attention_obstacle(
+    attn: Any, tables: CosSin | None, unknown: Iterable[str] = (), norms: Iterable[tuple[str, str]] = ONE_STREAM
+) -> str | None:
+    """Why the ops cannot take this call of the stock processor. A mask is no obstacle: `attend` hands it on."""
     for name in unknown:
         return f"argument {name}"
-    if tables is not None and any(table.requires_grad for table in tables):
-        return "learned RoPE tables"
-    return None
+    for q_name, k_name in norms:
+        if reason := _qk_obstacle(getattr(attn, q_name), getattr(attn, k_name)):
+            return reason
+    return tables_obstacle(tables)
 
 
-def qk_obstacle(q_norm: Any, k_norm: Any) -> str | None:
+def _qk_obstacle(q_norm: Any, k_norm: Any) -> str | None:
     if reason := norm_obstacle(q_norm, k_norm):
         return reason
     for norm in (q_norm, k_norm):
@@ -86,9 +89,9 @@ def qk_obstacle(q_norm: Any, k_norm: Any) -> str | None:
 
 
 def project_stream(
-    attn: Any, x: Tensor, tables: Tables | None, *, added: bool = False, fusable: bool = False
+    attn: Any, x: Tensor, tables: CosSin | None, *, added: bool = False, fusable: bool = False, interleaved: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One stream's q, k and v, `[B,S,H,D]`, normalised by head and with interleaved RoPE. The text's are `added`."""
+    """One stream's q, k and v, `[B,S,H,D]`, normalised by head and rotated. The text's are `added`."""
     if fusable and attn.fused_projections:
         projected = (attn.to_added_qkv if added else attn.to_qkv)(x).chunk(3, -1)
     else:
@@ -96,22 +99,16 @@ def project_stream(
         projected = [layer(x) for layer in layers]
     q, k, v = in_heads(projected, attn.inner_dim // attn.heads)
     q_norm, k_norm = (attn.norm_added_q, attn.norm_added_k) if added else (attn.norm_q, attn.norm_k)
-    return (q, k, v) if q_norm is None else (*norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved=True), v)
+    return (q, k, v) if q_norm is None else (*norm_and_rotate(q, k, q_norm, k_norm, tables, interleaved), v)
 
 
-def streams_obstacle(attn: Any, has_text: bool) -> str | None:
-    return qk_obstacle(attn.norm_q, attn.norm_k) or (
-        qk_obstacle(attn.norm_added_q, attn.norm_added_k) if has_text else None
-    )
-
-
-def halved(tables: Tables | None, device: torch.device, rows: slice = slice(None)) -> Tables | None:
+def halved(tables: CosSin | None, device: torch.device, rows: slice = slice(None)) -> CosSin | None:
     """Of tables `[S,D]` that hold each angle twice in a row."""
     return None if tables is None else [table[rows, ::2].to(device) for table in tables]
 
 
 def norm_and_rotate(
-    q: Tensor, k: Tensor, q_norm: Any, k_norm: Any, tables: Tables | None, *, interleaved: bool, over: str = "head"
+    q: Tensor, k: Tensor, q_norm: Any, k_norm: Any, tables: CosSin | None, interleaved: bool = True, over: str = "head"
 ) -> tuple[Tensor, Tensor]:
     """q and k are `[B,S,H,D]`. Without tables, they are only normalised."""
     if tables is None:
@@ -131,32 +128,59 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = Non
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
     else:
-        backend = _diffusers.attention_backend(attn.processor)
+        backend = diffusers_internals.attention_backend(attn.processor)
         out = dispatch(q, k, v, attn_mask=mask, backend=backend, parallel_config=None)
     return out.flatten(2).to(q.dtype)
 
 
 def attend_jointly(
-    attn: Any, text: Sequence[Tensor], image: Sequence[Tensor], mask: Tensor | None
+    attn: Any,
+    image: Tensor,
+    text: Tensor,
+    mask: Tensor | None,
+    tables: Sequence[CosSin | None] = (None, None),
+    *,
+    text_first: bool = False,
+    fusable: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """One attention over both streams' q, k and v, text first. Returns the image's projected output, and the text's."""
-    q, k, v = (torch.cat(both, 1) for both in zip(text, image, strict=True))
-    out, words = attend(attn, q, k, v, mask), text[0].shape[1]
-    # Quantised linear layers need dense inputs.
-    return project_out(attn, out[:, words:].contiguous()), attn.to_add_out(out[:, :words].contiguous())
+    """One attention over both streams, projections included. The tables and the results have the image's first."""
+    image_qkv = project_stream(attn, image, tables[0], fusable=fusable)
+    text_qkv = project_stream(attn, text, tables[1], added=True, fusable=fusable)
+    order = -1 if text_first else 1
+    q, k, v = (torch.cat(both[::order], 1) for both in zip(image_qkv, text_qkv, strict=True))
+    outs = attend(attn, q, k, v, mask).split([image.shape[1], text.shape[1]][::order], 1)
+    image, text = (out.contiguous() for out in outs[::order])  # quantised linear layers need dense inputs
+    return project_out(attn, image), text if attn.to_add_out is None else attn.to_add_out(text)
 
 
-def attend_with_text_last(
-    attn: Any, image: Sequence[Tensor], text: Sequence[Tensor], mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    q, k, v = (torch.cat(both, 1) for both in zip(image, text, strict=True))
-    out, tokens = attend(attn, q, k, v, mask), image[0].shape[1]
-    words = out[:, tokens:].contiguous()
-    return project_out(attn, out[:, :tokens].contiguous()), words if attn.to_add_out is None else attn.to_add_out(words)
+def flux_attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: CosSin | None = None,
+    **kwargs: Any,
+) -> Tensor | tuple[Tensor, Tensor] | Decline:
+    """The step for Flux and its heirs. The text comes first, in the tables too, and one stream is not projected out."""
+    x, text, tables = hidden_states, encoder_hidden_states, image_rotary_emb
+    if (text is None) != (attn.added_kv_proj_dim is None):
+        return Decline("another number of streams")
+    if reason := attention_obstacle(attn, tables, kwargs, ONE_STREAM if text is None else TWO_STREAMS):
+        return Decline(reason)
+    if text is None:
+        return attend(attn, *project_stream(attn, x, halved(tables, x.device), fusable=True), attention_mask)
+    by_stream = [halved(tables, x.device, rows) for rows in (slice(text.shape[1], None), slice(text.shape[1]))]
+    return attend_jointly(attn, x, text, attention_mask, by_stream, text_first=True, fusable=True)
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:
     return attn.to_out[1](attn.to_out[0](x))
+
+
+def modulate(x: Tensor, vectors: Sequence[Tensor], norm: nn.Module, index: Tensor | None = None) -> tuple[Tensor, ...]:
+    """What precedes attention in a block: x under the first two vectors, and then the others, for `finish_stream`."""
+    shift, scale, *others = vectors
+    return ops.adaln(x, scale, shift, index=index, **folded(norm)), *others
 
 
 def finish_stream(
@@ -166,6 +190,16 @@ def finish_stream(
     gate, shift, scale, mlp_gate = vectors
     x, y = ops.residual_adaln(x, attended, gate, scale, shift, index=index, **folded(norm))
     return ops.gated_residual(x, mlp(y), mlp_gate, index=index)
+
+
+def finish_streams(
+    block: Any, image: Tensor, text: Tensor, modulated: Sequence[Sequence[Tensor]], /, **arguments: Any
+) -> tuple[Tensor, ...]:
+    """The rest of a block like Flux's, from what `modulate` gave each stream. Attention's other results come last."""
+    (image_in, *image_vectors), (text_in, *text_vectors) = modulated
+    image_out, text_out, *others = block.attn(hidden_states=image_in, encoder_hidden_states=text_in, **arguments)
+    image = finish_stream(image, image_out, image_vectors, block.norm2, block.ff)
+    return image, finish_stream(text, text_out, text_vectors, block.norm2_context, block.ff_context), *others
 
 
 def saturate(x: Tensor) -> Tensor:
@@ -178,7 +212,7 @@ def on_native_attention(model: nn.Module, run: Callable[[], Tensor]) -> tuple[nn
     """A miniature. The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
     processors = [module.processor for module in model.modules() if hasattr(module, "processor")]
     for processor in processors:
-        _diffusers.set_attention_backend(processor, AttentionBackendName.NATIVE)
+        diffusers_internals.set_attention_backend(processor, AttentionBackendName.NATIVE)
 
     def run_natively() -> Tensor:
         with ExitStack() as undo:
@@ -191,53 +225,50 @@ def on_native_attention(model: nn.Module, run: Callable[[], Tensor]) -> tuple[nn
     return model, run_natively
 
 
-def block_family(steps: Iterable[Step], sample: Callable[[Sizes], tuple[nn.Module, dict[str, Any]]]) -> Family:
+def block_recipe(cls: type, sample: Callable[[Any, SampleSizes], Sample], *steps: Step) -> Recipe:
+    """For a block whose sample is its miniature too."""
+
     def miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
-        block, arguments = sample(Sizes())
+        block, arguments = sample(cls, SampleSizes())
 
         def run() -> Tensor:
             outputs = block(**arguments)
-            return torch.cat(
-                [x.flatten() for x in ([outputs] if isinstance(outputs, Tensor) else outputs) if x is not None]
-            )
+            outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+            return torch.cat([x.flatten() for x in outputs if x is not None])
 
         return on_native_attention(block, run)
 
-    return Family(tuple(steps), miniature).for_a_block(sample)
+    return Recipe(steps, miniature).for_a_block(partial(sample, cls))
 
 
-def _final_adaln(call: Call, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
-    layer = call.module
+def _final_adaln(layer: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
     scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
     return ops.adaln(x, scale, shift, **folded(layer.norm))
 
 
-def modulate(layer: Any, x: Tensor, emb: Tensor | None, vectors: int) -> tuple[Tensor, ...]:
-    """The first two vectors modulate x. The block gets the others."""
-    shift, scale, *others = layer.linear(layer.silu(emb)).chunk(vectors, 1)
-    return ops.adaln(x, scale, shift, **folded(layer.norm)), *others
+def adaln_zero(layer: Any, x: Tensor, emb: Tensor | None, vectors: int) -> tuple[Tensor, ...]:
+    return modulate(x, layer.linear(layer.silu(emb)).chunk(vectors, 1), layer.norm)
 
 
 def _double_adaln(
-    call: Call,
+    layer: Any,
     x: Tensor,
     timestep: Tensor | None = None,
     class_labels: Tensor | None = None,
     hidden_dtype: torch.dtype | None = None,
     emb: Tensor | None = None,
 ) -> tuple[Tensor, ...] | Decline:
-    if call.module.emb is not None:
+    if layer.emb is not None:
         return Decline("its own timestep embedding")
-    return modulate(call.module, x, emb, 6)
+    return adaln_zero(layer, x, emb, 6)
 
 
-def _single_adaln(call: Call, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
-    return modulate(call.module, x, emb, 3)
+def _single_adaln(layer: Any, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
+    return adaln_zero(layer, x, emb, 3)
 
 
 def adaln_step(cls: type[nn.Module], run: Callable[..., Any], *reads: str) -> Step:
-    children = ("silu", "linear", "norm")
-    return Step("AdaLN", cls, run, reads=reads, children=children, required=False, obstacle=norms("norm"))
+    return replace(block_step(cls, run, "norm", "silu linear", *reads), name="AdaLN", required=False)
 
 
 def attention_step(cls: type[nn.Module], run: Callable[..., Any], *processors: type, optional: str = "") -> Step:
@@ -250,6 +281,7 @@ def attention_step(cls: type[nn.Module], run: Callable[..., Any], *processors: t
         reads=("processor", "heads", "inner_dim", "norm_q", "norm_k"),
         children=("to_q", "to_k", "to_v"),
         optional_children=(*others.split(), "to_add_out", *optional.split()),
+        obstacle=partial(_processor_obstacle, processors),
         processors=processors,
     )
 
@@ -257,7 +289,7 @@ def attention_step(cls: type[nn.Module], run: Callable[..., Any], *processors: t
 def block_step(cls: type[nn.Module], run: Callable[..., Any], norm_names: str, others: str, *reads: str) -> Step:
     """The names of its norms, which are folded, and of its other children."""
     children = (*norm_names.split(), *others.split())
-    return Step(BLOCK, cls, run, reads=reads, children=children, obstacle=norms(*norm_names.split()))
+    return Step(BLOCK, cls, run, reads=reads, children=children, obstacle=partial(_norms_obstacle, norm_names.split()))
 
 
 def final_step(cls: type[nn.Module], run: Callable[..., Any], others: str) -> Step:

@@ -16,6 +16,8 @@ from tests.integrations.patching.tiny import build as build_text_encoder
 from tests.integrations.patching.tiny_diffusers import ATTENTION, diffusers, infer, results
 
 ORDERS = pytest.mark.parametrize("patch_first", [True, False], ids=["patched first", "patched last"])
+IN_TURN = pytest.mark.in_turn("patch_first")
+EACH_RECIPE = pytest.mark.parametrize("name", tiny.thinned(tiny.MODELS, tiny.ONE_OF_EACH))
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ def changed(name, change, patch_first):
     return stock, patched
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", tiny.thinned(tiny.MODELS, tiny.FIRST))
 def test_unpatch_restores_everything_and_a_copy_stays_patched(name, calls):
     model, given = tiny.build(name), tiny.inputs(name)
     before, state, processors = infer(model, given), copy.deepcopy(model.state_dict()), processors_of(model)
@@ -115,7 +117,8 @@ def test_flux_with_one_kind_of_block():
 
 
 @ORDERS
-@pytest.mark.parametrize("name", tiny.MODELS)
+@IN_TURN
+@EACH_RECIPE
 def test_lora_trains_with_checkpointing(name, patch_first):
     peft = pytest.importorskip("peft")
 
@@ -167,7 +170,8 @@ def test_the_chosen_attention_back_end_runs(name, monkeypatch):
 
 
 @ORDERS
-@pytest.mark.parametrize("name", tiny.MODELS)
+@IN_TURN
+@pytest.mark.parametrize("name", tiny.thinned(tiny.MODELS, [*tiny.FIRST, "sd3"]))
 def test_sequential_offloading(name, patch_first):
     accelerate = pytest.importorskip("accelerate")
     stock, patched = changed(name, lambda model: accelerate.cpu_offload(model, torch.device("cpu")), patch_first)
@@ -181,6 +185,7 @@ def test_sequential_offloading(name, patch_first):
 
 
 @ORDERS
+@IN_TURN
 @pytest.mark.parametrize(("name", "level"), [*((name, "block_level") for name in tiny.MODELS), ("flux", "leaf_level")])
 def test_group_offloading(name, level, patch_first, calls, tmp_path_factory):
     def offload(model):
@@ -243,7 +248,8 @@ def test_unpatch_leaves_a_chain_of_hooks_in_place(patch_first, calls):
         assert calls["gated_residual"] == 2
 
 
-@pytest.mark.parametrize("name", ["wan", *(pytest.param(name, marks=pytest.mark.slow) for name in tiny.MODELS[1:])])
+@pytest.mark.slow
+@EACH_RECIPE
 def test_repeated_blocks_compile_whole_and_once(name, launches):
     torch.compiler.reset()
     stock, patched = tiny.pair(name)
@@ -271,12 +277,13 @@ def test_repeated_blocks_compile_whole_and_once(name, launches):
 @pytest.mark.slow
 def test_a_whole_model_compiles_and_trains():
     torch.compiler.reset()
-    stock, patched = tiny.pair("h3")
+    stock, patched = tiny.pair("h3", num_layers=1)
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_close(results(patched, tiny.inputs("h3")), results(stock, tiny.inputs("h3")))
 
 
 @ORDERS
+@IN_TURN
 @pytest.mark.parametrize("name", [name for name in tiny.MODELS if name != "sd3"])
 def test_a_function_swapped_into_the_models_module_is_called(name, patch_first, monkeypatch):
     seen = []

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from kinetrope.integrations.patching._layers import LAYER_NORM, rms_norm
-from kinetrope.integrations.patching._packed import miniature_tower, packed_attention
-from kinetrope.integrations.patching._step import Family, library_of
+from kinetrope.integrations.patching._step import Recipe, library_of
+from kinetrope.integrations.patching.transformers_models._packed import miniature_tower, packed_attention
+from kinetrope.integrations.patching.transformers_models._shared import LAYER_NORM, rms_norm
 
 
-def family(cls: type) -> Family:
+def recipe(cls: type) -> Recipe:
     library, prefix, norm = library_of(cls), cls.__name__.partition("Vision")[0], LAYER_NORM
     options: dict[str, Any] = {"depth": 2, "num_heads": 2, "temporal_patch_size": 2, "spatial_merge_size": 2}
     if prefix in ("Qwen2", "Qwen2VL"):
@@ -21,4 +21,4 @@ def family(cls: type) -> Family:
     else:
         tower, attention = (getattr(library, f"{prefix}Vision{part}") for part in ("Model", "Attention"))
         options |= {"out_hidden_size": 8, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-    return Family((norm, packed_attention(attention, fused=True)), partial(miniature_tower, tower, **options))
+    return Recipe((norm, packed_attention(attention, fused=True)), partial(miniature_tower, tower, **options))

@@ -1,6 +1,7 @@
 """transformers' Llama, Qwen2 and Qwen3, alone or as a VLM's text half: RMS norms, and causal attention with RoPE."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,36 +11,28 @@ from torch import Tensor, nn
 from kinetrope import ops
 from kinetrope._torch import child_slots
 from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations.patching._decode_cache import DECODE_CACHE, RingLayer, only_grows
-from kinetrope.integrations.patching._layers import (
-    attention_obstacle,
-    halves,
-    masking,
-    project_heads,
-    rms_norm,
-    rotate_halves,
-)
-from kinetrope.integrations.patching._step import Call, Decline, Family, Step, library_of
+from kinetrope.integrations.patching._step import Decline, PatchedMethod, Recipe, Step, library_of, patch_on
+from kinetrope.integrations.patching.transformers_models import _shared as shared
+from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE, RingLayer, only_grows
 from kinetrope.integrations.ring_cache import RingCache
 
 _MASKED = "a padded batch, or a mask of your own"
 
 
 def _attention(
-    call: Call,
+    layer: Any,
     hidden_states: Tensor,
     position_embeddings: Any = None,
     attention_mask: Tensor | None = None,
     cache: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | Decline:
-    layer, endless = call.module, isinstance(cache, RingCache)
-    mask = masking(layer, attention_mask, hidden_states.shape[0])
+    endless = isinstance(cache, RingCache)
+    mask = shared.masking(layer, attention_mask, hidden_states.shape[0])
     if reason := (
-        (_ring_obstacle(layer, call.context, attention_mask) if endless else _cache_obstacle(cache, layer.layer_idx))
-        or attention_obstacle(layer, layer.attention_dropout, True, kwargs)
+        (_ring_obstacle(layer, attention_mask) if endless else _cache_obstacle(cache, layer.layer_idx))
+        or shared.attention_obstacle(layer, layer.attention_dropout, True, kwargs, position_embeddings)
         or (mask is None and "attention mask")
-        or (any(table.requires_grad for table in position_embeddings) and "learned RoPE tables")
         or (attention_mask is None and not endless and _misaligned(hidden_states.shape[1], cache, layer.layer_idx))
     ):
         if endless:
@@ -49,7 +42,7 @@ def _attention(
     if endless and layer.layer_idx == 0 and not _count_on(kwargs.get("position_ids"), cache.get_seq_length()):
         raise ValueError("a RingCache numbers the tokens itself, so it cannot take other position_ids")
     assert mask is not None
-    q, k, v = project_heads(layer, hidden_states)
+    q, k, v = shared.project_heads(layer, hidden_states)
     norm: dict[str, Any] = {}
     if "q_norm" in child_slots(layer):  # a failing hasattr takes as long as an op
         if _can_fold(layer.q_norm, layer.k_norm, type(layer)):
@@ -58,16 +51,16 @@ def _attention(
         else:
             q, k = layer.q_norm(q).to(v.dtype), layer.k_norm(k).to(v.dtype)
     if endless:
-        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, call.context, partial(_rotate, norm))
+        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, patch_on(layer).context, partial(_rotate, norm))
     elif (past := _decoding_layer(cache, layer.layer_idx, q, k, v, attention_mask)) is not None:
-        out = past.decode(q, k, v, *halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
+        out = past.decode(q, k, v, *shared.halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
     else:
-        out = _attend(call, *rotate_halves(q, k, position_embeddings, **norm), v, cache, mask)
+        out = _attend(layer, *shared.rotate_halves(q, k, position_embeddings, **norm), v, cache, mask)
     return layer.o_proj(out.flatten(-2)), None
 
 
 def _qwen2_vl_attention(
-    call: Call,
+    layer: Any,
     hidden_states: Tensor,
     attention_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -76,7 +69,7 @@ def _qwen2_vl_attention(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | Decline:
     return _attention(
-        call, hidden_states, position_embeddings, attention_mask, cache, position_ids=position_ids, **kwargs
+        layer, hidden_states, position_embeddings, attention_mask, cache, position_ids=position_ids, **kwargs
     )
 
 
@@ -88,7 +81,7 @@ def _can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
     return all(
         type(norm).__module__ == attention.__module__
         and norm.variance_epsilon == q_norm.variance_epsilon
-        and not is_hooked(norm, (Call,))
+        and not is_hooked(norm, (PatchedMethod,))
         for norm in (q_norm, k_norm)
     )
 
@@ -101,16 +94,16 @@ def _decoding_layer(cache: Any, index: int, q: Tensor, k: Tensor, v: Tensor, mas
     return past if type(past) is RingLayer and past.serves(q, k, v, masked=False) else None
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: dict[str, Any]) -> Tensor:
-    index, scale = call.module.layer_idx, call.module.scaling
+def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: dict[str, Any]) -> Tensor:
+    index, scale = layer.layer_idx, layer.scaling
     if cache is not None:
         past = cache.layers[index] if index < len(cache.layers) else None
         if isinstance(past, RingLayer):
             if past.serves(q, k, v, masked=mask != {"causal_block": 1} and (bool(mask) or q.shape[1] > 1)):
                 return past.attend(q, k, v, scale)
-            call.count(f"cache update, after {past.left_for}")
+            patch_on(layer).count(f"cache update, after {past.left_for}")
         elif cache.get_seq_length(index):
-            call.count("cache update, in the caller's own cache")
+            patch_on(layer).count("cache update, in the caller's own cache")
         k, v = (x.transpose(1, 2) for x in cache.update(k.transpose(1, 2), v.transpose(1, 2), index))
         k, v = k.to(q.dtype), v.to(q.dtype)  # under autocast, the original code stores float32 keys
     return ops.attention(q, k, v, scale=scale, **mask)
@@ -122,8 +115,8 @@ def _cache_obstacle(cache: Any, index: int) -> str | None:
     return f"cache of another kind ({type(cache).__name__})"
 
 
-def _ring_obstacle(layer: Any, rotary: Any, mask: Tensor | None) -> str | None:
-    if rotary is None:
+def _ring_obstacle(layer: Any, mask: Tensor | None) -> str | None:
+    if (rotary := patch_on(layer).context) is None:
         return "it needs a whole Llama, Qwen2 or Qwen3, whose positions count its tokens"
     if rotary.rope_type in ("dynamic", "longrope"):
         return f"the angles of rope_type {rotary.rope_type} change as the text grows"
@@ -161,33 +154,22 @@ def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
     if "VL" in cls.__name__:
         options["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     model = cls(cls.config_class(**sizes, **heads, **options, attn_implementation="sdpa"))
-    ids = torch.tensor([[2, 5, 7, 1, 3]])
     positions = {"position_ids": torch.randint(9, (3, 1, 5))} if "VL" in cls.__name__ else {}
-
-    def run() -> Tensor:
-        if not cls.__name__.endswith("ForCausalLM"):
-            return model(ids, **positions).last_hidden_state
-        return torch.stack(
-            model.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits
-        )
-
-    return model, run
+    return shared.miniature(model, input_ids=torch.tensor([[2, 5, 7, 1, 3]]), **positions)
 
 
-def family(cls: type) -> Family:
+def recipe(cls: type) -> Recipe:
     library = library_of(cls)
     prefix = cls.__name__.removesuffix("ForCausalLM").removesuffix("Model").removesuffix("DecoderLayer")
     is_qwen2_vl, generates = prefix.startswith(("Qwen2VL", "Qwen2_5_VL")), cls.__name__.endswith("ForCausalLM")
     prefix = prefix.removesuffix("Text") if is_qwen2_vl else prefix
-    attention = Step(
-        "text attention with RoPE",
-        getattr(library, f"{prefix}Attention"),
-        _qwen2_vl_attention if is_qwen2_vl else _attention,
-        reads=("config", "layer_idx", "head_dim", "scaling", "attention_dropout", "is_causal"),
-        children=("q_proj", "k_proj", "v_proj", "o_proj", *["q_norm", "k_norm"] * prefix.startswith("Qwen3")),
-        context=None if "VL" in prefix else _rotary_of,
-    )
+    layer, run = getattr(library, f"{prefix}Attention"), _qwen2_vl_attention if is_qwen2_vl else _attention
+    children = "q_proj k_proj v_proj o_proj" + " q_norm k_norm" * prefix.startswith("Qwen3")
+    reads = "layer_idx", "scaling", "attention_dropout"
+    attention = shared.attention_step("text attention with RoPE", layer, run, children, *reads)
+    if "VL" not in prefix:
+        attention = replace(attention, context=_rotary_of)
     base = getattr(library, f"{prefix}{'Text' * is_qwen2_vl}Model")
-    guard = Step("RingCache's mask", base, _check_ring_mask, required=False, is_guard=True)
-    steps = rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, guard, *[DECODE_CACHE] * generates
-    return Family(steps, partial(_miniature, cls if generates else base))
+    hook = Step("RingCache's mask", base, _check_ring_mask, required=False, is_pre_hook=True)
+    steps = shared.rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, hook, *[DECODE_CACHE] * generates
+    return Recipe(steps, partial(_miniature, cls if generates else base))

@@ -10,6 +10,11 @@ from transformers import DynamicCache
 from tests.integrations.patching import tiny
 from tests.integrations.patching.tiny import CACHE, LAYERS, TEXT, assert_same_generation, generate, infer
 
+# Once the ring is given up, the kernels get the same calls as in any padded batch.
+off_the_ring = pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=pytest.mark.thorough), "cpu"], indirect=True
+)
+
 
 def test_the_ring_grows_before_it_would_evict(backend):
     stock, patched, summary = tiny.pair()
@@ -38,6 +43,7 @@ def test_sampling_several_sequences_stays_in_the_ring(name):
     assert not summary.fallbacks
 
 
+@off_the_ring
 def test_beam_search(backend):
     stock, patched, summary = tiny.pair()
     inputs = tiny.prompt(images=False)
@@ -62,6 +68,7 @@ def test_other_ways_to_generate(options, fallback):
     assert fallback in summary.fallbacks if fallback else not summary.fallbacks
 
 
+@off_the_ring
 def test_a_callers_own_cache_is_filled_as_usual(backend):
     stock, patched, summary = tiny.pair()
     inputs, ours, theirs = tiny.prompt(images=False), DynamicCache(), DynamicCache()
@@ -181,7 +188,7 @@ def test_autocast_goes_on_from_keys_that_the_original_code_stored():
 )
 def test_compiled_decoding_uses_the_ring_and_does_not_compile_for_each_token(backend):
     torch.compiler.reset()
-    stock, patched, _ = tiny.pair()
+    stock, patched, _ = tiny.pair(text={"num_hidden_layers": 1})
     # With fullgraph, passing torch's limit of 8 compilations is an error.
     patched.forward = torch.compile(patched.forward, backend="eager", fullgraph=True)
     inputs = tiny.prompt(tokens=58, images=False)

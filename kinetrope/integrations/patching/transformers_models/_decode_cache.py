@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
-from kinetrope.integrations import _transformers
 from kinetrope.integrations._stock_code import stock_code
-from kinetrope.integrations.patching._step import Call, Step
+from kinetrope.integrations.patching._step import Step, patch_on
 from kinetrope.integrations.ring_cache import RingCache
+from kinetrope.integrations.transformers_internals import PREPARE_CACHE
 
 _SMALLEST_RING = 64  # tokens
 
@@ -136,29 +136,29 @@ def only_grows(cache: Any, layers: slice = slice(None)) -> bool:
 
 
 def _prepare_cache(
-    call: Call,
+    model: Any,
     generation_config: Any,
     model_kwargs: dict[str, Any],
     generation_mode: Any,
     batch_size: int,
     max_cache_length: int,
 ) -> Any:
-    given = model_kwargs.get("cache")
-    result = call.original(generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
+    method, given = patch_on(model), model_kwargs.get("cache")
+    result = method.original(generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
     cache: Any = model_kwargs.get("cache")
     if isinstance(given, RingCache):
         return result
     if given is not None:
-        call.count("the caller's own cache")
+        method.count("the caller's own cache")
     elif only_grows(cache):
         # A ring never calls `update`, in which tools compress or quantise the past.
         if any(stock_code(type(each), "update").replaced(each) for each in (cache, *cache.layers[:1])):
-            call.count("update was replaced")
+            method.count("update was replaced")
         else:
             cache.layers[:] = [RingLayer() for _ in cache.layers]
     elif cache is not None:
-        call.count(f"cache_implementation is {generation_config.cache_implementation}")
+        method.count(f"cache_implementation is {generation_config.cache_implementation}")
     return result
 
 
-DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, _transformers.PREPARE_CACHE, calls_original=True)
+DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, PREPARE_CACHE, calls_original=True)

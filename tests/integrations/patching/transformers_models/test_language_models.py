@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.integrations import RingCache, register_attention
 from kinetrope.runtime.watch import recording
+from tests.integrations.patching.library import quick_patch
 
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
 TEXT = {
@@ -41,7 +42,7 @@ def language_model(kind, implementation="sdpa", **changes):
 
 def pair(stock):
     patched = copy.deepcopy(stock)
-    return stock, patched, kinetrope.patch(patched)
+    return stock, patched, quick_patch(patched)
 
 
 def results(model, kept=..., **inputs):
@@ -56,6 +57,7 @@ def logits(model, ids=IDS, new=4, **options):
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("qwen2", SLIDING), ("qwen3", {})])
+@pytest.mark.in_turn("backend")
 def test_a_padded_batch_stays_on_the_ops_forward_and_backward(kind, changes, backend):
     stock, patched, summary = pair(language_model(kind, num_hidden_layers=2, **changes))
     inputs = {"input_ids": IDS, "attention_mask": PADDED, "use_cache": False}
@@ -73,7 +75,7 @@ def test_generation(kind, mask):
     assert {reason for _, reason in summary.fallbacks} == (set() if mask is None else {"cache update, after a mask"})
 
 
-@each_model
+@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen2", marks=pytest.mark.thorough), "qwen3"])
 @torch.no_grad()
 def test_several_tokens_after_a_past_stay_on_the_kernels(kind, launches):
     stock, patched, _ = pair(language_model(kind, num_hidden_layers=1))
@@ -93,6 +95,7 @@ def test_a_mask_that_is_no_rule_goes_to_the_original_code():
 
 
 @pytest.mark.parametrize("name", ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe"])
+@pytest.mark.in_turn("backend")
 def test_the_text_half_of_a_vlm(name, backend):
     cls = getattr(transformers, f"{name}TextModel")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
@@ -108,6 +111,7 @@ def test_the_text_half_of_a_vlm(name, backend):
 @pytest.mark.parametrize(
     "name", ["Qwen2VisionTransformerPretrainedModel", "Qwen3VLMoeVisionModel", "Qwen3_5VisionModel", "DINOv3ViTModel"]
 )
+@pytest.mark.in_turn("backend")
 def test_vision_towers(name, backend):
     cls = getattr(transformers.models.qwen2_vl.modeling_qwen2_vl if "Qwen2" in name else transformers, name)
     sizes = {"hidden_size": 32, "embed_dim": 32, "out_hidden_size": 8, "intermediate_size": 16, "patch_size": 2}
@@ -169,6 +173,7 @@ def test_the_implementation_serves_an_encoder(launches):
 @each_model
 @pytest.mark.parametrize("pieces", [[1] * 14, [14], [3, 2, 6, 1, 2]], ids=["singly", "at once", "mixed"])
 @pytest.mark.parametrize("sink", [0, 2])
+@pytest.mark.in_turn("kind")
 @torch.no_grad()
 def test_a_ring_cache_sees_the_sinks_just_before_the_window(kind, pieces, sink):
     """With one layer, that is the stock model on just those tokens."""
@@ -219,6 +224,7 @@ def test_a_ring_cache_refuses_gradients_and_other_positions():
 @each_model
 @pytest.mark.parametrize("name", ["cache", "past_key_values"])
 @pytest.mark.parametrize("new", [1, 3])
+@pytest.mark.in_turn("kind")
 @torch.no_grad()
 def test_a_ring_cache_refuses_a_mask_over_its_past(kind, name, new):
     stock, patched, _ = pair(language_model(kind))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch, ops
-from kinetrope.integrations.patching._layers import attention_obstacle, in_heads, project_heads, rotate_halves
-from kinetrope.integrations.patching._step import Call, Decline, Step
+from kinetrope.integrations.patching._layers import in_heads
+from kinetrope.integrations.patching._step import Decline, Step
+from kinetrope.integrations.patching.transformers_models import _shared as shared
 
 # A clip and an image, neither square, with windows that the edges cut short.
 _MINIATURE_GRIDS = ((2, 2, 6), (1, 6, 4))
@@ -17,12 +18,9 @@ _MINIATURE_GRIDS = ((2, 2, 6), (1, 6, 4))
 
 def packed_attention(cls: type[nn.Module], *, fused: bool) -> Step:
     """The step for layers that project with one `qkv` if `fused`, and otherwise with three linear layers."""
-    return Step(
-        "packed attention with RoPE",
-        cls,
-        _attention,
-        reads=("config", "head_dim", "scaling", "attention_dropout", "is_causal"),
-        children=("qkv", "proj") if fused else ("q_proj", "k_proj", "v_proj", "proj"),
+    children = "qkv proj" if fused else "q_proj k_proj v_proj proj"
+    return shared.attention_step(
+        "packed attention with RoPE", cls, _attention, children, "scaling", "attention_dropout"
     )
 
 
@@ -40,26 +38,23 @@ def miniature_tower(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], T
 
 
 def _attention(
-    call: Call,
+    layer: Any,
     hidden_states: Tensor,
     cu_seqlens: Tensor,
     position_embeddings: Any = None,
     max_seqlen: int | None = None,
     **kwargs: Any,
 ) -> Tensor | Decline:
-    layer = call.module
-    if reason := attention_obstacle(layer, layer.attention_dropout, False, kwargs):
+    if reason := shared.attention_obstacle(layer, layer.attention_dropout, False, kwargs, position_embeddings):
         return Decline(reason)
-    if any(table.requires_grad for table in position_embeddings):
-        return Decline("learned RoPE tables")
 
     # Before the projections, so that a GPU has those to do while the host prepares the next launches.
     longest = _longest_span(cu_seqlens, len(hidden_states)) if max_seqlen is None else int(max_seqlen)
     if hasattr(layer, "qkv"):
         q, k, v = in_heads(layer.qkv(hidden_states).chunk(3, -1), layer.head_dim)
     else:
-        q, k, v = project_heads(layer, hidden_states)
-    q, k = rotate_halves(q, k, position_embeddings)
+        q, k, v = shared.project_heads(layer, hidden_states)
+    q, k = shared.rotate_halves(q, k, position_embeddings)
     # With SDPA, transformers lets the grids, and so the boundaries, stay on the CPU.
     out = ops.varlen_attention(q, k, v, cu_seqlens.to(q.device), longest, scale=layer.scaling)
     return layer.proj(out.flatten(-2))
