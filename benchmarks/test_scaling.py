@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.verify.cases import CASES
 from kinetrope.verify.problem import Filler
 

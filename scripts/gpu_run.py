@@ -36,9 +36,9 @@ from kinetrope.bench.tune.isolation import Crew, JobLost, Worker
 from kinetrope.bench.tune.routes import rank_routes
 from kinetrope.bench.tune.tiles import prepare
 from kinetrope.cli import options, run
-from kinetrope.cli.bench_report import print_results
-from kinetrope.cli.tune import print_contests
-from kinetrope.cli.verify import print_rows
+from kinetrope.cli.kernels.bench_report import print_results
+from kinetrope.cli.kernels.tune import print_contests
+from kinetrope.cli.kernels.verify import print_rows
 from kinetrope.verify.cases import CASES, Case
 from kinetrope.verify.check import Row, blank_row, dtype_name, kernel_routes, report_json, verify_case
 from kinetrope.verify.machine import Machine, describe

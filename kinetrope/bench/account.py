@@ -43,7 +43,7 @@ _KEEP_LAYOUT = (torch.ops.aten.convolution.default, torch.ops.aten.upsample_bili
 
 
 @dataclass
-class Count:
+class Tally:
     launches: int = 0
     bytes: int = 0  # of every launch's tensors, whether a cache holds them or not
     flops: int = 0
@@ -52,7 +52,7 @@ class Count:
         self.launches, self.bytes, self.flops = self.launches + launches, self.bytes + moved, self.flops + flops
 
 
-def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[str, Count]:
+def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[str, Tally]:
     """What one step would ask of this GPU. It runs on meta tensors, so it takes rings as full and experts as distinct.
 
     Each of torch's operators that computes something is one launch, though its library may choose to make two.
@@ -61,7 +61,7 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
         problem = benchmark_of(workload.build(Filler(torch.device("meta"), dtype)))
         if problem.once:
             raise Absent(UNCOUNTABLE)
-        counts = {part: Count() for part in (PRODUCTS, ATTENTION, REST)}
+        counts = {part: Tally() for part in (PRODUCTS, ATTENTION, REST)}
 
         def count_kernels(routing: Routing, plan: Plan) -> Plan:
             op, request, chosen = routing
@@ -97,7 +97,7 @@ def _work_of(call: Any) -> tuple[int, int]:
 
 
 class _Counting(_torch.DispatchMode):
-    def __init__(self, counts: dict[str, Count]) -> None:
+    def __init__(self, counts: dict[str, Tally]) -> None:
         from torch.utils.flop_counter import flop_registry  # whose import logs a warning where Triton is missing
 
         super().__init__()
@@ -122,7 +122,7 @@ class _Counting(_torch.DispatchMode):
 class _FusedSDPA(TorchFunctionMode):
     """On meta tensors torch would spell attention out."""
 
-    def __init__(self, counts: dict[str, Count]) -> None:
+    def __init__(self, counts: dict[str, Tally]) -> None:
         super().__init__()
         self._counts = counts
 

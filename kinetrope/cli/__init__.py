@@ -8,21 +8,9 @@ from typing import Annotated
 import typer
 
 import kinetrope
-from kinetrope.cli import (
-    adaln_cache,
-    bench,
-    compare,
-    encode,
-    generate,
-    info,
-    inspect,
-    profile,
-    rollout,
-    tune,
-    verify,
-    video,
-)
 from kinetrope.cli.display import printable
+from kinetrope.cli.kernels import bench, compare, info, inspect, profile, tune, verify
+from kinetrope.cli.models import adaln_cache, encode, generate, rollout, video
 
 _INTERRUPTED = 130  # the status that typer turns Ctrl-C into
 
@@ -34,20 +22,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    info.info,
-    verify.verify,
-    bench.bench,
-    compare.compare,
-    profile.profile,
-    inspect.inspect,
-    tune.tune,
-    rollout.rollout,
-    video.video,
-    encode.encode,
-    generate.generate,
-):
-    app.command(cls=video.VideoCommand if _command is video.video else None)(_command)
+for _module in (info, verify, bench, compare, profile, inspect, tune, rollout, video, encode, generate):
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(cls=video.VideoCommand if _module is video else None)(getattr(_module, _name))
 app.add_typer(adaln_cache.app, name="adaln-cache")
 
 

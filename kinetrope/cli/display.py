@@ -64,8 +64,9 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_col
 
 
 def print_records(rows: Sequence[dict[str, str]], text_columns: int) -> None:
-    """A table of one row or more, each with its cells by heading."""
-    print_table(list(rows[0]), [list(row.values()) for row in rows], text_columns)
+    """A table whose rows each have their cells by heading."""
+    if rows:
+        print_table(list(rows[0]), [list(row.values()) for row in rows], text_columns)
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def choose_cases(
         return select(words(ops), among=load_cases(file))
     among = CASES
     if models:
-        from kinetrope.bench.model_cases import MODEL_CASES as among
+        from kinetrope.bench.models import MODEL_CASES as among
     cases = select(words(ops), words(shapes), among)
     if not settings:
         return cases

@@ -25,6 +25,9 @@ check_choice("KINETROPE_BACKEND", _DEFAULT, BACKENDS)
 Event = TypeVar("Event")
 Outcome = TypeVar("Outcome")
 
+# Interpreting rebinds names in triton.language, so nothing may compile meanwhile.
+TRITON_LOCK = threading.RLock()
+
 _PLANS: dict[Hashable, Any] = {}  # of all the threads in which no tool watches
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._tensors import without_autocast
-from kinetrope.runtime.calls import getter, tensor_names
 from kinetrope.runtime.context import TWIN, context, hooked
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, getter, tensor_names
 from kinetrope.runtime.routes import Chosen, RankingKey, Request, Route, Watcher, choose, find, require, twin_of
 
 _MOST_REMEMBERED, _MOST_RECENT = 4096, 8

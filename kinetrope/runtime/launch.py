@@ -1,24 +1,23 @@
-"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks."""
+"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks.
 
-import threading
+A *call* is the dataclass of an op's arguments. A kernel takes its call's tensors first, in their order there.
+"""
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kinetrope.runtime import offline
-from kinetrope.runtime.calls import getter, tensor_names
-from kinetrope.runtime.context import hooked
+from kinetrope.runtime.context import TRITON_LOCK, hooked
 
 Runner = Callable[..., None]  # takes a kernel's tensors, in order
 Plan = Callable[[Any], list[Tensor]]  # takes an op's call and returns its outputs
 Allocator = Callable[[], Tensor]
-
-# Interpreting rebinds names in triton.language, so nothing may compile meanwhile.
-TRITON_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,28 @@ def allocator(like: Tensor, shape: Sequence[int] | None = None, **options: Any) 
     options = {"dtype": like.dtype, "device": like.device, **options}
     sizes: Sequence[Any] = (like.shape if shape is None else shape) or [()]
     return partial(torch.empty, *sizes, **options)  # torch parses separate sizes faster than a tuple
+
+
+def tensor_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind) if field.type in (Tensor, Tensor | None))
+
+
+def first_tensor(call: Any) -> Tensor:
+    """Every call begins with one."""
+    return getattr(call, call.__match_args__[0])
+
+
+def getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    """A function that gives these fields of a call, always as a tuple."""
+    return attrgetter(*names) if len(names) > 1 else lambda call: tuple(getattr(call, name) for name in names)
+
+
+def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    """The strides of the `axes` axes before the last, with 0 for an axis that is absent or has one entry."""
+    if tensor is None:
+        return (0,) * axes
+    strides = [0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
+    return (0,) * (axes - len(strides)) + tuple(strides)
 
 
 def _launch_nothing(*tensors: Tensor | None) -> None:

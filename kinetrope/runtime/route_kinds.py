@@ -12,9 +12,8 @@ import torch
 from kinetrope import _torch
 from kinetrope._tensors import without_autocast
 from kinetrope.runtime import toolchain
-from kinetrope.runtime.calls import first_tensor
 from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TWIN
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, first_tensor
 from kinetrope.runtime.routes import Obstacle, Request, Route, Watcher
 
 Reason = Callable[[Any], str | None]  # takes a call

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from kinetrope.runtime.launch import TRITON_LOCK
+from kinetrope.runtime.context import TRITON_LOCK
 
 
 @cache

@@ -11,7 +11,7 @@ from kinetrope.runtime.tiles import ceil_div
 GOOD_FILL = 0.9  # beyond it, a merge costs about what it gains
 
 
-class Split(NamedTuple):
+class KeySplit(NamedTuple):
     """Each sample is split alike, so that its bits do not depend on its place in the batch."""
 
     whole: int  # how many of a sample's tiles come first, unsplit
@@ -26,9 +26,9 @@ def wave_fill(whole: int, others: int, splits: int, places: int) -> float:
     return (whole + others) / (places * (waves + ceil_div(later * splits, places) / splits))
 
 
-def choose_split(samples: int, tiles: int, most_splits: int, places: int) -> Split:
+def choose_split(samples: int, tiles: int, most_splits: int, places: int) -> KeySplit:
     """The fewest splits that fill the waves well, or else those that fill them best. `tiles` are one sample's."""
-    total, best = samples * tiles, Split(tiles, 0, 1)
+    total, best = samples * tiles, KeySplit(tiles, 0, 1)
     if total == 0:
         return best
     whole, best_fill = total // places * places // samples, wave_fill(total, 0, 1, places)
@@ -38,5 +38,5 @@ def choose_split(samples: int, tiles: int, most_splits: int, places: int) -> Spl
             break
         splits = max(min(waves * places // others, most_splits), 1)
         if (fill := wave_fill(samples * whole, others, splits, places)) > 1.05 * best_fill:
-            best, best_fill = Split(whole, tiles - whole, splits), fill
+            best, best_fill = KeySplit(whole, tiles - whole, splits), fill
     return best

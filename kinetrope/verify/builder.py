@@ -46,9 +46,7 @@ class OpInfo:
     draws: Mapping[str, Draw] = field(default_factory=dict)  # for the arguments that a standard normal does not suit
     constants: tuple[str, ...] = ()  # the tensors that get no gradient, and stay as they are for the oracle
     flops: Callable[[Arguments], int] = lambda call: 0
-    extra_bytes: Callable[[Arguments], int] = lambda call: (
-        0
-    )  # moved besides its tensors and results, or less than those
+    extra_bytes: Callable[[Arguments], int] = lambda call: 0  # moved besides its tensors and results; may be negative
     token_axes: Callable[[Arguments], Mapping[str, int]] = lambda call: {"x": -2}
     is_tokenwise: Callable[[Arguments], bool] = lambda call: False  # with tokens on axis 1 of its first inputs
     # Smaller forms of a recorded call, to be tried in turn, if it needs more than fewer tokens on those axes.

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from kinetrope import ops
 from kinetrope.bench import results
-from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES, Count, count_parts, replays
+from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES, Tally, count_parts, replays
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.bench.problem import Benchmark
 from kinetrope.cli import main
-from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.kernels.bench_report import print_results
 from kinetrope.verify.machine import describe
 from kinetrope.verify.problem import Case, Filler, Workload
 from tests.ops.support import H100
@@ -35,9 +35,9 @@ class Layer(Workload):
 def test_a_small_layer_is_counted_as_by_hand():
     x, weight, q = 2 * 8 * 64, 2 * 32 * 64, 2 * 8 * 32
     assert count_parts(Layer(), torch.bfloat16, H100) == {
-        PRODUCTS: Count(1, x + weight + q, 2 * 8 * 64 * 32),
-        ATTENTION: Count(2, 8 * q, 4 * 8 * 32 * (2 + 8)),
-        REST: Count(2, 2 * x + 3 * q, 0),
+        PRODUCTS: Tally(1, x + weight + q, 2 * 8 * 64 * 32),
+        ATTENTION: Tally(2, 8 * q, 4 * 8 * 32 * (2 + 8)),
+        REST: Tally(2, 2 * x + 3 * q, 0),
     }
 
 

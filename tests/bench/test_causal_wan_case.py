@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.bench.peers import EAGER, OURS_COMPILED
 from kinetrope.bench.results import OURS
 from kinetrope.models import CausalWanConfig

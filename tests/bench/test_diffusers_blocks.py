@@ -8,10 +8,10 @@ import torch
 
 import kinetrope
 from kinetrope.bench import measure
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.bench.peers import EAGER, OURS_COMPILED
 from kinetrope.bench.results import OURS, Results
-from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.kernels.bench_report import print_results
 from kinetrope.verify.machine import describe
 from kinetrope.verify.problem import Filler
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases import llada2
+from kinetrope.bench.models import llada2
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS
 from kinetrope.models import LLaDA2Config

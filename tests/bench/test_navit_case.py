@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kinetrope.bench import timing
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS, CaseResult, Ceilings, Results, Timing
-from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.kernels.bench_report import print_results
 from kinetrope.verify.machine import describe
 from kinetrope.verify.problem import Filler
 

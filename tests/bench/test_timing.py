@@ -9,7 +9,7 @@ import torch
 
 from kinetrope.bench import timing
 from kinetrope.bench.results import CaseResult, Ceilings, Results, Timing
-from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.kernels.bench_report import print_results
 from kinetrope.verify.machine import Machine
 
 

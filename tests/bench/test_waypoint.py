@@ -6,10 +6,10 @@ import torch
 from torch.testing import assert_close
 
 from kinetrope.bench.measure import measure
-from kinetrope.bench.model_cases import MODEL_CASES
-from kinetrope.bench.model_cases.waypoint import WaypointStep
+from kinetrope.bench.models import MODEL_CASES
+from kinetrope.bench.models.plain_waypoint import Past, PlainWaypoint
+from kinetrope.bench.models.waypoint import WaypointStep
 from kinetrope.bench.peers import EAGER
-from kinetrope.bench.plain_waypoint import Past, PlainWaypoint
 from kinetrope.bench.results import OURS
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
@@ -76,7 +76,7 @@ def test_real_case_reads_no_tensor_and_counts_the_models_work():
 def test_cases_share_one_set_of_weights(monkeypatch):
     addresses = []
     monkeypatch.setattr(
-        "kinetrope.bench.model_cases.waypoint.PlainWaypoint",
+        "kinetrope.bench.models.waypoint.PlainWaypoint",
         lambda model, taehv, size: addresses.append([*(p.data_ptr() for p in model.parameters()), taehv]),
     )
     for workload in (TWO_WORLDS.small, replace(TWO_WORLDS.small, width=1, worlds=1)):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from kinetrope.cli import adaln_cache
+from kinetrope.cli.models import adaln_cache
 from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar
 from tests.integrations.adaln_cache import tiny
 

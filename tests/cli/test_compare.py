@@ -5,7 +5,7 @@ import pytest
 
 from kinetrope.bench import results
 from kinetrope.bench.plot import plot
-from kinetrope.cli.bench_report import print_results
+from kinetrope.cli.kernels.bench_report import print_results
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "bench-v1.json"
 

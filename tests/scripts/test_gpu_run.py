@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from kinetrope.bench import results
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.bench.tune.isolation import JobLost, Worker
 from kinetrope.verify import machine
 from kinetrope.verify.cases import CASES

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kinetrope.bench.model_cases import MODEL_CASES
+from kinetrope.bench.models import MODEL_CASES
 from kinetrope.verify.cases import CASES
 
 WORKLOADS = {type(case.real) for case in (*CASES, *MODEL_CASES)}

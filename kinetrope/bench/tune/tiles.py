@@ -37,7 +37,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SweepResult:
     key: str
     tile: Tile
     gain: float  # over the built-in tile
@@ -104,7 +104,7 @@ def _launch_once(sweep: Sweep, workload: Workload, tile: Tile, device: torch.dev
     torch.cuda.empty_cache()
 
 
-def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -> Outcome:
+def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -> SweepResult:
     """The fastest tile over the sweep's workloads that also verifies on all of them."""
     builtin = sweep.tiles[0]
     if device.type == "cuda":
@@ -131,12 +131,12 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
             with _using(sweep, tile):
                 if all(check(each.build(Filler(device, _DTYPE))).passed for each in sweep.workloads):
-                    return Outcome(sweep.key, tile, means[tile], rejected)
+                    return SweepResult(sweep.key, tile, means[tile], rejected)
             rejected[tile] = "wrong result"
-    return Outcome(sweep.key, builtin, 1.0, rejected)
+    return SweepResult(sweep.key, builtin, 1.0, rejected)
 
 
-def save(outcome: Outcome, target: Target) -> None:
+def save(outcome: SweepResult, target: Target) -> None:
     tuning_file.save(str(target.gpu), tuning_file.Tuning({outcome.key: outcome.tile._asdict()}, {}))
 
 

@@ -18,7 +18,7 @@ from kinetrope.models.configs import Config, Layers, Size, read_config, refuse_u
 
 FilePath = str | os.PathLike[str]
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-Inputs = FilePath | NamedTensors
+WeightSource = FilePath | NamedTensors
 
 MODALITIES = 3  # video, text and audio
 BLOCK_VECTORS = 6  # shift, scale and gate, for attention and then for the MLP

@@ -18,7 +18,14 @@ from torch import Tensor
 from kinetrope._checks import check_choice, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
-from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, Inputs, StoredTransformer, some
+from kinetrope.integrations.adaln_cache.layout import (
+    Architecture,
+    Entry,
+    FilePath,
+    StoredTransformer,
+    WeightSource,
+    some,
+)
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule, Variant
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
@@ -81,7 +88,7 @@ class AdaLNSidecar:
     @classmethod
     def build(
         cls,
-        weights: Inputs,
+        weights: WeightSource,
         out: FilePath,
         schedule: AdaLNSchedule,
         *,
@@ -122,7 +129,12 @@ class AdaLNSidecar:
         return cls(out)
 
     def load(
-        self, weights: Inputs, *, device: Device = None, adapter: FilePath | None = None, revision: str | None = None
+        self,
+        weights: WeightSource,
+        *,
+        device: Device = None,
+        adapter: FilePath | None = None,
+        revision: str | None = None,
     ) -> "AdaLNSidecar":
         """Check the adapter, the device and every input weight, and then put the tables on the device.
 
@@ -182,7 +194,7 @@ class AdaLNSidecar:
             raise ValueError(f"it was built in another numerical environment, so build it again here: {changed}")
 
     def _check_weights(
-        self, weights: Inputs | StoredTransformer, revision: str | None, progress: Progress | None = None
+        self, weights: WeightSource | StoredTransformer, revision: str | None, progress: Progress | None = None
     ) -> None:
         manifest = self._manifest
         if isinstance(weights, str | os.PathLike):

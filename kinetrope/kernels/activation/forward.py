@@ -17,9 +17,8 @@ from kinetrope.kernels.rows import (
     row_offsets,
     store_pieces,
 )
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, filling, prepare
+from kinetrope.runtime.launch import Plan, filling, prepare, strides_of
 from kinetrope.runtime.tiles import row_tile
 
 

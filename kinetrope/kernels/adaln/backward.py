@@ -25,9 +25,8 @@ from kinetrope.kernels.rows import (
     store_pieces,
     sum_channels,
 )
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime.launch import Plan, prepare, strides_of
 from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kinetrope.runtime.calls import strides_of
+from kinetrope.runtime.launch import strides_of
 
 
 @dataclass

@@ -7,7 +7,6 @@ import torch
 
 from kinetrope.kernels.adaln.call import AdaLNCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import (
     LANES,
@@ -25,7 +24,7 @@ from kinetrope.runtime.cpu.vectors import (
     store,
     total,
 )
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, strides_of
 
 
 @helper

@@ -18,9 +18,8 @@ from kinetrope.kernels.rows import (
     store_pieces,
     sum_channels,
 )
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 from kinetrope.runtime.tiles import row_tile
 
 

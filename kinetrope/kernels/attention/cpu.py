@@ -7,7 +7,6 @@ from math import e, inf, log2
 from typing import Any
 
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import (
     LANES,
@@ -28,7 +27,7 @@ from kinetrope.runtime.cpu.vectors import (
     store,
     total,
 )
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, strides_of
 
 _CHUNK, _LOG2_E = 128, log2(e)
 # A head's state is its query, its weighted values, its highest score and the sum of its weights.

@@ -34,9 +34,8 @@ from kinetrope.kernels.attention.merge import find_work, prepare_merge
 from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
 from kinetrope.kernels.ring.slots import Slots
 from kinetrope.kernels.rows import Pieces, alignment, scale_pieces, store_pieces
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, prepare
+from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
 from kinetrope.runtime.targets import Target
 from kinetrope.runtime.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
 from kinetrope.runtime.waves import choose_split

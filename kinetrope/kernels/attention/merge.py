@@ -16,7 +16,7 @@ from kinetrope.kernels.rows import load_pieces, store_pieces, whole
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Runner, prepare
 from kinetrope.runtime.tiles import VECTOR, ceil_div, power_of_2_above
-from kinetrope.runtime.waves import Split
+from kinetrope.runtime.waves import KeySplit
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def attention_merge_kernel(
         tl.store(out_lse + place, log_sum_exp(highest, total, scale), mask=exists)
 
 
-def prepare_merge(call: AttentionCall, arguments: dict[str, Any], split: Split) -> Runner:
+def prepare_merge(call: AttentionCall, arguments: dict[str, Any], split: KeySplit) -> Runner:
     """`arguments` are those of the launch that writes the parts."""
     q, form = call.q, arguments["FORM"]
     split_tiles = split.others * (len(q) if call.cu_seqlens is None else 1)

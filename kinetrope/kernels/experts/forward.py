@@ -14,9 +14,8 @@ from kinetrope.kernels.confidence.forward import best_of
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall, WeightedSumCall
 from kinetrope.kernels.experts.grouped import prepare_grouped
 from kinetrope.kernels.rows import add_product, aligned, alignment, row_offsets
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER
 from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above
 

@@ -6,10 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from kinetrope.kernels.experts.call import GroupedCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import LANES, clamp, fma, helper, load, load_index, prefetch, spread, store, total
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, strides_of
 
 _AHEAD = 1024  # elements
 

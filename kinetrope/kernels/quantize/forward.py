@@ -6,9 +6,8 @@ import triton.language as tl
 from kinetrope.kernels.quantize.call import QuantizeCall
 from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
 from kinetrope.kernels.rows import alignment, load_floats, locate_rows, row_arguments, row_offsets
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, filling, prepare
+from kinetrope.runtime.launch import Plan, filling, prepare, strides_of
 from kinetrope.runtime.tiles import row_tile
 
 

@@ -9,9 +9,8 @@ import triton.language as tl
 from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
 from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER, Target
 from kinetrope.runtime.tiles import ProductTile, ceil_div, choose_tile, fit
 

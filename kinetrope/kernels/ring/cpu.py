@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from kinetrope.kernels.ring.call import AppendCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.launch import prepare
 from kinetrope.runtime.cpu.vectors import clamp, copy, load_index, store_index
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, strides_of
 
 
 def ring_append_streams(first: int, end: int, call: Any) -> None:

@@ -9,9 +9,8 @@ from kinetrope.kernels.quantize.rounding import rounding, store_quantized
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, turns_before
 from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_pieces, store_pieces, whole
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime.launch import Plan, prepare, strides_of
 from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
 
 

@@ -26,9 +26,8 @@ from kinetrope.kernels.rows import (
     scale_pieces,
     store_pieces,
 )
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime.launch import Plan, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER
 from kinetrope.runtime.tiles import builtin_row_tile
 

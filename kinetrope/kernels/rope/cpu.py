@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from kinetrope.kernels.rope.call import RopeCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import (
     LANES,
@@ -21,7 +20,7 @@ from kinetrope.runtime.cpu.vectors import (
     total,
     unzip,
 )
-from kinetrope.runtime.launch import Plan, Runner
+from kinetrope.runtime.launch import Plan, Runner, strides_of
 
 
 def rope_tokens(first: int, end: int, call: Any) -> None:

@@ -11,11 +11,10 @@ from numba import types
 from numba.core import cgutils
 
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.cpu.arguments import WORD, Buffer, Constant
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, address, clamp, copy, helper, load_index, primitive, shuffle
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.launch import Plan, strides_of
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time
 _PIXEL_LANES = 4  # for RGB and the like

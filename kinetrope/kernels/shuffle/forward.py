@@ -11,9 +11,8 @@ from torch import Tensor
 
 from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
-from kinetrope.runtime.calls import strides_of
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare
+from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
 from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels

@@ -76,11 +76,7 @@ def _check(call: ActivationCall) -> None:
 _ACTIVATION = Op(
     "activation",
     ActivationCall,
-    own_routes(
-        _twin,
-        "forward:plan_activation",
-        "cpu:plan_activation",
-    ),
+    own_routes(_twin, "forward:plan_activation", "cpu:plan_activation"),
     fake=lambda call: fake_result(call.x, call.quantize),
     check=_check,
     is_8bit=is_quantizing,

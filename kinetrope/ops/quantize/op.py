@@ -115,11 +115,7 @@ def _too_wide(call: QuantizeCall) -> str | None:
 _QUANTIZE = Op(
     "quantize",
     QuantizeCall,
-    [
-        triton_route("forward:plan_quantize", _too_wide),
-        cpu_route("cpu:plan_quantize"),
-        twin_route(_twin),
-    ],
+    [triton_route("forward:plan_quantize", _too_wide), cpu_route("cpu:plan_quantize"), twin_route(_twin)],
     fake=lambda call: fake_result(call.x, call.quantize),
     check=_check,
     is_8bit=is_quantizing,

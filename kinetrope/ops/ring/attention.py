@@ -99,7 +99,7 @@ def call_on(
     return RingCall(q, k, v, scale, block, uses_tf32(q), lse, bound, *ring._geometry + held)
 
 
-class _Run(NamedTuple):
+class _AlikeStreams(NamedTuple):
     """Neighbouring streams that see the same slots, and views `[B,Hk,S,D]` of those, with the call's own last."""
 
     q: Tensor
@@ -109,7 +109,7 @@ class _Run(NamedTuple):
     values: list[Tensor]
 
 
-def _runs(call: Any) -> Iterator[_Run]:
+def _runs(call: Any) -> Iterator[_AlikeStreams]:
     (streams, clocks), marks = read_streams(call), call.marks.tolist()
     if call.at is not None:
         clocks = [at if stream >= 0 else 0 for stream, at in zip(streams, call.at.tolist(), strict=True)]
@@ -136,7 +136,7 @@ def _runs(call: Any) -> Iterator[_Run]:
             ]
             for side, new in enumerate((k, v))
         )
-        yield _Run(q, sink_q, min(now, sink) * tokens, keys, values)
+        yield _AlikeStreams(q, sink_q, min(now, sink) * tokens, keys, values)
 
 
 def _read(call: Any, side: int, part: Callable[[Tensor], Tensor]) -> Tensor:

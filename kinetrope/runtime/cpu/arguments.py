@@ -38,7 +38,7 @@ class Buffer(types.Type):
         return getattr(torch, self.element).itemsize
 
 
-class Arguments(types.Type):
+class ArgumentBlock(types.Type):
     def __init__(self, values: dict[str, Any]) -> None:
         self.fields: dict[str, tuple[int, Any]] = {}  # the first word, and the type
         words = 0
@@ -68,7 +68,7 @@ def pack(value: Any) -> bytes:
 
 
 @register_model(Buffer)
-@register_model(Arguments)
+@register_model(ArgumentBlock)
 class _Pointer(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, ir.IntType(8).as_pointer())
@@ -76,14 +76,14 @@ class _Pointer(models.PrimitiveModel):
 
 @infer_getattr
 class _Fields(AttributeTemplate):
-    key = Arguments
+    key = ArgumentBlock
 
-    def generic_resolve(self, arguments: Arguments, name: str) -> Any:
+    def generic_resolve(self, arguments: ArgumentBlock, name: str) -> Any:
         return arguments.fields[name][1]
 
 
-@lower_getattr_generic(Arguments)
-def _read_field(context: Any, builder: Any, arguments: Arguments, block: Any, name: str) -> Any:
+@lower_getattr_generic(ArgumentBlock)
+def _read_field(context: Any, builder: Any, arguments: ArgumentBlock, block: Any, name: str) -> Any:
     word, kind = arguments.fields[name]
     if kind == types.none:
         return context.get_dummy_value()

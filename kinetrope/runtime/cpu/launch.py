@@ -24,10 +24,9 @@ import torch
 from llvmlite import binding
 from torch import Tensor
 
-from kinetrope.runtime.calls import tensor_names
 from kinetrope.runtime.context import hooked
-from kinetrope.runtime.cpu.arguments import Arguments, pack
-from kinetrope.runtime.launch import Allocator, Launch, Plan, Runner, allocator, filling
+from kinetrope.runtime.cpu.arguments import ArgumentBlock, pack
+from kinetrope.runtime.launch import Allocator, Launch, Plan, Runner, allocator, filling, tensor_names
 
 _LEAST_ELEMENTS_PER_THREAD = 32_768  # below it, waking a thread takes longer than its share; torch's own figure
 _HUGE_PAGE = 2**21
@@ -59,7 +58,7 @@ def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows
         pointers = [tensor.data_ptr() for tensor in tensors if tensor is not None]
         if not address:
             layout = struct.Struct(f"{len(pointers)}q{len(packed_sizes)}s")
-            address = _compile(function, Arguments(dict(zip(names, tensors, strict=True)) | sizes)).address
+            address = _compile(function, ArgumentBlock(dict(zip(names, tensors, strict=True)) | sizes)).address
         if 0 in pointers:
             _refuse_freed(launch.named(tensors))
         block = layout.pack(*pointers, packed_sizes)
@@ -103,7 +102,7 @@ def fresh(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> A
 
 
 @cache
-def _compile(function: Any, arguments: Arguments) -> Any:
+def _compile(function: Any, arguments: ArgumentBlock) -> Any:
     # Each variant gets files of its own. Processes that add to one index at once can pair a key with another's code,
     # and Numba does not notice a change in the files that a kernel imports.
     variant = FunctionType(function.__code__, function.__globals__)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,20 +20,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction, driver, interpreter
 
-from kinetrope.runtime.launch import TRITON_LOCK, Launch
+from kinetrope.runtime.context import TRITON_LOCK
 from kinetrope.runtime.targets import Target
 
-
-class Observer(Protocol):
-    """Sees each memory access before it happens, as the byte addresses of its unmasked lanes.
-
-    An atomic is neither a load nor a store, and has None for `is_store`.
-    """
-
-    def __call__(self, program: int, addresses: np.ndarray, is_store: bool | None) -> None: ...
+# Sees each memory access before it happens: the program, the byte addresses of its unmasked lanes, and whether it is
+# a store. For an atomic, that is None.
+Observer = Callable[[int, np.ndarray, bool | None], None]
 
 
-def interpret(launch: Launch, tensors: tuple[Tensor | None, ...], observer: Observer | None = None) -> None:
+def interpret(launch: Any, tensors: tuple[Tensor | None, ...], observer: Observer | None = None) -> None:
     """Run a launch on CPU tensors, one program after another."""
     given = dict(zip(launch.kernel.arg_names, tensors, strict=False), **launch.arguments)
     interpret_grid(launch.kernel, (launch.programs,), given, observer)
@@ -85,7 +80,7 @@ def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], ob
             _as_python(kernel.fn)(**arguments)
 
 
-def compile_for(target: Target, launch: Launch, tensors: tuple[Tensor | None, ...]) -> Any:
+def compile_for(target: Target, launch: Any, tensors: tuple[Tensor | None, ...]) -> Any:
     """The binary that this launch would run on `target`. The tensors may be on any device, meta included."""
     with absent_gpu(target):
         return launch.compile(tensors)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kinetrope import ops
-from kinetrope.runtime.waves import Split, choose_split, wave_fill
+from kinetrope.runtime.waves import KeySplit, choose_split, wave_fill
 from tests import formulas
 from tests.ops.support import DTYPES, H100, NEVER_SPLITTING, SPLITTING, Maker, assert_accurate, assert_same, route
 
@@ -45,9 +45,9 @@ def test_a_bad_bound_is_named(bound):
 
 
 def test_whole_waves_stay_whole_and_only_the_rest_is_split():
-    assert choose_split(1, 560, 40, 132) == Split(whole=528, others=32, splits=4)
-    assert choose_split(1, 128, 32, 170) == Split(whole=0, others=128, splits=5)
-    assert choose_split(1, 128, 32, 132) == Split(whole=128, others=0, splits=1)
+    assert choose_split(1, 560, 40, 132) == KeySplit(whole=528, others=32, splits=4)
+    assert choose_split(1, 128, 32, 170) == KeySplit(whole=0, others=128, splits=5)
+    assert choose_split(1, 128, 32, 132) == KeySplit(whole=128, others=0, splits=1)
     assert wave_fill(128, 0, 1, 170) == pytest.approx(128 / 170)
     assert wave_fill(0, 128, 5, 170) == pytest.approx(640 / 680)
 

@@ -1,18 +1,21 @@
 """Other libraries' attention, which runs only on a GPU.
 
 Without one, torch's own `varlen_attn` runs down to its CUDA kernel, and the formula takes that kernel's place. That
-checks our runs of keys, their merge and the arguments. `compat/test_upstream.py` checks those that flash-attn is given.
+checks our runs of keys, their merge and the arguments. flash-attn's place is taken by `ops.compat`, whose signatures
+`compat/test_upstream.py` holds to the real ones.
 """
 
 import sys
 from functools import partial
 from types import ModuleType
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import kinetrope
 from kinetrope import ops
+from kinetrope.ops import compat
 from kinetrope.ops.attention import libraries
 from kinetrope.runtime.context import replanning
 from kinetrope.verify.accuracy import compare
@@ -89,6 +92,17 @@ def test_a_library_serves_a_compiled_call_with_gradients(without_a_gpu):
     compiled = torch.compile(problem.op, fullgraph=True, backend="aot_eager")
     assert all(each.passed for each in compare(compiled, problem.formula, problem.inputs, backward=True))
     assert len(without_a_gpu) == 3
+
+
+@pytest.mark.parametrize("workload", [RINGS[0], *RINGS[4:], VarlenWithLse((3, 0, 9), 2, 16)], ids=str)
+def test_flash_attn_is_given_arguments_that_it_takes(without_a_gpu, monkeypatch, workload):
+    flash_attn = ModuleType("flash_attn")
+    for name in ("flash_attn_with_kvcache", "flash_attn_varlen_func"):
+        setattr(flash_attn, name, Mock(wraps=kinetrope.backend("torch")(getattr(compat, name))))
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
+    with kinetrope.backend("flash-attn"):
+        assert check(workload.build(Filler(torch.device("cpu"), torch.float16))).accuracy.passed
+    assert flash_attn.flash_attn_with_kvcache.called or flash_attn.flash_attn_varlen_func.called
 
 
 def test_a_flash_attn_without_our_functions_is_absent(without_a_gpu, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from kinetrope.bench.model_cases.video import cases
+from kinetrope.bench.models.video import cases
 from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint

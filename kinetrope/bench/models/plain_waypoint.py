@@ -16,14 +16,14 @@ from torch import Tensor
 from kinetrope.models import TAEHV, Waypoint
 from kinetrope.models.waypoint.config import time_stride
 
-Pair = tuple[Tensor, Tensor]
+KeysAndValues = tuple[Tensor, Tensor]
 
 
 class Past(NamedTuple):
     """What worlds at one clock remember."""
 
     clock: int
-    cache: Sequence[Pair]  # each layer's visible keys and values, [B, heads, tokens, head_dim], oldest first
+    cache: Sequence[KeysAndValues]  # each layer's visible keys and values, [B, heads, tokens, head_dim], oldest first
     histories: Sequence[Tensor]  # the decoder's nine, [B, C, H, W]
 
 
@@ -72,14 +72,22 @@ class PlainWaypoint:
         return x, frames, Past(past.clock + 1, cache, histories)
 
     def velocity(
-        self, z: Tensor, table: Tensor, head: Tensor, control: Tensor, rotation: Pair, cache: Sequence[Pair]
+        self,
+        z: Tensor,
+        table: Tensor,
+        head: Tensor,
+        control: Tensor,
+        rotation: KeysAndValues,
+        cache: Sequence[KeysAndValues],
     ) -> Tensor:
         h, _ = self._layers(z, table, control, rotation, cache, keep=False)
         patches = F.linear(F.silu(_modulate(h, *head)), *self._weight_and_bias("unpatchify"))
         patches = patches.view(len(z), self.config.height, self.config.width, -1, *self.config.patch)
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(z.shape)
 
-    def commit(self, z: Tensor, table: Tensor, control: Tensor, rotation: Pair, cache: Sequence[Pair]) -> list[Pair]:
+    def commit(
+        self, z: Tensor, table: Tensor, control: Tensor, rotation: KeysAndValues, cache: Sequence[KeysAndValues]
+    ) -> list[KeysAndValues]:
         """The cache with this frame at its end."""
         return self._layers(z, table, control, rotation, cache, keep=True)[1]
 
@@ -103,8 +111,14 @@ class PlainWaypoint:
         return (rgb * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().unflatten(0, (batch, 4)), kept
 
     def _layers(
-        self, z: Tensor, table: Tensor, control: Tensor, rotation: Pair, cache: Sequence[Pair], keep: bool
-    ) -> tuple[Tensor, list[Pair]]:
+        self,
+        z: Tensor,
+        table: Tensor,
+        control: Tensor,
+        rotation: KeysAndValues,
+        cache: Sequence[KeysAndValues],
+        keep: bool,
+    ) -> tuple[Tensor, list[KeysAndValues]]:
         config, joined = self.config, []
         patches = z.view(len(z), -1, config.height, config.patch[0], config.width, config.patch[1])
         h = self._linear("patchify", patches.permute(0, 2, 4, 1, 3, 5).reshape(len(z), config.tokens_per_frame, -1))
@@ -129,7 +143,7 @@ class PlainWaypoint:
             h = h + mlp_gate * self._mlp(f"blocks.{i}.mlp", _modulate(h, mlp_scale, mlp_shift))
         return h, joined
 
-    def _evict(self, layer: int, clock: int, k: Tensor, v: Tensor) -> Pair:
+    def _evict(self, layer: int, clock: int, k: Tensor, v: Tensor) -> KeysAndValues:
         """What the frame after `clock` sees of a cache that ends with frame `clock`. Views, so that it is free."""
         window, dilation = self.config.window(layer)
         tokens = self.config.tokens_per_frame

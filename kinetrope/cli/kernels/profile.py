@@ -35,7 +35,7 @@ def profile(
     from kinetrope.bench import profile as profiler
     from kinetrope.bench.measure import measure
     from kinetrope.bench.results import Results
-    from kinetrope.cli.bench_report import print_failures, print_totals
+    from kinetrope.cli.kernels.bench_report import print_failures, print_totals
     from kinetrope.verify.machine import describe
     from kinetrope.verify.problem import Filler
     from kinetrope.verify.recording import Calls, cases_of

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table, say, track
+from kinetrope.cli.display import print_records, say, track
 
 if TYPE_CHECKING:
     from kinetrope.verify.check import Row
@@ -70,40 +70,26 @@ def _place(row: "Row") -> str:
     return f"{row.ran_on} (hopper)" if row.route == "hopper" else row.ran_on
 
 
+def _cells(row: "Row", with_loss: bool) -> dict[str, str]:
+    op, case = row.id.split(":")
+    cells = {"function": row.function} if row.function else {}
+    cells |= {"op": op, "case": case, "dtype": row.dtype, "pass": row.direction, "ran on": _place(row)}
+    for heading, value in (("error", row.error), ("allowed", row.allowed)):
+        cells[heading] = "-" if row.failure else "NaN" if value is None else f"{value:.1e}"
+    if with_loss:
+        cells["loss"] = "" if row.loss is None else f"{row.loss:.1%}"
+    return cells | {"": "ok" if row.passed else "FAILED"}
+
+
 def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
     say(machine)
     absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
     say(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
     theirs = any(row.function for row in rows)
     lossy = any(row.loss is not None for row in rows)
-    cells = [
-        [
-            *[row.function or ""] * theirs,
-            *row.id.split(":"),
-            row.dtype,
-            row.direction,
-            _place(row),
-            *("-" if row.failure else "NaN" if value is None else f"{value:.1e}" for value in (row.error, row.allowed)),
-            *["" if row.loss is None else f"{row.loss:.1%}"] * lossy,
-            "ok" if row.passed else "FAILED",
-        ]
-        for row in rows
-    ]
     if not summary:
         say()
-        headings = (
-            *["function"] * theirs,
-            "op",
-            "case",
-            "dtype",
-            "pass",
-            "ran on",
-            "error",
-            "allowed",
-            *["loss"] * lossy,
-            "",
-        )
-        print_table(headings, cells, text_columns=5 + theirs)
+        print_records([_cells(row, lossy) for row in rows], text_columns=5 + theirs)
         say()
         if lossy:
             say("In 8 bits the error is against a formula that rounds alike, and the loss against one that does not.")

@@ -60,7 +60,7 @@ def inspect(
 
 
 def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
-    from kinetrope.bench.account import Count, count_parts
+    from kinetrope.bench.account import Tally, count_parts
     from kinetrope.bench.peers import Absent
     from kinetrope.runtime.targets import UnsupportedError
     from kinetrope.verify.check import NO_FP8, dtype_name
@@ -76,7 +76,7 @@ def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
             notes.append(f"Absent: {case.id}, which {error if isinstance(error, Absent) else NO_FP8}.")
             continue
         records.append({"id": case.id, "dtype": dtype_name(dtype), "parts": {p: asdict(c) for p, c in counts.items()}})
-        counts["all"] = Count(*map(sum, zip(*map(astuple, counts.values()), strict=True)))
+        counts["all"] = Tally(*map(sum, zip(*map(astuple, counts.values()), strict=True)))
         for i, (part, count) in enumerate(counts.items()):
             names = ["", ""] if i else [case.id, dtype_name(dtype)]
             rows.append([*names, part, str(count.launches), size(count.bytes), f"{count.flops / 1e12:.3f}"])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope.bench.model_cases.causal_wan import plain_block
+from kinetrope.bench.models.causal_wan import plain_block
 from kinetrope.bench.peers import COMPILE, absent
 from kinetrope.bench.peers.attention import sdpa
 from kinetrope.bench.problem import Benchmark

@@ -75,13 +75,11 @@ def bench(
     from kinetrope._checks import choose_device
     from kinetrope.bench import results as stored
     from kinetrope.bench.measure import blank_result, measure
-    from kinetrope.bench.problem import with_backward
-    from kinetrope.cli.bench_report import print_results, print_totals
+    from kinetrope.bench.problem import WithUserFunctions, with_backward
+    from kinetrope.cli.kernels.bench_report import print_results, print_totals
     from kinetrope.verify.machine import describe
 
     if users:
-        from kinetrope.bench.problem import WithUserFunctions
-
         cases = [case.with_workloads(partial(WithUserFunctions, case.op, tuple(users))) for case in cases]
     cases = with_backward(cases) if backward else cases
     if plot is not None:

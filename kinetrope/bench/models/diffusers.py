@@ -19,7 +19,7 @@ from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 HEAD_DIM = 128
 
-Blocks = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
+BlockPair = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
 
 
 class _Block(Workload):
@@ -44,7 +44,7 @@ class _Block(Workload):
     def build(self, fill: Filler) -> Benchmark:
         return _problem(self._blocks, fill)
 
-    def _blocks(self, fill: Filler) -> Blocks:
+    def _blocks(self, fill: Filler) -> BlockPair:
         cls = _class_in("diffusers", self.model)
         with torch.device("meta"):
             model = cls(num_layers=1, num_attention_heads=self.heads, **self.config()).eval()
@@ -100,7 +100,7 @@ class SampleBlock(Workload):
     def build(self, fill: Filler) -> Benchmark:
         return _problem(self._blocks, fill)
 
-    def _blocks(self, fill: Filler) -> Blocks:
+    def _blocks(self, fill: Filler) -> BlockPair:
         module, _, name = self.block.rpartition(".")
         cls = _class_in(f"diffusers.models.{module}", name)
         make: Any = sample_of(cls)
@@ -119,7 +119,7 @@ def _class_in(module: str, name: str) -> Any:
         raise Absent("needs diffusers 0.43 or later") from None
 
 
-def _problem(blocks: Callable[[Filler], Blocks], fill: Filler) -> Benchmark:
+def _problem(blocks: Callable[[Filler], BlockPair], fill: Filler) -> Benchmark:
     from torch.utils.flop_counter import FlopCounterMode
 
     stock, _, arguments = blocks(Filler(torch.device("meta"), fill.dtype))

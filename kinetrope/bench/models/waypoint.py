@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
+from kinetrope.bench.models.plain_waypoint import KeysAndValues, Past, PlainWaypoint
 from kinetrope.bench.peers import COMPILE, UNQUANTISED
-from kinetrope.bench.plain_waypoint import Pair, Past, PlainWaypoint
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import load_into
@@ -123,7 +123,7 @@ def _weights(
     return Waypoint(config, device=device, dtype=dtype).state_dict(), taehv
 
 
-def _fill(ring: RingKV, fill: Filler) -> Pair:
+def _fill(ring: RingKV, fill: Filler) -> KeysAndValues:
     """Bring a ring to `CLOCK` with random frames, and return the visible ones as the baseline keeps them."""
     slots, sizes = ring.window // ring.dilation, (ring.frame_tokens, ring.kv_heads, ring.head_dim)
     keys, values = fill.normal(2, ring.streams, slots, *sizes)
@@ -135,7 +135,7 @@ def _fill(ring: RingKV, fill: Filler) -> Pair:
     return k, v
 
 
-def _pass_flops(model: Waypoint, cache: list[Pair]) -> int:
+def _pass_flops(model: Waypoint, cache: list[KeysAndValues]) -> int:
     tokens, width = model.config.tokens_per_frame, model.config.d_model
     linear = sum(weight.numel() for weight in model.blocks.parameters())
     return 2 * tokens * (linear + 2 * width * sum(k.shape[2] + tokens for k, _ in cache))

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
-from kinetrope.cli.display import duration, print_table, say, size
+from kinetrope.cli.display import duration, print_records, print_table, say, size
 from kinetrope.runtime.route_kinds import numba_obstacle
 from kinetrope.verify.cases import Case
 
@@ -64,22 +64,8 @@ def _print_cases(results: Results) -> None:
         say("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
     say("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
 
-    peers, peaks = results.peers, gpu or any(case.timings[OURS].peak_bytes for case in results.timed)
-    headings = [
-        "op",
-        "case",
-        "dtype",
-        "shape",
-        *["route"] * gpu,
-        "time",
-        "±",
-        "rate",
-        "ceiling",
-        *["host"] * gpu,
-        *["memory", "eager's"] * peaks,
-        *peers,
-    ]
-    print_table(headings, [_row(case, gpu, peaks, peers) for case in results.timed], text_columns=4 + gpu)
+    with_peaks = gpu or any(case.timings[OURS].peak_bytes for case in results.timed)
+    print_records([_row(case, gpu, with_peaks, results.peers) for case in results.timed], text_columns=4 + gpu)
     say()
     _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
@@ -96,32 +82,23 @@ def _print_cases(results: Results) -> None:
     _print_absent(results)
 
 
-def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> list[str]:
+def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> dict[str, str]:
     ours = case.timings[OURS]
-    rate = (
-        f"{case.tflop_per_s:.3g} TFLOP/s"
-        if case.bound_by_compute
-        else f"{case.gb_per_s:.{1 if case.gb_per_s < 100 else 0}f} GB/s"
-    )
-    row = [
-        case.op,
-        case.name,
-        case.dtype,
-        case.shape,
-        *[case.route or ""] * gpu,
-        duration(ours.median_us),
-        f"{ours.spread / 2:.0%}",
-        rate,
-        f"{case.ceiling_share:.0%}",
-    ]
+    row = {"op": case.op, "case": case.name, "dtype": case.dtype, "shape": case.shape}
     if gpu:
-        row += ["" if ours.host_us is None else duration(ours.host_us)]
-    if with_peaks:
-        peaks = [case.timings[name].peak_bytes if name in case.timings else None for name in (OURS, EAGER)]
-        row += ["" if peak is None else size(peak) for peak in peaks]
-    return row + [
-        f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent) for peer in peers
-    ]
+        row["route"] = case.route or ""
+    row |= {"time": duration(ours.median_us), "±": f"{ours.spread / 2:.0%}"}
+    bandwidth = f"{case.gb_per_s:.{1 if case.gb_per_s < 100 else 0}f} GB/s"
+    row["rate"] = f"{case.tflop_per_s:.3g} TFLOP/s" if case.bound_by_compute else bandwidth
+    row["ceiling"] = f"{case.ceiling_share:.0%}"
+    if gpu:
+        row["host"] = "" if ours.host_us is None else duration(ours.host_us)
+    for heading, name in (("memory", OURS), ("eager's", EAGER)) if with_peaks else ():
+        peak = case.timings[name].peak_bytes if name in case.timings else None
+        row[heading] = "" if peak is None else size(peak)
+    for peer in peers:
+        row[peer] = f"{ratio:.2f}×" if (ratio := case.speed_up(peer)) else "absent" * (peer in case.absent)
+    return row
 
 
 def _print_parts(cases: list[CaseResult]) -> None:

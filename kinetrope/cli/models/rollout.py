@@ -9,7 +9,7 @@ import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.recording import exiting_on_sigterm, write_video
+from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
 
 
 def rollout(

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.recording import exiting_on_sigterm, write_video
+from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
 
 _LONGEST = 24 * 3600  # seconds
 

@@ -1,0 +1,1 @@
+"""The commands that check, time and tune the ops."""
