@@ -28,6 +28,7 @@ def rows(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_each_side_generates_once_with_a_pass_for_every_token(rows):
     result = measure(replace(NARROW, medium=NARROW.small), torch.float32, CPU, [EAGER, "compile"])
     assert (result.failure, set(result.timings), set(result.absent)) == (None, {OURS, EAGER}, {"compile"})

@@ -60,6 +60,7 @@ def test_smolvlm(cli):
     assert re.search(r"SmolVLMEncoderLayer +1 +9 .*\n *LlamaDecoderLayer +2 +9 ", ran.out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny_diffusers.VARIANTS)
 def test_every_known_transformer_has_blocks_to_time(name):
     with torch.device("meta"):

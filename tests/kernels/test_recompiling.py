@@ -53,6 +53,7 @@ def test_grouped_linear_for_any_number_of_rows():
             ops.grouped_linear(empty(length, 512), empty(8, 2048, 512), empty(8, dtype=torch.int32))
 
 
+@pytest.mark.slow
 def test_packed_images_of_any_size():
     # Attention has a tile for few queries and one for many, each with its keys split or not.
     with at_most(attention=4, attention_merge=1, packed_shuffle=2):
@@ -72,6 +73,7 @@ def test_pictures_of_any_size(layout, kernel):
             ops.pixel_unshuffle(empty(2, 3, height, width + height).contiguous(memory_format=layout), 2)
 
 
+@pytest.mark.slow
 def test_a_rollout_of_any_length_in_any_batch():
     ring = ops.RingKV(16, 128, 16, 64, streams=8, dtype=torch.bfloat16, device="meta")
     # Every tile is whole, or every tile is split, or only the last wave's are.

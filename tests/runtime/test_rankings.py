@@ -94,6 +94,7 @@ def test_a_rings_ranking_holds_with_gradients_too(rank):
     assert routes == ["hopper"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("gradients", [False, True])
 def test_it_holds_under_torch_compile(rank, dynamic, gradients):

@@ -66,6 +66,7 @@ def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], ob
         _set(undo, JITFunction, __call__=lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
         _set(undo, JITFunction, __get__=lambda self, owner, _: self if owner is None else partial(self, owner))
         _set(undo, builder, options=replace(builder.options, sanitize_overflow=False))
+        _remember_types(undo)
         _mend_narrow_floats(undo, builder)
         _mend_comparisons(undo, builder)
         _set(undo, builder, create_fma=_fused_multiply_add)
@@ -118,7 +119,7 @@ class _AbsentDriver:
         self.latest[:] = arguments
 
 
-_absent_driver = cache(_AbsentDriver)
+_absent_driver, _numpy_dtype = cache(_AbsentDriver), cache(interpreter._get_np_dtype)
 
 
 @cache
@@ -133,6 +134,31 @@ def _set(undo: ExitStack, owner: object, **values: object) -> None:
         else:
             undo.callback(delattr, owner, name)
         setattr(owner, name, value)
+
+
+_FIELDS: dict[Any, dict[str, Any]] = {}  # of a tensor by its type's name, and of a block's type by its arguments
+
+
+def _remember_types(undo: ExitStack) -> None:
+    """A third of the interpreter's time would go in working out the same few shapes and types again."""
+    new_tensor, new_type = tl.tensor.__init__, tl.block_type.__init__
+
+    def fill(instance: Any, key: Any, initialise: Any, *arguments: Any) -> None:
+        if key not in _FIELDS:
+            initialise(instance, *arguments)
+            _FIELDS[key] = dict(vars(instance))
+        vars(instance).update(_FIELDS[key])
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        fill(self, type.name, new_tensor, None, type)
+        self.handle = handle
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        fill(self, (element_ty.name, *[getattr(size, "value", size) for size in shape]), new_type, element_ty, shape)
+
+    _set(undo, tl.tensor, __init__=tensor)
+    _set(undo, tl.block_type, __init__=block_type)
+    _set(undo, interpreter, _get_np_dtype=lambda kind: _numpy_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar))
 
 
 def _mend_narrow_floats(undo: ExitStack, builder: Any) -> None:

@@ -6,6 +6,7 @@ import pytest
 from kinetrope.bench.tune.isolation import JobLost, Worker
 
 
+@pytest.mark.slow
 def test_a_crash_costs_one_job_and_a_hang_is_ended():
     worker = Worker()
     try:

@@ -192,6 +192,7 @@ def test_mixed_kinds_are_refused():
         ops.quantized_linear(torch.ones(1, 8), ops.quantize(torch.ones(1, 8), FP8))
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("name", ["triton", "auto"])
 @torch.no_grad()

@@ -39,6 +39,7 @@ def test_amd_assembly_is_read():
     assert 64 < report.registers <= 512
 
 
+@pytest.mark.slow
 def test_a_tile_too_large_shows_as_spills():
     report = attention_with(AttentionTile(128, 128, 4, 2))
     assert report.spilled_bytes > 0 and report.main_loop.spills > 0
