@@ -49,6 +49,7 @@ def negate(x):
 _ROUTES = own_routes(lambda call: [-call.x], "forward:plan_negate")
 _NEGATE = Op("negate", NegateCall, _ROUTES, fake=lambda call: fresh_like(call.x))
 """,
+    "bench/peers/negate.py": "def negate(problem):\n    return {'liger': lambda: lambda x: 0 - x}",
     "verify/cases/negate.py": """
 from kinetrope.ops.negate import formula
 from kinetrope.verify.builder import INFOS, OpInfo, OpWorkload
@@ -88,6 +89,6 @@ def test_a_new_family_is_in_every_command(tmp_path):
     assert ran.returncode == 0, ran.stderr
     verified, timed, inspected, info = map(json.loads, ran.stdout.split("\f")[:4])
     assert [(row["passed"], row["kernels"]) for row in verified["checks"]] == [(True, ["negate_kernel"])]
-    assert {"kinetrope", "eager"} <= timed["cases"][0]["timings"].keys()
+    assert {"kinetrope", "eager", "liger"} <= timed["cases"][0]["timings"].keys()
     assert inspected["cases"][0]["launches"][0]["programs"] == 4096
     assert "negate" in [each["op"] for each in info["ops"]]

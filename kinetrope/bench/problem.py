@@ -4,16 +4,21 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kinetrope.bench.peers import COMPILE, EAGER, Absent, SetUps, attention, products, rows
+from kinetrope.bench import peers
+from kinetrope.bench.peers import COMPILE, EAGER, Absent, SetUps
 from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Case, Filler, Problem, Workload, bytes_of
 from kinetrope.verify.user_functions import UserFunction, on_any_device, standing_in, why_not
+
+_PEER_MODULES = [import_module(f"{peers.__name__}.{each.name}") for each in iter_modules(peers.__path__)]
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ def benchmark_of(problem: Problem) -> Benchmark:
     """Unless it names others, its eager peer is its formula, and that is what is compiled."""
     if not isinstance(problem, Benchmark):
         op = problem.workload.op
-        own = (getattr(module, op)(problem) for module in (rows, attention, products) if hasattr(module, op))
+        own = (getattr(module, op)(problem) for module in _PEER_MODULES if hasattr(module, op))
         capturable = op != "expert_mlp"  # whose plain loop uploads each expert's tokens
         problem = Benchmark(**vars(problem), peers=next(own, {}), judged=True, capturable=capturable)
     formula = problem.formula

@@ -40,7 +40,8 @@ Config = TypeVar("Config")
 
 def checked(name: str, value: Any, kind: Any) -> Any:
     """`value`, if msgspec finds it to be of this type. A list comes back as a tuple."""
-    value = _plain(value)
+    if isinstance(value := _plain(value), set | frozenset):  # which msgspec would take for a tuple
+        raise TypeError(f"{name}: a set has no order, got {value!r:.80}")
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -53,7 +54,10 @@ def checked(name: str, value: Any, kind: Any) -> Any:
 
 def validate(config: Any) -> None:
     """Holds a frozen dataclass's fields to their annotations. One whose default is None may be None."""
-    for field in fields(config):
+    ours = next(
+        cls for cls in type(config).__mro__ if cls.__module__.startswith("kinetrope.")
+    )  # a subclass may add any
+    for field in fields(ours):
         value = getattr(config, field.name)
         if value is not None or field.default is not None:
             object.__setattr__(config, field.name, checked(field.name, value, field.type))

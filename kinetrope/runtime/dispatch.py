@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._tensors import without_autocast
 from kinetrope.runtime.context import TWIN, context, hooked
 from kinetrope.runtime.launch import Plan, getter, tensor_names
 from kinetrope.runtime.routes import Chosen, RankingKey, Request, Route, Watcher, choose, find, require, twin_of
@@ -209,7 +208,7 @@ class Op(Generic[Call]):
 
     def _recompute(self, call: Any, grads: list[Tensor], wanted: list[str]) -> Gradients:
         second_order = torch.is_grad_enabled()
-        with torch.enable_grad(), without_autocast(grads[0]):
+        with torch.enable_grad():
             # Views, so that one tensor passed as two arguments is told apart.
             leaves = [
                 x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()

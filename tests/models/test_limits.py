@@ -1,7 +1,7 @@
 """Sizes that no machine could serve are refused before they are tried."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from kinetrope.models import NaViT, NaViTConfig, WaypointConfig
+from kinetrope.models.causal_wan.config import VideoSettings
 from kinetrope.models.checkpoint import load_into
 from tests.models.waypoint import tiny
 
@@ -65,3 +66,18 @@ def test_a_field_is_held_to_its_annotation():
     ]:
         with pytest.raises(fault, match=re.escape(message)):
             replace(config, **change)
+
+
+def test_a_subclass_keeps_its_own_fields_as_they_are():
+    @dataclass(frozen=True)
+    class Mine(NaViTConfig):
+        notes: "list[str] | None" = None
+
+    assert Mine(notes=["a"]).notes == ["a"]
+    with pytest.raises(ValueError, match="hidden_size"):
+        Mine(hidden_size=0)
+
+
+def test_a_set_is_no_sequence():
+    with pytest.raises(TypeError, match="steps: a set has no order"):
+        VideoSettings(steps={1000, 500})

@@ -121,7 +121,7 @@ def test_checkpointing(name, backend):
     assert_same(found, gradients(call.op, call.leaves()))
 
 
-@pytest.mark.parametrize("name", ["attention-causal", "expert_mlp"])
+@pytest.mark.parametrize("name", ["attention-causal", "ring_attention"])
 def test_recomputing_ignores_autocast(name, launches):
     call = build(name)
     with torch.autocast("cpu", torch.bfloat16):

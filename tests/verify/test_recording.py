@@ -13,7 +13,7 @@ from kinetrope.bench.problem import benchmark_of
 from kinetrope.models import Waypoint
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.cases import CASES, first_of_each_op
-from kinetrope.verify.check import check, verify
+from kinetrope.verify.check import check, verify, verify_case
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.recording import cases_of, load_cases
 from tests.ops.calls import build, every_call
@@ -140,3 +140,20 @@ def test_the_order_of_keys_means_nothing(tmp_path):
     (tmp_path / "sorted.json").write_text(json.dumps(json.loads(sample.read_text()), sort_keys=True))
     found, expected = ([case.real.shape for case in load_cases(path)] for path in (tmp_path / "sorted.json", sample))
     assert found == expected
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_mask_of_one_row_comes_back_hiding_keys(samples):
+    x = torch.randn(samples, 40, 1, 8)
+    with kinetrope.record() as calls:
+        ops.attention(x, x, x, key_mask=(torch.arange(40) > 9).expand(samples, 40))
+    (case,) = cases_of(calls)
+    for workload in (case.real, case.small):
+        assert not workload.build(Filler(torch.device("cpu"), torch.float32)).arguments["key_mask"].all(1).any()
+
+
+def test_a_wide_bias_leaves_a_narrow_result_right():
+    with kinetrope.record() as calls:
+        ops.activation(torch.randn(3, 16, dtype=torch.bfloat16), "silu", bias=torch.randn(16))
+    (case,) = cases_of(calls)
+    assert [row.passed for row in verify_case(case, torch.bfloat16, torch.device("cpu"))] == [True]

@@ -56,8 +56,8 @@ class AdaLN(OpWorkload):
         return "adaln" if not self.residual else "gated_residual" if self.norm is None else "residual_adaln"
 
     def call(self, new: New) -> Arguments:
-        if self.norm is None and not self.residual:
-            raise ValueError("norm may be none only with residual=true")
+        if self.norm is None and (not self.residual or dtype_of_bits(self)):
+            raise ValueError("norm may be none only with residual=true, and without 8 bits")
         given: Arguments = {
             name: new(self.batch, self.tokens, self.width) for name in ("x", "branch")[: 1 + self.residual]
         }

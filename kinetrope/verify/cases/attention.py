@@ -19,6 +19,8 @@ _MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on 
 def _padding(key_mask: Tensor) -> Tensor:
     """How many keys at the start of each row do not count: up to half, as in a batch of prompts."""
     batch, keys = key_mask.shape
+    if batch == 1 or key_mask.stride(0) == 0:  # a mask that hid nothing would check nothing
+        return torch.tensor([[keys // 4]], device="cpu")
     return torch.arange(batch, device="cpu")[:, None] * keys // (2 * batch)
 
 

@@ -208,3 +208,10 @@ def test_a_layer_compiles_whole(bits, name):
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         found, expected = (run(x, ops.RingKV(3, 2, 1, 16, storage=bits)) for run in (compiled, layer))
     assert_close(found, expected)
+
+
+def test_a_ring_in_8_bits_stores_a_dual_tensor_as_a_constant():
+    ring, k = ops.RingKV(6, 4, 2, 32, storage=torch.int8), torch.randn(1, 4, 2, 32)
+    with torch.autograd.forward_ad.dual_level():
+        ring.append(torch.autograd.forward_ad.make_dual(k, k), k)
+    assert ring.clock.tolist() == [1]
