@@ -67,7 +67,7 @@ class Op(Generic[Call]):
         ranking_key: RankingKey | None = None,
     ) -> None:
         self.name, self.routes, self.fake, self._if_changed = name, routes, fake, if_changed
-        self.ranking_key = ranking_key
+        self.ranking_key, self._mutates = ranking_key, mutates
         self._kind, self._check, self._check_values, self.is_8bit = kind, check, check_values, is_8bit
         self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
         hints = {field.name: field.type for field in fields(cast(Any, kind))}
@@ -149,7 +149,8 @@ class Op(Generic[Call]):
         return None if _watchers(tensors) else self._prepare(call, tensors, None, ())
 
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
-        if watchers and self.is_8bit(call) and (Watcher.AUTOGRAD in watchers or _torch.has_tangent(tensors)):
+        is_lossy = watchers and self.is_8bit(call) and not self._mutates  # what is stored has no gradient to lose
+        if is_lossy and (Watcher.AUTOGRAD in watchers or _torch.has_tangent(tensors)):
             raise RuntimeError(
                 f"{self.name} in 8 bits is for inference only, but an input needs a gradient: "
                 "call it under torch.no_grad() or torch.inference_mode()"

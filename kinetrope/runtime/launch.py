@@ -146,9 +146,11 @@ class CompiledRunner:
                 return self(*tensors)
         misaligned = 0
         for given in tensors:
-            if given is not None:
-                for tensor in given if isinstance(given, tuple) else (given,):
+            if isinstance(given, tuple):
+                for tensor in given:
                     misaligned = 2 * misaligned + (tensor is not None and tensor.data_ptr() % 16 != 0)
+            elif given is not None:
+                misaligned = 2 * misaligned + (given.data_ptr() % 16 != 0)
         binary, descriptors = self._binaries.get(misaligned), self._launch.describe(*tensors)
         if binary is not None:
             return binary(*tensors, *descriptors, *self._values)

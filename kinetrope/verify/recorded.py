@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import kinetrope.verify.cases  # noqa: F401  (which fills INFOS)
 from kinetrope._checks import check_int
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.ops.quantize.op import Quantized

@@ -316,7 +316,7 @@ class RingKV:
             Writes.of(self._token, self._clock).read(at)
 
     def _store(self, k: Tensor, v: Tensor, clock: Tensor, stream_ids: Tensor | None, advance: bool = True) -> None:
-        if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad or self._storage):
+        if isinstance(k, Tensor) and isinstance(v, Tensor) and (k.requires_grad or v.requires_grad):
             k, v = k.detach(), v.detach()
         if self._storage is not None:
             check_tensor("k", k, [self.dtype])
