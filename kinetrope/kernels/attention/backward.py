@@ -144,7 +144,7 @@ def attention_q_gradient_kernel(
     state = zero_pieces(FORM.queries, PIECES), grad_tile, _load_log_total(lse + row, valid), delta
 
     past = None
-    if storage is not None:
+    if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         gain = tl.where(past.lost, float("nan"), gain)
         if inputs.sink_q is not None:

@@ -85,7 +85,7 @@ def attention_kernel(
     state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
 
     past = None
-    if storage is not None:
+    if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         if inputs.sink_q is not None:
             q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)

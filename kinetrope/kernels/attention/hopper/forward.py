@@ -105,7 +105,7 @@ def attention_hopper_kernel(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
     )
     past, stream, lost = None, gl.to_tensor(0), gl.to_tensor(False)
-    if storage is not None:
+    if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         stream, lost = past.stream.to(gl.int32), past.lost
     walk = plan_walk(sequence, past, split, inputs.sink_q is not None, KEYS)
