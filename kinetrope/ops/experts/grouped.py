@@ -51,7 +51,7 @@ def grouped_twin(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def _torchs_product(call: GroupedCall) -> list[Tensor]:
     x, ends = call.x, call.ends
-    y = F.grouped_mm(realigned(x.contiguous()), realigned(call.weight).mT, offs=ends.int().contiguous())
+    y = F.grouped_mm(realigned(x.contiguous()), realigned(call.weight).mT, offs=realigned(ends.int()))
     if is_readable(ends) and int(ends[-1]) == len(x):
         return [y]
     return [y.masked_fill_(torch.arange(x.shape[0], device=x.device)[:, None] >= ends[-1], 0)]  # it left them undefined

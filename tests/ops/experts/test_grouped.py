@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+import kinetrope
 from kinetrope import ops
 from kinetrope.ops.experts import grouped as _grouped
 from kinetrope.runtime.offline.tracer import AccessError, tracing
@@ -128,3 +129,9 @@ def test_torchs_product_serves_only_where_it_has_a_kernel(monkeypatch, capabilit
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     assert _grouped.grouped_mm_serves(SimpleNamespace(is_cuda=True, device=None, dtype=dtype, shape=shape)) is serves
+
+
+def test_torchs_product_takes_one_end_with_any_stride():
+    x, weight, ends = torch.randn(15, 32), torch.randn(1, 32, 32), torch.tensor([15, 0], dtype=torch.int32)[::2]
+    with kinetrope.backend("grouped-mm"):
+        torch.testing.assert_close(ops.grouped_linear(x, weight, ends), x @ weight[0].T)
