@@ -64,6 +64,7 @@ def main() -> None:
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
     try:
         drive(arguments.model, arguments.latent_size, arguments.steps, mesh)
+        dist.barrier()  # gloo can abort a process that exits while its last collective is winding up
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
