@@ -54,9 +54,8 @@ def checked(name: str, value: Any, kind: Any) -> Any:
 
 def validate(config: Any) -> None:
     """Holds a frozen dataclass's fields to their annotations. One whose default is None may be None."""
-    ours = next(
-        cls for cls in type(config).__mro__ if cls.__module__.startswith("kinetrope.")
-    )  # a subclass may add any
+    # The fields that a user's subclass adds are its own business.
+    ours = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("kinetrope."))
     for field in fields(ours):
         value = getattr(config, field.name)
         if value is not None or field.default is not None:
