@@ -38,7 +38,7 @@ _PARTS_OF_FUNCTIONS = {
     **dict.fromkeys((F.linear, F.conv2d, F.conv3d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul), PRODUCTS),
     F.scaled_dot_product_attention: ATTENTION,
 }
-_OF_A_RING = ("ring_", "key_scales", "value_scales")
+_OF_A_RING = ("ring_", "key_scales", "value_scales", "key_offsets")
 _KEEP_LAYOUT = (torch.ops.aten.convolution.default, torch.ops.aten.upsample_bilinear2d.default)  # on a GPU, not on meta
 
 

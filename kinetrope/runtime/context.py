@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kinetrope import _torch
 from kinetrope._checks import check_choice
 from kinetrope.runtime.targets import Target, target_of
 
@@ -106,3 +107,8 @@ def hooked(event: object, outcome: Outcome) -> Outcome:
 
 def current_target(device: torch.device) -> Target:
     return context.target or target_of(device)
+
+
+@_torch.untraced
+def architecture(device: torch.device) -> str:
+    return current_target(device).name

@@ -119,6 +119,17 @@ class EightBits(Workload):
     bits: str = "int8"
 
 
+class Int8Scores(OpWorkload):
+    """The first base of a kind of attention that is called with `quant`."""
+
+    def call(self, new: New) -> Arguments:
+        return super().call(new) | {"quant": "int8"}
+
+
+def quant_if_rounding(like: str, call: Arguments, fill: Filler) -> str | None:
+    return like if fill.rounds else None
+
+
 def dtype_of_bits(workload: Any) -> Any:
     """The dtype that its `bits` name, or None if it has none."""
     if not hasattr(workload, "bits"):

@@ -28,7 +28,7 @@ def attention(problem: Problem) -> SetUps:
     mask = None if block is None or is_causal else block_causal(*sizes, block, q.device, **window)
     if "key_mask" in call:
         mask = call["key_mask"][:, None, None] if mask is None else mask & call["key_mask"][:, None, None]
-    found = _on_sdpa(partial(sdpa, mask=mask, is_causal=is_causal, scale=call.get("scale")), q)
+    found = _on_sdpa(partial(sdpa, mask=mask, is_causal=is_causal, scale=call.get("scale")), q) | _in_8_bits(problem)
     if call.keys() & {"key_mask", "scale", "lookahead"}:
         return found
     return found | {
@@ -95,9 +95,7 @@ def ring_attention(problem: Problem) -> SetUps:
         "flex": lambda: in_place(_flex(q, past + queries, block_causal_rule(queries, queries, past, block))),
         "flash-attn": lambda: in_place(_flash_attn(q, block)),
     }
-    if ring.storage is not None:
-        found["sage"] = lambda: in_place(partial(installed("sageattention", q).sageattn, tensor_layout="NHD"))
-    return found | unquantised(problem)
+    return found | _in_8_bits(problem, in_place)
 
 
 def ring_append(problem: Problem) -> SetUps:
@@ -108,6 +106,15 @@ def ring_append(problem: Problem) -> SetUps:
         return [torch.cat([old, new], 1)[:, -kept:] for old, new in zip(cache, kv, strict=True)]
 
     return {EAGER: lambda: concatenate_and_slice} | unquantised(problem)
+
+
+def _in_8_bits(problem: Problem, wrap: Callable[[Function], Function] = lambda attend: attend) -> SetUps:
+    def sage() -> Function:
+        if problem.arguments.keys() & {"key_mask", "causal_block", "scale"}:
+            raise Absent("is given no masks and no scale")
+        return wrap(partial(installed("sageattention", problem.inputs[0]).sageattn, tensor_layout="NHD"))
+
+    return {} if problem.without_8_bits is None else {"sage": sage} | unquantised(problem)
 
 
 def _the_twin(problem: Problem) -> SetUps:

@@ -11,48 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.attention.forward import (
-    INDICES,
-    LENGTHS,
-    NO_WINDOW,
-    count_tiles,
-    ring_arguments,
-    scale_of,
-    shared_arguments,
-)
-from kinetrope.kernels.attention.keys import (
-    Inputs,
-    Own,
-    Ring,
-    Sequence,
-    Storage,
-    Window,
-    attend_all,
-    attend_past,
-    clamp,
-    find_past,
-    find_queries,
-    find_span,
-    kernel_tensors,
-    load_rows,
-    output_rows,
-    query_rows,
-    round_down,
-    span_bounds,
-    with_sign,
-)
+from kinetrope.kernels import rows as row_ops
+from kinetrope.kernels.attention import forward, keys as walk
+from kinetrope.kernels.attention.forward import INDICES, LENGTHS, NO_WINDOW, count_tiles, shared_arguments
+from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Sequence, Storage, Window, load_rows, with_sign
 from kinetrope.kernels.attention.loop import LOG2_E, Scale, add_products, capped, row_products, zero_pieces
 from kinetrope.kernels.attention.tiles import backward_tiles
 from kinetrope.kernels.ring.slots import Slots
-from kinetrope.kernels.rows import (
-    cast_pieces,
-    head_offsets,
-    load_pieces,
-    multiply_pieces,
-    scale_pieces,
-    store_pieces,
-    sum_channels,
-)
+from kinetrope.kernels.rows import cast_pieces, head_offsets, load_pieces, scale_pieces, store_pieces
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
 
@@ -129,34 +95,38 @@ def attention_q_gradient_kernel(
 ) -> None:
     """It also stores delta: what the softmax takes from the gradient of each of a row's probabilities."""
     tile, head_of_batch = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    sequence, first_row = find_queries(
+    sequence, first_row = walk.find_queries(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile, head_of_batch, FORM
     )
-    rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
-    row, valid = output_rows(sequence, rows, q_tokens, FORM), rows[2]
+    rows = walk.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
+    row, valid = walk.output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
     grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM, PIECES)
     results = cast_pieces(load_pieces(result + place, valid[:, None], PIECES), tl.float32)
-    delta = tl.sum(sum_channels(multiply_pieces(cast_pieces(grad_tile, tl.float32), results), PIECES), axis=1)
+    delta = tl.sum(
+        row_ops.sum_channels(row_ops.multiply_pieces(cast_pieces(grad_tile, tl.float32), results), PIECES), axis=1
+    )
     delta -= tl.load(lse_grad + row, mask=valid, other=0.0)
     tl.store(out_delta + row, delta, mask=valid)
     state = zero_pieces(FORM.queries, PIECES), grad_tile, _load_log_total(lse + row, valid), delta
 
     past = None
     if slots is not None:
-        past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
+        past = walk.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         gain = tl.where(past.lost, float("nan"), gain)
         if inputs.sink_q is not None:
             q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
             zero = tl.zeros((), tl.int32)
             sinks, sink_tiles = (zero, past.apart), (zero, tl.cdiv(past.apart, FORM.keys))
-            found = attend_past(state, q_tile, past, sinks, sink_tiles, scale, _q_gradient_step, FORM, PIECES)
+            found = walk.attend_past(state, q_tile, past, sinks, sink_tiles, scale, _q_gradient_step, FORM, PIECES)
             store_pieces(out_sink_q_grad + place, scale_pieces(found[0], gain), valid[:, None], PIECES)
     q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
     own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
     unsplit = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
-    state = attend_all(state, q_tile, sequence, first_row, own, past, unsplit, scale, _q_gradient_step, FORM, PIECES)
+    state = walk.attend_all(
+        state, q_tile, sequence, first_row, own, past, unsplit, scale, _q_gradient_step, FORM, PIECES
+    )
     store_pieces(out_q_grad + place, scale_pieces(state[0], gain), valid[:, None], PIECES)
 
 
@@ -164,9 +134,9 @@ def attention_q_gradient_kernel(
 def _seen_by(key: tl.tensor, sequence: Sequence, causal_block: tl.tensor, window: Window) -> tl.tuple:
     """The first query that sees a key, and the query before which that ends."""
     key, shift = key.to(tl.int64), sequence.keys - sequence.queries
-    first = round_down(key - window.lookahead, causal_block) - shift
-    end = tl.where(key < window.sink, sequence.queries, round_down(key + window.recent, causal_block) - shift)
-    return clamp(first, sequence.queries), clamp(end, sequence.queries)
+    first = walk.round_down(key - window.lookahead, causal_block) - shift
+    end = tl.where(key < window.sink, sequence.queries, walk.round_down(key + window.recent, causal_block) - shift)
+    return walk.clamp(first, sequence.queries), walk.clamp(end, sequence.queries)
 
 
 @triton.jit(
@@ -202,9 +172,9 @@ def attention_kv_gradient_kernel(
     kv_head, sample = head_of_batch % FORM.kv_heads, (head_of_batch // FORM.kv_heads).to(tl.int64)
     first_query, queries, first_key, keys = tl.zeros((), tl.int32), q_tokens, tl.zeros((), tl.int32), k_tokens
     if cu_seqlens_k is not None:
-        span, tile = find_span(cu_seqlens_k, tile, samples, 1, FORM.keys)
-        first_query, queries = span_bounds(cu_seqlens_q, span, samples, q_tokens)
-        first_key, keys = span_bounds(cu_seqlens_k, span, samples, k_tokens)
+        span, tile = walk.find_span(cu_seqlens_k, tile, samples, 1, FORM.keys)
+        first_query, queries = walk.span_bounds(cu_seqlens_q, span, samples, q_tokens)
+        first_key, keys = walk.span_bounds(cu_seqlens_k, span, samples, k_tokens)
         queries = tl.where((span < samples) & (tile * FORM.keys < keys), queries, 0)
     sequence = Sequence(sample, kv_head, first_query, queries, first_key, keys)
 
@@ -223,7 +193,7 @@ def attention_kv_gradient_kernel(
         start, end = tl.min(firsts), tl.max(tl.where(counts, ends, 0))
     k_grad, v_grad = zero_pieces(FORM.keys, PIECES), zero_pieces(FORM.keys, PIECES)
     for first_row in range(start * FORM.group, end * FORM.group, FORM.queries):
-        rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
+        rows = walk.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
         token, head, valid = rows
         row = (sample * q_tokens + first_query + token) * (FORM.kv_heads * FORM.group) + head
         q_tile = load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES)
@@ -255,10 +225,10 @@ def _where(counts: tl.tensor, pieces: tl.tuple) -> tl.tuple:
 def plan_attention_backward(call: Any) -> Plan:
     q, k, target = call.q, call.k, current_target(call.q.device)
     q_tile, kv_tile = backward_tiles(target, q.dtype, q.shape[-1])
-    both: dict[str, Any] = {"grad_strides": strides_of(call.grad, 3), "gain": scale_of(call)}
+    both: dict[str, Any] = {"grad_strides": strides_of(call.grad, 3), "gain": forward.scale_of(call)}
 
     kv_heads, tiles = count_tiles(call, q.shape[-3] * q.shape[-2] // k.shape[-2], q_tile.queries)
-    arguments = shared_arguments(call, q_tile, target, call.grad) | ring_arguments(call) | both
+    arguments = shared_arguments(call, q_tile, target, call.grad) | forward.ring_arguments(call) | both
     programs = kv_heads * tiles if q.numel() else 0
     launch_q = prepare(attention_q_gradient_kernel, q.device, programs, **arguments, tiles=tiles)
 
@@ -273,7 +243,7 @@ def plan_attention_backward(call: Any) -> Plan:
     def run(call: Any) -> list[Tensor]:
         q_grad, k_grad, v_grad, delta = like_q(), like_k(), like_k(), new_delta()
         sink_q_grad = None if call.sink_q is None else like_q()
-        tensors = kernel_tensors(call)
+        tensors = walk.kernel_tensors(call)
         launch_q(*tensors, call.result, call.lse, call.grad, call.lse_grad, q_grad, sink_q_grad, delta)
         spans = call.cu_seqlens, call.cu_seqlens_k
         launch_kv(tensors[0], call.key_mask, *spans, call.lse, call.grad, delta, k_grad, v_grad)

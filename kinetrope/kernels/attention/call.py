@@ -1,13 +1,15 @@
 """The arguments of attention's three kinds, which `kinetrope.ops` explains."""
 
 from dataclasses import dataclass, make_dataclass
+from math import e, log2
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 MOST_DECODED_HEADS = 16  # of a group, in the CPU's attention, which keeps their sums on its stack
-
+GEFORCE = ("sm_89", "sm_120")  # whose tensor cores sum in float16 twice as fast as in float32
+KEYS_OF_A_SCALE = 128  # in attention with `quant`
 
 _ABSENT: Any = None
 
@@ -27,7 +29,7 @@ class AttentionCall:
 
     # One kernel serves every kind, and reads these where a kind has no such field.
     kind: ClassVar[str]
-    window = softcap = key_mask = cu_seqlens = cu_seqlens_k = stream_ids = at = sink_q = storage = _ABSENT
+    window = softcap = key_mask = cu_seqlens = cu_seqlens_k = stream_ids = at = sink_q = storage = quant = _ABSENT
     sink = lookahead = 0
 
     @property
@@ -44,10 +46,20 @@ class AttentionCall:
         """How many of the call's own keys a query sees up to its block's end, besides the sinks, if not all."""
         return None if self.window is None else self.window - self.sink
 
+    @property
+    def is_bounded(self) -> bool:
+        """With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be normal in q's dtype."""
+        most_exponent = 14 if self.q.dtype is torch.float16 else 32
+        return self.score_bound is not None and self.score_bound * log2(e) <= most_exponent
+
+    @property
+    def is_8bit(self) -> bool:
+        return self.storage is not None or self.quant is not None
+
     def has_int8_scores(self, architecture: str) -> bool:
         """Whether q is quantised against the past. Only a GeForce's tensor cores gain enough by that."""
         suits = self.q.dtype.itemsize == 2 and self.q.shape[-1] % 32 == 0 and self.sink_q is None
-        return self.storage is torch.int8 and architecture in ("sm_89", "sm_120") and suits
+        return self.storage is torch.int8 and architecture in GEFORCE and suits
 
     def _within_window(self, keys: int) -> int:
         return keys if self.window is None else min(keys, self.window + self.lookahead)
@@ -60,6 +72,7 @@ class DenseCall(AttentionCall):
     lookahead: int = 0
     softcap: float | None = None
     key_mask: Tensor | None = None
+    quant: str | None = None
 
     kind = "dense"
 
@@ -94,11 +107,13 @@ class RingCall(AttentionCall):
     ring_v: Tensor
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
+    key_offsets: Tensor | None = None
     storage: torch.dtype | None = None  # what the bytes of a ring with scales stand for
     stream_ids: Tensor | None = None
     at: Tensor | None = None
     sink_q: Tensor | None = None
     extra: int = 0
+    quant: str | None = None
 
     kind = "ring"
 
@@ -111,6 +126,15 @@ class RingCall(AttentionCall):
     def longest(self) -> tuple[int, int]:
         past = (self.sink_frames + -(-self.lookback // self.dilation)) * self.frame_tokens
         return self.q.shape[1], past + self.k.shape[1]
+
+
+@dataclass
+class PackedCall(AttentionCall):
+    """What `packing.py` makes of a call with `quant`."""
+
+    packed: Any
+
+    kind = "packed"
 
 
 def backward_of(kind: type[AttentionCall]) -> Any:

@@ -1,7 +1,8 @@
-"""Flash attention's inner loop over a past that is held in 8 bits.
+"""Flash attention's inner loop over keys that are held in 8 bits.
 
-FORM.past is "int8" or "fp8", for which each tile is widened as it is loaded, or "int8-scores". That is for a GeForce,
-whose tensor cores take INT8 four times as fast as 16 bits summed in float32, and float16 summed in float16 twice.
+For a ring's past, FORM.past is "int8" or "fp8", for which each tile is widened as it is loaded, or "int8-scores". That
+is for a GeForce, whose tensor cores take INT8 four times as fast as 16 bits summed in float32, and float16 summed in
+float16 twice. For the keys of `packing.py` it is "packed": the scores are INT8 too, and the values come in float16.
 """
 
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE
 from kinetrope.kernels.attention.loop import Scale, add_products, row_products, weigh
 from kinetrope.kernels.quantize.rounding import quantize_rows
-from kinetrope.kernels.rows import cast_pieces, load_pieces, scale_pieces
+from kinetrope.kernels.rows import cast_pieces, load_pieces, load_row, multiply_pieces, scale_pieces, sum_channels
 
+PACKED_TILE = tl.constexpr(KEYS_OF_A_SCALE)
 _SCALES_AT_ONCE = tl.constexpr(1024)
 
 
@@ -20,7 +23,11 @@ class QuantizedRun(NamedTuple):
     k: tl.tensor
     v: tl.tensor
     k_scales: tl.tensor
-    v_scales: tl.tensor
+    v_scales: tl.tensor  # or None, as is the next
+    k_offsets: tl.tensor
+    unmasked: tl.tensor  # as in a `KeyRun`, as are the next two
+    length: tl.tensor
+    limit: tl.tensor  # or None
 
 
 @triton.jit
@@ -28,20 +35,22 @@ def attend_8bit(
     state: tl.tuple,
     q: tl.tuple,
     run: QuantizedRun,
-    length: tl.tensor,
     tiles: tl.tuple,
     scale: Scale,
     FORM: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> tl.tuple:
-    start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, length)
-    middle = tl.maximum(start, tl.minimum(tiles[1], length // FORM.keys) * FORM.keys)
-    q_scales, unit = None, None
-    if FORM.past == "int8-scores":
+    start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, run.length)
+    middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
+    q_scales, bias, unit = None, None, 1.0
+    if run.k_offsets is not None:  # before q is rounded, or they would multiply its error
+        bias = tl.sum(sum_channels(multiply_pieces(q, load_row(run.k_offsets, PIECES)), PIECES), 1)
+    if FORM.past == "int8-scores" or FORM.past == "packed":
         q, q_scales = quantize_rows(cast_pieces(q, tl.float32), "int8")
+    if FORM.past == "int8-scores":
         unit = _largest(run.v_scales, start, end)
-    state = _fold(state, q, q_scales, unit, run, start, middle, scale, FORM, PIECES, False)
-    return _fold(state, q, q_scales, unit, run, middle, end, scale, FORM, PIECES, True)
+    state = _fold(state, q, (q_scales, bias, unit), run, start, middle, scale, FORM, PIECES, False)
+    return _fold(state, q, (q_scales, bias, unit), run, middle, end, scale, FORM, PIECES, True)
 
 
 @triton.jit
@@ -58,8 +67,7 @@ def _largest(scales: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
 def _fold(
     state: tl.tuple,
     q: tl.tuple,
-    q_scales: tl.tensor,
-    unit: tl.tensor,
+    factors: tl.tuple,
     run: QuantizedRun,
     start: tl.tensor,
     end: tl.tensor,
@@ -69,41 +77,48 @@ def _fold(
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     weighted, highest, total = state
-    key = tl.arange(0, FORM.keys)
+    MAY_BE_BLIND: tl.constexpr = MASKED and run.limit is not None
+    key, unit = tl.arange(0, FORM.keys), factors[2]
     for first in tl.range(start, end, FORM.keys, num_stages=1 if MASKED else None):
         present = key < end - first if MASKED else tl.full((FORM.keys,), True, tl.int1)
         place = tl.cast(first, tl.int64) * FORM.head_dim + key[:, None] * FORM.head_dim
         keys = load_pieces(run.k + place, present[:, None], PIECES)
-        k_scales = tl.load(run.k_scales + first + key, mask=present, other=0.0)
-        if q_scales is None:
-            scores = row_products(q, _widened(keys, k_scales, q[0].dtype, FORM), FORM)
+        if FORM.past != "packed":
+            k_scales = tl.load(run.k_scales + first + key, mask=present, other=0.0)
+        if factors[0] is None:
+            scores = row_products(q, widened(keys, k_scales, q[0].dtype, FORM), FORM)
         else:
             products = tl.full((FORM.queries, FORM.keys), 0, tl.int32)
             for i in tl.static_range(len(q)):
                 products = tl.dot(q[i], tl.trans(keys[i]), products, out_dtype=tl.int32)
-            scores = products.to(tl.float32) * k_scales[None, :] * q_scales
+            if FORM.past == "packed":
+                scores = products.to(tl.float32) * (tl.load(run.k_scales + first // PACKED_TILE) * factors[0])
+            else:
+                scores = products.to(tl.float32) * k_scales[None, :] * factors[0]
         if MASKED:
-            scores = tl.where(present[None, :], scores, float("-inf"))
-        weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, False)
+            seen = present[None, :] if run.limit is None else key[None, :] < (run.limit - first)[:, None]
+            scores = tl.where(seen, scores, float("-inf"))
+        weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND, factors[1])
         if not FORM.bounded:
             weighted = scale_pieces(weighted, decay[:, None])
 
         values = load_pieces(run.v + place, present[:, None], PIECES)
-        v_scales = tl.load(run.v_scales + first + key, mask=present, other=0.0)
-        if q_scales is None:
-            weighted = add_products(weighted, weights, _widened(values, v_scales, q[0].dtype, FORM), FORM)
-        else:
-            halves = _widened(values, v_scales * (1.0 / unit), tl.float16, FORM)
+        if FORM.past != "packed":
+            v_scales = tl.load(run.v_scales + first + key, mask=present, other=0.0)
+            values = widened(values, v_scales * (1.0 / unit), tl.float16 if FORM.half_sums else q[0].dtype, FORM)
+        if FORM.half_sums:
             flushed: tl.tuple = ()
-            for i in tl.static_range(len(halves)):
-                in_tile = tl.dot(weights.to(tl.float16), halves[i], out_dtype=tl.float16)
+            for i in tl.static_range(len(values)):
+                in_tile = tl.dot(weights.to(tl.float16), values[i], out_dtype=tl.float16)
                 flushed += (weighted[i] + in_tile.to(tl.float32) * unit,)
             weighted = flushed
+        else:
+            weighted = add_products(weighted, weights, values, FORM)
     return weighted, highest, total
 
 
 @triton.jit
-def _widened(rows: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def widened(rows: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     wide: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         values = rows[i].to(tl.float8e4nv, bitcast=True) if FORM.past == "fp8" else rows[i]

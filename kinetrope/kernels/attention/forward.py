@@ -4,7 +4,7 @@ A program takes a tile of the queries that share one key head, grouped heads pac
 read once for all of them. Tiles that would leave SMs idle have their keys split among several programs.
 """
 
-from math import e, log2
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,28 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.attention.call import AttentionCall, RingCall
-from kinetrope.kernels.attention.keys import (
-    Inputs,
-    Own,
-    Ring,
-    Storage,
-    Window,
-    attend_all,
-    attend_past,
-    find_past,
-    kernel_tensors,
-    load_rows,
-    output_rows,
-    query_rows,
-    share,
-    with_sign,
-)
+from kinetrope.kernels.attention import keys
+from kinetrope.kernels.attention.call import GEFORCE, AttentionCall, PackedCall, RingCall
+from kinetrope.kernels.attention.eight_bits import PACKED_TILE, QuantizedRun, attend_8bit
+from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Storage, Window, kernel_tensors, load_rows, with_sign
 from kinetrope.kernels.attention.loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
 from kinetrope.kernels.attention.merge import find_work, prepare_merge
+from kinetrope.kernels.attention.packing import find_packed, packing
 from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
 from kinetrope.kernels.ring.slots import Slots
-from kinetrope.kernels.rows import Pieces, alignment, scale_pieces, store_pieces
+from kinetrope.kernels.rows import Pieces, alignment, load_row, multiply_pieces, scale_pieces, store_pieces
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
 from kinetrope.runtime.targets import Target
@@ -52,7 +40,7 @@ NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
 @triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
 def attention_kernel(
     inputs: Inputs,
-    storage: Storage,
+    storage: Storage,  # or what is `Packed` with k and v
     key_mask: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
@@ -80,23 +68,36 @@ def attention_kernel(
     sequence, first_row, part, split = find_work(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
     )
-    rows = query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
+    rows = keys.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     highest = tl.full((FORM.queries,), 0 if FORM.bounded else float("-inf"), tl.float32)
     state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
 
     past = None
     if slots is not None:
-        past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
+        past = keys.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         if inputs.sink_q is not None:
             q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
             sinks = tl.zeros((), tl.int32), past.apart
-            sink_tiles = share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))  # evens the load
-            state = attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
+            sink_tiles = keys.share(
+                tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1])
+            )  # evens the load
+            state = keys.attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
     q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
-    own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
-    weighted, highest, total = attend_all(
-        state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES
-    )
+    if FORM.past == "packed":
+        tile, units, count = find_packed(storage, sequence, FORM)
+        unmasked, seen, limit = count, count, None
+        if storage.hidden is not None:
+            limit = count - tl.load(storage.hidden + sequence.sample * q_tokens + tl.minimum(rows[0], q_tokens - 1))
+            unmasked, seen = tl.min(limit).to(tl.int32), tl.max(limit).to(tl.int32)
+        k, v = inputs.k + tile * (PACKED_TILE * FORM.head_dim), inputs.v + tile * (PACKED_TILE * FORM.head_dim)
+        run = QuantizedRun(k, v, storage.k_scales + tile, None, None, unmasked, seen, limit)
+        mine = keys.share(tl.cdiv(seen, FORM.keys), split)
+        weighted, highest, total = attend_8bit(state, q_tile, run, mine, scale, FORM, PIECES)
+        weighted = multiply_pieces(weighted, load_row(units, PIECES))
+    else:
+        own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
+        state = keys.attend_all(state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES)
+        weighted, highest, total = state
     if past is not None and at is not None:
         total = tl.where(past.lost, float("nan"), total)
 
@@ -108,18 +109,18 @@ def attention_kernel(
         tl.store(parts + FORM.queries * FORM.head_dim + row, highest + tl.log2(total), mask=is_part)
         valid &= part < 0
     if out is not None:
-        row = output_rows(sequence, rows, q_tokens, FORM)
+        row = keys.output_rows(sequence, rows, q_tokens, FORM)
         store_pieces(out + row[:, None] * FORM.head_dim, result, valid[:, None], PIECES)
         if out_lse is not None:
             tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=valid)
 
 
-def cut_head(head_dim: int) -> Pieces:
+def cut_head(head_dim: int, least: int = _LEAST_DOT_SIZE) -> Pieces:
     """A head as two powers of two where that saves matrix work: 96 as 64 + 32, 72 as 64 + 16."""
     first = power_of_2_below(head_dim)
-    second = max(power_of_2_above(head_dim - first), _LEAST_DOT_SIZE)
+    second = max(power_of_2_above(head_dim - first), least)
     if head_dim == first or second >= first:
-        return ((0, head_dim, max(power_of_2_above(head_dim), _LEAST_DOT_SIZE)),)
+        return ((0, head_dim, max(power_of_2_above(head_dim), least)),)
     return (0, first, first), (first, head_dim - first, second)
 
 
@@ -137,7 +138,7 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
         window = NO_WINDOW._replace(lookahead=call.lookahead)
     elif causal_block is not None:
         causal_block = min(causal_block, max(k.shape[-3], 1))  # so that a block's end fits in 32 bits
-    pieces = cut_head(q.shape[-1])
+    pieces = cut_head(q.shape[-1], 32 if k.dtype is torch.int8 else _LEAST_DOT_SIZE)
     # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
     full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
     strides = [None if x is None else strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
@@ -182,13 +183,23 @@ def count_tiles(call: AttentionCall, rows: int, tile_rows: int) -> tuple[int, in
 
 
 def plan_attention(call: AttentionCall) -> Plan:
+    if call.quant is not None:
+        return plan_packed(call, torch.float16, plan_attention)
     target = current_target(call.q.device)
     tile = attention_tile(call, target)
     arguments = shared_arguments(call, tile, target) | ring_arguments(call)
     arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
-    if arguments["FORM"].past == "int8-scores" and call.q.shape[-1] == 128:
+    if arguments["FORM"].half_sums and call.q.shape[-1] == 128:
         arguments["PIECES"] = (0, 64, 64), (64, 64, 64)  # a whole head's float16 sums beside its float32 ones spill
     return plan_forward(attention_kernel, call, arguments, tile.waves * target.processors)
+
+
+def plan_packed(call: AttentionCall, values: torch.dtype, planner: Callable[[PackedCall], Plan]) -> Plan:
+    target = current_target(call.q.device)
+    target.require(call.storage)
+    return packing(
+        call, values, shared_arguments(call, AttentionTile(1, 1, 1, 1), target) | ring_arguments(call), planner
+    )
 
 
 def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], places: int) -> Plan:
@@ -218,19 +229,15 @@ def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], pl
     return run
 
 
-def is_bounded(call: AttentionCall) -> bool:
-    """With no maximum taken off, a weight lies between 2^±(bound · log₂e), and must be a normal number of q's dtype."""
-    most_exponent = 14 if call.q.dtype is torch.float16 else 32
-    return call.score_bound is not None and call.score_bound * log2(e) <= most_exponent
-
-
 def _forward_form(form: Form, call: AttentionCall, target: Target) -> Form:
     target.require(call.storage)
+    if isinstance(call, PackedCall):
+        return form._replace(past="packed", half_sums=target.name in GEFORCE and call.q.dtype.itemsize == 2)
     if call.has_int8_scores(target.name):
-        return form._replace(past="int8-scores")  # its float16 weights need the running maximum
+        return form._replace(past="int8-scores", half_sums=True)  # its float16 weights need the running maximum
     if call.storage is not None:
         form = form._replace(past="int8" if call.storage is torch.int8 else "fp8", wgmma=target.name == "sm_90")
-    bounded = is_bounded(call)
+    bounded = call.is_bounded
     # Only wgmma runs beside other instructions. Elsewhere the longer lives of two tiles would spill, or gain nothing.
     has_room = form.head_dim == 128 or (bounded and form.head_dim == 64)
     plain = call.key_mask is None and call.softcap is None and call.storage is None and call.q.dtype.itemsize == 2

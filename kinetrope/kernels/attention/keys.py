@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.attention.call import AttentionCall, RingCall
+from kinetrope.kernels.attention.call import AttentionCall, PackedCall, RingCall
 from kinetrope.kernels.attention.eight_bits import QuantizedRun, attend_8bit
 from kinetrope.kernels.attention.loop import KeyRun, Scale, attend
 from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, is_lost, visible_rows
@@ -51,8 +51,9 @@ class Storage(NamedTuple):
 
     ring_k: tl.tensor
     ring_v: tl.tensor
-    key_scales: tl.tensor  # or None, as is the next
+    key_scales: tl.tensor  # or None, as are the next two
     value_scales: tl.tensor
+    key_offsets: tl.tensor
     clock: tl.tensor
     marks: tl.tensor
 
@@ -83,6 +84,7 @@ class Past(NamedTuple):
     v: tl.tensor
     k_scales: tl.tensor  # unused without 8 bits, but not None, which Triton 3.6 cannot return
     v_scales: tl.tensor
+    k_offsets: tl.tensor
     stream: tl.tensor
     apart: tl.tensor  # how many of the first are sinks that have queries of their own
     low: tl.tensor
@@ -93,9 +95,10 @@ class Past(NamedTuple):
 
 def kernel_tensors(call: AttentionCall) -> tuple[Any, ...]:
     """What the kernels take first. Triton compiles again for a misaligned tensor in a tuple, so indices come apart."""
-    storage = None
+    storage = call.packed if isinstance(call, PackedCall) else None
     if isinstance(call, RingCall):
-        storage = Storage(call.ring_k, call.ring_v, call.key_scales, call.value_scales, call.clock, call.marks)
+        eight_bits = call.key_scales, call.value_scales, call.key_offsets
+        storage = Storage(call.ring_k, call.ring_v, *eight_bits, call.clock, call.marks)
     indices = call.key_mask, call.cu_seqlens, call.cu_seqlens_k, call.stream_ids, call.at
     return Inputs(call.q, call.k, call.v, call.sink_q), storage, *indices
 
@@ -188,12 +191,13 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     apart = tl.cast(0, tl.int32)
     if SINKS_APART:
         apart = (tl.minimum(now, slots.sink) * slots.frame_tokens).to(tl.int32)
-    row = head_start(stream, sequence.kv_head, slots, FORM.kv_heads)
+    row, head = head_start(stream, sequence.kv_head, slots, FORM.kv_heads), stream * FORM.kv_heads + sequence.kv_head
     return Past(
         storage.ring_k + row * FORM.head_dim,
         storage.ring_v + row * FORM.head_dim,
         storage.ring_k if FORM.past is None else storage.key_scales + row,
         storage.ring_v if FORM.past is None else storage.value_scales + row,
+        storage.ring_k if FORM.past is None else storage.key_offsets + head * FORM.head_dim,
         stream,
         apart,
         low.to(tl.int32),
@@ -222,8 +226,9 @@ def attend_past(
         run = KeyRun(past.k + place, past.v + place, stride, stride, count, count, limit, None, None)
         return attend(state, q, run, tiles[0], tiles[1], scale, STEP, FORM, PIECES)
     else:
-        held = QuantizedRun(past.k + place, past.v + place, past.k_scales + rows[0], past.v_scales + rows[0])
-        return attend_8bit(state, q, held, count, tiles, scale, FORM, PIECES)
+        k_scales, v_scales = past.k_scales + rows[0], past.v_scales + rows[0]
+        held = QuantizedRun(past.k + place, past.v + place, k_scales, v_scales, past.k_offsets, count, count, None)
+        return attend_8bit(state, q, held, tiles, scale, FORM, PIECES)
 
 
 @triton.jit

@@ -31,8 +31,10 @@ class Form(NamedTuple):
     align: int
     bounded: bool = False  # no score is large, so the softmax needs no running maximum
     overlapped: bool = False  # see `_fold_overlapped`
-    past: str | None = None  # how `attend_8bit` reads a ring of 8 bits
-    wgmma: bool = False  # with such a ring: whether products take their operands from shared memory
+    past: str | None = None  # how `attend_8bit` reads keys of 8 bits
+    wgmma: bool = False  # with such keys: whether products take their operands from shared memory
+    half_sums: bool = False  # and whether a tile's weighted values are summed in float16
+    headroom: int = 0  # the largest weight is 2 to this power
     emulated: int = 0  # see `_exp2`
 
 
@@ -230,18 +232,23 @@ def weigh(
     scale: Scale,
     FORM: tl.constexpr,
     MAY_BE_BLIND: tl.constexpr,
+    bias: tl.tensor = None,
 ) -> tl.tuple:
-    """A tile's weights, the factor by which earlier ones shrink, and the new highest score and sum."""
+    """A tile's weights, the factor by which earlier ones shrink, and the new highest score and sum. A `bias` is to
+    be added to all of a row's scores, which here costs no instruction."""
     if FORM.bounded:
-        weights, decay = _exp2(scores * scale.exact, FORM, MAY_BE_BLIND), tl.cast(1, tl.float32)
+        scaled = scores * scale.exact if bias is None else tl.fma(scores, scale.exact, (bias * scale.exact)[:, None])
+        weights, decay = _exp2(scaled, FORM, MAY_BE_BLIND), tl.cast(1, tl.float32)
     else:
         # Scaling the maximum instead of the scores leaves one FMA per score. It needs a positive scale.
-        top = tl.max(scores, axis=1)
-        new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale))
+        top = tl.max(scores, axis=1) if bias is None else tl.max(scores, axis=1) + bias
+        new_highest = tl.maximum(highest, top * _scale_near(top * scale.exact, scale) - FORM.headroom)
         base = new_highest
         if MAY_BE_BLIND:
             base = tl.where(new_highest == float("-inf"), 0.0, new_highest)  # a query that has seen no key yet
-        weights = _exp2(tl.fma(scores, _scale_near(base, scale)[:, None], -base[:, None]), FORM, MAY_BE_BLIND)
+        factor = _scale_near(base, scale)
+        shift = -base if bias is None else bias * factor - base
+        weights = _exp2(tl.fma(scores, factor[:, None], shift[:, None]), FORM, MAY_BE_BLIND)
         decay, highest = tl.exp2(highest - base), new_highest
     return weights, decay, highest, total * decay + tl.sum(weights, axis=1)
 

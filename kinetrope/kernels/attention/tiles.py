@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from kinetrope.kernels.attention.call import AttentionCall
+from kinetrope.kernels.attention.call import AttentionCall, PackedCall
 from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.runtime.targets import INTERPRETER, Target
 from kinetrope.runtime.tiles import ceil_div, choose_tile, fit
@@ -91,7 +91,7 @@ def attention_load(call: AttentionCall, processors: int) -> str:
 
 
 def attention_tile(call: AttentionCall, target: Target) -> AttentionTile:
-    dtype, head_dim = call.q.dtype, call.q.shape[-1]
+    dtype, head_dim = call.v.dtype, call.q.shape[-1]
     builtin = _builtin_tile(target, dtype, head_dim, call.queries_of_a_key_head)
     if dtype is torch.float32:
         return builtin
@@ -107,8 +107,8 @@ def attention_tile(call: AttentionCall, target: Target) -> AttentionTile:
 
 def hopper_tile(call: AttentionCall, target: Target) -> HopperTile:
     head_dim = call.q.shape[-1]
-    builtin = HOPPER_TILES[head_dim]
-    tile_bytes, query_tiles = 2 * 128 * 16 * ceil_div(head_dim, 16), 1 if call.sink_q is None else 2
+    builtin = HopperTile(4) if isinstance(call, PackedCall) else HOPPER_TILES[head_dim]
+    tile_bytes, query_tiles = call.k.itemsize * 128 * 16 * ceil_div(head_dim, 16), 1 if call.sink_q is None else 2
     others = [
         HopperTile(stages, take_turns, overlap, emulated)
         for stages in (builtin.stages, builtin.stages + 1)
@@ -123,7 +123,9 @@ def hopper_tile(call: AttentionCall, target: Target) -> HopperTile:
 def _builtin_tile(target: Target, dtype: torch.dtype, head_dim: int, queries: int) -> AttentionTile:
     """`queries` counts the rows that share a key head: tokens times the group size."""
     if target is INTERPRETER:
-        return AttentionTile(fit(512, queries, target, least=16), 256, 4, 1)
+        return AttentionTile(
+            fit(512, queries, target, least=16), 128 if dtype is torch.float16 else 256, 4, 1
+        )  # as packed
     if dtype is torch.float32:
         # Twice the bytes, and without TF32 the products run on the FMA units out of registers.
         return AttentionTile(32, 32 if head_dim <= 64 else 16, 4, 1 if target.name == "gfx942" else 2)

@@ -54,10 +54,16 @@ def quantize_rows(rows: tl.tuple, ROUNDING: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(1, len(rows)):
         if rows[i].shape[-1] == alike.shape[-1]:  # these are joined first, since a reduction may cost a barrier
             alike = tl.maximum(alike, tl.abs(rows[i]), propagate_nan=tl.PropagateNan.ALL)
-    bits = _largest_bits(alike)
+    bits = largest_bits(alike)
     for i in tl.static_range(1, len(rows)):
         if rows[i].shape[-1] != alike.shape[-1]:
-            bits = tl.maximum(bits, _largest_bits(rows[i]))
+            bits = tl.maximum(bits, largest_bits(rows[i]))
+    return rounded_under(rows, bits, ROUNDING)
+
+
+@triton.jit
+def rounded_under(rows: tl.tuple, bits: tl.tensor, ROUNDING: tl.constexpr) -> tl.tuple:
+    """The same, given the `largest_bits` of all that is to share a scale."""
     scale = tl.div_rn(bits.to(tl.float32, bitcast=True), _MOST_INT8 if ROUNDING == "int8" else _MOST_FP8)
     divisor = tl.maximum(scale, _LEAST_DIVISOR)
     inverse = tl.div_rn(1.0, divisor)
@@ -68,7 +74,7 @@ def quantize_rows(rows: tl.tuple, ROUNDING: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _largest_bits(x: tl.tensor) -> tl.tensor:
+def largest_bits(x: tl.tensor) -> tl.tensor:
     """`tl.max` of floats drops a NaN. As integers, magnitudes keep their order and NaN is the greatest."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=-1, keep_dims=True)
 

@@ -20,4 +20,6 @@ class AppendCall:
     advance: bool = True  # the clock
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
+    key_offsets: Tensor | None = None
     storage: torch.dtype | None = None
+    sets_offsets: bool = False  # of the streams that are at clock 0

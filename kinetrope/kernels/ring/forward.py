@@ -8,9 +8,9 @@ from torch import Tensor
 from kinetrope.kernels.quantize.rounding import rounding, store_quantized
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, turns_before
-from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_pieces, store_pieces, whole
+from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_floats, load_pieces, store_pieces, whole
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare, strides_of
+from kinetrope.runtime.launch import Plan, getter, prepare, strides_of, tensor_names
 from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
 
 
@@ -24,12 +24,14 @@ def ring_append_kernel(
     stream_ids: tl.tensor,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
+    key_offsets: tl.tensor,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     ring: Slots,
     length: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    SETS_OFFSETS: tl.constexpr,
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -57,7 +59,17 @@ def ring_append_kernel(
         store_pieces(ring_k + place * HEAD_DIM, keys, kept, PIECES)
         store_pieces(ring_v + place * HEAD_DIM, values, kept, PIECES)
     else:
-        keys, values = cast_pieces(keys, tl.float32), cast_pieces(values, tl.float32)
+        key_offsets += (stream * KV_HEADS + head) * HEAD_DIM
+        if SETS_OFFSETS and now == 0:  # each program works out `key_offsets_of` for itself, so that none waits
+            middle = load_floats(k + head_offsets(k_strides, sample, (length - 1) // 2, head, ALIGN), kept, PIECES)[0]
+            last = load_floats(k + head_offsets(k_strides, sample, length - 1, head, ALIGN), kept, PIECES)[0]
+            common = tl.minimum(tl.maximum(tl.minimum(middle, last), 0.0), tl.maximum(middle, last))
+            spread = tl.sum(tl.abs(middle - tl.where(length > 1, last, -last)), 1, keep_dims=True) / HEAD_DIM
+            offsets = tl.where(tl.abs(common) > 3 * spread, common, 0.0)
+            store_pieces(key_offsets, (offsets,), exists & (token == 0), PIECES)
+        else:
+            offsets = load_pieces(key_offsets, kept, PIECES)[0]
+        keys, values = (keys[0].to(tl.float32) - offsets,), cast_pieces(values, tl.float32)
         store_quantized(ring_k + place * HEAD_DIM, key_scales + place, keys, kept, PIECES, ROUNDING)
         store_quantized(ring_v + place * HEAD_DIM, value_scales + place, values, kept, PIECES, ROUNDING)
 
@@ -96,6 +108,7 @@ def plan_append(call: AppendCall) -> Plan:
         length=length,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        SETS_OFFSETS=call.sets_offsets,
         PIECES=whole(head_dim),
         ROWS=rows,
         ROUNDING=rounding(call.storage, target),
@@ -112,10 +125,10 @@ def plan_append(call: AppendCall) -> Plan:
         BLOCK=64,
     )
 
+    tensors = getter(tensor_names(AppendCall))
+
     def run(call: AppendCall) -> list[Tensor]:
-        append(
-            call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids, call.key_scales, call.value_scales
-        )
+        append(*tensors(call))
         advance(call.clock, call.stream_ids)
         # So that a backward that would read the old past raises.
         torch.autograd.graph.increment_version((call.ring_k, call.ring_v, call.clock))

@@ -2,7 +2,7 @@
 
 Keys and values are [streams, kv_heads, slots · frame_tokens, head_dim]. Frame g < sink has slot g. After those,
 every frame that is a multiple of the dilation takes the next of `cycle` slots, round and round. A ring of 8 bits
-holds bytes there, and a scale for each such row beside them.
+holds bytes there, and a scale for each such row beside them. Its keys are held less their head's *offset*.
 
 Beside its clock each stream has three marks, all 0 until it is rewound or its sinks are replaced. The floor is the
 oldest frame past the sinks that a rewind left it; then come the clocks from which the floor and the sinks have held.

@@ -34,17 +34,14 @@ class WaypointState(RingState):
         return cos, sin
 
     def layout(self, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each tensor that `read` gives, or with `plain` would give without a storage."""
-        return {
-            f"rings.{layer}.{part}": ((ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads, width), dtype)
-            for layer, ring in enumerate(self.rings)
-            for part, (width, dtype) in _parts(ring, plain).items()
-        }
+        """The shape and dtype of each tensor that `read` may give, or with `plain` would give without a storage."""
+        parts = (_parts(ring, plain) for ring in self.rings)
+        return {f"rings.{layer}.{part}": form for layer, each in enumerate(parts) for part, form in each.items()}
 
     def read(self, stream: int) -> dict[str, Tensor]:
         """A copy of a stream's keys and values, oldest frame first."""
-        states = (ring.state([stream]) for ring in self.rings)
-        return {f"rings.{i}.{part}": state[part][0] for i, state in enumerate(states) for part in _parts(self.rings[0])}
+        states, parts = (ring.state([stream]) for ring in self.rings), _parts(self.rings[0])
+        return {f"rings.{i}.{part}": held[part][0] for i, held in enumerate(states) for part in parts if part in held}
 
     def write(self, stream: int, tensors: Mapping[str, Tensor], clock: int) -> None:
         """Put back, in place, what `read` gave at that clock."""
@@ -54,9 +51,9 @@ class WaypointState(RingState):
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
 
 
-def _parts(ring: RingKV, plain: bool = False) -> dict[str, tuple[int, torch.dtype]]:
-    """The width and dtype of what a ring's state holds for each token and head."""
-    if plain or ring.storage is None:
-        return dict.fromkeys(("keys", "values"), (ring.head_dim, ring.dtype))
-    scales = dict.fromkeys(("key_scales", "value_scales"), (1, torch.float32))
-    return dict.fromkeys(("keys", "values"), (ring.head_dim, ring.storage)) | scales
+def _parts(ring: RingKV, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of what a ring's state holds for one stream."""
+    rows, storage = (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads), None if plain else ring.storage
+    parts = dict.fromkeys(("keys", "values"), ((*rows, ring.head_dim), storage or ring.dtype))
+    scales = dict.fromkeys(("key_scales", "value_scales"), ((*rows, 1), torch.float32))
+    return parts if storage is None else {**parts, **scales, "key_offsets": ((rows[2], ring.head_dim), torch.float32)}

@@ -10,6 +10,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kinetrope._tensors import widened
+from kinetrope.kernels.attention.call import GEFORCE, KEYS_OF_A_SCALE
+from kinetrope.kernels.quantize.call import LEAST_DIVISOR
+from kinetrope.ops.quantize.formula import Quantized, quantize
+from kinetrope.runtime.context import TRITON, architecture, context
+from kinetrope.runtime.targets import INTERPRETER
 
 Visibility = Callable[[Tensor, Tensor], Tensor]  # whether a query, by number, sees a key
 
@@ -41,6 +46,43 @@ def block_causal(
     return mask.expand(queries, past + keys)
 
 
+def weights_dtype(q: Tensor, causal_block: int | None, *unserved: object) -> torch.dtype | None:
+    """That in which weights meet values in a call with `quant`, or None if no 8-bit kernel serves it.
+
+    It is `unserved` if any of those is given. On sm_90 and sm_100 the general kernel is no match for cuDNN, so it
+    serves there only by name, or in place of the Hopper kernel. A CPU rounds as the coarsest kernel would.
+    """
+    name = architecture(q.device)
+    if any(x is not None for x in unserved):
+        return None
+    if context.backend != TRITON and causal_block is None and q.shape[-1] == 128:
+        if name == INTERPRETER.name or (name == "sm_90" and q.dtype is not torch.float32):
+            return torch.float8_e4m3fn
+    return torch.float16 if name in (INTERPRETER.name, "sm_80", *GEFORCE) or context.backend == TRITON else None
+
+
+def _keys_in_int8(k: Tensor, key_mask: Tensor | None) -> Tensor:
+    """Less their mean, with one scale for each tile of those that count. The others are zeros."""
+    counts = (k.new_ones(k.shape[:-3] + k.shape[-3:-2], dtype=torch.bool) if key_mask is None else key_mask)[..., None]
+    mean = k.float().sum(-3, keepdim=True) / counts.sum(-2, keepdim=True).clamp(min=1)[..., None]
+    centred = (k.float() - mean.bfloat16()).where(counts[..., None], 0)
+    largest, tile = (
+        centred.abs().amax(-1),
+        ((counts.cumsum(-2) - 1).clamp(min=0) // KEYS_OF_A_SCALE).expand(k.shape[:-1]),
+    )
+    largest = torch.zeros_like(largest).scatter_reduce(-2, tile, largest, "amax").gather(-2, tile)[..., None]
+    scales = largest / torch.full_like(largest, 127)
+    return Quantized((centred / scales.clamp(min=LEAST_DIVISOR)).round(), scales).dequantize(k.dtype)
+
+
+def _operand(x: Tensor, dtype: torch.dtype | None, axis: int, most: int) -> Tensor:
+    """Rounded, with the largest on an axis at `most`. That is the precision of a product, so float64 has none of it."""
+    if dtype is None or x.dtype is torch.float64:
+        return x
+    unit = (x.float().abs().amax(axis, keepdim=True) / most).clamp(min=2.0**-120)
+    return ((x / unit).to(dtype).float() * unit).to(x.dtype)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -55,10 +97,11 @@ def attention(
     sinks: int = 0,
     score_bound: float | None = None,
     return_lse: bool = False,
+    quant: str | torch.dtype | None = None,
     **window: Any,
 ) -> Any:
     """On [..., S, H, D], a head and some queries at a time to bound the memory. The first `past` keys are never
-    masked, and the first `sinks` of them meet `sink_q`."""
+    masked, and the first `sinks` of them meet `sink_q`. `quant` may also be what `weights_dtype` gives."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     hidden = None
     if causal_block is not None or key_mask is not None:
@@ -66,6 +109,10 @@ def attention(
     if hidden is not None and key_mask is not None:
         hidden = hidden | ~key_mask[..., None, :]
         k, v = (x.where(key_mask[..., None, None], 0) for x in (k, v))
+    if isinstance(quant, str):
+        quant = weights_dtype(q, causal_block, softcap, sink_q, return_lse or None, *window.values())
+    if (product := quant if k.numel() else None) is not None:
+        q, k, v = quantize(q, torch.int8).dequantize(q.dtype), _keys_in_int8(k, key_mask), _operand(v, product, -3, 448)
 
     def some_rows(head: int, rows: slice) -> tuple[Tensor, Tensor | None]:
         keys, values = (x[..., head * k.shape[-2] // q.shape[-2], :] for x in (k, v))
@@ -75,11 +122,12 @@ def attention(
         if softcap is not None:
             scores = softcap * (scores / softcap).tanh()
         if hidden is None:
-            return scores.softmax(-1) @ values, widened(scores).logsumexp(-1) if return_lse else None
+            weights = _operand(scores.softmax(-1), product, -1, 256)
+            return weights @ values, widened(scores).logsumexp(-1) if return_lse else None
         unseen = hidden[..., rows, :]
         scores = scores.masked_fill(unseen, torch.finfo(q.dtype).min)
         lse = widened(scores).logsumexp(-1).masked_fill(unseen.all(-1), -torch.inf) if return_lse else None
-        return scores.softmax(-1).masked_fill(unseen, 0) @ values, lse
+        return _operand(scores.softmax(-1), product, -1, 256).masked_fill(unseen, 0) @ values, lse
 
     large = q.requires_grad and q.shape[:-2].numel() * k.shape[-3] > _MOST_KEPT_SCORES
     run = partial(checkpoint, some_rows, use_reentrant=False) if large else some_rows

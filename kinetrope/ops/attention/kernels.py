@@ -8,7 +8,7 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope.kernels.attention.call import AttentionCall
 from kinetrope.kernels.attention.tiles import HOPPER_TILES
-from kinetrope.runtime.context import HOPPER, current_target
+from kinetrope.runtime.context import HOPPER, architecture
 from kinetrope.runtime.route_kinds import kernel_planner, triton_obstacle, triton_route
 from kinetrope.runtime.routes import Obstacle, Request, Route
 
@@ -26,6 +26,9 @@ def _hopper_obstacle(request: Request) -> Obstacle | None:
 
 
 def _beyond_hopper(call: AttentionCall) -> str | None:
+    if call.quant is not None:
+        suits = call.q.dtype.itemsize == 2 and call.q.shape[-1] == 128 and call.causal_block is None
+        return None if suits else "in 8 bits it takes bfloat16 and float16 at head size 128, and no causal_block"
     if call.q.dtype.itemsize != 2 or call.storage is not None:
         return "it takes bfloat16 and float16, and no ring of 8 bits"
     if call.causal_block is not None or call.key_mask is not None or call.softcap is not None:
@@ -41,11 +44,6 @@ def _suits_tma(x: Tensor) -> bool:
     if x.stride(-1) != 1 or x.numel() == 0:
         return True  # the one is copied first, and the other never read
     return all(x.shape[axis] == 1 or (x.stride(axis) > 0 and x.stride(axis) % 8 == 0) for axis in range(x.dim() - 1))
-
-
-@_torch.untraced
-def architecture(device: torch.device) -> str:
-    return current_target(device).name
 
 
 @_torch.constant

@@ -46,8 +46,8 @@ def _beyond_any(call: AttentionCall) -> str | None:
         return "the tensors are not on a GPU"
     if call.causal_block is not None or call.softcap is not None or not (call.scale is None or call.scale > 0):
         return "it takes no causal_block, no softcap and only a positive scale"
-    if call.q.dtype.itemsize != 2 or call.storage is not None:
-        return "it takes bfloat16 and float16, and no ring of 8 bits"
+    if call.q.dtype.itemsize != 2 or call.is_8bit:
+        return "it takes bfloat16 and float16, and no 8 bits"
     if call.at is not None:
         return "it takes no `at`"
     rows = call.q.shape[0] if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1

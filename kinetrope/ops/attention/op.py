@@ -12,7 +12,7 @@ from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCal
 from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
 from kinetrope.ops.attention.libraries import PACKED_LIBRARIES
 from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
-from kinetrope.ops.attention.shared import attention_op, check_attention, results
+from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import Keys, attend, concatenated
 from kinetrope.ops.shuffle.grids import runs_of
 from kinetrope.runtime.dispatch import uses_tf32
@@ -35,6 +35,7 @@ def attention(
     softcap: float | None = None,
     score_bound: float | None = None,
     return_lse: bool = False,
+    quant: str | None = None,
 ) -> Any:
     """`softmax(q · kᵀ · scale) · v`. A query with no keys gives zeros.
 
@@ -54,9 +55,13 @@ def attention(
         score_bound: your promise that no scaled score exceeds this in magnitude. The kernel then needs no running
             maximum. It is not checked.
         return_lse: return `(out, lse)`. lse is float32 `[B,Sq,H]`: the natural log of the softmax's sum, or −inf.
+        quant: `"int8"` takes the scores from INT8 products, for inference. k first loses its mean; q has a scale for
+            each row, and k one for each 128 keys. Weights times values run in FP8 on sm_90, and otherwise in float16.
+            A call that no 8-bit kernel serves runs as it would without.
     """
     options = scale, causal_block, uses_tf32(q), return_lse, score_bound
-    return results(_DENSE(DenseCall(q, k, v, *options, window, sink, lookahead, softcap, key_mask)), return_lse)
+    call = DenseCall(q, k, v, *options, window, sink, lookahead, softcap, key_mask)
+    return results(_DENSE(call if quant is None else in_8_bits(call, quant)), return_lse)
 
 
 @public
@@ -193,6 +198,8 @@ def _check_spans(call: VarlenCall) -> None:
 
 
 def _beyond_sdpa(call: AttentionCall) -> str | None:
+    if call.quant is not None:
+        return NO_8_BITS
     return "it has no soft cap and gives no log-sum-exp" if call.softcap is not None or call.return_lse else None
 
 

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_head_dim, check_int, check_number, check_shape, check_tensor, check_type
+from kinetrope import _checks
+from kinetrope._checks import FLOATS, check_choice, check_int, check_number, check_shape, check_tensor, check_type
 from kinetrope.kernels.attention.call import AttentionCall, backward_of
 from kinetrope.kernels.attention.tiles import attention_load
+from kinetrope.ops.attention.formula import weights_dtype
 from kinetrope.runtime.context import TRITON
 from kinetrope.runtime.dispatch import Gradients, Op, fresh_like, named
 from kinetrope.runtime.route_kinds import triton_route
 from kinetrope.runtime.routes import Request, Route, Watcher
 
+NO_8_BITS = "it has no products in 8 bits"
 _FEW_KEYS = 1024  # as in attention to a prompt, where starting a program weighs as much as its loop
 
 
@@ -60,7 +63,7 @@ def attention_op(
         keep=lambda call, outputs: (call, [outputs[0].clone(), outputs[1]] if call.return_lse else []),
         backward=backward,
         if_changed=if_changed,
-        is_8bit=lambda call: call.storage is not None,
+        is_8bit=lambda call: call.is_8bit,
         ranking_key=_ranking_key,
     )
     return op
@@ -70,6 +73,8 @@ def _ranking_key(request: Request, processors: int) -> str:
     """Only dense attention has routes that differ in their options, and in their backward."""
     call = request.call
     parts = [attention_load(call, processors)]
+    if call.quant is not None:
+        parts.append("int8-scores")
     if call.q.dtype.itemsize != 2:
         parts.append("wide")
     if call.kind == "dense":
@@ -84,6 +89,15 @@ def _ranking_key(request: Request, processors: int) -> str:
         if Watcher.AUTOGRAD in request.watchers:
             parts.append("training")
     return "/".join(parts)
+
+
+def in_8_bits(call: Any, quant: str) -> AttentionCall:
+    """The call with `quant`, if an 8-bit kernel serves it."""
+    check_choice("quant", quant, (None, "int8"))
+    check_tensor("q", call.q, FLOATS, "B,S,H,D")
+    others = call.softcap, call.sink_q, call.at, call.window, call.lookahead or None, call.return_lse or None
+    call.quant = None if weights_dtype(call.q, call.causal_block, *others) is None else quant
+    return call
 
 
 def results(outputs: list[Tensor], return_lse: bool) -> Any:
@@ -104,7 +118,7 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
     check_tensor("q", q, FLOATS, layout)
     check_tensor("k", k, [q.dtype], layout, beside=("q", q))
     check_tensor("v", v, [q.dtype], layout, beside=("q", q))
-    check_head_dim("q's head size", q.shape[-1])
+    _checks.check_head_dim("q's head size", q.shape[-1])
     check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), why="q's batch and head size")
     check_shape("v", v, k.shape, why="as k")
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from kinetrope import _torch
 from kinetrope._tensors import widened
 from kinetrope.kernels.attention.call import AttentionCall
+from kinetrope.ops.attention import formula
 from kinetrope.ops.attention.sdpa import sdpa
 
 MOST_SCORES = 2**23  # of one piece's mask, or of its scores
@@ -70,6 +71,10 @@ def attend(
     sinks_apart: int = 0,
 ) -> list[Tensor]:
     """With the call's options. The last query stands at the last key, unless query i stands at `shift[b] + i`."""
+    if call.quant is not None:
+        options = {"scale": call.scale, "causal_block": call.causal_block, "past": -keys.first, "key_mask": keys.counts}
+        quant = formula.weights_dtype(q, call.causal_block) or torch.float16
+        return [formula.attention(q.float(), keys.k.float(), keys.v.float(), quant=quant, **options).to(q.dtype)]
     rule, queries, end = Rule.of(call, sinks_apart), q.shape[1], keys.first + keys.k.shape[1]
     if rule.recent is None and shift is None and (rule.block is None or queries <= 1):
         rule = rule._replace(block=None)

@@ -9,6 +9,7 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, INDICES, check_shape, check_stream_values, check_tensor
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.ops.quantize.op import quantized_rows
+from kinetrope.ops.ring.formula import key_offsets_of
 from kinetrope.ops.ring.slots import locate_streams, read_streams, slot_runs, stream_runs, streams_are_readable
 from kinetrope.runtime.context import CPU
 from kinetrope.runtime.dispatch import Op
@@ -41,8 +42,13 @@ def _check(call: AppendCall) -> None:
 
 def _plain_appends(call: Any) -> tuple[AppendCall, AppendCall]:
     """An append to a ring of 8 bits, as one of the scales and then one of the bytes."""
-    k, v = quantized_rows(call.k, call.storage), quantized_rows(call.v, call.storage)
-    plain = replace(call, key_scales=None, value_scales=None, storage=None)
+    ids, clocks, exists = locate_streams(call.clock, call.stream_ids, len(call.k))
+    if call.sets_offsets and call.k.numel():
+        begins = (torch.arange(len(call.clock), device=ids.device)[:, None] == ids) & exists & (clocks == 0)
+        chosen = key_offsets_of(call.k)[begins.int().argmax(1)]
+        call.key_offsets.copy_(chosen.where(begins.any(1)[:, None, None], call.key_offsets))
+    k, v = (quantized_rows(x, call.storage) for x in (call.k - call.key_offsets[ids, None], call.v))
+    plain = replace(call, key_scales=None, value_scales=None, key_offsets=None, storage=None)
     scales = replace(plain, k=k.scales, v=v.scales, ring_k=call.key_scales, ring_v=call.value_scales, advance=False)
     return scales, replace(plain, k=k.values.view(torch.int8), v=v.values.view(torch.int8))
 
@@ -114,5 +120,5 @@ APPEND: Op[AppendCall] = Op(
     check=_check,
     check_values=check_streams,
     is_8bit=lambda call: call.storage is not None,
-    mutates=("ring_k", "ring_v", "clock", "key_scales", "value_scales"),
+    mutates=("ring_k", "ring_v", "clock", "key_scales", "value_scales", "key_offsets"),
 )

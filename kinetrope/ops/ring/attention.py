@@ -10,24 +10,16 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_shape, check_tensor, check_type
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
-from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL, architecture
+from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
 from kinetrope.ops.attention.sdpa import sdpa_over_parts
-from kinetrope.ops.attention.shared import attention_op, check_attention, results
+from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import MOST_SCORES, Keys, Rule, attend, concatenated
-from kinetrope.ops.quantize.op import Quantized, quantized_rows
+from kinetrope.ops.quantize.op import Quantized
+from kinetrope.ops.ring import slots as ring_slots
 from kinetrope.ops.ring.append import check_frames, check_streams
 from kinetrope.ops.ring.cache import RingKV
 from kinetrope.ops.ring.libraries import RING_LIBRARIES
-from kinetrope.ops.ring.slots import (
-    FLOOR,
-    frames_by_slot,
-    is_lost,
-    locate_streams,
-    read_streams,
-    slot_runs,
-    stream_runs,
-    streams_are_readable,
-)
+from kinetrope.ops.ring.slots import FLOOR, frames_by_slot, is_lost, locate_streams
 from kinetrope.ops.ring.writes import USE_AT
 from kinetrope.runtime.dispatch import uses_tf32
 from kinetrope.runtime.public import public
@@ -49,6 +41,7 @@ def ring_attention(
     sink_q: Tensor | None = None,
     score_bound: float | None = None,
     return_lse: bool = False,
+    quant: str | None = None,
 ) -> Any:
     """`attention` over k and v and the frames of `ring` that are visible. The ring is read in place, and not changed.
 
@@ -61,13 +54,14 @@ def ring_attention(
         at: an int or an integer tensor `[B]`. The call reads as one at that clock did, so its backward may follow
             later appends. If a frame that it needs is gone, that is an error on a CPU and NaN on a GPU.
         sink_q: like q, whose place it takes against the sink frames that the ring holds.
-        score_bound, return_lse: as in `attention`.
+        score_bound, return_lse, quant: as in `attention`. With `quant`, the ring may have any storage.
     """
     check_type("ring", ring, RingKV)
     ring._check_read(at)
     if at is not None or ring._storage is not None:
         check_tensor("q", q, [ring.dtype], "B,S,H,D")
-    call = call_on(ring, q, k, v, scale, causal_block, return_lse, score_bound)
+    call = call_on(ring, q, k, v, scale)
+    call.causal_block, call.return_lse, call.score_bound = causal_block, return_lse, score_bound
     call.stream_ids, call.sink_q, call.extra = stream_ids, sink_q, extra
     if at is not None:
         call.at = ring._for_each_row("at", at, q.shape[0])
@@ -76,7 +70,7 @@ def ring_attention(
             call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
     elif torch.is_grad_enabled() and not torch.compiler.is_compiling() and _is_captured_for_training(q, k, v):
         raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
-    return results(RING_ATTENTION(call), return_lse)
+    return results(RING_ATTENTION(call if quant is None else in_8_bits(call, quant)), return_lse)
 
 
 def _is_captured_for_training(*tensors: Any) -> bool:
@@ -85,18 +79,9 @@ def _is_captured_for_training(*tensors: Any) -> bool:
     return wanted and torch.cuda.is_current_stream_capturing()
 
 
-def call_on(
-    ring: RingKV,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float | None,
-    block: int | None,
-    lse: bool,
-    bound: float | None,
-) -> RingCall:
-    held = ring._clock, ring._marks, ring._keys, ring._values, ring._key_scales, ring._value_scales, ring._storage
-    return RingCall(q, k, v, scale, block, uses_tf32(q), lse, bound, *ring._geometry + held)
+def call_on(ring: RingKV, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> RingCall:
+    held = ring._clock, ring._marks, ring._keys, ring._values, ring._key_scales, ring._value_scales, ring._key_offsets
+    return RingCall(q, k, v, scale, None, uses_tf32(q), False, None, *ring._geometry + held, ring._storage)
 
 
 class _AlikeStreams(NamedTuple):
@@ -110,14 +95,14 @@ class _AlikeStreams(NamedTuple):
 
 
 def _runs(call: Any) -> Iterator[_AlikeStreams]:
-    (streams, clocks), marks = read_streams(call), call.marks.tolist()
+    (streams, clocks), marks = ring_slots.read_streams(call), call.marks.tolist()
     if call.at is not None:
         clocks = [at if stream >= 0 else 0 for stream, at in zip(streams, call.at.tolist(), strict=True)]
     tokens, sink, lookback = call.frame_tokens, call.sink_frames, call.lookback
     views = [
         (max(now - lookback, sink, marks[stream][FLOOR]), now) for stream, now in zip(streams, clocks, strict=True)
     ]
-    runs = stream_runs(streams, views)
+    runs = ring_slots.stream_runs(streams, views)
     slots, sizes = call.ring_k.shape[2] // tokens, [rows for _, _, rows, _ in runs]
     # One split: the gradient of each slice taken apart would be as large as the whole batch.
     parts = [
@@ -126,12 +111,14 @@ def _runs(call: Any) -> Iterator[_AlikeStreams]:
     ]
     for (_, stream, rows, (oldest, now)), q, sink_q, k, v in zip(runs, *parts, strict=True):
         sinks = [(0, min(now, sink))] if min(now, sink) else []
-        spans = sinks + sorted((first, last) for _, first, last in slot_runs(oldest, now, slots, sink, call.dilation))
+        recent = [(first, last) for _, first, last in ring_slots.slot_runs(oldest, now, slots, sink, call.dilation)]
+        spans = sinks + (recent if call.quant else sorted(recent))  # in 8 bits, neighbours in time share a scale
         if len(spans) > 1 and spans[0][1] == spans[1][0] and sink_q is None:  # softmax ignores the order of keys
             spans[:2] = [(spans[0][0], spans[1][1])]
+        mine = slice(stream, stream + rows)
         keys, values = (
             [
-                *(_read(call, side, partial(_rows, stream, rows, a * tokens, b * tokens)) for a, b in spans),
+                *(_read(call, side, partial(_rows, stream, rows, a * tokens, b * tokens), mine) for a, b in spans),
                 new.transpose(1, 2),
             ]
             for side, new in enumerate((k, v))
@@ -139,12 +126,13 @@ def _runs(call: Any) -> Iterator[_AlikeStreams]:
         yield _AlikeStreams(q, sink_q, min(now, sink) * tokens, keys, values)
 
 
-def _read(call: Any, side: int, part: Callable[[Tensor], Tensor]) -> Tensor:
+def _read(call: Any, side: int, part: Callable[[Tensor], Tensor], streams: Any) -> Tensor:
     """A part of the ring's keys, or for side 1 its values, in q's dtype."""
     past, scales = (call.ring_v, call.value_scales) if side else (call.ring_k, call.key_scales)
     if scales is None:
         return part(past)
-    return Quantized(part(past).view(call.storage), part(scales)).dequantize(call.q.dtype)
+    x = Quantized(part(past).view(call.storage), part(scales)).dequantize()
+    return (x if side else x + call.key_offsets[streams, :, None]).to(call.q.dtype)
 
 
 def _rows(stream: int, streams: int, start: int, end: int, past: Tensor) -> Tensor:
@@ -155,7 +143,7 @@ def _rows(stream: int, streams: int, start: int, end: int, past: Tensor) -> Tens
 
 
 def _is_readable(call: Any) -> bool:
-    return call.q.numel() > 0 and streams_are_readable(call) and (call.at is None or is_readable(call.at))
+    return call.q.numel() > 0 and ring_slots.streams_are_readable(call) and (call.at is None or is_readable(call.at))
 
 
 def _hides_own_keys(call: RingCall) -> bool:
@@ -166,12 +154,14 @@ def _hides_own_keys(call: RingCall) -> bool:
 def _beyond_decoding(call: RingCall) -> str | None:
     if call.q.shape[1] != 1 or not 0 < call.q.shape[2] <= MOST_DECODED_HEADS * call.k.shape[2]:
         return "it takes one token, with few heads in a group"
-    if call.return_lse or call.at is not None or call.sink_q is not None or call.storage is not None:
-        return "it takes no return_lse, at, sink_q or ring of 8 bits"
+    if call.return_lse or call.at is not None or call.sink_q is not None or call.is_8bit:
+        return "it takes no return_lse, at, sink_q or 8 bits"
     return None
 
 
 def _beyond_sdpa(call: RingCall) -> str | None:
+    if call.quant:
+        return NO_8_BITS
     if not _is_readable(call):
         return "it must read the clocks, which only an eager call on a CPU can"
     mask_size = call.q.shape[1] * call.q.shape[2] // call.k.shape[2] * call.k.shape[1]
@@ -189,12 +179,6 @@ def _in_place(call: RingCall) -> list[Tensor]:
     return concatenated(outputs)
 
 
-def _attend(call: Any, q: Tensor, keys: Keys, sink_q: Tensor | None, sink_tokens: int) -> list[Tensor]:
-    if call.storage is not None and call.has_int8_scores(architecture(q.device)):
-        return attend(call, q, keys, None, quantized_rows(q, torch.int8).dequantize(q.dtype), -keys.first)
-    return attend(call, q, keys, None, sink_q, sink_tokens)
-
-
 def _twin(call: Any) -> list[Tensor]:
     q, k, v = call.q, call.k, call.v
     if _is_readable(call):
@@ -202,7 +186,7 @@ def _twin(call: Any) -> list[Tensor]:
         for run in _runs(call):
             all_k, all_v = (torch.cat(side, 2).transpose(1, 2) for side in (run.keys, run.values))
             keys = Keys(all_k, all_v, first=k.shape[1] - all_k.shape[1])
-            outputs.append(_attend(call, run.q, keys, run.sink_q, run.sink_tokens))
+            outputs.append(attend(call, run.q, keys, None, run.sink_q, run.sink_tokens))
         return concatenated(outputs)
 
     frame_tokens, sink = call.frame_tokens, call.sink_frames
@@ -213,13 +197,16 @@ def _twin(call: Any) -> list[Tensor]:
     recent = frames >= (now - call.lookback).maximum(marks[:, FLOOR, None])
     visible = (frames >= 0) & (frames < now) & ((frames < sink) | recent)
     seen = visible[:, :, None].expand(-1, -1, frame_tokens).flatten(1)
-    pasts = (_read(call, side, lambda past: past[ids].masked_fill(~seen[:, None, :, None], 0)) for side in (0, 1))
+    pasts = [_read(call, side, lambda past: past[ids].masked_fill(~seen[:, None, :, None], 0), ids) for side in (0, 1)]
+    if call.quant:
+        order = frames.repeat_interleave(frame_tokens, 1).argsort(dim=1, stable=True)
+        pasts, seen = [past.take_along_dim(order[:, None, :, None], 2) for past in pasts], seen.gather(1, order)
     all_k, all_v = (
         torch.cat([past, new.transpose(1, 2)], 2).transpose(1, 2) for past, new in zip(pasts, (k, v), strict=True)
     )
     # Not F.pad, whose C++ from Inductor does not compile for a bool tensor.
     keys = Keys(all_k, all_v, torch.cat([seen, seen.new_ones(len(seen), k.shape[1])], 1), first=-seen.shape[1])
-    found = _attend(call, q, keys, call.sink_q, sink * frame_tokens)
+    found = attend(call, q, keys, None, call.sink_q, sink * frame_tokens)
     if call.at is None:
         return found
     spoiler = torch.where(exists & is_lost(call, clocks, marks), torch.nan, 1.0)  # a product spoils gradients too

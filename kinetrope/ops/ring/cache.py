@@ -7,25 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope import _torch
-from kinetrope._checks import (
-    FLOATS,
-    INDICES,
-    StreamIds,
-    check_choice,
-    check_head_dim,
-    check_int,
-    check_shape,
-    check_stream_values,
-    check_tensor,
-)
+from kinetrope import _checks as checks, _torch
+from kinetrope._checks import StreamIds, check_choice, check_int, check_shape, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.ops.quantize.op import Quantized, quantized_rows
 from kinetrope.ops.ring.append import APPEND, check_frames
+from kinetrope.ops.ring.formula import key_offsets_of
 from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held, with_floor
-from kinetrope.ops.ring.state import ROWS, SCALES, Geometry, check_state
+from kinetrope.ops.ring.state import OFFSETS, ROWS, SCALES, Geometry, check_state
 from kinetrope.ops.ring.writes import USE_AT, Writes, report
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.public import is_intercepted, public
@@ -44,7 +35,8 @@ class RingKV:
     are distinct, except that −1 pads a captured batch: it sees no past, and `append` and `reset` skip it.
 
     With a `storage` of `torch.int8` or `torch.float8_e4m3fn`, the past is held in 8 bits with a scale for each token
-    and head, for inference. Inputs, outputs and `read` keep the ring's `dtype`.
+    and head, for inference. Inputs, outputs and `read` keep the ring's `dtype`. A large bias in a stream's first keys
+    is held apart, and taken off all its keys.
     """
 
     def __init__(
@@ -67,8 +59,8 @@ class RingKV:
             check_int(name, size, least=1)
         check_int("sink", sink, least=0, most=window - 1)
         check_int("spare", spare, least=0)
-        check_head_dim("head_dim", head_dim)
-        check_choice("dtype", dtype, (None, *FLOATS))
+        checks.check_head_dim("head_dim", head_dim)
+        check_choice("dtype", dtype, (None, *checks.FLOATS))
         check_choice("storage", storage, (None, *EIGHT_BITS))
         tokens = Geometry(window, frame_tokens, sink, dilation, spare).slots * frame_tokens
         if tokens > _MOST_TOKENS:
@@ -91,15 +83,17 @@ class RingKV:
                 None if storage is None else self._keys.new_empty((streams, kv_heads, tokens, 1), dtype=torch.float32)
                 for _ in range(2)
             )
+            self._key_offsets = _no_offsets(self._keys)
 
     def __getstate__(self) -> dict[str, Any]:
         """The record of writes means nothing to another ring, or in another process."""
         return {name: value for name, value in vars(self).items() if name != "_token"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Rings were pickled without marks, spare frames or a storage before they had any."""
+        """Rings were pickled without marks, spare frames, a storage or offsets before they had any."""
         marks = state["_clock"].new_zeros(len(state["_clock"]), 3)
         plain = dict.fromkeys(("_storage", "_key_scales", "_value_scales")) | {"_dtype": state["_keys"].dtype}
+        plain["_key_offsets"] = _no_offsets(state["_keys"])
         vars(self).update({"_spare": 0, "_token": marks.new_empty(1), "_marks": marks} | plain | state)
         Writes.of(self._token, self._clock)
 
@@ -245,7 +239,7 @@ class RingKV:
         held = frames[0] >= 0
         k, v, *scales = (self._by_slot(part)[stream, slots[0, held]].flatten(0, 1) for part in self._held.values())
         if self._storage is not None:
-            k = Quantized(k.view(self._storage), scales[0]).dequantize(self.dtype)
+            k = (Quantized(k.view(self._storage), scales[0]).dequantize() + self._key_offsets[stream]).to(self.dtype)
             v = Quantized(v.view(self._storage), scales[1]).dequantize(self.dtype)
         return k, v, frames[0, held]
 
@@ -256,6 +250,7 @@ class RingKV:
         then zeros. `clock` is `[streams]`, and `geometry` lists window, frame_tokens, sink, dilation and any spare.
         If `rewind` or `write_sinks` has taken frames away, `marks` `[streams, 3]` records that. With a `storage`,
         `keys` and `values` have that dtype, and `key_scales` and `value_scales` have 1 in place of `head_dim`.
+        If the keys have a bias, `key_offsets` `[streams, kv_heads, head_dim]` is to be added to them.
         """
         ids = self._stream_tensor(stream_ids, padding=False)
         self._check_read()
@@ -266,12 +261,17 @@ class RingKV:
             name: self._by_slot(part)[ids[:, None], slots].masked_fill_(unused, 0).contiguous()
             for name, part in self._held.items()
         }
+        usually_zero = {"marks": marks} | ({} if self._storage is None else {OFFSETS: self._key_offsets[ids]})
         return {
             **held,
             **{name: held[name].view(self._storage or self.dtype) for name in ROWS},
             "clock": self._clock[ids],
             "geometry": torch.tensor(Geometry(*self._geometry, self.spare).stated, device="cpu"),
-            **({"marks": marks} if torch.compiler.is_compiling() or (not marks.is_meta and marks.any()) else {}),
+            **{
+                name: x
+                for name, x in usually_zero.items()
+                if torch.compiler.is_compiling() or (not x.is_meta and x.any())
+            },
         }
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
@@ -285,8 +285,12 @@ class RingKV:
         source = check_state(state, Geometry(*self._geometry, self.spare), sizes, self.dtype, self._storage)
         self._admits(begins=stream_ids is None)
         held = {name: state[name].detach().to(self.device) for name in self._held if name in state}
-        if self._storage is not None and "key_scales" not in state:
-            held["keys"], held["key_scales"] = quantized_rows(held["keys"], self._storage)
+        if "key_scales" in state:
+            self._key_offsets[ids] = state[OFFSETS].to(self.device) if OFFSETS in state else 0
+        elif self._storage is not None:
+            self._key_offsets[ids] = key_offsets_of(held["keys"][:, 0])
+            centred = held["keys"] - self._key_offsets[ids, None, None]
+            held["keys"], held["key_scales"] = quantized_rows(centred, self._storage)
             held["values"], held["value_scales"] = quantized_rows(held["values"], self._storage)
         clock = state["clock"].to(self.device)
         marks = state["marks"].to(self.device) if "marks" in state else clock.new_zeros(len(clock), 3)
@@ -323,7 +327,7 @@ class RingKV:
         APPEND(self._append_call(k, v, clock, stream_ids, advance))
 
     def _append_call(self, k: Tensor, v: Tensor, clock: Tensor, ids: Tensor | None, advance: bool = True) -> AppendCall:
-        eight_bits = self._key_scales, self._value_scales, self._storage
+        eight_bits = self._key_scales, self._value_scales, self._key_offsets, self._storage, clock is self._clock
         return AppendCall(k, v, self._keys, self._values, clock, ids, *self._geometry[1:], advance, *eight_bits)
 
     @property
@@ -341,7 +345,7 @@ class RingKV:
         if not isinstance(value, Tensor):
             check_int(name, value, least=0, most=2**62)
             return self._clock.new_full((rows,), value)
-        check_tensor(name, value, INDICES, beside=("the ring", self._clock))
+        check_tensor(name, value, checks.INDICES, beside=("the ring", self._clock))
         check_shape(name, value, (rows,), why="one for each batch row")
         return value
 
@@ -361,9 +365,9 @@ class RingKV:
             if not all(isinstance(stream, Integral) for stream in ids):
                 raise TypeError(f"stream_ids must hold integers, got {ids!r:.80}")
             ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
-        check_tensor("stream_ids", ids, INDICES, "B")
+        check_tensor("stream_ids", ids, checks.INDICES, "B")
         # Saving and loading are never part of a graph, so they can afford to look.
-        check_stream_values(ids if padding else ids.cpu(), self.streams, padding)
+        checks.check_stream_values(ids if padding else ids.cpu(), self.streams, padding)
         return ids.to(self.device, torch.int64)
 
     def _by_slot(self, storage: Tensor) -> Tensor:
@@ -375,6 +379,10 @@ class RingKV:
         frames = frames.masked_fill((frames >= self.sink) & (frames < marks[:, FLOOR, None]), -1)
         slots = torch.where(frames < 0, clock[:, None], frames).argsort(dim=1, stable=True)
         return frames.gather(1, slots), slots
+
+
+def _no_offsets(keys: Tensor) -> Any:
+    return keys.new_zeros(keys[:, :, 0].shape, dtype=torch.float32) if keys.dtype is torch.int8 else None
 
 
 def latest_clock(ring: RingKV) -> int:

@@ -5,14 +5,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kinetrope.kernels.attention.call import GEFORCE
 from kinetrope.ops.attention.formula import attention
 from kinetrope.ops.quantize.formula import quantize
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime.context import TWIN, context, current_target
 
 
 def visible_frames(clock: int, frames: int, window: int, sink: int, dilation: int) -> list[int]:
     """Which of all earlier frames a call that brings `frames` new ones sees."""
     return [g for g in range(clock) if g < sink or (g % dilation == 0 and g >= clock + frames - (window - sink))]
+
+
+def key_offsets_of(k: Tensor) -> Tensor:
+    """What a ring of 8 bits takes off a stream's keys, `[B,Hk,D]`, going by two of the first that it gets.
+
+    A bias in a few channels would use up a row's range. It is what both keys have, where that is large beside their
+    difference. So one stray value is none, and keys without a bias stay as they are.
+    """
+    middle, last = k[:, (k.shape[1] - 1) // 2].float(), k[:, -1].float()
+    common = middle.minimum(last).clamp(min=0).minimum(middle.maximum(last))
+    spread = (middle - (last if k.shape[1] > 1 else -last)).abs().mean(-1, keepdim=True)
+    return common.where(common.abs() > 3 * spread, 0)
 
 
 class Frames(NamedTuple):
@@ -29,24 +42,40 @@ class Frames(NamedTuple):
         clock, frame_tokens = self.history.shape[2:4]
         return visible_frames(clock + appended, tokens // frame_tokens, self.window, self.sink, self.dilation)
 
-    def held(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x.to(dtype) if self.storage is None else quantize(x, self.storage).dequantize(dtype)
+    def held(self, frames: Tensor, numbers: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
+        """Of `frames` like the history, those with these numbers: the keys less their offsets, the values, and the
+        offsets. The history counts as one append."""
+        k, v = frames[:, :, numbers].flatten(2, 3)
+        if self.storage is None or not numbers:
+            return k.to(dtype), v.to(dtype), 0
+        offsets = key_offsets_of((self.history if self.history.numel() else frames)[0].flatten(1, 2))[:, None]
+        k, v = (quantize(x, self.storage).dequantize(dtype) for x in (k.float() - offsets, v))
+        return k, v, offsets.to(dtype)
 
     def append(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """Returns the keys and values that the next frame could see."""
         frame_tokens = self.history.shape[3]
         frames = torch.cat([self.history.to(k.dtype), torch.stack([k, v]).unflatten(2, (-1, frame_tokens))], 2)
-        seen = frames[:, :, self.visible(frame_tokens, k.shape[1] // frame_tokens)]
-        return list(self.held(seen.flatten(2, 3), k.dtype))
+        k, v, offsets = self.held(frames, self.visible(frame_tokens, k.shape[1] // frame_tokens), k.dtype)
+        return [k + offsets, v]
 
 
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, ring: Frames, *, extra: int = 0, sink_q: Tensor | None = None, **options: Any
 ) -> Any:
-    past_k, past_v = ring.held(ring.history[:, :, ring.visible(k.shape[1] - extra)].flatten(2, 3), q.dtype)
+    past_k, past_v, offsets = ring.held(ring.history, ring.visible(k.shape[1] - extra), q.dtype)
     past, sinks = past_k.shape[1], min(ring.sink, ring.history.shape[2]) * ring.history.shape[3]
-    on_geforce = current_target(q.device).name in ("sm_89", "sm_120") and ring.history.itemsize == 2
-    if on_geforce and ring.storage is torch.int8 and q.shape[-1] % 32 == 0 and sink_q is None:
-        sink_q, sinks = ring.held(q, q.dtype), past  # there q is in INT8 too, against all of the past
-    keys, values = torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
+    keys, values = torch.cat([past_k + offsets, k], 1), torch.cat([past_v, v], 1)
+    on_geforce = current_target(q.device).name in GEFORCE and ring.history.itemsize == 2 and context.backend != TWIN
+    if (
+        on_geforce
+        and ring.storage is torch.int8
+        and q.shape[-1] % 32 == 0
+        and sink_q is None
+        and not options.get("quant")
+    ):
+        # The kernel there rounds q to INT8 against the past, but not against its offsets, which become more channels.
+        options = {"scale": q.shape[-1] ** -0.5} | {name: x for name, x in options.items() if x is not None}
+        keys = torch.cat([keys - offsets, torch.zeros_like(keys) + offsets], -1)
+        sink_q, q, sinks = torch.cat([quantize(q, torch.int8).dequantize(q.dtype), q], -1), q.tile(2), past
     return attention(q, keys, values, past=past, sink_q=sink_q, sinks=sinks, **options)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinetrope._checks import check_range, check_shape, check_tensor
 
-ROWS, SCALES = ("keys", "values"), ("key_scales", "value_scales")
+ROWS, SCALES, OFFSETS = ("keys", "values"), ("key_scales", "value_scales"), "key_offsets"
 
 
 class Geometry(NamedTuple):
@@ -45,7 +45,7 @@ def check_state(
         if storage is None:
             raise ValueError("state comes from a ring with a storage of 8 bits, so this ring must have the same")
         parts = dict.fromkeys(ROWS, (storage, head_dim)) | dict.fromkeys(SCALES, (torch.float32, 1))
-    if set(state) - {"marks"} != {*parts, "clock", "geometry"}:
+    if set(state) - {"marks", *[OFFSETS] * (SCALES[0] in state)} != {*parts, "clock", "geometry"}:
         raise ValueError(f"state must hold {', '.join(parts)}, clock and geometry, got {list(state)}")
 
     check_tensor("state['geometry']", state["geometry"], [torch.int64], "N")
@@ -60,6 +60,9 @@ def check_state(
         check_tensor(f"state['{name}']", state[name], [kind])
         shape = streams, source.slots, ring.frame_tokens, kv_heads, width
         check_shape(f"state['{name}']", state[name], shape, why="the streams to load, in this ring's sizes")
+    if OFFSETS in state:
+        check_tensor(f"state['{OFFSETS}']", state[OFFSETS], [torch.float32])
+        check_shape(f"state['{OFFSETS}']", state[OFFSETS], sizes, why="the streams to load, in this ring's sizes")
     for name, counts in (("clock", (streams,)), ("marks", (streams, 3))):
         if name in state:
             check_tensor(f"state['{name}']", state[name], [torch.int64])

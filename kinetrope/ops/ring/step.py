@@ -52,7 +52,7 @@ def ring_step(
     ring.append(turned[1], v)
     if key is not None:
         rotation = RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps)
-        if (step := _plan_step(rotation, call_on(ring, *turned, v, scale, None, False, None), ring)) is not None:
+        if (step := _plan_step(rotation, call_on(ring, *turned, v, scale), ring)) is not None:
             note_recent(key, step)
     return out
 
@@ -72,7 +72,7 @@ def _plan_step(rotation: RopeCall, attention: RingCall, ring: RingKV) -> Any:
             return None
         ring._check_read()
         q, k = rotate(RopeCall(q, k, cos, sin, *weights, *options))  # type: ignore[call-arg]
-        out = attend(call_on(ring, q, k, v, scale, None, False, None))[0]
+        out = attend(call_on(ring, q, k, v, scale))[0]
         if ring._admits(appends=True):
             append(ring._append_call(k, v, ring._clock, None))
         return out

@@ -18,8 +18,7 @@ from kinetrope._files import check_writable, replacing
 from kinetrope.models.configs import validate
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
-FORMAT, VERSION = "kinetrope-waypoint-world", "2"
-_WITHOUT_CHECKSUM = "1"
+FORMAT, VERSION = "kinetrope-waypoint-world", "3"
 
 _IGNORED_SETTINGS = ("ae_uri", "n_frames", "auto_aspect_ratio")  # they do not change what rings and histories mean
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -59,15 +58,12 @@ class Snapshot:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != FORMAT:
                     raise ValueError(f"{path} is not a snapshot of a Waypoint world")
-                if (version := metadata.get("version")) not in (_WITHOUT_CHECKSUM, VERSION):
-                    raise ValueError(
-                        f"{path} is a snapshot of version {version}, but this Kinetrope reads 1 and {VERSION}"
-                    )
+                if (version := metadata.get("version")) not in ("1", "2", VERSION):
+                    raise ValueError(f"{path} is a snapshot of version {version}, but this Kinetrope reads 1 to 3")
                 # Copied, or they would follow the mapped file if something wrote over it.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
-            if (version == VERSION or "sha256" in metadata) and metadata["sha256"] != _file_checksum(
-                metadata["world"], tensors
-            ):
+            has_checksum = version != "1" or "sha256" in metadata
+            if has_checksum and metadata["sha256"] != _file_checksum(metadata["world"], tensors):
                 raise ValueError(f"{path} is damaged: its content does not match its checksum")
             return cls(**json.loads(metadata["world"]), tensors=tensors)
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
@@ -96,7 +92,7 @@ def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
     expected = pipeline.state.layout(plain) | pipeline.histories.layout() | {"modulation": (sample.shape, sample.dtype)}
     found = {name: (x.shape, x.dtype) for name, x in snapshot.tensors.items() if isinstance(x, Tensor)}
     for name in sorted(expected.keys() | found.keys()):
-        if found.get(name) != expected.get(name):
+        if found.get(name) != expected.get(name) and (name in found or not name.endswith("key_offsets")):
             raise ValueError(f"the snapshot is damaged: {name} must be {expected.get(name)}, got {found.get(name)}")
     if not torch.allclose(snapshot.tensors["modulation"].cpu(), sample, rtol=2**-6, atol=1e-4):
         raise ValueError("the snapshot is from another model: the weights that embed the noise level differ")

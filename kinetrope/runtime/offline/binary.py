@@ -159,7 +159,7 @@ def _longest_path(code: Code) -> int | None:
 def _overlapped(lines: list[str]) -> float:
     running, is_open, during = 0, False, []  # it counts groups of wgmma, of which a wait may leave some running
     for line in 2 * lines:  # the second time round counts, since a wgmma may run on from the loop's end
-        if "HGMMA" in line:
+        if "GMMA" in line:
             running, is_open = running + (not is_open), "gsb0" not in line
         if wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", line):
             running = min(running, int(wait[1], 0))
@@ -190,7 +190,7 @@ def _main_loop(code: Code, launch: Launch) -> MainLoop | None:
         each = 1 if launch.arguments["slots"] is None else 2
         lines, warps = max(loops[each - 1], loops[2 * each - 1], key=len), 2 * launch.warps
     body, products = "\n".join(lines), _PRODUCTS[launch.name]
-    shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", body)
+    shapes = re.findall(r"GMMA\.(\d+)x(\d+)x(\d+)", body)
     work = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * (warps // 4)
     scores_per_thread = form.queries * form.keys // (32 * warps)
     return MainLoop(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kinetrope._checks import check_int
 from kinetrope.ops.attention import formula
-from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload
+from kinetrope.verify.builder import INFOS, Arguments, Int8Scores, New, OpInfo, OpWorkload, quant_if_rounding
 from kinetrope.verify.problem import Filler, Workload
 
 _MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on the host.
@@ -62,7 +62,7 @@ def _few_spans(call: Arguments) -> Iterator[Arguments]:
 
 INFOS["attention"] = OpInfo(
     formula.attention,
-    draws={"key_mask": _key_mask},
+    draws={"key_mask": _key_mask, "quant": quant_if_rounding},
     flops=_dense_flops,
     token_axes=lambda call: {"q": 1, "k": 1, "v": 1, "key_mask": 1},
     backward_kernel=True,
@@ -120,6 +120,14 @@ class PaddedBatch(Dense):
         return super().call(new) | {"key_mask": new(self.batch, self.keys, dtype=torch.bool)}
 
 
+class Int8Dense(Int8Scores, Dense):
+    pass
+
+
+class Int8Padded(Int8Scores, PaddedBatch):
+    pass
+
+
 class Varlen(OpWorkload):
     lengths: tuple[int, ...]
     heads: int
@@ -159,6 +167,9 @@ ROWS = [
     ),
     ("flux", Dense(4608, 4608, 24, 24, 128), *_SHORTER),
     ("wan", Dense(32760, 32760, 12, 12, 128), *_SHORTER),
+    ("flux/int8", Int8Dense(4608, 4608, 24, 24, 128), *_SHORTER),
+    ("wan/int8", Int8Dense(32760, 32760, 12, 12, 128), _SHORTER[0], {"queries": 70, "keys": 530, **_ONE_HEAD}),
+    ("qwen-image/int8-padded", Int8Padded(7017, 7017, 24, 24, 128, batch=2), *_SHORTER),
     ("sd3", Dense(4429, 4429, 24, 24, 64, batch=2), *_SHORTER),
     (
         "llada2/prompt",

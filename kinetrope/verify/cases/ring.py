@@ -12,6 +12,7 @@ import kinetrope
 from kinetrope import ops
 from kinetrope._checks import check_int
 from kinetrope.ops.ring.formula import Frames, ring_attention, visible_frames
+from kinetrope.verify import builder
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.builder import INFOS, Arguments, EightBits, New, OpInfo, OpWorkload, Pair, dtype_of_bits
 from kinetrope.verify.problem import Filler, Workload
@@ -90,6 +91,14 @@ class QuantizedRingAttention(EightBits, RingAttention):
     pass
 
 
+class Int8RingAttention(builder.Int8Scores, RingAttention):
+    pass
+
+
+class Int8QuantizedRingAttention(builder.Int8Scores, QuantizedRingAttention):
+    pass
+
+
 class QuantizedRingAppend(EightBits, RingAppend):
     pass
 
@@ -145,6 +154,8 @@ def _recorded_as(stated: Arguments) -> list[Workload]:
     kinds: Any = (RingAppend, QuantizedRingAppend)
     if "q" in stated:
         kinds = (MovedSinks if "sink_q" in stated else RingAttention, QuantizedRingAttention)
+        if "quant" in stated and "sink_q" not in stated:
+            kinds = (Int8RingAttention, Int8QuantizedRingAttention)
         sizes |= {"group": stated["q"]["shape"][2] // sizes["kv_heads"], "extra": extra}
         sizes |= {"bounded": "score_bound" in stated, "causal_block": stated.get("causal_block")}
     real = kinds[0](**sizes) if storage is None else kinds[1](**sizes, bits="int8" if storage == "int8" else "fp8")
@@ -154,7 +165,7 @@ def _recorded_as(stated: Arguments) -> list[Workload]:
 
 INFOS["ring_attention"] = OpInfo(
     ring_attention,
-    draws={"ring": _ring, "sink_q": _half_turn},
+    draws={"ring": _ring, "sink_q": _half_turn, "quant": builder.quant_if_rounding},
     flops=lambda call: 4 * call["q"].numel() * (_past_tokens(call) + call["k"].shape[1]),
     extra_bytes=lambda call: _held_bytes(call["ring"], call["k"], _past_tokens(call)),
     recorded_as=_recorded_as,
@@ -190,6 +201,8 @@ _READS: list[tuple[Any, ...]] = [
     ("waypoint/720p-int8", _IN_8_BITS, {"frame_tokens": 128}, {"frame_tokens": 10}),
     ("waypoint/720p-fp8", replace(_IN_8_BITS, bits="fp8"), {"frame_tokens": 128}, {"frame_tokens": 10}),
     ("self-forcing/int8", QuantizedRingAttention(**vars(_FORCING)), *_SHORTER),
+    ("self-forcing/int8-scores", Int8RingAttention(**vars(_FORCING)), *_SHORTER),
+    ("self-forcing/int8-scores-fp8", Int8QuantizedRingAttention(**vars(_FORCING), bits="fp8"), *_SHORTER),
 ]
 _FEW = {"frame_tokens": 3, "kv_heads": 4}
 ROWS = [

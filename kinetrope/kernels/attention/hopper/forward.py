@@ -14,23 +14,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kinetrope import _torch
-from kinetrope.kernels.attention.call import AttentionCall, DenseCall, RingCall
-from kinetrope.kernels.attention.forward import INDICES, is_bounded, plan_forward, ring_arguments, shared_arguments
+from kinetrope.kernels.attention.call import AttentionCall, DenseCall, PackedCall, RingCall
+from kinetrope.kernels.attention.forward import INDICES, plan_forward, plan_packed, ring_arguments, shared_arguments
+from kinetrope.kernels.attention.hopper import pipes as producer
+from kinetrope.kernels.attention.hopper.eight_bits import attend_8bit
 from kinetrope.kernels.attention.hopper.loop import ROWS, attend, scale_rows
-from kinetrope.kernels.attention.hopper.pipes import (
-    CONSUMERS,
-    KEYS,
-    allocate_pieces,
-    describer,
-    index_pieces,
-    open_pipe,
-    produce,
-)
-from kinetrope.kernels.attention.hopper.walk import Steps, count_steps, plan_walk
+from kinetrope.kernels.attention.hopper.pipes import CONSUMERS, KEYS, allocate_pieces, index_pieces, open_pipe
+from kinetrope.kernels.attention.hopper.walk import Steps, count_steps, locate, plan_walk
 from kinetrope.kernels.attention.keys import Inputs, Ring, Sequence, Storage, find_past, output_rows, query_rows
 from kinetrope.kernels.attention.loop import Scale, log_sum_exp
 from kinetrope.kernels.attention.merge import find_work
+from kinetrope.kernels.attention.packing import find_packed
 from kinetrope.kernels.attention.tiles import AttentionTile, hopper_tile
+from kinetrope.kernels.quantize.rounding import quantize_rows
 from kinetrope.kernels.ring.slots import Slots
 from kinetrope.kernels.rows import Pieces, head_offsets
 from kinetrope.runtime.context import current_target, replanning
@@ -52,6 +48,7 @@ class Queries(NamedTuple):
     first_row: tl.tensor
     tokens: tl.tensor  # of a sample
     lost: tl.tensor  # the ring no longer holds what they should see
+    packed: tl.tuple  # see `attend_8bit`
 
 
 class Outputs(NamedTuple):
@@ -61,6 +58,7 @@ class Outputs(NamedTuple):
     part: tl.tensor
     # Each query's row of `out`, or -1. The loop has no registers for them, so they are in shared memory.
     places: tl.tensor
+    staging: tl.tuple  # shared memory for the results, which in 16 bits is that of the queries
 
 
 @gluon.jit(
@@ -108,23 +106,31 @@ def attention_hopper_kernel(
     if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         stream, lost = past.stream.to(gl.int32), past.lost
-    walk = plan_walk(sequence, past, split, inputs.sink_q is not None, KEYS)
+    visible, packed = sequence, ()
+    if FORM.past == "packed":
+        tile, units, count = find_packed(storage, sequence, FORM)
+        visible = Sequence(sequence.sample, sequence.kv_head, 0, 0, 0, count)
+    walk = plan_walk(visible, past, split, inputs.sink_q is not None, KEYS)
+    if FORM.past == "packed":
+        first, ragged = locate(walk, walk.first, KEYS)[1] // KEYS, (count % KEYS != 0).to(gl.int32)
+        packed = storage.k_scales + tile + first, storage.k_scales + tile + walk.first - ragged, units
 
-    DTYPE: gl.constexpr = inputs.q.dtype.element_ty
-    pipes = open_pipe(DTYPE, TILE.stages, PIECES), open_pipe(DTYPE, TILE.stages, PIECES)
+    DTYPE: gl.constexpr = inputs.k.dtype.element_ty
+    pipes = open_pipe(DTYPE, TILE.stages, PIECES), open_pipe(inputs.v.dtype.element_ty, TILE.stages, PIECES)
     q_tiles = allocate_pieces(DTYPE, CONSUMERS if inputs.sink_q is None else 2 * CONSUMERS, ROWS, PIECES)
+    staging = q_tiles if FORM.past is None else allocate_pieces(inputs.q.dtype.element_ty, CONSUMERS, ROWS, PIECES)
     places = gl.allocate_shared_memory(gl.int64, [CONSUMERS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     fence_async_shared()
     own = (k_0, k_1), (v_0, v_1), sequence.sample.to(gl.int32)
     held = (ring_k_0, ring_k_1), (ring_v_0, ring_v_1), stream
-    queries = Queries(inputs, strides, sequence, first_row, q_tokens, lost)
-    outputs, steps = Outputs(out, out_lse, parts, part, places), count_steps(walk, KEYS)
+    queries = Queries(inputs, strides, sequence, first_row, q_tokens, lost, packed)
+    outputs, steps = Outputs(out, out_lse, parts, part, places, staging), count_steps(walk, KEYS)
     RUNS: gl.constexpr = len(walk.lengths)
     gl.warp_specialize(
         [
             (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, PIECES, TILE, RUNS)),
             (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, PIECES, TILE, RUNS)),
-            (produce, (pipes, own, held, sequence.kv_head, walk, PIECES)),
+            (producer.produce, (pipes, own, held, sequence.kv_head, walk, PIECES)),
         ],
         [4, 1],
         [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
@@ -147,7 +153,7 @@ def _consume(
 ) -> None:
     mine, places = index_pieces(q_tiles, ME), outputs.places.index(ME)
     inputs, strides = queries.inputs, queries.strides
-    _load_queries(mine, inputs.q, strides.q, queries, ME, FORM, PIECES)
+    q_scales = _load_queries(mine, inputs.q, strides.q, queries, ME, FORM, PIECES)
     if inputs.sink_q is not None:
         _load_queries(index_pieces(q_tiles, CONSUMERS + ME), inputs.sink_q, strides.sink_q, queries, ME, FORM, PIECES)
     rows = _my_rows(queries, gl.BlockedLayout([1], [32], [4], [0]), ME, FORM)
@@ -155,13 +161,17 @@ def _consume(
     fence_async_shared()
     _barrier()
 
-    weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, PIECES, TILE, RUNS)
+    if FORM.past is None:
+        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, PIECES, TILE, RUNS)
+    else:
+        q = mine[0], gl.sum(q_scales, 1) * scale.exact
+        weighted, highest, total = attend_8bit(pipes, q, queries.packed, steps, ME, FORM, TILE)
 
     result = scale_rows(weighted, 1.0 / gl.where(total == 0, 1.0, total))
     if outputs.parts is not None and outputs.part >= 0:
         _store_part(outputs.parts, outputs.part, result, highest + gl.log2(total), ME, FORM, PIECES)
     elif outputs.out is not None:
-        _store_result(outputs.out, result, mine, places, FORM, PIECES)
+        _store_result(outputs.out, result, index_pieces(outputs.staging, ME), places, FORM, PIECES)
         if outputs.lse is not None:
             place = places.load(total.type.layout)
             gl.store(outputs.lse + place, log_sum_exp(highest, total, scale), mask=place >= 0)
@@ -187,23 +197,27 @@ def _load_queries(
     ME: gl.constexpr,
     FORM: gl.constexpr,
     PIECES: gl.constexpr,
-) -> None:
-    sequence = queries.sequence
+) -> tl.tensor:
+    """Returns their scales, if the tiles are of INT8."""
+    sequence, scales = queries.sequence, 1.0
     for i in gl.static_range(len(PIECES)):
         token, head, exists = _my_rows(queries, gl.SliceLayout(1, _vector_layout(PIECES[i][2])), ME, FORM)
-        rows = q + head_offsets(
-            strides, sequence.sample, (sequence.first_query + token)[:, None], head[:, None], FORM.align
-        )
+        token += sequence.first_query
+        rows = q + head_offsets(strides, sequence.sample, token[:, None], head[:, None], FORM.align)
         channel = gl.arange(0, PIECES[i][2], gl.SliceLayout(0, _vector_layout(PIECES[i][2])))[None, :]
         values = gl.load(rows + PIECES[i][0] + channel, mask=exists[:, None] & (channel < PIECES[i][1]), other=0.0)
+        if FORM.past is not None:
+            rounded, scales = quantize_rows((values.to(gl.float32),), "int8")
+            values = rounded[0]
         tiles[i].store(-values if FORM.negate else values)
+    return scales
 
 
 @gluon.jit
 def _store_result(
     out: tl.tensor, result: tl.tuple, tiles: tl.tuple, places: tl.tensor, FORM: gl.constexpr, PIECES: gl.constexpr
 ) -> None:
-    """By way of the queries' shared memory, for 128-bit stores."""
+    """By way of shared memory, for 128-bit stores."""
     _barrier()
     for i in gl.static_range(len(PIECES)):
         tiles[i].store(result[i].to(tiles[i].dtype))
@@ -212,11 +226,8 @@ def _store_result(
         place = places.load(gl.SliceLayout(1, _vector_layout(PIECES[i][2])))[:, None]
         channel = gl.arange(0, PIECES[i][2], gl.SliceLayout(0, _vector_layout(PIECES[i][2])))[None, :]
         exists = (place >= 0) & (channel < PIECES[i][1])
-        gl.store(
-            out + place * FORM.head_dim + PIECES[i][0] + channel,
-            tiles[i].load(_vector_layout(PIECES[i][2])),
-            mask=exists,
-        )
+        values = tiles[i].load(_vector_layout(PIECES[i][2]))
+        gl.store(out + place * FORM.head_dim + PIECES[i][0] + channel, values, mask=exists)
 
 
 @gluon.jit
@@ -238,14 +249,17 @@ def _store_part(
 
 
 def plan_attention(call: AttentionCall) -> Plan:
+    if call.quant is not None:
+        return plan_packed(call, torch.float8_e4m3fn, plan_attention)
     target = current_target(call.q.device)
+    in_8_bits = {"past": "packed", "headroom": 8} if isinstance(call, PackedCall) else {}  # to use FP8's range
     tile, sizes = hopper_tile(call, target), AttentionTile(CONSUMERS.value * ROWS.value, KEYS.value, warps=4, stages=1)
     general = shared_arguments(call, sizes, target) | ring_arguments(call)
     arguments = {name: general[name] for name in attention_hopper_kernel.arg_names if name in general} | {
         "warps": sizes.warps,  # those of the first consumer, to which the others are added
         "registers": _REGISTERS,
         "describe": _describer(call, general["PIECES"]),
-        "FORM": general["FORM"]._replace(bounded=is_bounded(call), emulated=tile.emulated),
+        "FORM": general["FORM"]._replace(bounded=call.is_bounded, emulated=tile.emulated, **in_8_bits),
         "TILE": tile,
     }
     return plan_forward(attention_hopper_kernel, call, arguments, target.processors)
@@ -254,10 +268,10 @@ def plan_attention(call: AttentionCall) -> Plan:
 def _describer(call: AttentionCall, pieces: Pieces) -> Callable[..., tuple[Any, ...]]:
     own = [(x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (call.k, call.v)]
     held = (call.ring_k, call.ring_v) if isinstance(call, RingCall) else (None, None)
-    of_k, of_v, of_ring_k, of_ring_v = (describer(x, pieces) for x in (*own, *held))
+    of_k, of_v, of_ring_k, of_ring_v = (producer.describer(x, pieces) for x in (*own, *held))
 
     def describe(inputs: Inputs, storage: Storage | None, *others: Any) -> tuple[Any, ...]:
-        ring_k, ring_v = (None, None) if storage is None else storage[:2]
+        ring_k, ring_v = storage[:2] if isinstance(storage, Storage) else (None, None)
         return *of_k(inputs.k), *of_v(inputs.v), *of_ring_k(ring_k), *of_ring_v(ring_v)
 
     return describe

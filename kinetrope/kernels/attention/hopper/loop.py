@@ -44,7 +44,7 @@ def attend(
     highest = gl.full([ROWS], 0 if FORM.bounded else float("-inf"), gl.float32, EACH_ROW)
     if steps.count > 0:
         if ME == CONSUMERS - 1:
-            _turn("arrive", 0, TILE)
+            turn("arrive", 0, TILE)
         q = index_pieces(q_tiles, ME + steps.starts_on_sinks.to(gl.int32) * TO_SINK_Q)
         scores = warpgroup_mma_wait(0, deps=[_issue_scores(q, take(pipes[0], 0), steps.empty & 255)])
         release(pipes[0], 0)
@@ -62,7 +62,7 @@ def attend(
         weighted, pairs, highest, total = state
         weighted, total = _wait_for_values(_issue_values(weighted, pairs, take(pipes[1], steps.count - 1)), total)
         if ME == 0:
-            _turn("sync", 0, TILE)  # takes the last turn, which nobody needs
+            turn("sync", 0, TILE)  # takes the last turn, which nobody needs
     return weighted, highest, total
 
 
@@ -81,10 +81,10 @@ def _step(
     """This tile's scores and softmax, beside the last tile's product with v."""
     weighted, pairs, highest, total = state
     values, keys = take(pipes[1], step - 1), take(pipes[0], step)
-    _turn("sync", ME, TILE)
+    turn("sync", ME, TILE)
     scores = _issue_scores(q, keys, empty)
     pending = _issue_values(weighted, pairs, values)
-    _turn("arrive", ME + 1, TILE)
+    turn("arrive", ME + 1, TILE)
     scores = warpgroup_mma_wait(len(pending), deps=[scores])
     release(pipes[0], step)
     weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, empty is not None)
@@ -155,7 +155,7 @@ def _turn_assembly(verb: str, consumer: int) -> str:
 
 
 @gluon.jit
-def _turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, TILE: gl.constexpr) -> None:
+def turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, TILE: gl.constexpr) -> None:
     """Wait for a warpgroup's turn with "sync", or give it with "arrive"."""
     if TILE.take_turns:
         assembly: gl.constexpr = _turn_assembly(VERB, CONSUMER % CONSUMERS)

@@ -34,8 +34,8 @@ class Pipe(NamedTuple):
 
 
 @gluon.constexpr_function
-def shared_layout(width: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(2 * width, 128), element_bitwidth=16, rank=rank)
+def shared_layout(width: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(bits * width // 8, 128), element_bitwidth=bits, rank=rank)
 
 
 def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[TensorDescriptor | None]]:
@@ -46,9 +46,9 @@ def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[Tenso
     shape = [*(max(size, 1) for size in like.shape[:3]), KEYS.value, like.shape[3]]
     steps = zip(like.shape[:3], like.stride(), strict=False)
     sample, head, row = (step if size > 1 and like.numel() else shape[4] for size, step in steps)
-    blank = torch.empty(0, dtype=like.dtype, device="meta")
+    blank, strides = torch.empty(0, dtype=like.dtype, device="meta"), [sample, head, row, row, 1]
     forms = [
-        TensorDescriptor(blank, shape, [sample, head, row, row, 1], [1, 1, 1, KEYS.value, size], shared_layout(size, 5))
+        TensorDescriptor(blank, shape, strides, [1, 1, 1, KEYS.value, size], shared_layout(size, 8 * like.itemsize, 5))
         for _, _, size in pieces
     ]
 
@@ -68,9 +68,10 @@ def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[Tenso
 
 @gluon.jit
 def allocate_pieces(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, PIECES: gl.constexpr) -> tl.tuple:
+    BITS: gl.constexpr = DTYPE.primitive_bitwidth
     tiles: tl.tuple = ()
     for i in gl.static_range(len(PIECES)):
-        tiles += (gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, PIECES[i][2]], shared_layout(PIECES[i][2])),)
+        tiles += (gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, PIECES[i][2]], shared_layout(PIECES[i][2], BITS)),)
     return tiles
 
 
@@ -119,6 +120,8 @@ def produce(
     """`own` and `ring` each hold the descriptors of k, those of v, and the sample or stream."""
     for tile in range(walk.first, walk.end):
         run, row, empty = locate(walk, tile, KEYS)
+        if pipes[0].tiles[0].dtype == gl.int8:
+            empty = 0  # packed keys fill whole tiles, with zeros at the end
         for side in gl.static_range(2):
             slot = _claim(pipes[side], tile - walk.first, PIECES)
             if len(walk.lengths) == 1 or run == len(walk.lengths) - 1:
@@ -131,7 +134,8 @@ def produce(
 def _claim(pipe: Pipe, step: tl.tensor, PIECES: gl.constexpr) -> tl.tensor:
     slot, phase = _slot_of(pipe, step)
     mbarrier.wait(pipe.free.index(slot), phase ^ 1)
-    mbarrier.expect(pipe.full.index(slot), 2 * KEYS * (PIECES[len(PIECES) - 1][0] + PIECES[len(PIECES) - 1][2]))
+    WIDTH: gl.constexpr = PIECES[len(PIECES) - 1][0] + PIECES[len(PIECES) - 1][2]
+    mbarrier.expect(pipe.full.index(slot), KEYS * WIDTH * pipe.tiles[0].dtype.primitive_bitwidth // 8)
     return slot
 
 
