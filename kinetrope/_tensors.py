@@ -43,3 +43,10 @@ def realigned(x: Tensor) -> Tensor:
     if x.stride(-1) == 1 and not any(step * x.itemsize % 16 for step in steps):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def product_dtype(x: Tensor, usual: torch.dtype) -> torch.dtype:
+    """That of a product of torch's on x's device: autocast's, if that is on."""
+    device = x.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device) and usual is not torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else usual

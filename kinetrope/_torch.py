@@ -18,6 +18,7 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 outside_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 fp32_precision = torch._C._get_fp32_precision_getter  # `torch.backends.cuda.matmul.fp32_precision`, only quicker
 is_jit_tracing = torch._C._is_tracing
+stock_sdpa = torch._C._nn.scaled_dot_product_attention  # whatever a tool has put in `F`
 # SDPA's fused CPU kernel, with the log-sum-exp that the public function drops.
 cpu_flash_attention: Callable[..., tuple[Tensor, Tensor]] = torch._scaled_dot_product_flash_attention_for_cpu
 # SDPA on cuDNN. To ask for it through `sdpa_kernel` would change the choice of every thread.

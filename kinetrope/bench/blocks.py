@@ -1,7 +1,7 @@
 """Random weights and inputs for one block of another library's model."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +11,15 @@ from kinetrope.integrations.patching.samples import SampleSizes, sample_of
 from kinetrope.verify.problem import Filler
 
 
-def share_weights(stock: nn.Module, patched: nn.Module, fill: Filler, in_float32: Collection[str] = ()) -> None:
-    """Fills two blocks that are on the meta device."""
+def share_weights(blocks: Sequence[nn.Module], fill: Filler, in_float32: Collection[str] = ()) -> None:
+    """Fills copies of a block that are on the meta device."""
     weights = {}
-    for name, like in stock.state_dict().items():
+    for name, like in blocks[0].state_dict().items():
         gain, wide = like.dim() == 1 and name.endswith("weight"), {*name.split(".")} & {*in_float32}
         weights[name] = fill.normal(
             *like.shape, mean=float(gain), std=like.shape[-1] ** -0.5, dtype=torch.float32 if wide else None
         )
-    for block in (stock, patched):
+    for block in blocks:
         block.load_state_dict(weights, assign=True)
 
 
@@ -27,10 +27,12 @@ def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> di
     """For one sample, with `words` tokens of text where that is a stream of its own."""
     attention: Any = next(part for part in block.modules() if "Attention" in type(part).__name__)
     if sample := sample_of(type(block)):
+        heads = next(
+            vars(attention)[name] for name in ("heads", "num_heads", "num_attention_heads") if name in vars(attention)
+        )
+        width = vars(attention).get("inner_dim") or next(attention.children()).out_features
         with torch.device("meta"):
-            return sample(
-                SampleSizes(attention.heads, attention.inner_dim // attention.heads, tokens, words, fill.normal, block)
-            )[1]
+            return sample(SampleSizes(heads, width // heads, tokens, words, fill.normal, block))[1]
 
     # transformers' layers all use the same few names.
     names = inspect.signature(block.forward).parameters

@@ -4,10 +4,11 @@ import copy
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kinetrope._checks import check_int
 from kinetrope.bench.blocks import arguments_for, share_weights
@@ -17,9 +18,12 @@ from kinetrope.integrations.patching import patch, unpatch
 from kinetrope.models.building import check_fits
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import MAX_LAYERS
+from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.check import describe_failure
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.recording import Calls, add_calls, record
+
+STOCK, COMPILED, PATCHED, IN_8_BITS = "stock", "stock compiled", "patched", "patched in 8 bits"
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ def build_without_weights(name: str, revision: str | None) -> nn.Module:
             config = checkpoint.config("transformer/config.json")
         except FileNotFoundError:
             raise at_the_top from None
+    if config.get("_class_name") in ("WanModel", "VaceWanModel"):
+        release = next((x for x in Path(name).parts[::-1] if x.startswith("Wan2")), "Wan2.1-T2V-1.3B")
+        raise ValueError(
+            f"{name} is in Wan's own format: profile its diffusers form, such as Wan-AI/{release}-Diffusers"
+        )
     _check_depth(config)
     library = "diffusers" if "_class_name" in config else "transformers"
     try:
@@ -91,33 +100,48 @@ def _usual_tokens(model: nn.Module, block: nn.Module, device: torch.device) -> i
     return 32760 if any(word in type(model).__name__ for word in ("Video", "3D")) else 4096
 
 
-def run_block(blocks: Blocks, words: int, fill: Filler, calls: Calls) -> dict[str, Timing]:
-    """Times one of them "stock" and "patched", and adds to `calls` what they all make in one forward."""
-    patched, stock = copy.deepcopy(blocks.one), copy.deepcopy(blocks.one)
-    unpatch(stock)
+class Form(NamedTuple):
+    """One way to run a block."""
+
+    timing: Timing
+    error: float  # of what it adds to its inputs, relative to what the stock block adds
+
+
+def run_block(blocks: Blocks, words: int, fill: Filler, calls: Calls, compiles: bool, **bits: Any) -> dict[str, Form]:
+    """Runs one of them in each form, and adds to `calls` what they all make in one forward. `bits` go to `patch`."""
+    forms = {name: copy.deepcopy(blocks.one) for name in (STOCK, PATCHED, *[IN_8_BITS] * any(bits.values()))}
+    unpatch(stock := forms[STOCK])
     width = max(weight.shape[0] for weight in stock.parameters() if weight.dim() == 2)
-    elements = sum(weight.numel() for weight in stock.parameters()) + 4 * blocks.tokens * width
+    elements = sum(weight.numel() for weight in stock.parameters()) * len(forms) // 2 + 4 * blocks.tokens * width
     check_fits(f"one {blocks.name} with {blocks.tokens} tokens", elements * fill.dtype.itemsize, fill.device)
-    share_weights(stock, patched, fill)
-    arguments = arguments_for(stock, blocks.tokens, words, fill)
+    share_weights(list(forms.values()), fill)
+    if IN_8_BITS in forms:
+        patch(forms[IN_8_BITS], **bits)
+    arguments, last = arguments_for(stock, blocks.tokens, words, fill), list(forms)[-1]
+    compiled = {COMPILED: torch.compile(stock, dynamic=False)} if compiles else {}
+    runs = {name: partial(block, **arguments) for name, block in ({STOCK: stock} | compiled | forms).items()}
     with torch.no_grad():
         with record() as made:
-            patched(**arguments)
+            runs[last]()
         add_calls(calls, made, blocks.count)
-        runs = {"stock": partial(stock, **arguments), "patched": partial(patched, **arguments)}
-        return race(
-            {name: stopwatch([run], fill.device, capturable=False) for name, run in runs.items()}, least_rounds=11
-        )
+        added = {name: _added(run(), arguments) for name, run in runs.items()}
+        times = race({name: stopwatch([run], fill.device, False) for name, run in runs.items()}, least_rounds=11)
+    return {
+        name: Form(times[name], float((y - added[STOCK]).norm() / added[STOCK].norm())) for name, y in added.items()
+    }
 
 
-def verdict(timed: list[tuple[Blocks, dict[str, Timing]]]) -> str:
-    stock, patched = (
-        sum(blocks.count * times[side].median_us for blocks, times in timed) for side in ("stock", "patched")
-    )
-    noise = sum(blocks.count * (t.high_us - t.low_us) / 2 for blocks, times in timed for t in times.values()) / stock
-    saved = 1 - patched / stock
+def _added(result: Any, arguments: dict[str, Any]) -> Tensor:
+    """A block returns mostly its inputs, which would hide an error."""
+    inputs = {x.shape: x for x in reversed(arguments.values()) if isinstance(x, Tensor)}
+    return torch.cat([(y.float() - inputs.get(y.shape, 0)).flatten() for y in outputs_of(result)])
+
+
+def verdict(timed: list[tuple[Blocks, dict[str, Form]]], form: str = PATCHED) -> str:
+    times = [(blocks.count, forms[STOCK].timing, forms[form].timing) for blocks, forms in timed]
+    stock, patched = (sum(count * pair[side].median_us for count, *pair in times) for side in range(2))
+    noise = sum(count * (t.high_us - t.low_us) / 2 for count, *pair in times for t in pair) / stock
+    saved, doing = 1 - patched / stock, "Patching" if form == PATCHED else "Patching in 8 bits"
     if abs(saved) <= noise:
-        return (
-            f"Patching changes the blocks' time by less than this measurement's noise of {noise:.0%} ({-saved:+.0%})."
-        )
-    return f"Patching {'saves' if saved > 0 else 'adds'} about {abs(saved):.0%} of the blocks' time, ±{noise:.0%}."
+        return f"{doing} changes the blocks' time by less than this measurement's noise of {noise:.0%} ({-saved:+.0%})."
+    return f"{doing} {'saves' if saved > 0 else 'adds'} about {abs(saved):.0%} of the blocks' time, ±{noise:.0%}."

@@ -1,6 +1,7 @@
 """Replacing a method of one module, and telling whether other code has hooked a module."""
 
-from types import MethodType
+from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -43,7 +44,7 @@ class Replacement:
             slots = [(own, self.method)]
         for holder, name in slots:
             # torch.compile guards a bound method by its code, but an object by identity: each block would compile anew.
-            holder[name] = self.__call__
+            holder[name] = MethodType(_entry_for(type(self.module), self.method), self)
         return bool(slots)
 
     def remove(self) -> None:
@@ -70,12 +71,20 @@ class Replacement:
         return owner is self.module and value.__func__ is getattr(type(self.module), self.method)
 
 
-def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = ()) -> bool:
+@cache
+def _entry_for(cls: type, method: str) -> FunctionType:
+    """`Replacement.__call__` with a code object of its own, since torch.compile limits the graphs of each."""
+    shared = Replacement.__call__.__code__
+    return FunctionType(shared.replace(co_name=f"{cls.__name__}.{method}"), globals(), "__call__")
+
+
+def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = (), within: bool = True) -> bool:
     """Whether to skip calling it would skip other code: a hook of any library's, or a swapped function.
 
     Backward hooks count, since only a call sets them up. Replacements of the kinds in `ignoring` do not.
     """
-    return any(_torch.has_hooks(part) or _is_wrapped(part, ignoring) or replaced_in(part) for part in module.modules())
+    parts = module.modules() if within else [module]
+    return any(_torch.has_hooks(part) or _is_wrapped(part, ignoring) or replaced_in(part) for part in parts)
 
 
 def _is_wrapped(module: nn.Module, ignoring: tuple[type, ...]) -> bool:

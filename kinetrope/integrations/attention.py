@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
+from kinetrope._tensors import product_dtype
 from kinetrope.integrations import transformers_internals
 from kinetrope.integrations._masks import options_for
 
@@ -95,7 +96,7 @@ def _attention(
         kwargs |= {"dropout": dropout, "scaling": scaling, "is_causal": causal}
         return stock(module, query, key, value, attention_mask, **kwargs)
 
-    dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
+    dtype = product_dtype(query, value.dtype)
     q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
     if sinks is None:
         return ops.attention(q, k, v, scale=scaling, softcap=softcap, **options), None

@@ -8,8 +8,15 @@ def hook_links(module: Any) -> list[Any]:
     return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
 
 
-def is_group_offloaded(module: Any) -> bool:
-    return hasattr(module, "_diffusers_hook") and module._diffusers_hook.get_hook("group_offloading") is not None
+def offload_group(module: Any) -> Any:
+    """The group whose tensors a call of this module brings to the GPU, or None."""
+    hook = hasattr(module, "_diffusers_hook") and module._diffusers_hook.get_hook("group_offloading")
+    return hook.group if hook else None
+
+
+def renew_host_copies(group: Any) -> None:
+    """A group that uses a stream keeps a pinned copy of each parameter."""
+    group.cpu_param_dict = group._init_cpu_param_dict()
 
 
 def execution_device(pipeline: object) -> Any:
@@ -19,7 +26,7 @@ def execution_device(pipeline: object) -> Any:
 
 def float32_modules(model: Any) -> list[str]:
     """The layers that `from_pretrained` keeps in float32, whatever the dtype."""
-    return model._keep_in_fp32_modules
+    return getattr(model, "_keep_in_fp32_modules", None) or []
 
 
 def is_context_parallel(processor: Any) -> bool:
@@ -32,7 +39,12 @@ def is_chunked(block: Any) -> bool:
 
 
 def attention_backend(processor: Any) -> Any:
-    return processor._attention_backend
+    return getattr(processor, "_attention_backend", None)
+
+
+def default_backend_is_sdpa(dispatch: Any) -> bool:
+    """`dispatch` is the module `attention_dispatch`."""
+    return dispatch._AttentionBackendRegistry.get_active_backend()[1] is dispatch._native_attention
 
 
 def set_attention_backend(processor: Any, backend: Any) -> None:

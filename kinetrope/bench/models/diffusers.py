@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
@@ -10,11 +11,14 @@ import torch
 from torch import nn
 
 from kinetrope.bench.blocks import arguments_for, share_weights
-from kinetrope.bench.peers import COMPILE, OURS_COMPILED, Absent
+from kinetrope.bench.peers import COMPILE, OURS_COMPILED, UNQUANTISED, Absent, SetUps, installed
+from kinetrope.bench.peers.products import with_torchao
 from kinetrope.bench.problem import Benchmark
 from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.integrations.patching import patch
 from kinetrope.integrations.patching.samples import SampleSizes, sample_of
+from kinetrope.verify.accuracy import Function
+from kinetrope.verify.builder import EightBits
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 HEAD_DIM = 128
@@ -52,7 +56,7 @@ class _Block(Workload):
         stock = copy.deepcopy(patched)
         patch(model)
 
-        share_weights(stock, patched, fill, float32_modules(cls) or ())  # as `from_pretrained` leaves them
+        share_weights((stock, patched), fill, float32_modules(cls))  # as `from_pretrained` leaves them
         return stock, patched, arguments_for(stock, self.tokens, self.words, fill)
 
 
@@ -68,6 +72,36 @@ class FluxBlock(_Block):
 
     def config(self) -> dict[str, int]:
         return {"num_single_layers": 0}
+
+
+class _In8Bits(EightBits, _Block):
+    """With `quant`, and with attention in INT8."""
+
+    def build(self, fill: Filler) -> Benchmark:
+        problem, (stock, patched, arguments) = super().build(fill), self._blocks(fill)
+        x, replaced = arguments.pop(next(iter(arguments))), patch(patched, quant=self.bits, attention="int8").replaced
+
+        def on(backend: str, package: str = "torch") -> Function:
+            installed(package, x)
+            return import_module("diffusers").attention_backend(backend)(partial(stock, **arguments))
+
+        products = [path for path, step in replaced.items() if "product" in step]
+        peers: SetUps = {
+            UNQUANTISED: lambda: problem.op,
+            OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
+            "sdpa-cudnn": partial(on, "_native_cudnn"),
+            "sage": partial(on, "sage", "sageattention"),
+            "torchao": lambda: partial(with_torchao(copy.deepcopy(stock), self.bits, x, products), **arguments),
+        }
+        return replace(problem, op=partial(patched, **arguments), peers=problem.peers | peers)
+
+
+class QuantizedWanBlock(_In8Bits, WanBlock):
+    pass
+
+
+class QuantizedFluxBlock(_In8Bits, FluxBlock):
+    pass
 
 
 class QwenImageBlock(_Block):
@@ -108,7 +142,7 @@ class SampleBlock(Workload):
             patched, arguments = make(SampleSizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
         stock = copy.deepcopy(patched.eval())
         patch(patched)
-        share_weights(stock, patched, fill)
+        share_weights((stock, patched), fill)
         return stock, patched, arguments
 
 
@@ -164,6 +198,8 @@ def cases() -> Iterator[Case]:
         "flux": FluxBlock(4096, 24, words=512),  # 1024²
         "qwen-image": QwenImageBlock(6889, 24, words=128),  # 1328²
         "h3": H3Block(59008, 56),  # 209 frames of 1248×768
+        **{f"wan/{bits}": QuantizedWanBlock(32760, 40, 512, bits) for bits in ("fp8", "int8")},
+        **{f"flux/{bits}": QuantizedFluxBlock(4096, 24, 512, bits) for bits in ("fp8", "int8")},
     }.items():
         medium, small = {"tokens": 384, "heads": 4, "words": real.words // 8}, {"tokens": 7, "heads": 1}
         yield make_case("block", name, real, medium, small | {"words": min(real.words, 3)})

@@ -1,5 +1,6 @@
 """The peers of the matrix products. Beside 8 bits, the plain code is that without them."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope.bench.peers import COMPILE, EAGER, UNQUANTISED, Absent, SetUps, absent, installed
+from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Problem
 from kinetrope.verify.survey import serves
@@ -45,19 +47,22 @@ def grouped_linear(problem: Problem) -> SetUps:
     return expert_mlp(problem) | ({} if problem.without_8_bits else {"grouped-mm": torchs_product})
 
 
+def with_torchao(module: torch.nn.Module, bits: str, x: Tensor, names: Collection[str]) -> Function:
+    """Compiled, with these of its linear layers in 8 bits. It quantises their inputs itself."""
+    torchao = installed("torchao.quantization", x)
+    fp8 = partial(torchao.Float8DynamicActivationFloat8WeightConfig, granularity=torchao.PerRow())
+    config = torchao.Int8DynamicActivationInt8WeightConfig if bits == "int8" else fp8
+    torchao.quantize_(module, config(), lambda layer, name: name in names)
+    return torch.compile(module, dynamic=False)
+
+
 def quantized_linear(problem: Problem) -> SetUps:
     def torchao() -> Function:
-        """It quantises x itself."""
         assert problem.without_8_bits is not None
-        quantization = installed("torchao.quantization", problem.inputs[0])
         x, weight, *bias = problem.without_8_bits().inputs
-        layer = torch.nn.Sequential(torch.nn.Linear(x.shape[-1], len(weight), False, x.device, x.dtype))
-        layer.get_parameter("0.weight").data.copy_(weight)
-        if problem.arguments["x"].values.dtype is torch.int8:
-            config = quantization.Int8DynamicActivationInt8WeightConfig()
-        else:
-            config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
-        quantization.quantize_(layer, config)
-        return torch.compile(lambda first: layer(x) + first if bias else layer(x), dynamic=False)
+        layer = torch.nn.Linear(x.shape[-1], len(weight), bool(bias), "meta")
+        layer.load_state_dict(dict(zip(("weight", "bias"), (weight, *bias), strict=False)), assign=True)
+        product = with_torchao(torch.nn.Sequential(layer), bits_of(problem.arguments["x"].values.dtype), x, ["0"])
+        return lambda *inputs: product(x)
 
     return _plain_code(problem) | {"torchao": torchao}

@@ -118,7 +118,7 @@ class AdaLNCache(Memo):
             raise ValueError(f"the projections were already released, for {earlier.released[1]}: load the model again")
 
         linears = _plain_linears(model)
-        if release and any(map(diffusers_internals.is_group_offloaded, model.modules())):
+        if release and any(map(diffusers_internals.offload_group, model.modules())):
             raise ValueError("group offloading holds on to the projections' weights: attach before enabling it")
         device, _ = placement(device or diffusers_internals.execution_device(pipeline) or model.device, None)
 

@@ -9,16 +9,27 @@ from kinetrope.integrations.patching._step import PatchError, Recipe
 # For each library, what each file's `recipe` takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
-        "flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
-        "hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock HunyuanVideo15TransformerBlock",
-        "ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
-        "minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
-        "qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
-        "sd3": "JointTransformerBlock",
-        "wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
+        "image.chroma": "ChromaTransformerBlock ChromaSingleTransformerBlock",
+        "image.flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
+        "image.flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
+        "image.flux3": "Flux3ModeTransformerBlock Flux3SingleTransformerBlock",
+        "image.krea2": "Krea2TransformerBlock",
+        "image.qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
+        "image.qwen_image21": "QwenImage21TransformerBlock",
+        "image.sana": "SanaTransformerBlock",
+        "image.sd3": "JointTransformerBlock",
+        "image.z_image": "ZImageTransformerBlock",
+        "video.cogvideox": "CogVideoXBlock",
+        "video.cosmos": "CosmosTransformerBlock",
+        "video.cosmos3": "Cosmos3VLTextMoTDecoderLayer",
+        "video.hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
+        "HunyuanVideo15TransformerBlock HunyuanVideoTokenReplaceTransformerBlock "
+        "HunyuanVideoTokenReplaceSingleTransformerBlock",
+        "video.kandinsky5": "Kandinsky5TransformerDecoderBlock",
+        "video.ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
+        "video.minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "video.wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
         "HeliosTransformerBlock",
-        "z_image": "ZImageTransformerBlock",
     },
     "transformers": {
         "dinov3": "DINOv3ViTModel DINOv3ViTLayer",

@@ -2,19 +2,25 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from kinetrope import backend
+from kinetrope._checks import check_choice
+from kinetrope.integrations.patching import _eight_bits
 from kinetrope.integrations.patching._agreement import MOST_DISAGREEMENT
 from kinetrope.integrations.patching._known import known_as, recipe_of, upgrade_for
-from kinetrope.integrations.patching._step import PATCH, PatchedMethod, PatchError, PreHook, Recipe, Step
+from kinetrope.integrations.patching._step import PATCH, PatchError, PreHook, Recipe, Step, install
 from kinetrope.integrations.patching._summary import PatchSummary
 
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
-_DENOISERS = ("transformer", "unet")  # how their names begin, among a pipeline's components
+_DENOISERS = (
+    "transformer",
+    "unconditional_transformer",
+    "unet",
+)  # how their names begin, among a pipeline's components
 
 Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
 
@@ -29,24 +35,37 @@ class _Root(NamedTuple):
     unit: str  # roots of one unit are all patched, or none: a model with what is in it, or the blocks of one list
 
 
-def patch(model: object) -> PatchSummary:
-    """Make this one instance run on the ops. Its class, parameters and `state_dict` stay as they are.
+def patch(model: object, *, quant: str | None = None, attention: str | None = None) -> PatchSummary:
+    """Make this one instance run on the ops. Its class stays, and without `quant` so do its parameters.
 
     `model` is a known block, any module that holds some, or a diffusers pipeline. A call that the ops do not cover goes
-    to the original code, and the summary counts it. Patching again only returns the summary.
+    to the original code, and the summary counts it. Patching again only adds what is newly asked for.
 
     A part that is not built as expected is left stock, with a warning, if another can be patched. So is a
     pipeline's unknown denoiser.
 
+    Args:
+        quant: `"fp8"` or `"int8"` holds and multiplies in 8 bits the linear layers in the repeated blocks of any
+            diffusers transformer, or of a pipeline's. It is for inference, and frees the 16-bit weights for good.
+        attention: `"int8"` runs the attention in those blocks with `quant="int8"`.
+
     Raises:
         PatchError: nothing in the model is known and built as expected. Nothing was changed.
     """
+    check_choice("quant", quant, (None, "fp8", "int8"))
+    check_choice("attention", attention, (None, "int8"))
     name, parts = type(model).__name__, _modules_of(model)
+    denoisers = {path: part for path, part in parts.items() if not path or path.startswith(_DENOISERS)}
+    repeated: dict[str, nn.Module] = {}
+    if quant or attention:
+        repeated = {at: x for path, part in denoisers.items() for at, x in _eight_bits.repeated_modules(part, path)}
+        if not repeated:
+            raise PatchError(f"quant and attention are for diffusers' transformers, and {name} holds none")
+    if quant:
+        _eight_bits.check_quant(quant, list(denoisers.values()), repeated)
     units: dict[str, list[_Root]] = {}
     for root in (root for path, module in parts.items() for root in _find_roots(module, path)):
         units.setdefault(root.unit, []).append(root)
-    if not units:
-        raise PatchError(_unknown(next((x for path, x in parts.items() if path.startswith(_DENOISERS)), model)))
     sites: Sites = {}
     refusals: dict[str, PatchError] = {}
     rehearsed: dict[type, Recipe] = {}
@@ -56,37 +75,34 @@ def patch(model: object) -> PatchSummary:
         except PatchError as error:
             advice = upgrade_for(roots[0].cls)
             refusals[unit] = PatchError(f"cannot patch {roots[0].cls.__name__}: {advice}") if advice else error
-    if not sites:
-        raise next(iter(refusals.values()))
+    if not (sites or repeated or _methods_in(parts)):
+        raise next(iter(refusals.values()), PatchError(_unknown(next(iter(denoisers.values()), model))))
     for refusal in refusals.values():
         warnings.warn(f"{refusal}. It is left stock", stacklevel=2)
-    methods = {path: new for path, site in sites.items() if not isinstance(new := install(*site), PreHook)}
+    methods = {path: install(*site) for path, site in sites.items()}
+    methods |= _eight_bits.quantize_attention(attention, repeated) if attention else {}
+    methods |= _eight_bits.quantize_products(quant, list(denoisers.values()), repeated) if quant else {}
+    methods = {path: each for path, each in (methods | _methods_in(parts)).items() if not isinstance(each, PreHook)}
     stock = {path: what for prefix, part in parts.items() for path, what in _left_stock(part, prefix, methods, True)}
-    for path, part in parts.items():
-        if path.startswith(_DENOISERS) and not any(unit.partition(".")[0] == path for unit in units):
+    for path, part in denoisers.items():
+        if path and not any(site.partition(".")[0] == path for site in (*units, *methods)):
             warnings.warn(f"{name}'s {path} is left stock, so expect little gain: {_unknown(part)}", stacklevel=2)
     return PatchSummary(name, methods, stock | {unit: str(error) for unit, error in refusals.items()})
 
 
 def unpatch(model: object) -> None:
     """Give `model` its original code back. A model that is not patched is left as it is."""
-    for part in _modules_of(model).values():
-        for module in part.modules():
-            if method := vars(module).pop(PATCH, None):
-                method.remove()
+    methods = _methods_in(_modules_of(model)).values()
+    if any(method.eight_bits for method in methods):
+        _eight_bits.refuse("unpatch")
+    for method in methods:
+        if vars(method.module).pop(PATCH, None):
+            method.remove()
 
 
-def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | None:
-    """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
-    own = vars(module)
-    if PATCH in own and own[PATCH].step.checked_against is not step.checked_against:
-        own.pop(PATCH).remove()
-    if PATCH not in own or (step.method not in own and not step.is_pre_hook):
-        if not (method := (PreHook if step.is_pre_hook else PatchedMethod)(module, step)).install():
-            return None
-        own[PATCH] = method
-    own[PATCH].settle_in(root)
-    return own[PATCH]
+def _methods_in(parts: dict[str, nn.Module]) -> dict[str, Any]:
+    every = (each for prefix, part in parts.items() for each in part.named_modules(prefix=prefix))
+    return {path: vars(module)[PATCH] for path, module in every if PATCH in vars(module)}
 
 
 def _modules_of(model: object) -> dict[str, nn.Module]:
@@ -134,7 +150,8 @@ def find_sites(root: nn.Module, recipe: Recipe, prefix: str = "") -> Sites:
     """Going by class finds the modules inside adapters' and checkpointing wrappers too."""
     sites, refusal = {}, f"cannot patch {type(root).__name__}"
     for step in recipe.steps:
-        modules = {path: module for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.cls)}
+        found = ((path, module) for path, module in root.named_modules(prefix=prefix) if isinstance(module, step.cls))
+        modules = {path: module for path, module in found if step.applies is None or step.applies(module)}
         if step.required and not modules:
             raise PatchError(f"{refusal}: it holds no {step.cls.__name__}")
         for path, module in modules.items():

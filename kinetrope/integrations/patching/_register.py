@@ -14,8 +14,8 @@ from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations._stock_code import StockCode
 from kinetrope.integrations.patching._agreement import Rounding, difference, leaves
 from kinetrope.integrations.patching._known import REGISTERED
-from kinetrope.integrations.patching._patch import find_sites, install, unpatch
-from kinetrope.integrations.patching._step import Decline, PatchError, Recipe, Step
+from kinetrope.integrations.patching._patch import find_sites, unpatch
+from kinetrope.integrations.patching._step import Decline, PatchError, Recipe, Step, install
 
 Trial = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare
 

@@ -3,18 +3,25 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch
-from kinetrope.integrations._methods import OURS, Replacement
+from kinetrope.integrations._methods import OURS, Replacement, is_hooked
 from kinetrope.integrations._stock_code import StockCode, stock_code
+from kinetrope.integrations.patching._layers import tables_obstacle
+from kinetrope.integrations.patching._sdpa import Int8Attention
+from kinetrope.ops import Quantized
 
 PATCH = f"{OURS}_patch"  # the attribute in which a module holds its `PatchedMethod`
+
+_TABLES = "rotary_emb", "freqs_cis"  # how diffusers' names for RoPE's tables end
+
+Run = TypeVar("Run", bound=Callable[..., Any])
 
 
 class PatchError(ValueError):
@@ -28,16 +35,18 @@ class Step:
     Attributes:
         name: what the summary calls it.
         cls: the modules that it applies to.
-        run: takes the module, and then the method's own parameters, by their own names. It returns the method's
-            result, or else a `Decline`.
+        run: takes the module, and then the method's own parameters, by their own names unless it has `taking`. It
+            returns the method's result, or else a `Decline`.
         reads: the attributes that `run` needs.
         children: every submodule that the method may have, where another would change its maths.
         optional_children: those that only some configurations have.
         required: whether a model without any such module is refused.
+        applies: says which modules of the class it is for, if not all.
+        inlets: gives the linear layers that alone read its input, if `run` can take that in 8 bits.
         obstacle: says why a module, as it is now, must run its original code, whatever the arguments.
         context: finds in the whole model what `run` needs beyond its module.
         processors: diffusers' stock attention processors, whose code it also replaces. They keep their settings.
-        calls_original: whether `run` does, so that no code is skipped.
+        always: whether it runs even where a tool has replaced the library's code, as one that calls that code may.
         is_pre_hook: whether `run` is only a forward pre-hook.
         checked_against: for a user's step, the code with which it was compared.
     """
@@ -50,10 +59,12 @@ class Step:
     children: tuple[str, ...] | None = None
     optional_children: tuple[str, ...] = ()
     required: bool = True
+    applies: Callable[[Any], bool] | None = None
+    inlets: Callable[[Any], Iterable[nn.Module | None]] | None = None
     obstacle: Callable[[Any], str | None] | None = None
     context: Callable[[nn.Module], Any] | None = None
     processors: tuple[type, ...] = ()
-    calls_original: bool = False
+    always: bool = False
     is_pre_hook: bool = False
     checked_against: StockCode | None = None
 
@@ -74,9 +85,27 @@ class Step:
         if method is not getattr(self.cls, self.method):
             return f"its class overrides {self.method}"
         found, expected = (list(inspect.signature(function).parameters)[1:] for function in (method, self.run))
+        if hasattr(self.run, "takes"):
+            found, expected = list(_defaults_of(method)), self.run.takes[0]
         if found != expected:
             return f"its {self.method} takes ({', '.join(found)}), expected ({', '.join(expected)})"
         return None
+
+
+def taking(parameters: str, keywords: str = "") -> Callable[[Run], Run]:
+    """For a step that has its own names for the method's `parameters`, and for any `keywords` that it knows among the
+    method's further arguments. It is given them all in order, and a call with any other argument is declined."""
+
+    def note(run: Run) -> Run:
+        vars(run)["takes"] = parameters.split(), keywords.split()
+        return run
+
+    return note
+
+
+def _defaults_of(method: Callable[..., Any]) -> dict[str, Any]:
+    _, *parameters = inspect.signature(method).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
 class Decline(NamedTuple):
@@ -89,22 +118,64 @@ class PatchedMethod(Replacement):
     """A step in its place on one module, with a count of the calls that it left to the original code."""
 
     context: Any = None
+    eight_bits: torch.dtype | None = None  # of the linear layers in its block
+    quant: str | None = None  # of its attention
 
     def __init__(self, module: nn.Module, step: Step) -> None:
         super().__init__(module, step.method)
         self.step = step
         self.fallbacks: Counter[str] = Counter()
         self._stock = step.checked_against or stock_code(step.cls, step.method, step.processors)
+        self._defaults: dict[str, Any] | None = None
+        if hasattr(step.run, "takes"):
+            self._defaults = _defaults_of(getattr(step.cls, step.method)) | dict.fromkeys(step.run.takes[1])
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        step = self.step
-        reason = None if step.calls_original else self._stock.replaced(self.module)
-        if not (reason := reason or (step.obstacle(self.module) if step.obstacle else None)):
-            if not isinstance(result := step.run(self.module, *args, **kwargs), Decline):
-                return result
-            reason = result.reason
-        self.count(reason)
+        result = Decline(reason) if (reason := self.obstacle()) else self._run_step(args, kwargs)
+        if not isinstance(result, Decline):
+            return result
+        self.count(result.reason)
         return self.original(*args, **kwargs)
+
+    @property
+    def name(self) -> str:
+        return self.step.name + ", and 8-bit attention" * bool(self.quant and not self.step.always)
+
+    def obstacle(self) -> str | None:
+        reason = None if self.step.always else self._stock.replaced(self.module)
+        return reason or (self.step.obstacle(self.module) if self.step.obstacle else None)
+
+    def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (defaults := self._defaults) is None:
+            return self.step.run(self.module, *args, **kwargs)
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        if len(given) > len(defaults):
+            return Decline(f"argument {list(given)[len(defaults)]}")
+        if len(args) > len(defaults) or any(x is inspect.Parameter.empty for x in given.values()):
+            return Decline("another number of arguments")
+        for name, x in given.items() if torch.is_grad_enabled() else ():
+            if (
+                self.step.processors
+                and name.endswith(_TABLES)
+                and (reason := tables_obstacle([x] if isinstance(x, Tensor) else x))
+            ):
+                return Decline(reason)
+        return self.step.run(self.module, *given.values())
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        if self.eight_bits is not None:  # a block may have handed its input over in 8 bits
+            args, kwargs = tuple(map(self._widened, args)), {name: self._widened(x) for name, x in kwargs.items()}
+        if self.quant is None:
+            return Replacement.original(self, *args, **kwargs)
+        with Int8Attention() as intercepted:
+            result = Replacement.original(self, *args, **kwargs)
+        for reason in intercepted.reasons if intercepted.calls else ["it calls no SDPA"]:
+            self.count(f"left in 16 bits, as {reason}")
+        return result
+
+    def _widened(self, x: Any) -> Any:
+        inlets = self.step.inlets(self.module) if isinstance(x, Quantized) and self.step.inlets else ()
+        return next((x.dequantize(cast(Any, layer).weight.dtype) for layer in inlets if layer is not None), x)
 
     def settle_in(self, root: nn.Module) -> None:
         if self.step.context is not None and (context := self.step.context(root)) is not None:
@@ -124,6 +195,23 @@ def patch_on(module: nn.Module) -> PatchedMethod:
     return getattr(module, PATCH)
 
 
+def runs_its_step(module: nn.Module) -> bool:
+    """Whether a call of it would run our code, and no other."""
+    method = vars(module).get(PATCH)
+    return method is not None and not is_hooked(module, (PatchedMethod,), within=False) and not method.obstacle()
+
+
+def takes(*modules: nn.Module) -> torch.dtype | None:
+    """The `quantize` argument for the op that makes these modules' input."""
+    for module in modules:
+        method = vars(module).get(PATCH)
+        if method is None or method.eight_bits is None or method.step.inlets is None or not runs_its_step(module):
+            return None
+        if not all(layer is None or takes(layer) for layer in method.step.inlets(module)):
+            return None
+    return patch_on(modules[0]).eight_bits if modules else None
+
+
 class PreHook(PatchedMethod):
     """A step that only looks at the arguments. As a hook, it leaves the signature that libraries read from a model."""
 
@@ -133,6 +221,19 @@ class PreHook(PatchedMethod):
 
     def remove(self) -> None:
         self._hook.remove()
+
+
+def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | None:
+    """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
+    own = vars(module)
+    if PATCH in own and own[PATCH].step.checked_against is not step.checked_against:
+        own.pop(PATCH).remove()
+    if PATCH not in own or (step.method not in own and not step.is_pre_hook):
+        if not (method := (PreHook if step.is_pre_hook else PatchedMethod)(module, step)).install():
+            return None
+        own[PATCH] = method
+    own[PATCH].settle_in(root)
+    return own[PATCH]
 
 
 @dataclass(frozen=True)

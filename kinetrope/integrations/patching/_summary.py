@@ -30,7 +30,7 @@ class PatchSummary:
     def __init__(self, model: str, methods: Mapping[str, PatchedMethod | None], stock: dict[str, str]) -> None:
         self._methods = {path: method for path, method in methods.items() if method is not None}
         self.model, self.stock = model, stock
-        self.replaced = {path: method.step.name for path, method in self._methods.items()}
+        self.replaced = {path: method.name for path, method in self._methods.items()}
         self.skipped = tuple(path for path, method in methods.items() if method is None)
 
     @property
@@ -39,7 +39,7 @@ class PatchSummary:
         total: Counter[Fallback] = Counter()
         for method in self._methods.values():
             for reason, count in method.fallbacks.items():
-                total[Fallback(method.step.name, reason)] += count
+                total[Fallback(method.name, reason)] += count
         return total
 
     def __repr__(self) -> str:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinetrope.integrations.patching._known import known_as, recipe_of
+
+Sample = tuple[nn.Module, dict[str, Any]]  # a block and its arguments
 
 
 def _normal(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -32,6 +34,10 @@ class SampleSizes:
     def streams(self) -> dict[str, Any]:
         image, text = (self.normal(1, length, self.width) for length in (self.tokens, self.words))
         return {"hidden_states": image, "encoder_hidden_states": text}
+
+    def vectors(self, *shape: int, count: int = 1) -> Tensor:
+        """Conditioning, with `count` vectors side by side."""
+        return 0.3 * self.normal(*shape, count * self.width)
 
     def tables(self, *shape: int, twice: bool = True) -> tuple[Tensor, Tensor]:
         """cos and sin `[*shape, head_dim]` with each angle `twice` in a row, or else half as wide."""

@@ -20,6 +20,14 @@ class Quantized(NamedTuple):
     values: Tensor
     scales: Tensor
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return (self.values.to(torch.promote_types(dtype, torch.float32)) * self.scales).to(dtype)
 

@@ -1,1 +1,1 @@
-"""The recipes for diffusers' models. `sd3.py` is a short example."""
+"""The recipes for diffusers' transformers (DiTs), and the forms that they share."""

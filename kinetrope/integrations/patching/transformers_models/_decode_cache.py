@@ -161,4 +161,4 @@ def _prepare_cache(
     return result
 
 
-DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, PREPARE_CACHE, calls_original=True)
+DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, PREPARE_CACHE, always=True)

@@ -69,7 +69,7 @@ def recipe(cls: type) -> Recipe:
     steps = (
         shared.LAYER_NORM,
         shared.attention_step("vision attention", attention, _vision_attention, projections, "scale", "dropout"),
-        Step("dense embeddings", embeddings, _embeddings, calls_original=True),
+        Step("dense embeddings", embeddings, _embeddings, always=True),
         Step("GELU", GELUTanh, _gelu, required=False),
         Step("pixel shuffle", connector, _pixel_shuffle, "pixel_shuffle"),
         *[DECODE_CACHE] * issubclass(cls, GenerationMixin),

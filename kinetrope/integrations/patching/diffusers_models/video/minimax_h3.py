@@ -10,39 +10,29 @@ from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor, nn
 
 from kinetrope.integrations.patching._layers import CosSin
-from kinetrope.integrations.patching._step import Decline, Recipe
-from kinetrope.integrations.patching.diffusers_models import _shared as shared
-from kinetrope.integrations.patching.samples import SampleSizes
+from kinetrope.integrations.patching._step import Recipe, taking
+from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
+from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
-def _block(
-    block: Any,
-    hidden_states: Tensor,
-    temb: Tensor,
-    adaln_indices: Tensor,
-    rotary_emb: CosSin | None,
-    attention_mask: Tensor | None = None,
-) -> Tensor:
+@taking("hidden_states temb adaln_indices rotary_emb attention_mask")
+def _block(block: Any, x: Tensor, temb: Tensor, index: Tensor, tables: CosSin | None, mask: Tensor | None) -> Tensor:
     # Called as a module, and its weights never read, so that a cache can stand in for it.
-    y, *vectors = shared.modulate(hidden_states, block.adaln_proj(temb), block.norm1, adaln_indices)
-    attended = block.attn(y, rotary_emb, attention_mask)
-    return shared.finish_stream(hidden_states, attended, vectors, block.norm2, block.ff, adaln_indices)
+    y, *vectors = blocks.modulate(x, block.adaln_proj(temb), block.norm1, block.attn, index=index)
+    return blocks.finish(x, block.attn(y, tables, mask), vectors, block.norm2, block.ff, index)
 
 
-def _attention(
-    attn: Any, hidden_states: Tensor, rotary_emb: CosSin | None = None, attention_mask: Tensor | None = None
-) -> Tensor | Decline:
-    if reason := shared.attention_obstacle(attn, rotary_emb):
-        return Decline(reason)
+@taking("hidden_states rotary_emb attention_mask")
+def _attention(attn: Any, x: Any, tables: CosSin | None, mask: Tensor | None) -> Tensor:
     # Each table holds its angles, and then the same again. The text refiner has none.
-    tables = None if rotary_emb is None else [table.chunk(2, -1)[0] for table in rotary_emb]
-    q, k, v = shared.project_stream(attn, hidden_states, tables, fusable=True, interleaved=False)
-    return shared.project_out(attn, shared.attend(attn, q, k, v, attention_mask))
+    tables = tables and [table.chunk(2, -1)[0] for table in tables]
+    q, k, v = attention.project(attn, x, tables, fusable=True, interleaved=False)
+    return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
 def _final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
     vectors = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
-    return shared.modulate(hidden_states, vectors, layer.norm, timestep_indices)[0]
+    return blocks.modulate(hidden_states, vectors, layer.norm, index=timestep_indices)[0]
 
 
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
@@ -54,17 +44,10 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
     video, text, audio = tokens.chunk(3)
     inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
-    return shared.on_native_attention(model, lambda: torch.cat(model(*inputs, return_dict=False)))
+    return blocks.on_native_attention(model, lambda: torch.cat(model(*inputs, return_dict=False)))
 
 
-_STEPS = (
-    shared.block_step(h3.MiniMaxH3TransformerBlock, _block, "norm1 norm2", "adaln_proj attn ff"),
-    shared.attention_step(h3.MiniMaxH3Attention, _attention, h3.MiniMaxH3AttnProcessor),
-    shared.final_step(h3.MiniMaxH3AdaLayerNormOut, _final_adaln, "linear"),
-)
-
-
-def _sample(sizes: SampleSizes) -> shared.Sample:
+def _sample(sizes: SampleSizes) -> Sample:
     """For a block that is given, since its widths do not follow from its heads."""
     block, tokens = sizes.block, sizes.tokens
     x = sizes.normal(1, tokens, block.attn.to_q.in_features)
@@ -78,5 +61,8 @@ def _sample(sizes: SampleSizes) -> shared.Sample:
 
 
 def recipe(cls: type) -> Recipe:
-    found = Recipe(_STEPS, _miniature)
+    block = blocks.step(h3.MiniMaxH3TransformerBlock, _block, "norm1 norm2", "adaln_proj attn ff")
+    attend = attention.step(h3.MiniMaxH3Attention, _attention, h3.MiniMaxH3AttnProcessor)
+    final = blocks.adaln_step(h3.MiniMaxH3AdaLayerNormOut, _final_adaln, "linear", "final AdaLN")
+    found = Recipe((block, attend, blocks.MLP, final), _miniature)
     return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block(_sample)

@@ -1,0 +1,57 @@
+"""Running on `ops.attention` what a model would run on torch's SDPA."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kinetrope import _torch, ops
+from kinetrope._tensors import product_dtype
+
+_PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
+
+
+def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Tensor | str:
+    """Of `[B,S,H,D]`, with SDPA's mask and `attention`'s options. Gives the result, or else why it cannot."""
+    if (
+        q.shape[-1] % 8
+        or q.shape[-1] > 256
+        or k.shape != v.shape
+        or k.shape[0] != q.shape[0]
+        or q.shape[2] % k.shape[2]
+    ):
+        return "the op takes no such heads"
+    if q.numel() == 0 or (causal and q.shape[1] != k.shape[1]):
+        return "it has no queries, or a causal mask that starts at the first key"
+    if mask is not None:
+        if type(mask) is not Tensor or mask.dtype is not torch.bool:
+            return "its mask is not boolean"
+        mask = mask.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        if any(mask.shape[axis] > 1 and mask.stride(axis) for axis in (1, 2)):
+            return "its mask is more than padding"
+        options["key_mask"] = mask[:, 0, 0]
+    q, k, v = (x.to(product_dtype(x, x.dtype)) for x in (q, k, v))
+    return ops.attention(q, k, v, causal_block=1 if causal else None, **options)
+
+
+class Int8Attention(TorchFunctionMode):
+    """Takes this thread's calls of SDPA, and notes why it could not take some."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self.reasons: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is _torch.stock_sdpa:
+            self.calls += 1
+            given: Any = dict(zip(_PARAMETERS, args, strict=False)) | (kwargs or {})
+            q, k, v, mask, dropout, causal, scale = (given.get(name) for name in _PARAMETERS)
+            found: Tensor | str = "it has dropout, or no batch of heads"
+            if not dropout and q.dim() == k.dim() == v.dim() == 4:
+                found = on_the_op(*(x.transpose(1, 2) for x in (q, k, v)), mask, causal, scale=scale, quant="int8")
+            if isinstance(found, Tensor):
+                return found.transpose(1, 2)
+            self.reasons.append(found)
+        return function(*args, **kwargs or {})

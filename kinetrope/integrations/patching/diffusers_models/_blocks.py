@@ -1,0 +1,215 @@
+"""What the blocks of diffusers' transformers share: modulation, gated residuals and MLPs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models import activations, normalization
+from diffusers.models.attention import FeedForward
+from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
+from torch import Tensor, nn
+
+from kinetrope import ops
+from kinetrope._checks import WIDEST_ROW
+from kinetrope._tensors import product_dtype
+from kinetrope.integrations import diffusers_internals
+from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations._stock_code import CALLED_BY_NAME
+from kinetrope.integrations.patching._step import Decline, Recipe, Step, runs_its_step, takes, taking
+from kinetrope.integrations.patching.diffusers_models._norms import folded, norms_obstacle
+from kinetrope.integrations.patching.samples import Sample, SampleSizes
+
+STREAMS = "hidden_states encoder_hidden_states"  # how most blocks' parameters begin
+
+
+def modulate(
+    x: Tensor, vectors: Sequence[Any], norm: nn.Module, *into: nn.Module, index: Any = None
+) -> tuple[Any, ...]:
+    """x under a shift and a scale, in 8 bits if the modules that it goes `into` take those; then the other vectors."""
+    shift, scale, *others = vectors
+    return ops.adaln(x, scale, shift, index=index, quantize=takes(*into), **folded(norm)), *others
+
+
+def join(x: Tensor, y: Tensor, vectors: Sequence[Any], norm: nn.Module, *into: nn.Module, index: Any = None) -> Any:
+    """x with a branch's y under a gate, and that sum as `modulate` gives it under the next two vectors."""
+    gate, shift, scale = vectors
+    return ops.residual_adaln(x, y, gate, scale, shift, index=index, quantize=takes(*into), **folded(norm))
+
+
+def finish(x: Tensor, y: Tensor, vectors: Sequence[Any], norm: nn.Module, mlp: nn.Module, index: Any = None) -> Tensor:
+    """What follows attention in a block: its gated residual, then the modulated MLP with its own."""
+    x, y = join(x, y, vectors[:3], norm, mlp, index=index)
+    return ops.gated_residual(x, mlp(y), vectors[3], index=index)
+
+
+def finish_streams(
+    block: Any, image: Tensor, text: Tensor, modulated: Any, index: Any = None, /, **arguments: Any
+) -> Any:
+    """The rest of a block like Flux's, from what `modulate` gave each stream. Attention's other results come last."""
+    (image_in, *image_vectors), (text_in, *text_vectors) = modulated
+    image_out, text_out, *others = block.attn(hidden_states=image_in, encoder_hidden_states=text_in, **arguments)
+    image = finish(image, image_out, image_vectors, block.norm2, block.ff, index)
+    return image, finish(text, text_out, text_vectors, block.norm2_context, block.ff_context), *others
+
+
+def beside_attention(block: Any, x: Tensor, y: Any, gate: Tensor, attended: Tensor, index: Any = None) -> Tensor:
+    """The rest of a single-stream block like Flux's, whose MLP reads the y that attention did."""
+    act = block.act_mlp
+    is_tanh = type(act) is nn.GELU and act.approximate == "tanh" and not is_hooked(act)
+    expanded = linear_gelu(block.proj_mlp, y) if is_tanh else act(block.proj_mlp(y))
+    return ops.gated_residual(x, block.proj_out(torch.cat([attended, expanded], -1)), gate, index=index)
+
+
+def each_part(function: Callable[..., Tensor], *inputs: Any) -> Any:
+    """For slicing or joining tokens, which may be in 8 bits."""
+    return function(*inputs) if isinstance(inputs[0], Tensor) else ops.Quantized(*map(function, *inputs))
+
+
+def joined(first: Any, second: Any) -> Any:
+    return each_part(lambda *parts: torch.cat(parts, 1), first, second)
+
+
+def saturate(x: Tensor) -> Tensor:
+    """Flux and Qwen-Image overflow float16, and clip to its range."""
+    largest = torch.finfo(torch.float16).max
+    return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
+
+
+def adaln_zero(layer: Any, x: Tensor, emb: Tensor, *into: nn.Module) -> tuple[Any, ...]:
+    """A call of such a module. Only its own block may be given 8 bits, so for those the module is bypassed."""
+    if takes(*into) and runs_its_step(layer) and "emb" not in dict(layer.named_children()):
+        return _adaln(layer, x, emb, *into)
+    return layer(x, emb=emb)
+
+
+def _adaln(layer: Any, x: Tensor, emb: Tensor, *into: nn.Module) -> tuple[Any, ...]:
+    table = emb.flatten(1) if "Pruned" in type(layer).__name__ else layer.linear(layer.silu(emb))
+    return modulate(x, table.split(x.shape[-1], 1), layer.norm, *into)
+
+
+@taking("x timestep class_labels hidden_dtype emb")
+def double_adaln(layer: Any, x: Tensor, timestep: Any, labels: Any, dtype: Any, emb: Tensor) -> Any:
+    return _adaln(layer, x, emb) if layer.emb is None else Decline("its own timestep embedding")
+
+
+def single_adaln(layer: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, ...]:
+    return _adaln(layer, x, emb)
+
+
+def _final_adaln(layer: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+    scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
+    return ops.adaln(x, scale, shift, **folded(layer.norm))
+
+
+def linear_gelu(layer: Any, x: Any, *into: nn.Module) -> Any:
+    """The layer and then the tanh GELU, in the product's epilogue or else fused with the next one's rounding."""
+    if type(layer) is nn.Linear and type(layer.weight) is type(layer.bias) is nn.Parameter and not is_hooked(layer):
+        if x.dtype == layer.weight.dtype == layer.bias.dtype == product_dtype(x, x.dtype):
+            return ops.linear_gelu(x, layer.weight, layer.bias)
+    y = layer(x)
+    if y.dim() != 3 or y.shape[-1] > WIDEST_ROW:
+        return F.gelu(y, approximate="tanh")
+    return ops.activation(y, "gelu_tanh", quantize=takes(*into))
+
+
+@taking("hidden_states")
+def _feed_forward(mlp: Any, x: Any) -> Tensor:
+    first, dropout, last, *others = mlp.net
+    is_idle = type(dropout) is nn.Dropout and not (dropout.training and dropout.p) and not is_hooked(dropout)
+    if is_idle and getattr(first, "approximate", None) == "tanh":
+        x = last(linear_gelu(first.proj, x, last))
+    else:
+        x = last(dropout(first(x)))
+    for layer in others:
+        x = layer(x)
+    return x
+
+
+def _feed_forward_obstacle(mlp: Any) -> str | None:
+    is_plain = type(first := mlp.net[0]).__module__ == activations.__name__ and not is_hooked(first, within=False)
+    return None if is_plain else "its activation was replaced, or has a hook"
+
+
+def _first_product(mlp: Any) -> list[nn.Module]:
+    return [mlp.net[0].proj]
+
+
+def _swiglu(names: Sequence[str], mlp: Any, x: Any) -> Tensor:
+    *inlets, down = (getattr(mlp, name) for name in names)
+    gate, up = inlets[0](x).chunk(2, -1) if len(inlets) == 1 else (layer(x) for layer in inlets)
+    return down(ops.activation(gate, "silu", up=up, quantize=takes(down)))
+
+
+def _swiglu_obstacle(name: str, mlp: Any) -> str | None:
+    parts = getattr(mlp, name).modules() if name else ()
+    is_plain = all(type(x) is nn.SiLU or "SwiGLU" in type(x).__name__ for x in parts)
+    return None if is_plain and not (name and is_hooked(getattr(mlp, name))) else "another gate, or a hook on it"
+
+
+def _children(names: Sequence[str], module: nn.Module) -> list[nn.Module]:
+    return [getattr(module, name) for name in names]
+
+
+def swiglu_step(cls: type[nn.Module], layers: str, gate: str = "", parameter: str = "x", **fields: Any) -> Step:
+    """For an MLP with these `layers`: for the gate, for what it multiplies unless that is the same, and the last."""
+    names, obstacle = layers.split(), partial(_swiglu_obstacle, gate)
+    run, inlets = taking(parameter)(partial(_swiglu, names)), partial(_children, names[:-1])
+    return Step("SwiGLU", cls, run, children=(*names, *gate.split()), obstacle=obstacle, inlets=inlets, **fields)
+
+
+def step(cls: type[nn.Module], run: Callable[..., Any], norms: str, others: str, *reads: str, **fields: Any) -> Step:
+    """For a block, by the paths of its norms, which are folded, and the names of its other children."""
+    children, obstacle = [path.partition(".")[0] for path in norms.split()], partial(norms_obstacle, norms.split())
+    found = Step("AdaLN and gated residuals", cls, run, reads=reads, children=(*children, *others.split()))
+    return replace(found, obstacle=obstacle, **fields)
+
+
+def adaln_step(cls: type[nn.Module], run: Callable[..., Any], others: str = "silu linear", name: str = "AdaLN") -> Step:
+    return step(cls, run, "norm", others, name=name, required=name != "AdaLN")
+
+
+def on_native_attention(model: nn.Module, run: Callable[[], Tensor]) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """A miniature. The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
+    processors = [module.processor for module in model.modules() if hasattr(module, "processor")]
+    for processor in processors:
+        diffusers_internals.set_attention_backend(processor, AttentionBackendName.NATIVE)
+
+    def run_natively() -> Tensor:
+        with ExitStack() as undo:
+            for names in (vars(sys.modules[type(processor).__module__]) for processor in processors):
+                if names.get(CALLED_BY_NAME, dispatch_attention_fn) is not dispatch_attention_fn:
+                    undo.callback(names.__setitem__, CALLED_BY_NAME, names[CALLED_BY_NAME])
+                    names[CALLED_BY_NAME] = dispatch_attention_fn
+            return run()
+
+    return model, run_natively
+
+
+def recipe(cls: type, sample: Callable[[Any, SampleSizes], Sample], *steps: Step) -> Recipe:
+    """For a block whose sample is its miniature too."""
+
+    def miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+        block, arguments = sample(cls, SampleSizes())
+
+        def run() -> Tensor:
+            outputs = block(**arguments)
+            outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+            return torch.cat([x.flatten() for x in outputs if x is not None])
+
+        return on_native_attention(block, run)
+
+    return Recipe((*steps, MLP), miniature).for_a_block(partial(sample, cls))
+
+
+MLP = Step("MLP", FeedForward, _feed_forward, children=("net",), required=False, obstacle=_feed_forward_obstacle)
+MLP = replace(MLP, inlets=_first_product)
+ADALN_ZERO = (
+    adaln_step(normalization.AdaLayerNormZero, double_adaln),
+    adaln_step(normalization.AdaLayerNormZeroSingle, single_adaln),
+)
+FINAL_ADALN = adaln_step(normalization.AdaLayerNormContinuous, _final_adaln, name="final AdaLN")

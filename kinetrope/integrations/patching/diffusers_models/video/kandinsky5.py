@@ -1,0 +1,67 @@
+"""diffusers' Kandinsky 5: three modulated branches, and RoPE as 2×2 matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kinetrope import ops
+from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations.patching._layers import normalise
+from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
+from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
+from kinetrope.integrations.patching.samples import Sample, SampleSizes
+
+_BRANCHES, _PROJECTIONS = ("self_attention", "cross_attention", "feed_forward"), ("to_query", "to_key", "to_value")
+
+
+@taking("visual_embed text_embed time_embed rope sparse_params")
+def _block(block: Any, x: Tensor, text: Tensor, temb: Tensor, matrices: Tensor, sparse: Any) -> Tensor:
+    own, cross, vectors = block.self_attention, block.cross_attention, block.visual_modulation(temb).chunk(9, -1)
+    y = own(blocks.modulate(x, vectors, block.self_attention_norm, own)[0], rotary_emb=matrices, sparse_params=sparse)
+    x, y = blocks.join(x, y, vectors[2:5], block.cross_attention_norm, cross)
+    return blocks.finish(
+        x, cross(y, encoder_hidden_states=text), vectors[5:], block.feed_forward_norm, block.feed_forward
+    )
+
+
+@taking("hidden_states encoder_hidden_states sparse_params rotary_emb")
+def _attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Tensor | None) -> Tensor | Decline:
+    norms, eps = (attn.query_norm, attn.key_norm), torch.finfo(torch.float32).eps  # torch's, for the float32 they get
+    if sparse is not None or any(
+        type(norm) is not nn.RMSNorm or norm.eps is not None or is_hooked(norm) for norm in norms
+    ):
+        return Decline("sparse attention" if sparse is not None else "another norm, or a hook on one")
+    source = x if text is None else text
+    q, k, v = (
+        y.unflatten(-1, (attn.num_heads, -1)) for y in (attn.to_query(x), attn.to_key(source), attn.to_value(source))
+    )
+    if matrices is None:
+        q, k = (normalise(y, "rms", norm.weight, None, eps) for y, norm in zip((q, k), norms, strict=True))
+    else:
+        weights = {"q_weight": norms[0].weight, "k_weight": norms[1].weight, "eps": eps}
+        turned = ops.rope(q, k, *matrices[..., 0, :, :, 0].unbind(-1), interleaved=True, norm="head", **weights)
+        q, k = (y.bfloat16().to(y.dtype) for y in turned)  # as the library rounds them, whatever the dtype
+    return attn.out_layer(attention.attend(attn, q, k, v))
+
+
+def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+    block, (x, text) = sizes.block or cls(sizes.width, 512, 4 * sizes.width, sizes.head_dim), sizes.streams().values()
+    cos, sin = sizes.tables(1, sizes.tokens, 1, twice=False)
+    given = {
+        "visual_embed": x,
+        "text_embed": text,
+        "rope": torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2)),
+    }
+    temb = 0.1 * sizes.normal(1, block.visual_modulation.out_layer.in_features)
+    return block, given | {"time_embed": temb, "sparse_params": None}
+
+
+def recipe(cls: type) -> Recipe:
+    kandinsky, norms = library_of(cls), " ".join(f"{name}_norm" for name in _BRANCHES)
+    block = blocks.step(cls, _block, norms, f"visual_modulation {' '.join(_BRANCHES)}")
+    children, kinds = (*_PROJECTIONS, "query_norm", "key_norm", "out_layer"), kandinsky.Kandinsky5Attention
+    fields: Any = {"inlets": " ".join(_PROJECTIONS), "reads": ("processor", "num_heads"), "children": children}
+    return blocks.recipe(
+        cls, _sample, block, attention.step(kinds, _attention, kandinsky.Kandinsky5AttnProcessor, **fields)
+    )
