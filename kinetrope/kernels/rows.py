@@ -4,6 +4,7 @@ Triton's blocks are powers of two, and widths such as 96 or 5120 are not. Cuttin
 5 × 1024) wastes no lanes. Widths are compile-time constants, or masking them would cost the 128-bit accesses.
 """
 
+from itertools import chain
 from math import gcd
 from typing import Any
 
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.runtime.launch import named_strides
 from kinetrope.runtime.targets import Target
 from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
 
@@ -29,6 +31,12 @@ def alignment(*strides: int, vector: int = VECTOR) -> int:
     """How many elements, up to one 128-bit access, every stride is a multiple of."""
     common = gcd(vector, *strides)
     return common if common >= 4 else 1
+
+
+def stride_arguments(axes: int, *others: int, **tensors: Tensor | None) -> dict[str, Any]:
+    """`named_strides`, and the ALIGN that they share with some other strides."""
+    strides = named_strides(axes, **tensors)
+    return strides | {"ALIGN": alignment(*others, *chain(*strides.values()))}
 
 
 def row_arguments(x: Tensor, tile: RowTile, target: Target) -> dict[str, Any]:
@@ -95,6 +103,12 @@ def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.t
 @triton.jit
 def load_floats(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     return cast_pieces(load_pieces(rows, valid, PIECES), tl.float32)
+
+
+@triton.jit
+def load_rows(x: tl.tensor, strides: tl.tuple, place: tl.tuple, PIECES: tl.constexpr, ALIGN: tl.constexpr) -> tl.tuple:
+    """`place` is a sample, its rows and which of those exist, as from `locate_rows`."""
+    return load_floats(x + row_offsets(strides, place[0], place[1], ALIGN), place[2], PIECES)
 
 
 @triton.jit

@@ -122,6 +122,11 @@ def strides_of(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
     return (0,) * (axes - len(strides)) + tuple(strides)
 
 
+def named_strides(axes: int, **tensors: Tensor | None) -> dict[str, Any]:
+    """`strides_of` each tensor, as a kernel's argument `NAME_strides`."""
+    return {f"{name}_strides": strides_of(tensor, axes) for name, tensor in tensors.items()}
+
+
 def _launch_nothing(*tensors: Tensor | None) -> None:
     pass
 

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 # For each smooth activation, the a and b for which it is x / (1 + 2^(a·x + b·x³)).
-EXPONENTS = {
-    "silu": (-log2(e), 0.0),
-    "gelu_tanh": (-log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715),
-}
+EXPONENTS = {"silu": (-log2(e), 0.0), "gelu_tanh": (-log2(e) * sqrt(8 / pi), -log2(e) * sqrt(8 / pi) * 0.044715)}
 
 
 @dataclass

@@ -8,14 +8,14 @@ from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, exp2, fma, larger, load, smaller, store
-from kinetrope.runtime.launch import Plan, strides_of
+from kinetrope.runtime.launch import Plan, named_strides, strides_of
 
 
 def activation_rows(first: int, end: int, call: Any) -> None:
     width = call.width
     for row in range(first, end):
         sample, token = row // call.length, row % call.length
-        x_row = sample * call.strides[0] + token * call.strides[1]
+        x_row = sample * call.x_strides[0] + token * call.x_strides[1]
         up_row = sample * call.up_strides[0] + token * call.up_strides[1]
         residual_row = sample * call.residual_strides[0] + token * call.residual_strides[1]
         for i in range(0, width, LANES):
@@ -43,10 +43,8 @@ def plan_activation(call: ActivationCall) -> Plan:
         {"out": fresh(x, dtype=x.dtype if call.quantize is None else torch.float32)},
         length=x.shape[-2],
         width=x.shape[-1],
-        strides=strides_of(x, 2),
-        up_strides=strides_of(call.up, 2),
+        **named_strides(2, x=x, up=call.up, residual=call.residual),
         bias_stride=strides_of(call.bias, 1)[0],
-        residual_strides=strides_of(call.residual, 2),
         is_relu=call.function == "relu",
         linear=linear,
         cubic=cubic,

@@ -1,22 +1,11 @@
 """An MLP's activation. SiLU and GELU's tanh form are both x / (1 + 2^p(x)), for an odd polynomial p; ReLU has none."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
+from kinetrope.kernels import rows
 from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
-from kinetrope.kernels.rows import (
-    add_pieces,
-    alignment,
-    load_floats,
-    locate_rows,
-    multiply_pieces,
-    row_arguments,
-    row_offsets,
-    store_pieces,
-)
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, filling, prepare, strides_of
 from kinetrope.runtime.tiles import row_tile
@@ -39,7 +28,7 @@ def activation_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
-    strides: tl.tuple,
+    x_strides: tl.tuple,
     up_strides: tl.tuple,
     bias_strides: tl.tuple,
     residual_strides: tl.tuple,
@@ -51,35 +40,35 @@ def activation_kernel(
     ROWS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    sample, token, valid = locate_rows(length, ROWS)
-    x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+    place = rows.locate_rows(length, ROWS)
+    sample, token, valid = place
+    x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
     if bias is not None:
-        x = add_pieces(x, load_floats(bias + row_offsets(bias_strides, sample, token, ALIGN), valid, PIECES))
+        x = rows.add_pieces(x, rows.load_rows(bias, bias_strides, place, PIECES, ALIGN))
     if residual is not None:
-        x = add_pieces(x, load_floats(residual + row_offsets(residual_strides, sample, token, ALIGN), valid, PIECES))
+        x = rows.add_pieces(x, rows.load_rows(residual, residual_strides, place, PIECES, ALIGN))
     y: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         y += (activate(x[i], EXPONENT),)
     if up is not None:
-        y = multiply_pieces(y, load_floats(up + row_offsets(up_strides, sample, token, ALIGN), valid, PIECES))
+        y = rows.multiply_pieces(y, rows.load_rows(up, up_strides, place, PIECES, ALIGN))
     row = sample * length + token
     if ROUNDING is None:
-        store_pieces(out + row * WIDTH, y, valid, PIECES)
+        rows.store_pieces(out + row * WIDTH, y, valid, PIECES)
     else:
         store_quantized(out + row * WIDTH, out_scales + row, y, valid, PIECES, ROUNDING)
 
 
 def plan_activation(call: ActivationCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
-    strides: dict[str, Any] = {"strides": strides_of(x, 2), "up_strides": strides_of(call.up, 2)}
-    strides |= {"bias_strides": (*strides_of(call.bias, 1), 0), "residual_strides": strides_of(call.residual, 2)}
+    bias_strides = *strides_of(call.bias, 1), 0
     launch = prepare(
         activation_kernel,
         x.device,
-        **row_arguments(x, row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
-        **strides,
+        **rows.row_arguments(x, row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
+        **rows.stride_arguments(2, *bias_strides, x=x, up=call.up, residual=call.residual),
+        bias_strides=bias_strides,
         EXPONENT=EXPONENTS.get(call.function),
         ROUNDING=rounding(call.quantize, target),
-        ALIGN=alignment(*(stride for pair in strides.values() for stride in pair)),
     )
     return filling(launch, call, *allocators(x, call.quantize))

@@ -12,21 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall
-from kinetrope.kernels.adaln.forward import load_conditioning, load_shared, locate, normalise, times_one_plus
-from kinetrope.kernels.rows import (
-    add_pieces,
-    alignment,
-    load_floats,
-    multiply_pieces,
-    row_arguments,
-    row_offsets,
-    scale_pieces,
-    store_pieces,
-    sum_channels,
-)
+from kinetrope.kernels.adaln.forward import load_shared, load_table, locate, normalise, times_one_plus
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare, strides_of
+from kinetrope.runtime.launch import Plan, prepare
 from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
 
@@ -44,7 +34,7 @@ def adaln_backward_kernel(
     out_statistics: tl.tensor,
     x_grad_strides: tl.tuple,
     y_grad_strides: tl.tuple,
-    strides: tl.tuple,
+    x_strides: tl.tuple,
     gate_layout: tl.tuple,
     scale_layout: tl.tuple,
     index_stride: tl.tensor,
@@ -58,35 +48,35 @@ def adaln_backward_kernel(
     ALIGN: tl.constexpr,
 ) -> None:
     sample, token, valid, key = locate(index, index_stride, length, table_rows, ROWS)
-    row = sample * length + token
+    place, keys, row = (sample, token, valid), (sample, key, valid), sample * length + token
 
     if NORM is None:
-        g = load_floats(x_grad + row_offsets(x_grad_strides, sample, token, ALIGN), valid, PIECES)
+        g = rows.load_rows(x_grad, x_grad_strides, place, PIECES, ALIGN)
     else:
-        x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+        x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
         normalised, mean, inverse_deviation = normalise(x, eps, NORM, WIDTH, PIECES)
         tl.store(out_statistics + 2 * row, mean, mask=valid)
         tl.store(out_statistics + 2 * row + 1, inverse_deviation, mask=valid)
 
-        g = load_floats(y_grad + row_offsets(y_grad_strides, sample, token, ALIGN), valid, PIECES)
+        g = rows.load_rows(y_grad, y_grad_strides, place, PIECES, ALIGN)
         if scale is not None:
-            g = times_one_plus(g, load_conditioning(scale, scale_layout, sample, key, valid, PIECES, ALIGN))
+            g = times_one_plus(g, load_table(scale, scale_layout, keys, PIECES, ALIGN))
         if weight is not None:
-            g = multiply_pieces(g, load_shared(weight, valid, PIECES))
-        along = sum_channels(multiply_pieces(g, normalised), PIECES) / WIDTH
-        level = sum_channels(g, PIECES) / WIDTH if NORM == "layer" else 0.0
+            g = rows.multiply_pieces(g, load_shared(weight, valid, PIECES))
+        along = rows.sum_channels(rows.multiply_pieces(g, normalised), PIECES) / WIDTH
+        level = rows.sum_channels(g, PIECES) / WIDTH if NORM == "layer" else 0.0
         projected: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             projected += (g[i] - level - normalised[i] * along,)
-        g = scale_pieces(projected, inverse_deviation)
+        g = rows.scale_pieces(projected, inverse_deviation)
         if x_grad is not None:
-            g = add_pieces(g, load_floats(x_grad + row_offsets(x_grad_strides, sample, token, ALIGN), valid, PIECES))
+            g = rows.add_pieces(g, rows.load_rows(x_grad, x_grad_strides, place, PIECES, ALIGN))
 
-    store_pieces(out_x_grad + row * WIDTH, g, valid, PIECES)
+    rows.store_pieces(out_x_grad + row * WIDTH, g, valid, PIECES)
     if out_branch_grad is not None:
         if gate is not None:
-            g = multiply_pieces(g, load_conditioning(gate, gate_layout, sample, key, valid, PIECES, ALIGN))
-        store_pieces(out_branch_grad + row * WIDTH, g, valid, PIECES)
+            g = rows.multiply_pieces(g, load_table(gate, gate_layout, keys, PIECES, ALIGN))
+        rows.store_pieces(out_branch_grad + row * WIDTH, g, valid, PIECES)
 
 
 @triton.jit(do_not_specialize=["length", "group_tokens", "splits"])
@@ -100,7 +90,7 @@ def adaln_sums_kernel(
     bounds: tl.tensor,
     out_sums: tl.tensor,
     y_grad_strides: tl.tuple,
-    strides: tl.tuple,
+    x_strides: tl.tuple,
     branch_strides: tl.tuple,
     length: tl.tensor,
     group_tokens: tl.tensor,
@@ -135,15 +125,16 @@ def adaln_sums_kernel(
         token = row % length
         mask = valid & (column < WIDTH)
         if y_grad is not None:
-            dy = tl.load(y_grad + row_offsets(y_grad_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
-            x = tl.load(source + row_offsets(strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            dy = tl.load(y_grad + rows.row_offsets(y_grad_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            x = tl.load(source + rows.row_offsets(x_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
             mean = tl.load(statistics + 2 * row, mask=valid, other=0.0)
             inverse_deviation = tl.load(statistics + 2 * row + 1, mask=valid, other=0.0)
             shift_sum += dy.to(tl.float32)
             scale_sum += dy.to(tl.float32) * ((x.to(tl.float32) - mean) * inverse_deviation)
         if branch is not None:
             dx = tl.load(x_grad + row * WIDTH + column, mask=mask, other=0.0)
-            update = tl.load(branch + row_offsets(branch_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            branch_rows = branch + rows.row_offsets(branch_strides, sample, token, ALIGN)
+            update = tl.load(branch_rows + column, mask=mask, other=0.0)
             gate_sum += dx.to(tl.float32) * update.to(tl.float32)
 
     out_sums += part * 3 * WIDTH + column
@@ -155,24 +146,15 @@ def adaln_sums_kernel(
 def plan_adaln_backward(call: AdaLNBackwardCall) -> Plan:
     """The plan returns the gradients of x, of the branch if there is one and, with `conditioning_grads`, of those
     of gate, scale, shift, weight and bias that are given."""
-    x = call.x
-    target = current_target(x.device)
-    strides = [strides_of(tensor, 2) for tensor in (call.x_grad, call.y_grad, x)]
-    layouts = [call.layout_of(table) for table in (call.gate, call.scale)]
+    x, target = call.x, current_target(call.x.device)
+    table_strides = *call.layout_of(call.gate)[:2], *call.layout_of(call.scale)[:2]
     launch = prepare(
         adaln_backward_kernel,
         x.device,
-        **row_arguments(x, builtin_row_tile(target, vectors=3), target),
-        index_stride=strides_of(call.index, 1)[0],
-        table_rows=call.table_rows,
-        x_grad_strides=strides[0],
-        y_grad_strides=strides[1],
-        strides=strides[2],
-        gate_layout=layouts[0],
-        scale_layout=layouts[1],
-        eps=float(call.eps),
+        **rows.row_arguments(x, builtin_row_tile(target, vectors=3), target),
+        **rows.stride_arguments(2, *table_strides, x_grad=call.x_grad, y_grad=call.y_grad, x=x),
+        **call.kernel_arguments("gate", "scale"),
         NORM=call.norm,
-        ALIGN=alignment(*(stride for layout in strides + layouts for stride in layout[:2])),
     )
     group_sums = _plan_sums(call) if call.conditioning_grads else None
 
@@ -192,8 +174,7 @@ def plan_adaln_backward(call: AdaLNBackwardCall) -> Plan:
 
 def _plan_sums(call: AdaLNBackwardCall) -> Callable[..., list[Tensor]]:
     """The function returns the three sums as [samples, frames, C], or as [1, table rows, C] with an index."""
-    x = call.x
-    target = current_target(x.device)
+    x, target = call.x, current_target(call.x.device)
     length, width = x.shape[-2:]
     given = [table for table in call.tables if table is not None]
     if call.index is not None:
@@ -202,29 +183,22 @@ def _plan_sums(call: AdaLNBackwardCall) -> Callable[..., list[Tensor]]:
         samples = x.shape[0] if x.dim() == 3 else 1
         frames = lcm(*(call.grid_of(table)[1] for table in given))
     columns = min(power_of_2_above(width), 256)
-    rows = 2048 // columns
-    column_tiles = ceil_div(width, columns)
-    groups = max(samples * frames, 1)
+    tile_rows, column_tiles = 2048 // columns, ceil_div(width, columns)
+    groups, tokens = max(samples * frames, 1), x.shape[:-1].numel()
     # Enough programs to fill the GPU, each with a few tiles to sum.
-    splits = max(
-        1, min(8 * target.processors // max(groups * column_tiles, 1), x.shape[:-1].numel() // (4 * groups * rows))
-    )
-    strides = [strides_of(tensor, 2) for tensor in (call.y_grad, x, call.branch)]
+    splits = max(1, min(8 * target.processors // max(groups * column_tiles, 1), tokens // (4 * groups * tile_rows)))
     launch = prepare(
         adaln_sums_kernel,
         x.device,
         samples * frames * splits * column_tiles,
         warps=4,
-        y_grad_strides=strides[0],
-        strides=strides[1],
-        branch_strides=strides[2],
+        **rows.stride_arguments(2, y_grad=call.y_grad, x=x, branch=call.branch),
         length=length,
         group_tokens=length // max(frames, 1),
         splits=splits,
         WIDTH=width,
-        ROWS=rows,
+        ROWS=tile_rows,
         COLUMNS=columns,
-        ALIGN=alignment(*(stride for pair in strides for stride in pair)),
     )
 
     def run(call: AdaLNBackwardCall, dx: Tensor, statistics: Tensor | None) -> list[Tensor]:
@@ -248,18 +222,18 @@ def _conditioning_grads(
 
     def by_row(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """Both as [samples, table rows, groups per row, C], so that they broadcast."""
-        samples, rows = (1, len(table)) if indexed and table.dim() == 2 else call.grid_of(table)
-        return values.unflatten(1, (rows, values.shape[1] // max(rows, 1))), table.reshape(samples, rows, 1, width)
+        samples, count = (1, len(table)) if indexed and table.dim() == 2 else call.grid_of(table)
+        return values.unflatten(1, (count, values.shape[1] // max(count, 1))), table.reshape(samples, count, 1, width)
 
     def gradient(values: Tensor, table: Tensor) -> Tensor:
-        values, rows = by_row(values, table)
-        return values.sum_to_size(rows.shape).reshape(table.shape).to(table.dtype, copy=True).contiguous()
+        values, table_rows = by_row(values, table)
+        return values.sum_to_size(table_rows.shape).reshape(table.shape).to(table.dtype, copy=True).contiguous()
 
     def modulated(values: Tensor) -> Tensor:
         if scale is None:
             return values
-        values, rows = by_row(values, scale)
-        return (values * (1 + rows.float())).flatten(1, 2)
+        values, scale_rows = by_row(values, scale)
+        return (values * (1 + scale_rows.float())).flatten(1, 2)
 
     affine_sum = scale_sum if weight is None else scale_sum * weight
     affine_sum = affine_sum if bias is None else affine_sum + shift_sum * bias

@@ -1,6 +1,7 @@
 """The arguments of the AdaLN ops and their backward, which `kinetrope.ops` explains."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +53,12 @@ class AdaLNCall:
     def table_rows(self) -> int:
         """How many rows the index chooses from."""
         return next((len(table) for table in self.tables if table is not None and self.index is not None), 1)
+
+    def kernel_arguments(self, *tables: str) -> dict[str, Any]:
+        """What every kernel along rows takes, with the layouts of the tables that it reads."""
+        layouts = {f"{name}_layout": self.layout_of(getattr(self, name)) for name in tables}
+        index_stride = strides_of(self.index, 1)[0]
+        return {**layouts, "index_stride": index_stride, "table_rows": self.table_rows, "eps": float(self.eps)}
 
 
 @dataclass

@@ -3,23 +3,11 @@
 import triton
 import triton.language as tl
 
+from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNCall
 from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
-from kinetrope.kernels.rows import (
-    add_pieces,
-    alignment,
-    cast_pieces,
-    load_floats,
-    locate_rows,
-    multiply_pieces,
-    row_arguments,
-    row_offsets,
-    scale_pieces,
-    store_pieces,
-    sum_channels,
-)
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare
 from kinetrope.runtime.tiles import row_tile
 
 
@@ -28,7 +16,7 @@ def locate(
     index: tl.tensor, index_stride: tl.tensor, length: tl.tensor, table_rows: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
     """A program's sample and tokens, which of those exist, and the key by which each finds its conditioning."""
-    sample, token, valid = locate_rows(length, ROWS)
+    sample, token, valid = rows.locate_rows(length, ROWS)
     key = token
     if index is not None:
         key = tl.load(index + sample * index_stride + token, mask=valid, other=0).to(tl.int64)
@@ -37,24 +25,19 @@ def locate(
 
 
 @triton.jit
-def load_conditioning(
-    table: tl.tensor,
-    layout: tl.tuple,
-    sample: tl.tensor,
-    key: tl.tensor,
-    valid: tl.tensor,
-    PIECES: tl.constexpr,
-    ALIGN: tl.constexpr,
+def load_table(
+    table: tl.tensor, layout: tl.tuple, keys: tl.tuple, PIECES: tl.constexpr, ALIGN: tl.constexpr
 ) -> tl.tuple:
     """`layout` is the stride between samples, the stride between rows, and the keys that share a row."""
+    sample, key, valid = keys
     row = tl.maximum(key, 0) // tl.maximum(layout[2], 1)  # a division that has no signs to mind is shorter
-    return load_floats(table + row_offsets(layout, sample, row, ALIGN), valid, PIECES)
+    return rows.load_rows(table, layout, (sample, row, valid), PIECES, ALIGN)
 
 
 @triton.jit
 def load_shared(vector: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     # Every row reads it for itself, from L1. Sharing one copy would go through shared memory.
-    return load_floats(vector + tl.zeros(valid.shape, tl.int32), valid, PIECES)
+    return rows.load_floats(vector + tl.zeros(valid.shape, tl.int32), valid, PIECES)
 
 
 @triton.jit
@@ -62,15 +45,16 @@ def normalise(x: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constex
     """The normalised rows, their means and their inverse deviations."""
     if NORM == "layer":
         # Two passes over registers: E[x²] − E[x]² would cancel when the mean is large.
-        mean = sum_channels(x, PIECES) / WIDTH
+        mean = rows.sum_channels(x, PIECES) / WIDTH
         centred: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             centred += (tl.where(tl.arange(0, PIECES[i][2]) < PIECES[i][1], x[i] - mean, 0.0),)
     else:
         mean = tl.zeros((x[0].shape[0], 1), tl.float32)
         centred = x
-    inverse_deviation = tl.rsqrt(sum_channels(multiply_pieces(centred, centred), PIECES) * (1.0 / WIDTH) + eps)
-    return scale_pieces(centred, inverse_deviation), mean, inverse_deviation
+    squares = rows.sum_channels(rows.multiply_pieces(centred, centred), PIECES)
+    inverse_deviation = tl.rsqrt(squares * (1.0 / WIDTH) + eps)
+    return rows.scale_pieces(centred, inverse_deviation), mean, inverse_deviation
 
 
 @triton.jit(do_not_specialize=["index_stride", "length", "table_rows"], do_not_specialize_on_alignment=["index"])
@@ -86,7 +70,7 @@ def adaln_kernel(
     out_x: tl.tensor,
     out_y: tl.tensor,
     out_scales: tl.tensor,
-    strides: tl.tuple,
+    x_strides: tl.tuple,
     branch_strides: tl.tuple,
     gate_layout: tl.tuple,
     scale_layout: tl.tuple,
@@ -106,30 +90,30 @@ def adaln_kernel(
     # Rows past the end read the last one again: a masked load would first have its registers cleared.
     token, valid = tl.minimum(token, length - 1), tl.full(exists.shape, True, tl.int1)
     key = token.to(length.dtype) if index is None else key  # it is divided, which takes far longer in 64 bits
-    out_rows = (sample * length + token) * WIDTH
-    x = load_floats(source + row_offsets(strides, sample, token, ALIGN), valid, PIECES)
+    place, keys, out_rows = (sample, token, valid), (sample, key, valid), (sample * length + token) * WIDTH
+    x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
 
     if branch is not None:
-        update = load_floats(branch + row_offsets(branch_strides, sample, token, ALIGN), valid, PIECES)
+        update = rows.load_rows(branch, branch_strides, place, PIECES, ALIGN)
         if gate is not None:
-            update = multiply_pieces(update, load_conditioning(gate, gate_layout, sample, key, valid, PIECES, ALIGN))
-        rounded = cast_pieces(add_pieces(x, update), out_x.dtype.element_ty)
-        store_pieces(out_x + out_rows, rounded, exists, PIECES)
-        x = cast_pieces(rounded, tl.float32)  # as the two ops would see it, were they called apart
+            update = rows.multiply_pieces(update, load_table(gate, gate_layout, keys, PIECES, ALIGN))
+        rounded = rows.cast_pieces(rows.add_pieces(x, update), out_x.dtype.element_ty)
+        rows.store_pieces(out_x + out_rows, rounded, exists, PIECES)
+        x = rows.cast_pieces(rounded, tl.float32)  # as the two ops would see it, were they called apart
 
     if NORM is not None:
         y, _, _ = normalise(x, eps, NORM, WIDTH, PIECES)
         if weight is not None:
-            y = multiply_pieces(y, load_shared(weight, valid, PIECES))
+            y = rows.multiply_pieces(y, load_shared(weight, valid, PIECES))
         if bias is not None:
-            y = add_pieces(y, load_shared(bias, valid, PIECES))
+            y = rows.add_pieces(y, load_shared(bias, valid, PIECES))
         if scale is not None:
-            y = times_one_plus(y, load_conditioning(scale, scale_layout, sample, key, valid, PIECES, ALIGN))
+            y = times_one_plus(y, load_table(scale, scale_layout, keys, PIECES, ALIGN))
         if shift is not None:
             layout = scale_layout if shift_layout is None else shift_layout
-            y = add_pieces(y, load_conditioning(shift, layout, sample, key, valid, PIECES, ALIGN))
+            y = rows.add_pieces(y, load_table(shift, layout, keys, PIECES, ALIGN))
         if ROUNDING is None:
-            store_pieces(out_y + out_rows, y, exists, PIECES)
+            rows.store_pieces(out_y + out_rows, y, exists, PIECES)
         else:
             store_quantized(out_y + out_rows, out_scales + sample * length + token, y, exists, PIECES, ROUNDING)
 
@@ -145,24 +129,19 @@ def times_one_plus(y: tl.tuple, scale: tl.tuple) -> tl.tuple:
 def plan_adaln(call: AdaLNCall) -> Plan:
     x, branch, norm = call.x, call.branch, call.norm
     target = current_target(x.device)
-    strides, branch_strides = strides_of(x, 2), strides_of(branch, 2)
-    layouts = [call.layout_of(table) for table in call.tables]
+    arguments = call.kernel_arguments("gate", "scale", "shift")
+    if arguments["shift_layout"] == arguments["scale_layout"]:
+        arguments["shift_layout"] = None  # then their row is worked out once
+    table_strides = [stride for table in call.tables for stride in call.layout_of(table)[:2]]
     tile = row_tile("adaln", target, x.dtype, f"{x.shape[-1]}-{norm}{'' if branch is None else '-residual'}")
     launch = prepare(
         adaln_kernel,
         x.device,
-        **row_arguments(x, tile, target),
-        index_stride=strides_of(call.index, 1)[0],
-        table_rows=call.table_rows,
-        strides=strides,
-        branch_strides=branch_strides,
-        gate_layout=layouts[0],
-        scale_layout=layouts[1],
-        shift_layout=None if layouts[2] == layouts[1] else layouts[2],  # then their row is worked out once
-        eps=float(call.eps),
+        **rows.row_arguments(x, tile, target),
+        **rows.stride_arguments(2, *table_strides, x=x, branch=branch),
+        **arguments,
         NORM=norm,
         ROUNDING=rounding(call.quantize, target),
-        ALIGN=alignment(*strides, *branch_strides, *(stride for layout in layouts for stride in layout[:2])),
     )
     normalised = (None, None) if norm is None else allocators(x, call.quantize)
     return filling(launch, call, None if branch is None else allocator(x), *normalised)

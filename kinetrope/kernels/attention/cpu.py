@@ -7,27 +7,10 @@ from math import e, inf, log2
 from typing import Any
 
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
+from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
-from kinetrope.runtime.cpu.vectors import (
-    LANES,
-    clamp,
-    exp2,
-    fma,
-    helper,
-    lane,
-    larger,
-    largest,
-    load,
-    load_index,
-    load_one,
-    load_or,
-    prefetch,
-    scratch,
-    spread,
-    store,
-    total,
-)
-from kinetrope.runtime.launch import Plan, strides_of
+from kinetrope.runtime.cpu.vectors import LANES, load, load_one, store
+from kinetrope.runtime.launch import Plan, named_strides
 
 _CHUNK, _LOG2_E = 128, log2(e)
 # A head's state is its query, its weighted values, its highest score and the sum of its weights.
@@ -35,50 +18,51 @@ _WEIGHTED, _HIGHEST, _TOTAL, _STATE = 256, 512, 513, 528
 _STATES = _STATE * MOST_DECODED_HEADS
 
 
-@helper
+@vec.helper
 def _fold(states: Any, heads: int, width: int, k: Any, v: Any, places: tuple[int, ...], count: int) -> None:
     """Take `count` keys into each head's state. `places` are the first key's offset and stride, and the value's."""
     k_start, k_stride, v_start, v_stride = places
-    weights = scratch(_CHUNK)
+    weights = vec.scratch(_CHUNK)
     for first in range(0, count, _CHUNK):
-        keys = clamp(count - first, 0, _CHUNK)
+        keys = vec.clamp(count - first, 0, _CHUNK)
         for state in range(0, heads * _STATE, _STATE):
             for key in range(keys):
-                k_row, sums = k_start + (first + key) * k_stride, spread(0)
+                k_row, sums = k_start + (first + key) * k_stride, vec.spread(0)
                 for i in range(0, width, LANES):
-                    prefetch(v, v_start + (first + key) * v_stride + i)
-                    sums = fma(load(states, state + i, LANES), load(k, k_row + i, width - i), sums)
-                store(weights, key, 1, total(sums))
+                    vec.prefetch(v, v_start + (first + key) * v_stride + i)
+                    sums = vec.fma(load(states, state + i, LANES), load(k, k_row + i, width - i), sums)
+                store(weights, key, 1, vec.total(sums))
 
             earlier = load_one(states, state + _HIGHEST)
-            maxima = spread(earlier)
+            maxima = vec.spread(earlier)
             for i in range(0, keys, LANES):
-                maxima = larger(load_or(weights, i, keys - i, -inf), maxima)
-            highest = lane(store(states, state + _HIGHEST, 1, largest(maxima)), 0)
-            base, sums = spread(0 if highest == -inf else highest), spread(0)
+                maxima = vec.larger(vec.load_or(weights, i, keys - i, -inf), maxima)
+            highest = vec.lane(store(states, state + _HIGHEST, 1, vec.largest(maxima)), 0)
+            base, sums = vec.spread(0 if highest == -inf else highest), vec.spread(0)
             for i in range(0, keys, LANES):
-                sums = sums + store(weights, i, LANES, exp2((load_or(weights, i, keys - i, -inf) - base) * _LOG2_E))
-            decay = exp2((earlier - base) * _LOG2_E)
-            store(states, state + _TOTAL, 1, fma(decay, load_one(states, state + _TOTAL), total(sums)))
+                scores = vec.load_or(weights, i, keys - i, -inf)
+                sums = sums + store(weights, i, LANES, vec.exp2((scores - base) * _LOG2_E))
+            decay = vec.exp2((earlier - base) * _LOG2_E)
+            store(states, state + _TOTAL, 1, vec.fma(decay, load_one(states, state + _TOTAL), vec.total(sums)))
 
             for i in range(0, width, LANES):
                 v_row = v_start + first * v_stride + i
-                even, odd = load(states, state + _WEIGHTED + i, LANES) * decay, spread(0)  # two chains of FMAs
+                even, odd = load(states, state + _WEIGHTED + i, LANES) * decay, vec.spread(0)  # two chains of FMAs
                 for key in range(0, keys, 2):
-                    even = fma(load_one(weights, key), load(v, v_row + key * v_stride, width - i), even)
+                    even = vec.fma(load_one(weights, key), load(v, v_row + key * v_stride, width - i), even)
                     if key + 1 < keys:
-                        odd = fma(load_one(weights, key + 1), load(v, v_row + (key + 1) * v_stride, width - i), odd)
+                        odd = vec.fma(load_one(weights, key + 1), load(v, v_row + (key + 1) * v_stride, width - i), odd)
                 store(states, state + _WEIGHTED + i, LANES, even + odd)
 
 
-@helper
+@vec.helper
 def _turns_before(frame: int, call: Any) -> int:
-    return (clamp(frame, call.sink, 2**62) + call.dilation - 1) // call.dilation - call.first_turn
+    return (vec.clamp(frame, call.sink, 2**62) + call.dilation - 1) // call.dilation - call.first_turn
 
 
 def decode_heads(first: int, end: int, call: Any) -> None:
     """Its rows are the key heads of each sample. `visible_rows` in `ring/slots.py` finds the same runs."""
-    states, group, width = scratch(_STATES), call.group, call.width
+    states, group, width = vec.scratch(_STATES), call.group, call.width
     for row in range(first, end):
         sample, kv_head = row // call.kv_heads, row % call.kv_heads
         for head in range(group):
@@ -89,17 +73,16 @@ def decode_heads(first: int, end: int, call: Any) -> None:
             store(states, head * _STATE + _HIGHEST, 1, -inf)
             store(states, head * _STATE + _TOTAL, 1, 0)
 
-        stream = sample if call.stream_ids is None else load_index(call.stream_ids, sample)
+        stream = sample if call.stream_ids is None else vec.load_index(call.stream_ids, sample)
         if 0 <= stream < call.streams:
-            now = clamp(load_index(call.clock, stream), 0, 2**62)
-            oldest = _turns_before(clamp(now - call.lookback, load_index(call.marks, 3 * stream), now), call)
+            now = vec.clamp(vec.load_index(call.clock, stream), 0, 2**62)
+            oldest = _turns_before(vec.clamp(now - call.lookback, vec.load_index(call.marks, 3 * stream), now), call)
             count, start = _turns_before(now, call) - oldest, oldest % call.cycle
-            high = clamp(count, 0, call.cycle - start)
-            for slot, frames in ((0, clamp(now, 0, call.sink) + count - high), (call.sink + start, high)):
+            high = vec.clamp(count, 0, call.cycle - start)
+            for slot, frames in ((0, vec.clamp(now, 0, call.sink) + count - high), (call.sink + start, high)):
                 place = ((stream * call.kv_heads + kv_head) * (call.sink + call.cycle) + slot) * call.tokens * width
-                _fold(
-                    states, group, width, call.ring_k, call.ring_v, (place, width, place, width), frames * call.tokens
-                )
+                places = place, width, place, width
+                _fold(states, group, width, call.ring_k, call.ring_v, places, frames * call.tokens)
         k_start = sample * call.k_strides[0] + kv_head * call.k_strides[2]
         v_start = sample * call.v_strides[0] + kv_head * call.v_strides[2]
         _fold(states, group, width, call.k, call.v, (k_start, call.k_strides[1], v_start, call.v_strides[1]), call.own)
@@ -118,7 +101,7 @@ def plan_decode(call: RingCall) -> Plan:
         ("q", "k", "v", "ring_k", "ring_v", "clock", "marks", "stream_ids", "out"),
         call.ring_k[:1].expand(len(q), -1, -1, -1),
         len(q) * kv_heads,
-        **{f"{name}_strides": strides_of(getattr(call, name), 3) for name in "qkv"},
+        **named_strides(3, q=q, k=call.k, v=call.v),
         sink=call.sink_frames,
         dilation=call.dilation,
         lookback=call.lookback,

@@ -78,11 +78,10 @@ def confidence_merge_kernel(
     rows: tl.tensor,
     scale: tl.float32,
     CHUNKS: tl.constexpr,
-    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    chunk = tl.arange(0, BLOCK)[None, :]
+    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[None, :]
     place, valid = row * CHUNKS + chunk, (row < rows) & (chunk < CHUNKS)
     maxima = tl.load(chunk_best + place, mask=valid, other=-float("inf"))
     best, best_token = best_of(maxima, tl.load(chunk_tokens + place, mask=valid, other=2**31 - 1))
@@ -114,17 +113,16 @@ def plan_confidence(call: ConfidenceCall) -> Plan:
         ROWS=tile_rows,
         ALIGN=alignment(*strides),
     )
-    block = power_of_2_above(chunks)
-    merge_rows = max(_MERGE_ELEMENTS // block, 1)
+    merge_rows = max(_MERGE_ELEMENTS // power_of_2_above(chunks), 1)
+    programs = ceil_div(rows, merge_rows)
     merge = prepare(
         confidence_merge_kernel,
         logits.device,
-        ceil_div(rows, merge_rows),
+        programs,
         warps=4,
         rows=rows,
         scale=scale,
         CHUNKS=chunks,
-        BLOCK=block,
         ROWS=merge_rows,
     )
 

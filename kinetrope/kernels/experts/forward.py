@@ -13,7 +13,7 @@ from torch import Tensor
 from kinetrope.kernels.confidence.forward import best_of
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall, WeightedSumCall
 from kinetrope.kernels.experts.grouped import prepare_grouped
-from kinetrope.kernels.rows import add_product, aligned, alignment, row_offsets
+from kinetrope.kernels.rows import add_product, aligned, row_offsets, stride_arguments
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER
@@ -27,8 +27,8 @@ def router_logits_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    x_stride: tl.tensor,
-    weight_stride: tl.tensor,
+    x_strides: tl.tuple,
+    weight_strides: tl.tuple,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -40,8 +40,8 @@ def router_logits_kernel(
     BANDS: tl.constexpr = (EXPERTS + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BANDS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     expert = tl.program_id(0) % BANDS * BLOCK + tl.arange(0, BLOCK)
-    x += token * aligned(x_stride, ALIGN)
-    weight += expert[:, None] * aligned(weight_stride, ALIGN)
+    x += token * aligned(x_strides[0], ALIGN)
+    weight += expert[:, None] * aligned(weight_strides[0], ALIGN)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for done in range(0, WIDTH, DEPTH):
         channel = done + tl.arange(0, DEPTH)[None, :]
@@ -77,13 +77,11 @@ def route_kernel(
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
     SIZE: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
     NORMALISE: tl.constexpr,
 ) -> None:
     """One warp takes one token, so that no reduction needs a barrier. Its experts lie as GROUPS rows of SIZE."""
     token = tl.program_id(0).to(tl.int64)
-    group, member = tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
+    group, member = tl.arange(0, triton.next_power_of_2(GROUPS)), tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     expert, free = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
     scores = tl.sigmoid(tl.load(logits + token * (GROUPS * SIZE) + expert, mask=free, other=0.0))
     merits = scores
@@ -94,7 +92,7 @@ def route_kernel(
         worth = _nan_first(tl.sum(tl.where(_take_best(merits, free, member, 2), merits, 0.0), 1))
         free &= tl.trans(_take_best(worth[None, :], group[None, :] < GROUPS, group[None, :], KEPT))
 
-    ROW: tl.constexpr = (1, GROUP_BLOCK * SIZE_BLOCK)
+    ROW: tl.constexpr = (1, expert.numel)
     expert, scores = tl.reshape(expert, ROW), tl.reshape(scores, ROW)
     chosen = _take_best(tl.reshape(merits, ROW), tl.reshape(free, ROW), expert, COUNT)
     if NORMALISE:
@@ -107,7 +105,6 @@ def route_kernel(
 def plan_route(call: RouterCall) -> Plan:
     x, weight, groups = call.x, call.weight, call.groups
     tokens, (experts, width) = len(x), weight.shape
-    (x_stride,), (weight_stride,) = strides_of(x, 1), strides_of(weight, 1)
     # Few tokens take small tiles, or a handful of SMs would do all the work.
     block, depth = (16, 64) if tokens <= _FEW_TOKENS else (64, 16)
     block, depth = (64, 256) if current_target(x.device) is INTERPRETER else (block, depth)
@@ -117,14 +114,12 @@ def plan_route(call: RouterCall) -> Plan:
         ceil_div(tokens, block) * ceil_div(experts, block),
         warps=4,
         stages=2,
-        x_stride=x_stride,
-        weight_stride=weight_stride,
+        **stride_arguments(1, x=x, weight=weight),
         tokens=tokens,
         EXPERTS=experts,
         WIDTH=width,
         BLOCK=block,
         DEPTH=depth,
-        ALIGN=alignment(x_stride, weight_stride),
     )
     choose = prepare(
         route_kernel,
@@ -136,8 +131,6 @@ def plan_route(call: RouterCall) -> Plan:
         GROUPS=groups,
         KEPT=call.kept_groups,
         SIZE=experts // groups,
-        GROUP_BLOCK=power_of_2_above(groups),
-        SIZE_BLOCK=power_of_2_above(experts // groups),
         NORMALISE=call.normalise,
     )
     new_logits = allocator(x, [tokens, experts], dtype=torch.float32)
@@ -186,9 +179,8 @@ def plan_experts(call: ExpertCall) -> Plan:
         sort_pairs_kernel, x.device, (experts + 1) * (pairs > 0), warps=4, pairs=pairs, EXPERTS=experts, BLOCK=512
     )
     first = GroupedCall(x, call.gate_up, call.chosen, call.tf32, x.dtype, weight_scales=call.gate_up_scales)
-    second = replace(
-        first, x=x.new_empty(pairs, hidden, device="meta"), weight=call.down, weight_scales=call.down_scales
-    )
+    hidden_rows = x.new_empty(pairs, hidden, device="meta")
+    second = replace(first, x=hidden_rows, weight=call.down, weight_scales=call.down_scales)
     expand, contract = prepare_grouped(first, call.chosen.shape[1], gated=True), prepare_grouped(second)
     new_order, new_ends = (allocator(x, [size], dtype=torch.int32) for size in (pairs, experts))
     new_hidden, new_output = allocator(x, [pairs, hidden]), allocator(x, [*call.chosen.shape, width])
@@ -209,7 +201,7 @@ def weighted_sum_kernel(
     shares: tl.tensor,
     base: tl.tensor,
     out: tl.tensor,
-    strides: tl.tuple,
+    values_strides: tl.tuple,
     share_stride: tl.tensor,
     base_stride: tl.tensor,
     tokens: tl.tensor,
@@ -228,7 +220,8 @@ def weighted_sum_kernel(
         total = tl.load(base + token * aligned(base_stride, ALIGN) + channel, mask=valid).to(tl.float32)
     for i in tl.range(0, COUNT, loop_unroll_factor=8):  # so that the loads are in flight together
         share = tl.load(shares + token * share_stride + i, mask=token < tokens).to(tl.float32)
-        total += tl.load(values + row_offsets(strides, token, i, ALIGN) + channel, mask=valid).to(tl.float32) * share
+        value = tl.load(values + row_offsets(values_strides, token, i, ALIGN) + channel, mask=valid)
+        total += value.to(tl.float32) * share
     tl.store(out + token * WIDTH + channel, total, mask=valid)
 
 
@@ -237,17 +230,13 @@ def plan_weighted_sum(call: WeightedSumCall) -> Plan:
     tokens, count, width = values.shape
     elements = 2**16 if target is INTERPRETER else 4 * target.warp_size * VECTOR
     block = min(power_of_2_above(width), elements)
-    rows, strides, (base_stride,) = (
-        fit(elements // block, tokens, target),
-        strides_of(values, 2),
-        strides_of(call.base, 1),
-    )
+    rows, (base_stride,) = fit(elements // block, tokens, target), strides_of(call.base, 1)
     launch = prepare(
         weighted_sum_kernel,
         values.device,
         ceil_div(tokens, rows) * ceil_div(width, block),
         warps=4,
-        strides=strides,
+        **stride_arguments(2, base_stride, values=values),
         share_stride=strides_of(call.shares, 1)[0],
         base_stride=base_stride,
         tokens=tokens,
@@ -255,6 +244,5 @@ def plan_weighted_sum(call: WeightedSumCall) -> Plan:
         WIDTH=width,
         ROWS=rows,
         BLOCK=block,
-        ALIGN=alignment(*strides, base_stride),
     )
     return filling(launch, call, allocator(values, [tokens, width]))

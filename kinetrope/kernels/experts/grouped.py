@@ -19,20 +19,19 @@ from kinetrope.kernels.rows import add_product, aligned, alignment
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER, Target
-from kinetrope.runtime.tiles import VECTOR, ProductTile, ceil_div, choose_tile, power_of_2_above
+from kinetrope.runtime.tiles import VECTOR, ProductTile, ceil_div, choose_tile
 
-_MOST_SEARCHED = 1024  # ends that a program holds at once
+_MOST_SEARCHED = tl.constexpr(1024)  # ends that a program holds at once
 
 
 @triton.jit
-def find_rows(
-    ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, SEARCH: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
+def find_rows(ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     """A tile's group, its first row and the group's end. The rows past the last end are group `GROUPS`.
 
     Group g's tiles start at number `start // ROWS + g`. That leaves each group room for a ragged tile, and needs no
     running sum. One wide load of the ends takes less time than a binary search's chain of them.
     """
+    SEARCH: tl.constexpr = triton.next_power_of_2(GROUPS if GROUPS < _MOST_SEARCHED else _MOST_SEARCHED)
     group = 0
     for first in range(0, GROUPS, SEARCH):
         each = first + tl.arange(0, SEARCH)
@@ -63,7 +62,6 @@ def grouped_linear_kernel(
     scale_strides: tl.tuple,
     rows: tl.tensor,
     GROUPS: tl.constexpr,
-    SEARCH: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -79,7 +77,7 @@ def grouped_linear_kernel(
     With an activation's EXPONENT, a matrix has twice the outputs: gates, and below them what those multiply.
     """
     BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
-    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, SEARCH, ROWS)
+    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, ROWS)
     if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
         row = first + tl.arange(0, ROWS)[:, None]
         output = tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)
@@ -154,7 +152,6 @@ def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) ->
         scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 2)),
         rows=rows,
         GROUPS=groups,
-        SEARCH=min(power_of_2_above(groups), _MOST_SEARCHED),
         INPUTS=inputs,
         OUTPUTS=outputs,
         ROWS=tile.rows,

@@ -8,7 +8,7 @@ from torch import Tensor
 from kinetrope.kernels.experts.call import GroupedCall
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import LANES, clamp, fma, helper, load, load_index, prefetch, spread, store, total
-from kinetrope.runtime.launch import Plan, strides_of
+from kinetrope.runtime.launch import Plan, named_strides
 
 _AHEAD = 1024  # elements
 
@@ -57,8 +57,7 @@ def plan_grouped_linear(call: GroupedCall) -> Plan:
         groups=groups,
         outputs=outputs,
         width=width,
-        weight_strides=strides_of(call.weight, 2),
-        scale_strides=strides_of(call.weight_scales, 2),
+        **named_strides(2, weight=call.weight, scale=call.weight_scales),
     )
     new_output = fresh(call.x, (rows, outputs), dtype=call.dtype)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.runtime.cpu.launch import prepare
 from kinetrope.runtime.cpu.vectors import clamp, copy, load_index, store_index
-from kinetrope.runtime.launch import Plan, strides_of
+from kinetrope.runtime.launch import Plan, named_strides
 
 
 def ring_append_streams(first: int, end: int, call: Any) -> None:
@@ -50,8 +50,7 @@ def plan_append(call: AppendCall) -> Plan:
         dilation=call.dilation,
         heads=heads,
         width=head_dim,
-        k_strides=strides_of(call.k, 3),
-        v_strides=strides_of(call.v, 3),
+        **named_strides(3, k=call.k, v=call.v),
     )
 
     def run(call: AppendCall) -> list[Tensor]:

@@ -5,27 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinetrope.kernels import rows
+from kinetrope.kernels.rope import rotation
 from kinetrope.kernels.rope.call import RopeBackwardCall
-from kinetrope.kernels.rope.rotation import (
-    Angles,
-    HeadForm,
-    cut_head,
-    has_dense_heads,
-    load_norm_weight,
-    locate,
-    rotate,
-    sum_normalised,
-    tile_heads,
-)
-from kinetrope.kernels.rows import (
-    add_pieces,
-    alignment,
-    head_offsets,
-    load_floats,
-    multiply_pieces,
-    scale_pieces,
-    store_pieces,
-)
 from kinetrope.runtime.context import current_target
 from kinetrope.runtime.launch import Plan, prepare, strides_of
 from kinetrope.runtime.targets import INTERPRETER
@@ -54,12 +36,12 @@ def rope_backward_kernel(
     eps: tl.float32,
     TILE: tl.constexpr,
     STEPS: tl.constexpr,
-    PIECES: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
-    sample, first_token, head = locate(tl.program_id(0), length, TILE, STEPS)
-    angles = Angles(cos, sin, cos_strides, sin_strides)
+    sample, first_token, head = rotation.locate(tl.program_id(0), length, TILE, STEPS)
+    angles = rotation.Angles(cos, sin, cos_strides, sin_strides)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
@@ -68,52 +50,49 @@ def rope_backward_kernel(
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
-        g = load_floats(grad + head_offsets(grad_strides, sample, token, head, FORM.align), valid, PIECES)
-        g = rotate(g, angles, sample, token, head, valid, TILE, FORM, -1.0)
+        g = rows.load_floats(grad + rows.head_offsets(grad_strides, sample, token, head, FORM.align), valid, PIECES)
+        g = rotation.rotate(g, angles, (sample, token, head, valid), TILE, FORM, -1.0)
 
         if FORM.norm is not None:
-            x = load_floats(source + head_offsets(strides, sample, token, head, FORM.align), valid, PIECES)
+            x = rows.load_floats(source + rows.head_offsets(strides, sample, token, head, FORM.align), valid, PIECES)
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
-                mean = sum_normalised(multiply_pieces(x, x), tl.constexpr(FORM.norm), PIECES) * (1.0 / COVERED)
+                mean = rotation.sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
             # With eps = 0 a padding row would be 0 × inf, and spoil the sums.
             inverse_rms = tl.where(token < length, tl.rsqrt(mean + eps), 0.0)
-            normalised = scale_pieces(x, inverse_rms)
+            normalised = rows.scale_pieces(x, inverse_rms)
             if weight is not None:
-                weight_sums = add_pieces(weight_sums, multiply_pieces(g, normalised))
-                g = multiply_pieces(g, load_norm_weight(weight, head, valid, FORM, PIECES))
-            along = sum_normalised(multiply_pieces(g, normalised), tl.constexpr(FORM.norm), PIECES)
+                weight_sums = rows.add_pieces(weight_sums, rows.multiply_pieces(g, normalised))
+                g = rows.multiply_pieces(g, rotation.load_norm_weight(weight, head, valid, FORM, PIECES))
+            along = rotation.sum_normalised(rows.multiply_pieces(g, normalised), FORM, PIECES)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
             else:
-                g = add_pieces(g, scale_pieces(normalised, along * (-1.0 / COVERED)))
-            g = scale_pieces(g, inverse_rms)
-        store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, PIECES)
+                g = rows.add_pieces(g, rows.scale_pieces(normalised, along * (-1.0 / COVERED)))
+            g = rows.scale_pieces(g, inverse_rms)
+        rows.store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, PIECES)
 
     if weight is not None:
         totals: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             totals += (tl.sum(weight_sums[i], axis=0, keep_dims=True),)
         part = sample * tl.cdiv(length, TILE.token_block * STEPS) + first_token // (TILE.token_block * STEPS)
-        store_pieces(out_weight_sums + (part * TILE.heads + head) * FORM.head_dim, totals, head < TILE.heads, PIECES)
+        out_weight_sums += (part * TILE.heads + head) * FORM.head_dim
+        rows.store_pieces(out_weight_sums, totals, head < TILE.heads, PIECES)
 
 
 def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     """The plan returns the gradient of x, then those of `weight` and `mean_square` where they are given."""
-    grad, x, cos, sin, weight, norm = call.grad, call.x, call.cos, call.sin, call.weight, call.norm
-    target = current_target(grad.device)
-    *_, length, heads, head_dim = grad.shape
-    pieces, pairing = cut_head(head_dim, cos.shape[-1], call.interleaved)
-    (tile,), warps = tile_heads(
-        [grad], pieces, norm == "token", has_dense_heads(grad, x), builtin_row_tile(target, vectors=1), target
-    )
-    steps = 1 if weight is None or target is INTERPRETER else _WEIGHT_STEPS
+    grad, x, norm, target = call.grad, call.x, call.norm, current_target(call.grad.device)
+    heads, head_dim = grad.shape[-2:]
+    pieces, pairing = rotation.cut_head(head_dim, call.cos.shape[-1], call.interleaved)
+    size, dense = builtin_row_tile(target, vectors=1), rotation.has_dense_heads(grad, x)
+    (tile,), warps = rotation.tile_heads([grad], pieces, norm == "token", dense, size, target)
+    steps = 1 if call.weight is None or target is INTERPRETER else _WEIGHT_STEPS
     programs = tile.programs(grad, steps)
     parts = programs // tile.head_tiles
     grad_strides, strides = strides_of(grad, 3), strides_of(x, 3)
-    cos_strides, sin_strides = (strides_of(table, max(table.dim() - 1, 2)) for table in (cos, sin))
-    alignments = alignment(*grad_strides, *strides), alignment(*cos_strides, *sin_strides)
     launch = prepare(
         rope_backward_kernel,
         grad.device,
@@ -121,14 +100,9 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
         warps,
         grad_strides=grad_strides,
         strides=strides,
-        cos_strides=cos_strides,
-        sin_strides=sin_strides,
-        length=length,
-        eps=float(call.eps),
         TILE=tile,
         STEPS=steps,
-        PIECES=tile.repeat(pieces, head_dim),
-        FORM=HeadForm(head_dim, cos.shape[-1], pairing, norm, *alignments),
+        **rotation.form_arguments(call, grad, pairing, *grad_strides, *strides),
     )
 
     def run(call: RopeBackwardCall) -> list[Tensor]:

@@ -1,12 +1,14 @@
 """A tile of [tokens, heads, channels] in registers: cutting it, finding it and rotating it, forward or backward."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.rows import Pieces, aligned, chunks, load_floats, row_offsets, sum_channels, whole
+from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
+from kinetrope.kernels.rows import Pieces, aligned, alignment, chunks, load_floats, row_offsets, sum_channels, whole
+from kinetrope.runtime.launch import strides_of
 from kinetrope.runtime.targets import INTERPRETER, Target
 from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
 
@@ -35,17 +37,10 @@ class HeadForm(NamedTuple):
 
 @triton.jit
 def rotate(
-    x: tl.tuple,
-    angles: Angles,
-    sample: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    valid: tl.tensor,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
-    DIRECTION: tl.constexpr,
+    x: tl.tuple, angles: Angles, place: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr, DIRECTION: tl.constexpr
 ) -> tl.tuple:
     """Turn a tile's pairs by their tokens' angles; back again if DIRECTION is -1."""
+    sample, token, head, valid = place
     # Every head reads the angles for itself, from L1. Sharing one copy would go through shared memory.
     cos = angles.cos + row_offsets(angles.cos_strides, sample, token, FORM.table_align) + 0 * head
     sin = angles.sin + row_offsets(angles.sin_strides, sample, token, FORM.table_align) + 0 * head
@@ -61,37 +56,31 @@ def rotate(
             own = (head + repeat * TILE.head_block).to(tl.int64)
             own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
             own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
-        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM.pairs, tl.constexpr(FORM.pairing), DIRECTION)
+        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM, DIRECTION)
     return rotated
 
 
 @triton.jit
 def _rotate_heads(
-    x: tl.tuple,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    valid: tl.tensor,
-    PAIRS: tl.constexpr,
-    PAIRING: tl.constexpr,
-    DIRECTION: tl.constexpr,
+    x: tl.tuple, cos: tl.tensor, sin: tl.tensor, valid: tl.tensor, FORM: tl.constexpr, DIRECTION: tl.constexpr
 ) -> tl.tuple:
     TOKENS: tl.constexpr = x[0].shape[0]
     HEADS: tl.constexpr = x[0].shape[1]
     BLOCK: tl.constexpr = x[0].shape[2]
-    if PAIRING == "halves":
+    if FORM.pairing == "halves":
         pair = tl.arange(0, BLOCK)
-        c = _load_angles(cos + pair, valid & (pair < PAIRS))
-        s = _load_angles(sin + pair, valid & (pair < PAIRS)) * DIRECTION
+        c = _load_angles(cos + pair, valid & (pair < FORM.pairs))
+        s = _load_angles(sin + pair, valid & (pair < FORM.pairs)) * DIRECTION
         rotated: tl.tuple = (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
         for i in tl.static_range(2, len(x)):
             rotated += (x[i],)
-    elif PAIRING == "interleaved":
+    elif FORM.pairing == "interleaved":
         # Loading even and odd channels apart would take 16-bit accesses, so they part in registers.
         pair = tl.arange(0, BLOCK // 2)
-        c = _load_angles(cos + pair, valid & (pair < PAIRS))
-        s = _load_angles(sin + pair, valid & (pair < PAIRS)) * DIRECTION
+        c = _load_angles(cos + pair, valid & (pair < FORM.pairs))
+        s = _load_angles(sin + pair, valid & (pair < FORM.pairs)) * DIRECTION
         a, b = tl.split(tl.reshape(x[0], (TOKENS, HEADS, BLOCK // 2, 2)))
-        turned = tl.join(tl.where(pair < PAIRS, a * c - b * s, a), tl.where(pair < PAIRS, a * s + b * c, b))
+        turned = tl.join(tl.where(pair < FORM.pairs, a * c - b * s, a), tl.where(pair < FORM.pairs, a * s + b * c, b))
         rotated = (tl.reshape(turned, (TOKENS, HEADS, BLOCK)),)
     else:
         rotated = x
@@ -104,10 +93,10 @@ def _load_angles(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_normalised(x: tl.tuple, NORM: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+def sum_normalised(x: tl.tuple, FORM: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
     """The sum over whatever one norm covers: a head, or all heads of a token."""
     total = sum_channels(x, PIECES)
-    if NORM == "token":
+    if FORM.norm == "token":
         total = tl.sum(total, axis=1, keep_dims=True)
     return total
 
@@ -136,16 +125,13 @@ class HeadTile(NamedTuple):
     head_block: int
     token_block: int
     repeats: int  # blocks of heads that one program holds, as further pieces: 40 heads are 5 × 8
+    pieces: Pieces  # of all the repeats
     turns: int = 1  # blocks of heads that it takes one after another, with one load of the tables
 
     def in_two_turns(self) -> "HeadTile":
         if self.head_block == 1 or self.heads % self.head_block:
             return self
         return self._replace(head_block=self.head_block // 2, token_block=2 * self.token_block, turns=2)
-
-    def repeat(self, pieces: Pieces, head_dim: int) -> Pieces:
-        steps = [repeat * self.head_block * head_dim for repeat in range(self.repeats)]
-        return tuple((step + start, length, block) for step in steps for start, length, block in pieces)
 
     @property
     def head_tiles(self) -> int:
@@ -190,11 +176,20 @@ def tile_heads(
     if whole_tokens:
         rows = max(rows, *(head_block for _, head_block, _ in cuts))
     needed = power_of_2_below(tile.warps * rows * lanes // tile.elements(target))
-    tiles = [
-        HeadTile(heads, min(head_block, rows), fit(max(rows // head_block, 1), x.shape[-3], target), repeats)
-        for x, (heads, head_block, repeats) in zip(tensors, cuts, strict=True)
-    ]
+    tiles = []
+    for x, (heads, head_block, repeats) in zip(tensors, cuts, strict=True):
+        head_block, token_block = min(head_block, rows), fit(max(rows // head_block, 1), x.shape[-3], target)
+        steps = [repeat * head_block * x.shape[-1] for repeat in range(repeats)]
+        repeated = tuple((step + start, length, size) for step in steps for start, length, size in pieces)
+        tiles.append(HeadTile(heads, head_block, token_block, repeats, repeated))
     return tiles, max(tile.warps, min(needed, rows * block // warp_span, 16))
+
+
+def form_arguments(call: RopeCall | RopeBackwardCall, x: Tensor, pairing: str, *strides: int) -> dict[str, Any]:
+    """What the forward and the backward kernel take alike. `strides` are those of their tensors of heads."""
+    cos, sin = (strides_of(table, max(table.dim() - 1, 2)) for table in (call.cos, call.sin))
+    form = HeadForm(x.shape[-1], call.cos.shape[-1], pairing, call.norm, alignment(*strides), alignment(*cos, *sin))
+    return {"cos_strides": cos, "sin_strides": sin, "length": x.shape[-3], "eps": float(call.eps), "FORM": form}
 
 
 def has_dense_heads(*tensors: Tensor | None) -> bool:

@@ -38,3 +38,9 @@ class ImageShuffleCall:
         if self.down:
             return *leading, channels * self.factor * self.factor, height // self.factor, width // self.factor
         return *leading, channels // (self.factor * self.factor), height * self.factor, width * self.factor
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The images, the channels of the fine grid, and the height and width of the coarse one."""
+        fine, coarse = (self.x.shape, self.shape) if self.down else (self.shape, self.x.shape)
+        return *fine[:2], *coarse[2:]

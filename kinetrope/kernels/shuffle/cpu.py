@@ -14,7 +14,7 @@ from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.runtime.cpu.arguments import WORD, Buffer, Constant
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, address, clamp, copy, helper, load_index, primitive, shuffle
-from kinetrope.runtime.launch import Plan, strides_of
+from kinetrope.runtime.launch import Plan, named_strides
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time
 _PIXEL_LANES = 4  # for RGB and the like
@@ -123,9 +123,8 @@ def pixel_shuffle_rows(first: int, end: int, call: Any) -> None:
     for row in range(first, end):
         for x in range(call.width):
             for spot in range(call.runs):
-                _set_offset(
-                    offsets, spot, (row * factor + spot // factor) * line + (x * factor + spot % factor) * channels
-                )
+                fine_row, fine_column = row * factor + spot // factor, x * factor + spot % factor
+                _set_offset(offsets, spot, fine_row * line + fine_column * channels)
             start = (row * call.width + x) * call.runs * channels
             if channels <= call.pixel_lanes <= (call.width - x) * channels:
                 # One short vector holds the pixel. What it writes past the end, the next pixel overwrites.
@@ -158,31 +157,13 @@ def plan_packed(call: PackedShuffleCall) -> Plan:
 
 
 def plan_image(call: ImageShuffleCall) -> Plan:
-    x, factor = call.x, call.factor
+    x, factor, (images, channels, height, width) = call.x, call.factor, call.grid
+    sizes: dict[str, Any] = {"channels": channels, "width": width}
+    if call.channels_last:
+        sizes |= {"factor": Constant(factor), "pixel_lanes": Constant(_PIXEL_LANES if factor**2 <= _MOST_RUNS else 1)}
+        outputs = {"out": fresh(x, call.shape, memory_format=torch.channels_last)}
+        return plan(pixel_shuffle_rows, call, images * height, outputs, **sizes, **_weaving(factor**2, call.down))
     out = torch.empty(call.shape, device="meta")
     fine, coarse = (x, out) if call.down else (out, x)
-    (images, channels), (height, width) = fine.shape[:2], coarse.shape[2:]
-    if call.channels_last:
-        return plan(
-            pixel_shuffle_rows,
-            call,
-            images * height,
-            {"out": fresh(x, call.shape, memory_format=torch.channels_last)},
-            channels=channels,
-            width=width,
-            factor=Constant(factor),
-            pixel_lanes=Constant(_PIXEL_LANES if factor**2 <= _MOST_RUNS else 1),
-            **_weaving(factor**2, call.down),
-        )
-    return plan(
-        planar_shuffle_rows,
-        call,
-        images * channels * height * factor,
-        {"out": fresh(x, call.shape)},
-        channels=channels,
-        height=height,
-        width=width,
-        fine_strides=strides_of(fine, 3),
-        coarse_strides=strides_of(coarse, 3),
-        **_weaving(factor, not call.down),
-    )
+    sizes |= {"height": height, **named_strides(3, fine=fine, coarse=coarse), **_weaving(factor, not call.down)}
+    return plan(planar_shuffle_rows, call, images * channels * height * factor, {"out": fresh(x, call.shape)}, **sizes)

@@ -7,7 +7,6 @@ chip, since a strided access would move 16 bits at a time.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
@@ -83,7 +82,6 @@ def packed_shuffle_kernel(
     width: tl.tensor,
     CHANNELS: tl.constexpr,
     FACTOR: tl.constexpr,
-    AREA_BLOCK: tl.constexpr,
     CELLS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHANNEL_MAJOR: tl.constexpr,
@@ -103,7 +101,7 @@ def packed_shuffle_kernel(
         start, columns = 0, width
     within = cell - start // AREA
     corner = start + within // (columns // FACTOR) * FACTOR * columns + within % (columns // FACTOR) * FACTOR
-    spot = tl.arange(0, AREA_BLOCK)[None, :]
+    spot = tl.arange(0, triton.next_power_of_2(AREA))[None, :]
     token = corner + spot // FACTOR * columns + spot % FACTOR
     present = valid & (spot < AREA)
     if rows is not None:
@@ -133,7 +131,6 @@ def planar_shuffle_kernel(
     height: tl.tensor,
     width: tl.tensor,
     FACTOR: tl.constexpr,
-    FACTOR_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DOWN: tl.constexpr,
@@ -145,7 +142,7 @@ def planar_shuffle_kernel(
     first = tl.program_id(0) % column_tiles * BLOCK
     y = tl.program_id(0) // column_tiles % row_tiles * ROWS + tl.arange(0, ROWS)[:, None]
     plane = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
-    part = y % FACTOR * FACTOR + tl.arange(0, FACTOR_BLOCK)[None, :]
+    part = y % FACTOR * FACTOR + tl.arange(0, triton.next_power_of_2(FACTOR))[None, :]
     columns = aligned(width, ALIGN)
 
     source += plane // channels * aligned(image_stride, ALIGN)
@@ -168,7 +165,6 @@ def narrow_shuffle_kernel(
     rows: tl.tensor,
     CHANNELS: tl.constexpr,
     FACTOR: tl.constexpr,
-    FACTOR_BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
     BLOCK: tl.constexpr,
     DOWN: tl.constexpr,
@@ -177,6 +173,7 @@ def narrow_shuffle_kernel(
     """Channels-last with too few channels to fill an access, such as RGB. A tile is PIXELS coarse pixels of one row,
     which is FACTOR runs of the fine grid, whose rows hold `row_length` elements."""
     AREA: tl.constexpr = FACTOR * FACTOR
+    FACTOR_BLOCK: tl.constexpr = triton.next_power_of_2(FACTOR)
     RUN: tl.constexpr = PIXELS * FACTOR * CHANNELS
     length = aligned(row_length, ALIGN)
     tiles = tl.cdiv(length, RUN).to(tl.int32)
@@ -205,18 +202,10 @@ def narrow_shuffle_kernel(
             tl.store(out + fine, tl.reshape(tile, (FACTOR_BLOCK, BLOCK)), mask=fine_mask & (line < FACTOR))
 
 
-def _prepare_packed(
-    x: Tensor,
-    cells: int,
-    channels: int,
-    stride: int,
-    image_count: int,
-    width: int,
-    factor: int,
-    channel_major: bool,
-    down: bool,
-) -> Runner:
-    target = current_target(x.device)
+def _prepare_packed(call: PackedShuffleCall) -> Runner:
+    x, factor, target = call.x, call.factor, current_target(call.x.device)
+    cells, channels = (call.shape[0], x.shape[1]) if call.down else (len(x), call.shape[1])
+    (stride,) = strides_of(x, 1)
     tile = row_tile("shuffle", target, x.dtype, f"packed-{channels}-{factor}")
     area_block = power_of_2_above(factor * factor)
     # The largest power of two that divides the channels leaves no lane idle, if it fills a cache line.
@@ -230,39 +219,27 @@ def _prepare_packed(
         tile.warps,
         stride=stride,
         cells=cells,
-        image_count=image_count,
-        width=width,
+        image_count=1 if call.images is None else len(call.images),
+        width=call.width,
         CHANNELS=channels,
         FACTOR=factor,
-        AREA_BLOCK=area_block,
         CELLS=cell_block,
         BLOCK=block,
-        CHANNEL_MAJOR=channel_major,
-        DOWN=down,
+        CHANNEL_MAJOR=call.order == "channel",
+        DOWN=call.down,
         ALIGN=alignment(stride),
     )
 
 
 def plan_packed(call: PackedShuffleCall) -> Plan:
-    x, shape = call.x, call.shape
-    cells, channels = (shape[0], x.shape[1]) if call.down else (len(x), shape[1])
-    count = 1 if call.images is None else len(call.images)
-    launch = _prepare_packed(
-        x, cells, channels, strides_of(x, 1)[0], count, call.width, call.factor, call.order == "channel", call.down
-    )
-    return filling(launch, call, allocator(x, shape))
+    return filling(_prepare_packed(call), call, allocator(call.x, call.shape))
 
 
 def plan_image(call: ImageShuffleCall) -> Plan:
     x, factor, down, channels_last = call.x, call.factor, call.down, call.channels_last
     target = current_target(x.device)
     tile = row_tile("shuffle", target, x.dtype, f"{'nhwc' if channels_last else 'nchw'}-{factor}")
-    area = factor * factor
-    images, channels, height, width = x.shape
-    if down:
-        height, width = height // factor, width // factor
-    else:
-        channels //= area
+    images, channels, height, width = call.grid
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     factor_block = power_of_2_above(factor)
 
@@ -281,13 +258,12 @@ def plan_image(call: ImageShuffleCall) -> Plan:
             height=height,
             width=width,
             FACTOR=factor,
-            FACTOR_BLOCK=factor_block,
             ROWS=rows,
             BLOCK=_PLANAR_COLUMNS,
             DOWN=down,
             ALIGN=alignment(*strides, width),
         )
-    elif channels % VECTOR and channels * area <= _NARROW_PIXEL:
+    elif channels % VECTOR and channels * factor**2 <= _NARROW_PIXEL:
         pixels = fit(power_of_2_below(tile.elements(target) // (factor_block * factor * channels)), width, target)
         launch = prepare(
             narrow_shuffle_kernel,
@@ -298,14 +274,13 @@ def plan_image(call: ImageShuffleCall) -> Plan:
             row_length=width * factor * channels,
             CHANNELS=channels,
             FACTOR=factor,
-            FACTOR_BLOCK=factor_block,
             PIXELS=pixels,
             BLOCK=power_of_2_above(pixels * factor * channels),
             DOWN=down,
             ALIGN=alignment(width * factor * channels),
         )
     else:
-        cells = images * height * width
-        packed = _prepare_packed(x, cells, channels, x.shape[1], 1, width * factor, factor, True, down)
+        tokens = x.permute(0, 2, 3, 1).flatten(0, 2)
+        packed = _prepare_packed(PackedShuffleCall(tokens, None, None, width * factor, factor, "channel", down))
         launch = lambda x, out: packed(x, None, None, out)  # noqa: E731
     return filling(launch, call, allocator(x, call.shape, memory_format=memory_format))

@@ -11,7 +11,7 @@ import os
 import platform
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -69,7 +69,7 @@ def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows
 
 
 def plan(
-    function: Callable[..., None], call: Any, rows: int, outputs: dict[str, Allocator | None], **sizes: Any
+    function: Callable[..., None], call: Any, rows: int, outputs: Mapping[str, Allocator | None], **sizes: Any
 ) -> Plan:
     """For an op that is one launch, on its call's tensors and fresh outputs."""
     names = tensor_names(type(call))
@@ -116,9 +116,8 @@ def _compile(function: Any, arguments: ArgumentBlock) -> Any:
 
 @cache
 def _build_digest(family: Path) -> str:
-    sources = b"".join(
-        file.read_bytes() for file in sorted([*Path(__file__).parent.glob("*.py"), *family.glob("*.py")])
-    )
+    files = sorted([*Path(__file__).parent.glob("*.py"), *family.glob("*.py")])
+    sources = b"".join(file.read_bytes() for file in files)
     return hashlib.sha256(sources + binding.get_host_cpu_features().flatten().encode()).hexdigest()[:8]
 
 
