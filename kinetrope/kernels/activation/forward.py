@@ -47,9 +47,7 @@ def activation_kernel(
         x = rows.add_pieces(x, rows.load_rows(bias, bias_strides, place, PIECES, ALIGN))
     if residual is not None:
         x = rows.add_pieces(x, rows.load_rows(residual, residual_strides, place, PIECES, ALIGN))
-    y: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        y += (activate(x[i], EXPONENT),)
+    y: tl.tuple = [activate(piece, EXPONENT) for piece in x]
     if up is not None:
         y = rows.multiply_pieces(y, rows.load_rows(up, up_strides, place, PIECES, ALIGN))
     row = sample * length + token

@@ -1,4 +1,4 @@
-"""Choosing each token's experts. torch's product gives the scores, and would be outlasted by a dozen small calls."""
+"""Choosing each token's experts, and a grouped product for groups of few rows."""
 
 from math import inf, nan
 from typing import Any
@@ -8,15 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope._tensors import without_autocast
-from kinetrope.kernels.experts.call import MOST_EXPERTS, RouterCall
+from kinetrope.kernels.experts.call import MOST_EXPERTS, GroupedCall, RouterCall
+from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
-from kinetrope.runtime.cpu.vectors import helper, lane, load_one, scratch, store, store_index
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime.cpu.vectors import LANES, fma, load, load_one, store
+from kinetrope.runtime.launch import Plan, named_strides
 
 _SCRATCH = 3 * MOST_EXPERTS
+_AHEAD = 1024  # elements
 
 
-@helper
+@vec.helper
 def _keep_best(merits: Any, start: int, places: int, count: int, top: int) -> None:
     """Leave the `count` highest of these merits, and make the others NaN. Ties go to the lower place.
 
@@ -43,7 +45,7 @@ def _keep_best(merits: Any, start: int, places: int, count: int, top: int) -> No
 
 
 def route_tokens(first: int, end: int, call: Any) -> None:
-    experts, size, merits = call.experts, call.experts // call.groups, scratch(_SCRATCH)
+    experts, size, merits = call.experts, call.experts // call.groups, vec.scratch(_SCRATCH)
     groups, top = experts, 2 * experts  # where the groups' merits follow the experts', and `_keep_best`'s those
     for token in range(first, end):
         for group in range(call.groups):
@@ -67,8 +69,8 @@ def route_tokens(first: int, end: int, call: Any) -> None:
         taken, total = token * call.count, 0.0
         for expert in range(experts):
             if load_one(merits, expert) >= -inf:
-                store_index(call.out_chosen, taken, expert)
-                total += lane(store(call.out_shares, taken, 1, load_one(call.scores, token * experts + expert)), 0)
+                vec.store_index(call.out_chosen, taken, expert)
+                total += vec.lane(store(call.out_shares, taken, 1, load_one(call.scores, token * experts + expert)), 0)
                 taken += 1
         factor = call.scale / (total + 1e-20) if call.normalise else call.scale
         for place in range(token * call.count, taken):
@@ -76,6 +78,7 @@ def route_tokens(first: int, end: int, call: Any) -> None:
 
 
 def plan_route(call: RouterCall) -> Plan:
+    """torch's product gives the scores, and would be outlasted by a dozen small calls."""
     x, experts = call.x, len(call.weight)
     options = {name: getattr(call, name) for name in ("groups", "kept_groups", "count", "normalise")}
     names = "scores", "bias", "out_chosen", "out_shares"
@@ -88,5 +91,63 @@ def plan_route(call: RouterCall) -> Plan:
         chosen, shares = new_chosen(), new_shares()
         launch(scores, call.bias, chosen, shares)
         return [chosen, shares]
+
+    return run
+
+
+@vec.helper
+def _four_sums(x: Any, row: int, last: int, weight: Any, start: int, width: int) -> tuple[float, ...]:
+    """One output of four rows, which share the widening of its weights. Rows past `last` repeat it."""
+    second, third, fourth = vec.clamp(row + 1, 0, last), vec.clamp(row + 2, 0, last), vec.clamp(row + 3, 0, last)
+    a, b, c, d = vec.spread(0), vec.spread(0), vec.spread(0), vec.spread(0)
+    for i in range(0, width, LANES):
+        vec.prefetch(weight, start + i + _AHEAD)
+        w = load(weight, start + i, width - i)
+        a, b = fma(load(x, row * width + i, width - i), w, a), fma(load(x, second * width + i, width - i), w, b)
+        c, d = fma(load(x, third * width + i, width - i), w, c), fma(load(x, fourth * width + i, width - i), w, d)
+    return vec.total(a), vec.total(b), vec.total(c), vec.total(d)
+
+
+def grouped_outputs(first: int, end: int, call: Any) -> None:
+    """A thread takes some outputs of every group, since most groups may be empty."""
+    begin = 0
+    for group in range(call.groups):
+        stop = vec.clamp(vec.load_index(call.ends, group), begin, call.tokens)  # unchecked in a compiled graph
+        for row in range(begin, stop, 4):
+            for output in range(first, end):
+                start = group * call.weight_strides[0] + output * call.weight_strides[1]
+                scale = vec.spread(1)
+                if call.scales is not None:
+                    scale = load(call.scales, group * call.scale_strides[0] + output * call.scale_strides[1], 1)
+                sums = _four_sums(call.x, row, stop - 1, call.weight, start, call.width)
+                for i in range(vec.clamp(stop - row, 0, 4)):
+                    store(call.out, (row + i) * call.outputs + output, 1, scale * sums[i])
+        begin = stop
+    for row in range(begin, call.tokens):
+        for output in range(first, end, LANES):
+            store(call.out, row * call.outputs + output, end - output, 0)
+
+
+def plan_grouped_linear(call: GroupedCall) -> Plan:
+    """Its time goes in reading the weights. Those are widened in registers, where torch would first write a matrix of
+    8 bits out in float32."""
+    rows, (groups, outputs, width) = len(call.x), call.weight.shape
+    launch = prepare(
+        grouped_outputs,
+        ("x", "weight", "scales", "ends", "out"),
+        call.weight[: min(rows, groups)],
+        outputs,
+        tokens=rows,
+        groups=groups,
+        outputs=outputs,
+        width=width,
+        **named_strides(2, weight=call.weight, scale=call.weight_scales),
+    )
+    new_output = fresh(call.x, (rows, outputs), dtype=call.dtype)
+
+    def run(call: GroupedCall) -> list[Tensor]:
+        x, out = call.x.float() if call.x_scales is None else call.x.float() * call.x_scales, new_output()
+        launch(x.contiguous(), call.weight, call.weight_scales, call.ends, out)
+        return [out]
 
     return run

@@ -20,6 +20,7 @@ from kinetrope.runtime.targets import INTERPRETER
 from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above
 
 _FEW_TOKENS = 256
+_SORT_BLOCK = tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -154,19 +155,14 @@ def _load_experts(chosen: tl.tensor, pair: tl.tensor, pairs: tl.tensor, EXPERTS:
 
 @triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["chosen"])
 def sort_pairs_kernel(
-    chosen: tl.tensor,
-    out_order: tl.tensor,
-    out_ends: tl.tensor,
-    pairs: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    chosen: tl.tensor, out_order: tl.tensor, out_ends: tl.tensor, pairs: tl.tensor, EXPERTS: tl.constexpr
 ) -> None:
     """A counting sort. Each program lists one expert's pairs, after as many places as the lower experts take."""
     expert, end = tl.program_id(0), 0
-    for first in range(0, pairs, BLOCK):
-        end += tl.sum((_load_experts(chosen, first + tl.arange(0, BLOCK), pairs, EXPERTS) < expert).to(tl.int32))
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
+    for first in range(0, pairs, _SORT_BLOCK):
+        end += tl.sum((_load_experts(chosen, first + tl.arange(0, _SORT_BLOCK), pairs, EXPERTS) < expert).to(tl.int32))
+    for first in range(0, pairs, _SORT_BLOCK):
+        pair = first + tl.arange(0, _SORT_BLOCK)
         mine = (_load_experts(chosen, pair, pairs, EXPERTS) == expert) & (pair < pairs)
         tl.store(out_order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mask=mine)
         end += tl.sum(mine.to(tl.int32))
@@ -175,9 +171,7 @@ def sort_pairs_kernel(
 
 def plan_experts(call: ExpertCall) -> Plan:
     x, pairs, (experts, width, hidden) = call.x, call.chosen.numel(), call.down.shape
-    sort = prepare(
-        sort_pairs_kernel, x.device, (experts + 1) * (pairs > 0), warps=4, pairs=pairs, EXPERTS=experts, BLOCK=512
-    )
+    sort = prepare(sort_pairs_kernel, x.device, (experts + 1) * (pairs > 0), warps=4, pairs=pairs, EXPERTS=experts)
     first = GroupedCall(x, call.gate_up, call.chosen, call.tf32, x.dtype, weight_scales=call.gate_up_scales)
     hidden_rows = x.new_empty(pairs, hidden, device="meta")
     second = replace(first, x=hidden_rows, weight=call.down, weight_scales=call.down_scales)

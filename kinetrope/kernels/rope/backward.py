@@ -74,9 +74,7 @@ def rope_backward_kernel(
         rows.store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, PIECES)
 
     if weight is not None:
-        totals: tl.tuple = ()
-        for i in tl.static_range(len(PIECES)):
-            totals += (tl.sum(weight_sums[i], axis=0, keep_dims=True),)
+        totals = [tl.sum(sums, axis=0, keep_dims=True) for sums in weight_sums]
         part = sample * tl.cdiv(length, TILE.token_block * STEPS) + first_token // (TILE.token_block * STEPS)
         out_weight_sums += (part * TILE.heads + head) * FORM.head_dim
         rows.store_pieces(out_weight_sums, totals, head < TILE.heads, PIECES)

@@ -21,17 +21,12 @@ class Side(NamedTuple):
     mean_square: tl.tensor
     out: tl.tensor
     strides: tl.tuple
+    eps: tl.tensor
 
 
 @triton.jit
 def _rope_tile(
-    program: tl.tensor,
-    side: Side,
-    angles: rotation.Angles,
-    length: tl.tensor,
-    eps: tl.tensor,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
+    program: tl.tensor, side: Side, angles: rotation.Angles, length: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> None:
     PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
@@ -48,7 +43,7 @@ def _rope_tile(
                 mean = tl.load(side.mean_square + sample * length + token, mask=token < length, other=1.0)
             else:
                 mean = rotation.sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
-            x = rows.scale_pieces(x, tl.rsqrt(mean + eps))
+            x = rows.scale_pieces(x, tl.rsqrt(mean + side.eps))
             if side.weight is not None:
                 x = rows.multiply_pieces(x, rotation.load_norm_weight(side.weight, head, valid, FORM, PIECES))
         turned += (rotation.rotate(x, angles, (sample, token, head, valid), TILE, FORM, 1.0),)
@@ -60,21 +55,15 @@ def _rope_tile(
 
 @triton.jit
 def _mix_values(
-    program: tl.tensor,
-    sources: tl.tuple,
-    strides: tl.tuple,
-    share: tl.tensor,
-    out: tl.tensor,
-    length: tl.tensor,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
+    program: tl.tensor, tensors: tl.tuple, strides: tl.tuple, length: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> None:
     HEAD: tl.constexpr = TILE.pieces
+    source, first_source, share, out = tensors
     sample, first_token, head = rotation.locate(program, length, TILE, 1)
     token = first_token + tl.arange(0, TILE.token_block)[:, None, None]
     valid = (token < length) & (head < TILE.heads)
-    (v,) = rows.load_floats(sources[0] + rows.head_offsets(strides[0], sample, token, head, FORM.align), valid, HEAD)
-    first_rows = sources[1] + rows.head_offsets(strides[1], sample, token, head, FORM.align)
+    (v,) = rows.load_floats(source + rows.head_offsets(strides[0], sample, token, head, FORM.align), valid, HEAD)
+    first_rows = first_source + rows.head_offsets(strides[1], sample, token, head, FORM.align)
     (first,) = rows.load_floats(first_rows, valid, HEAD)
     mixed = v + tl.load(share).to(tl.float32) * (first - v)
     rows.store_pieces(out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim, (mixed,), valid, HEAD)
@@ -114,13 +103,13 @@ def rope_kernel(
     angles = rotation.Angles(cos, sin, cos_strides, sin_strides)
     if v is not None:
         if program >= qk_programs:
-            _mix_values(program - qk_programs, (v, first_v), value_strides, share, out_v, length, V_TILE, FORM)
+            _mix_values(program - qk_programs, (v, first_v, share, out_v), value_strides, length, V_TILE, FORM)
             return
     if program < q_programs:
-        _rope_tile(program, Side(q, q_weight, q_mean_square, out_q, q_strides), angles, length, eps, Q_TILE, FORM)
+        _rope_tile(program, Side(q, q_weight, q_mean_square, out_q, q_strides, eps), angles, length, Q_TILE, FORM)
     elif k is not None:
-        k_side = Side(k, k_weight, k_mean_square, out_k, k_strides)
-        _rope_tile(program - q_programs, k_side, angles, length, eps, K_TILE, FORM)
+        k_side = Side(k, k_weight, k_mean_square, out_k, k_strides, eps)
+        _rope_tile(program - q_programs, k_side, angles, length, K_TILE, FORM)
 
 
 def plan_rope(call: RopeCall) -> Plan:

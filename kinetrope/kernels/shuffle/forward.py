@@ -16,7 +16,7 @@ from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above, pow
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
 _NARROW_ROWS = tl.constexpr(2)  # for each program: they share the sums that find each element's place
-_PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane
+_PLANAR_COLUMNS = tl.constexpr(64)  # 128 bytes of each coarse plane
 
 
 @triton.jit
@@ -132,14 +132,13 @@ def planar_shuffle_kernel(
     width: tl.tensor,
     FACTOR: tl.constexpr,
     ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
     DOWN: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
     """NCHW. A fine row weaves one row of FACTOR coarse planes. `channels` is the fine count, the sizes are coarse."""
-    column_tiles = tl.cdiv(width, BLOCK)
+    column_tiles = tl.cdiv(width, _PLANAR_COLUMNS)
     row_tiles = tl.cdiv(height * FACTOR, ROWS)
-    first = tl.program_id(0) % column_tiles * BLOCK
+    first = tl.program_id(0) % column_tiles * _PLANAR_COLUMNS
     y = tl.program_id(0) // column_tiles % row_tiles * ROWS + tl.arange(0, ROWS)[:, None]
     plane = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
     part = y % FACTOR * FACTOR + tl.arange(0, triton.next_power_of_2(FACTOR))[None, :]
@@ -154,7 +153,7 @@ def planar_shuffle_kernel(
         fine = out + (plane * height * FACTOR + y) * columns * FACTOR
         coarse = source + (channel * (FACTOR * FACTOR) + part) * aligned(channel_stride, ALIGN)
         coarse += y // FACTOR * aligned(row_stride, ALIGN)
-    _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FACTOR, BLOCK, not DOWN)
+    _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FACTOR, _PLANAR_COLUMNS, not DOWN)
 
 
 @triton.jit(do_not_specialize=["row_length", "rows"])
@@ -245,11 +244,11 @@ def plan_image(call: ImageShuffleCall) -> Plan:
 
     if not channels_last:
         strides = strides_of(x, 3)
-        rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS)), height * factor, target)
+        rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS.value)), height * factor, target)
         launch = prepare(
             planar_shuffle_kernel,
             x.device,
-            images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS),
+            images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS.value),
             tile.warps,
             image_stride=strides[0],
             channel_stride=strides[1],
@@ -259,7 +258,6 @@ def plan_image(call: ImageShuffleCall) -> Plan:
             width=width,
             FACTOR=factor,
             ROWS=rows,
-            BLOCK=_PLANAR_COLUMNS,
             DOWN=down,
             ALIGN=alignment(*strides, width),
         )

@@ -137,7 +137,7 @@ _GROUPED = Op(
     "grouped_linear",
     GroupedCall,
     [
-        cpu_decode_route("grouped_cpu:plan_grouped_linear", drawback=_has_many_rows),
+        cpu_decode_route("cpu:plan_grouped_linear", drawback=_has_many_rows),
         library_route("grouped-mm", "torch's grouped_mm", _torchs_product, _beyond_torch),
         *own_routes(_twin, "grouped:plan_grouped_linear"),
     ],
