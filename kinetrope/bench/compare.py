@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS, CaseResult, Results
 
 # Runs differ by more than the rounds of one run do.
@@ -15,15 +14,10 @@ class Change:
     new: CaseResult
 
     def ratio(self, implementation: str = OURS) -> float | None:
-        """New time ÷ old time."""
+        """New time ÷ old time. Plain PyTorch's shows how much the machine itself changed."""
         if implementation not in self.old.timings or implementation not in self.new.timings:
             return None
         return self.new.timings[implementation].median_us / self.old.timings[implementation].median_us
-
-    @property
-    def drift(self) -> float | None:
-        """The same for plain PyTorch, which shows how much the machine itself changed."""
-        return self.ratio(EAGER)
 
     @property
     def noise(self) -> float:
@@ -51,8 +45,5 @@ def compare_runs(old: Results, new: Results) -> tuple[list[Change], list[CaseRes
     changes = [Change(before[key], case) for key, case in after.items() if key in before]
     if not changes:
         raise ValueError("the two runs have no case with the same name, dtype and sizes")
-    return (
-        changes,
-        [before[key] for key in before if key not in after],
-        [after[key] for key in after if key not in before],
-    )
+    dropped = [case for key, case in before.items() if key not in after]
+    return changes, dropped, [case for key, case in after.items() if key not in before]

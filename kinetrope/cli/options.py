@@ -1,9 +1,9 @@
-"""The options that several commands share."""
+"""The kinds of option, and the options that several commands share."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,68 +13,65 @@ if TYPE_CHECKING:
     from kinetrope.verify.cases import Case
     from kinetrope.verify.user_functions import UserFunction
 
+
+def option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, **limits)
+
+
+def number(help: str, min: int = 1, max: int | None = None) -> Any:
+    return option("N", help, min=min, max=max)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def hub_model(example: str) -> Any:
+    return typer.Argument(metavar="MODEL", help=f"A folder, or a hub name such as {example}.")
+
+
 Ops = Annotated[
     list[str] | None,
     typer.Argument(metavar="[OP]...", help="Such as rope or ring_attention; all by default.", show_default=False),
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(
-        "--shapes", metavar="MODEL", help="Only this model's cases, such as waypoint or waypoint/360p. Repeatable."
-    ),
+    option("MODEL", "Only this model's cases, such as waypoint or waypoint/360p. Repeatable.", "--shapes"),
 ]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Your own size, such as tokens=4096. Repeatable."),
-]
-Dtypes = Annotated[
-    list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16. Repeatable.")
-]
+Settings = Annotated[list[str] | None, option("NAME=VALUE", "Your own size, such as tokens=4096. Repeatable.", "--set")]
+Dtypes = Annotated[list[str] | None, option("DTYPE", "float32, float16 or bfloat16. Repeatable.", "--dtype")]
 Dtype = Annotated[
-    str | None,
-    typer.Option(
-        "--dtype", metavar="DTYPE", help="float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32."
-    ),
+    str | None, option("DTYPE", "float32, float16 or bfloat16; by default bfloat16 on a GPU, else float32.", "--dtype")
 ]
 Device = Annotated[
-    str | None,
-    typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N; the GPU by default, if there is one."),
+    str | None, option("DEVICE", "cpu, cuda or cuda:N; the GPU by default, if there is one.", "--device")
 ]
-Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of the model on the hub.")]
-Quant = Annotated[
-    str | None, typer.Option("--quant", metavar="BITS", help="int8 or fp8: hold and multiply the weights in 8 bits.")
-]
-Kv = Annotated[
-    str | None, typer.Option("--kv", metavar="BITS", help="int8 or fp8: hold past keys and values in 8 bits.")
-]
-Cases = Annotated[
-    Path | None, typer.Option("--cases", metavar="FILE", help="Your model's calls, as kinetrope.record saved them.")
-]
+Revision = Annotated[str | None, option("NAME", "A branch, tag or commit of the model on the hub.")]
+Quant = Annotated[str | None, option("BITS", "int8 or fp8: hold and multiply the weights in 8 bits.", "--quant")]
+Kv = Annotated[str | None, option("BITS", "int8 or fp8: hold past keys and values in 8 bits.", "--kv")]
+Cases = Annotated[Path | None, option("FILE", "Your model's calls, as kinetrope.record saved them.", "--cases")]
 With = Annotated[
-    list[str] | None,
-    typer.Option("--with", metavar="MODULE:FUNCTION", help="Your own function, with the op's arguments. Repeatable."),
+    list[str] | None, option("MODULE:FUNCTION", "Your own function, with the op's arguments. Repeatable.", "--with")
 ]
-Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, to paste into a pull request.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Summary = Annotated[bool, typer.Option("--summary/--long", help="Print a few lines, or a row for each case.")]
-NoiseSeed = Annotated[
-    int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the noise, and for random weights.")
-]
-RandomWeights = Annotated[
-    bool, typer.Option("--random-weights", help="Download nothing. The frames are noise, at the real speed.")
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
+Markdown = Annotated[bool, flag("--markdown", "Print Markdown, to paste into a pull request.")]
+Json = Annotated[bool, flag("--json", "Print JSON instead of a table.")]
+Summary = Annotated[bool, flag("--summary/--long", "Print a few lines, or a row for each case.")]
+NoiseSeed = Annotated[int, number("For the noise, and for random weights.", min=0, max=2**63 - 1)]
+RandomWeights = Annotated[bool, flag("--random-weights", "Download nothing. The frames are noise, at the real speed.")]
+Force = Annotated[bool, flag("--force", "Replace output files that exist.")]
+
+Words = Sequence[str] | None  # what a repeatable option gives
 
 DTYPES = ("float32", "float16", "bfloat16")
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def words(values: Sequence[str] | None) -> list[str]:
+def words(values: Words) -> list[str]:
     """A repeatable option's values, whether it was repeated or took a list with commas."""
     return list(dict.fromkeys(word for value in values or () for word in value.lower().replace(",", " ").split()))
 
 
-def choose_dtypes(names: Sequence[str] | None, default: Sequence[str]) -> "list[torch.dtype]":
+def choose_dtypes(names: Words, default: Sequence[str]) -> "list[torch.dtype]":
     chosen = dict.fromkeys(_SHORT_DTYPES.get(name, name.removeprefix("torch.")) for name in words(names) or default)
     for name in chosen:
         if name not in DTYPES:
@@ -91,6 +88,14 @@ def choose_dtype(name: str | None, device: "torch.device") -> "torch.dtype":
     return dtype
 
 
+def choose_placement(device: str | None, dtype: str | None) -> dict[str, Any]:
+    """The `device` and `dtype` that models take."""
+    from kinetrope._checks import choose_device
+
+    where = choose_device(device)
+    return {"device": where, "dtype": choose_dtype(dtype, where)}
+
+
 def choose_storage(
     quant: str | None, kv: str | None, device: "torch.device", dtype: "torch.dtype"
 ) -> "torch.dtype | None":
@@ -105,11 +110,7 @@ def choose_storage(
 
 
 def choose_cases(
-    ops: Sequence[str] | None,
-    shapes: Sequence[str] | None,
-    settings: Sequence[str] | None,
-    models: bool = False,
-    file: Path | None = None,
+    ops: Words, shapes: Words, settings: Words, models: bool = False, file: Path | None = None
 ) -> "list[Case]":
     from kinetrope.verify.cases import CASES, first_of_each_op, select
     from kinetrope.verify.custom import customise
@@ -134,15 +135,13 @@ def choose_cases(
     return [customise(case, settings) for case in (cases if shapes else first_of_each_op(cases))]
 
 
-def choose_jobs(
-    cases: "Sequence[Case]", names: Sequence[str] | None, default: Sequence[str]
-) -> "list[tuple[Case, torch.dtype]]":
+def choose_jobs(cases: "Sequence[Case]", names: Words, default: Sequence[str]) -> "list[tuple[Case, torch.dtype]]":
     """Each case in each dtype. A recorded one keeps its own, unless others are named."""
     dtypes = choose_dtypes(names, default)
     return [(case, dtype) for case in cases for dtype in ([case.dtype] if case.dtype and not names else dtypes)]
 
 
-def choose_user_functions(names: Sequence[str] | None, cases: "Sequence[Case]") -> "list[UserFunction]":
+def choose_user_functions(names: Words, cases: "Sequence[Case]") -> "list[UserFunction]":
     if not names:
         return []
     if len({case.op for case in cases}) > 1:

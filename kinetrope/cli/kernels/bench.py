@@ -12,6 +12,7 @@ from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench.peers import PEERS, choose_peers
 from kinetrope.cli import options
 from kinetrope.cli.display import as_markdown, print_table, track
+from kinetrope.cli.options import flag, number, option
 
 if TYPE_CHECKING:
     import torch
@@ -29,20 +30,16 @@ def bench(
     settings: options.Settings = None,
     dtypes: options.Dtypes = None,
     device: options.Device = None,
-    peers: Annotated[list[str] | None, typer.Option("--peers", metavar="PEER", help=_PEERS_HELP)] = None,
-    models: Annotated[bool, typer.Option("--models", help="Time whole models and blocks instead of ops.")] = False,
-    backward: Annotated[bool, typer.Option("--backward", help="Time forward and backward together.")] = False,
-    host: Annotated[
-        bool, typer.Option("--host", help="Time only the host's work for each call. It needs no GPU.")
-    ] = False,
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=1024, help="The CPU's threads; by default torch's.")
-    ] = None,
+    peers: Annotated[list[str] | None, option("PEER", _PEERS_HELP, "--peers")] = None,
+    models: Annotated[bool, flag("--models", "Time whole models and blocks instead of ops.")] = False,
+    backward: Annotated[bool, flag("--backward", "Time forward and backward together.")] = False,
+    host: Annotated[bool, flag("--host", "Time only the host's work for each call. It needs no GPU.")] = False,
+    threads: Annotated[int | None, number("The CPU's threads; by default torch's.", max=1024)] = None,
     summary: options.Summary = False,
     json: options.Json = False,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the JSON here, after each case.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results to a .png, .svg or .pdf.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Skip the cases that --out already holds.")] = False,
+    out: Annotated[Path | None, option("FILE", "Save the JSON here, after each case.")] = None,
+    plot: Annotated[Path | None, option("FILE", "Draw the results to a .png, .svg or .pdf.")] = None,
+    resume: Annotated[bool, flag("--resume", "Skip the cases that --out already holds.")] = False,
     force: options.Force = False,
     file: options.Cases = None,
     functions: options.With = None,
@@ -73,15 +70,13 @@ def bench(
     import torch
 
     from kinetrope._checks import choose_device
-    from kinetrope.bench import results as stored
-    from kinetrope.bench.measure import blank_result, measure
-    from kinetrope.bench.problem import WithUserFunctions, with_backward
+    from kinetrope.bench import measure, problem, results as stored
     from kinetrope.cli.kernels.bench_report import print_results, print_totals
     from kinetrope.verify.machine import describe
 
     if users:
-        cases = [case.with_workloads(partial(WithUserFunctions, case.op, tuple(users))) for case in cases]
-    cases = with_backward(cases) if backward else cases
+        cases = [case.with_workloads(partial(problem.WithUserFunctions, case.op, tuple(users))) for case in cases]
+    cases = problem.with_backward(cases) if backward else cases
     if plot is not None:
         from kinetrope.bench import plot as plotting
 
@@ -96,10 +91,10 @@ def bench(
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
     saved = out.read_bytes() if out and resume and out.exists() else None
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
-    keys = [blank_result(*job, where).key for job in jobs]
+    keys = [measure.blank_result(*job, where).key for job in jobs]
     remaining = [job for job, key in zip(jobs, keys, strict=True) if not results.has(key, asked)]
     for case, dtype in track(remaining, lambda job: job[0].id):
-        results.add(measure(case, dtype, where, asked))
+        results.add(measure.measure(case, dtype, where, asked))
         if out is not None:
             is_ours = out.exists() and out.read_bytes() == saved
             write_atomically(out, saved := results.to_json().encode(), overwrite=force or is_ours)
@@ -119,15 +114,13 @@ def bench(
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
     from kinetrope.bench.host import host_microseconds
-    from kinetrope.verify.check import dtype_name
-    from kinetrope.verify.machine import describe
+    from kinetrope.verify import check, machine
 
     jobs = list(product(cases, dtypes))
     times = [host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
-    print(describe())
+    print(machine.describe())
     print("Host time for one eager call at the real shape, with the driver's launch stubbed out. No kernel ran.\n")
-    rows = [
-        [case.op, case.name, dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in zip(jobs, times, strict=True)
-    ]
+    timed = zip(jobs, times, strict=True)
+    rows = [[case.op, case.name, check.dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in timed]
     print_table(("op", "case", "dtype", "µs"), rows, text_columns=3)
     print(f"\nFrom {min(times):.1f} to {max(times):.1f} µs.")

@@ -70,10 +70,8 @@ def _print_cases(results: Results) -> None:
     _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
         if ceilings is not None:
-            say(
-                f"Ceilings: a copy ran at {ceilings.gb_per_s:.0f} GB/s, "
-                f"a {dtype} matrix product at {ceilings.tflop_per_s:.3g} TFLOP/s."
-            )
+            copy, product = f"{ceilings.gb_per_s:.0f} GB/s", f"{ceilings.tflop_per_s:.3g} TFLOP/s"
+            say(f"Ceilings: a copy ran at {copy}, a {dtype} matrix product at {product}.")
     if not gpu and any(case.ceiling_share > 1 for case in results.timed):
         say("A case that fits in the CPU's cache can pass the copy, which does not.")
     for case in results.timed:

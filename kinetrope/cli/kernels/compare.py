@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kinetrope.bench.peers import EAGER
 from kinetrope.cli import options
 from kinetrope.cli.display import as_markdown, duration, print_table, printable, say
 
@@ -27,21 +28,13 @@ def _print_changes(old: Path, new: Path) -> int:
     before, after = load(old), load(new)
     changes, dropped, added = compare_runs(before, after)
     say(f"old: {printable(before.machine)}\nnew: {printable(after.machine)}\n")
-    rows = [
-        [
-            change.new.op,
-            change.new.name,
-            change.new.dtype,
-            *(
-                duration(case.timings[OURS].median_us) if OURS in case.timings else "failed"
-                for case in (change.old, change.new)
-            ),
-            *("" if ratio is None else f"{ratio - 1:+.0%}" for ratio in (change.ratio(), change.drift)),
-            f"{change.noise:.0%}",
-            change.verdict.upper() if change.is_regression else change.verdict,
-        ]
-        for change in changes
-    ]
+    rows = []
+    for change in changes:
+        timings = (case.timings.get(OURS) for case in (change.old, change.new))
+        times = ["failed" if timing is None else duration(timing.median_us) for timing in timings]
+        ratios = ["" if ratio is None else f"{ratio - 1:+.0%}" for ratio in map(change.ratio, (OURS, EAGER))]
+        verdict = change.verdict.upper() if change.is_regression else change.verdict
+        rows.append([change.new.op, change.new.name, change.new.dtype, *times, *ratios, f"{change.noise:.0%}", verdict])
     print_table(("op", "case", "dtype", "old", "new", "change", "eager's change", "noise", ""), rows, text_columns=3)
     say()
     for path, cases in ((old, dropped), (new, added)):
@@ -50,10 +43,6 @@ def _print_changes(old: Path, new: Path) -> int:
     failed = [case for case in added if case.failure]
     for case in failed:
         say(printable(f"FAILED: {case.id}, {case.dtype}: {case.failure}"))
-    worse = sum(change.is_regression for change in changes)
-    say(
-        f"{worse} of {len(changes)} cases got worse."
-        if worse
-        else f"None of {len(changes)} cases is slower beyond the noise."
-    )
+    worse, total = sum(change.is_regression for change in changes), len(changes)
+    say(f"{worse} of {total} cases got worse." if worse else f"None of {total} cases is slower beyond the noise.")
     return worse + len(failed)

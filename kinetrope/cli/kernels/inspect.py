@@ -7,23 +7,23 @@ import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import print_records, print_table, size, track
+from kinetrope.cli.options import flag, option
 
 if TYPE_CHECKING:
     from kinetrope.runtime.offline.binary import MainLoop, Report
     from kinetrope.runtime.targets import Target
     from kinetrope.verify.inspection import Inspection
+    from kinetrope.verify.machine import Machine
 
 
 def inspect(
     ops: options.Ops = None,
-    arch: Annotated[str, typer.Option(metavar="ARCH", help="sm_80, sm_89, sm_90, sm_100, sm_120 or gfx942.")] = "sm_90",
+    arch: Annotated[str, option("ARCH", "sm_80, sm_89, sm_90, sm_100, sm_120 or gfx942.")] = "sm_90",
     shapes: options.Shapes = None,
     settings: options.Settings = None,
     dtypes: options.Dtypes = None,
-    backward: Annotated[bool, typer.Option("--backward", help="Report the backward kernels too.")] = False,
-    models: Annotated[
-        bool, typer.Option("--models", help="Count the launches, bytes and FLOPs of whole models instead.")
-    ] = False,
+    backward: Annotated[bool, flag("--backward", "Report the backward kernels too.")] = False,
+    models: Annotated[bool, flag("--models", "Count the launches, bytes and FLOPs of whole models instead.")] = False,
     json: options.Json = False,
     file: options.Cases = None,
 ) -> None:
@@ -32,39 +32,34 @@ def inspect(
     from kinetrope.verify.inspection import choose_target, inspect_case
     from kinetrope.verify.machine import describe
 
-    target = choose_target(arch)
+    target, machine = choose_target(arch), describe()
     cases = options.choose_cases(ops, shapes, settings, models, file)
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16"])
     if models and backward:
         raise ValueError("--backward reports kernels: it does not go with --models")
     if models:
-        return _count_models(jobs, target, json)
+        return _count_models(jobs, target, machine, json)
     if not target.has_fp8 and (lacking := [job for job in jobs if job[0].id.endswith("fp8")]):
         jobs = [job for job in jobs if job not in lacking] or lacking  # which then says what it needs
     found = [inspect_case(case, dtype, target, backward) for case, dtype in track(jobs, lambda job: job[0].id)]
-    machine = describe()
     if json:
         print(machine.report("inspect", arch=target.name, cases=[asdict(each) for each in found]), end="")
     else:
-        print(
-            f"{machine}\nCompiled for {target.name} ({target.processors} processors, "
-            f"{size(target.shared_bytes)} of shared memory) at the real shapes. Nothing was timed.\n"
-        )
+        card = f"{target.name} ({target.processors} processors, {size(target.shared_bytes)} of shared memory)"
+        print(f"{machine}\nCompiled for {card} at the real shapes. Nothing was timed.\n")
         rows = [_launch_row(each, report) for each in found for report in each.launches]
         print_records(rows, text_columns=4)
         print("\nBytes, from an interpreted run at real widths and few tokens, so tables and weights weigh more.\n")
         print_records([_bytes_row(each) for each in found], text_columns=4)
-    raise typer.Exit(
-        1 if any(report.shared_bytes > target.shared_bytes for each in found for report in each.launches) else 0
-    )
+    too_large = any(report.shared_bytes > target.shared_bytes for each in found for report in each.launches)
+    raise typer.Exit(1 if too_large else 0)
 
 
-def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
+def _count_models(jobs: list[Any], target: "Target", machine: "Machine", json: bool) -> None:
     from kinetrope.bench.account import Tally, count_parts
     from kinetrope.bench.peers import Absent
     from kinetrope.runtime.targets import UnsupportedError
     from kinetrope.verify.check import NO_FP8, dtype_name
-    from kinetrope.verify.machine import describe
 
     records: list[dict[str, Any]] = []
     rows, notes = [], []
@@ -81,8 +76,8 @@ def _count_models(jobs: list[Any], target: "Target", json: bool) -> None:
             names = ["", ""] if i else [case.id, dtype_name(dtype)]
             rows.append([*names, part, str(count.launches), size(count.bytes), f"{count.flops / 1e12:.3f}"])
     if json:
-        return print(describe().report("inspect-models", arch=target.name, cases=records), end="")
-    print(f"{describe()}\nThese are counts and not times: what one step asks of {target.name}. Nothing ran.")
+        return print(machine.report("inspect-models", arch=target.name, cases=records), end="")
+    print(f"{machine}\nThese are counts and not times: what one step asks of {target.name}. Nothing ran.")
     print("Bytes and FLOPs are upper bounds, which ignore caches and masks, and take every ring as full.\n")
     print_table(("case", "dtype", "part", "launches", "bytes", "TFLOP"), rows, text_columns=3)
     print(*notes, sep="\n")

@@ -38,21 +38,20 @@ def verify(
     jobs, users = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_user_functions(functions, cases)
     from kinetrope._checks import choose_device
     from kinetrope.runtime.route_kinds import numba_obstacle
-    from kinetrope.verify.check import kernel_routes, report_json, verify_case
-    from kinetrope.verify.machine import describe
-    from kinetrope.verify.user_functions import verify_user_function
+    from kinetrope.verify import check, machine, user_functions
 
     where = choose_device(device)
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
     if not users and (find_spec("triton") or not backends):
         options.require_triton("verify")
-        backends = kernel_routes(where) + backends
+        backends = check.kernel_routes(where) + backends
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
     for case, dtype in track(jobs, lambda job: job[0].id):
-        rows += [row for each in users for row in verify_user_function(each, case, dtype, where, real)]
-        rows += [row for backend in backends if not users for row in verify_case(case, dtype, where, real, backend)]
+        rows += [row for each in users for row in user_functions.verify_user_function(each, case, dtype, where, real)]
+        for backend in [] if users else backends:
+            rows += check.verify_case(case, dtype, where, real, backend)
     for name, _ in users:
         if all(row.absent for row in rows if row.function == name):
             why = next(row for row in rows if row.function == name)
@@ -60,9 +59,9 @@ def verify(
     if not rows:
         options.require_triton("verify of these ops")
     if json:
-        print(report_json(describe(where), rows), end="")
+        print(check.report_json(machine.describe(where), rows), end="")
     else:
-        print_rows(describe(where), rows, summary)
+        print_rows(machine.describe(where), rows, summary)
     raise typer.Exit(1 if any(row.failed for row in rows) else 0)
 
 
@@ -99,12 +98,8 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False)
     for function, why in dict.fromkeys((row.function, row.absent) for row in absent if row.function):
         ids = dict.fromkeys(row.id for row in absent if (row.function, row.absent) == (function, why))
         say(f"Not checked: {function} {why}, in {', '.join(ids)}.")
-    failed = [row for row in rows if not row.passed]
+    failed, total = [row for row in rows if not row.passed], len(rows)
     for row in failed:
-        say(
-            f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {_place(row)}: "
-            f"{row.failure or 'the error is larger than allowed'}"
-        )
-    say(
-        f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
-    )
+        why = row.failure or "the error is larger than allowed"
+        say(f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {_place(row)}: {why}")
+    say(f"{len(failed)} of {total} checks FAILED." if failed else f"All {total} checks are within their limits.")

@@ -10,6 +10,7 @@ import typer
 from kinetrope._files import to_json
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar, size
+from kinetrope.cli.options import option
 
 if TYPE_CHECKING:
     from kinetrope.integrations.adaln_cache import AdaLNSidecar
@@ -23,28 +24,23 @@ app = typer.Typer(
 _CHECKPOINT = "A transformer's folder, or a folder or hub name that holds both, such as MiniMaxAI/MiniMax-H3."
 
 Adapter = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="An adapter that is already fused into the weights. Only its digest is taken."),
+    Path | None, option("FILE", "An adapter that is already fused into the weights. Only its digest is taken.")
 ]
 
 
 @app.command()
 def build(
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help=_CHECKPOINT)],
-    mode: Annotated[
-        str, typer.Option("--mode", metavar="MODE", help="t2va, fl2va, ref2va-image, ref2va-audio or ref2va-mixed.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write. It is never overwritten.")],
+    mode: Annotated[str, option("MODE", "t2va, fl2va, ref2va-image, ref2va-audio or ref2va-mixed.", "--mode")],
+    out: Annotated[Path, option("FILE", "The file to write. It is never overwritten.")],
     steps: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Forwards in a run, 50 by default: diffusers' num_inference_steps less one."),
+        int | None, option("N", "Forwards in a run, 50 by default: diffusers' num_inference_steps less one.")
     ] = None,
     base_schedule: Annotated[
-        str | None,
-        typer.Option(metavar="LEVELS", help="Noise levels before the shift, such as 0.999,0.749,0.5,0.25,0."),
+        str | None, option("LEVELS", "Noise levels before the shift, such as 0.999,0.749,0.5,0.25,0.")
     ] = None,
-    flow_shift: Annotated[float, typer.Option(metavar="X", help="The shift of the video schedule.")] = 12.0,
-    audio_flow_shift: Annotated[float, typer.Option(metavar="X", help="The shift of the audio schedule.")] = 3.0,
+    flow_shift: Annotated[float, option("X", "The shift of the video schedule.")] = 12.0,
+    audio_flow_shift: Annotated[float, option("X", "The shift of the audio schedule.")] = 3.0,
     adapter: Adapter = None,
     device: options.Device = None,
     revision: options.Revision = None,

@@ -10,27 +10,20 @@ import typer
 from kinetrope._files import check_writable
 from kinetrope.cli import options
 from kinetrope.cli.display import print_table, printable, progress_bar, track
+from kinetrope.cli.options import flag, hub_model, number, option
 
 
 def encode(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, or a hub name such as meta-models/Muse-Glimmer-30B.")
-    ],
+    model: Annotated[str, hub_model("meta-models/Muse-Glimmer-30B")],
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Pictures and videos.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The .safetensors file to write.")],
-    project: Annotated[
-        bool, typer.Option("--project", help="Save what the language model receives, after its projection.")
-    ] = False,
-    position_order: Annotated[
-        str, typer.Option(metavar="ORDER", help="reference, as the model was trained, or raster.")
-    ] = "reference",
-    max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="For each picture; by default the checkpoint's cap, or 4096.")
-    ] = None,
+    out: Annotated[Path, option("FILE", "The .safetensors file to write.")],
+    project: Annotated[bool, flag("--project", "Save what the language model receives, after its projection.")] = False,
+    position_order: Annotated[str, option("ORDER", "reference, as the model was trained, or raster.")] = "reference",
+    max_tokens: Annotated[int | None, number("For each picture; by default the checkpoint's cap, or 4096.")] = None,
     random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="Download nothing. The tokens are noise, at the real speed.")
+        bool, flag("--random-weights", "Download nothing. The tokens are noise, at the real speed.")
     ] = False,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For random weights.")] = 0,
+    seed: Annotated[int, number("For random weights.", min=0, max=2**63 - 1)] = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -41,15 +34,14 @@ def encode(
         raise ValueError(f"cannot write {out}: the name must end in .safetensors")
     check_writable(out, force)
 
-    from kinetrope._checks import choose_device
     from kinetrope.models import NaViT
     from kinetrope.pipelines.navit import encoding
 
-    where: dict[str, Any] = {"device": choose_device(device)}
-    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    where = options.choose_placement(device, dtype)
     preprocessor = encoding.read_preprocessor(model, random_weights, revision)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
-    config = replace(preprocessor.config, position_order=position_order, projection=project)
+    changes: dict[str, Any] = {"position_order": position_order, "projection": project}
+    config = replace(preprocessor.config, **changes)
     with TemporaryFile(dir=out.resolve().parent) as waiting:
         pixels = encoding.PixelSpool(waiting)
         for file in track(files, str):  # all are read first, so that a bad file costs no download of weights
@@ -61,9 +53,7 @@ def encode(
             if random_weights:
                 encoder = encoding.random_model(config, seed, **where)
             else:
-                encoder = NaViT.from_pretrained(
-                    model, revision=revision, position_order=position_order, projection=project, **where
-                )
+                encoder = NaViT.from_pretrained(model, revision=revision, **changes, **where)
         tokens = (part for _, part in zip(track(files, str), encoding.encode_pixels(encoder, pixels), strict=True))
         width = encoding.save_tokens(out, files, tokens, grids, counts, force)
 

@@ -9,6 +9,7 @@ import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import print_table, printable, progress_bar
+from kinetrope.cli.options import flag, hub_model, number, option
 
 if TYPE_CHECKING:
     from kinetrope.pipelines import BlockDenoiseStepStats
@@ -17,51 +18,38 @@ _COUNTERS = ("gpu_tokens", "cpu_tokens", "gpu_calls", "cpu_calls", "promotions",
 
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, or a hub name such as inclusionAI/LLaDA2.0-mini.")
-    ],
+    model: Annotated[str, hub_model("inclusionAI/LLaDA2.0-mini")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Your turn of the chat.")],
     max_tokens: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="The most new tokens; by default 2048, or what the model has room for."),
+        int | None, number("The most new tokens; by default 2048, or what the model has room for.")
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    block_length: Annotated[int, typer.Option(metavar="N", min=1, help="The tokens that are denoised together.")] = 32,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="The most passes for a block's masks.")] = 32,
-    threshold: Annotated[
-        float, typer.Option(metavar="P", min=0, max=1, help="A pass commits every token more probable than this.")
-    ] = 0.9,
+    raw: Annotated[bool, flag("--raw", "Continue the prompt as it is, with no chat template.")] = False,
+    block_length: Annotated[int, number("The tokens that are denoised together.")] = 32,
+    steps: Annotated[int, number("The most passes for a block's masks.")] = 32,
+    threshold: Annotated[float, option("P", "A pass commits every token more probable than this.", min=0, max=1)] = 0.9,
     editing_threshold: Annotated[
-        float | None, typer.Option(metavar="P", min=0, max=1, help="Let LLaDA2.1 revise its block; 0.5 is usual.")
+        float | None, option("P", "Let LLaDA2.1 revise its block; 0.5 is usual.", min=0, max=1)
     ] = None,
     temperature: Annotated[
-        float, typer.Option(metavar="T", min=0, help="Above 0, draw tokens instead of taking the most probable.")
+        float, option("T", "Above 0, draw tokens instead of taking the most probable.", min=0)
     ] = 0.0,
-    top_k: Annotated[int | None, typer.Option(metavar="N", min=1, help="Draw from the N most probable.")] = None,
+    top_k: Annotated[int | None, number("Draw from the N most probable.")] = None,
     top_p: Annotated[
-        float | None, typer.Option(metavar="P", min=0, max=1, help="Draw from the fewest that add up to more than P.")
+        float | None, option("P", "Draw from the fewest that add up to more than P.", min=0, max=1)
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the draws.")] = 0,
+    seed: Annotated[int, number("For the draws.", min=0, max=2**63 - 1)] = 0,
     gpu_experts: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", min=0, help="Keep at most N of each layer's experts on the GPU; the CPU runs the rest."
-        ),
+        int | None, number("Keep at most N of each layer's experts on the GPU; the CPU runs the rest.", min=0)
     ] = None,
-    jump_steps: Annotated[
-        int, typer.Option(metavar="N", min=1, help="With --gpu-experts, choose the GPU's experts anew every N steps.")
-    ] = 1,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Rerun the whole window at every step.")] = False,
-    stats: Annotated[bool, typer.Option("--stats", help="After the text, print a row for each pass.")] = False,
+    jump_steps: Annotated[int, number("With --gpu-experts, choose the GPU's experts anew every N steps.")] = 1,
+    no_cache: Annotated[bool, flag("--no-cache", "Rerun the whole window at every step.")] = False,
+    stats: Annotated[bool, flag("--stats", "After the text, print a row for each pass.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     quant: options.Quant = None,
     kv: options.Kv = None,
-    quota: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="LLaDA2.1's own loop: a pass commits at least N tokens; 1 is usual."),
-    ] = None,
+    quota: Annotated[int | None, number("LLaDA2.1's own loop: a pass commits at least N tokens; 1 is usual.")] = None,
 ) -> None:
     """Answer a prompt with LLaDA2. Each block of text is printed as it is finished."""
     if (top_k is not None or top_p is not None) and not temperature:
@@ -69,7 +57,6 @@ def generate(
     if jump_steps != 1 and gpu_experts is None:
         raise ValueError("--jump-steps paces the offload: pass --gpu-experts too")
 
-    from kinetrope._checks import choose_device
     from kinetrope.models import LLaDA2Config
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
@@ -77,9 +64,8 @@ def generate(
     from kinetrope.pipelines.llada2.passes import check_generation, check_length
     from kinetrope.pipelines.llada2.text import Tokenizer
 
-    where = choose_device(device)
-    precision = options.choose_dtype(dtype, where)
-    storage = options.choose_storage(quant, kv, where, precision)
+    where = options.choose_placement(device, dtype)
+    storage = options.choose_storage(quant, kv, **where)
     checkpoint = Checkpoint(model, revision)
     sizes, tokenizer = read_config(checkpoint, LLaDA2Config.from_dict), Tokenizer(checkpoint)
     prompt_ids = tokenizer.encode(prompt, chat=not raw)
@@ -110,13 +96,11 @@ def generate(
 
     with progress_bar(1) as update:
         update("loading", 0)
-        network = LLaDA2.from_pretrained(
-            model, device=where, dtype=precision, revision=revision, gpu_experts=gpu_experts, quant=quant
-        )
+        network = LLaDA2.from_pretrained(model, revision=revision, gpu_experts=gpu_experts, quant=quant, **where)
     offload = network.offload
     if gpu_experts is not None:
-        resident = offload.gpu_expert_budget_per_layer
-        print(f"{resident} of each layer's {sizes.num_experts} experts are resident on {where}.", file=sys.stderr)
+        resident, holder = offload.gpu_expert_budget_per_layer, where["device"]
+        print(f"{resident} of each layer's {sizes.num_experts} experts are resident on {holder}.", file=sys.stderr)
 
     loop = BlockDenoiseLoop(config, network, offload.take_stats if offload.enabled else None)
     decode, began = tokenizer.decoder(), time.perf_counter()

@@ -3,36 +3,26 @@
 import sys
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
+from kinetrope.cli.options import hub_model, number, option
 
 
 def rollout(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, or a hub name such as Overworld/Waypoint-1.5-1B.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
-    image: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The picture to start from. Its centre is cut to 16:9.")
-    ] = None,
+    model: Annotated[str, hub_model("Overworld/Waypoint-1.5-1B")],
+    out: Annotated[Path, option("FILE", "The .mp4 to write.")],
+    image: Annotated[Path | None, option("FILE", "The picture to start from. Its centre is cut to 16:9.")] = None,
     controls: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help='A line for each step, such as {"button": ["W"], "mouse": [0.2, 0]}.'),
+        Path | None, option("FILE", 'A line for each step, such as {"button": ["W"], "mouse": [0.2, 0]}.')
     ] = None,
-    steps: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=10**9, help="Of 4 frames each; by default as many as --controls has."),
-    ] = None,
+    steps: Annotated[int | None, number("Of 4 frames each; by default as many as --controls has.", max=10**9)] = None,
     seed: options.NoiseSeed = 0,
     random_weights: options.RandomWeights = False,
     taehv: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="The autoencoder's folder or hub name; by default the config's ae_uri."),
+        str | None, option("MODEL", "The autoencoder's folder or hub name; by default the config's ae_uri.")
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -50,15 +40,13 @@ def rollout(
 
     picture = None if image is None else read_picture(image)
 
-    from kinetrope._checks import choose_device
     from kinetrope.models import TAEHV, Waypoint
     from kinetrope.pipelines import WorldPool
     from kinetrope.pipelines.waypoint.controls import ControlsFile, read_controls
     from kinetrope.pipelines.waypoint.rollout import check_rings_fit, choose_config, random_parts, roll_out
 
     moves = ControlsFile() if controls is None else read_controls(controls)
-    where: dict[str, Any] = {"device": choose_device(device)}
-    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)
     config = choose_config(model, random_weights, revision)
     moves.check_buttons(config.n_buttons)

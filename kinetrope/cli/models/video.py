@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
+from kinetrope.cli.options import flag, hub_model, number, option
 
 _LONGEST = 24 * 3600  # seconds
 
@@ -35,36 +36,23 @@ def _then(seconds: str, prompt: str | None) -> str:
 
 
 def video(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A folder, or a hub name such as Efficient-Large-Model/LongLive-1.3B."),
-    ],
+    model: Annotated[str, hub_model("Efficient-Large-Model/LongLive-1.3B")],
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT", help="What the video shows, in quotes.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The .mp4 to write.")],
-    seconds: Annotated[float, typer.Option(metavar="S", help="The video's length, at 16 frames a second.")] = 5.0,
+    out: Annotated[Path, option("FILE", "The .mp4 to write.")],
+    seconds: Annotated[float, option("S", "The video's length, at 16 frames a second.")] = 5.0,
     then: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SECONDS PROMPT", help="Go on with another prompt from this time. Repeatable."),
+        list[str] | None, option("SECONDS PROMPT", "Go on with another prompt from this time. Repeatable.")
     ] = None,
-    window: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The latent frames in view; by default the model's.")
-    ] = None,
-    sink: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="How many of those are the video's first.")
-    ] = None,
+    window: Annotated[int | None, number("The latent frames in view; by default the model's.")] = None,
+    sink: Annotated[int | None, number("How many of those are the video's first.", min=0)] = None,
     replace_sinks: Annotated[
-        bool, typer.Option("--replace-sinks", help="At a new prompt, forget the first frames, so more can change.")
+        bool, flag("--replace-sinks", "At a new prompt, forget the first frames, so more can change.")
     ] = False,
     variant: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Of Causal-Forcing: chunkwise, framewise, framewise-2step or -1step."),
+        str | None, option("NAME", "Of Causal-Forcing: chunkwise, framewise, framewise-2step or -1step.")
     ] = None,
-    wan: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The diffusers pipeline that has the text encoder and the VAE.")
-    ] = None,
-    taehv: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Decode with TAEHV's taew2_1, which is faster than the VAE.")
-    ] = None,
+    wan: Annotated[str | None, option("MODEL", "The diffusers pipeline that has the text encoder and the VAE.")] = None,
+    taehv: Annotated[str | None, option("FILE", "Decode with TAEHV's taew2_1, which is faster than the VAE.")] = None,
     seed: options.NoiseSeed = 0,
     random_weights: options.RandomWeights = False,
     device: options.Device = None,
@@ -84,15 +72,13 @@ def video(
     if random_weights and (wan or taehv):
         raise ValueError("--random-weights loads nothing, so it does not go with --wan or --taehv")
 
-    from kinetrope._checks import choose_device
     from kinetrope.media import VideoWriter
     from kinetrope.models import CausalWan
     from kinetrope.pipelines.video import clip
     from kinetrope.pipelines.video.stream import FPS, VideoStream, check_cache_fits, load_decoder
     from kinetrope.pipelines.video.text import WAN, TextEncoder
 
-    where: dict[str, Any] = {"device": choose_device(device)}
-    where["dtype"] = options.choose_dtype(dtype, where["device"])
+    where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)
     given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None}
     changes = {name: value for name, value in given.items() if value is not None}

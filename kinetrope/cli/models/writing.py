@@ -49,10 +49,8 @@ class _Speed:
         return self._frames / (self._making + self._writing)
 
     def __str__(self) -> str:
-        return (
-            f"{self.overall:.2f} frames per second {'after the first step' if self._steps > 1 else 'with start-up'}; "
-            f"{self._frames / self._making:.2f} without writing the video."
-        )
+        when, making = "after the first step" if self._steps > 1 else "with start-up", self._frames / self._making
+        return f"{self.overall:.2f} frames per second {when}; {making:.2f} without writing the video."
 
     def _lap(self) -> float:
         start, self._last = self._last, time.perf_counter()
@@ -62,11 +60,7 @@ class _Speed:
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
     """By an exception, as Ctrl-C does, so that the video is closed."""
-
-    def leave(number: int, frame: Any) -> None:
-        sys.exit(128 + number)
-
-    earlier = signal.signal(signal.SIGTERM, leave)
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         yield
     finally:
