@@ -159,10 +159,8 @@ def _check_agreement(outputs: list[Tensor], expected: list[Tensor], exact: bool)
     """An op that returns nothing leaves nothing to compare."""
     for output, ours in zip(outputs, expected, strict=False):
         ours = ours.float()  # a difference of uint8 frames would wrap around
-        if (
-            output.shape != ours.shape
-            or not (output.float() - ours).norm() <= (0 if exact else _ANOTHER_FUNCTION) * ours.norm()
-        ):
+        allowed = (0 if exact else _ANOTHER_FUNCTION) * ours.norm()
+        if output.shape != ours.shape or not (output.float() - ours).norm() <= allowed:
             raise Disagreement("its result is not ours")
 
 

@@ -57,9 +57,8 @@ def _each_op(results: Results) -> Figure:
         for row, op in enumerate(ops):
             if ratios := [ratio for case in results.timed if case.op == op and (ratio := case.speed_up(peer))]:
                 y = row + 0.4 * number - 0.2
-                axes.barh(
-                    y, geometric_mean(ratios) - 1, 0.36, 1, alpha=0.55, label=legend.pop() if legend else "", **style
-                )
+                entry = legend.pop() if legend else ""
+                axes.barh(y, geometric_mean(ratios) - 1, 0.36, 1, alpha=0.55, label=entry, **style)
                 axes.scatter(ratios, [y] * len(ratios), s=7, **style)
     _as_speed_ups(axes)
     return figure

@@ -42,9 +42,8 @@ def benchmark_of(problem: Problem) -> Benchmark:
         problem = Benchmark(**vars(problem), peers=next(own, {}), judged=True, capturable=capturable)
     formula = problem.formula
     eager = problem.peers.get(EAGER, lambda: formula)
-    return replace(
-        problem, peers={EAGER: eager, COMPILE: lambda: torch.compile(eager(), dynamic=False), **problem.peers}
-    )
+    usual: SetUps = {EAGER: eager, COMPILE: lambda: torch.compile(eager(), dynamic=False)}
+    return replace(problem, peers={**usual, **problem.peers})
 
 
 class Training(Workload):
@@ -134,11 +133,7 @@ class WithUserFunctions(Workload):
 def with_backward(cases: Sequence[Case]) -> list[Case]:
     """Those of the cases whose ops have backward kernels."""
     nothing = Filler(torch.device("meta"), torch.float32)
-    found = [
-        replace(case.with_workloads(Training), name=f"{case.name}+backward")
-        for case in cases
-        if case.small.build(nothing).backward_kernel
-    ]
+    found = [case for case in cases if case.small.build(nothing).backward_kernel]
     if not found:
         raise ValueError(f"{', '.join(dict.fromkeys(case.op for case in cases))} has no backward kernel to time")
-    return found
+    return [replace(case.with_workloads(Training), name=f"{case.name}+backward") for case in found]

@@ -77,7 +77,7 @@ class CaseResult:
 
     @property
     def bound_by_compute(self) -> bool:
-        return self.ceilings is not None and self.tflop_per_s / self.ceilings.tflop_per_s > self.copy_share
+        return self.ceiling_share > self.copy_share
 
     @property
     def copy_share(self) -> float:
@@ -86,9 +86,7 @@ class CaseResult:
     @property
     def ceiling_share(self) -> float:
         """Of whichever ceiling binds."""
-        return (
-            self.tflop_per_s / self.ceilings.tflop_per_s if self.ceilings and self.bound_by_compute else self.copy_share
-        )
+        return max(self.copy_share, self.tflop_per_s / self.ceilings.tflop_per_s) if self.ceilings else 0.0
 
     def tried(self, peer: str) -> bool:
         return self.absent.get(peer) != NOT_ASKED and peer in (*PEERS, *self.timings, *self.absent)

@@ -211,10 +211,8 @@ class Op(Generic[Call]):
         second_order = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, so that one tensor passed as two arguments is told apart.
-            leaves = [
-                x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_()
-                for x in (getattr(call, name) for name in wanted)
-            ]
+            given = [getattr(call, name) for name in wanted]
+            leaves = [x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_() for x in given]
             outputs = twin_of(self.routes).planner(call)(replace(call, **dict(zip(wanted, leaves, strict=True))))
             followed = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
             found = torch.autograd.grad(

@@ -14,16 +14,12 @@ from kinetrope._tensors import without_autocast
 from kinetrope.runtime import toolchain
 from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TWIN
 from kinetrope.runtime.launch import Plan, first_tensor
-from kinetrope.runtime.routes import Obstacle, Request, Route, Watcher
+from kinetrope.runtime.routes import Obstacle, Request, Route, Watcher, no_reason
 
 Reason = Callable[[Any], str | None]  # takes a call
 
 TRITON_INSTALLED = find_spec("triton") is not None
 _NO_BACKWARD = Obstacle("it has no backward, and the call needs gradients")
-
-
-def _no_reason(call: Any) -> None:
-    return None
 
 
 def kernel_planner(name: str) -> Callable[[Any], Plan]:
@@ -37,7 +33,7 @@ def own_routes(twin: Plan, triton: str, cpu: str | None = None) -> tuple[Route, 
     return triton_route(triton), *([] if cpu is None else [cpu_route(cpu)]), twin_route(twin)
 
 
-def triton_route(planner: str, drawback: Reason = _no_reason) -> Route:
+def triton_route(planner: str, drawback: Reason = no_reason) -> Route:
     def all_drawbacks(request: Request) -> str | None:
         if not request.x.is_cuda:
             return "the tensors are not on a GPU"
@@ -50,7 +46,7 @@ def cpu_route(planner: str) -> Route:
     return Route(CPU, "CPU kernel", kernel_planner(planner), _cpu_obstacle, _cpu_drawback, opaque=True)
 
 
-def cpu_decode_route(planner: str, obstacle: Reason = _no_reason, drawback: Reason = _no_reason) -> Route:
+def cpu_decode_route(planner: str, obstacle: Reason = no_reason, drawback: Reason = no_reason) -> Route:
     """A CPU kernel that beats torch's only on few rows, so that `backend("cpu")` must not force it."""
 
     def all_obstacles(request: Request) -> Obstacle | None:
@@ -73,7 +69,7 @@ def library_route(
     description: str,
     run: Plan,
     obstacle: Reason,
-    drawback: Reason = _no_reason,
+    drawback: Reason = no_reason,
     *,
     differentiable: bool = False,
     opaque: bool = False,

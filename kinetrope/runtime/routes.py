@@ -44,7 +44,7 @@ class Request(NamedTuple):
     watchers: Sequence[Watcher]
 
 
-def _nothing(request: Request) -> None:
+def no_reason(call: Any) -> None:
     return None
 
 
@@ -62,8 +62,8 @@ class Route:
     name: str
     description: str
     planner: Callable[[Any], Plan]
-    obstacle: Callable[[Request], Obstacle | None] = _nothing
-    drawback: Callable[[Request], str | None] = _nothing
+    obstacle: Callable[[Request], Obstacle | None] = no_reason
+    drawback: Callable[[Request], str | None] = no_reason
     opaque: bool = False
 
 

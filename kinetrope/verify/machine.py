@@ -31,9 +31,8 @@ class Machine:
     def __str__(self) -> str:
         commit = f" ({self.commit})" if self.commit else ""
         triton = f"Triton {self.triton}" if self.triton else "no Triton"
-        return (
-            f"{self.device} · kinetrope {self.kinetrope}{commit} · torch {self.torch} · {triton} · Python {self.python}"
-        )
+        ours = f"kinetrope {self.kinetrope}{commit}"
+        return f"{self.device} · {ours} · torch {self.torch} · {triton} · Python {self.python}"
 
     def report(self, command: str, version: int = 1, **content: Any) -> str:
         """A command's JSON, under the heading that they all share."""
@@ -44,16 +43,8 @@ def describe(device: torch.device = _CPU) -> Machine:
     gpu, threads = device.type == "cuda", torch.get_num_threads()
     name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
     triton = import_module("triton").__version__ if find_spec("triton") else None
-    return Machine(
-        name,
-        gpu,
-        kinetrope.__version__,
-        _commit(),
-        _source_digest(),
-        str(torch.__version__),
-        triton,
-        platform.python_version(),
-    )
+    versions = str(torch.__version__), triton, platform.python_version()
+    return Machine(name, gpu, kinetrope.__version__, _commit(), _source_digest(), *versions)
 
 
 def _processor() -> str:

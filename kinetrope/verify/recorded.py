@@ -108,7 +108,6 @@ def _with_few_tokens(call: Arguments, axes: Mapping[str, int]) -> Iterator[Argum
     # Conditioning may have a row for each of several frames, which must divide the tokens.
     frames = {size for name, x in tensors.items() if name not in axes for size in x.shape[:-1]}
     for few in (5, *sorted(2 * size for size in frames)):
-        most = {
-            name: few if length == next(iter(lengths.values())) else 2 * few + 1 for name, length in lengths.items()
-        }
+        first = next(iter(lengths.values()), None)
+        most = {name: few if length == first else 2 * few + 1 for name, length in lengths.items()}
         yield call | {name: call[name].narrow(axes[name], 0, min(lengths[name], most[name])) for name in lengths}

@@ -145,9 +145,8 @@ def verify_user_function(
         with on_any_device(device) as interpreted:
             try:
                 found = check(problem, direction == "backward")
-                row = replace(
-                    row_of(row, found), passed=found.accuracy.passed, failure=found.accuracy.misfit, kernels=()
-                )
+                accuracy = found.accuracy
+                row = replace(row_of(row, found), passed=accuracy.passed, failure=accuracy.misfit)
             except NotImplementedError as error:
                 row = replace(row, absent=why_not(error))
             except Exception as error:
@@ -161,8 +160,5 @@ def verify_user_function(
 
 def why_not(error: NotImplementedError) -> str:
     text = str(error).partition("\n")[0][:200]
-    return (
-        text
-        if text.startswith(("takes no", "is not called", "gives no"))
-        else f"is not implemented{f' ({text})' * bool(text)}"
-    )
+    is_ours = text.startswith(("takes no", "is not called", "gives no"))
+    return text if is_ours else f"is not implemented{f' ({text})' * bool(text)}"

@@ -2,6 +2,5 @@
 
 from kinetrope.bench.models import caption, causal_wan, diffusers, llada2, navit, video, waypoint
 
-MODEL_CASES = tuple(
-    case for model in (waypoint, navit, causal_wan, video, llada2, diffusers, caption) for case in model.cases()
-)
+_MODELS = waypoint, navit, causal_wan, video, llada2, diffusers, caption
+MODEL_CASES = tuple(case for model in _MODELS for case in model.cases())

@@ -131,10 +131,8 @@ def plain_block(
 def _concatenating(config: CausalWanConfig, cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """`cache` is `[2,B,T,H,head_dim]`, and every pass makes a new one."""
     video = config.num_frame_per_block * config.frame_seqlen
-    kept = [
-        torch.cat([past, new[:, :video]], 1)[:, -config.window * config.frame_seqlen :]
-        for past, new in zip(cache.unbind(), (k, v), strict=True)
-    ]
+    window, pairs = config.window * config.frame_seqlen, zip(cache.unbind(), (k, v), strict=True)
+    kept = [torch.cat([past, new[:, :video]], 1)[:, -window:] for past, new in pairs]
     seen = [torch.cat([frames, new[:, video:]], 1) for frames, new in zip(kept, (k, v), strict=True)]
     return sdpa(q, *seen), torch.stack(kept)
 

@@ -135,10 +135,8 @@ def generate(model: LLaDA2, config: BlockDenoiseConfig, prompt: Tensor) -> Tenso
 def active_bytes(model: LLaDA2, call: Callable[[], object]) -> int:
     """The weights that a call uses, in the model's dtype: not the embeddings, nor the experts that no token chose."""
     config, chosen = model.config, []
-    hooks = [
-        layer.mlp.gate.register_forward_hook(lambda gate, given, routed: chosen.append(routed[0]))
-        for layer in model.layers[config.first_k_dense_replace :]
-    ]
+    gates = [layer.mlp.gate for layer in model.layers[config.first_k_dense_replace :]]
+    hooks = [gate.register_forward_hook(lambda gate, given, routed: chosen.append(routed[0])) for gate in gates]
     call()
     for hook in hooks:
         hook.remove()

@@ -42,10 +42,8 @@ class PlainWaypoint:
         space = served(math.pi * torch.linspace(1, top, math.ceil(pairs / 2)))[torch.arange(pairs) // 2]
         time = served(config.rope_theta ** (-torch.arange(pairs) / pairs)).repeat_interleave(2)
         token = torch.arange(config.tokens_per_frame)[:, None]
-        x, y = (
-            (2 * (token % config.width) + 1) / config.width - 1,
-            (2 * (token // config.width) + 1) / config.height - 1,
-        )
+        x = (2 * (token % config.width) + 1) / config.width - 1
+        y = (2 * (token // config.width) + 1) / config.height - 1
         self.space_angles = torch.cat([x * space, y * space], 1).to(model.device)
         self.time_freqs = time.expand(len(token), -1).to(model.device)
 

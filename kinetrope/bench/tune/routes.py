@@ -122,9 +122,8 @@ def find_contests(workloads: list[Workload], device: torch.device) -> list[Conte
     for workload in _on(device, workloads):
         with suppress(torch.OutOfMemoryError, UnsupportedError), kinetrope.backend("auto"):
             problem = workload.build(Filler(device, _DTYPE))
-            calls = [
-                survey(problem, gradients=training)[0] for training in (False, True)[: 1 + problem.backward_kernel]
-            ]
+            modes = (False, True)[: 1 + problem.backward_kernel]
+            calls = [survey(problem, gradients=training)[0] for training in modes]
             # Training has a key of its own only where the routes differ in their backward.
             for training, call in zip((False, True), calls[: len({call.key for call in calls})], strict=False):
                 assert call.key is not None

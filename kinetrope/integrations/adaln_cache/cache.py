@@ -11,35 +11,13 @@ from torch.func import functional_call
 
 from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._methods import is_hooked
+from kinetrope.integrations.adaln_cache import layout, schedule, tables
 from kinetrope.integrations.adaln_cache.attachment import ATTACHMENT, Attachment, embedder_dtype, owners
-from kinetrope.integrations.adaln_cache.layout import (
-    FINAL,
-    Architecture,
-    FilePath,
-    StoredTransformer,
-    native_module,
-    native_name,
-)
+from kinetrope.integrations.adaln_cache.layout import FINAL, Architecture, FilePath, StoredTransformer
 from kinetrope.integrations.adaln_cache.memo import DEFAULT_BYTES, Memo
-from kinetrope.integrations.adaln_cache.schedule import (
-    Run,
-    RunArguments,
-    Timesteps,
-    check_covers,
-    describe_run,
-    modes_of,
-    variant_of,
-)
+from kinetrope.integrations.adaln_cache.schedule import Run, RunArguments, Timesteps
 from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
-from kinetrope.integrations.adaln_cache.tables import (
-    Tables,
-    check_payload_fits,
-    empty_results,
-    fill,
-    plain_maths,
-    project,
-    tensor_digest,
-)
+from kinetrope.integrations.adaln_cache.tables import Tables, plain_maths, tensor_digest
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import check_names, load_into
 from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
@@ -126,19 +104,19 @@ class AdaLNCache(Memo):
             return linears[name].weight, linears[name].bias
 
         if file is None:
-            tables = _build_tables(model, fetch, run, linears[FINAL].weight.dtype, device)
+            results = _build_tables(model, fetch, run, linears[FINAL].weight.dtype, device)
         else:
-            tables = _load_tables(file, model, model.state_dict(), adapter, run, device)
-            _compare_sample(file, tables, model, fetch)
+            results = _load_tables(file, model, model.state_dict(), adapter, run, device)
+            _compare_sample(file, results, model, fetch)
 
         # Everything has been checked and computed, and only now is the model changed.
         if earlier:
             earlier.cache.detach()
         cache._attachment = Attachment(model, cache)
         if release:
-            cache._attachment.release(tables, run)
+            cache._attachment.release(results, run)
         else:
-            cache._use(tables, model, file)
+            cache._use(results, model, file)
         return cache
 
     @classmethod
@@ -173,7 +151,7 @@ class AdaLNCache(Memo):
         source.inputs()  # refuses another model before one is laid out
         tensors = source.tensors
         model = _lay_out(model_class, source, dtype, device)
-        stored_as = {native_module(module): module for module, _ in model.named_modules()}
+        stored_as = {layout.native_module(module): module for module, _ in model.named_modules()}
 
         def fetch(name: str) -> tuple[Tensor, Tensor]:
             return tensors[f"{stored_as[name]}.weight"].to(dtype), tensors[f"{stored_as[name]}.bias"].to(dtype)
@@ -181,11 +159,11 @@ class AdaLNCache(Memo):
         # The tables come first, so that a sidecar that does not fit is refused before the model is read.
         load_into(model.time_embedder, lambda key: tensors[f"time_embedder.{key}"], device=device, dtype=None)
         if file is None:
-            tables = _build_tables(model, fetch, run, dtype, device)
+            results = _build_tables(model, fetch, run, dtype, device)
         else:
-            tables = _load_tables(file, model, source, adapter, run, device)
+            results = _load_tables(file, model, source, adapter, run, device)
         cache._attachment = Attachment(model, cache)
-        cache._attachment.release(tables, run)
+        cache._attachment.release(results, run)
         load_into(model, tensors.__getitem__, device=device, dtype=None)
         return model.eval()
 
@@ -209,16 +187,16 @@ def _open_run(
     path: FilePath | None, adapter: FilePath | None, arguments: RunArguments, pipeline: object, release: bool
 ) -> tuple[AdaLNSidecar | None, Run | None, str | None]:
     """The sidecar, the run that the tables must cover, and the variant that is meant. It reads no weights."""
-    modes = modes_of(arguments.mode)
-    variant = variant_of(modes[0]) if modes else None
+    modes = schedule.modes_of(arguments.mode)
+    variant = schedule.variant_of(modes[0]) if modes else None
     if path is None and adapter is not None:
         raise ValueError("adapter names the file that a sidecar was built with, but no sidecar was given")
     sidecar = None if path is None else AdaLNSidecar(path, variant=variant)
-    run = describe_run(arguments, pipeline, sidecar.schedule if sidecar else None)
+    run = schedule.describe_run(arguments, pipeline, sidecar.schedule if sidecar else None)
     if run is None and release:
         raise ValueError("to do without the projections, give a sidecar, or mode with num_inference_steps or sigmas")
     if sidecar and run:
-        check_covers(sidecar.schedule, run, path)
+        schedule.check_covers(sidecar.schedule, run, path)
     return sidecar, run, run.variant if run else variant
 
 
@@ -262,11 +240,11 @@ def _plain_linears(model: Any) -> dict[str, Any]:
 def _build_tables(model: Any, fetch: GetProjection, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
     architecture = Architecture.from_config(model.config)
     entries = architecture.payload(run.plans, dtype)
-    check_payload_fits(entries, device)
+    tables.check_payload_fits(entries, device)
     with plain_maths(device):
-        embeddings, payload = _embed(model, run.plans, device), empty_results(entries, device)
+        embeddings, payload = _embed(model, run.plans, device), tables.empty_results(entries, device)
         for name in architecture.projections():
-            fill(payload, name, *fetch(name), embeddings)
+            tables.fill(payload, name, *fetch(name), embeddings)
         return Tables(architecture, run.plans, embeddings, payload)
 
 
@@ -274,24 +252,24 @@ def _load_tables(
     sidecar: AdaLNSidecar, model: Any, weights: Any, adapter: FilePath | None, run: Run, device: torch.device
 ) -> Tables:
     """Also checks that the model's own embedder finds every plan of the run."""
-    tables = sidecar.load(weights, device=device, adapter=adapter)._tables
-    assert tables is not None
+    results = sidecar.load(weights, device=device, adapter=adapter)._tables
+    assert results is not None
     with plain_maths(device):
-        if any(tables.find(tensor_digest(embedding)) is None for embedding in _embed(model, run.plans, device)):
+        if any(results.find(tensor_digest(embedding)) is None for embedding in _embed(model, run.plans, device)):
             raise ValueError(_rounds_differently(sidecar, "the time embedder"))
-    return tables
+    return results
 
 
-def _compare_sample(sidecar: AdaLNSidecar, tables: Tables, model: Any, fetch: GetProjection) -> None:
+def _compare_sample(sidecar: AdaLNSidecar, results: Tables, model: Any, fetch: GetProjection) -> None:
     """A manifest does not name the processor, so try both shapes of projection on a plan of each length."""
     first, *_, last = owners(model)
-    places = list({len(plan): place for place, plan in enumerate(tables.plans)}.values())
-    with plain_maths(tables.device):
-        embeddings = _embed(model, [tables.plans[place] for place in places], tables.device)
+    places = list({len(plan): place for place, plan in enumerate(results.plans)}.values())
+    with plain_maths(results.device):
+        embeddings = _embed(model, [results.plans[place] for place in places], results.device)
         for name in (first, last):
-            weight, bias = (tensor.to(tables.device) for tensor in fetch(name))
+            weight, bias = (tensor.to(results.device) for tensor in fetch(name))
             for place, embedding in zip(places, embeddings, strict=True):
-                if not project(embedding, weight, bias).equal(tables.rows(place, name)):
+                if not tables.project(embedding, weight, bias).equal(results.rows(place, name)):
                     raise ValueError(_rounds_differently(sidecar, name))
 
 
@@ -320,7 +298,7 @@ def _lay_out(model_class: Any, source: StoredTransformer, dtype: torch.dtype, de
     for name, parameter in model.named_parameters():
         wide = any(part in diffusers_internals.float32_modules(model) for part in name.split("."))
         parameter.data = parameter.data.to(torch.float32 if wide else dtype)
-    kept = (parameter.nbytes for name, parameter in model.named_parameters() if not native_name(name))
+    kept = (parameter.nbytes for name, parameter in model.named_parameters() if not layout.native_name(name))
     check_fits("the weights", sum(kept), device)
     with torch.device("cpu"):  # its frequencies are computed, not stored
         model.rope = type(model.rope)(model.config.rope_freq_dim, model.config.rope_theta).to(device)

@@ -18,14 +18,7 @@ from torch import Tensor
 from kinetrope._checks import check_choice, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
-from kinetrope.integrations.adaln_cache.layout import (
-    Architecture,
-    Entry,
-    FilePath,
-    StoredTransformer,
-    WeightSource,
-    some,
-)
+from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, StoredTransformer, WeightSource
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule, Variant
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
@@ -309,9 +302,9 @@ def _decode_manifest(metadata: Mapping[str, str]) -> Manifest:
 
 def _check_keys(what: str, found: Collection[str], expected: Collection[str]) -> None:
     if missing := [key for key in expected if key not in found]:
-        raise ValueError(f"{what} lacks {some(missing)}")
+        raise ValueError(f"{what} lacks {layout.some(missing)}")
     if extra := [f"{key!r:.80}" for key in found if key not in expected]:
-        raise ValueError(f"{what} has an unexpected {some(extra)}")
+        raise ValueError(f"{what} has an unexpected {layout.some(extra)}")
 
 
 def _read_payload(path: Path, manifest: Manifest, into: Mapping[str, Tensor]) -> None:

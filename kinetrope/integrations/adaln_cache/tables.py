@@ -104,10 +104,8 @@ def project(embedding: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def plan_tensors(plans: Sequence[Timesteps]) -> dict[str, Tensor]:
     width = max(map(len, plans))
     padded = [[*plan, *[0.0] * (width - len(plan))] for plan in plans]
-    return {
-        "plan_timesteps": torch.tensor(padded, dtype=torch.float32, device=_CPU),
-        "plan_lengths": torch.tensor([len(plan) for plan in plans], device=_CPU),
-    }
+    timesteps = torch.tensor(padded, dtype=torch.float32, device=_CPU)
+    return {"plan_timesteps": timesteps, "plan_lengths": torch.tensor([len(plan) for plan in plans], device=_CPU)}
 
 
 def check_payload_fits(entries: Mapping[str, Entry], device: torch.device) -> None:

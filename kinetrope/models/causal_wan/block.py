@@ -5,21 +5,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from kinetrope import ops
 from kinetrope._torch import has_hooks
 from kinetrope.models.causal_wan.config import CausalWanConfig
 from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
-from kinetrope.ops import (
-    RingKV,
-    activation,
-    attention,
-    gated_residual,
-    linear_gelu,
-    residual_adaln,
-    ring_attention,
-    rope,
-)
 
 PromptKV = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
 
@@ -47,7 +38,7 @@ class FeedForward(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         if len(self) == 3 and _is_stock(self[0], nn.Linear) and _is_stock(self[1], TanhGELU):
             up, _, down = self
-            return down(linear_gelu(input, cast(Tensor, up.weight), cast(Tensor, up.bias)))
+            return down(ops.linear_gelu(input, cast(Tensor, up.weight), cast(Tensor, up.bias)))
         return super().forward(input)
 
 
@@ -68,27 +59,27 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, ring: RingKV, common: PassInputs) -> Tensor:
-        q, k = normalise_and_rotate(
-            self.heads(self.q(x)), self.heads(self.k(x)), self.norm_q, self.norm_k, common.cos, common.sin
-        )
+    def forward(self, x: Tensor, ring: ops.RingKV, common: PassInputs) -> Tensor:
+        q, k = self.heads(self.q(x)), self.heads(self.k(x))
+        q, k = normalise_and_rotate(q, k, self.norm_q, self.norm_k, common.cos, common.sin)
         v = self.heads(self.v(x))
         if common.new_sinks is not None:
             self._recache(k, v, ring, common.new_sinks, common)
-            return self.o(attention(q, k, v).flatten(2))
-        sink_q = None if common.to_sinks is None else rope(q, None, *common.to_sinks, interleaved=True)[0]
-        attended = ring_attention(q, k, v, ring, extra=common.registers, stream_ids=common.stream_ids, sink_q=sink_q)
+            return self.o(ops.attention(q, k, v).flatten(2))
+        sink_q = None if common.to_sinks is None else ops.rope(q, None, *common.to_sinks, interleaved=True)[0]
+        ids = common.stream_ids
+        attended = ops.ring_attention(q, k, v, ring, extra=common.registers, stream_ids=ids, sink_q=sink_q)
         if common.commit:
             video = v.shape[1] - common.registers
             ring.append(k[:, :video], v[:, :video], stream_ids=common.stream_ids)
         return self.o(attended.flatten(2))
 
     @staticmethod
-    def _recache(k: Tensor, v: Tensor, ring: RingKV, sinks: int, common: PassInputs) -> None:
+    def _recache(k: Tensor, v: Tensor, ring: ops.RingKV, sinks: int, common: PassInputs) -> None:
         if sinks:
             first = k[:, :sinks]
             if common.to_sinks is not None:  # sinks that move are held at the video's first positions
-                first = rope(first, None, *(table[:, :sinks] for table in common.to_sinks), interleaved=True)[0]
+                first = ops.rope(first, None, *(table[:, :sinks] for table in common.to_sinks), interleaved=True)[0]
             ring.write_sinks(first, v[:, :sinks], stream_ids=common.stream_ids)
         ring.append(k[:, sinks:], v[:, sinks:], stream_ids=common.stream_ids)
 
@@ -108,7 +99,7 @@ class CrossAttention(Attention):
 
     def forward(self, x: Tensor, sources: PromptKV) -> Tensor:
         q = self.norm_q(self.heads(self.q(x)))
-        first, *others = (attention(q, k, v) for k, v in sources)  # each has a softmax of its own
+        first, *others = (ops.attention(q, k, v) for k, v in sources)  # each has a softmax of its own
         return self.o(sum(others, first).flatten(2))
 
 
@@ -122,18 +113,18 @@ class Block(nn.Module):
         self.cross_attn = CrossAttention(config)
         self.ffn = FeedForward(nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim))
 
-    def forward(self, residual: Residual, ring: RingKV, sources: PromptKV, common: PassInputs) -> Residual:
+    def forward(self, residual: Residual, ring: ops.RingKV, sources: PromptKV, common: PassInputs) -> Residual:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + common.time).unbind(1)
         eight_bits = takes(self.self_attn.q)
         norm: dict[str, Any] = {"index": common.row, "eps": self.eps, "quantize": eight_bits}
         h, x = residual.normed(scale, shift, **norm)
         x = self.self_attn(x, ring, common)
         if self.norm3 is None:
-            h = x = gated_residual(h, x, gate, index=common.row)
+            h = x = ops.gated_residual(h, x, gate, index=common.row)
         else:
-            h, x = residual_adaln(h, x, gate, weight=self.norm3.weight, bias=self.norm3.bias, **norm)
-        h, x = residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, **norm)
+            h, x = ops.residual_adaln(h, x, gate, weight=self.norm3.weight, bias=self.norm3.bias, **norm)
+        h, x = ops.residual_adaln(h, self.cross_attn(x, sources), None, ffn_scale, ffn_shift, **norm)
         if eight_bits is None:
             return Residual(h, self.ffn(x), ffn_gate)
         up, _, down = self.ffn
-        return Residual(h, down(activation(up(x), "gelu_tanh", quantize=eight_bits)), ffn_gate)
+        return Residual(h, down(ops.activation(up(x), "gelu_tanh", quantize=eight_bits)), ffn_gate)

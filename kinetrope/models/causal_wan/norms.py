@@ -1,5 +1,7 @@
 """The RMS norm of queries and keys. It spans all of a token's heads, and so all ranks of a sharded model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,16 +36,5 @@ def normalise_and_rotate(
     if norm_q.weight is None:
         return rope(q, k, cos, sin, interleaved=True)
     q_mean, k_mean = (None, None) if norm_q.mesh is None else mean_squares(norm_q.mesh, q, k)
-    return rope(
-        q,
-        k,
-        cos,
-        sin,
-        interleaved=True,
-        norm="token",
-        q_weight=norm_q.weight,
-        k_weight=norm_k.weight,
-        eps=norm_q.eps,
-        q_mean_square=q_mean,
-        k_mean_square=k_mean,
-    )
+    norm: dict[str, Any] = {"norm": "token", "q_weight": norm_q.weight, "k_weight": norm_k.weight, "eps": norm_q.eps}
+    return rope(q, k, cos, sin, interleaved=True, q_mean_square=q_mean, k_mean_square=k_mean, **norm)

@@ -29,9 +29,8 @@ def conv_relu(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """`relu(layer(x) + residual)`. cuDNN adds no bias, so torch would take a pass over memory for each of the three."""
     pixels = F.conv2d(x, layer.weight, None, layer.stride, layer.padding).permute(0, 2, 3, 1)
     rows = None if residual is None else residual.permute(0, 2, 3, 1).flatten(0, 2).to(pixels.dtype)
-    return (
-        activation(pixels.flatten(0, 2), "relu", bias=layer.bias, residual=rows).view(pixels.shape).permute(0, 3, 1, 2)
-    )
+    rectified = activation(pixels.flatten(0, 2), "relu", bias=layer.bias, residual=rows)
+    return rectified.view(pixels.shape).permute(0, 3, 1, 2)
 
 
 class Mem(nn.Module):

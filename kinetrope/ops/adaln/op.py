@@ -8,16 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope._checks import (
-    FLOATS,
-    INDICES,
-    WIDEST_ROW,
-    check_choice,
-    check_number,
-    check_range,
-    check_shape,
-    check_tensor,
-)
+from kinetrope import _checks
+from kinetrope._checks import FLOATS, INDICES, WIDEST_ROW
 from kinetrope._tensors import is_readable, may_overwrite, widened
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops.quantize.op import check_quantize, fake_result, finished, is_quantizing, last_result
@@ -53,10 +45,9 @@ def adaln(
         index: `[S]`, `[B,S]` or `[T]`, the table row of each token.
         quantize: `torch.int8` or `torch.float8_e4m3fn`, to get a `Quantized`, made from the float32 result.
     """
-    check_choice("norm", norm, NORMS)
-    return last_result(
-        _ADALN(AdaLNCall(x, None, None, scale, shift, weight, bias, index, norm, eps, quantize)), quantize
-    )
+    _checks.check_choice("norm", norm, NORMS)
+    outputs = _ADALN(AdaLNCall(x, None, None, scale, shift, weight, bias, index, norm, eps, quantize))
+    return last_result(outputs, quantize)
 
 
 @public
@@ -89,7 +80,7 @@ def residual_adaln(
     `x_new` is rounded to x's dtype before it is normalised, as it would be between the two calls.
     """
     _require_branch(branch)
-    check_choice("norm", norm, NORMS)
+    _checks.check_choice("norm", norm, NORMS)
     outputs = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps, quantize))
     return outputs[0], last_result(outputs, quantize)
 
@@ -146,40 +137,40 @@ def _normalise(x: Tensor, norm: str, weight: Tensor | None = None, bias: Tensor 
 
 def _check(call: AdaLNCall) -> None:
     x, branch, index = call.x, call.branch, call.index
-    check_tensor("x", x, FLOATS, "B,S,C", "T,C")
+    _checks.check_tensor("x", x, FLOATS, "B,S,C", "T,C")
     if x.shape[-1] > WIDEST_ROW:
         raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
     check_quantize(call)
-    check_number("eps", call.eps, least=0)
+    _checks.check_number("eps", call.eps, least=0)
     if branch is not None:
         narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
-        check_tensor("branch", branch, [x.dtype, *narrower], beside=("x", x))
-        check_shape("branch", branch, x.shape, why="as x")
+        _checks.check_tensor("branch", branch, [x.dtype, *narrower], beside=("x", x))
+        _checks.check_shape("branch", branch, x.shape, why="as x")
     for name, vector in (("weight", call.weight), ("bias", call.bias)):
         if vector is not None:
-            check_tensor(name, vector, FLOATS, beside=("x", x))
-            check_shape(name, vector, x.shape[-1:], why="x's width")
+            _checks.check_tensor(name, vector, FLOATS, beside=("x", x))
+            _checks.check_shape(name, vector, x.shape[-1:], why="x's width")
 
-    given = [
-        (name, table) for name, table in zip(("gate", "scale", "shift"), call.tables, strict=True) if table is not None
-    ]
+    tables = zip(("gate", "scale", "shift"), call.tables, strict=True)
+    given = [(name, table) for name, table in tables if table is not None]
     if index is None:
         for name, table in given:
             _check_conditioning(name, table, x)
         return
-    check_tensor("index", index, INDICES, beside=("x", x))
+    _checks.check_tensor("index", index, INDICES, beside=("x", x))
     shared = [x.shape[1:2], (1, x.shape[1])] if x.dim() == 3 else []
-    check_shape("index", index, x.shape[:-1], *shared, why="one for each token")
+    _checks.check_shape("index", index, x.shape[:-1], *shared, why="one for each token")
     for name, table in given:
-        check_tensor(name, table, FLOATS, "R,C", beside=("x", x))
-        check_shape(name, table, (len(given[0][1]), x.shape[-1]), why="with index, the tables are alike, as wide as x")
+        _checks.check_tensor(name, table, FLOATS, "R,C", beside=("x", x))
+        shape = len(given[0][1]), x.shape[-1]
+        _checks.check_shape(name, table, shape, why="with index, the tables are alike, as wide as x")
         if len(table) == 0 and index.numel():
             raise ValueError(f"{name} must have a row for index to choose, got shape {list(table.shape)}")
 
 
 def _check_conditioning(name: str, table: Tensor, x: Tensor) -> None:
     layouts = ("C", "B,C", "B,G,C", "B,G,1,C") if x.dim() == 3 else ("C", "G,C")
-    check_tensor(name, table, FLOATS, *layouts, beside=("x", x))
+    _checks.check_tensor(name, table, FLOATS, *layouts, beside=("x", x))
     fits = table.shape[-1] == x.shape[-1] and (table.dim() < 4 or table.shape[2] == 1)
     if x.dim() == 3 and table.dim() > 1:
         fits = fits and (len(table) == 1 or len(table) == len(x))
@@ -196,7 +187,7 @@ def _check_conditioning(name: str, table: Tensor, x: Tensor) -> None:
 
 def _check_index(call: AdaLNCall) -> None:
     if call.index is not None and is_readable(call.index) and any(table is not None for table in call.tables):
-        check_range("index", call.index, 0, call.table_rows)
+        _checks.check_range("index", call.index, 0, call.table_rows)
 
 
 def _fake(call: AdaLNCall) -> list[Tensor]:
@@ -215,9 +206,8 @@ def _keep(call: AdaLNCall, outputs: list[Tensor]) -> tuple[AdaLNCall, list[Tenso
 
 def _backward(call: AdaLNCall, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
     conditioning = _conditioning(call) if wanted - {"x", "branch"} else {}
-    backward = AdaLNBackwardCall(
-        **vars(call), **named(grads, x_grad=call.branch, y_grad=call.norm), conditioning_grads=bool(conditioning)
-    )
+    came = named(grads, x_grad=call.branch, y_grad=call.norm)
+    backward = AdaLNBackwardCall(**vars(call), **came, conditioning_grads=bool(conditioning))
     if call.norm is None:
         backward.x = grads[0]
     if all(table is None for table in call.tables):

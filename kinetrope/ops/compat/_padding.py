@@ -77,16 +77,10 @@ def attend_within(
         return F.pad((first + torch.stack(ends, 1)).flatten(), (1, 0))
 
     none, all_q, all_k = (torch.full_like(q_ends, count) for count in (0, queries, keys))
-    found = ops.varlen_attention(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        boundaries(queries, none, q_ends, q_ends, all_q),
-        queries,
-        cu_seqlens_k=boundaries(keys, k_starts.minimum(k_ends), k_ends, all_k, all_k),
-        max_seqlen_k=keys,
-        **options,
-    )
+    q_spans = boundaries(queries, none, q_ends, q_ends, all_q)
+    k_spans = boundaries(keys, k_starts.minimum(k_ends), k_ends, all_k, all_k)
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    found = ops.varlen_attention(q, k, v, q_spans, queries, cu_seqlens_k=k_spans, max_seqlen_k=keys, **options)
     if isinstance(found, Tensor):
         return found.unflatten(0, (batch, queries))
     return tuple(x.unflatten(0, (batch, queries)) for x in found)

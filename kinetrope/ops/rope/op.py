@@ -143,13 +143,11 @@ def _check(call: RopeCall) -> None:
     rows = (tokens[-1], cos.shape[-1])
     if cos.dim() == 4:
         for side in (q, q if k is None else k):
-            check_shape(
-                "cos", cos, *((size, *side.shape[1:3], rows[1]) for size in (1, len(q))), why="one for each head"
-            )
+            shapes = ((size, *side.shape[1:3], rows[1]) for size in (1, len(q)))
+            check_shape("cos", cos, *shapes, why="one for each head")
     else:
-        check_shape(
-            "cos", cos, rows, *([(1, *rows), (len(q), *rows)] if q.dim() == 4 else []), why="a row for each token"
-        )
+        batched = [(1, *rows), (len(q), *rows)] if q.dim() == 4 else []
+        check_shape("cos", cos, rows, *batched, why="a row for each token")
     check_shape("sin", sin, cos.shape, why="as cos")
     if 2 * cos.shape[-1] > head_dim:
         raise ValueError(
@@ -193,12 +191,8 @@ def _check_norm(
     if mean_square is not None:
         if norm != "token":
             raise ValueError(f"{name}_mean_square needs norm='token', got norm={norm!r}")
-        check_tensor(
-            f"{name}_mean_square",
-            mean_square,
-            [torch.float32, torch.promote_types(x.dtype, torch.float32)],
-            beside=(name, x),
-        )
+        dtypes = torch.float32, torch.promote_types(x.dtype, torch.float32)
+        check_tensor(f"{name}_mean_square", mean_square, dtypes, beside=(name, x))
         check_shape(f"{name}_mean_square", mean_square, x.shape[:-2], why="one for each token")
 
 

@@ -17,28 +17,21 @@ MAX_MOUSE = 10_000  # more than a screen in pixels, and well inside float16
 MAX_STEPS = 1_000_000_000
 
 # Windows virtual-key codes.
+_ARROWS = {"left": 37, "up": 38, "right": 39, "down": 40}
 KEYS = {
     **dict.fromkeys(("mouseleft", "leftmouse", "leftclick", "lmb"), 1),
     **dict.fromkeys(("mouseright", "rightmouse", "rightclick", "rmb"), 2),
     **dict.fromkeys(("mousemiddle", "middlemouse", "middleclick", "mmb"), 4),
     "backspace": 8,
     "tab": 9,
-    "enter": 13,
-    "return": 13,
+    **dict.fromkeys(("enter", "return"), 13),
     "shift": 16,
-    "ctrl": 17,
-    "control": 17,
+    **dict.fromkeys(("ctrl", "control"), 17),
     "alt": 18,
     "capslock": 20,
-    "esc": 27,
-    "escape": 27,
-    "space": 32,
-    "spacebar": 32,
-    **{
-        spelling: code
-        for code, arrow in enumerate(("left", "up", "right", "down"), 37)
-        for spelling in (arrow, f"arrow{arrow}", f"{arrow}arrow")
-    },
+    **dict.fromkeys(("esc", "escape"), 27),
+    **dict.fromkeys(("space", "spacebar"), 32),
+    **{name: code for arrow, code in _ARROWS.items() for name in (arrow, f"arrow{arrow}", f"{arrow}arrow")},
     **{character.lower(): ord(character) for character in string.digits + string.ascii_uppercase},
     **{f"f{number}": 111 + number for number in range(1, 13)},
 }

@@ -124,9 +124,8 @@ def _widen(builder: Any, stored: Any, element: str) -> Any:
         # Read as a float16 it is 256 times too small. Only NaN's bits carry into the exponent's top one.
         half = builder.and_(builder.shl(builder.sext(stored, _SHORTS), _SHORTS(7)), _SHORTS(~0x407F))
         half = builder.or_(half, builder.and_(builder.add(half, _SHORTS(0x80)), _SHORTS(0x4000)))
-        return builder.fmul(
-            builder.fpext(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES)), _FLOATS), _FLOATS(256)
-        )
+        small = builder.fpext(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+        return builder.fmul(small, _FLOATS(256))
     return builder.fptrunc(stored, _FLOATS) if element == "float64" else builder.fpext(stored, _FLOATS)
 
 
@@ -164,9 +163,8 @@ def _fp8_bits(builder: Any, values: Any) -> Any:
 
 
 def _bytes_of(builder: Any, buffer: Any, count: Any) -> Any:
-    return builder.mul(
-        builder.select(builder.icmp_signed(">", count, WORD(0)), count, WORD(0)), WORD(buffer[0].itemsize)
-    )
+    elements = builder.select(builder.icmp_signed(">", count, WORD(0)), count, WORD(0))
+    return builder.mul(elements, WORD(buffer[0].itemsize))
 
 
 def _load_or(builder: Any, buffer: Any, offset: Any, count: Any, fill: Any) -> Any:

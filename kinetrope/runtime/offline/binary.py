@@ -88,9 +88,8 @@ def compiling(target: Target) -> Iterator[list[Compiled]]:
 def read(compiled: Compiled) -> Report:
     launch, binary = compiled.launch, compiled.binary
     details = _read_amd(binary.asm["amdgcn"]) if "amdgcn" in binary.asm else _read_nvidia(compiled)
-    return Report(
-        launch.name, launch.programs, binary.metadata.num_warps, shared_bytes=binary.metadata.shared, **details
-    )
+    warps, shared_bytes = binary.metadata.num_warps, binary.metadata.shared
+    return Report(launch.name, launch.programs, warps, shared_bytes=shared_bytes, **details)
 
 
 def _read_nvidia(compiled: Compiled) -> dict[str, Any]:

@@ -58,9 +58,8 @@ class AdaLN(OpWorkload):
     def call(self, new: New) -> Arguments:
         if self.norm is None and (not self.residual or dtype_of_bits(self)):
             raise ValueError("norm may be none only with residual=true, and without 8 bits")
-        given: Arguments = {
-            name: new(self.batch, self.tokens, self.width) for name in ("x", "branch")[: 1 + self.residual]
-        }
+        streams = ("x", "branch")[: 1 + self.residual]
+        given: Arguments = {name: new(self.batch, self.tokens, self.width) for name in streams}
         if self.conditioning is not None:
             leading = {"shared": (), "sample": (self.batch,), "frame": (self.batch, self.rows), "index": (self.rows,)}
             if self.conditioning not in leading:

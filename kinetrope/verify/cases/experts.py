@@ -6,19 +6,9 @@ import torch
 from torch import Tensor
 
 from kinetrope.ops.experts import formula
+from kinetrope.verify import builder
 from kinetrope.verify.accuracy import outputs_of
-from kinetrope.verify.builder import (
-    INFOS,
-    Arguments,
-    EightBits,
-    New,
-    OpInfo,
-    OpWorkload,
-    dtype_of_bits,
-    linear_weight,
-    normal,
-    product_flops,
-)
+from kinetrope.verify.builder import INFOS, Arguments, EightBits, New, OpInfo, OpWorkload, dtype_of_bits, normal
 from kinetrope.verify.problem import Filler
 
 
@@ -39,13 +29,13 @@ def _unread(used: int, *weights: Tensor) -> int:
 
 
 INFOS["route_experts"] = OpInfo(
-    formula.route_experts, draws={"weight": linear_weight, "bias": normal(std=0.1)}, flops=product_flops
+    formula.route_experts, draws={"weight": builder.linear_weight, "bias": normal(std=0.1)}, flops=builder.product_flops
 )
 INFOS["expert_mlp"] = OpInfo(
     formula.expert_mlp,
     draws={
         "chosen": lambda like, call, fill: _routed(len(call["down"]), *like.shape),
-        **dict.fromkeys(("gate_up", "down"), linear_weight),
+        **dict.fromkeys(("gate_up", "down"), builder.linear_weight),
     },
     flops=lambda call: 6 * call["chosen"].numel() * call["down"].shape[1:].numel(),
     extra_bytes=lambda call: -_unread(len(call["chosen"].unique()), call["gate_up"], call["down"]),
@@ -58,8 +48,8 @@ INFOS["weighted_sum"] = OpInfo(
 )
 INFOS["grouped_linear"] = OpInfo(
     formula.grouped_linear,
-    draws={"weight": linear_weight, "ends": _ends},
-    flops=product_flops,
+    draws={"weight": builder.linear_weight, "ends": _ends},
+    flops=builder.product_flops,
     extra_bytes=lambda call: -_unread(int(call["ends"].unique().count_nonzero()), call["weight"]),
 )
 
@@ -138,6 +128,7 @@ class QuantizedGrouped(EightBits, Grouped):
 
 
 _NARROW = {"count": 2, "experts": 3, "width": 200, "hidden": 80}
+_ONE_TOKEN = {"tokens": 1, "experts": 8}
 _BLOCK = {"rows": 8, "groups": 8}, {"rows": 5, "groups": 3, "outputs": 80}
 _PROMPT = {"rows": 512, "groups": 8}, {"rows": 70, "groups": 3, "outputs": 80}
 ROWS = [
@@ -147,13 +138,8 @@ ROWS = [
     ("llada2/prompt-int8", QuantizedGrouped(16384, 256, 2048, 1024), *_PROMPT),
     # With many more tokens, float32 and float64 would part on some near tie.
     ("llada2", Router(32), {}, {"tokens": 3}),
-    ("llada2", ExpertMLP(32), {"tokens": 1, "experts": 8}, {**_NARROW, "tokens": 3}),
+    ("llada2", ExpertMLP(32), _ONE_TOKEN, {**_NARROW, "tokens": 3}),
     ("llada2/prompt", ExpertMLP(2048), {"tokens": 64, "experts": 8}, {**_NARROW, "tokens": 25}),
-    (
-        "llada2/fp8",
-        QuantizedExpertMLP(32, bits="fp8"),
-        {"tokens": 1, "experts": 8},
-        {**_NARROW, "tokens": 3, "width": 208},
-    ),
+    ("llada2/fp8", QuantizedExpertMLP(32, bits="fp8"), _ONE_TOKEN, {**_NARROW, "tokens": 3, "width": 208}),
     ("llada2", WeightedSum(2048), {"tokens": 256}, {"tokens": 3}),
 ]

@@ -4,20 +4,14 @@ from typing import Any
 
 from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 from kinetrope.ops.quantize import formula
-from kinetrope.verify.builder import (
-    INFOS,
-    Arguments,
-    New,
-    OpInfo,
-    OpWorkload,
-    dtype_of_bits,
-    linear_weight,
-    product_flops,
-)
+from kinetrope.verify import builder
+from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload, dtype_of_bits, linear_weight
 
 # As for any op that quantises, it is judged by what it rounds.
 INFOS["quantize"] = OpInfo(lambda x: x)
-INFOS["quantized_linear"] = OpInfo(formula.quantized_linear, draws={"weight": linear_weight}, flops=product_flops)
+INFOS["quantized_linear"] = OpInfo(
+    formula.quantized_linear, draws={"weight": linear_weight}, flops=builder.product_flops
+)
 
 
 class Quantize(OpWorkload):

@@ -74,10 +74,8 @@ class ImageShuffle(OpWorkload):
 
     def call(self, new: New) -> Arguments:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return {
-            "x": new(self.batch, self.channels, self.height, self.width, memory_format=layout),
-            "factor": self.factor,
-        }
+        x = new(self.batch, self.channels, self.height, self.width, memory_format=layout)
+        return {"x": x, "factor": self.factor}
 
 
 _NAVIT = Downsample(((78, 138), (74, 74), (34, 46)), 1536, permuted=True)
