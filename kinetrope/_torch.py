@@ -56,11 +56,8 @@ def cpu_peak_bytes(function: Callable[[], object]) -> int:
     """The most that a call has allocated at once. Only the profiler hears of a CPU's allocations."""
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         function()
-    events = sorted(
-        (event.start_ns(), event.nbytes())
-        for event in cast(Any, profiler).kineto_results.events()
-        if event.name() == "[memory]"
-    )
+    found = (event for event in cast(Any, profiler).kineto_results.events() if event.name() == "[memory]")
+    events = sorted((event.start_ns(), event.nbytes()) for event in found)
     return max(accumulate((size for _, size in events), initial=0))
 
 

@@ -19,12 +19,7 @@ from kinetrope.kernels.activation.call import LinearGeluCall
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, RingCall, VarlenCall
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall
 from kinetrope.kernels.quantize.call import QuantizedLinearCall
-from kinetrope.runtime.context import TRITON, targeting, watching
-from kinetrope.runtime.dispatch import Routing
-from kinetrope.runtime.launch import Plan
-from kinetrope.runtime.routes import Request
-from kinetrope.runtime.targets import Target
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime import TRITON, Plan, Request, Routing, Target, recording, targeting, watching
 from kinetrope.verify.problem import Filler, Workload, bytes_of
 
 PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"

@@ -27,10 +27,9 @@ def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> di
     """For one sample, with `words` tokens of text where that is a stream of its own."""
     attention: Any = next(part for part in block.modules() if "Attention" in type(part).__name__)
     if sample := sample_of(type(block)):
-        heads = next(
-            vars(attention)[name] for name in ("heads", "num_heads", "num_attention_heads") if name in vars(attention)
-        )
-        width = vars(attention).get("inner_dim") or next(attention.children()).out_features
+        sizes = vars(attention)
+        heads = sizes.get("heads") or sizes.get("num_heads") or sizes["num_attention_heads"]
+        width = sizes.get("inner_dim") or next(attention.children()).out_features
         with torch.device("meta"):
             return sample(SampleSizes(heads, width // heads, tokens, words, fill.normal, block))[1]
 

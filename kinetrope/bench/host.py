@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 import kinetrope
-from kinetrope.runtime import offline
-from kinetrope.runtime.context import targeting, watching
+from kinetrope.runtime import TARGETS, offline, targeting, watching
 from kinetrope.runtime.launch import CompiledRunner, Launch
-from kinetrope.runtime.targets import TARGETS
 from kinetrope.verify.problem import Filler, Workload
 
 _META = torch.device("meta")

@@ -17,7 +17,7 @@ from kinetrope.bench.problem import Benchmark, benchmark_of
 from kinetrope.bench.results import NOT_ASKED, OURS, CaseResult
 from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
 from kinetrope.models.building import check_fits
-from kinetrope.runtime.targets import UnsupportedError
+from kinetrope.runtime import UnsupportedError
 from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name

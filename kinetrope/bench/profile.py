@@ -126,9 +126,8 @@ def run_block(blocks: Blocks, words: int, fill: Filler, calls: Calls, compiles: 
         add_calls(calls, made, blocks.count)
         added = {name: _added(run(), arguments) for name, run in runs.items()}
         times = race({name: stopwatch([run], fill.device, False) for name, run in runs.items()}, least_rounds=11)
-    return {
-        name: Form(times[name], float((y - added[STOCK]).norm() / added[STOCK].norm())) for name, y in added.items()
-    }
+    errors = {name: float((y - added[STOCK]).norm() / added[STOCK].norm()) for name, y in added.items()}
+    return {name: Form(times[name], error) for name, error in errors.items()}
 
 
 def _added(result: Any, arguments: dict[str, Any]) -> Tensor:

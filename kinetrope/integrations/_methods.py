@@ -44,7 +44,7 @@ class Replacement:
             slots = [(own, self.method)]
         for holder, name in slots:
             # torch.compile guards a bound method by its code, but an object by identity: each block would compile anew.
-            holder[name] = MethodType(_entry_for(type(self.module), self.method), self)
+            holder[name] = MethodType(_entry_for(f"{type(self.module).__name__}.{self.method}"), self)
         return bool(slots)
 
     def remove(self) -> None:
@@ -72,10 +72,9 @@ class Replacement:
 
 
 @cache
-def _entry_for(cls: type, method: str) -> FunctionType:
+def _entry_for(name: str) -> FunctionType:
     """`Replacement.__call__` with a code object of its own, since torch.compile limits the graphs of each."""
-    shared = Replacement.__call__.__code__
-    return FunctionType(shared.replace(co_name=f"{cls.__name__}.{method}"), globals(), "__call__")
+    return FunctionType(Replacement.__call__.__code__.replace(co_name=name), globals(), "__call__")
 
 
 def is_hooked(module: nn.Module, ignoring: tuple[type, ...] = (), within: bool = True) -> bool:

@@ -12,9 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.runtime.launch import named_strides
-from kinetrope.runtime.targets import Target
-from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
+from kinetrope.runtime import VECTOR, RowTile, Target, ceil_div, fit, named_strides, power_of_2_above, power_of_2_below
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
 
@@ -101,7 +99,7 @@ def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def load_row(row: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+def load_shared_row(row: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     """One that all the others share."""
     return load_floats(row + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), PIECES)
 
@@ -129,10 +127,7 @@ def store_pieces(rows: tl.tensor, pieces: tl.tuple, valid: tl.tensor, PIECES: tl
 
 @triton.jit
 def cast_pieces(pieces: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    cast: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        cast += (pieces[i].to(DTYPE),)
-    return cast
+    return [piece.to(DTYPE) for piece in pieces]
 
 
 @triton.jit
@@ -153,10 +148,7 @@ def multiply_pieces(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def scale_pieces(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    scaled: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        scaled += (pieces[i] * factor,)
-    return scaled
+    return [piece * factor for piece in pieces]
 
 
 @triton.jit

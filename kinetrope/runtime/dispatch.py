@@ -103,15 +103,8 @@ class Op(Generic[Call]):
         """A model repeats a few calls, and telling that this is one of them is far quicker than describing it."""
         tensors, options = self._tensors(call), self._options(call)
         # 2.0 == 2 and True == 1, but only one of each would pass the checks.
-        key: Any = (
-            self,
-            route,
-            context.backend,
-            watched,
-            torch.is_grad_enabled(),
-            options,
-            *map(type, options + tensors),
-        )
+        state = context.backend, watched, torch.is_grad_enabled()
+        key: Any = self, route, state, options, *map(type, options + tensors)
         try:
             recent = context.plans.get(key, ())
         except TypeError:  # an option is a symbol, or is of a type that the checks will refuse
@@ -215,9 +208,8 @@ class Op(Generic[Call]):
             leaves = [x.view_as(x) if second_order and x.requires_grad else x.detach().requires_grad_() for x in given]
             outputs = twin_of(self.routes).planner(call)(replace(call, **dict(zip(wanted, leaves, strict=True))))
             followed = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-            found = torch.autograd.grad(
-                [y for y, _ in followed], leaves, [g for _, g in followed], create_graph=second_order, allow_unused=True
-            )
+            ys, directions = [y for y, _ in followed], [grad for _, grad in followed]
+            found = torch.autograd.grad(ys, leaves, directions, create_graph=second_order, allow_unused=True)
         return dict(zip(wanted, found, strict=True))
 
 

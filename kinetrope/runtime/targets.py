@@ -28,11 +28,8 @@ class Target:
     def resident(self, warps: int, registers: int, shared_bytes: int) -> int:
         """How many programs fit an NVIDIA SM. Registers come in eights, and each program takes 1 KiB more memory."""
         warps_of_a_scheduler = 2**14 // (-(-registers // 8) * 8 * self.warp_size)  # each of 4 has its own registers
-        return min(
-            4 * warps_of_a_scheduler // warps,
-            self.most_warps // warps,
-            (self.shared_bytes + 1024) // (shared_bytes + 1024),
-        )
+        by_memory = (self.shared_bytes + 1024) // (shared_bytes + 1024)
+        return min(4 * warps_of_a_scheduler // warps, self.most_warps // warps, by_memory)
 
 
 TARGETS = {

@@ -17,9 +17,8 @@ from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 from kinetrope.ops import Quantized
 from kinetrope.ops.quantize.formula import quantize
-from kinetrope.runtime.context import TWIN, replanning
-from kinetrope.runtime.dispatch import Routing
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime import TWIN, Plan, Routing
+from kinetrope.runtime.context import replanning
 from kinetrope.runtime.public import OPS
 from kinetrope.verify.accuracy import Function, Tokenwise, nearest_source, outputs_of
 from kinetrope.verify.problem import Filler, Problem, Workload, bytes_of

@@ -9,9 +9,8 @@ import torch
 
 import kinetrope
 from kinetrope.ops import Quantized
+from kinetrope.runtime import TARGETS, UnsupportedError, poisoning, recording, target_of
 from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, targeting
-from kinetrope.runtime.targets import TARGETS, UnsupportedError, target_of
-from kinetrope.runtime.watch import poisoning, recording
 from kinetrope.verify.accuracy import Accuracy, compare, outputs_of, worst
 from kinetrope.verify.cases import Case
 from kinetrope.verify.machine import Machine

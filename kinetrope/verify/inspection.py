@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import kinetrope
-from kinetrope.runtime.context import HOPPER, TRITON, targeting
+from kinetrope.runtime import HOPPER, TARGETS, TRITON, Target, targeting
 from kinetrope.runtime.offline.binary import Report, compiling, read
 from kinetrope.runtime.offline.tracer import Traffic, tracing
-from kinetrope.runtime.targets import TARGETS, Target
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import dtype_name

@@ -6,9 +6,7 @@ from importlib import metadata
 
 import torch
 
-from kinetrope.runtime import tuning_file
-from kinetrope.runtime.context import HOPPER, TRITON
-from kinetrope.runtime.targets import target_of
+from kinetrope.runtime import HOPPER, TRITON, target_of, tuning_file
 from kinetrope.verify.cases import CASES, first_of_each_op
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.survey import survey

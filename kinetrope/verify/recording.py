@@ -11,7 +11,7 @@ from typing import Any
 
 from kinetrope._checks import check_choice, check_int, check_type
 from kinetrope._files import check_writable, read_versioned, to_json, write_atomically
-from kinetrope.runtime.context import watching
+from kinetrope.runtime import watching
 from kinetrope.runtime.public import OPS, PublicOp
 from kinetrope.verify.builder import without_defaults
 from kinetrope.verify.problem import Case

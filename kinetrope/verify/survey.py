@@ -7,10 +7,7 @@ from typing import Any
 import torch
 
 import kinetrope
-from kinetrope.runtime import rankings
-from kinetrope.runtime.context import CPU, CPU_DECODE, TWIN, current_target, watching
-from kinetrope.runtime.dispatch import Routing
-from kinetrope.runtime.launch import Plan
+from kinetrope.runtime import CPU, CPU_DECODE, TWIN, Plan, Routing, current_target, rankings, watching
 from kinetrope.runtime.routes import Chosen, default
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Problem

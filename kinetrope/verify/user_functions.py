@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kinetrope.runtime.context import watching
+from kinetrope.runtime import watching
 from kinetrope.runtime.offline.tracer import tracing_others
 from kinetrope.runtime.public import OPS, PublicOp
 from kinetrope.verify.accuracy import Function, outputs_of

@@ -28,7 +28,7 @@ def test_only_the_patched_block_runs_the_kernels(name, launches):
     expected = problem.formula(*problem.inputs)
     assert not launches
     torch.testing.assert_close(problem.op(*problem.inputs), expected)
-    assert {launch.name for launch in launches} == {"adaln_kernel", "rope_kernel"}
+    assert {launch.name for launch in launches} == {"adaln_kernel", "rope_kernel", "attention_kernel"}
 
 
 @pytest.mark.parametrize("name", WIDTHS)
@@ -43,6 +43,20 @@ def test_the_real_block_reads_no_tensor_and_counts_its_work(name):
     with kinetrope.backend("torch"):
         problem.op(*problem.inputs)
     assert problem.inputs[0].shape[-1] == WIDTHS[name]
+
+
+@pytest.mark.parametrize("name", ["wan/int8", "flux/fp8"])
+def test_a_block_in_8_bits_is_timed_beside_its_peers(name):
+    pytest.importorskip("diffusers")
+    case, peers = replace(CASES[name], medium=CASES[name].small), ("unquantised", "sdpa-cudnn", "sage", "torchao")
+    result = measure.measure(case, torch.float32, CPU, peers)
+    assert (result.failure, result.timings.keys()) == (None, {OURS, EAGER, "unquantised"})
+    assert [result.absent[peer] for peer in peers[1:]] == ["needs a GPU"] * 3
+    problem = case.small.build(Filler(CPU, torch.float32))
+    with kinetrope.record() as calls, torch.no_grad():
+        problem.op(*problem.inputs)
+    assert {"quantized_linear", "attention"} <= {call["op"] for call in calls}
+    assert all(call["arguments"]["quant"] == "int8" for call in calls if call["op"] == "attention")
 
 
 @pytest.mark.slow

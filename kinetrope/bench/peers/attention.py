@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kinetrope.bench.peers import EAGER, Absent, SetUps, installed, need_gpu
 from kinetrope.bench.peers.products import unquantised
 from kinetrope.ops.attention.formula import Visibility, block_causal, block_causal_rule
-from kinetrope.runtime.context import TWIN
+from kinetrope.runtime import TWIN
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Problem
 from kinetrope.verify.survey import forced
@@ -31,10 +31,8 @@ def attention(problem: Problem) -> SetUps:
     found = _on_sdpa(partial(sdpa, mask=mask, is_causal=is_causal, scale=call.get("scale")), q) | _in_8_bits(problem)
     if call.keys() & {"key_mask", "scale", "lookahead"}:
         return found
-    return found | {
-        "flex": lambda: _flex(q, sizes[1], block_causal_rule(*sizes, 0, block, **window)),
-        "flash-attn": lambda: _flash_attn(q, block, **window),
-    }
+    found["flex"] = lambda: _flex(q, sizes[1], block_causal_rule(*sizes, 0, block, **window))
+    return found | {"flash-attn": lambda: _flash_attn(q, block, **window)}
 
 
 def varlen_attention(problem: Problem) -> SetUps:
@@ -135,11 +133,8 @@ def _on_sdpa(eager: Function, q: Tensor) -> SetUps:
             need_gpu(q)
         return sdpa_kernel(back_end)(eager)
 
-    return {
-        EAGER: lambda: eager,
-        "sdpa-cudnn": partial(set_up, SDPBackend.CUDNN_ATTENTION),
-        "sdpa-flash": partial(set_up, SDPBackend.FLASH_ATTENTION),
-    }
+    back_ends = {"sdpa-cudnn": SDPBackend.CUDNN_ATTENTION, "sdpa-flash": SDPBackend.FLASH_ATTENTION}
+    return {EAGER: lambda: eager} | {name: partial(set_up, back_end) for name, back_end in back_ends.items()}
 
 
 def _flash_attn(q: Tensor, causal_block: int | None, window: int = 0, sink: int = 0) -> Callable[..., Tensor]:

@@ -17,9 +17,7 @@ import kinetrope
 from kinetrope.bench.problem import Training
 from kinetrope.bench.timing import LEAST_GAIN, race, rotating_calls, stopwatch
 from kinetrope.bench.tune.isolation import Crew, JobHung, JobLost, JobOutOfMemory, Worker
-from kinetrope.runtime import rankings, tuning_file
-from kinetrope.runtime.context import targeting
-from kinetrope.runtime.targets import TARGETS, UnsupportedError
+from kinetrope.runtime import TARGETS, UnsupportedError, rankings, targeting, tuning_file
 from kinetrope.runtime.tuning_file import Ranking, Tuning
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler, Workload

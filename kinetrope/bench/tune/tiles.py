@@ -15,9 +15,7 @@ import torch
 
 import kinetrope
 from kinetrope.bench.timing import LEAST_GAIN, race, rotating_calls, stopwatch
-from kinetrope.runtime import tuning_file
-from kinetrope.runtime.context import HOPPER, TRITON, targeting, watching
-from kinetrope.runtime.targets import Target, UnsupportedError, target_of
+from kinetrope.runtime import HOPPER, TRITON, Target, UnsupportedError, target_of, targeting, tuning_file, watching
 from kinetrope.runtime.tiles import Tile, TileChoice
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler, Workload

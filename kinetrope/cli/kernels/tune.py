@@ -64,11 +64,8 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
 
     if not contests:
         return False
-    rows = [
-        [each.key, ", ".join(f"{route} {each.speeds[route]:.2f}×" for route in each.ranking.fastest_first)]
-        for each in contests
-        if each.unmeasured is None
-    ]
+    measured = (each for each in contests if each.unmeasured is None)
+    rows = [[x.key, ", ".join(f"{name} {x.speeds[name]:.2f}×" for name in x.ranking.fastest_first)] for x in measured]
     print_table(("calls", "routes in the order that auto takes them, with their speeds"), rows, text_columns=2)
     say()
     served = {route for each in contests for route in each.routes}

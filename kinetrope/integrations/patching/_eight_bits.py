@@ -36,7 +36,7 @@ class HeldWeight(FollowsCasts, QuantizedWeight):
 
     @property
     def data(self) -> NoReturn:
-        refuse("fusing or unfusing a LoRA or projections")
+        refuse("loading a LoRA in this way, fusing or unfusing one, or fusing projections")
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
@@ -53,11 +53,7 @@ def _as_it_was(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return patch_on(attention).original(*args, **kwargs)
 
 
-def _no_layers(layer: nn.Module) -> tuple[()]:
-    return ()
-
-
-_PRODUCT = Step("8-bit product", nn.Linear, _product, inlets=_no_layers, always=True)
+_PRODUCT = Step("8-bit product", nn.Linear, _product, inlets=(), always=True)
 
 
 def _attends(module: nn.Module) -> bool:
@@ -105,7 +101,7 @@ def check_quant(quant: str, denoisers: list[nn.Module], modules: dict[str, Any])
 
 def quantize_products(quant: str, denoisers: list[Any], modules: dict[str, Any]) -> dict[str, PatchedMethod | None]:
     """A tensor at a time, where it lies."""
-    layers = {path: layer for path, layer in modules.items() if type(layer) is nn.Linear}
+    layers: dict[str, Any] = {path: layer for path, layer in modules.items() if type(layer) is nn.Linear}
     methods, eight_bits = {path: install(x, _PRODUCT, x) for path, x in layers.items()}, EIGHT_BITS_BY_NAME[quant]
     for layer in layers.values():
         if PATCH in vars(layer) and isinstance(plain := layer.weight, Tensor):

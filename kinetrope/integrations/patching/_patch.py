@@ -182,6 +182,7 @@ def _check_on_miniature(recipe: Recipe, name: str) -> None:
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),
         backend("torch"),
+        warnings.catch_warnings(action="ignore"),  # such as about float64
     ):
         torch.default_generator.manual_seed(0)
         try:

@@ -36,22 +36,23 @@ def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **option
 
 
 class Int8Attention(TorchFunctionMode):
-    """Takes this thread's calls of SDPA, and notes why it could not take some."""
+    """Takes this thread's calls of SDPA. Outside torch.compile, which loses a mode's attributes, it notes for each
+    call why it could not, or else None."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls = 0
-        self.reasons: list[str] = []
+        self.reasons: list[str | None] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is _torch.stock_sdpa:
-            self.calls += 1
             given: Any = dict(zip(_PARAMETERS, args, strict=False)) | (kwargs or {})
             q, k, v, mask, dropout, causal, scale = (given.get(name) for name in _PARAMETERS)
             found: Tensor | str = "it has dropout, or no batch of heads"
             if not dropout and q.dim() == k.dim() == v.dim() == 4:
-                found = on_the_op(*(x.transpose(1, 2) for x in (q, k, v)), mask, causal, scale=scale, quant="int8")
-            if isinstance(found, Tensor):
+                q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+                found = on_the_op(q, k, v, mask, causal, scale=scale, quant="int8")
+            if not torch.compiler.is_compiling():
+                self.reasons.append(found if isinstance(found, str) else None)
+            if not isinstance(found, str):
                 return found.transpose(1, 2)
-            self.reasons.append(found)
         return function(*args, **kwargs or {})

@@ -3,9 +3,9 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ class Step:
         optional_children: those that only some configurations have.
         required: whether a model without any such module is refused.
         applies: says which modules of the class it is for, if not all.
-        inlets: gives the linear layers that alone read its input, if `run` can take that in 8 bits.
+        inlets: the paths of the linear layers that alone may read its input, if `run` can take that in 8 bits.
         obstacle: says why a module, as it is now, must run its original code, whatever the arguments.
         context: finds in the whole model what `run` needs beyond its module.
         processors: diffusers' stock attention processors, whose code it also replaces. They keep their settings.
@@ -60,7 +60,7 @@ class Step:
     optional_children: tuple[str, ...] = ()
     required: bool = True
     applies: Callable[[Any], bool] | None = None
-    inlets: Callable[[Any], Iterable[nn.Module | None]] | None = None
+    inlets: tuple[str, ...] | None = None
     obstacle: Callable[[Any], str | None] | None = None
     context: Callable[[nn.Module], Any] | None = None
     processors: tuple[type, ...] = ()
@@ -169,13 +169,20 @@ class PatchedMethod(Replacement):
             return Replacement.original(self, *args, **kwargs)
         with Int8Attention() as intercepted:
             result = Replacement.original(self, *args, **kwargs)
-        for reason in intercepted.reasons if intercepted.calls else ["it calls no SDPA"]:
+        for reason in (
+            () if torch.compiler.is_compiling() else filter(None, intercepted.reasons or ["it calls no SDPA"])
+        ):
             self.count(f"left in 16 bits, as {reason}")
         return result
 
     def _widened(self, x: Any) -> Any:
-        inlets = self.step.inlets(self.module) if isinstance(x, Quantized) and self.step.inlets else ()
-        return next((x.dequantize(cast(Any, layer).weight.dtype) for layer in inlets if layer is not None), x)
+        return x.dequantize(self.inlets[0].weight.dtype) if isinstance(x, Quantized) else x
+
+    @property
+    def inlets(self) -> list[Any]:
+        children = _torch.child_slots(self.module)
+        paths = (path for path in self.step.inlets or () if children.get(path.partition(".")[0]) is not None)
+        return [self.module.get_submodule(path) for path in paths]
 
     def settle_in(self, root: nn.Module) -> None:
         if self.step.context is not None and (context := self.step.context(root)) is not None:
@@ -207,7 +214,7 @@ def takes(*modules: nn.Module) -> torch.dtype | None:
         method = vars(module).get(PATCH)
         if method is None or method.eight_bits is None or method.step.inlets is None or not runs_its_step(module):
             return None
-        if not all(layer is None or takes(layer) for layer in method.step.inlets(module)):
+        if not all(takes(layer) for layer in method.inlets):
             return None
     return patch_on(modules[0]).eight_bits if modules else None
 

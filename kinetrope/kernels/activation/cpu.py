@@ -6,9 +6,9 @@ import torch
 
 from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
+from kinetrope.runtime import Plan, named_strides, strides_of
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, exp2, fma, larger, load, smaller, store
-from kinetrope.runtime.launch import Plan, named_strides, strides_of
 
 
 def activation_rows(first: int, end: int, call: Any) -> None:

@@ -6,9 +6,7 @@ import triton.language as tl
 from kinetrope.kernels import rows
 from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, filling, prepare, strides_of
-from kinetrope.runtime.tiles import row_tile
+from kinetrope.runtime import Plan, current_target, filling, prepare, row_tile, strides_of
 
 
 @triton.jit

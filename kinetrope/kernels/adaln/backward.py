@@ -15,8 +15,7 @@ from torch import Tensor
 from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall
 from kinetrope.kernels.adaln.forward import load_shared, load_table, locate, normalise, times_one_plus
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare
+from kinetrope.runtime import Plan, current_target, prepare
 from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope.runtime.launch import strides_of
+from kinetrope.runtime import strides_of
 
 
 @dataclass

@@ -7,10 +7,10 @@ import torch
 
 from kinetrope.kernels.adaln.call import AdaLNCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
+from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES
-from kinetrope.runtime.launch import Plan, named_strides
 
 
 @vec.helper

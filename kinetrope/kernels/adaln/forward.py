@@ -6,9 +6,7 @@ import triton.language as tl
 from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNCall
 from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare
-from kinetrope.runtime.tiles import row_tile
+from kinetrope.runtime import Plan, allocator, current_target, filling, prepare, row_tile
 
 
 @triton.jit

@@ -19,8 +19,7 @@ from kinetrope.kernels.attention.loop import LOG2_E, Scale, add_products, capped
 from kinetrope.kernels.attention.tiles import backward_tiles
 from kinetrope.kernels.ring.slots import Slots
 from kinetrope.kernels.rows import cast_pieces, head_offsets, load_pieces, scale_pieces, store_pieces
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
+from kinetrope.runtime import Plan, allocator, current_target, prepare, strides_of
 
 
 @triton.jit
@@ -95,18 +94,16 @@ def attention_q_gradient_kernel(
 ) -> None:
     """It also stores delta: what the softmax takes from the gradient of each of a row's probabilities."""
     tile, head_of_batch = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    sequence, first_row = walk.find_queries(
-        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), tile, head_of_batch, FORM
-    )
+    spans, lengths = (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens)
+    sequence, first_row = walk.find_queries(spans, lengths, tile, head_of_batch, FORM)
     rows = walk.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     row, valid = walk.output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
     grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM, PIECES)
     results = cast_pieces(load_pieces(result + place, valid[:, None], PIECES), tl.float32)
-    delta = tl.sum(
-        row_ops.sum_channels(row_ops.multiply_pieces(cast_pieces(grad_tile, tl.float32), results), PIECES), axis=1
-    )
+    products = row_ops.multiply_pieces(cast_pieces(grad_tile, tl.float32), results)
+    delta = tl.sum(row_ops.sum_channels(products, PIECES), axis=1)
     delta -= tl.load(lse_grad + row, mask=valid, other=0.0)
     tl.store(out_delta + row, delta, mask=valid)
     state = zero_pieces(FORM.queries, PIECES), grad_tile, _load_log_total(lse + row, valid), delta
@@ -123,10 +120,8 @@ def attention_q_gradient_kernel(
             store_pieces(out_sink_q_grad + place, scale_pieces(found[0], gain), valid[:, None], PIECES)
     q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
     own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
-    unsplit = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
-    state = walk.attend_all(
-        state, q_tile, sequence, first_row, own, past, unsplit, scale, _q_gradient_step, FORM, PIECES
-    )
+    whole = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
+    state = walk.attend_all(state, q_tile, sequence, first_row, own, past, whole, scale, _q_gradient_step, FORM, PIECES)
     store_pieces(out_q_grad + place, scale_pieces(state[0], gain), valid[:, None], PIECES)
 
 
@@ -216,10 +211,7 @@ def attention_kv_gradient_kernel(
 
 @triton.jit
 def _where(counts: tl.tensor, pieces: tl.tuple) -> tl.tuple:
-    kept: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        kept += (tl.where(counts[:, None], pieces[i], 0.0),)
-    return kept
+    return [tl.where(counts[:, None], piece, 0.0) for piece in pieces]
 
 
 def plan_attention_backward(call: Any) -> Plan:

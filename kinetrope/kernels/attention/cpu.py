@@ -7,10 +7,10 @@ from math import e, inf, log2
 from typing import Any
 
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
+from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import LANES, load, load_one, store
-from kinetrope.runtime.launch import Plan, named_strides
 
 _CHUNK, _LOG2_E = 128, log2(e)
 # A head's state is its query, its weighted values, its highest score and the sum of its weights.

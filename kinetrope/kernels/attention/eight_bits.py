@@ -13,7 +13,14 @@ import triton.language as tl
 from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE
 from kinetrope.kernels.attention.loop import Scale, add_products, row_products, weigh
 from kinetrope.kernels.quantize.rounding import quantize_rows
-from kinetrope.kernels.rows import cast_pieces, load_pieces, load_row, multiply_pieces, scale_pieces, sum_channels
+from kinetrope.kernels.rows import (
+    cast_pieces,
+    load_pieces,
+    load_shared_row,
+    multiply_pieces,
+    scale_pieces,
+    sum_channels,
+)
 
 PACKED_TILE = tl.constexpr(KEYS_OF_A_SCALE)
 _SCALES_AT_ONCE = tl.constexpr(1024)
@@ -44,7 +51,7 @@ def attend_8bit(
     middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
     q_scales, bias, unit = None, None, 1.0
     if run.k_offsets is not None:  # before q is rounded, or they would multiply its error
-        bias = tl.sum(sum_channels(multiply_pieces(q, load_row(run.k_offsets, PIECES)), PIECES), 1)
+        bias = tl.sum(sum_channels(multiply_pieces(q, load_shared_row(run.k_offsets, PIECES)), PIECES), 1)
     if FORM.past == "int8-scores" or FORM.past == "packed":
         q, q_scales = quantize_rows(cast_pieces(q, tl.float32), "int8")
     if FORM.past == "int8-scores":

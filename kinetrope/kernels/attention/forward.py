@@ -15,17 +15,15 @@ from torch import Tensor
 from kinetrope.kernels.attention import keys
 from kinetrope.kernels.attention.call import GEFORCE, AttentionCall, PackedCall, RingCall
 from kinetrope.kernels.attention.eight_bits import PACKED_TILE, QuantizedRun, attend_8bit
-from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Storage, Window, kernel_tensors, load_rows, with_sign
+from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Window, kernel_tensors, load_rows, with_sign
 from kinetrope.kernels.attention.loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
 from kinetrope.kernels.attention.merge import find_work, prepare_merge
 from kinetrope.kernels.attention.packing import find_packed, packing
 from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
 from kinetrope.kernels.ring.slots import Slots
-from kinetrope.kernels.rows import Pieces, alignment, load_row, multiply_pieces, scale_pieces, store_pieces
-from kinetrope.runtime.context import current_target
+from kinetrope.kernels.rows import Pieces, alignment, load_shared_row, multiply_pieces, scale_pieces, store_pieces
+from kinetrope.runtime import VECTOR, Target, ceil_div, current_target, power_of_2_above, power_of_2_below
 from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
-from kinetrope.runtime.targets import Target
-from kinetrope.runtime.tiles import VECTOR, ceil_div, power_of_2_above, power_of_2_below
 from kinetrope.runtime.waves import choose_split
 
 LENGTHS = ["samples", "q_tokens", "k_tokens", "tiles", "lookback", "causal_block", "mask_stride"]
@@ -40,7 +38,7 @@ NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
 @triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
 def attention_kernel(
     inputs: Inputs,
-    storage: Storage,  # or what is `Packed` with k and v
+    storage: Any,  # a ring's `Storage`, what is `Packed` with k and v, or None
     key_mask: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
@@ -93,7 +91,7 @@ def attention_kernel(
         run = QuantizedRun(k, v, storage.k_scales + tile, None, None, unmasked, seen, limit)
         mine = keys.share(tl.cdiv(seen, FORM.keys), split)
         weighted, highest, total = attend_8bit(state, q_tile, run, mine, scale, FORM, PIECES)
-        weighted = multiply_pieces(weighted, load_row(units, PIECES))
+        weighted = multiply_pieces(weighted, load_shared_row(units, PIECES))
     else:
         own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
         state = keys.attend_all(state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES)
@@ -142,6 +140,9 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
     # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
     full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
     strides = [None if x is None else strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
+    heads, sides = (k.shape[-2], q.shape[-2] // k.shape[-2], q.shape[-1]), (tile.queries, tile.keys)
+    masked_keys = min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE))
+    align, precision = alignment(*(step for each in strides for step in each or ())), "tf32" if call.tf32 else "ieee"
     return {
         "warps": tile.warps,
         "stages": tile.stages,
@@ -154,18 +155,7 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
         "window": window,
         "scale": Scale.of(scale, call.softcap),
         "PIECES": pieces,
-        "FORM": Form(
-            kv_heads=k.shape[-2],
-            group=q.shape[-2] // k.shape[-2],
-            head_dim=q.shape[-1],
-            queries=tile.queries,
-            keys=tile.keys,
-            masked_keys=min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE)),
-            causal=causal_block is not None,
-            negate=scale < 0,
-            precision="tf32" if call.tf32 else "ieee",
-            align=alignment(*(stride for triple in strides for stride in triple or ())),
-        ),
+        "FORM": Form(*heads, *sides, masked_keys, causal_block is not None, scale < 0, precision, align),
     }
 
 
@@ -197,9 +187,8 @@ def plan_attention(call: AttentionCall) -> Plan:
 def plan_packed(call: AttentionCall, values: torch.dtype, planner: Callable[[PackedCall], Plan]) -> Plan:
     target = current_target(call.q.device)
     target.require(call.storage)
-    return packing(
-        call, values, shared_arguments(call, AttentionTile(1, 1, 1, 1), target) | ring_arguments(call), planner
-    )
+    general = shared_arguments(call, AttentionTile(1, 1, 1, 1), target) | ring_arguments(call)
+    return packing(call, values, general, planner)
 
 
 def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], places: int) -> Plan:

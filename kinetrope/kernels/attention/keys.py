@@ -191,20 +191,13 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     apart = tl.cast(0, tl.int32)
     if SINKS_APART:
         apart = (tl.minimum(now, slots.sink) * slots.frame_tokens).to(tl.int32)
-    row, head = head_start(stream, sequence.kv_head, slots, FORM.kv_heads), stream * FORM.kv_heads + sequence.kv_head
-    return Past(
-        storage.ring_k + row * FORM.head_dim,
-        storage.ring_v + row * FORM.head_dim,
-        storage.ring_k if FORM.past is None else storage.key_scales + row,
-        storage.ring_v if FORM.past is None else storage.value_scales + row,
-        storage.ring_k if FORM.past is None else storage.key_offsets + head * FORM.head_dim,
-        stream,
-        apart,
-        low.to(tl.int32),
-        high_start,
-        high.to(tl.int32),
-        lost,
-    )
+    row = head_start(stream, sequence.kv_head, slots, FORM.kv_heads)
+    k, v, offsets = storage.ring_k + row * FORM.head_dim, storage.ring_v + row * FORM.head_dim, storage.ring_k
+    k_scales, v_scales = k, v
+    if FORM.past is not None:
+        k_scales, v_scales = storage.key_scales + row, storage.value_scales + row
+        offsets = storage.key_offsets + (stream * FORM.kv_heads + sequence.kv_head) * FORM.head_dim
+    return Past(k, v, k_scales, v_scales, offsets, stream, apart, low.to(tl.int32), high_start, high.to(tl.int32), lost)
 
 
 @triton.jit
@@ -261,27 +254,17 @@ def attend_all(
         first_floor, unmasked = _window_bounds(first_token, sequence, own)
         last_floor, seen = _window_bounds(tl.minimum(last_token, sequence.queries - 1), sequence, own)
         # The sinks; the window's edge, which only the earlier queries see; and the rest of it.
-        sinks, edge, rest = (
-            tl.minimum(own.window.sink, seen),
-            tl.minimum(first_floor, seen),
-            tl.minimum(last_floor, seen),
-        )
+        sinks = tl.minimum(own.window.sink, seen)
+        edge, rest = tl.minimum(first_floor, seen), tl.minimum(last_floor, seen)
         tiles = tl.cdiv(sinks, FORM.keys) + tl.cdiv(rest - edge, FORM.keys) + tl.cdiv(seen - rest, FORM.keys)
         first_tile, end_tile = share(tiles, split)
         for part in range(3):
             start = tl.where(part == 0, 0, tl.where(part == 1, edge, rest))
             length = tl.where(part == 0, sinks, tl.where(part == 1, rest, seen)) - start
-            run = KeyRun(
-                k + start * k_stride,
-                v + start * v_stride,
-                k_stride,
-                v_stride,
-                tl.where(part == 1, 0, tl.minimum(tl.maximum(unmasked - start, 0), length)),
-                length,
-                limit - start,
-                tl.where(part == 0, 0, floor - start),
-                None if key_mask is None else key_mask + start,
-            )
+            k_run, v_run, lowest = k + start * k_stride, v + start * v_stride, tl.where(part == 0, 0, floor - start)
+            open_to_all = tl.where(part == 1, 0, tl.minimum(tl.maximum(unmasked - start, 0), length))
+            counts = None if key_mask is None else key_mask + start
+            run = KeyRun(k_run, v_run, k_stride, v_stride, open_to_all, length, limit - start, lowest, counts)
             state = attend(state, q, run, first_tile, end_tile, scale, STEP, FORM, PIECES)
             first_tile -= tl.cdiv(length, FORM.keys)
             end_tile -= tl.cdiv(length, FORM.keys)

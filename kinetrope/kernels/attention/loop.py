@@ -199,10 +199,7 @@ def capped(products: tl.tensor, scale: Scale) -> tl.tensor:
 
 @triton.jit
 def zero_pieces(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
-    zeros: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        zeros += (tl.full((ROWS, PIECES[i][2]), 0, tl.float32),)
-    return zeros
+    return [tl.full((ROWS, piece[2]), 0, tl.float32) for piece in PIECES]
 
 
 @triton.jit

@@ -13,9 +13,7 @@ from kinetrope.kernels.attention.call import AttentionCall
 from kinetrope.kernels.attention.keys import find_queries, output_rows, query_rows
 from kinetrope.kernels.attention.loop import Scale, log_sum_exp
 from kinetrope.kernels.rows import load_pieces, store_pieces, whole
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Runner, prepare
-from kinetrope.runtime.tiles import VECTOR, ceil_div, power_of_2_above
+from kinetrope.runtime import VECTOR, Runner, ceil_div, current_target, power_of_2_above, prepare
 from kinetrope.runtime.waves import KeySplit
 
 
@@ -75,9 +73,8 @@ def attention_merge_kernel(
     block, other = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     sample, other = other // others, other % others
     tile = (sample + 1) * tiles * FORM.kv_heads - others + other
-    sequence, first_row = find_queries(
-        (cu_seqlens, cu_seqlens), (samples, q_tokens, q_tokens), tile % tiles, tile // tiles, FORM
-    )
+    spans, lengths = (cu_seqlens, cu_seqlens), (samples, q_tokens, q_tokens)
+    sequence, first_row = find_queries(spans, lengths, tile % tiles, tile // tiles, FORM)
     rows = query_rows(sequence, first_row + block * ROWS + tl.arange(0, ROWS), FORM)
     row, exists = block * ROWS + tl.arange(0, ROWS)[:, None], rows[2][:, None]
 
@@ -110,16 +107,8 @@ def prepare_merge(call: AttentionCall, arguments: dict[str, Any], split: KeySpli
     split_tiles = split.others * (len(q) if call.cu_seqlens is None else 1)
     rows = min(max(1, current_target(q.device).warp_size * VECTOR // power_of_2_above(form.head_dim)), form.queries)
     blocks = ceil_div(min(form.queries, q.shape[-3] * form.group), rows)
-    return prepare(
-        attention_merge_kernel,
-        q.device,
-        split_tiles * blocks,
-        warps=1,  # there are few rows, or the keys would not have been split
-        **{name: arguments[name] for name in ("samples", "q_tokens", "tiles", "splits", "FORM")},
-        others=split.others,
-        blocks=blocks,
-        scale=arguments["scale"] if call.return_lse else None,
-        PIECES=whole(form.head_dim),
-        ROWS=rows,
-        SPLITS=8,
-    )
+    sizes: Any = {name: arguments[name] for name in ("samples", "q_tokens", "tiles", "splits", "FORM")}
+    sizes |= {"others": split.others, "blocks": blocks, "scale": arguments["scale"] if call.return_lse else None}
+    sizes |= {"PIECES": whole(form.head_dim), "ROWS": rows, "SPLITS": 8}
+    # There are few rows, or the keys would not have been split.
+    return prepare(attention_merge_kernel, q.device, split_tiles * blocks, warps=1, **sizes)

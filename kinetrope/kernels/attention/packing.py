@@ -21,9 +21,8 @@ from kinetrope.kernels.attention.eight_bits import PACKED_TILE, widened
 from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.kernels.quantize.rounding import largest_bits, rounded_under
 from kinetrope.kernels.ring.slots import Slots
-from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, load_row, store_pieces, whole
-from kinetrope.runtime.launch import Plan, prepare
-from kinetrope.runtime.tiles import ceil_div
+from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, load_shared_row, store_pieces, whole
+from kinetrope.runtime import Plan, ceil_div, prepare
 
 
 class Packed(NamedTuple):
@@ -73,12 +72,12 @@ def attention_pack_kernel(
         store_pieces(out_v + tile * D + one_row, (unit,), one_row == 0, PIECES)
     else:
         totals += head * (D + 1)
-        mean = load_row(totals, PIECES)[0] / tl.maximum(tl.load(totals + D), 1).to(tl.float32)
+        mean = load_shared_row(totals, PIECES)[0] / tl.maximum(tl.load(totals + D), 1).to(tl.float32)
         k = tl.where(present, k - mean.to(tl.bfloat16).to(tl.float32), 0.0)  # so that the order of summing is lost
         rounded, scale = rounded_under((k,), tl.max(largest_bits(k)), "int8")
         store_pieces(out_k + (tile * PACKED_TILE + place) * D, rounded, place >= 0, PIECES)
         tl.store(out_scales + tile, scale)
-        v = (v / load_row(v_units + head * D, PIECES)[0]).to(out_v.dtype.element_ty)
+        v = (v / load_shared_row(v_units + head * D, PIECES)[0]).to(out_v.dtype.element_ty)
         if FP8:
             tl.store(out_v + tile * (PACKED_TILE * D) + tl.arange(0, D)[None, :] * PACKED_TILE + place, v)
         else:
@@ -110,7 +109,7 @@ def _gather(
         if FORM.past is not None:
             held = widened(held, tl.sum(tl.load(past[2 + SIDE] + row, mask=token < 0, other=0.0), 1), tl.float32, FORM)
             if SIDE == 0:
-                held = (held[0] + tl.where(token < 0, load_row(past.k_offsets, PIECES)[0], 0.0),)
+                held = (held[0] + tl.where(token < 0, load_shared_row(past.k_offsets, PIECES)[0], 0.0),)
         x, present = x + held[0].to(tl.float32), present | (token < 0)
     return x, present
 

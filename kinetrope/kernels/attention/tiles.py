@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from kinetrope.kernels.attention.call import AttentionCall, PackedCall
+from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE, AttentionCall, PackedCall
 from kinetrope.kernels.quantize.call import bits_of
-from kinetrope.runtime.targets import INTERPRETER, Target
-from kinetrope.runtime.tiles import ceil_div, choose_tile, fit
+from kinetrope.runtime import INTERPRETER, Target, ceil_div, choose_tile, fit
 
 
 class AttentionTile(NamedTuple):
@@ -53,29 +52,17 @@ _BUILTIN = {
         128: ((128, 64, 8, 3), (64, 64, 4, 3)),
         256: ((128, 32, 8, 2), (64, 32, 4, 2)),
     },
-    "sm_100": {
-        64: ((128, 64, 8, 3), (64, 64, 4, 3)),
-        80: ((64, 64, 4, 3), (64, 64, 4, 3)),
-        128: ((128, 64, 8, 3), (128, 32, 8, 3)),
-        256: ((128, 32, 8, 2), (64, 32, 4, 2)),
-    },
-    "gfx942": {
-        128: ((128, 64, 4, 1), (64, 64, 4, 1)),
-        256: ((64, 32, 4, 1), (32, 32, 4, 1)),
-    },
+    "gfx942": {128: ((128, 64, 4, 1), (64, 64, 4, 1)), 256: ((64, 32, 4, 1), (32, 32, 4, 1))},
 }
+_BUILTIN["sm_100"] = _BUILTIN["sm_80"] | {256: _BUILTIN["sm_90"][256]}
 _BUILTIN["sm_120"] = _BUILTIN["sm_89"]
 
 
 # By head size. The stages fill about 128 KiB.
 HOPPER_TILES = {64: HopperTile(4), 72: HopperTile(3), 80: HopperTile(3), 96: HopperTile(3), 128: HopperTile(2)}
 
-_TUNED = [
-    AttentionTile(queries, keys, warps, stages, waves)
-    for (queries, warps), keys, stages, waves in product(
-        ((64, 4), (128, 4), (128, 8)), (32, 64, 128), (1, 2, 3), (1, 2)
-    )
-]
+_SHAPES = product(((64, 4), (128, 4), (128, 8)), (32, 64, 128), (1, 2, 3), (1, 2))
+_TUNED = [AttentionTile(queries, keys, warps, stages, waves) for (queries, warps), keys, stages, waves in _SHAPES]
 
 FEW_QUERIES = 128
 
@@ -96,12 +83,8 @@ def attention_tile(call: AttentionCall, target: Target) -> AttentionTile:
     if dtype is torch.float32:
         return builtin
     row_bytes = 2 * 16 * ceil_div(head_dim, 16)
-    others = [
-        tile
-        for tile in _TUNED
-        if (tile.queries + 2 * tile.stages * tile.keys) * row_bytes <= target.shared_bytes
-        and (tile.stages > 1 or builtin.stages == 1)
-    ]
+    fitting = (x for x in _TUNED if (x.queries + 2 * x.stages * x.keys) * row_bytes <= target.shared_bytes)
+    others = [tile for tile in fitting if tile.stages > 1 or builtin.stages == 1]
     return choose_tile(attention_load(call, target.processors), target, builtin, [*others, builtin._replace(waves=1)])
 
 
@@ -123,9 +106,7 @@ def hopper_tile(call: AttentionCall, target: Target) -> HopperTile:
 def _builtin_tile(target: Target, dtype: torch.dtype, head_dim: int, queries: int) -> AttentionTile:
     """`queries` counts the rows that share a key head: tokens times the group size."""
     if target is INTERPRETER:
-        return AttentionTile(
-            fit(512, queries, target, least=16), 128 if dtype is torch.float16 else 256, 4, 1
-        )  # as packed
+        return AttentionTile(fit(512, queries, target, least=16), KEYS_OF_A_SCALE, 4, 1)
     if dtype is torch.float32:
         # Twice the bytes, and without TF32 the products run on the FMA units out of registers.
         return AttentionTile(32, 32 if head_dim <= 64 else 16, 4, 1 if target.name == "gfx942" else 2)

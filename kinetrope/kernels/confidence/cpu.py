@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from kinetrope.kernels.confidence.call import ConfidenceCall
+from kinetrope.runtime import Plan
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES
-from kinetrope.runtime.launch import Plan
 
 _CHUNK = 1024
 

@@ -5,6 +5,7 @@ registers, and a second launch merges the chunks. Rows of one chunk need no seco
 """
 
 from math import e, log2, prod
+from typing import Any
 
 import torch
 import triton
@@ -13,9 +14,7 @@ from torch import Tensor
 
 from kinetrope.kernels.confidence.call import ConfidenceCall
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, prepare
-from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
+from kinetrope.runtime import Plan, allocator, ceil_div, current_target, fit, power_of_2_above, prepare, row_tile
 
 _MOST_CHUNKS = 2048  # the merge holds a row's chunks in registers
 _MERGE_ELEMENTS = 128
@@ -99,32 +98,12 @@ def plan_confidence(call: ConfidenceCall) -> Plan:
     chunk = min(power_of_2_above(width), max(tile.elements(target), power_of_2_above(ceil_div(width, _MOST_CHUNKS))))
     chunks, tile_rows = ceil_div(width, chunk), fit(max(tile.elements(target) // chunk, 1), rows, target)
     sizes, strides = call.row_axes
-    scan = prepare(
-        confidence_kernel,
-        logits.device,
-        ceil_div(rows, tile_rows) * chunks,
-        tile.warps,
-        sizes=sizes,
-        strides=strides,
-        rows=rows,
-        scale=scale,
-        WIDTH=width,
-        CHUNK=chunk,
-        ROWS=tile_rows,
-        ALIGN=alignment(*strides),
-    )
     merge_rows = max(_MERGE_ELEMENTS // power_of_2_above(chunks), 1)
-    programs = ceil_div(rows, merge_rows)
-    merge = prepare(
-        confidence_merge_kernel,
-        logits.device,
-        programs,
-        warps=4,
-        rows=rows,
-        scale=scale,
-        CHUNKS=chunks,
-        ROWS=merge_rows,
-    )
+    both: Any = {"device": logits.device, "rows": rows, "scale": scale}
+    layout = both | {"sizes": sizes, "strides": strides, "WIDTH": width, "CHUNK": chunk, "ALIGN": alignment(*strides)}
+    scans, merges = ceil_div(rows, tile_rows) * chunks, ceil_div(rows, merge_rows)
+    scan = prepare(confidence_kernel, programs=scans, warps=tile.warps, **layout, ROWS=tile_rows)
+    merge = prepare(confidence_merge_kernel, programs=merges, warps=4, **both, CHUNKS=chunks, ROWS=merge_rows)
 
     new_tokens, new_probabilities = (allocator(logits, shape, dtype=dtype) for dtype in (torch.int64, torch.float32))
     new_indices, new_floats = (allocator(logits, [rows * chunks], dtype=each) for each in (torch.int32, torch.float32))

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kinetrope._tensors import without_autocast
 from kinetrope.kernels.experts.call import MOST_EXPERTS, GroupedCall, RouterCall
+from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import LANES, fma, load, load_one, store
-from kinetrope.runtime.launch import Plan, named_strides
 
 _SCRATCH = 3 * MOST_EXPERTS
 _AHEAD = 1024  # elements

@@ -4,6 +4,7 @@ A *pair* is a token and one of its experts. Pairs are never copied into sorted o
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -14,10 +15,8 @@ from kinetrope.kernels.confidence.forward import best_of
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall, WeightedSumCall
 from kinetrope.kernels.experts.grouped import prepare_grouped
 from kinetrope.kernels.rows import add_product, aligned, row_offsets, stride_arguments
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime import INTERPRETER, VECTOR, ceil_div, current_target, fit, power_of_2_above
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
-from kinetrope.runtime.targets import INTERPRETER
-from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above
 
 _FEW_TOKENS = 256
 _SORT_BLOCK = tl.constexpr(512)
@@ -109,31 +108,11 @@ def plan_route(call: RouterCall) -> Plan:
     # Few tokens take small tiles, or a handful of SMs would do all the work.
     block, depth = (16, 64) if tokens <= _FEW_TOKENS else (64, 16)
     block, depth = (64, 256) if current_target(x.device) is INTERPRETER else (block, depth)
-    multiply = prepare(
-        router_logits_kernel,
-        x.device,
-        ceil_div(tokens, block) * ceil_div(experts, block),
-        warps=4,
-        stages=2,
-        **stride_arguments(1, x=x, weight=weight),
-        tokens=tokens,
-        EXPERTS=experts,
-        WIDTH=width,
-        BLOCK=block,
-        DEPTH=depth,
-    )
-    choose = prepare(
-        route_kernel,
-        x.device,
-        tokens,
-        warps=1,
-        scale=float(call.scale),
-        COUNT=call.count,
-        GROUPS=groups,
-        KEPT=call.kept_groups,
-        SIZE=experts // groups,
-        NORMALISE=call.normalise,
-    )
+    programs, strides = ceil_div(tokens, block) * ceil_div(experts, block), stride_arguments(1, x=x, weight=weight)
+    sizes = {"tokens": tokens, "EXPERTS": experts, "WIDTH": width, "BLOCK": block, "DEPTH": depth}
+    multiply = prepare(router_logits_kernel, x.device, programs, warps=4, stages=2, **strides, **sizes)
+    rule: Any = {"COUNT": call.count, "GROUPS": groups, "KEPT": call.kept_groups, "NORMALISE": call.normalise}
+    choose = prepare(route_kernel, x.device, tokens, warps=1, scale=float(call.scale), SIZE=experts // groups, **rule)
     new_logits = allocator(x, [tokens, experts], dtype=torch.float32)
     allocators = [allocator(x, [tokens, call.count], dtype=dtype) for dtype in (torch.int64, torch.float32)]
 
@@ -225,18 +204,9 @@ def plan_weighted_sum(call: WeightedSumCall) -> Plan:
     elements = 2**16 if target is INTERPRETER else 4 * target.warp_size * VECTOR
     block = min(power_of_2_above(width), elements)
     rows, (base_stride,) = fit(elements // block, tokens, target), strides_of(call.base, 1)
-    launch = prepare(
-        weighted_sum_kernel,
-        values.device,
-        ceil_div(tokens, rows) * ceil_div(width, block),
-        warps=4,
-        **stride_arguments(2, base_stride, values=values),
-        share_stride=strides_of(call.shares, 1)[0],
-        base_stride=base_stride,
-        tokens=tokens,
-        COUNT=count,
-        WIDTH=width,
-        ROWS=rows,
-        BLOCK=block,
-    )
+    strides = stride_arguments(2, base_stride, values=values)
+    strides |= {"share_stride": strides_of(call.shares, 1)[0], "base_stride": base_stride}
+    sizes = {"tokens": tokens, "COUNT": count, "WIDTH": width, "ROWS": rows, "BLOCK": block}
+    programs = ceil_div(tokens, rows) * ceil_div(width, block)
+    launch = prepare(weighted_sum_kernel, values.device, programs, warps=4, **strides, **sizes)
     return filling(launch, call, allocator(values, [tokens, width]))

@@ -16,10 +16,8 @@ from kinetrope.kernels.experts.call import FEW_ROWS, GroupedCall
 from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
 from kinetrope.kernels.rows import add_product, aligned, alignment
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime import INTERPRETER, VECTOR, ProductTile, Target, ceil_div, choose_tile, current_target
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
-from kinetrope.runtime.targets import INTERPRETER, Target
-from kinetrope.runtime.tiles import VECTOR, ProductTile, ceil_div, choose_tile
 
 _MOST_SEARCHED = tl.constexpr(1024)  # ends that a program holds at once
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
+from kinetrope.runtime import Plan, strides_of
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, larger, larger_magnitude, largest_magnitude, load, spread, store
-from kinetrope.runtime.launch import Plan, strides_of
 
 
 def quantize_rows(first: int, end: int, call: Any) -> None:

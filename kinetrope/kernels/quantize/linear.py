@@ -1,6 +1,7 @@
 """A linear layer on 8-bit tensor cores, with the scales and the bias applied before the store."""
 
 from itertools import product
+from typing import Any
 
 import torch
 import triton
@@ -9,10 +10,8 @@ import triton.language as tl
 from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
 from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
 from kinetrope.kernels.rows import aligned, alignment
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime import INTERPRETER, ProductTile, Target, ceil_div, choose_tile, current_target, fit
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
-from kinetrope.runtime.targets import INTERPRETER, Target
-from kinetrope.runtime.tiles import ProductTile, ceil_div, choose_tile, fit
 
 _STRIPE = tl.constexpr(8)  # tiles of rows that take each band in turn, so that L2 holds both sides
 LONGEST_SUM = tl.constexpr(2**16)  # of INT8 products, with room to spare in int32
@@ -76,23 +75,11 @@ def plan_quantized_linear(call: QuantizedLinearCall) -> Plan:
     tile = _tile(target, x.dtype, rows, outputs)
     height, band = fit(tile.rows, rows, target, least=16), fit(tile.band, outputs, target, least=16)
     strides = *strides_of(x, 1), *strides_of(call.weight, 1)
-    launch = prepare(
-        quantized_linear_kernel,
-        x.device,
-        ceil_div(rows, height) * ceil_div(outputs, band),
-        tile.warps,
-        tile.stages,
-        strides=strides,
-        scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 1)),
-        rows=rows,
-        INPUTS=inputs,
-        OUTPUTS=outputs,
-        ROWS=height,
-        BAND=band,
-        DEPTH=tile.depth,
-        PRODUCT=product_of(x.dtype, call.dtype, target),
-        ALIGN=alignment(*strides, vector=16),
-    )
+    programs, scales = ceil_div(rows, height) * ceil_div(outputs, band), (call.x_scales, call.weight_scales)
+    sizes: Any = {"rows": rows, "INPUTS": inputs, "OUTPUTS": outputs, "ROWS": height, "BAND": band, "DEPTH": tile.depth}
+    sizes |= {"strides": strides, "scale_strides": tuple(strides_of(each, 1)[0] for each in scales)}
+    sizes |= {"ALIGN": alignment(*strides, vector=16), "PRODUCT": product_of(x.dtype, call.dtype, target)}
+    launch = prepare(quantized_linear_kernel, x.device, programs, tile.warps, tile.stages, **sizes)
     return filling(launch, call, allocator(x, [rows, outputs], dtype=call.dtype))
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR
 from kinetrope.kernels.rows import store_pieces
-from kinetrope.runtime.launch import Allocator, allocator
-from kinetrope.runtime.targets import INTERPRETER, Target
+from kinetrope.runtime import INTERPRETER, Allocator, Target, allocator
 
 _LEAST_DIVISOR = tl.constexpr(LEAST_DIVISOR)
 _MOST_INT8, _MOST_FP8 = map(tl.constexpr, EIGHT_BITS.values())
@@ -40,10 +39,7 @@ def store_quantized(
 ) -> None:
     """`values` may also point at plain bytes."""
     rounded, scale = quantize_rows(rows, ROUNDING)
-    stored: tl.tuple = ()
-    for i in tl.static_range(len(rounded)):
-        stored += (rounded[i].to(values.dtype.element_ty, bitcast=True),)
-    store_pieces(values, stored, valid, PIECES)
+    store_pieces(values, [piece.to(values.dtype.element_ty, bitcast=True) for piece in rounded], valid, PIECES)
     tl.store(scales, scale, mask=valid)
 
 
@@ -67,10 +63,7 @@ def rounded_under(rows: tl.tuple, bits: tl.tensor, ROUNDING: tl.constexpr) -> tl
     scale = tl.div_rn(bits.to(tl.float32, bitcast=True), _MOST_INT8 if ROUNDING == "int8" else _MOST_FP8)
     divisor = tl.maximum(scale, _LEAST_DIVISOR)
     inverse = tl.div_rn(1.0, divisor)
-    rounded: tl.tuple = ()
-    for i in tl.static_range(len(rows)):
-        rounded += (_round(_divide(rows[i], divisor, inverse), ROUNDING),)
-    return rounded, scale
+    return [_round(_divide(piece, divisor, inverse), ROUNDING) for piece in rows], scale
 
 
 @triton.jit

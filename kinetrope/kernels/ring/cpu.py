@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kinetrope.kernels.ring.call import AppendCall
+from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu.launch import prepare
 from kinetrope.runtime.cpu.vectors import clamp, copy, load_index, store_index
-from kinetrope.runtime.launch import Plan, named_strides
 
 
 def ring_append_streams(first: int, end: int, call: Any) -> None:

@@ -8,10 +8,9 @@ from torch import Tensor
 from kinetrope.kernels.quantize.rounding import rounding, store_quantized
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, turns_before
-from kinetrope.kernels.rows import alignment, cast_pieces, head_offsets, load_floats, load_pieces, store_pieces, whole
+from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, store_pieces, stride_arguments, whole
+from kinetrope.runtime import Plan, ceil_div, fit, getter, power_of_2_above, prepare, row_tile, tensor_names
 from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, getter, prepare, strides_of, tensor_names
-from kinetrope.runtime.tiles import ceil_div, fit, power_of_2_above, row_tile
 
 
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["stream_ids"])
@@ -69,7 +68,7 @@ def ring_append_kernel(
             store_pieces(key_offsets, (offsets,), exists & (token == 0), PIECES)
         else:
             offsets = load_pieces(key_offsets, kept, PIECES)[0]
-        keys, values = (keys[0].to(tl.float32) - offsets,), cast_pieces(values, tl.float32)
+        keys, values = (keys[0].to(tl.float32) - offsets,), (values[0].to(tl.float32),)
         store_quantized(ring_k + place * HEAD_DIM, key_scales + place, keys, kept, PIECES, ROUNDING)
         store_quantized(ring_v + place * HEAD_DIM, value_scales + place, values, kept, PIECES, ROUNDING)
 
@@ -96,34 +95,12 @@ def plan_append(call: AppendCall) -> Plan:
     samples, length, kv_heads, head_dim = k.shape
     tile = row_tile("ring_append", target, k.dtype, str(head_dim), vectors=2)
     rows = fit(max(tile.elements(target) // power_of_2_above(head_dim), 1), length * kv_heads, target)
-    k_strides, v_strides = strides_of(k, 3), strides_of(v, 3)
-    append = prepare(
-        ring_append_kernel,
-        k.device,
-        samples * ceil_div(length * kv_heads, rows),
-        tile.warps,
-        k_strides=k_strides,
-        v_strides=v_strides,
-        ring=Slots.of(call),
-        length=length,
-        KV_HEADS=kv_heads,
-        HEAD_DIM=head_dim,
-        SETS_OFFSETS=call.sets_offsets,
-        PIECES=whole(head_dim),
-        ROWS=rows,
-        ROUNDING=rounding(call.storage, target),
-        ALIGN=alignment(*k_strides, *v_strides),
-    )
-    advance = prepare(
-        ring_advance_kernel,
-        k.device,
-        ceil_div(samples, 64) * call.advance,
-        warps=1,
-        samples=samples,
-        streams=len(call.clock),
-        frames=length // call.frame_tokens,
-        BLOCK=64,
-    )
+    programs, bits = samples * ceil_div(length * kv_heads, rows), rounding(call.storage, target)
+    sizes = stride_arguments(3, k=k, v=v) | {"ring": Slots.of(call), "length": length, "ROWS": rows}
+    sizes |= {"KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "PIECES": whole(head_dim), "SETS_OFFSETS": call.sets_offsets}
+    append = prepare(ring_append_kernel, k.device, programs, tile.warps, **sizes, ROUNDING=bits)
+    sizes = {"samples": samples, "streams": len(call.clock), "frames": length // call.frame_tokens}
+    advance = prepare(ring_advance_kernel, k.device, ceil_div(samples, 64) * call.advance, warps=1, **sizes, BLOCK=64)
 
     tensors = getter(tensor_names(AppendCall))
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from kinetrope.kernels import rows
 from kinetrope.kernels.rope import rotation
 from kinetrope.kernels.rope.call import RopeBackwardCall
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, prepare, strides_of
-from kinetrope.runtime.targets import INTERPRETER
+from kinetrope.runtime import INTERPRETER, Plan, current_target, prepare, strides_of
 from kinetrope.runtime.tiles import builtin_row_tile
 
 # Tiles of tokens that a program sums the weight's gradient over. Partial sums, unlike atomics, repeat bit for bit.
@@ -42,9 +40,7 @@ def rope_backward_kernel(
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
     sample, first_token, head = rotation.locate(tl.program_id(0), length, TILE, STEPS)
     angles = rotation.Angles(cos, sin, cos_strides, sin_strides)
-    weight_sums: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
+    weight_sums = [tl.full((TILE.token_block, TILE.head_block, piece[2]), 0, tl.float32) for piece in PIECES]
 
     for step in range(STEPS):
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]

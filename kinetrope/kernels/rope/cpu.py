@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from kinetrope.kernels.rope.call import RopeCall
+from kinetrope.runtime import Plan, Runner, strides_of
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
 from kinetrope.runtime.cpu.vectors import LANES
-from kinetrope.runtime.launch import Plan, Runner, strides_of
 
 
 def rope_tokens(first: int, end: int, call: Any) -> None:

@@ -8,9 +8,7 @@ import triton.language as tl
 from kinetrope.kernels import rows
 from kinetrope.kernels.rope import rotation
 from kinetrope.kernels.rope.call import RopeCall
-from kinetrope.runtime.context import current_target
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
-from kinetrope.runtime.tiles import row_tile
+from kinetrope.runtime import Plan, allocator, current_target, filling, prepare, row_tile, strides_of
 
 
 class Side(NamedTuple):

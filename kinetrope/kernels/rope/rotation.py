@@ -8,9 +8,8 @@ from torch import Tensor
 
 from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
 from kinetrope.kernels.rows import Pieces, aligned, alignment, chunks, load_floats, row_offsets, sum_channels, whole
+from kinetrope.runtime import INTERPRETER, VECTOR, RowTile, Target, ceil_div, fit, power_of_2_above, power_of_2_below
 from kinetrope.runtime.launch import strides_of
-from kinetrope.runtime.targets import INTERPRETER, Target
-from kinetrope.runtime.tiles import VECTOR, RowTile, ceil_div, fit, power_of_2_above, power_of_2_below
 
 _MOST_REPEATS = 7
 

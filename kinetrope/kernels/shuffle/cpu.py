@@ -11,10 +11,10 @@ from numba import types
 from numba.core import cgutils
 
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
+from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu.arguments import WORD, Buffer, Constant
 from kinetrope.runtime.cpu.launch import fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, address, clamp, copy, helper, load_index, primitive, shuffle
-from kinetrope.runtime.launch import Plan, named_strides
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time
 _PIXEL_LANES = 4  # for RGB and the like

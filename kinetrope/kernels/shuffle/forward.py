@@ -4,15 +4,16 @@ Each kernel goes either way, so each is its own backward. All load and store who
 chip, since a strided access would move 16 bits at a time.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime import VECTOR, ceil_div, current_target, fit, power_of_2_above, power_of_2_below, row_tile
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
-from kinetrope.runtime.tiles import VECTOR, ceil_div, fit, power_of_2_above, power_of_2_below, row_tile
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
 _NARROW_ROWS = tl.constexpr(2)  # for each program: they share the sums that find each element's place
@@ -211,23 +212,11 @@ def _prepare_packed(call: PackedShuffleCall) -> Runner:
     block = channels & -channels if channels % 64 == 0 else power_of_2_above(channels)
     block = max(1, min(block, tile.elements(target) // area_block))
     cell_block = fit(max(1, tile.elements(target) // (area_block * block)), cells, target)
-    return prepare(
-        packed_shuffle_kernel,
-        x.device,
-        ceil_div(cells, cell_block) * ceil_div(channels, block),
-        tile.warps,
-        stride=stride,
-        cells=cells,
-        image_count=1 if call.images is None else len(call.images),
-        width=call.width,
-        CHANNELS=channels,
-        FACTOR=factor,
-        CELLS=cell_block,
-        BLOCK=block,
-        CHANNEL_MAJOR=call.order == "channel",
-        DOWN=call.down,
-        ALIGN=alignment(stride),
-    )
+    programs = ceil_div(cells, cell_block) * ceil_div(channels, block)
+    sizes: Any = {"stride": stride, "cells": cells, "width": call.width, "CHANNELS": channels, "FACTOR": factor}
+    sizes |= {"image_count": 1 if call.images is None else len(call.images), "CELLS": cell_block, "BLOCK": block}
+    sizes |= {"CHANNEL_MAJOR": call.order == "channel", "DOWN": call.down, "ALIGN": alignment(stride)}
+    return prepare(packed_shuffle_kernel, x.device, programs, tile.warps, **sizes)
 
 
 def plan_packed(call: PackedShuffleCall) -> Plan:
@@ -245,38 +234,27 @@ def plan_image(call: ImageShuffleCall) -> Plan:
     if not channels_last:
         strides = strides_of(x, 3)
         rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS.value)), height * factor, target)
-        launch = prepare(
-            planar_shuffle_kernel,
+        grid = (
             x.device,
             images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS.value),
-            tile.warps,
-            image_stride=strides[0],
-            channel_stride=strides[1],
-            row_stride=strides[2],
-            channels=channels,
-            height=height,
-            width=width,
-            FACTOR=factor,
-            ROWS=rows,
-            DOWN=down,
-            ALIGN=alignment(*strides, width),
         )
+        sizes: Any = {
+            "channels": channels,
+            "height": height,
+            "width": width,
+            "FACTOR": factor,
+            "ROWS": rows,
+            "DOWN": down,
+        }
+        sizes |= dict(zip(("image_stride", "channel_stride", "row_stride"), strides, strict=True))
+        launch = prepare(planar_shuffle_kernel, *grid, tile.warps, **sizes, ALIGN=alignment(*strides, width))
     elif channels % VECTOR and channels * factor**2 <= _NARROW_PIXEL:
         pixels = fit(power_of_2_below(tile.elements(target) // (factor_block * factor * channels)), width, target)
-        launch = prepare(
-            narrow_shuffle_kernel,
-            x.device,
-            ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels),
-            tile.warps,
-            rows=images * height,
-            row_length=width * factor * channels,
-            CHANNELS=channels,
-            FACTOR=factor,
-            PIXELS=pixels,
-            BLOCK=power_of_2_above(pixels * factor * channels),
-            DOWN=down,
-            ALIGN=alignment(width * factor * channels),
-        )
+        grid = x.device, ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels), tile.warps
+        row_length, block = width * factor * channels, power_of_2_above(pixels * factor * channels)
+        sizes = {"rows": images * height, "row_length": row_length, "CHANNELS": channels, "FACTOR": factor}
+        sizes |= {"PIXELS": pixels, "BLOCK": block, "ALIGN": alignment(row_length)}
+        launch = prepare(narrow_shuffle_kernel, *grid, **sizes, DOWN=down)
     else:
         tokens = x.permute(0, 2, 3, 1).flatten(0, 2)
         packed = _prepare_packed(PackedShuffleCall(tokens, None, None, width * factor, factor, "channel", down))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import pi
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,7 @@ class WaypointState(RingState):
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
 
 
-def _parts(ring: RingKV, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _parts(ring: RingKV, plain: bool = False) -> dict[str, Any]:
     """The shape and dtype of what a ring's state holds for one stream."""
     rows, storage = (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads), None if plain else ring.storage
     parts = dict.fromkeys(("keys", "values"), ((*rows, ring.head_dim), storage or ring.dtype))

@@ -8,8 +8,7 @@ from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_shape, check_tensor
 from kinetrope._tensors import may_overwrite
 from kinetrope.kernels.activation.call import LinearGeluCall
-from kinetrope.runtime.dispatch import Op
-from kinetrope.runtime.route_kinds import library_route, twin_route
+from kinetrope.runtime import Op, library_route, twin_route
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

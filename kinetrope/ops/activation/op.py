@@ -12,9 +12,8 @@ from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, che
 from kinetrope._tensors import is_readable, widened
 from kinetrope.kernels.activation.call import ActivationCall
 from kinetrope.ops.quantize.op import check_quantize, fake_result, finished, is_quantizing, last_result
-from kinetrope.runtime.dispatch import Op
+from kinetrope.runtime import Op, own_routes
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import own_routes
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

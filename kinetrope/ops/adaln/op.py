@@ -13,10 +13,8 @@ from kinetrope._checks import FLOATS, INDICES, WIDEST_ROW
 from kinetrope._tensors import is_readable, may_overwrite, widened
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops.quantize.op import check_quantize, fake_result, finished, is_quantizing, last_result
-from kinetrope.runtime.context import TRITON
-from kinetrope.runtime.dispatch import Gradients, Op, fresh_like, named
+from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import own_routes, triton_route
 
 NORMS = ("layer", "rms")
 

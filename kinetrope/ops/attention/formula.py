@@ -13,8 +13,8 @@ from kinetrope._tensors import widened
 from kinetrope.kernels.attention.call import GEFORCE, KEYS_OF_A_SCALE
 from kinetrope.kernels.quantize.call import LEAST_DIVISOR
 from kinetrope.ops.quantize.formula import Quantized, quantize
+from kinetrope.runtime import INTERPRETER
 from kinetrope.runtime.context import TRITON, architecture, context
-from kinetrope.runtime.targets import INTERPRETER
 
 Visibility = Callable[[Tensor, Tensor], Tensor]  # whether a query, by number, sees a key
 
@@ -66,12 +66,9 @@ def _keys_in_int8(k: Tensor, key_mask: Tensor | None) -> Tensor:
     counts = (k.new_ones(k.shape[:-3] + k.shape[-3:-2], dtype=torch.bool) if key_mask is None else key_mask)[..., None]
     mean = k.float().sum(-3, keepdim=True) / counts.sum(-2, keepdim=True).clamp(min=1)[..., None]
     centred = (k.float() - mean.bfloat16()).where(counts[..., None], 0)
-    largest, tile = (
-        centred.abs().amax(-1),
-        ((counts.cumsum(-2) - 1).clamp(min=0) // KEYS_OF_A_SCALE).expand(k.shape[:-1]),
-    )
-    largest = torch.zeros_like(largest).scatter_reduce(-2, tile, largest, "amax").gather(-2, tile)[..., None]
-    scales = largest / torch.full_like(largest, 127)
+    tile = ((counts.cumsum(-2) - 1).clamp(min=0) // KEYS_OF_A_SCALE).expand(k.shape[:-1])
+    largest = centred.new_zeros(tile.shape).scatter_reduce(-2, tile, centred.abs().amax(-1), "amax")
+    scales = (largest / torch.full_like(largest, 127)).gather(-2, tile)[..., None]
     return Quantized((centred / scales.clamp(min=LEAST_DIVISOR)).round(), scales).dequantize(k.dtype)
 
 

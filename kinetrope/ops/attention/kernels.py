@@ -8,9 +8,8 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope.kernels.attention.call import AttentionCall
 from kinetrope.kernels.attention.tiles import HOPPER_TILES
-from kinetrope.runtime.context import HOPPER, architecture
+from kinetrope.runtime import HOPPER, Obstacle, Request, Route, architecture
 from kinetrope.runtime.route_kinds import kernel_planner, triton_obstacle, triton_route
-from kinetrope.runtime.routes import Obstacle, Request, Route
 
 _HEAD_SIZES = tuple(HOPPER_TILES)
 _OTHER_HEAD_SIZE = f"it takes the head sizes {', '.join(map(str, _HEAD_SIZES))}"

@@ -13,9 +13,7 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope._tensors import realigned
 from kinetrope.kernels.attention.call import AttentionCall, RingCall, VarlenCall
-from kinetrope.runtime.launch import Plan
-from kinetrope.runtime.route_kinds import library_route
-from kinetrope.runtime.routes import Route
+from kinetrope.runtime import Plan, Route, library_route
 
 
 def torchs_varlen(q: Tensor, k: Tensor, *others: Any, **options: Any) -> Any:
@@ -92,10 +90,8 @@ def library_routes(through_torch: Plan, through_flash: Plan) -> tuple[Route, ...
     def beyond_flash(call: AttentionCall) -> str | None:
         return _beyond_any(call) or _flash_attn_obstacle()
 
-    return (
-        library_route("varlen", "torch's varlen_attn", through_torch, _beyond_torch, opaque=True),
-        library_route("flash-attn", "flash-attn's kernel", through_flash, beyond_flash, opaque=True),
-    )
+    torchs = library_route("varlen", "torch's varlen_attn", through_torch, _beyond_torch, opaque=True)
+    return torchs, library_route("flash-attn", "flash-attn's kernel", through_flash, beyond_flash, opaque=True)
 
 
 PACKED_LIBRARIES = library_routes(partial(_packed, torchs_varlen), partial(_packed, _flash_packed))

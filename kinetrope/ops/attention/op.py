@@ -15,9 +15,8 @@ from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import Keys, attend, concatenated
 from kinetrope.ops.shuffle.grids import runs_of
-from kinetrope.runtime.dispatch import uses_tf32
+from kinetrope.runtime import library_route, twin_route, uses_tf32
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import library_route, twin_route
 
 
 @public
@@ -187,11 +186,8 @@ def _check_varlen(call: VarlenCall) -> None:
 
 
 def _check_spans(call: VarlenCall) -> None:
-    sides = (
-        ("", "q", call.q, call.cu_seqlens, call.max_seqlen),
-        ("_k", "k", call.k, call.cu_seqlens_k, call.max_seqlen_k),
-    )
-    for suffix, name, x, boundaries, longest in sides:
+    queries = "", "q", call.q, call.cu_seqlens, call.max_seqlen
+    for suffix, name, x, boundaries, longest in (queries, ("_k", "k", call.k, call.cu_seqlens_k, call.max_seqlen_k)):
         if is_readable(boundaries):
             argument = f"cu_seqlens{'' if boundaries is call.cu_seqlens else suffix}"
             check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
@@ -221,22 +217,9 @@ def _on_cudnn(call: AttentionCall) -> list[Tensor]:
     return [sdpa(call.q, call.k, call.v, call.scale, on_cudnn=True)]
 
 
-_DENSE = attention_op(
-    "attention",
-    DenseCall,
-    [
-        library_route("sdpa", "torch's SDPA", _dense_twin, _beyond_sdpa, _masked_on_a_gpu, differentiable=True),
-        GENERAL_KERNEL,
-        twin_route(_dense_twin),
-        HOPPER_KERNEL,
-        library_route("cudnn", "cuDNN's attention", _on_cudnn, _beyond_cudnn, differentiable=True),
-    ],
-    _check_dense,
-)
-_VARLEN = attention_op(
-    "varlen_attention",
-    VarlenCall,
-    [GENERAL_KERNEL, twin_route(_varlen_twin), HOPPER_KERNEL, *PACKED_LIBRARIES],
-    _check_varlen,
-    check_values=_check_spans,
-)
+_SDPA = library_route("sdpa", "torch's SDPA", _dense_twin, _beyond_sdpa, _masked_on_a_gpu, differentiable=True)
+_CUDNN = library_route("cudnn", "cuDNN's attention", _on_cudnn, _beyond_cudnn, differentiable=True)
+_DENSE_ROUTES = [_SDPA, GENERAL_KERNEL, twin_route(_dense_twin), HOPPER_KERNEL, _CUDNN]
+_DENSE = attention_op("attention", DenseCall, _DENSE_ROUTES, _check_dense)
+_VARLEN_ROUTES = [GENERAL_KERNEL, twin_route(_varlen_twin), HOPPER_KERNEL, *PACKED_LIBRARIES]
+_VARLEN = attention_op("varlen_attention", VarlenCall, _VARLEN_ROUTES, _check_varlen, check_values=_check_spans)

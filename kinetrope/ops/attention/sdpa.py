@@ -77,9 +77,8 @@ def _within_gpu_limits(
                 (x, x) if x is None or x.dim() < 4 or x.shape[axis] == 1 else x.tensor_split([half], axis)
                 for x in (q, k, v, mask)
             ]
-            return torch.cat(
-                [_within_gpu_limits(q, k, v, mask, scale, causal) for q, k, v, mask in zip(*halves, strict=True)], axis
-            )
+            outs = [_within_gpu_limits(q, k, v, mask, scale, causal) for q, k, v, mask in zip(*halves, strict=True)]
+            return torch.cat(outs, axis)
     return _with_a_gradient_like_it(_torchs_sdpa(realigned(q), realigned(k), realigned(v), mask, scale, causal))
 
 
@@ -106,10 +105,8 @@ def _torch_allows_cudnn(
     device: torch.device, dtype: torch.dtype, head_dim: int, grouped: bool, gradients: bool
 ) -> bool:
     """It asks about a small call of that kind, since torch.compile cannot trace the question."""
-    q, k = (
-        torch.empty(1, heads, 256, head_dim, dtype=dtype, device=device, requires_grad=gradients)
-        for heads in (1 + grouped, 1)
-    )
+    new = partial(torch.empty, dtype=dtype, device=device, requires_grad=gradients)
+    q, k = new(1, 1 + grouped, 256, head_dim), new(1, 1, 256, head_dim)
     return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, k, None, 0, False, grouped))
 
 

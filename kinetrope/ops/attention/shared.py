@@ -12,10 +12,7 @@ from kinetrope._checks import FLOATS, check_choice, check_int, check_number, che
 from kinetrope.kernels.attention.call import AttentionCall, backward_of
 from kinetrope.kernels.attention.tiles import attention_load
 from kinetrope.ops.attention.formula import weights_dtype
-from kinetrope.runtime.context import TRITON
-from kinetrope.runtime.dispatch import Gradients, Op, fresh_like, named
-from kinetrope.runtime.route_kinds import triton_route
-from kinetrope.runtime.routes import Request, Route, Watcher
+from kinetrope.runtime import TRITON, Gradients, Op, Request, Route, Watcher, fresh_like, named, triton_route
 
 NO_8_BITS = "it has no products in 8 bits"
 _FEW_KEYS = 1024  # as in attention to a prompt, where starting a program weighs as much as its loop
@@ -30,13 +27,8 @@ def attention_op(
     check_values: Callable[[Any], None] | None = None,
     if_changed: str = "",
 ) -> Op[AttentionCall]:
-    backward_kind = backward_of(kind)
-    backward_op = Op(
-        f"{name}_backward",
-        backward_kind,
-        [triton_route("backward:plan_attention_backward")],
-        fake=lambda call: fresh_like(call.q, call.k, call.v, call.sink_q),
-    )
+    backward_kind, kernel = backward_of(kind), triton_route("backward:plan_attention_backward")
+    backward_op = Op(f"{name}_backward", backward_kind, [kernel], fake=lambda c: fresh_like(c.q, c.k, c.v, c.sink_q))
 
     def backward(call: AttentionCall, kept: Sequence[Tensor], grads: Sequence[Tensor], _: set[str]) -> Gradients | None:
         if check_values is not None and call.q.is_cpu:
@@ -46,10 +38,8 @@ def attention_op(
         # A graph that was exported with no gradients has not asked for the log-sum-exp.
         result, lse = kept if call.return_lse else op(_with_lse(call), TRITON)
         lse_grad = grads[1].contiguous() if call.return_lse else torch.zeros_like(lse)
-        found = backward_op(
-            backward_kind(**vars(call), result=result, lse=lse, grad=grads[0], lse_grad=lse_grad), TRITON
-        )
-        return named(found, q=call.q, k=call.k, v=call.v, sink_q=call.sink_q)
+        given = backward_kind(**vars(call), result=result, lse=lse, grad=grads[0], lse_grad=lse_grad)
+        return named(backward_op(given, TRITON), q=call.q, k=call.k, v=call.v, sink_q=call.sink_q)
 
     op = Op(
         name,

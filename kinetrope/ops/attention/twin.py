@@ -72,9 +72,9 @@ def attend(
 ) -> list[Tensor]:
     """With the call's options. The last query stands at the last key, unless query i stands at `shift[b] + i`."""
     if call.quant is not None:
-        options = {"scale": call.scale, "causal_block": call.causal_block, "past": -keys.first, "key_mask": keys.counts}
-        quant = formula.weights_dtype(q, call.causal_block) or torch.float16
-        return [formula.attention(q.float(), keys.k.float(), keys.v.float(), quant=quant, **options).to(q.dtype)]
+        options: Any = {"scale": call.scale, "causal_block": call.causal_block, "past": -keys.first}
+        options |= {"key_mask": keys.counts, "quant": formula.weights_dtype(q, call.causal_block) or torch.float16}
+        return [formula.attention(q.float(), keys.k.float(), keys.v.float(), **options).to(q.dtype)]
     rule, queries, end = Rule.of(call, sinks_apart), q.shape[1], keys.first + keys.k.shape[1]
     if rule.recent is None and shift is None and (rule.block is None or queries <= 1):
         rule = rule._replace(block=None)

@@ -8,9 +8,8 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, check_number, check_tensor
 from kinetrope._tensors import widened
 from kinetrope.kernels.confidence.call import ConfidenceCall
-from kinetrope.runtime.dispatch import Gradients, Op
+from kinetrope.runtime import Gradients, Op, own_routes
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import own_routes
 
 LARGEST_VOCABULARY = 1 << 24
 

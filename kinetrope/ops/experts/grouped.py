@@ -14,9 +14,8 @@ from kinetrope._tensors import is_readable, realigned, widened
 from kinetrope.kernels.experts.call import GroupedCall
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.ops.quantize.op import RESULTS, Quantized, check_scales, check_weight, default_result, parts_of
-from kinetrope.runtime.dispatch import Op, uses_tf32
+from kinetrope.runtime import Op, cpu_decode_route, library_route, own_routes, uses_tf32
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import cpu_decode_route, library_route, own_routes
 
 # In the mean group. With more, torch's product is faster than the CPU kernel, unless it must widen the weights first.
 _MOST_CPU_ROWS, _MOST_CPU_ROWS_8BIT = 4, 128

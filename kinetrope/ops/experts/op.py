@@ -10,10 +10,9 @@ from kinetrope.kernels.experts.call import FEW_ROWS, MOST_EXPERTS, ExpertCall, R
 from kinetrope.ops.activation.op import activation
 from kinetrope.ops.experts.grouped import NO_GROUPED_MM, grouped_linear, grouped_mm_serves, grouped_twin
 from kinetrope.ops.quantize.op import Quantized, check_weight, parts_of
+from kinetrope.runtime import Op, library_route, own_routes, uses_tf32
 from kinetrope.runtime.context import TRITON, context
-from kinetrope.runtime.dispatch import Op, uses_tf32
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import library_route, own_routes
 
 
 @public

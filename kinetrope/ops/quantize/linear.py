@@ -9,10 +9,8 @@ from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, c
 from kinetrope._tensors import is_readable, realigned
 from kinetrope.kernels.quantize.call import EIGHT_BITS, QuantizedLinearCall, bits_of
 from kinetrope.ops.quantize.op import RESULTS, Quantized, check_scales, check_weight, default_result
-from kinetrope.runtime.dispatch import Op
+from kinetrope.runtime import Op, Request, library_route, own_routes
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import library_route, own_routes
-from kinetrope.runtime.routes import Request
 
 _FEW_ROWS = 128  # as in decoding, where the host may set the pace
 

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor, check_type
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
-from kinetrope.runtime.dispatch import Op, fresh_like
+from kinetrope.runtime import Op, cpu_route, fresh_like, triton_route, twin_route
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import cpu_route, triton_route, twin_route
 
 RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
 

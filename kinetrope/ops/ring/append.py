@@ -11,10 +11,7 @@ from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.ops.quantize.op import quantized_rows
 from kinetrope.ops.ring.formula import key_offsets_of
 from kinetrope.ops.ring.slots import locate_streams, read_streams, slot_runs, stream_runs, streams_are_readable
-from kinetrope.runtime.context import CPU
-from kinetrope.runtime.dispatch import Op
-from kinetrope.runtime.launch import Plan
-from kinetrope.runtime.route_kinds import cpu_route, kernel_planner, triton_route, twin_route
+from kinetrope.runtime import CPU, Op, Plan, cpu_route, kernel_planner, triton_route, twin_route
 
 
 def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
@@ -108,14 +105,11 @@ def _twin(call: AppendCall) -> list[Tensor]:
     return []
 
 
+_ON_CPU = replace(cpu_route("cpu:plan_append"), planner=_plan_on_cpu)
 APPEND: Op[AppendCall] = Op(
     "ring_append",
     AppendCall,
-    [
-        triton_route("forward:plan_append"),
-        replace(cpu_route("cpu:plan_append"), planner=_plan_on_cpu),
-        twin_route(_twin),
-    ],
+    [triton_route("forward:plan_append"), _ON_CPU, twin_route(_twin)],
     fake=lambda call: [],
     check=_check,
     check_values=check_streams,

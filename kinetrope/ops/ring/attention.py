@@ -21,9 +21,8 @@ from kinetrope.ops.ring.cache import RingKV
 from kinetrope.ops.ring.libraries import RING_LIBRARIES
 from kinetrope.ops.ring.slots import FLOOR, frames_by_slot, is_lost, locate_streams
 from kinetrope.ops.ring.writes import USE_AT
-from kinetrope.runtime.dispatch import uses_tf32
+from kinetrope.runtime import cpu_decode_route, library_route, twin_route, uses_tf32
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import cpu_decode_route, library_route, twin_route
 
 
 @public
@@ -99,31 +98,24 @@ def _runs(call: Any) -> Iterator[_AlikeStreams]:
     if call.at is not None:
         clocks = [at if stream >= 0 else 0 for stream, at in zip(streams, call.at.tolist(), strict=True)]
     tokens, sink, lookback = call.frame_tokens, call.sink_frames, call.lookback
-    views = [
-        (max(now - lookback, sink, marks[stream][FLOOR]), now) for stream, now in zip(streams, clocks, strict=True)
-    ]
+    floors = [max(sink, marks[stream][FLOOR]) for stream in streams]
+    views = [(max(now - lookback, floor), now) for floor, now in zip(floors, clocks, strict=True)]
     runs = ring_slots.stream_runs(streams, views)
     slots, sizes = call.ring_k.shape[2] // tokens, [rows for _, _, rows, _ in runs]
     # One split: the gradient of each slice taken apart would be as large as the whole batch.
-    parts = [
-        [x] * len(runs) if x is None or len(runs) == 1 else x.split(sizes)
-        for x in (call.q, call.sink_q, call.k, call.v)
-    ]
+    own = call.q, call.sink_q, call.k, call.v
+    parts = [[x] * len(runs) if x is None or len(runs) == 1 else x.split(sizes) for x in own]
     for (_, stream, rows, (oldest, now)), q, sink_q, k, v in zip(runs, *parts, strict=True):
         sinks = [(0, min(now, sink))] if min(now, sink) else []
         recent = [(first, last) for _, first, last in ring_slots.slot_runs(oldest, now, slots, sink, call.dilation)]
         spans = sinks + (recent if call.quant else sorted(recent))  # in 8 bits, neighbours in time share a scale
         if len(spans) > 1 and spans[0][1] == spans[1][0] and sink_q is None:  # softmax ignores the order of keys
             spans[:2] = [(spans[0][0], spans[1][1])]
-        mine = slice(stream, stream + rows)
-        keys, values = (
-            [
-                *(_read(call, side, partial(_rows, stream, rows, a * tokens, b * tokens), mine) for a, b in spans),
-                new.transpose(1, 2),
-            ]
-            for side, new in enumerate((k, v))
+        views_of = [partial(_rows, stream, rows, first * tokens, end * tokens) for first, end in spans]
+        keys, values = ([_read(call, side, view, slice(stream, stream + rows)) for view in views_of] for side in (0, 1))
+        yield _AlikeStreams(
+            q, sink_q, min(now, sink) * tokens, [*keys, k.transpose(1, 2)], [*values, v.transpose(1, 2)]
         )
-        yield _AlikeStreams(q, sink_q, min(now, sink) * tokens, keys, values)
 
 
 def _read(call: Any, side: int, part: Callable[[Tensor], Tensor], streams: Any) -> Tensor:
@@ -201,9 +193,7 @@ def _twin(call: Any) -> list[Tensor]:
     if call.quant:
         order = frames.repeat_interleave(frame_tokens, 1).argsort(dim=1, stable=True)
         pasts, seen = [past.take_along_dim(order[:, None, :, None], 2) for past in pasts], seen.gather(1, order)
-    all_k, all_v = (
-        torch.cat([past, new.transpose(1, 2)], 2).transpose(1, 2) for past, new in zip(pasts, (k, v), strict=True)
-    )
+    all_k, all_v = (torch.cat([pasts[side], x.transpose(1, 2)], 2).transpose(1, 2) for side, x in enumerate((k, v)))
     # Not F.pad, whose C++ from Inductor does not compile for a bool tensor.
     keys = Keys(all_k, all_v, torch.cat([seen, seen.new_ones(len(seen), k.shape[1])], 1), first=-seen.shape[1])
     found = attend(call, q, keys, None, call.sink_q, sink * frame_tokens)
@@ -239,18 +229,8 @@ def _check_values(call: Any) -> None:
             )
 
 
-RING_ATTENTION = attention_op(
-    "ring_attention",
-    RingCall,
-    [
-        cpu_decode_route("cpu:plan_decode", _beyond_decoding),
-        library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa),
-        GENERAL_KERNEL,
-        twin_route(_twin),
-        HOPPER_KERNEL,
-        *RING_LIBRARIES,
-    ],
-    _check,
-    check_values=_check_values,
-    if_changed=USE_AT,
-)
+_DECODE = cpu_decode_route("cpu:plan_decode", _beyond_decoding)
+_SDPA = library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa)
+_ROUTES = [_DECODE, _SDPA, GENERAL_KERNEL, twin_route(_twin), HOPPER_KERNEL, *RING_LIBRARIES]
+_OPTIONS: Any = {"check_values": _check_values, "if_changed": USE_AT}
+RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, **_OPTIONS)

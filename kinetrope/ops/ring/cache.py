@@ -18,7 +18,7 @@ from kinetrope.ops.ring.formula import key_offsets_of
 from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held, with_floor
 from kinetrope.ops.ring.state import OFFSETS, ROWS, SCALES, Geometry, check_state
 from kinetrope.ops.ring.writes import USE_AT, Writes, report
-from kinetrope.runtime.context import current_target
+from kinetrope.runtime import current_target
 from kinetrope.runtime.public import is_intercepted, public
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
@@ -79,10 +79,8 @@ class RingKV:
             held = dtype if storage is None else torch.int8  # as plain bytes, since torch can do little with float8
             self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=held, device=device)
             self._values = torch.empty_like(self._keys)
-            self._key_scales, self._value_scales = (
-                None if storage is None else self._keys.new_empty((streams, kv_heads, tokens, 1), dtype=torch.float32)
-                for _ in range(2)
-            )
+            scales = None if storage is None else self._keys.new_empty(*self._keys.shape[:3], 1, dtype=torch.float32)
+            self._key_scales, self._value_scales = scales, None if scales is None else torch.empty_like(scales)
             self._key_offsets = _no_offsets(self._keys)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -257,22 +255,13 @@ class RingKV:
         marks = self._marks[ids]
         frames, slots = self._oldest_first(self._clock[ids], marks)
         unused = (frames < 0)[..., None, None, None]
-        held = {
-            name: self._by_slot(part)[ids[:, None], slots].masked_fill_(unused, 0).contiguous()
-            for name, part in self._held.items()
-        }
+        held = {name: self._by_slot(part)[ids[:, None], slots] for name, part in self._held.items()}
+        held = {name: part.masked_fill_(unused, 0).contiguous() for name, part in held.items()}
         usually_zero = {"marks": marks} | ({} if self._storage is None else {OFFSETS: self._key_offsets[ids]})
-        return {
-            **held,
-            **{name: held[name].view(self._storage or self.dtype) for name in ROWS},
-            "clock": self._clock[ids],
-            "geometry": torch.tensor(Geometry(*self._geometry, self.spare).stated, device="cpu"),
-            **{
-                name: x
-                for name, x in usually_zero.items()
-                if torch.compiler.is_compiling() or (not x.is_meta and x.any())
-            },
-        }
+        held |= {name: held[name].view(self._storage or self.dtype) for name in ROWS}
+        held |= {n: x for n, x in usually_zero.items() if torch.compiler.is_compiling() or (not x.is_meta and x.any())}
+        geometry = torch.tensor(Geometry(*self._geometry, self.spare).stated, device="cpu")
+        return held | {"clock": self._clock[ids], "geometry": geometry}
 
     def load_state(self, state: Mapping[str, Tensor], stream_ids: StreamIds = None) -> None:
         """Copy a `state`, from any device, into these streams, by default all. A misfit changes nothing.
@@ -295,9 +284,8 @@ class RingKV:
         clock = state["clock"].to(self.device)
         marks = state["marks"].to(self.device) if "marks" in state else clock.new_zeros(len(clock), 3)
         if source.slots < self._slots:  # what the smaller ring had overwritten is gone from this one too
-            marks = with_floor(
-                marks, oldest_held(clock, marks[:, FLOOR], source.slots, self.sink, self.dilation), clock
-            )
+            floor = oldest_held(clock, marks[:, FLOOR], source.slots, self.sink, self.dilation)
+            marks = with_floor(marks, floor, clock)
         slots = self._oldest_first(clock, marks)[1][:, : source.slots]
         for name, part in self._held.items():
             self._by_slot(part)[ids[:, None], slots] = held[name].view(part.dtype)
@@ -327,7 +315,7 @@ class RingKV:
         APPEND(self._append_call(k, v, clock, stream_ids, advance))
 
     def _append_call(self, k: Tensor, v: Tensor, clock: Tensor, ids: Tensor | None, advance: bool = True) -> AppendCall:
-        eight_bits = self._key_scales, self._value_scales, self._key_offsets, self._storage, clock is self._clock
+        eight_bits: Any = self._key_scales, self._value_scales, self._key_offsets, self._storage, clock is self._clock
         return AppendCall(k, v, self._keys, self._values, clock, ids, *self._geometry[1:], advance, *eight_bits)
 
     @property

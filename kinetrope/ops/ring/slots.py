@@ -47,9 +47,8 @@ def is_lost(call: Any, clock: Tensor, marks: Tensor) -> Tensor:
     at, slots, (floor, floor_since, sinks_since) = call.at.long(), call.ring_k.shape[2] // call.frame_tokens, marks.T
     needed = (at - call.lookback).maximum(floor * (at >= floor_since))
     held = oldest_held(clock, floor, slots, call.sink_frames, call.dilation).minimum(at)
-    evicted = turns_before(needed, call.sink_frames, call.dilation) < turns_before(
-        held, call.sink_frames, call.dilation
-    )
+    rule = call.sink_frames, call.dilation
+    evicted = turns_before(needed, *rule) < turns_before(held, *rule)
     return (at < 0) | (at > clock) | evicted | ((at > 0) & (at < sinks_since))
 
 

@@ -12,8 +12,8 @@ from kinetrope.ops.ring.append import APPEND
 from kinetrope.ops.ring.attention import RING_ATTENTION, call_on, ring_attention
 from kinetrope.ops.ring.cache import RingKV
 from kinetrope.ops.rope.op import ROPE, rope
+from kinetrope.runtime import note_recent, uses_tf32
 from kinetrope.runtime.context import context
-from kinetrope.runtime.dispatch import note_recent, uses_tf32
 from kinetrope.runtime.public import is_intercepted
 
 

@@ -10,10 +10,8 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor
 from kinetrope._tensors import may_overwrite, widened
 from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
-from kinetrope.runtime.context import TRITON
-from kinetrope.runtime.dispatch import Gradients, Op, fresh_like, named
+from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import own_routes, triton_route
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
 

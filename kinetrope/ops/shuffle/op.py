@@ -13,10 +13,8 @@ from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_ra
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops.shuffle.grids import PackedGrids
-from kinetrope.runtime.context import TRITON
-from kinetrope.runtime.dispatch import Gradients, Op
+from kinetrope.runtime import TRITON, Gradients, Op, own_routes
 from kinetrope.runtime.public import public
-from kinetrope.runtime.route_kinds import own_routes
 
 ORDERS = ("channel", "cell")
 LARGEST_FACTOR = 64  # a whole cell must fit in a tile

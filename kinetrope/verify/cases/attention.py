@@ -158,37 +158,22 @@ class VarlenWithLse(Varlen):
 _TWO_HEADS, _ONE_HEAD = {"heads": 2, "kv_heads": 2}, {"heads": 1, "kv_heads": 1}
 _SHORTER = {"queries": 1024, "keys": 1024, "batch": 1, **_TWO_HEADS}, {"queries": 130, "keys": 130, **_ONE_HEAD}
 _TWO_SPANS = {"lengths": (20, 70), "heads": 1}
+_TEXT = {"queries": 512, "heads": 8, "kv_heads": 8}, {"queries": 35, "keys": 70, **_TWO_HEADS}
+_PROMPT = {"queries": 512, "keys": 512}, {"queries": 40, "keys": 100, "heads": 4, "kv_heads": 1}
+_TRIO = {"heads": 3, "kv_heads": 1}
+_WINDOW = {"queries": 2048, "keys": 2048, "window": 256}, {"queries": 50, "keys": 200, "window": 70, "sink": 3, **_TRIO}
+_PADDED = {"queries": 256, "keys": 512, "batch": 4}, {"queries": 20, "keys": 150, "batch": 2, **_TRIO}
 ROWS = [
-    (
-        "dreamzero/text",
-        Dense(1785, 512, 40, 40, 128),
-        {"queries": 512, "heads": 8, "kv_heads": 8},
-        {"queries": 35, "keys": 70, **_TWO_HEADS},
-    ),
+    ("dreamzero/text", Dense(1785, 512, 40, 40, 128), *_TEXT),
     ("flux", Dense(4608, 4608, 24, 24, 128), *_SHORTER),
     ("wan", Dense(32760, 32760, 12, 12, 128), *_SHORTER),
     ("flux/int8", Int8Dense(4608, 4608, 24, 24, 128), *_SHORTER),
     ("wan/int8", Int8Dense(32760, 32760, 12, 12, 128), _SHORTER[0], {"queries": 70, "keys": 530, **_ONE_HEAD}),
     ("qwen-image/int8-padded", Int8Padded(7017, 7017, 24, 24, 128, batch=2), *_SHORTER),
     ("sd3", Dense(4429, 4429, 24, 24, 64, batch=2), *_SHORTER),
-    (
-        "llada2/prompt",
-        Dense(2048, 2048, 16, 4, 128, causal_block=32),
-        {"queries": 512, "keys": 512},
-        {"queries": 40, "keys": 100, "heads": 4, "kv_heads": 1},
-    ),
-    (
-        "smolvlm/window",
-        SlidingWindow(8192, 8192, 9, 3, 64, causal_block=1, window=1024),
-        {"queries": 2048, "keys": 2048, "window": 256},
-        {"queries": 50, "keys": 200, "window": 70, "sink": 3, "heads": 3, "kv_heads": 1},
-    ),
-    (
-        "smolvlm/padded",
-        PaddedBatch(1024, 2048, 9, 3, 64, batch=8, causal_block=1),
-        {"queries": 256, "keys": 512, "batch": 4},
-        {"queries": 20, "keys": 150, "batch": 2, "heads": 3, "kv_heads": 1},
-    ),
+    ("llada2/prompt", Dense(2048, 2048, 16, 4, 128, causal_block=32), *_PROMPT),
+    ("smolvlm/window", SlidingWindow(8192, 8192, 9, 3, 64, causal_block=1, window=1024), *_WINDOW),
+    ("smolvlm/padded", PaddedBatch(1024, 2048, 9, 3, 64, batch=8, causal_block=1), *_PADDED),
     # The windows of a 1080p picture; that picture with a 1024-pixel square and a 640×480 one; 112-pixel windows.
     (
         "navit/window",

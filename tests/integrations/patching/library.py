@@ -19,7 +19,7 @@ def rewrite(monkeypatch, owner, name, code):
     )
 
 
-def quick_patch(model):
+def quick_patch(model, **options):
     """`patch`, but each class's miniature runs only once in a session, since it takes longer than most tests."""
     check = _patch._check_on_miniature
 
@@ -29,4 +29,4 @@ def quick_patch(model):
             _REHEARSED.add(name)
 
     with mock.patch.object(_patch, "_check_on_miniature", once):
-        return kinetrope.patch(model)
+        return kinetrope.patch(model, **options)

@@ -86,7 +86,7 @@ def build(name, **changes):
             parameter.normal_(mean=float(gain), std=0.2 if parameter.dim() == 1 else parameter[0].numel() ** -0.5)
             parameter.copy_(parameter.bfloat16())
     for place, (path, module) in enumerate(model.named_modules()):
-        if hasattr(module, "eps"):
+        if "eps" in vars(module):
             module.eps = 0.1 if ".attn" in path or ".attention." in path or "_attn" in path else 0.02 * (1 + place % 7)
     return model.eval()
 

@@ -41,17 +41,16 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, causal:
         if k.shape[2] != q.shape[2]:
             k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         if dispatch is None:
-            out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            out = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
         else:
             options = {"is_causal": True} if causal else {"attn_mask": mask}
             out = dispatch(q, k, v, backend=backend, parallel_config=None, **options)
     return out.flatten(2).to(q.dtype)
 
 
-def project(
-    attn: Any, x: Any, tables: CosSin | None, added: bool = False, fusable: bool = False, interleaved: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One stream's q, k and v, `[B,S,H,D]`, normalised by head and rotated. A second stream's are `added`."""
+def project(attn: Any, x: Any, tables: Any, added: bool = False, fusable: bool = False, halves: bool = False) -> Any:
+    """A stream's q, k and v, normalised by head, and rotated in pairs or `halves`. A second stream's are `added`."""
     if fusable and attn.fused_projections:
         projected = (attn.to_added_qkv if added else attn.to_qkv)(x).chunk(3, -1)
     else:
@@ -59,7 +58,7 @@ def project(
         projected = [layer(x) for layer in layers]
     q, k, v = in_heads(projected, vars(attn).get("head_dim") or attn.inner_dim // attn.heads)
     norms = (attn.norm_added_q, attn.norm_added_k) if added else (attn.norm_q, attn.norm_k)
-    return *norm_and_rotate(q, k, norms, tables, interleaved), v
+    return *norm_and_rotate(q, k, norms, tables, not halves), v
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:
@@ -102,21 +101,9 @@ def _obstacle(processors: Sequence[type], attn: Any) -> str | None:
     return norms_obstacle([name for name in _NORMS if name in _torch.child_slots(attn)], attn)
 
 
-def _inlets(names: Sequence[str], attn: nn.Module) -> list[nn.Module | None]:
-    return [_torch.child_slots(attn).get(name) for name in names]
-
-
 def step(cls: type[nn.Module], run: Any, *processors: type, inlets: str = "", others: str = "", **fields: Any) -> Step:
     """For a module that may have the usual children, further `inlets` that read its input, and `others`."""
-    layers = *_INLETS, *inlets.split()
-    usual = {"reads": ("processor", "norm_q", "norm_k"), "children": ("to_q", "to_k", "to_v")} | fields
-    return Step(
-        "QK-norm with RoPE",
-        cls,
-        run,
-        optional_children=(*layers, *_NORMS, "to_out", "to_add_out", *others.split()),
-        obstacle=partial(_obstacle, processors),
-        inlets=partial(_inlets, layers),
-        processors=processors,
-        **usual,
-    )
+    layers, obstacle = (*_INLETS, *inlets.split()), partial(_obstacle, processors)
+    fields = {"reads": ("processor", "norm_q", "norm_k"), "children": ("to_q", "to_k", "to_v")} | fields
+    fields["optional_children"] = (*layers, *_NORMS, "to_out", "to_add_out", *others.split())
+    return Step("QK-norm with RoPE", cls, run, obstacle=obstacle, inlets=layers, processors=processors, **fields)

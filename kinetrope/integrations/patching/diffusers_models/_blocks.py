@@ -27,9 +27,7 @@ from kinetrope.integrations.patching.samples import Sample, SampleSizes
 STREAMS = "hidden_states encoder_hidden_states"  # how most blocks' parameters begin
 
 
-def modulate(
-    x: Tensor, vectors: Sequence[Any], norm: nn.Module, *into: nn.Module, index: Any = None
-) -> tuple[Any, ...]:
+def modulate(x: Tensor, vectors: Sequence[Any], norm: nn.Module, *into: nn.Module, index: Any = None) -> Any:
     """x under a shift and a scale, in 8 bits if the modules that it goes `into` take those; then the other vectors."""
     shift, scale, *others = vectors
     return ops.adaln(x, scale, shift, index=index, quantize=takes(*into), **folded(norm)), *others
@@ -47,12 +45,10 @@ def finish(x: Tensor, y: Tensor, vectors: Sequence[Any], norm: nn.Module, mlp: n
     return ops.gated_residual(x, mlp(y), vectors[3], index=index)
 
 
-def finish_streams(
-    block: Any, image: Tensor, text: Tensor, modulated: Any, index: Any = None, /, **arguments: Any
-) -> Any:
+def finish_streams(block: Any, image: Tensor, text: Tensor, modulated: Any, index: Any = None, /, **given: Any) -> Any:
     """The rest of a block like Flux's, from what `modulate` gave each stream. Attention's other results come last."""
     (image_in, *image_vectors), (text_in, *text_vectors) = modulated
-    image_out, text_out, *others = block.attn(hidden_states=image_in, encoder_hidden_states=text_in, **arguments)
+    image_out, text_out, *others = block.attn(hidden_states=image_in, encoder_hidden_states=text_in, **given)
     image = finish(image, image_out, image_vectors, block.norm2, block.ff, index)
     return image, finish(text, text_out, text_vectors, block.norm2_context, block.ff_context), *others
 
@@ -130,13 +126,9 @@ def _feed_forward(mlp: Any, x: Any) -> Tensor:
     return x
 
 
-def _feed_forward_obstacle(mlp: Any) -> str | None:
+def _activation_obstacle(mlp: Any) -> str | None:
     is_plain = type(first := mlp.net[0]).__module__ == activations.__name__ and not is_hooked(first, within=False)
     return None if is_plain else "its activation was replaced, or has a hook"
-
-
-def _first_product(mlp: Any) -> list[nn.Module]:
-    return [mlp.net[0].proj]
 
 
 def _swiglu(names: Sequence[str], mlp: Any, x: Any) -> Tensor:
@@ -151,14 +143,10 @@ def _swiglu_obstacle(name: str, mlp: Any) -> str | None:
     return None if is_plain and not (name and is_hooked(getattr(mlp, name))) else "another gate, or a hook on it"
 
 
-def _children(names: Sequence[str], module: nn.Module) -> list[nn.Module]:
-    return [getattr(module, name) for name in names]
-
-
 def swiglu_step(cls: type[nn.Module], layers: str, gate: str = "", parameter: str = "x", **fields: Any) -> Step:
     """For an MLP with these `layers`: for the gate, for what it multiplies unless that is the same, and the last."""
     names, obstacle = layers.split(), partial(_swiglu_obstacle, gate)
-    run, inlets = taking(parameter)(partial(_swiglu, names)), partial(_children, names[:-1])
+    run, inlets = taking(parameter)(partial(_swiglu, names)), tuple(names[:-1])
     return Step("SwiGLU", cls, run, children=(*names, *gate.split()), obstacle=obstacle, inlets=inlets, **fields)
 
 
@@ -206,10 +194,7 @@ def recipe(cls: type, sample: Callable[[Any, SampleSizes], Sample], *steps: Step
     return Recipe((*steps, MLP), miniature).for_a_block(partial(sample, cls))
 
 
-MLP = Step("MLP", FeedForward, _feed_forward, children=("net",), required=False, obstacle=_feed_forward_obstacle)
-MLP = replace(MLP, inlets=_first_product)
-ADALN_ZERO = (
-    adaln_step(normalization.AdaLayerNormZero, double_adaln),
-    adaln_step(normalization.AdaLayerNormZeroSingle, single_adaln),
-)
+MLP = Step("MLP", FeedForward, _feed_forward, required=False, inlets=("net.0.proj",), obstacle=_activation_obstacle)
+_DOUBLE_ADALN = adaln_step(normalization.AdaLayerNormZero, double_adaln)
+ADALN_ZERO = _DOUBLE_ADALN, adaln_step(normalization.AdaLayerNormZeroSingle, single_adaln)
 FINAL_ADALN = adaln_step(normalization.AdaLayerNormContinuous, _final_adaln, name="final AdaLN")

@@ -8,7 +8,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
 from kinetrope.integrations._stock_code import stock_code
-from kinetrope.integrations.patching._step import Step, patch_on
+from kinetrope.integrations.patching._step import Step, patch_on, taking
 from kinetrope.integrations.ring_cache import RingCache
 from kinetrope.integrations.transformers_internals import PREPARE_CACHE
 
@@ -135,16 +135,10 @@ def only_grows(cache: Any, layers: slice = slice(None)) -> bool:
     return all(type(layer) in (DynamicLayer, RingLayer) for layer in cache.layers[layers])
 
 
-def _prepare_cache(
-    model: Any,
-    generation_config: Any,
-    model_kwargs: dict[str, Any],
-    generation_mode: Any,
-    batch_size: int,
-    max_cache_length: int,
-) -> Any:
+@taking("generation_config model_kwargs generation_mode batch_size max_cache_length")
+def _prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, Any], *others: Any) -> Any:
     method, given = patch_on(model), model_kwargs.get("cache")
-    result = method.original(generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
+    result = method.original(generation_config, model_kwargs, *others)
     cache: Any = model_kwargs.get("cache")
     if isinstance(given, RingCache):
         return result

@@ -68,9 +68,8 @@ def _qwen2_vl_attention(
     position_embeddings: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | Decline:
-    return _attention(
-        layer, hidden_states, position_embeddings, attention_mask, cache, position_ids=position_ids, **kwargs
-    )
+    kwargs["position_ids"] = position_ids
+    return _attention(layer, hidden_states, position_embeddings, attention_mask, cache, **kwargs)
 
 
 def _rotate(norm: dict[str, Any], q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> tuple[Tensor, Any]:
@@ -78,12 +77,9 @@ def _rotate(norm: dict[str, Any], q: Tensor, k: Any, cos: Tensor, sin: Tensor) -
 
 
 def _can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
-    return all(
-        type(norm).__module__ == attention.__module__
-        and norm.variance_epsilon == q_norm.variance_epsilon
-        and not is_hooked(norm, (PatchedMethod,))
-        for norm in (q_norm, k_norm)
-    )
+    are_stock = all(type(norm).__module__ == attention.__module__ for norm in (q_norm, k_norm))
+    are_alike = are_stock and q_norm.variance_epsilon == k_norm.variance_epsilon
+    return are_alike and not any(is_hooked(norm, (PatchedMethod,)) for norm in (q_norm, k_norm))
 
 
 def _decoding_layer(cache: Any, index: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> RingLayer | None:

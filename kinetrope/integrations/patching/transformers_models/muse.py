@@ -19,16 +19,9 @@ def _pixel_shuffle(tower: Any, hidden_states: Tensor, grid_thw: Tensor, **kwargs
     return ops.pixel_shuffle_downsample(hidden_states, grids, tower.merge_size, order="channel")
 
 
-_miniature = partial(
-    miniature_tower,
-    num_hidden_layers=2,
-    num_attention_heads=2,
-    layer_types=["window_attention", "full_attention"],
-    patch_temporal=2,
-    pos_emb_height=4,
-    pos_emb_width=4,
-    merge_size=2,
-)
+_SIZES = {"num_hidden_layers": 2, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}
+_MERGING = {"patch_temporal": 2, "merge_size": 2}
+_miniature = partial(miniature_tower, **_SIZES, layer_types=["window_attention", "full_attention"], **_MERGING)
 
 
 def recipe(cls: type) -> Recipe:

@@ -78,9 +78,8 @@ def _rounded(weights: tl.tensor) -> tl.tensor:
     weights = weights.reshape([ROWS, KEYS // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape([ROWS, KEYS])
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, _LAYOUT, 4), assert_trivial=True)
     pairs: gl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 a, $5, $4; cvt.rn.satfinite.e4m3x2.f32 b, $7, $6;"
-    assembly: gl.constexpr = (
-        "{ .reg .b16 a, b; " + pairs + " mov.b32 $0, {a, b}; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; }"
-    )
+    moves: gl.constexpr = "mov.b32 $0, {a, b}; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+    assembly: gl.constexpr = "{ .reg .b16 a, b; " + pairs + moves + " }"
     return gl.inline_asm_elementwise(assembly, "=r,=r,=r,=r,f,f,f,f", [weights], gl.int32, is_pure=False, pack=4)
 
 

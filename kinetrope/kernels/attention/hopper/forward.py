@@ -29,9 +29,8 @@ from kinetrope.kernels.attention.tiles import AttentionTile, hopper_tile
 from kinetrope.kernels.quantize.rounding import quantize_rows
 from kinetrope.kernels.ring.slots import Slots
 from kinetrope.kernels.rows import Pieces, head_offsets
-from kinetrope.runtime.context import current_target, replanning
-from kinetrope.runtime.launch import Launch, Plan, Runner
-from kinetrope.runtime.targets import TARGETS
+from kinetrope.runtime import TARGETS, Launch, Plan, Runner, current_target
+from kinetrope.runtime.context import replanning
 
 # All three warpgroups start alike, and then the producer's gives most of its registers to the consumers. One that
 # asks for more than the others have given up waits for ever.
@@ -67,7 +66,7 @@ class Outputs(NamedTuple):
 )
 def attention_hopper_kernel(
     inputs: Inputs,
-    storage: Storage,
+    storage: Any,
     key_mask: None,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
@@ -106,7 +105,8 @@ def attention_hopper_kernel(
     if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         stream, lost = past.stream.to(gl.int32), past.lost
-    visible, packed = sequence, ()
+    visible = sequence
+    packed: tl.tuple = ()
     if FORM.past == "packed":
         tile, units, count = find_packed(storage, sequence, FORM)
         visible = Sequence(sequence.sample, sequence.kv_head, 0, 0, 0, count)

@@ -37,9 +37,7 @@ def attend(
     then any that meet the sinks."""
     TO_SINK_Q: gl.constexpr = q_tiles[0].shape[0] - CONSUMERS
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
-    weighted: tl.tuple = ()
-    for i in gl.static_range(len(PIECES)):
-        weighted += (gl.full([ROWS, PIECES[i][2]], 0, gl.float32, product_layout(PIECES[i][2])),)
+    weighted = [gl.full([ROWS, piece[2]], 0, gl.float32, product_layout(piece[2])) for piece in PIECES]
     total = gl.where(lost, float("nan"), gl.full([ROWS], 0, gl.float32, EACH_ROW))
     highest = gl.full([ROWS], 0 if FORM.bounded else float("-inf"), gl.float32, EACH_ROW)
     if steps.count > 0:

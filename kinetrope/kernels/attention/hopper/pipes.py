@@ -7,6 +7,7 @@ however short the run is. Such a row might hold a NaN, which a weight of 0 would
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,10 +48,8 @@ def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[Tenso
     steps = zip(like.shape[:3], like.stride(), strict=False)
     sample, head, row = (step if size > 1 and like.numel() else shape[4] for size, step in steps)
     blank, strides = torch.empty(0, dtype=like.dtype, device="meta"), [sample, head, row, row, 1]
-    forms = [
-        TensorDescriptor(blank, shape, strides, [1, 1, 1, KEYS.value, size], shared_layout(size, 8 * like.itemsize, 5))
-        for _, _, size in pieces
-    ]
+    form, bits = partial(TensorDescriptor, blank, shape, strides), 8 * like.itemsize
+    forms = [form([1, 1, 1, KEYS.value, size], shared_layout(size, bits, 5)) for _, _, size in pieces]
 
     def describe(x: Tensor) -> list[TensorDescriptor | None]:
         if x.numel() == 0:  # it is never read, but TMA wants an address
@@ -69,10 +68,7 @@ def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[Tenso
 @gluon.jit
 def allocate_pieces(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, PIECES: gl.constexpr) -> tl.tuple:
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    tiles: tl.tuple = ()
-    for i in gl.static_range(len(PIECES)):
-        tiles += (gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, PIECES[i][2]], shared_layout(PIECES[i][2], BITS)),)
-    return tiles
+    return [gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, p[2]], shared_layout(p[2], BITS)) for p in PIECES]
 
 
 @gluon.jit
@@ -87,10 +83,7 @@ def open_pipe(DTYPE: gl.constexpr, SLOTS: gl.constexpr, PIECES: gl.constexpr) ->
 
 @gluon.jit
 def index_pieces(tiles: tl.tuple, index: tl.tensor) -> tl.tuple:
-    found: tl.tuple = ()
-    for i in gl.static_range(len(tiles)):
-        found += (tiles[i].index(index),)
-    return found
+    return [piece.index(index) for piece in tiles]
 
 
 @gluon.jit

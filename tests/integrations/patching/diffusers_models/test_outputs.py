@@ -16,15 +16,16 @@ from tests.integrations.patching import tiny_diffusers as tiny
 from tests.integrations.patching.library import rewrite
 from tests.integrations.patching.tiny_diffusers import ATTENTION, BLOCK, FINAL, diffusers, infer, results
 
-# adaln and rope, in one forward pass.
+# In one forward pass.
+KERNELS = "adaln_kernel", "rope_kernel", "attention_kernel"
 LAUNCHES = {
-    "wan": (2 * (4 + 2), 2),
-    "wan-i2v": (4 + 3, 1),
-    "wan-per-token": (4 + 2, 1),
-    "flux": (2 * 6 + 2 + 1, 2 * 2 + 1),
-    "qwen": (2 * 6 + 1, 2 * 2),
-    "qwen-edit": (2 * 6 + 1, 2 * 2),
-    "h3": (2 + 2 * 3 + 1, 2),
+    "wan": (2 * (4 + 2), 2, 2 * 2),
+    "wan-i2v": (4 + 3, 1, 3),
+    "wan-per-token": (4 + 2, 1, 2),
+    "flux": (2 * 6 + 2 + 1, 2 * 2 + 1, 3),
+    "qwen": (2 * 6 + 1, 2 * 2, 2),
+    "qwen-edit": (2 * 6 + 1, 2 * 2, 0),  # it has a mask
+    "h3": (2 + 2 * 3 + 1, 2, 1 + 2),
 }
 ON_KERNELS = [*tiny.ONE_OF_EACH, "wan-per-token", "qwen-edit"]  # the last two modulate token by token
 SLOW_ON_KERNELS = ["torch", pytest.param("triton", marks=pytest.mark.slow)]
@@ -43,8 +44,8 @@ def test_outputs_on_the_kernels(name, backend):
 def test_outputs_and_launches(name, launches):
     stock, patched = tiny.pair(name)
     assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
-    counts = Counter(launch.name for launch in launches)
-    assert counts == dict(zip(("adaln_kernel", "rope_kernel"), LAUNCHES[name], strict=True))
+    counts = Counter(launch.name for launch in launches if "merge" not in launch.name)
+    assert counts == Counter(dict(zip(KERNELS, LAUNCHES[name], strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -144,8 +145,16 @@ CHANGES = {
     "processor is Custom": own_processor,
     "hook on a norm": lambda block: halve(tiny.attention(block).norm_k),
     "norm of another kind (Tanh)": lambda block: setattr(tiny.attention(block), "norm_q", nn.Tanh()),
-    "QK-norms other than RMS with one eps": lambda block: setattr(tiny.attention(block).norm_k, "eps", 1.0),
 }
+
+
+@pytest.mark.parametrize("name", ["wan", "flux", "ltx2", "h3"])
+def test_norms_of_q_and_k_that_rope_cannot_fuse_run_before_it(name):
+    stock, patched = tiny.pair(name)
+    for model in (stock, patched):
+        tiny.attention(tiny.blocks(model)[0]).norm_k.eps = 1.0
+    assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
+    assert not tiny.fallbacks(patched)
 
 
 @pytest.mark.parametrize("reason", CHANGES)

@@ -42,18 +42,15 @@ def _single_block(block: Any, image: Tensor, text: Tensor, temb: Tensor, tables:
 def steps(double: Any, run_double: Any, single: Any, run_single: Any) -> tuple[Step, ...]:
     """A pruned model may have only one kind of block."""
     mlps, children = "norm1 norm1_context attn ff ff_context", ("norm", "proj_mlp", "act_mlp", "attn", "proj_out")
-    return (
-        blocks.step(double, run_double, "norm2 norm2_context", mlps, required=False),
-        Step("gated residual", single, run_single, children=children, required=False),
-        attention.step(flux.FluxAttention, attention.flux_attention, flux.FluxAttnProcessor),
-    )
+    first = blocks.step(double, run_double, "norm2 norm2_context", mlps, required=False)
+    second = Step("gated residual", single, run_single, children=children, required=False)
+    return first, second, attention.step(flux.FluxAttention, attention.flux_attention, flux.FluxAttnProcessor)
 
 
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     sizes = {"in_channels": 4, "joint_attention_dim": 4, "pooled_projection_dim": 4, "axes_dims_rope": (2, 2, 4)}
-    model = flux.FluxTransformer2DModel(
-        num_layers=1, num_single_layers=1, attention_head_dim=8, num_attention_heads=2, **sizes
-    )
+    sizes |= {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
+    model = flux.FluxTransformer2DModel(**sizes)
     inputs = [torch.randn(shape).double() for shape in ((1, 5, 4), (1, 3, 4), (1, 4), (1,), (5, 3), (3, 3))]
     return blocks.on_native_attention(model, lambda: model(*inputs)[0])
 

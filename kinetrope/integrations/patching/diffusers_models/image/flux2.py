@@ -17,10 +17,8 @@ from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 @taking(f"{blocks.STREAMS} temb_mod_img temb_mod_txt image_rotary_emb joint_attention_kwargs")
 def _double_block(block: Any, image: Tensor, text: Tensor, temb: Tensor, text_temb: Tensor, *others: Any) -> Any:
-    modulated = (
-        blocks.modulate(image, temb.chunk(6, -1), block.norm1, block.attn),
-        blocks.modulate(text, text_temb.chunk(6, -1), block.norm1_context, block.attn),
-    )
+    own = blocks.modulate(image, temb.chunk(6, -1), block.norm1, block.attn)
+    modulated = own, blocks.modulate(text, text_temb.chunk(6, -1), block.norm1_context, block.attn)
     tables, options = others
     image, text = blocks.finish_streams(block, image, text, modulated, image_rotary_emb=tables, **options or {})
     return blocks.saturate(text), image
@@ -65,15 +63,12 @@ def recipe(cls: type) -> Recipe:
     flux2 = library_of(cls)
     if "Single" in cls.__name__:
         block, kinds = blocks.step(cls, _single_block, "norm", "attn"), flux2.Flux2ParallelSelfAttention
-        reads, children = (
-            ("processor", "head_dim", "mlp_hidden_dim", "mlp_mult_factor"),
-            ("to_qkv_mlp_proj", "mlp_act_fn"),
-        )
+        reads = "processor", "head_dim", "mlp_hidden_dim", "mlp_mult_factor"
+        children = "to_qkv_mlp_proj", "mlp_act_fn"
         fields: Any = {"inlets": children[0], "reads": reads, "children": children}
         attend = attention.step(kinds, _attention_beside_mlp, flux2.Flux2ParallelSelfAttnProcessor, **fields)
-        return blocks.recipe(
-            cls, _sample, block, attend, Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",))
-        )
+        swiglu = Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",))
+        return blocks.recipe(cls, _sample, block, attend, swiglu)
     block = blocks.step(cls, _double_block, "norm1 norm1_context norm2 norm2_context", "attn ff ff_context")
     attend = attention.step(flux2.Flux2Attention, attention.flux_attention, flux2.Flux2AttnProcessor)
     attend = replace(attend, reads=(*attend.reads, "add_q_proj"))  # only with text is it Flux's

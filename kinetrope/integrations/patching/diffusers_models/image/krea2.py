@@ -12,9 +12,8 @@ from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 @taking("hidden_states temb image_rotary_emb attention_mask")
 def _block(block: Any, x: Tensor, temb: Tensor, tables: CosSin | None, mask: Tensor | None) -> Tensor:
-    scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = (temb.unflatten(-1, (6, -1)) + block.scale_shift_table).unbind(
-        -2
-    )
+    table = temb.unflatten(-1, (6, -1)) + block.scale_shift_table
+    scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind(-2)
     y = blocks.modulate(x, (shift, scale), block.norm1, block.attn)[0]
     y = block.attn(y, attention_mask=mask, image_rotary_emb=tables)
     return blocks.finish(x, y, (gate, mlp_shift, mlp_scale, mlp_gate), block.norm2, block.ff)
@@ -22,8 +21,8 @@ def _block(block: Any, x: Tensor, temb: Tensor, tables: CosSin | None, mask: Ten
 
 @taking("hidden_states attention_mask image_rotary_emb")
 def _attention(attn: Any, x: Any, mask: Tensor | None, tables: CosSin | None) -> Tensor:
-    out = attention.attend(attn, *attention.project(attn, x, attention.halved(tables, x)), mask)
-    return attn.to_out[0](out * attn.to_gate(x).sigmoid())
+    q, k, v = attention.project(attn, x, attention.halved(tables, x))
+    return attn.to_out[0](attention.attend(attn, q, k, v, mask) * attn.to_gate(x).sigmoid())
 
 
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:

@@ -14,11 +14,9 @@ from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
 @taking(f"{blocks.STREAMS} encoder_hidden_states_mask temb image_rotary_emb joint_attention_kwargs modulate_index")
-def _block(
-    block: Any, image: Tensor, text: Tensor, mask: Any, temb: Tensor, turns: Any, options: Any, sources: Any
-) -> Any:
+def _block(block: Any, image: Tensor, text: Tensor, mask: Any, temb: Tensor, turns: Any, *others: Any) -> Any:
     # When editing, temb holds every sample's timestep and then every sample's zero, which the source pictures take.
-    samples, index, attn = len(temb) // 2, None, block.attn
+    (options, sources), samples, index, attn = others, len(temb) // 2, None, block.attn
     if sources is not None:
         index = torch.arange(samples, device=image.device)[:, None] + samples * (sources != 0)
     image_table, text_table = block.img_mod(temb), block.txt_mod(temb[:samples] if block.zero_cond_t else temb)
@@ -44,9 +42,8 @@ def _attention(attn: Any, image: Any, text: Any, other_mask: Any, mask: Tensor |
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     sizes = {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 4, "axes_dims_rope": (2, 2, 4)}
     # The second block shows what the first did to the text.
-    model = qwen.QwenImageTransformer2DModel(
-        num_layers=2, attention_head_dim=8, num_attention_heads=2, zero_cond_t=True, **sizes
-    )
+    sizes |= {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "zero_cond_t": True}
+    model = qwen.QwenImageTransformer2DModel(**sizes)
     image, text, mask = torch.randn(1, 6, 4).double(), torch.randn(1, 3, 4).double(), torch.tensor([[1, 1, 0]])
     inputs = image, text, mask, torch.rand(1), [[(1, 2, 2), (1, 1, 2)]]
     return blocks.on_native_attention(model, lambda: model(*inputs)[0])

@@ -16,9 +16,8 @@ _CACHING = "layer_cache kv_cache_mode cache_write_slice segments key_valid"
 @taking(f"hidden_states modulation rotary_emb attention_mask target_token_mask {_CACHING}")
 def _block(block: Any, x: Tensor, table: Tensor, turns: Any, mask: Any, is_target: Any, *caching: Any) -> Tensor:
     # The prefix takes the table's last row, which is for a timestep of zero.
-    index = (
-        None if is_target is None else torch.arange(len(x), device=x.device)[:, None].where(is_target, len(table) - 1)
-    )
+    samples = torch.arange(len(x), device=x.device)[:, None]
+    index = None if is_target is None else samples.where(is_target, len(table) - 1)
     scale, gate, mlp_scale, mlp_gate = table.chunk(4, -1)
     y = blocks.modulate(x, (None, scale), block.img_norm1, block.attn, index=index)[0]
     others = dict(zip(_CACHING.split(), caching, strict=True))
@@ -40,7 +39,7 @@ def _attention(attn: Any, x: Any, mask: Any, turns: Tensor | None, *caching: Any
     if segments is None:
         return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
     outs = []
-    for start, end, is_text in (*segments, (segments[-1][1] if segments else 0, None, False)):
+    for start, end, is_text in (*segments, (segments[-1][1] if segments else 0, k.shape[1], False)):
         seen = None if counts is None else counts[:, None, None, :end]
         if is_text:
             causal = q.new_ones(1, 1, end - start, end, dtype=torch.bool).tril(start)

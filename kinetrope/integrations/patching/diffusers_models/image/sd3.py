@@ -51,6 +51,5 @@ def recipe(cls: type) -> Recipe:
     sd3, others = library_of(cls), "norm1 norm1_context attn attn2 ff ff_context"
     norms = *blocks.ADALN_ZERO, blocks.adaln_step(sd3.SD35AdaLayerNormZeroX, _dual_adaln), blocks.FINAL_ADALN
     block = blocks.step(cls, _block, "norm2 norm2_context", others, "context_pre_only", "use_dual_attention")
-    return blocks.recipe(
-        cls, _sample, *norms, block, attention.step(sd3.Attention, _attention, sd3.JointAttnProcessor2_0)
-    )
+    attend = attention.step(sd3.Attention, _attention, sd3.JointAttnProcessor2_0)
+    return blocks.recipe(cls, _sample, *norms, block, attend)

@@ -45,8 +45,7 @@ def _sample(cls: Any, sizes: SampleSizes) -> Sample:
 
 def recipe(cls: type) -> Recipe:
     z_image, norms = library_of(cls), "attention_norm1 attention_norm2 ffn_norm1 ffn_norm2"
-    block = blocks.step(
-        cls, _block, norms, "attention feed_forward", "modulation", optional_children=("adaLN_modulation",)
-    )
+    optional = ("adaLN_modulation",)
+    block = blocks.step(cls, _block, norms, "attention feed_forward", "modulation", optional_children=optional)
     attend = attention.step(z_image.Attention, _attention, z_image.ZSingleStreamAttnProcessor)
     return blocks.recipe(cls, _sample, block, attend, blocks.swiglu_step(z_image.FeedForward, "w1 w3 w2"))

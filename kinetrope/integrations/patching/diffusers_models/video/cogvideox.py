@@ -41,11 +41,8 @@ def _attention(attn: Any, video: Any, text: Any, mask: Any, tables: CosSin | Non
 
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:
     block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim, 512)
-    given = {
-        "temb": 0.1 * sizes.normal(1, block.norm1.linear.in_features),
-        "image_rotary_emb": sizes.tables(sizes.tokens),
-    }
-    return block, sizes.streams() | given
+    temb = 0.1 * sizes.normal(1, block.norm1.linear.in_features)
+    return block, sizes.streams() | {"temb": temb, "image_rotary_emb": sizes.tables(sizes.tokens)}
 
 
 def recipe(cls: type) -> Recipe:

@@ -52,9 +52,7 @@ def _sample(cls: Any, sizes: SampleSizes) -> Sample:
 
 
 def recipe(cls: type) -> Recipe:
-    cosmos, ends = library_of(cls), ("before_proj", "after_proj")
-    block = blocks.step(
-        cls, _block, "norm1.norm norm2.norm norm3.norm", "attn1 attn2 ff", *ends, optional_children=ends
-    )
+    cosmos, ends, norms = library_of(cls), ("before_proj", "after_proj"), "norm1.norm norm2.norm norm3.norm"
+    block = blocks.step(cls, _block, norms, "attn1 attn2 ff", *ends, optional_children=ends)
     attend = attention.step(cosmos.Attention, _attention, cosmos.CosmosAttnProcessor2_0, applies=_sees_no_picture)
     return blocks.recipe(cls, _sample, block, attend)

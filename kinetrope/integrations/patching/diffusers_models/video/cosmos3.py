@@ -16,13 +16,11 @@ _PARAMETERS, _NORMS = "und_seq gen_seq rotary_emb", ("input_layernorm", "post_at
 
 @taking(_PARAMETERS)
 def _layer(layer: Any, text: Tensor, media: Tensor, tables: CosSin) -> tuple[Tensor, Tensor]:
-    attn, none = layer.self_attn, (None, None, None)
+    attn, none = layer.self_attn, (None,) * 4  # no modulation, and no gates
     text_in = blocks.modulate(text, none, layer.input_layernorm, attn)[0]
     text_out, media_out = attn(text_in, blocks.modulate(media, none, layer.input_layernorm_moe_gen, attn)[0], tables)
-    text = blocks.finish(text, text_out, (*none, None), layer.post_attention_layernorm, layer.mlp)
-    return text, blocks.finish(
-        media, media_out, (*none, None), layer.post_attention_layernorm_moe_gen, layer.mlp_moe_gen
-    )
+    text = blocks.finish(text, text_out, none, layer.post_attention_layernorm, layer.mlp)
+    return text, blocks.finish(media, media_out, none, layer.post_attention_layernorm_moe_gen, layer.mlp_moe_gen)
 
 
 @taking(_PARAMETERS)
@@ -32,7 +30,7 @@ def _attention(attn: Any, text: Any, media: Any, tables: CosSin) -> tuple[Tensor
     # The generated stream may see the text's keys under a norm of their own.
     seen = k if attn.k_norm_und_for_gen is None else attn.k_norm_und_for_gen(k)
     (q, k), seen = ops.rope(q, k, *halves[:2]), ops.rope(seen, None, *halves[:2])[0]
-    own_q, own_k, own_v = (x[None] for x in attention.project(attn, media, halves[2:], added=True, interleaved=False))
+    own_q, own_k, own_v = (x[None] for x in attention.project(attn, media, halves[2:], added=True, halves=True))
     out = attention.attend(attn, own_q, torch.cat([seen, own_k], 1), torch.cat([v, own_v], 1))
     return attn.to_out(attention.attend(attn, q, k, v, causal=True)[0]), attn.to_add_out(out[0])
 
@@ -42,9 +40,8 @@ def _is_gated(mlp: Any) -> bool:
 
 
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:
-    block = sizes.block or cls(
-        sizes.width, sizes.head_dim, sizes.heads, max(sizes.heads // 4, 1), 3 * sizes.width, False, 1e-6
-    )
+    heads = sizes.head_dim, sizes.heads, max(sizes.heads // 4, 1)
+    block = sizes.block or cls(sizes.width, *heads, 3 * sizes.width, False, 1e-6)
     text, media = (sizes.normal(length, block.hidden_size) for length in (sizes.words, sizes.tokens))
     tables = [table.repeat(1, 2) for x in (text, media) for table in sizes.tables(len(x), twice=False)]
     return block, {"gen_seq": media, "und_seq": text, "rotary_emb": tables}

@@ -48,7 +48,8 @@ def _attention(attn: Any, video: Any, text: Any, mask: Any, tables: CosSin | Non
     tables, tokens = attention.halved(tables, video), video.shape[1]
     if attn.add_q_proj is None:
         tables = tables and leave_unturned(tables, after=text.shape[1])
-        out = attention.attend(attn, *attention.project(attn, blocks.joined(video, text), tables), mask)
+        q, k, v = attention.project(attn, blocks.joined(video, text), tables)
+        out = attention.attend(attn, q, k, v, mask)
         return out[:, :tokens], out[:, tokens:]
     streams = attention.project(attn, video, tables), attention.project(attn, text, None, added=True)
     if "Video15" not in type(attn.processor).__name__:
@@ -71,19 +72,13 @@ def _sample(cls: Any, sizes: SampleSizes) -> Sample:
 
 def recipe(cls: type) -> Recipe:
     hunyuan, replaces = library_of(cls), "TokenReplace" in cls.__name__
-    run, tables, norm, norms, others = (
-        _double_block,
-        "freqs_cis",
-        "norm1",
-        "norm2 norm2_context",
-        "norm1_context ff ff_context",
-    )
+    run, tables, norm, norms = _double_block, "freqs_cis", "norm1", "norm2 norm2_context"
+    others = "norm1_context ff ff_context"
     if "Single" in cls.__name__:
         run, tables, norm, norms, others = _single_block, "image_rotary_emb", "norm", "", "proj_mlp act_mlp proj_out"
     names = f"{blocks.STREAMS} temb attention_mask {tables}"
     named = taking(f"{names} {_FIRST_FRAME}") if replaces else taking(names, _FIRST_FRAME)
     block = blocks.step(cls, named(partial(run)), norms + f" {norm}.norm" * replaces, f"{norm} attn {others}")
     processor = getattr(hunyuan, f"HunyuanVideo{'15' * ('15' in cls.__name__)}AttnProcessor2_0")
-    return blocks.recipe(
-        cls, _sample, *blocks.ADALN_ZERO, block, attention.step(hunyuan.Attention, _attention, processor)
-    )
+    attend = attention.step(hunyuan.Attention, _attention, processor)
+    return blocks.recipe(cls, _sample, *blocks.ADALN_ZERO, block, attend)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations.patching._layers import normalise
+from kinetrope.integrations.patching._layers import in_heads, normalise
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
@@ -20,22 +20,18 @@ def _block(block: Any, x: Tensor, text: Tensor, temb: Tensor, matrices: Tensor, 
     own, cross, vectors = block.self_attention, block.cross_attention, block.visual_modulation(temb).chunk(9, -1)
     y = own(blocks.modulate(x, vectors, block.self_attention_norm, own)[0], rotary_emb=matrices, sparse_params=sparse)
     x, y = blocks.join(x, y, vectors[2:5], block.cross_attention_norm, cross)
-    return blocks.finish(
-        x, cross(y, encoder_hidden_states=text), vectors[5:], block.feed_forward_norm, block.feed_forward
-    )
+    y = cross(y, encoder_hidden_states=text)
+    return blocks.finish(x, y, vectors[5:], block.feed_forward_norm, block.feed_forward)
 
 
 @taking("hidden_states encoder_hidden_states sparse_params rotary_emb")
 def _attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Tensor | None) -> Tensor | Decline:
     norms, eps = (attn.query_norm, attn.key_norm), torch.finfo(torch.float32).eps  # torch's, for the float32 they get
-    if sparse is not None or any(
-        type(norm) is not nn.RMSNorm or norm.eps is not None or is_hooked(norm) for norm in norms
-    ):
+    are_stock = all(type(norm) is nn.RMSNorm and norm.eps is None and not is_hooked(norm) for norm in norms)
+    if sparse is not None or not are_stock:
         return Decline("sparse attention" if sparse is not None else "another norm, or a hook on one")
     source = x if text is None else text
-    q, k, v = (
-        y.unflatten(-1, (attn.num_heads, -1)) for y in (attn.to_query(x), attn.to_key(source), attn.to_value(source))
-    )
+    q, k, v = in_heads([attn.to_query(x), attn.to_key(source), attn.to_value(source)], len(norms[0].weight))
     if matrices is None:
         q, k = (normalise(y, "rms", norm.weight, None, eps) for y, norm in zip((q, k), norms, strict=True))
     else:
@@ -48,13 +44,9 @@ def _attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Te
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:
     block, (x, text) = sizes.block or cls(sizes.width, 512, 4 * sizes.width, sizes.head_dim), sizes.streams().values()
     cos, sin = sizes.tables(1, sizes.tokens, 1, twice=False)
-    given = {
-        "visual_embed": x,
-        "text_embed": text,
-        "rope": torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2)),
-    }
+    matrices = torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
     temb = 0.1 * sizes.normal(1, block.visual_modulation.out_layer.in_features)
-    return block, given | {"time_embed": temb, "sparse_params": None}
+    return block, {"visual_embed": x, "text_embed": text, "rope": matrices, "time_embed": temb, "sparse_params": None}
 
 
 def recipe(cls: type) -> Recipe:
@@ -62,6 +54,5 @@ def recipe(cls: type) -> Recipe:
     block = blocks.step(cls, _block, norms, f"visual_modulation {' '.join(_BRANCHES)}")
     children, kinds = (*_PROJECTIONS, "query_norm", "key_norm", "out_layer"), kandinsky.Kandinsky5Attention
     fields: Any = {"inlets": " ".join(_PROJECTIONS), "reads": ("processor", "num_heads"), "children": children}
-    return blocks.recipe(
-        cls, _sample, block, attention.step(kinds, _attention, kandinsky.Kandinsky5AttnProcessor, **fields)
-    )
+    attend = attention.step(kinds, _attention, kandinsky.Kandinsky5AttnProcessor, **fields)
+    return blocks.recipe(cls, _sample, block, attend)

@@ -27,12 +27,11 @@ def _block(block: Any, x: Tensor, text: Tensor, temb: Tensor, tables: CosSin | N
     return blocks.finish(x, y, [None, *mlp_vectors], block.norm2, block.ff)
 
 
-def _own_and_text(block: Any, stream: str, given: Sequence[Any], **options: Any) -> tuple[Tensor, Sequence[Tensor]]:
+def _own_and_text(block: Any, stream: str, given: Sequence[Any], **options: Any) -> Any:
     """The video's or the audio's attention to itself and to its text. Also gives the vectors for its MLP."""
     x, text, temb, _, _, text_temb, tables, _, text_mask, own_mask, *_ = given
-    table, norm1, attn1, norm2, attn2 = (
-        getattr(block, stream + name) for name in ("scale_shift_table", "norm1", "attn1", "norm2", "attn2")
-    )
+    names = "scale_shift_table", "norm1", "attn1", "norm2", "attn2"
+    table, norm1, attn1, norm2, attn2 = (getattr(block, stream + name) for name in names)
     y, gate, *others = blocks.modulate(x, _vectors(table, temb), norm1, attn1)
     modulated = block.audio_cross_attn_adaln if stream else block.video_cross_attn_adaln
     text_shift, text_scale, text_gate = others[3:6] if modulated else (None, None, None)
@@ -60,10 +59,8 @@ def _audio_and_video_block(block: Any, *arguments: Any) -> tuple[Tensor, Tensor]
     video, audio = _own_and_text(block, "", given[0], **options), _own_and_text(block, "audio_", given[1], **options)
 
     # Each table has a scale and a shift for audio to video, the same for video to audio, and then a gate.
-    (streams, mlp_vectors), norms = (
-        zip(video, audio, strict=True),
-        (block.audio_to_video_norm, block.video_to_audio_norm),
-    )
+    streams, mlp_vectors = zip(video, audio, strict=True)
+    norms = block.audio_to_video_norm, block.video_to_audio_norm
     tables = block.video_a2v_cross_attn_scale_shift_table, block.audio_a2v_cross_attn_scale_shift_table
     vectors = _vectors(tables[0][:4], tembs[0]), _vectors(tables[1][:4], tembs[1])
 
@@ -71,14 +68,12 @@ def _audio_and_video_block(block: Any, *arguments: Any) -> tuple[Tensor, Tensor]
         if not are_used[own]:
             y, gate = blocks.modulate(streams[own], mlp_vectors[own], norm, mlp)
             return ops.gated_residual(streams[own], mlp(y), gate)
-        x, other = (
-            blocks.modulate(streams[i], vectors[i][2 * own :][1::-1], norms[i], attn)[0] for i in (own, 1 - own)
-        )
+        shifts_and_scales = [(each[2 * own + 1], each[2 * own]) for each in vectors]
+        x, other = (blocks.modulate(streams[i], shifts_and_scales[i], norms[i], attn)[0] for i in (own, 1 - own))
         rotations = {"query_rotary_emb": turns[own], "key_rotary_emb": turns[1 - own]}
         y = attn(x, encoder_hidden_states=other, attention_mask=masks[own], **rotations)
-        return blocks.finish(
-            streams[own], y, [*_vectors(tables[own][4:], gate_tembs[own]), *mlp_vectors[own]], norm, mlp
-        )
+        gate = _vectors(tables[own][4:], gate_tembs[own])[0]
+        return blocks.finish(streams[own], y, [gate, *mlp_vectors[own]], norm, mlp)
 
     first = finish(0, block.audio_to_video_attn, block.norm3, block.ff)
     return first, finish(1, block.video_to_audio_attn, block.audio_norm3, block.audio_ff)
@@ -147,9 +142,8 @@ def recipe(cls: type) -> Recipe:
     ltx = library_of(cls)
     if "LTX2" not in cls.__name__:
         block = blocks.step(cls, _block, "norm1 norm2", "attn1 attn2 ff", "scale_shift_table")
-        return blocks.recipe(
-            cls, _sample, block, attention.step(ltx.LTXAttention, _attention, ltx.LTXVideoAttnProcessor)
-        )
+        attend = attention.step(ltx.LTXAttention, _attention, ltx.LTXVideoAttnProcessor)
+        return blocks.recipe(cls, _sample, block, attend)
     norms = "norm1 norm2 norm3 audio_norm1 audio_norm2 audio_norm3 audio_to_video_norm video_to_audio_norm"
     others = "attn1 attn2 ff audio_attn1 audio_attn2 audio_ff audio_to_video_attn video_to_audio_attn"
     processors = ltx.LTX2AudioVideoAttnProcessor, ltx.LTX2PerturbedAttnProcessor

@@ -26,7 +26,7 @@ def _block(block: Any, x: Tensor, temb: Tensor, index: Tensor, tables: CosSin | 
 def _attention(attn: Any, x: Any, tables: CosSin | None, mask: Tensor | None) -> Tensor:
     # Each table holds its angles, and then the same again. The text refiner has none.
     tables = tables and [table.chunk(2, -1)[0] for table in tables]
-    q, k, v = attention.project(attn, x, tables, fusable=True, interleaved=False)
+    q, k, v = attention.project(attn, x, tables, fusable=True, halves=True)
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
@@ -38,9 +38,8 @@ def _final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indic
 def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     heads = {"num_attention_heads": 2, "attention_head_dim": 8, "rope_freq_dim": 1, "hidden_size": 12, "ffn_dim": 8}
     time = {"freq_dim": 4, "time_embed_hidden_dim": 4, "time_embed_dim": 4}
-    model = h3.MiniMaxH3Transformer3DModel(
-        num_layers=1, num_refiner_layers=1, in_channels=1, audio_in_channels=4, text_dim=4, **heads, **time
-    )
+    widths = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4}
+    model = h3.MiniMaxH3Transformer3DModel(num_layers=1, num_refiner_layers=1, **widths, **heads, **time)
     tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
     video, text, audio = tokens.chunk(3)
     inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text

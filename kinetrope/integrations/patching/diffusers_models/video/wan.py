@@ -100,9 +100,8 @@ def _project_picture(attn: Any, picture: Tensor) -> Sequence[Tensor]:
 
 def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
     sizes = {"in_channels": 2, "out_channels": 2, "text_dim": 4, "freq_dim": 4, "ffn_dim": 8, "image_dim": 4}
-    model = cls(
-        num_attention_heads=2, attention_head_dim=12, num_layers=1, added_kv_proj_dim=24, rope_max_seq_len=4, **sizes
-    )
+    sizes |= {"num_attention_heads": 2, "attention_head_dim": 12, "added_kv_proj_dim": 24, "rope_max_seq_len": 4}
+    model = cls(num_layers=1, **sizes)
     video, text, picture = (torch.randn(shape).double() for shape in ((1, 2, 2, 4, 4), (1, _TEXT_TOKENS, 4), (1, 3, 4)))
     timesteps = torch.rand(1), torch.rand(1, 8)  # for the sample, and for each token
     return blocks.on_native_attention(model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps]))
@@ -139,10 +138,7 @@ def recipe(cls: type) -> Recipe:
     block = library.WanTransformerBlock if cls.__name__.endswith("Model") else cls
     run, more, prefix, attend = _KINDS[block.__name__]
     layer, processor = getattr(library, f"{prefix}Attention"), getattr(library, f"{prefix}AttnProcessor")
-    steps = (
-        blocks.step(block, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table"),
-        attention.step(layer, attend, processor, others="to_kv to_added_kv"),
-    )
-    return (
-        blocks.recipe(cls, _sample, *steps) if block is cls else Recipe((*steps, blocks.MLP), partial(_miniature, cls))
-    )
+    own = blocks.step(block, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table")
+    steps = own, attention.step(layer, attend, processor, others="to_kv to_added_kv")
+    whole = Recipe((*steps, blocks.MLP), partial(_miniature, cls))
+    return blocks.recipe(cls, _sample, *steps) if block is cls else whole
