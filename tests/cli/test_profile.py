@@ -14,10 +14,11 @@ from kinetrope.bench.tune.tiles import plan_sweeps
 from kinetrope.runtime.targets import TARGETS
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.recording import Calls, load_cases, record
-from tests.integrations.patching import tiny, tiny_diffusers
+from tests.integrations.patching import every_diffusers, tiny, tiny_diffusers
+from tests.integrations.patching.diffusers_models.test_every_model import LATER
 from tests.verify.test_recording import SAMPLE
 
-CPU = torch.device("cpu")
+CPU, QUICK = torch.device("cpu"), ("--device", "cpu", "--no-compile")
 
 
 @pytest.fixture(autouse=True)
@@ -29,17 +30,17 @@ def quick(monkeypatch, tmp_path):
 def test_a_wan_pipeline_from_its_config_alone(cli, hub, tmp_path):
     tiny_diffusers.build("wan", num_layers=5).save_config("transformer")
     asked = hub(tmp_path)
-    ran = cli("profile", "Wan-AI/Wan", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", "--device", "cpu")
+    ran = cli("profile", "Wan-AI/Wan", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", *QUICK)
     assert (ran.status, asked) == (0, {("Wan-AI/Wan", None)})
     assert re.search(r"WanTransformerBlock +5 +24 ", ran.out) and "In each forward the ops take" in ran.out
-    assert sum(case.count for case in load_cases("calls.json")) == 5 * 7
+    assert sum(case.count for case in load_cases("calls.json")) == 5 * 9
 
 
 def test_a_file_that_appears_meanwhile_is_left_alone(cli, monkeypatch):
     tiny_diffusers.build("wan").save_config("model")
     run = profile.run_block
-    monkeypatch.setattr(profile, "run_block", lambda *given: Path("calls.json").write_text("theirs") and run(*given))
-    ran = cli("profile", "model", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", "--device", "cpu")
+    monkeypatch.setattr(profile, "run_block", lambda *a, **k: Path("calls.json").write_text("theirs") and run(*a, **k))
+    ran = cli("profile", "model", "--tokens", 24, "--text-tokens", 5, "--out", "calls.json", *QUICK)
     assert (ran.status, Path("calls.json").read_text()) == (2, "theirs")
 
 
@@ -55,21 +56,48 @@ def test_a_resumed_total_is_of_this_files_calls_alone(cli):
 
 def test_smolvlm(cli):
     tiny.build().config.save_pretrained("model")
-    ran = cli("profile", "model", "--tokens", 9, "--device", "cpu")
+    ran = cli("profile", "model", "--tokens", 9, *QUICK)
     assert ran.status == 0 and "Patching " in ran.out
     assert re.search(r"SmolVLMEncoderLayer +1 +9 .*\n *LlamaDecoderLayer +2 +9 ", ran.out)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tiny_diffusers.VARIANTS)
+@pytest.mark.parametrize("name", [*tiny_diffusers.VARIANTS, *LATER])
 def test_every_known_transformer_has_blocks_to_time(name):
     with torch.device("meta"):
-        model = type(built := tiny_diffusers.build(name)).from_config(built.config)
+        model = type(built := (every_diffusers if name in LATER else tiny_diffusers).build(name)).from_config(
+            built.config
+        )
     found, calls = profile.find_blocks(model.eval(), 6, CPU), Calls()
-    assert found and all(
-        set(profile.run_block(blocks, 3, Filler(CPU, torch.float32), calls)) == {"stock", "patched"} for blocks in found
+    for blocks in found:
+        forms = profile.run_block(blocks, 3, Filler(CPU, torch.float32), calls, False, quant="int8", attention="int8")
+        assert forms["stock"].error == 0 and forms["patched"].error < 1e-3 < forms["patched in 8 bits"].error < 0.1
+    assert found and any("adaln" in call["op"] for call in calls)
+
+
+def test_four_forms_side_by_side(cli, monkeypatch):
+    tiny_diffusers.build("wan").save_config("model")
+    monkeypatch.setattr(torch, "compile", lambda block, **options: lambda **given: 1.5 * block(**given))
+    ran = cli(
+        "profile",
+        "model",
+        "--tokens",
+        24,
+        "--text-tokens",
+        5,
+        "--quant",
+        "int8",
+        "--attention",
+        "int8",
+        "--device",
+        "cpu",
     )
-    assert any("adaln" in call["op"] for call in calls)
+    assert ran.status == 0 and re.search(r"stock +stock compiled +patched +patched in 8 bits", ran.out)
+    stock, compiled, patched, in_8_bits = map(
+        float, re.findall(r"\(([\d.]+)%\)", ran.out.partition("WanTransformerBlock")[2])[:4]
+    )
+    assert stock == patched == 0 < in_8_bits < 5 < compiled and "Patching in 8 bits " in ran.out
+    assert "--attention must be" in cli("profile", "model", "--attention", "fp8").err
 
 
 @pytest.mark.parametrize(
@@ -82,7 +110,9 @@ def test_every_known_transformer_has_blocks_to_time(name):
     ],
 )
 def test_the_verdict_is_as_ready_with_bad_news(patched, words):
-    times = {name: Timing(time, time - 1, time + 1) for name, time in (("stock", 100), ("patched", patched))}
+    times = {
+        name: profile.Form(Timing(time, time - 1, time + 1), 0) for name, time in (("stock", 100), ("patched", patched))
+    }
     assert words in profile.verdict([(profile.Blocks(None, 4, 1), times)])
 
 
@@ -91,6 +121,7 @@ def test_the_verdict_is_as_ready_with_bad_news(patched, words):
     [
         ({"model_type": "gpt2", "n_layer": 1}, "holds no block that patch knows"),
         ({"model_type": "unheard-of", "auto_map": {"AutoConfig": "code.Config"}}, "cannot build"),
+        ({"_class_name": "WanModel", "dim": 1536}, "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"),
         ({"_class_name": "WanPipeline"}, "cannot build"),
         ({"_class_name": "WanTransformer3DModel", "num_layers": 10**9}, "num_layers must be at most"),
     ],

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+from kinetrope.verify.builder import Int8Scores
 from kinetrope.verify.cases import CASES
 
 _FILES = sorted(Path(__file__).parent.glob("*/expectations.py"))
@@ -14,4 +15,4 @@ BY_ID = {case.id: case for case in CASES}
 
 
 def in_8_bits(case):
-    return hasattr(case.real, "bits")
+    return hasattr(case.real, "bits") or isinstance(case.real, Int8Scores)

@@ -14,6 +14,7 @@ from kinetrope.runtime.context import targeting
 from kinetrope.runtime.targets import TARGETS
 from kinetrope.runtime.watch import recording
 from kinetrope.verify.accuracy import outputs_of
+from kinetrope.verify.builder import Int8Scores
 from kinetrope.verify.cases import CASES
 from kinetrope.verify.cases.adaln import AdaLN
 from kinetrope.verify.cases.attention import Dense, PaddedBatch
@@ -74,6 +75,15 @@ def assert_8_bits_at_full_rate(case, arch, report):
         assert report.main_loop.instructions < 700  # it doubles if every warp widens the whole tile
 
 
+def assert_attention_in_8_bits(launched, arch):
+    assert [report.kernel for report in launched[:3]] == [*["attention_pack_kernel"] * 2, "attention_kernel"]
+    assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
+    if arch in (*TUNED, "sm_89"):
+        assert_no_spills(launched)
+        assert launched[2].tensor_core == ("HGMMA+IGMMA" if arch == "sm_90" else "HMMA+IMMA")
+        assert launched[2].pipelined and not launched[2].main_loop.masked  # even with padding
+
+
 def assert_a_sound_main_loop(case, loop):
     """On an H100."""
     assert (loop.serialised, loop.masked) == (False, isinstance(case.real, PaddedBatch))
@@ -94,6 +104,8 @@ def test_model_cases(arch, case):
             reports(case.real, arch)
         return
     launched, expected = reports(case.real, arch), EXPECTED[case.op]
+    if isinstance(case.real, Int8Scores):
+        return assert_attention_in_8_bits(launched, arch)
     assert 1 <= len(launched) <= expected.most_launches
     assert all(report.shared_bytes <= TARGETS[arch].shared_bytes for report in launched)
     if arch in (FULL_RATE if in_8_bits(case) else TUNED):

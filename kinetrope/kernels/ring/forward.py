@@ -1,5 +1,7 @@
 """Appending frames to a ring, whose storage `slots.py` describes."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -96,7 +98,7 @@ def plan_append(call: AppendCall) -> Plan:
     tile = row_tile("ring_append", target, k.dtype, str(head_dim), vectors=2)
     rows = fit(max(tile.elements(target) // power_of_2_above(head_dim), 1), length * kv_heads, target)
     programs, bits = samples * ceil_div(length * kv_heads, rows), rounding(call.storage, target)
-    sizes = stride_arguments(3, k=k, v=v) | {"ring": Slots.of(call), "length": length, "ROWS": rows}
+    sizes: Any = stride_arguments(3, k=k, v=v) | {"ring": Slots.of(call), "length": length, "ROWS": rows}
     sizes |= {"KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "PIECES": whole(head_dim), "SETS_OFFSETS": call.sets_offsets}
     append = prepare(ring_append_kernel, k.device, programs, tile.warps, **sizes, ROUNDING=bits)
     sizes = {"samples": samples, "streams": len(call.clock), "frames": length // call.frame_tokens}

@@ -234,27 +234,18 @@ def plan_image(call: ImageShuffleCall) -> Plan:
     if not channels_last:
         strides = strides_of(x, 3)
         rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS.value)), height * factor, target)
-        grid = (
-            x.device,
-            images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS.value),
-        )
-        sizes: Any = {
-            "channels": channels,
-            "height": height,
-            "width": width,
-            "FACTOR": factor,
-            "ROWS": rows,
-            "DOWN": down,
-        }
-        sizes |= dict(zip(("image_stride", "channel_stride", "row_stride"), strides, strict=True))
-        launch = prepare(planar_shuffle_kernel, *grid, tile.warps, **sizes, ALIGN=alignment(*strides, width))
+        programs = images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS.value)
+        sizes: Any = {"channels": channels, "height": height, "width": width, "FACTOR": factor, "ROWS": rows}
+        align = alignment(*strides, width)
+        sizes |= dict(zip(("image_stride", "channel_stride", "row_stride"), strides, strict=True), DOWN=down)
+        launch = prepare(planar_shuffle_kernel, x.device, programs, tile.warps, **sizes, ALIGN=align)
     elif channels % VECTOR and channels * factor**2 <= _NARROW_PIXEL:
         pixels = fit(power_of_2_below(tile.elements(target) // (factor_block * factor * channels)), width, target)
-        grid = x.device, ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels), tile.warps
+        programs = ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels)
         row_length, block = width * factor * channels, power_of_2_above(pixels * factor * channels)
         sizes = {"rows": images * height, "row_length": row_length, "CHANNELS": channels, "FACTOR": factor}
         sizes |= {"PIXELS": pixels, "BLOCK": block, "ALIGN": alignment(row_length)}
-        launch = prepare(narrow_shuffle_kernel, *grid, **sizes, DOWN=down)
+        launch = prepare(narrow_shuffle_kernel, x.device, programs, tile.warps, **sizes, DOWN=down)
     else:
         tokens = x.permute(0, 2, 3, 1).flatten(0, 2)
         packed = _prepare_packed(PackedShuffleCall(tokens, None, None, width * factor, factor, "channel", down))

@@ -62,9 +62,7 @@ def attention_op(
 def _ranking_key(request: Request, processors: int) -> str:
     """Only dense attention has routes that differ in their options, and in their backward."""
     call = request.call
-    parts = [attention_load(call, processors)]
-    if call.quant is not None:
-        parts.append("int8-scores")
+    parts = ["int8-" * (call.quant is not None) + attention_load(call, processors)]  # other kernels, judged apart
     if call.q.dtype.itemsize != 2:
         parts.append("wide")
     if call.kind == "dense":

@@ -1,6 +1,11 @@
 from tests.kernels.expected import Expected
 
-LARGEST = ["varlen_attention:navit/window", "ring_attention:dreamzero", "ring_attention:waypoint/360p"]
+LARGEST = [
+    "varlen_attention:navit/window",
+    "ring_attention:dreamzero",
+    "ring_attention:waypoint/360p",
+    "attention:wan/int8",
+]
 EXPECTED = dict.fromkeys(
     ("attention", "varlen_attention", "ring_attention"),
     Expected(

@@ -56,6 +56,15 @@ def test_it_spills_nothing_its_registers_add_up_and_its_softmax_runs_beside_a_pr
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention:wan/int8", "ring_attention:self-forcing/int8-scores"])
+def test_in_8_bits_too(name):
+    report = compile_reports(BY_ID[name], torch.bfloat16, H100, route="hopper")[2]
+    assert_sound(report)
+    assert report.main_loop.overlapped >= 0.95 and report.main_loop.instructions < 560
+    assert (report.tensor_core, report.pipelined, report.main_loop.padding) == ("IGMMA+QGMMA", True, 0)
+
+
+@pytest.mark.slow
 def test_in_float16_too():
     assert_sound(reports("ring_attention:waypoint/720p", torch.float16)[0])
 

@@ -109,7 +109,7 @@ def test_damaged_snapshots_are_refused_and_change_nothing(tmp_path):
     for bad, message in [
         (written("short", path.read_bytes()[:-9]), "damaged"),
         (written("empty", b""), "damaged"),
-        (written("newer", version="3"), "version 3"),
+        (written("newer", version="4"), "version 4"),
         (written("weights", format="pt"), "not a snapshot of a Waypoint world"),
         (written("json", world="{"), "damaged"),
         (written("keys", world="{}"), "damaged"),
@@ -177,3 +177,21 @@ def test_the_second_format_holds_what_the_first_did():
     first, second = (Snapshot.load(Path(__file__).parent / "samples" / f"world-v{n}.safetensors") for n in (1, 2))
     tiny.assert_equal(second.tensors, first.tensors)
     assert (second.seed, second.clock, second.model) == (first.seed, first.clock, first.model)
+
+
+def biased_world(folder):
+    """The stored sample of version 3 is this world's snapshot."""
+    model, taehv = Waypoint.from_pretrained(tiny.write(folder)), TAEHV.from_pretrained(folder)
+    pool = WorldPool(model, taehv, capacity=2, storage=torch.int8)
+    world = pool.open(seed=11)
+    pool.prime([world], [(torch.arange(9 * 16 * 3) % 251).byte().view(9, 16, 3)])
+    pool.pipeline.state.rings[1]._key_offsets[0, :, 2] = 3
+    return pool, world
+
+
+def test_the_third_format_holds_the_offsets_of_an_8_bit_ring(tmp_path):
+    pool, world = biased_world(tmp_path)
+    pool.pipeline.state.rings[0]._key_offsets[1] = 5  # a former tenant's
+    restored = pool.restore(SAMPLE.with_name("world-v3.safetensors"))
+    assert [name for name in pool.snapshot(restored).tensors if "offsets" in name] == ["rings.1.key_offsets"]
+    torch.testing.assert_close(pool.step([restored]), pool.step([world]), rtol=0, atol=2)

@@ -86,7 +86,8 @@ def flux_attention(attn: Any, x: Any, text: Any, mask: Tensor | None, tables: Co
     if (text is None) != (attn.added_kv_proj_dim is None):
         return Decline("another number of streams")
     if text is None:
-        return attend(attn, *project(attn, x, halved(tables, x), fusable=True), mask)
+        q, k, v = project(attn, x, halved(tables, x), fusable=True)
+        return attend(attn, q, k, v, mask)
     words = text.shape[1]
     image = project(attn, x, halved(tables, x, slice(words, None)), fusable=True)
     text = project(attn, text, halved(tables, x, slice(words)), added=True, fusable=True)

@@ -318,13 +318,16 @@ def test_caches(cache, patch_first):
 @torch.no_grad()
 def test_its_blocks_compile_whole_and_share_their_graphs(key):
     model, graphs = every.build(key), []
+    for module in (module for module in model.modules() if "eps" in vars(module)):
+        module.eps = 1e-6  # alike, as in a real model
     quick_patch(model, **BOTH)
-    expected = every.run(key, model)
+    expected, backend = every.run(key, model), lambda graph, inputs: graphs.append(graph) or graph
     torch.compiler.reset()
     for block in tiny.blocks(model):
-        block.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+        block.compile(fullgraph=True, backend=backend)
     assert error(every.run(key, model), expected) < 1e-3
     assert len(graphs) == 1 < len(tiny.blocks(model))
+    assert "scatter_reduce" in graphs[0].code  # of the keys' tiles, so attention is in 8 bits there
 
 
 @pytest.mark.slow
