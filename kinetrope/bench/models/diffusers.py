@@ -78,7 +78,7 @@ class _In8Bits(EightBits, _Block):
     """With `quant`, and with attention in INT8."""
 
     def build(self, fill: Filler) -> Benchmark:
-        problem, (stock, patched, arguments) = super().build(fill), self._blocks(fill)
+        problem, (stock, patched, arguments) = super().build(replace(fill)), self._blocks(replace(fill))  # one seed
         x, replaced = arguments.pop(next(iter(arguments))), patch(patched, quant=self.bits, attention="int8").replaced
 
         def on(backend: str, package: str = "torch") -> Function:

@@ -38,7 +38,7 @@ NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
 @triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
 def attention_kernel(
     inputs: Inputs,
-    storage: Any,  # a ring's `Storage`, what is `Packed` with k and v, or None
+    storage: tl.tuple,  # a ring's `Storage`, what is `Packed` with k and v, or None
     key_mask: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,

@@ -23,7 +23,7 @@ def walk_kernel(keys, clock, marks, at, table, slots, lookback, own, splits, APA
     """For each step of each split: what the producer copies, and what the consumers take that tile to be."""
     zero, split = tl.cast(0, tl.int32), tl.program_id(0)
     sequence = Sequence(zero, zero, zero, zero, zero + 5, own)
-    storage = Storage(keys, keys, None, None, clock, marks)
+    storage = Storage(keys, keys, None, None, None, clock, marks)
     past = find_past(Ring(storage, slots, None, at, lookback), sequence, APART, FORM)
     walk = plan_walk(sequence, past, (split, splits), APART, KEYS)
     steps = count_steps(walk, KEYS)

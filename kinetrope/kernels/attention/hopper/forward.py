@@ -66,7 +66,7 @@ class Outputs(NamedTuple):
 )
 def attention_hopper_kernel(
     inputs: Inputs,
-    storage: Any,
+    storage: tl.tuple,
     key_mask: None,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
