@@ -199,7 +199,10 @@ def capped(products: tl.tensor, scale: Scale) -> tl.tensor:
 
 @triton.jit
 def zero_pieces(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
-    return [tl.full((ROWS, piece[2]), 0, tl.float32) for piece in PIECES]
+    zeros: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        zeros += (tl.full((ROWS, PIECES[i][2]), 0, tl.float32),)
+    return zeros
 
 
 @triton.jit

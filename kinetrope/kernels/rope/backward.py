@@ -40,7 +40,9 @@ def rope_backward_kernel(
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
     sample, first_token, head = rotation.locate(tl.program_id(0), length, TILE, STEPS)
     angles = rotation.Angles(cos, sin, cos_strides, sin_strides)
-    weight_sums = [tl.full((TILE.token_block, TILE.head_block, piece[2]), 0, tl.float32) for piece in PIECES]
+    weight_sums: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
 
     for step in range(STEPS):
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]

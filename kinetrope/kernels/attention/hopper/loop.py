@@ -37,7 +37,7 @@ def attend(
     then any that meet the sinks."""
     TO_SINK_Q: gl.constexpr = q_tiles[0].shape[0] - CONSUMERS
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
-    weighted = [gl.full([ROWS, piece[2]], 0, gl.float32, product_layout(piece[2])) for piece in PIECES]
+    weighted = [gl.full([ROWS, tile.shape[2]], 0, gl.float32, product_layout(tile.shape[2])) for tile in q_tiles]
     total = gl.where(lost, float("nan"), gl.full([ROWS], 0, gl.float32, EACH_ROW))
     highest = gl.full([ROWS], 0 if FORM.bounded else float("-inf"), gl.float32, EACH_ROW)
     if steps.count > 0:

@@ -68,7 +68,10 @@ def describer(like: Tensor | None, pieces: Pieces) -> Callable[[Any], list[Tenso
 @gluon.jit
 def allocate_pieces(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, PIECES: gl.constexpr) -> tl.tuple:
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    return [gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, p[2]], shared_layout(p[2], BITS)) for p in PIECES]
+    tiles: tl.tuple = ()
+    for i in gl.static_range(len(PIECES)):
+        tiles += (gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, PIECES[i][2]], shared_layout(PIECES[i][2], BITS)),)
+    return tiles
 
 
 @gluon.jit
