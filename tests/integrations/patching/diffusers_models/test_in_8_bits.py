@@ -345,3 +345,24 @@ def test_regional_compiling_serves_as_many_shapes_as_stock(options):
                 model,
                 given | {"hidden_states": given["hidden_states"][:, :tokens], "img_ids": given["img_ids"][:tokens]},
             )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+def test_on_a_gpu_eager_and_in_a_cuda_graph(quant):
+    if quant == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 128, "ffn_dim": 256, "num_layers": 1}
+    model, exact = (
+        tiny.build("wan", **sizes).to("cuda", torch.bfloat16),
+        infer(tiny.build("wan", **sizes), tiny.inputs("wan")),
+    )
+    given = {name: x.cuda() for name, x in tiny.inputs("wan", torch.bfloat16).items()}
+    quick_patch(model, quant=quant, attention="int8")
+    with recording() as launched:
+        found = infer(model, given)
+    assert error(found.cpu(), exact) < 0.06 and "attention_pack_kernel" in {launch.name for launch in launched}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = infer(model, given)
+    graph.replay()
+    assert torch.equal(replayed, found)
