@@ -62,11 +62,13 @@ def ring_append_kernel(
     else:
         key_offsets += (stream * KV_HEADS + head) * HEAD_DIM
         if SETS_OFFSETS and now == 0:  # each program works out `key_offsets_of` for itself, so that none waits
-            middle = load_floats(k + head_offsets(k_strides, sample, (length - 1) // 2, head, ALIGN), kept, PIECES)[0]
-            last = load_floats(k + head_offsets(k_strides, sample, length - 1, head, ALIGN), kept, PIECES)[0]
-            common = tl.minimum(tl.maximum(tl.minimum(middle, last), 0.0), tl.maximum(middle, last))
-            spread = tl.sum(tl.abs(middle - tl.where(length > 1, last, -last)), 1, keep_dims=True) / HEAD_DIM
-            offsets = tl.where(tl.abs(common) > 3 * spread, common, 0.0)
+            low, high = float("inf"), float("-inf")
+            for part in tl.static_range(1, 5):
+                key = k + head_offsets(k_strides, sample, (length.to(tl.int64) - 1) * part // 4, head, ALIGN)
+                key = load_floats(key, kept, PIECES)[0]
+                low, high = tl.minimum(low, key), tl.maximum(high, key, propagate_nan=tl.PropagateNan.ALL)
+            common, spread = tl.minimum(tl.maximum(low, 0.0), high), tl.where(length > 1, high - low, tl.abs(high))
+            offsets = tl.where(tl.abs(common) > 6 * tl.sum(spread, 1, keep_dims=True) / HEAD_DIM, common, 0.0)
             store_pieces(key_offsets, (offsets,), exists & (token == 0), PIECES)
         else:
             offsets = load_pieces(key_offsets, kept, PIECES)[0]

@@ -17,15 +17,14 @@ def visible_frames(clock: int, frames: int, window: int, sink: int, dilation: in
 
 
 def key_offsets_of(k: Tensor) -> Tensor:
-    """What a ring of 8 bits takes off a stream's keys, `[B,Hk,D]`, going by two of the first that it gets.
+    """What a ring of 8 bits takes off a stream's keys, `[B,Hk,D]`, going by four of the first that it gets.
 
-    A bias in a few channels would use up a row's range. It is what both keys have, where that is large beside their
-    difference. So one stray value is none, and keys without a bias stay as they are.
+    A bias in a few channels would use up a row's range. It is what all four have, where that is far larger than their
+    spread. A lesser one is left, since RoPE may turn it round, and an offset would then double it.
     """
-    middle, last = k[:, (k.shape[1] - 1) // 2].float(), k[:, -1].float()
-    common = middle.minimum(last).clamp(min=0).minimum(middle.maximum(last))
-    spread = (middle - (last if k.shape[1] > 1 else -last)).abs().mean(-1, keepdim=True)
-    return common.where(common.abs() > 3 * spread, 0)
+    low, high = torch.stack([k[:, (k.shape[1] - 1) * part // 4] for part in range(1, 5)], 1).float().aminmax(dim=1)
+    common, spread = low.clamp(min=0).minimum(high), high - low if k.shape[1] > 1 else high.abs()
+    return common.where(common.abs() > 6 * spread.mean(-1, keepdim=True), 0)
 
 
 class Frames(NamedTuple):
