@@ -160,6 +160,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
+def function_modes() -> list[object]:
+    """Those that see this thread's calls of torch's functions."""
+    return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
+
+
 def count_forward_pre_hooks(module: torch.nn.Module) -> int:
     return len(module._forward_pre_hooks)
 

@@ -42,13 +42,15 @@ class Blocks:
 def build_without_weights(name: str, revision: str | None) -> nn.Module:
     """A pipeline's transformer, or a model of diffusers or transformers. None of the checkpoint's code runs."""
     checkpoint = Checkpoint(name, revision)
-    try:
-        config = checkpoint.config("config.json")
-    except FileNotFoundError as at_the_top:
+    missing = []
+    for folder in ("", "transformer/", "high_noise_model/"):
         try:
-            config = checkpoint.config("transformer/config.json")
-        except FileNotFoundError:
-            raise at_the_top from None
+            config = checkpoint.config(f"{folder}config.json")
+            break
+        except FileNotFoundError as error:
+            missing.append(error)
+    else:
+        raise missing[0]
     if config.get("_class_name") in ("WanModel", "VaceWanModel"):
         release = next((x for x in Path(name).parts[::-1] if x.startswith("Wan2")), "Wan2.1-T2V-1.3B")
         raise ValueError(

@@ -1,7 +1,7 @@
 """Replacing a method of one module, and telling whether other code has hooked a module."""
 
 from functools import cache
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._stock_code import replaced_in
 
 OURS = "_kinetrope"  # the start of every attribute that the package puts on another library's module
+_ORIGINALS = SimpleNamespace()
 
 
 class Replacement:
@@ -34,7 +35,7 @@ class Replacement:
         raise NotImplementedError
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+        return getattr(_ORIGINALS, _note_original(type(self.module), self.method))(self.module, *args, **kwargs)
 
     def install(self) -> bool:
         """False if a wrapper keeps the method out of reach."""
@@ -69,6 +70,13 @@ class Replacement:
         if isinstance(owner := _owner(value), Replacement):
             return not owner.active and owner.method == self.method
         return owner is self.module and value.__func__ is getattr(type(self.module), self.method)
+
+
+@_torch.untraced
+def _note_original(cls: type, method: str) -> str:
+    """torch.compile takes diffusers' `Attention` for a function, and finds no method on it. It finds one here."""
+    setattr(_ORIGINALS, key := f"{method}_{id(cls)}", getattr(cls, method))
+    return key
 
 
 @cache

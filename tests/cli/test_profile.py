@@ -132,6 +132,12 @@ def test_a_model_that_cannot_be_profiled(cli, config, message):
     assert ran.status == 2 and message in ran.err
 
 
+def test_wans_own_layout_of_two_experts_is_sent_to_its_diffusers_form(cli):
+    Path("Wan2.2-T2V-A14B/high_noise_model").mkdir(parents=True)
+    Path("Wan2.2-T2V-A14B/high_noise_model/config.json").write_text('{"_class_name": "WanModel"}')
+    assert "Wan-AI/Wan2.2-T2V-A14B-Diffusers" in cli("profile", "Wan2.2-T2V-A14B").err
+
+
 def test_the_commands_take_a_file_of_cases(cli):
     verified = cli("verify", "adaln", "rope", "--cases", SAMPLE, "--device", "cpu", "--json")
     assert verified.status == 0 and {row["dtype"] for row in json.loads(verified.out)["checks"]} == {"float32"}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,10 +16,12 @@ from kinetrope.integrations.patching._step import PATCH, PatchedMethod, PatchErr
 from kinetrope.models.quantized import EIGHT_BITS_BY_NAME, QuantizedWeight, eight_bits_of, fill
 
 # Modulation, embeddings, routers and adapters are small, or see one row for each sample, and need their precision.
-_KEPT = re.compile(r"norm|mod(ulation)?$|ada_?ln|embed|film|scale_output|router|^lora_", re.IGNORECASE)
+_KEPT = re.compile(r"norm|(?<!_orig_)mod(ulation)?$|ada_?ln|emb|film|scale_output|router|^lora_", re.IGNORECASE)
+# Each would stop half way, or write a file in which `from_pretrained` finds no weights.
+_NEED_WEIGHTS = "save_pretrained", "fuse_lora", "unfuse_lora", "unmerge", "fuse_qkv_projections"
 
 
-def refuse(what: str) -> NoReturn:
+def refuse(what: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise PatchError(f"{what} needs the 16-bit weights, which patch(quant=...) has freed: load the model again")
 
 
@@ -38,15 +41,19 @@ class HeldWeight(FollowsCasts, QuantizedWeight):
     def data(self) -> NoReturn:
         refuse("loading a LoRA in this way, fusing or unfusing one, or fusing projections")
 
-
-def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
-    refuse("save_pretrained")
+    def forward(self, x: Tensor | ops.Quantized, bias: Tensor | None) -> Tensor:
+        """Offloading brings a module's parameters only when it is called."""
+        rows = ops.quantize(x, self.values.dtype) if isinstance(x, Tensor) else x
+        return ops.quantized_linear(rows, self.rows, bias, dtype=product_dtype(rows.scales, self.dtype))
 
 
 def _product(layer: Any, input: Tensor | ops.Quantized) -> Tensor:
-    weight = layer.weight
-    rows = ops.quantize(input, weight.values.dtype) if isinstance(input, Tensor) else input
-    return ops.quantized_linear(rows, weight.rows, layer.bias, dtype=product_dtype(rows.scales, weight.dtype))
+    return layer.weight(input, layer.bias)
+
+
+def _refuse_16_bits(layer: nn.Module, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+    if f"{prefix}weight" in state:  # which `strict=False` would skip
+        refuse(f"loading {prefix}weight")
 
 
 def _as_it_was(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +106,7 @@ def check_quant(quant: str, denoisers: list[nn.Module], modules: dict[str, Any])
             eight_bits_of(quant, weight.device, weight.dtype)
 
 
+@torch.inference_mode(False)  # or the model could never be moved or cast outside it
 def quantize_products(quant: str, denoisers: list[Any], modules: dict[str, Any]) -> dict[str, PatchedMethod | None]:
     """A tensor at a time, where it lies."""
     layers: dict[str, Any] = {path: layer for path, layer in modules.items() if type(layer) is nn.Linear}
@@ -108,13 +116,13 @@ def quantize_products(quant: str, denoisers: list[Any], modules: dict[str, Any])
             held = HeldWeight(plain, eight_bits)
             del layer.weight
             layer.weight = held
+            layer.register_load_state_dict_pre_hook(_refuse_16_bits)
     for module in (module for denoiser in denoisers for module in denoiser.modules()):
         if PATCH in vars(module):
             patch_on(module).eight_bits = eight_bits
         if group := internals.offload_group(module):
             internals.renew_host_copies(group)
-        if hasattr(module, "save_pretrained") and hasattr(type(module), "config_name"):
-            module.save_pretrained = _refuse_saving  # `from_pretrained` would find no weights in its file
+        vars(module).update({name: partial(refuse, name) for name in _NEED_WEIGHTS if hasattr(type(module), name)})
     return methods
 
 

@@ -24,6 +24,12 @@ def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **option
         return "the op takes no such heads"
     if q.numel() == 0 or (causal and q.shape[1] != k.shape[1]):
         return "it has no queries, or a causal mask that starts at the first key"
+    if not all(type(mode).__module__.startswith(("torch.", "kinetrope.")) for mode in _torch.function_modes()):
+        return "another tool intercepts SDPA"
+    q, k, v = (x.to(product_dtype(x, x.dtype)) for x in (q, k, v))
+    options["causal_block"] = 1 if causal else None
+    if options["quant"] and not ops.quant_applies(q, causal_block=options["causal_block"]):
+        return "this GPU has no 8-bit kernel for its heads, dtype or causal mask"
     if mask is not None:
         if type(mask) is not Tensor or mask.dtype is not torch.bool:
             return "its mask is not boolean"
@@ -31,8 +37,7 @@ def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **option
         if any(mask.shape[axis] > 1 and mask.stride(axis) for axis in (1, 2)):
             return "its mask is more than padding"
         options["key_mask"] = mask[:, 0, 0]
-    q, k, v = (x.to(product_dtype(x, x.dtype)) for x in (q, k, v))
-    return ops.attention(q, k, v, causal_block=1 if causal else None, **options)
+    return ops.attention(q, k, v, **options)
 
 
 class Int8Attention(TorchFunctionMode):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -128,13 +129,13 @@ def attention(
 
     large = q.requires_grad and q.shape[:-2].numel() * k.shape[-3] > _MOST_KEPT_SCORES
     run = partial(checkpoint, some_rows, use_reentrant=False) if large else some_rows
-    step = max(_MOST_SCORES // max(k.shape[:-2].numel(), 1), 1)
+    step = max(_MOST_SCORES // max(prod(k.shape[:-2]), 1), 1)
 
     def all_heads(start: int) -> tuple[Tensor, Any]:
         outs, lses = zip(*(run(head, slice(start, start + step)) for head in range(q.shape[-2])), strict=True)
         return torch.stack(outs, -2), torch.stack(lses, -1) if return_lse else None
 
-    outs, lses = zip(*map(all_heads, range(0, max(q.shape[-3], 1), step)), strict=True)
+    outs, lses = zip(*map(all_heads, range(0, q.shape[-3], step) if q.shape[-3] > step else [0]), strict=True)
     return (torch.cat(outs, -3), torch.cat(lses, -2)) if return_lse else torch.cat(outs, -3)
 
 

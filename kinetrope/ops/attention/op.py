@@ -9,6 +9,7 @@ from torch import Tensor
 from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCall
+from kinetrope.ops.attention.formula import weights_dtype
 from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
 from kinetrope.ops.attention.libraries import PACKED_LIBRARIES
 from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
@@ -61,6 +62,11 @@ def attention(
     options = scale, causal_block, uses_tf32(q), return_lse, score_bound
     call = DenseCall(q, k, v, *options, window, sink, lookahead, softcap, key_mask)
     return results(_DENSE(call if quant is None else in_8_bits(call, quant)), return_lse)
+
+
+def quant_applies(q: Tensor, *, causal_block: int | None = None) -> bool:
+    """Whether an 8-bit kernel serves attention with such a q on its device. If none does, `quant` changes nothing."""
+    return weights_dtype(q, causal_block) is not None
 
 
 @public

@@ -153,6 +153,7 @@ def test_nor_does_the_general_kernel_serve_where_cudnn_is_faster():
     for arch, is_served in (("sm_90", False), ("sm_100", False), ("sm_80", True), ("sm_120", True)):
         with route("auto", TARGETS[arch]):
             assert ops.attention(*qkv, quant="int8").equal(ops.attention(*qkv)) != is_served
+            assert ops.quant_applies(qkv[0]) == is_served
 
 
 def test_it_is_asked_for_by_name_and_is_for_inference():
@@ -178,6 +179,20 @@ def test_it_compiles_whole(name):
 
     with kinetrope.backend(name):
         assert_close(torch.compile(both, backend="aot_eager", fullgraph=True)(q, k, v), both(q, k, v))
+
+
+@pytest.mark.slow
+def test_one_graph_serves_every_length_on_a_cpu():
+    graphs = []
+    compiled = torch.compile(
+        partial(ops.attention, quant="int8"),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        dynamic=True,
+        fullgraph=True,
+    )
+    for length in (11, 12, 13):
+        compiled(*(Maker()(1, length, 2, 32) for _ in range(3)))
+    assert len(graphs) == 1
 
 
 def biased(make, batch, tokens):
@@ -236,7 +251,8 @@ def test_offsets_last_until_a_stream_is_empty_and_go_with_its_state(name):
 
     unbiased = new(storage=INT8)
     with route(name):
-        unbiased.append(make(2, 6, 2, 128).index_fill(1, torch.tensor([5]), 1e4), k)  # one stray key is no bias
+        # One stray key is no bias, and one of a few deviations is not worth the risk that RoPE turns it round.
+        unbiased.append(make(2, 6, 2, 128).index_fill(1, torch.tensor([5]), 1e4) + 6 * (torch.arange(128) < 4), k)
     assert "key_offsets" not in unbiased.state()  # so it is a state as earlier releases wrote it
     ring.load_state(unbiased.state())
     assert_same(ring.read(0), unbiased.read(0))

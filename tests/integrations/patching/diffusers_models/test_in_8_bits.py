@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope import ops
 from kinetrope.integrations import PatchError
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime import TARGETS, recording, targeting
 from tests.integrations.patching import every_diffusers as every, tiny_diffusers as tiny
 from tests.integrations.patching.library import quick_patch
 from tests.integrations.patching.tiny import build as build_language_model
@@ -184,7 +184,11 @@ def test_what_needs_the_freed_weights_is_refused_by_name(tmp_path):
         "unpatch": lambda: kinetrope.unpatch(model),
         "changing to fp8": lambda: quick_patch(model, quant="fp8"),
         "save_pretrained": lambda: model.save_pretrained(tmp_path),
-        "fusing projections": model.fuse_qkv_projections,
+        "fuse_qkv_projections": model.fuse_qkv_projections,
+        "fusing projections": model.transformer_blocks[0].attn.fuse_projections,
+        "loading transformer_blocks.0.attn.to_q.weight": lambda: model.load_state_dict(
+            tiny.build("flux").state_dict(), False
+        ),
     }.items():
         with pytest.raises(PatchError, match=f"{name} needs the 16-bit weights.*quant="):
             call()
@@ -314,7 +318,7 @@ def test_caches(cache, patch_first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["WanTransformer3DModel", "FluxTransformer2DModel", UNKNOWN])
+@pytest.mark.parametrize("key", ["WanTransformer3DModel", "FluxTransformer2DModel", "CogView4Transformer2DModel"])
 @torch.no_grad()
 def test_its_blocks_compile_whole_and_share_their_graphs(key):
     model, graphs = every.build(key), []
@@ -366,3 +370,61 @@ def test_on_a_gpu_eager_and_in_a_cuda_graph(quant):
         replayed = infer(model, given)
     graph.replay()
     assert torch.equal(replayed, found)
+
+
+def test_a_model_that_is_already_wrapped_for_compiling():
+    model = tiny.build("wan")
+    model.blocks[0] = torch.compile(model.blocks[0])
+    quick_patch(torch.compile(model), **BOTH)
+    assert len(held(model)) == 20
+
+
+def test_sequential_offloading_afterwards():
+    model = in_8_bits("wan")
+    before = infer(model, tiny.inputs("wan"))
+    pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert error(infer(model, tiny.inputs("wan")), before) < 0.01
+
+
+def test_weights_that_were_rounded_in_inference_mode_can_be_cast_outside_it():
+    model = tiny.build("wan")
+    with torch.inference_mode():
+        quick_patch(model, quant="int8")
+    assert infer(model.bfloat16(), tiny.inputs("wan", torch.bfloat16)).isfinite().all()
+
+
+def test_a_refusal_leaves_a_fused_lora_as_it_was():
+    peft, model = pytest.importorskip("peft"), tiny.build("flux")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "x_embedder"], init_lora_weights=False))
+    model.fuse_lora()
+    quick_patch(model, quant="int8")
+    before = infer(model, tiny.inputs("flux"))
+    for call in (model.unfuse_lora, model.x_embedder.unmerge, lambda: model.fuse_lora(lora_scale=0.5)):
+        with pytest.raises(PatchError, match="needs the 16-bit weights"):
+            call()
+    assert torch.equal(infer(model, tiny.inputs("flux")), before)
+
+
+@pytest.mark.parametrize(
+    ("key", "attention"),
+    [("QwenImageTransformer2DModel", None), ("QwenImageTransformer2DModel", "int8"), (UNKNOWN, "int8")],
+)
+@kinetrope.backend("triton")  # where the op would call no SDPA
+@torch.no_grad()
+def test_a_tool_that_intercepts_sdpa_still_does(key, attention):
+    class Perturbing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return kwargs["value"] if function is F.scaled_dot_product_attention else function(*args, **kwargs or {})
+
+    stock, model = every.build(key), every.build(key)
+    quick_patch(model, attention=attention)
+    with Perturbing():
+        assert_close(every.run(key, model), every.run(key, stock))
+
+
+def test_heads_that_the_card_has_no_8_bit_kernel_for_are_counted():
+    model = in_8_bits("wan", attention="int8")
+    with targeting(TARGETS["sm_90"]):
+        assert_close(infer(model, tiny.inputs("wan")), infer(tiny.build("wan"), tiny.inputs("wan")))
+    assert [(count, "no 8-bit kernel" in reason) for (_, reason), count in tiny.fallbacks(model).items()] == [(4, True)]
