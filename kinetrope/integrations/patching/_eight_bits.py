@@ -51,8 +51,13 @@ def _product(layer: Any, input: Tensor | ops.Quantized) -> Tensor:
     return layer.weight(input, layer.bias)
 
 
+def _mark_freed(layer: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    """A 16-bit layer then fails to load this state. With `strict=False` it would otherwise keep its random weight."""
+    state[f"{prefix}weight"] = layer.weight.values.new_empty(0)
+
+
 def _refuse_16_bits(layer: nn.Module, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
-    if f"{prefix}weight" in state:  # which `strict=False` would skip
+    if len(state.pop(f"{prefix}weight", ())):  # which `strict=False` would skip
         refuse(f"loading {prefix}weight")
 
 
@@ -116,6 +121,7 @@ def quantize_products(quant: str, denoisers: list[Any], modules: dict[str, Any])
             held = HeldWeight(plain, eight_bits)
             del layer.weight
             layer.weight = held
+            layer.register_state_dict_post_hook(_mark_freed)
             layer.register_load_state_dict_pre_hook(_refuse_16_bits)
     for module in (module for denoiser in denoisers for module in denoiser.modules()):
         if PATCH in vars(module):

@@ -33,9 +33,12 @@ each_way = pytest.mark.parametrize(("name", "target", "device"), WAYS)
 
 @pytest.fixture(autouse=True)
 def on_a_card_that_has_it(request):
-    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("name") == "hopper":
-        if torch.cuda.get_device_capability() != (9, 0):
+    if request.node.get_closest_marker("gpu"):
+        given, card = request.node.callspec.params, torch.cuda.get_device_capability()
+        if given.get("name") == "hopper" and card != (9, 0):
             pytest.skip("needs sm_90")
+        if given.get("bits") in (FP8, "fp8") and card < (8, 9):
+            pytest.skip("needs FP8")
 
 
 def error(found, exact):
