@@ -16,11 +16,7 @@ from kinetrope.integrations.patching._step import PATCH, PatchError, PreHook, Re
 from kinetrope.integrations.patching._summary import PatchSummary
 
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
-_DENOISERS = (
-    "transformer",
-    "unconditional_transformer",
-    "unet",
-)  # how their names begin, among a pipeline's components
+_DENOISERS = "transformer", "unconditional_transformer", "unet"  # how their names begin in a pipeline
 
 Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
 

@@ -169,10 +169,9 @@ class PatchedMethod(Replacement):
             return Replacement.original(self, *args, **kwargs)
         with Int8Attention() as intercepted:
             result = Replacement.original(self, *args, **kwargs)
-        for reason in (
-            () if torch.compiler.is_compiling() else filter(None, intercepted.reasons or ["it calls no SDPA"])
-        ):
-            self.count(f"left in 16 bits, as {reason}")
+        if not torch.compiler.is_compiling():
+            for reason in filter(None, intercepted.reasons or ["it calls no SDPA"]):
+                self.count(f"left in 16 bits, as {reason}")
         return result
 
     def _widened(self, x: Any) -> Any:

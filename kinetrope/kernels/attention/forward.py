@@ -76,9 +76,8 @@ def attention_kernel(
         if inputs.sink_q is not None:
             q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
             sinks = tl.zeros((), tl.int32), past.apart
-            sink_tiles = keys.share(
-                tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1])
-            )  # evens the load
+            # Shared out in reverse, which evens the load.
+            sink_tiles = keys.share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))
             state = keys.attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
     q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
     if FORM.past == "packed":

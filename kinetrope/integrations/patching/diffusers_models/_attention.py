@@ -70,6 +70,10 @@ def halved(tables: CosSin | None, x: Any, rows: slice = slice(None)) -> CosSin |
     return None if tables is None else [table[rows, ::2].to(x.device) for table in tables]
 
 
+def from_complex(turns: Tensor | None) -> CosSin | None:
+    return None if turns is None else torch.view_as_real(turns).unbind(-1)
+
+
 def attend_jointly(attn: Any, streams: Any, mask: Any, order: int = 1, queries: Any = None) -> tuple[Tensor, Tensor]:
     """From the image's q, k and v and the text's, to their projected results. With an `order` of -1 the keys have the
     text first. Any mask of `queries` zeroes the others."""

@@ -33,7 +33,7 @@ def _block(block: Any, image: Tensor, text: Tensor, mask: Any, temb: Tensor, tur
 def _attention(attn: Any, image: Any, text: Any, other_mask: Any, mask: Tensor | None, turns: Any) -> Any:
     if text is None or other_mask is not None:
         return Decline("no text stream" if text is None else "argument attention_mask")
-    tables = [None, None] if turns is None else [torch.view_as_real(stream).unbind(-1) for stream in turns]
+    tables = [None, None] if turns is None else [attention.from_complex(stream) for stream in turns]
     streams = attention.project(attn, image, tables[0]), attention.project(attn, text, tables[1], added=True)
     mask = None if mask is None else F.pad(mask, (0, image.shape[1]), value=1)[:, None, None]
     return attention.attend_jointly(attn, streams, mask, -1)

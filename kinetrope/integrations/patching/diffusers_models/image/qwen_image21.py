@@ -31,7 +31,7 @@ def _attention(attn: Any, x: Any, mask: Any, turns: Tensor | None, *caching: Any
     cache, mode, written, segments, counts = caching
     if segments is not None and diffusers_internals.attention_backend(attn.processor) is not None:
         return Decline("a prefix beside a backend of your choice")
-    q, k, v = attention.project(attn, x, None if turns is None else torch.view_as_real(turns).unbind(-1))
+    q, k, v = attention.project(attn, x, attention.from_complex(turns))
     if cache is not None and mode == "extract" and written is not None:
         cache.store(k[:, written].clone(), v[:, written].clone())
     elif cache is not None and mode == "cached":

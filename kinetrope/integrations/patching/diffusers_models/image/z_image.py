@@ -31,7 +31,7 @@ def _block(block: Any, x: Tensor, mask: Any, turns: Any, temb: Any, is_noisy: An
 
 @taking(attention.USUAL, "freqs_cis")
 def _attention(attn: Any, x: Any, unused: Any, mask: Tensor | None, turns: Tensor | None) -> Tensor:
-    q, k, v = attention.project(attn, x, None if turns is None else torch.view_as_real(turns).unbind(-1))
+    q, k, v = attention.project(attn, x, attention.from_complex(turns))
     mask = mask[:, None, None] if mask is not None and mask.dim() == 2 else mask
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
