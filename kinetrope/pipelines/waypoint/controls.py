@@ -3,38 +3,16 @@
 import json
 import os
 import re
-import string
 from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
 from itertools import repeat
 from typing import Any
 
-from kinetrope.pipelines.waypoint.inputs import CtrlInput
+from kinetrope.pipelines.waypoint.inputs import CtrlInput, key_code
 
 MAX_CHARACTERS = 16_000_000
 MAX_MOUSE = 10_000  # more than a screen in pixels, and well inside float16
 MAX_STEPS = 1_000_000_000
-
-# Windows virtual-key codes.
-_ARROWS = {"left": 37, "up": 38, "right": 39, "down": 40}
-KEYS = {
-    **dict.fromkeys(("mouseleft", "leftmouse", "leftclick", "lmb"), 1),
-    **dict.fromkeys(("mouseright", "rightmouse", "rightclick", "rmb"), 2),
-    **dict.fromkeys(("mousemiddle", "middlemouse", "middleclick", "mmb"), 4),
-    "backspace": 8,
-    "tab": 9,
-    **dict.fromkeys(("enter", "return"), 13),
-    "shift": 16,
-    **dict.fromkeys(("ctrl", "control"), 17),
-    "alt": 18,
-    "capslock": 20,
-    **dict.fromkeys(("esc", "escape"), 27),
-    **dict.fromkeys(("space", "spacebar"), 32),
-    **{name: code for arrow, code in _ARROWS.items() for name in (arrow, f"arrow{arrow}", f"{arrow}arrow")},
-    **{character.lower(): ord(character) for character in string.digits + string.ascii_uppercase},
-    **{f"f{number}": 111 + number for number in range(1, 13)},
-}
 
 _FIELDS = ("button", "mouse", "scroll_wheel", "steps")
 _ALIASES = {"buttons": "button", "key": "button", "keys": "button", "scroll": "scroll_wheel", "repeat": "steps"}
@@ -67,7 +45,7 @@ class ControlsFile:
 
     def check_buttons(self, n_buttons: int) -> None:
         for move in self.moves:
-            if (button := max(move.control.button, default=0)) >= n_buttons:
+            if (button := max(map(int, move.control.button), default=0)) >= n_buttons:
                 raise ValueError(
                     f"{self.source}, line {move.line}: this model has buttons 0 to {n_buttons - 1}, but not {button}"
                 )
@@ -130,16 +108,7 @@ def _by_field(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _button(button: Any) -> int:
-    if not isinstance(button, str):
-        return _whole("a button's number", button, 0, 65535)
-    name = "".join(button.lower().replace("_", " ").replace("-", " ").split())
-    if name not in KEYS:
-        guess = "".join(f' Did you mean "{guess}"?' for guess in get_close_matches(name[:40], KEYS, n=1, cutoff=0.7))
-        raise ValueError(
-            f"unknown key {_quote(button)}.{guess} "
-            'List keys one by one, by name or by their number without quotes, as ["W", "space", 16]'
-        )
-    return KEYS[name]
+    return key_code(button) if isinstance(button, str) else _whole("a button's number", button, 0, 65535)
 
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:

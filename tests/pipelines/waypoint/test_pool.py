@@ -123,6 +123,11 @@ def test_controls_are_laid_out_as_the_model_reads_them_and_left_alone():
     assert_equal(from_arrays.vector(4), control.vector(4))
 
 
+def test_keys_may_be_named():
+    named = CtrlInput({"W", "Shift", "mouse_left", "1", 32})
+    assert named.vector(256)[2:-1].nonzero().flatten().tolist() == [1, 16, 32, 49, 87]
+
+
 def stepping(**control):
     return lambda pool, a, b, gone: pool.step([a, b], [CtrlInput(), CtrlInput(**control)])
 
@@ -152,7 +157,8 @@ REFUSALS = {
     "noise must have shape": lambda pool, a, b, gone: pool.step([a, b], noise=torch.zeros(1, 4, 2, 4)),
     "unknown button 256": stepping(button={256}),
     "unknown button -1": stepping(button={-1}),
-    "must hold key codes": stepping(button={"W"}),
+    "must hold key names or codes": stepping(button={8.7}),
+    'unknown key "spase". Did you mean "space"': stepping(button={"spase"}),
     "button must be a set": stepping(button=87),
     "mouse must be two numbers": stepping(mouse=(1, 2, 3)),
     "got .nan, 0": stepping(mouse=(float("nan"), 0)),
