@@ -18,7 +18,7 @@ from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.block import PromptKV
 from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
-from kinetrope.pipelines.video.stream import Schedule
+from kinetrope.pipelines.video.schedule import Schedule
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 CLOCK = 18

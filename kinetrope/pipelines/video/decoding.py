@@ -12,7 +12,7 @@ from kinetrope.models.checkpoint import Source
 from kinetrope.models.waypoint.taehv import TAEHV, TIME
 from kinetrope.pipelines.video.text import WAN, network_of, require
 
-Decode = Callable[[Tensor], Tensor]  # `[B,C,n,h,w]` to RGB in [0, 1], `[B,frames,3,H,W]`
+Decode = Callable[[Tensor], Tensor]  # `[1,C,n,h,w]` to RGB in [0, 1], `[1,frames,3,H,W]`
 
 
 def load_wan_vae(source: Source = WAN, *, device: Device = None, dtype: torch.dtype | None = None) -> nn.Module:
@@ -36,14 +36,14 @@ def check_decoder(decoder: Any, channels: int) -> None:
         )
 
 
-def start_decoding(decoder: Any, streams: int, latent_size: tuple[int, int]) -> Decode:
+def start_decoding(decoder: Any, latent_size: tuple[int, int]) -> Decode:
     """For one video. Its first latent gives 1 frame, and each later one 4."""
-    return _TinyDecoding(decoder, streams, latent_size) if isinstance(decoder, TAEHV) else _WanDecoding(decoder)
+    return _TinyDecoding(decoder, latent_size) if isinstance(decoder, TAEHV) else _WanDecoding(decoder)
 
 
 class _TinyDecoding:
-    def __init__(self, taehv: TAEHV, streams: int, latent_size: tuple[int, int]) -> None:
-        self._taehv, self._state, self._dropped = taehv, taehv.new_state(latent_size, streams), TIME - 1
+    def __init__(self, taehv: TAEHV, latent_size: tuple[int, int]) -> None:
+        self._taehv, self._state, self._dropped = taehv, taehv.new_state(latent_size), TIME - 1
 
     def __call__(self, latents: Tensor) -> Tensor:
         dropped, self._dropped = self._dropped, 0

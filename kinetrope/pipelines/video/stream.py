@@ -1,7 +1,8 @@
 """An endless video, made a chunk at a time in fixed memory."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,6 @@ from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
 from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.releases import RELEASES, find_release, read_release
-from kinetrope.models.causal_wan.state import CausalWanState
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import MAX_SIZE
@@ -21,42 +21,34 @@ from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.pipelines.graphs import Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.video.decoding import Decode, check_decoder, load_wan_vae, start_decoding
+from kinetrope.pipelines.video.schedule import Schedule
 from kinetrope.pipelines.video.text import WAN, TextEncoder
 
 FPS = 16
 
 Prompts = str | Sequence[str] | Tensor
+Encode = Callable[[Sequence[str], int], Tensor]
 
 
-class Schedule:
-    """A chunk's noise `levels`, and their `timesteps` and then the commit's, `[K + 1, 1, 1]`."""
+@dataclass
+class _Video:
+    """What the host keeps of one stream."""
 
-    def __init__(self, steps: Sequence[float], shift: float, device: torch.device) -> None:
-        even = torch.tensor([*steps, 0], dtype=torch.float32, device="cpu") / 1000  # upstream's are float32 too
-        levels = shift * even / (1 + (shift - 1) * even)
-        self.levels, self.timesteps = levels[:-1].tolist(), (1000 * levels)[:, None, None].to(device)
-
-    def denoise(
-        self, model: CausalWan, noise: Tensor, prompts: Conditioning | None, state: CausalWanState, stream_ids: Tensor
-    ) -> Tensor:
-        """Each step estimates the clean chunk, which the next one buries in fresh noise. The last is committed."""
-        run, clean = partial(model, conditioning=prompts, state=state, stream_ids=stream_ids), None
-        for level, timestep, fresh in zip(self.levels, self.timesteps, noise, strict=False):
-            noisy = fresh if clean is None else clean.lerp(fresh, level)
-            clean = noisy.sub(run(noisy, timestep)[0], alpha=level)
-        assert clean is not None
-        run(clean, self.timesteps[-1], commit=True)
-        return clean.to(model.dtype)
+    seed: int
+    recent: Tensor  # the window's latents, `[1,C,n,h,w]`, for a new prompt's pass
+    clock: int = 0
+    decode: Decode | None = None
+    is_torn: bool = False  # while it is being changed, and after that if the change was cut short
 
 
 class VideoStream:
-    """`streams` videos that advance together. Give it a prompt, and iterate for uint8 frames `[streams,T,H,W,3]`.
+    """`streams` videos that advance as a batch. Give it a prompt, and iterate for uint8 frames `[streams,T,H,W,3]`.
 
     Args:
         settings: those that it was not given are the model's own.
         text_encoder: takes a list of prompts and a length. Without one, prompts are tensors that it would have made.
         decoder: diffusers' `AutoencoderKLWan`, or a `TAEHV`. Without one there are only `step`'s latents.
-        seed: stream i's noise depends on `seed + i` and the clock alone.
+        seed: stream i's noise depends on `seed + i` and its clock alone.
         storage: `torch.int8` or `torch.float8_e4m3fn` holds the past's keys and values in 8 bits.
         cuda_graphs: on a GPU, capture a chunk's passes on first use, and replay them after that.
     """
@@ -67,7 +59,7 @@ class VideoStream:
         model: CausalWan,
         settings: VideoSettings | None = None,
         *,
-        text_encoder: Callable[[Sequence[str], int], Tensor] | None = None,
+        text_encoder: Encode | None = None,
         decoder: Any = None,
         streams: int = 1,
         seed: int = 0,
@@ -87,17 +79,17 @@ class VideoStream:
         if decoder is not None:
             check_decoder(decoder, config.out_dim)
         self.model, self.settings, self.text_encoder, self.decoder = model, settings, text_encoder, decoder
-        self.streams, self._seed, self._ids = streams, seed, torch.arange(streams, device=model.device)
+        self.streams = streams
         moving = settings.move_sinks and settings.sink > 0
         self._state = model.new_state(
             streams, sink=settings.sink, move_sinks=moving, storage=storage, window=settings.window
         )
-        self._recent = model.patch_embedding.weight.new_empty(streams, config.out_dim, 0, *settings.latent_size)
+        self._no_latents = model.patch_embedding.weight.new_empty(1, config.out_dim, 0, *settings.latent_size)
+        self._videos = [_Video(seed + stream, self._no_latents) for stream in range(streams)]
         self._first = Schedule(settings.first_steps or settings.steps, settings.shift, model.device)
         self._later = Schedule(settings.steps, settings.shift, model.device)
         self._conditioning: Conditioning | None = None
         self._graphs = Graphs(model.device, cuda_graphs and model.device.type == "cuda")
-        self.reset()
 
     @classmethod
     def from_pretrained(
@@ -136,96 +128,141 @@ class VideoStream:
 
     @property
     def clock(self) -> int:
-        """The latent frames so far."""
-        return self._clock
+        """The latent frames so far, of the stream that has most."""
+        return max(video.clock for video in self._videos)
 
     @outside_callers_modes()
-    def reset(self) -> None:
-        """Begin again, with the prompts that are set."""
-        self._state.reset()
-        self._recent, self._clock, self._is_torn = self._recent[:, :, :0], 0, False
-        self._decode: Decode | None = None
+    def reset(self, stream_ids: Sequence[int] | None = None, *, seed: int | None = None) -> None:
+        """Begin these streams again, by default all, with their prompts. A `seed` gives them `seed`, `seed + 1`, …"""
+        ids = self._choose(stream_ids, whole=False)
+        if seed is not None:
+            check_seed(seed)
+        with self._changing(ids):
+            self._state.reset(ids)
+            for row, stream in enumerate(ids):
+                self._videos[stream] = _Video(
+                    self._videos[stream].seed if seed is None else seed + row, self._no_latents
+                )
 
     @outside_callers_modes()
     def set_prompt(self, prompts: Prompts, stream_ids: Sequence[int] | None = None) -> None:
-        """Steer these streams, by default all, from the next chunk on. Once under way, this costs one pass.
+        """Steer these streams, by default all, from the next chunk on. Each that is under way costs one pass.
 
         Args:
             prompts: one for all of them, or one each, or a tensor `[B, text_len, text_dim]`.
         """
-        self._check_whole()
         ids = self._choose(stream_ids)
-        context = self._context(prompts, len(ids))
-        conditioning = self.model.condition(context)
+        conditioning = self.model.condition(self._context(prompts, len(ids)))
         if self._conditioning is None:
             if ids != list(range(self.streams)):
                 raise ValueError(f"the first prompts must be for all {self.streams} streams, with no stream_ids")
             self._conditioning = conditioning
             return
-        self._is_torn, rows = True, self._ids[ids]
-        # In place, since a graph reads them where they lie.
-        for ((held, new),) in map(zip, self._conditioning.layers, conditioning.layers):
-            for old_side, new_side in zip(held, new, strict=True):
-                old_side[rows] = new_side
-        if self._clock:
-            keep = self.settings.keep_sinks
-            self.model.recache(self._recent[rows], conditioning, state=self._state, stream_ids=rows, keep_sinks=keep)
-        self._is_torn = False
+        rows, keep = self._upload(ids), self.settings.keep_sinks
+        with self._changing(ids):
+            # In place, since a graph reads them where they lie.
+            for (held,), (new,) in zip(self._conditioning.layers, conditioning.layers, strict=True):
+                held[0][rows], held[1][rows] = new
+            for stream, row in zip(ids, rows.split(1), strict=True):
+                if (video := self._videos[stream]).clock:
+                    prompt = self._prompts_of(row)
+                    self.model.recache(video.recent, prompt, state=self._state, stream_ids=row, keep_sinks=keep)
 
     @outside_callers_modes()
-    def step(self, noise: Tensor | None = None) -> Tensor:
-        """The next chunk's latents, `[streams, C, chunk_frames, h, w]`, which the decoder does not see.
+    def step(self, noise: Tensor | None = None, *, stream_ids: Sequence[int] | None = None) -> Tensor:
+        """The next chunk of these streams, by default all: latents `[B, C, chunk_frames, h, w]`, left undecoded.
 
         Args:
             noise: one such tensor for each of the chunk's steps, stacked, in place of the seed's.
         """
-        self._check_whole()
+        ids = self._choose(stream_ids)
         if self._conditioning is None:
             raise ValueError("there is no prompt yet: call set_prompt first")
-        model, settings, is_later = self.model, self.settings, self._clock > 0
-        steps = len((self._later if is_later else self._first).levels)
-        shape = (model.config.out_dim, settings.chunk_frames, *settings.latent_size)
-        if noise is None:
-            seeds = range(self._seed, self._seed + self.streams)
-            noise = torch.stack([draw_noise(seed, self._clock, (steps, *shape), model.device) for seed in seeds], 1)
-        else:
-            self._checks.shaped("noise", noise, steps, self.streams, *shape, why="a chunk for each step and stream")
-        noise = noise.to(torch.promote_types(model.dtype, torch.float32)).contiguous()
-        chunk = self._chunk if is_later or settings.first_steps is None else self._first_chunk
-        run = self._graphs.get(chunk, self._ids, noise)
-        self._is_torn = True
-        (latents,) = run(self._ids, noise)
-        self._recent = torch.cat([self._recent, latents], 2)[:, :, -settings.window :]
-        self._clock, self._is_torn = self._clock + settings.chunk_frames, False
-        return latents
+        starting = [stream for stream in ids if self.settings.first_steps and not self._videos[stream].clock]
+        if starting in ([], ids):
+            return self._advance(ids, noise, is_first=bool(starting))
+        if noise is not None:
+            raise ValueError("noise cannot be given to streams that take different steps: step the new ones apart")
+        later = [stream for stream in ids if stream not in starting]
+        latents = torch.cat([self._advance(starting, None, is_first=True), self._advance(later, None, is_first=False)])
+        return latents[[(starting + later).index(stream) for stream in ids]]
+
+    @outside_callers_modes()
+    def next_frames(self, stream_ids: Sequence[int] | None = None) -> list[Tensor]:
+        """`step`, decoded: uint8 `[T,H,W,3]` for each stream. A latent frame gives 4, but a video's first gives 1."""
+        if self.decoder is None:
+            raise ValueError("this stream has no decoder: call step() for latents")
+        ids, clips = self._choose(stream_ids), []
+        chunks = self.step(stream_ids=ids).split(1)
+        with self._changing(ids):
+            for stream, latents in zip(ids, chunks, strict=True):
+                video = self._videos[stream]
+                video.decode = video.decode or start_decoding(self.decoder, self.settings.latent_size)
+                rgb = video.decode(latents)[0].float().mul(255).round_().to(torch.uint8)
+                clips.append(rgb.permute(0, 2, 3, 1).contiguous())
+        return clips
 
     def __iter__(self) -> Self:
         return self
 
-    @outside_callers_modes()
     def __next__(self) -> Tensor:
-        """4 frames for each latent frame, but 1 for the video's first."""
-        if self.decoder is None:
-            raise ValueError("this stream has no decoder: call step() for latents")
-        latents = self.step()
-        self._is_torn = True
-        self._decode = self._decode or start_decoding(self.decoder, self.streams, self.settings.latent_size)
-        rgb = self._decode(latents).float().mul(255).round_().to(torch.uint8)
-        self._is_torn = False
-        return rgb.permute(0, 1, 3, 4, 2).contiguous()
+        """`next_frames`, stacked. A stream that begins later than the others repeats its first frame to fill up."""
+        clips = self.next_frames()
+        longest = max(map(len, clips))
+        return torch.stack([torch.cat([clip[:1]] * (longest - len(clip)) + [clip]) for clip in clips])
+
+    def _advance(self, ids: list[int], noise: Tensor | None, is_first: bool) -> Tensor:
+        model, settings, videos = self.model, self.settings, [self._videos[stream] for stream in ids]
+        steps = len((self._first if is_first else self._later).levels)
+        shape = (model.config.out_dim, settings.chunk_frames, *settings.latent_size)
+        if noise is None:
+            noise = torch.stack(
+                [draw_noise(each.seed, each.clock, (steps, *shape), model.device) for each in videos], 1
+            )
+        else:
+            self._checks.shaped("noise", noise, steps, len(ids), *shape, why="a chunk for each step and stream")
+        inputs = self._upload(ids), noise.to(torch.promote_types(model.dtype, torch.float32)).contiguous()
+        run = self._graphs.get(self._first_chunk if is_first else self._chunk, *inputs)
+        with self._changing(ids):
+            (latents,) = run(*inputs)
+            for video, chunk in zip(videos, latents.split(1), strict=True):
+                video.recent = torch.cat([video.recent, chunk], 2)[:, :, -settings.window :]
+                video.clock += settings.chunk_frames
+        return latents
 
     def _first_chunk(self, stream_ids: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        return (self._first.denoise(self.model, noise, self._conditioning, self._state, stream_ids),)
+        return (self._first.denoise(self.model, noise, self._prompts_of(stream_ids), self._state, stream_ids),)
 
     def _chunk(self, stream_ids: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        return (self._later.denoise(self.model, noise, self._conditioning, self._state, stream_ids),)
+        return (self._later.denoise(self.model, noise, self._prompts_of(stream_ids), self._state, stream_ids),)
 
-    def _choose(self, stream_ids: Sequence[int] | None) -> list[int]:
-        if stream_ids is None:
-            return list(range(self.streams))
+    def _prompts_of(self, stream_ids: Tensor) -> Conditioning:
+        """Gathered on the device, so that one graph serves any streams."""
+        assert self._conditioning is not None
+        layers = tuple(((k[stream_ids], v[stream_ids]),) for ((k, v),) in self._conditioning.layers)
+        return replace(self._conditioning, layers=layers)
+
+    def _upload(self, ids: list[int]) -> Tensor:
+        return torch.tensor(ids, device="cpu").to(self.model.device, non_blocking=True)
+
+    @contextmanager
+    def _changing(self, ids: list[int]) -> Iterator[None]:
+        """Streams whose change ends in an exception stay torn."""
+        for stream in ids:
+            self._videos[stream].is_torn = True
+        yield
+        for stream in ids:
+            self._videos[stream].is_torn = False
+
+    def _choose(self, stream_ids: Sequence[int] | None, whole: bool = True) -> list[int]:
+        stream_ids = range(self.streams) if stream_ids is None else stream_ids
         check_type("stream_ids", stream_ids, (list, tuple, range), "be a list")
         for stream in stream_ids:
             check_int("each of stream_ids", stream, least=0, most=self.streams - 1)
+            if whole and self._videos[stream].is_torn:
+                raise ValueError(
+                    f"stream {stream} was interrupted half-way through a change: reset() it, and set its prompt"
+                )
         if not stream_ids or len(set(stream_ids)) < len(stream_ids):
             raise ValueError(f"stream_ids must name one stream or more, each once, got {stream_ids!r:.80}")
         return list(stream_ids)
@@ -243,10 +280,6 @@ class VideoStream:
         self._checks.context("prompts", prompts, count)
         check_finite(prompts=prompts)
         return prompts
-
-    def _check_whole(self) -> None:
-        if self._is_torn:
-            raise ValueError("this stream was interrupted half-way through a change: reset() it, and set its prompts")
 
 
 def find_published(

@@ -15,10 +15,12 @@ from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines import CausalWanLoop, VideoSettings, VideoStream
+from kinetrope.pipelines.graphs import Graphs
 from kinetrope.pipelines.video.decoding import load_wan_vae
 from kinetrope.pipelines.video.stream import find_published
 from kinetrope.pipelines.video.text import TextEncoder
 from kinetrope.verify.problem import Filler
+from tests.pipelines import fake_cuda
 from tests.pipelines.video import golden, tiny
 from tests.test_docs import blocks
 
@@ -162,7 +164,45 @@ def test_streams_are_independent_and_hold_no_more_as_they_go(model, window, sink
             both.set_prompt(second[1:] * chunk, [1])
             alone[1].set_prompt(second[1:] * chunk)
         assert_close(both.step(), torch.cat([stream.step() for stream in alone]))
-    assert both._recent.shape[2] == window
+    assert [video.recent.shape[2] for video in both._videos] == [window, window]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("first_steps", [None, (1000, 750, 250)])
+def test_one_stream_can_wait_or_begin_again_while_the_others_go_on(model, first_steps, graphs, monkeypatch):
+    settings, prompts = replace(SETTINGS, first_steps=first_steps), torch.randn(4, 3, 4)
+    three = VideoStream(model, settings, streams=3, seed=7)
+    alone = [VideoStream(model, settings, seed=seed) for seed in (7, 8, 9, 40)]
+    for stream, context in zip([three, *alone], [prompts[:3], *prompts.split(1)], strict=True):
+        stream.set_prompt(context)
+    if graphs:
+        fake_cuda.install(monkeypatch)
+        three._graphs = Graphs(torch.device("cpu"))
+    for turn, ids in enumerate([[0, 1], [2, 0, 1], [1], [0, 1, 2], [1, 2], [2, 1, 0], [0, 2]]):
+        if turn == 3:
+            three.reset([1], seed=40)
+            three.set_prompt(prompts[3:], [1])
+            alone[1] = alone[3]
+        if turn == 5:
+            for stream in (three, *alone[:3]):
+                stream.set_prompt(prompts[:1].expand(stream.streams, -1, -1))
+        assert_close(three.step(stream_ids=ids), torch.cat([alone[stream].step() for stream in ids]))
+    assert three.clock == 10
+
+
+@pytest.mark.parametrize("fast", [False, True], ids=["vae", "taehv"])
+def test_a_stream_that_begins_again_is_decoded_afresh(folder, fast):
+    stream = VideoStream.from_pretrained(folder, wan=folder, taehv=folder if fast else None, streams=2)
+    stream.set_prompt(["a cat", "a dog"])
+    first, second = islice(stream, 2)
+    stream.reset()
+    stream.next_frames([0])
+    assert [len(clip) for clip in stream.next_frames()] == [12, 9]
+    stream.reset()
+    stream.next_frames([0])
+    going, begun = next(stream)
+    assert_close(going, second[0], rtol=0, atol=1)
+    assert_close(begun, first[1, [0, 0, 0, *range(9)]], rtol=0, atol=1)
 
 
 @pytest.mark.parametrize("keep_sinks", [True, False])
