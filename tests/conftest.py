@@ -28,8 +28,12 @@ EXTRAS = {
     "ftfy": "0",
     "huggingface_hub": "0",
     "msgspec": "0.19",
+    "playwright": "0",
     "skimage": "0",
+    "starlette": "1",
     "transformers": "5.27",
+    "uvicorn": "0.58",
+    "websockets": "15",
 }
 for name, oldest in EXTRAS.items():
     if any(Version(found.version) < Version(oldest) for found in metadata.distributions(name=name)):

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those in later groups, and the private modules at the package's top.
 LAYERS = [
     ["cli"],
-    ["bench"],
+    ["server", "bench"],
     ["verify", "integrations", "pipelines"],
     ["models"],
     ["media"],

@@ -29,6 +29,7 @@ PUBLIC = [
     "kinetrope.integrations",
     "kinetrope.integrations.patching",
     "kinetrope.media",
+    "kinetrope.server",
     "kinetrope.testing",
 ]
 # Classes that users are handed, but never make.

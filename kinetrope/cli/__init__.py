@@ -10,7 +10,7 @@ import typer
 import kinetrope
 from kinetrope.cli.display import printable
 from kinetrope.cli.kernels import bench, compare, info, inspect, profile, tune, verify
-from kinetrope.cli.models import adaln_cache, encode, generate, rollout, video
+from kinetrope.cli.models import adaln_cache, encode, generate, play, rollout, video
 
 _INTERRUPTED = 130  # the status that typer turns Ctrl-C into
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (info, verify, bench, compare, profile, inspect, tune, rollout, video, encode, generate):
+for _module in (info, verify, bench, compare, profile, inspect, tune, play, rollout, video, encode, generate):
     _name = _module.__name__.rpartition(".")[2]
     app.command(cls=video.VideoCommand if _module is video else None)(getattr(_module, _name))
 app.add_typer(adaln_cache.app, name="adaln-cache")

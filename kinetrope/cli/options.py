@@ -58,6 +58,11 @@ Json = Annotated[bool, flag("--json", "Print JSON instead of a table.")]
 Summary = Annotated[bool, flag("--summary/--long", "Print a few lines, or a row for each case.")]
 NoiseSeed = Annotated[int, number("For the noise, and for random weights.", min=0, max=2**63 - 1)]
 RandomWeights = Annotated[bool, flag("--random-weights", "Download nothing. The frames are noise, at the real speed.")]
+Window = Annotated[int | None, number("The latent frames in view; by default the model's.")]
+Sink = Annotated[int | None, number("How many of those are the video's first.", min=0)]
+ReplaceSinks = Annotated[bool, flag("--replace-sinks", "At a new prompt, forget the first frames, so more can change.")]
+Variant = Annotated[str | None, option("NAME", "Of Causal-Forcing: chunkwise, framewise, framewise-2step or -1step.")]
+Wan = Annotated[str | None, option("MODEL", "The diffusers pipeline that has the text encoder and the VAE.")]
 Force = Annotated[bool, flag("--force", "Replace output files that exist.")]
 
 Words = Sequence[str] | None  # what a repeatable option gives
@@ -107,6 +112,12 @@ def choose_storage(
             raise ValueError(f"{option} must be {' or '.join(EIGHT_BITS_BY_NAME)}, got {name!r}")
     eight_bits_of(quant, device, dtype)
     return eight_bits_of(kv, device, dtype)
+
+
+def choose_settings(window: int | None, sink: int | None, replace_sinks: bool) -> dict[str, Any]:
+    """The `VideoSettings` that were given."""
+    given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def choose_cases(

@@ -23,14 +23,15 @@ _UPRIGHT = {
 }
 
 
-def read_picture(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+def read_picture(path: str | os.PathLike[str], formats: tuple[str, ...] | None = None) -> NDArray[np.uint8]:
     """The picture as uint8 RGB `[height, width, 3]`: upright, and on white where it is transparent.
 
     An animation gives its first frame. A picture of more than `MAX_PIXELS` is refused before it is decoded.
+    `formats` names those of Pillow's that may be read, by default all.
     """
     with open(path, "rb") as file:
         try:
-            picture = _decode(file)
+            picture = _decode(file, formats)
         except UnidentifiedImageError:
             raise ValueError(f"{path} is not a picture that can be read: save it as JPEG, PNG or WebP") from None
         except Image.DecompressionBombError:
@@ -49,9 +50,9 @@ def fit_picture(pixels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.
     return np.array(ImageOps.fit(Image.fromarray(pixels), size[::-1], Image.Resampling.LANCZOS))
 
 
-def _decode(file: BinaryIO) -> Image.Image:
+def _decode(file: BinaryIO, formats: tuple[str, ...] | None) -> Image.Image:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        picture = Image.open(file)
+        picture = Image.open(file, formats=formats)
         if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         picture.load()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kinetrope._files import check_writable
+from kinetrope.media.h264 import tag_colours, to_yuv
 
 if TYPE_CHECKING:
     from av.video.stream import VideoStream
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 _MUXER = {"movflags": "hybrid_fragmented+frag_every_frame+empty_moov+default_base_moof", "flush_packets": "1"}
 # With zerolatency the encoder holds no frames back, for a kill to lose.
 _ENCODER = {"preset": "veryfast", "tune": "zerolatency", "crf": "18"}
-_BT709 = 1
 _HEADER_BYTES = 4096  # more than all that closing rewrites
 
 
@@ -46,17 +46,13 @@ class VideoWriter:
 
     def write(self, frames: NDArray[np.uint8]) -> None:
         """Append uint8 RGB `[n, height, width, 3]`. The sides are even, and the same in every call."""
-        from av import VideoFrame
-
         if frames.dtype != np.uint8 or frames.shape[3:] != (3,) or frames.shape[1] % 2 or frames.shape[2] % 2:
             raise ValueError(f"frames must be uint8 [n, h, w, 3] with even sides, got {frames.dtype} {frames.shape}")
         stream = self._stream or self._open(*frames.shape[1:3])
         if frames.shape[1:3] != (stream.height, stream.width):
             raise ValueError(f"frames must stay {stream.height} high and {stream.width} wide, got {frames.shape}")
         for pixels in frames:
-            frame = VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
-            frame.pts = self.frames
+            frame = to_yuv(pixels, self.frames, self._reformatter)
             try:
                 self._container.mux(stream.encode(frame))
             except OSError as error:
@@ -107,10 +103,8 @@ class VideoWriter:
         self.path = self._claim_name()
         container = av.open(self.path.resolve(), "w", format="mp4", container_options=_MUXER)
         stream = container.add_stream("libx264", self._rate, _ENCODER, height=height, width=width, pix_fmt="yuv420p")
-        # Untagged, a player guesses the colours from the frame's size.
-        codec = stream.codec_context
-        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        self._container, self._stream = container, stream
+        tag_colours(stream.codec_context)
+        self._container, self._stream, self._reformatter = container, stream, av.video.reformatter.VideoReformatter()
         return stream
 
     def _claim_name(self) -> Path:

@@ -11,7 +11,7 @@ from kinetrope.verify.cases import CASES, first_of_each_op
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.survey import survey
 
-_EXTRAS = {"numba": "cpu", "av": "video", "transformers": "transformers", "diffusers": "diffusers"}
+_EXTRAS = {"numba": "cpu", "av": "video", "uvicorn": "play", "transformers": "transformers", "diffusers": "diffusers"}
 
 
 @dataclass(frozen=True)

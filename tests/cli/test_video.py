@@ -34,9 +34,12 @@ def test_a_prompt_takes_over_at_the_first_chunk_after_its_time(video, folder, mo
 
 def test_a_prompt_stays_with_its_time_wherever_it_is_typed(video, monkeypatch):
     given, random_parts = [], clip.random_parts
-    monkeypatch.setattr(
-        clip, "random_parts", lambda *args, **kwargs: given.append(args[1]) or random_parts(*args, **kwargs)
-    )
+
+    def listening(*args, **kwargs):
+        *parts, encode = random_parts(*args, **kwargs)
+        return *parts, lambda prompts, length: given.append(prompts) or encode(prompts, length)
+
+    monkeypatch.setattr(clip, "random_parts", listening)
     assert video("--then=0.5", "a dog", "a cat", "--random-weights", "--seconds", 1).status == 0
     assert given == [["a cat", "a dog"]]
 
@@ -60,7 +63,9 @@ def test_a_stopped_run_keeps_its_frames(video, monkeypatch, request, number):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     step = VideoStream.step
-    monkeypatch.setattr(VideoStream, "step", lambda self: signal.raise_signal(number) if self.clock else step(self))
+    monkeypatch.setattr(
+        VideoStream, "step", lambda self, **ids: signal.raise_signal(number) if self.clock else step(self, **ids)
+    )
     ran = video("a", "--random-weights")
     assert (ran.status, len(list(read_video("clip.mp4")))) == (128 + number, 9)
     assert "Stopped early" in ran.err

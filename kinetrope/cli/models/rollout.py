@@ -40,10 +40,8 @@ def rollout(
 
     picture = None if image is None else read_picture(image)
 
-    from kinetrope.models import TAEHV, Waypoint
-    from kinetrope.pipelines import WorldPool
     from kinetrope.pipelines.waypoint.controls import ControlsFile, read_controls
-    from kinetrope.pipelines.waypoint.rollout import check_rings_fit, choose_config, random_parts, roll_out
+    from kinetrope.pipelines.waypoint.rollout import choose_config, open_pool, roll_out
 
     moves = ControlsFile() if controls is None else read_controls(controls)
     where = options.choose_placement(device, dtype)
@@ -57,12 +55,7 @@ def rollout(
 
     with exiting_on_sigterm(), progress_bar(steps) as update:
         update("loading", 0)
-        if random_weights:
-            network, autoencoder = random_parts(config, seed, quant, **where)
-        else:
-            check_rings_fit(config, storage, **where)
-            autoencoder = TAEHV.from_pretrained(taehv or config.ae_uri, **where)  # the small one first, to fail early
-            network = Waypoint.from_pretrained(model, revision=revision, quant=quant, **where)
-        pool = WorldPool(network, autoencoder, storage=storage)
+        parts = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
+        pool = open_pool(model, config, 1, random_weights, **parts)
         report = write_video(video, roll_out(pool, picture, islice(moves, steps), seed), update)
     print(report)

@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 from kinetrope.cli import options
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
-from kinetrope.cli.options import flag, hub_model, number, option
+from kinetrope.cli.options import hub_model, option
 
 _LONGEST = 24 * 3600  # seconds
 
@@ -43,15 +43,11 @@ def video(
     then: Annotated[
         list[str] | None, option("SECONDS PROMPT", "Go on with another prompt from this time. Repeatable.")
     ] = None,
-    window: Annotated[int | None, number("The latent frames in view; by default the model's.")] = None,
-    sink: Annotated[int | None, number("How many of those are the video's first.", min=0)] = None,
-    replace_sinks: Annotated[
-        bool, flag("--replace-sinks", "At a new prompt, forget the first frames, so more can change.")
-    ] = False,
-    variant: Annotated[
-        str | None, option("NAME", "Of Causal-Forcing: chunkwise, framewise, framewise-2step or -1step.")
-    ] = None,
-    wan: Annotated[str | None, option("MODEL", "The diffusers pipeline that has the text encoder and the VAE.")] = None,
+    window: options.Window = None,
+    sink: options.Sink = None,
+    replace_sinks: options.ReplaceSinks = False,
+    variant: options.Variant = None,
+    wan: options.Wan = None,
     taehv: Annotated[str | None, option("FILE", "Decode with TAEHV's taew2_1, which is faster than the VAE.")] = None,
     seed: options.NoiseSeed = 0,
     random_weights: options.RandomWeights = False,
@@ -80,8 +76,7 @@ def video(
 
     where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)
-    given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None}
-    changes = {name: value for name, value in given.items() if value is not None}
+    changes = options.choose_settings(window, sink, replace_sinks)
     config, settings = clip.choose_release(model, variant, revision, random_weights, **changes)
     check_cache_fits(config, 1, storage, **where)
     frames = max(round(seconds * FPS), 1)
@@ -98,11 +93,12 @@ def video(
     with exiting_on_sigterm(), progress_bar(len(starts)) as update:
         update("loading", 0)
         if random_weights:
-            network, decoder, contexts = clip.random_parts(config, prompts, seed, quant, **where)
+            network, decoder, encode = clip.random_parts(config, seed, quant, **where)
+            contexts = encode(prompts, config.text_len).split(1)
         else:
             decoder = load_decoder(wan or WAN, taehv, **where)
             # The encoder is the largest of the three, so it is gone before the transformer comes.
-            contexts = list(TextEncoder.from_pretrained(wan or WAN, **where)(prompts, config.text_len).split(1))
+            contexts = TextEncoder.from_pretrained(wan or WAN, **where)(prompts, config.text_len).split(1)
             network = CausalWan.from_pretrained(model, revision=revision, quant=quant, variant=variant, **where)
         stream = VideoStream(network, settings, decoder=decoder, seed=seed, storage=storage)
         timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}

@@ -3,9 +3,11 @@
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,7 +17,14 @@ from kinetrope.models.causal_wan.config import VideoSettings
 from kinetrope.models.causal_wan.releases import find_release
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines.noise import draw_noise
-from kinetrope.pipelines.video.stream import VideoStream, find_published
+from kinetrope.pipelines.video.stream import Encode, VideoStream, check_cache_fits, find_published
+from kinetrope.pipelines.video.text import WAN
+
+
+def is_video_model(name: str, variant: str | None) -> bool:
+    """Rather than Waypoint, whose config is a config.yaml."""
+    has_json = Path(name, "config.json").is_file() and not Path(name, "config.yaml").is_file()
+    return has_json or find_release(Checkpoint(name), variant) is not None
 
 
 def choose_release(
@@ -32,14 +41,37 @@ def choose_release(
 
 
 def random_parts(
-    config: CausalWanConfig, prompts: Sequence[str], seed: int, quant: str | None, **where: Any
-) -> tuple[CausalWan, TAEHV, list[Tensor]]:
-    """A model, a decoder, and for each prompt a context that depends on its text alone."""
+    config: CausalWanConfig, seed: int, quant: str | None, **where: Any
+) -> tuple[CausalWan, TAEHV, Encode]:
+    """A model, a decoder, and a text encoder whose context for a prompt depends on its text alone."""
     with seeded(seed, where["device"]):
         taehv = TAEHV(latent_channels=config.out_dim, patch_size=1, **where)
         model = CausalWan(config, quant=quant, **where)
-    shape = (1, config.text_len, config.text_dim)
-    return model, taehv, [draw_noise(zlib.crc32(os.fsencode(text)), 0, shape, model.device) for text in prompts]
+
+    def encode(prompts: Sequence[str], length: int) -> Tensor:
+        seeds = [zlib.crc32(os.fsencode(text)) for text in prompts]
+        return torch.stack([draw_noise(each, 0, (length, config.text_dim), model.device) for each in seeds])
+
+    return model, taehv, encode
+
+
+def open_stream(
+    name: str,
+    streams: int,
+    random_weights: bool,
+    variant: str | None,
+    wan: str | None,
+    changes: dict[str, Any],
+    **options: Any,
+) -> VideoStream:
+    """One that keeps its text encoder. `options` are those of `VideoStream.from_pretrained`."""
+    if not random_weights:
+        return VideoStream.from_pretrained(name, streams=streams, variant=variant, wan=wan or WAN, **options, **changes)
+    config, settings = choose_release(name, variant, options["revision"], random_weights, **changes)
+    where, storage = {"device": options["device"], "dtype": options["dtype"]}, options["storage"]
+    check_cache_fits(config, streams, storage, **where)
+    model, taehv, encode = random_parts(config, options["seed"], options["quant"], **where)
+    return VideoStream(model, settings, text_encoder=encode, decoder=taehv, streams=streams, storage=storage)
 
 
 def chunk_starts(settings: VideoSettings, frames: int) -> list[int]:

@@ -23,19 +23,30 @@ def choose_config(name: str, random_weights: bool, revision: str | None = None) 
     return config_of(Checkpoint(name, revision))
 
 
-def random_parts(config: WaypointConfig, seed: int, quant: str | None, **where: Any) -> tuple[Waypoint, TAEHV]:
-    """`where` is a device and a dtype."""
-    with seeded(seed, where["device"]):
-        taehv = TAEHV(latent_channels=config.channels, **where)
-        return Waypoint(config, quant=quant, **where), taehv
-
-
-def check_rings_fit(
-    config: WaypointConfig, storage: torch.dtype | None, device: torch.device, dtype: torch.dtype
-) -> None:
-    """Before the weights are downloaded."""
-    state = Waypoint(config, device="meta", dtype=dtype).new_state(storage=storage)
-    check_fits("the config's windows", state.nbytes, device)
+def open_pool(
+    name: str,
+    config: WaypointConfig,
+    capacity: int,
+    random_weights: bool,
+    *,
+    seed: int,
+    taehv: str | None,
+    revision: str | None,
+    quant: str | None,
+    storage: torch.dtype | None,
+    **where: Any,
+) -> WorldPool:
+    """`where` is a device and a dtype. Rings that cannot fit are refused before the weights are downloaded."""
+    rings = Waypoint(config, device="meta", dtype=where["dtype"]).new_state(capacity, storage=storage)
+    check_fits("the config's windows", rings.nbytes, where["device"])
+    if random_weights:
+        with seeded(seed, where["device"]):
+            autoencoder = TAEHV(latent_channels=config.channels, **where)
+            model = Waypoint(config, quant=quant, **where)
+    else:
+        autoencoder = TAEHV.from_pretrained(taehv or config.ae_uri, **where)  # the small one first, to fail early
+        model = Waypoint.from_pretrained(name, revision=revision, quant=quant, **where)
+    return WorldPool(model, autoencoder, capacity, storage=storage)
 
 
 def roll_out(

@@ -1,0 +1,72 @@
+"""`kinetrope play`."""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from kinetrope.cli import options
+from kinetrope.cli.models.writing import exiting_on_sigterm
+from kinetrope.cli.options import hub_model, number, option
+
+
+def play(
+    model: Annotated[str, hub_model("Overworld/Waypoint-1.5-1B")],
+    players: Annotated[int, number("How many can play at once. Others wait in line.", max=64)] = 1,
+    host: Annotated[str, option("ADDRESS", "Where to listen. The default is this machine alone.")] = "127.0.0.1",
+    port: Annotated[int, number("0 takes any that is free.", min=0, max=65535)] = 8000,
+    token: Annotated[
+        str | None,
+        option("TEXT", "The secret in the link; by default a random one.", "--token", envvar="KINETROPE_TOKEN"),
+    ] = None,
+    idle: Annotated[int, number("The seconds without input after which a place is freed.")] = 300,
+    image: Annotated[Path | None, option("FILE", "The picture for players who bring none.")] = None,
+    seed: options.NoiseSeed = 0,
+    random_weights: options.RandomWeights = False,
+    taehv: Annotated[str | None, option("MODEL", "The autoencoder, as for rollout or video.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    quant: options.Quant = None,
+    kv: options.Kv = None,
+    window: options.Window = None,
+    sink: options.Sink = None,
+    replace_sinks: options.ReplaceSinks = False,
+    variant: options.Variant = None,
+    wan: options.Wan = None,
+) -> None:
+    """Play a Waypoint world in a browser, or steer a video there with prompts. It prints a link to open."""
+    if missing := [name for name in ("av", "starlette", "uvicorn", "websockets") if find_spec(name) is None]:
+        raise ImportError(f"play needs the extra of that name: pip install {' '.join(missing)}")
+    if random_weights and (wan or taehv):
+        raise ValueError("--random-weights loads nothing, so it does not go with --wan or --taehv")
+    from kinetrope.media import read_picture
+    from kinetrope.pipelines.video import clip
+    from kinetrope.pipelines.waypoint import rollout
+    from kinetrope.server import PlayApp
+    from kinetrope.server.serving import serving
+
+    app, picture = PlayApp(token=token, idle=idle), None if image is None else read_picture(image)
+    where = options.choose_placement(device, dtype)
+    storage, changes = options.choose_storage(quant, kv, **where), options.choose_settings(window, sink, replace_sinks)
+    common = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
+    load: Callable[[], Any]
+    if clip.is_video_model(model, variant):
+        if image is not None:
+            raise ValueError(f"{model} starts from a prompt, so it takes no --image")
+        load = partial(clip.open_stream, model, players, random_weights, variant, wan, changes, **common)
+    elif changes or wan:
+        raise ValueError("--window, --sink, --replace-sinks and --wan are for text-to-video models")
+    else:
+        config = rollout.choose_config(model, random_weights, revision)
+        load = partial(rollout.open_pool, model, config, players, random_weights, **common)
+    with exiting_on_sigterm(), serving(app, host, port) as address:
+        print(f"Open {address}/{app.token}/", flush=True)
+        app.load(load(), seed=seed, picture=picture)
+        print("The model is ready. Ctrl-C stops the server.", file=sys.stderr)
+        while app.failure is None:
+            time.sleep(0.2)
+        raise app.failure
