@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, check_choice
-from kinetrope.models.quantized import QuantizedWeight, eight_bits_of, fill, stand_in
+from kinetrope.models.quantized import eight_bits_of, fill, named_weights
 from kinetrope.ops import Quantized
 
 Device = torch.device | str | None
@@ -55,19 +55,15 @@ def randomise(module: nn.Module, device: Device, dtype: torch.dtype | None) -> N
     device, dtype = placement(device, dtype)
     check_fits("the weights", sum(tensor.nbytes for tensor in module.to(dtype).state_dict().values()), device)
     module.to_empty(device=device).requires_grad_(False).eval()
-    for name, tensor in module.state_dict().items():
-        owner = module.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, QuantizedWeight):
-            if name.endswith("values"):
-                draw_matrix(owner.rows)
-        elif name.endswith("weight"):
-            draw_matrix(tensor)
+    for name, weight in named_weights(module).items():
+        if isinstance(weight, Quantized) or name.endswith("weight"):
+            draw_matrix(weight)
         else:
-            tensor.uniform_(-0.25, 0.25)
+            weight.uniform_(-0.25, 0.25)
 
 
 def draw_matrix(weight: Tensor | Quantized) -> None:
-    bound = math.sqrt(3 / math.prod(stand_in(weight).shape[1:]))
+    bound = math.sqrt(3 / math.prod(weight.shape[1:]))
     if isinstance(weight, Tensor):
         weight.uniform_(-bound, bound)
     elif not weight.values.is_meta:

@@ -16,8 +16,9 @@ import yaml
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from kinetrope.models.quantized import QuantizedWeight, fill, stand_in
+from kinetrope.models.quantized import fill, named_weights
 from kinetrope.models.scales import dequantised, find_scales, marker_of
+from kinetrope.ops import Quantized
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INDEX_BYTES = 64 << 20  # an index has a line per tensor, and a mixture of experts has some 100,000
@@ -220,14 +221,11 @@ def load_into(
     """
     device = torch.get_default_device() if device is None else device
     filled: dict[Tensor, Tensor] = {}
-    for name, empty in module.state_dict(keep_vars=True).items():
-        path, _, attribute = name.rpartition(".")
-        owner = module.get_submodule(path)
-        if isinstance(owner, QuantizedWeight):
-            if attribute == "values":
-                stored = fetch_like(stand_in(owner.rows), path, fetch)
-                fill(owner.to_empty(device=device).rows, stored)
-                del stored
+    for name, empty in named_weights(module).items():
+        if isinstance(empty, Quantized):
+            stored = fetch_like(empty, name, fetch)
+            fill(module.get_submodule(name).to_empty(device=device).rows, stored)
+            del stored
             continue
         if empty not in filled:
             stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
@@ -235,25 +233,20 @@ def load_into(
             value.copy_(stored)
             del stored
             filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
-        setattr(owner, attribute, filled[empty])
+        path, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(path), attribute, filled[empty])
 
 
-def fetched_names(module: nn.Module) -> list[str]:
-    """The names that `load_into` fetches."""
-    quantized = {path for path, child in module.named_modules() if isinstance(child, QuantizedWeight)}
-    paths = ((name, name.rpartition(".")[0]) for name in module.state_dict())
-    return list(dict.fromkeys(path if path in quantized else name for name, path in paths))
-
-
-def fetch_like(empty: Tensor, name: str, fetch: Callable[[str], Tensor]) -> Tensor:
+def fetch_like(empty: Tensor | Quantized, name: str, fetch: Callable[[str], Tensor]) -> Tensor:
     try:
         stored = fetch(name)
     except KeyError as error:
         raise ValueError(f"the checkpoint has no tensor {error}: is it of another model?") from None
     if stored.shape != empty.shape:
         raise ValueError(f"{name} is {list(stored.shape)} in the checkpoint, but the config needs {list(empty.shape)}")
-    if stored.is_floating_point() != empty.is_floating_point():
-        raise ValueError(f"{name} is {stored.dtype} in the checkpoint, which cannot stand for {empty.dtype}")
+    dtype = torch.float32 if isinstance(empty, Quantized) else empty.dtype  # which is quantised from floats
+    if stored.is_floating_point() != dtype.is_floating_point:
+        raise ValueError(f"{name} is {stored.dtype} in the checkpoint, which cannot stand for {dtype}")
     return stored
 
 

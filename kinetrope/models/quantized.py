@@ -51,9 +51,16 @@ def fill(weight: Tensor | Quantized, source: Tensor) -> None:
         part.copy_(value)
 
 
-def stand_in(weight: Tensor | Quantized) -> Tensor:
-    """On the meta device, a tensor like those that `fill` takes."""
-    return weight.to("meta") if isinstance(weight, Tensor) else torch.empty(weight.values.shape, device="meta")
+def named_weights(module: nn.Module) -> dict[str, Tensor | Quantized]:
+    """The `state_dict`, except that a `QuantizedWeight` is one entry, under the name of the weight it stands for."""
+    weights: dict[str, Tensor | Quantized] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        path = name.rpartition(".")[0]
+        if isinstance(owner := module.get_submodule(path), QuantizedWeight):
+            weights[path] = owner.rows
+        else:
+            weights[name] = tensor
+    return weights
 
 
 class QuantizedLinear(FollowsCasts):

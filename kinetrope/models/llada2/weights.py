@@ -1,7 +1,7 @@
 """Where each of our tensors is in a published checkpoint, whose experts are apart, or merged by layer."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, product
 
 from torch import Tensor
@@ -25,7 +25,7 @@ def every_expert(config: LLaDA2Config) -> Iterator[tuple[int, int]]:
     return product(sparse_layers(config), range(config.num_experts))
 
 
-def check_complete(tensors: Tensors, config: LLaDA2Config, others: list[str]) -> None:
+def check_complete(tensors: Tensors, config: LLaDA2Config, others: Iterable[str]) -> None:
     """The index before tens of GiB are downloaded, and then every shard's header before they are read."""
     ours = chain(others, chain.from_iterable(expert_names(*where) for where in every_expert(config)))
     experts: dict[str, int | None] = {}

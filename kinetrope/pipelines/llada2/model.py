@@ -10,12 +10,12 @@ from torch import Tensor
 from kinetrope._checks import check_int, check_number
 from kinetrope._torch import ChecksConversions
 from kinetrope.models.building import Device, check_fits, draw_matrix, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, Source, fetch_like, fetched_names, load_into
+from kinetrope.models.checkpoint import Checkpoint, Source, fetch_like, load_into
 from kinetrope.models.configs import read_config
 from kinetrope.models.llada2 import weights
 from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
 from kinetrope.models.llada2.transformer import LLaDA2Transformer, MixtureOfExperts
-from kinetrope.models.quantized import eight_bits_of, fill, stand_in
+from kinetrope.models.quantized import eight_bits_of, fill, named_weights
 from kinetrope.pipelines.llada2.loop import Pass
 from kinetrope.pipelines.llada2.offload import TideOffload, budget_offload, empty_experts
 from kinetrope.pipelines.llada2.passes import CachedPasses, check_generation
@@ -75,14 +75,14 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
             mixture.experts = None
         model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
         tensors = checkpoint.tensors()
-        weights.check_complete(tensors, model.config, fetched_names(model))
+        weights.check_complete(tensors, model.config, named_weights(model))
         fetch = partial(weights.fetch, tensors)
         load_into(model, fetch, device=device, dtype=None)
         model._place_experts(gpu_experts, reserve_vram_gb)
         for layer, expert in weights.every_expert(model.config):
             matrices = model.layers[layer].mlp.experts.weights_of(expert)
             for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
-                fill(matrix, fetch_like(stand_in(matrix), matrix_name, fetch))
+                fill(matrix, fetch_like(matrix, matrix_name, fetch))
         return model
 
     def start_generation(self, config: BlockDenoiseConfig, prompt: list[int]) -> Pass:
