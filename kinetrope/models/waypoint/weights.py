@@ -1,7 +1,7 @@
 """From the tensors of a published checkpoint, in either spelling, to those of `Waypoint`."""
 
-from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,9 @@ from kinetrope.models.checkpoint import Tensors, check_names
 from kinetrope.models.waypoint.config import WaypointConfig
 from kinetrope.models.waypoint.constants import FOURIER_FEATURES, noise_features
 
-Shape = tuple[int, ...]
+# The names and shapes under which one tensor may be stored. The first name that a file has wins. The last is the
+# published one, which an error names.
+Spellings = list[tuple[str, tuple[int, ...]]]
 
 
 class PublishedWeights:
@@ -19,18 +21,18 @@ class PublishedWeights:
 
     def __init__(self, tensors: Tensors, config: WaypointConfig) -> None:
         self._tensors, self._config = tensors, config
-        self._known: set[str] = set()
-        self._missing: list[str] = []
-        self._misshapen: list[str] = []
-        self._sources: dict[str, str] = {}  # the stored name for each role
-        self._find_ends()
-        for layer in range(config.n_layers):
-            self._find_layer(layer)
-        self._find_projections()
-        extra = [name for name in tensors if name not in self._known and ".cond_heads." not in name]
-        check_names("Waypoint", self._missing, extra)
-        if self._misshapen:
-            raise ValueError(f"the checkpoint does not fit its config: {self._misshapen[0]}")
+        layout = _layout(config)
+        self._sources = {role: _stored_as(tensors, spellings) for role, spellings in layout.items()}
+        known = {name for spellings in layout.values() for name, _ in spellings}
+        extra = [name for name in tensors if name not in known and ".cond_heads." not in name]
+        check_names("Waypoint", set(self._sources.values()) - set(tensors), extra)
+        for role, stored in self._sources.items():
+            shapes = [list(shape) for name, shape in layout[role] if name == stored]
+            if (found := list(tensors.shape(stored))) not in shapes:
+                expected = " or ".join(map(str, shapes))
+                raise ValueError(
+                    f"the checkpoint does not fit its config: {stored} must have shape {expected}, got {found}"
+                )
 
     def fetch(self, name: str) -> Tensor:
         """The value of one entry of `Waypoint.state_dict()`."""
@@ -67,60 +69,52 @@ class PublishedWeights:
         """[layers, D]. Upstream gives all six projections of a layer one bias, though the file holds two."""
         return torch.stack([self._read(f"blocks.{layer}.bias") for layer in range(self._config.n_layers)]).float()
 
-    def _find(self, role: str, *spellings: tuple[str, Shape]) -> None:
-        """The first name that the file has wins. The last is the published one, which an error names."""
-        self._known.update(name for name, _ in spellings)
-        found = next((name for name, _ in spellings if name in self._tensors), None)
-        if found is None:
-            self._missing.append(spellings[-1][0])
-            return
-        self._sources[role] = found
-        shapes = [list(shape) for name, shape in spellings if name == found]
-        if (shape := list(self._tensors.shape(found))) not in shapes:
-            self._misshapen.append(f"{found} must have shape {' or '.join(map(str, shapes))}, got {shape}")
 
-    def _find_ends(self) -> None:
-        config, width = self._config, self._config.d_model
-        hidden, kernel = width * config.mlp_ratio, (width, config.channels, *config.patch)
-        values = config.channels * config.patch[0] * config.patch[1]
-        self._find("patchify.weight", ("patchify.weight", kernel))
-        self._find("unpatchify.weight", ("unpatchify.weight", (values, width)), ("unpatchify.weight", kernel))
-        self._find("unpatchify.bias", ("unpatchify.bias", (values,)), ("unpatchify.bias", (config.channels,)))
-        self._find("out_norm", ("out_norm.fc.weight", (2 * width, width)))
-        self._find("noise.fc1", ("denoise_step_emb.mlp.fc1.weight", (4 * width, FOURIER_FEATURES)))
-        self._find("noise.fc2", ("denoise_step_emb.mlp.fc2.weight", (width, 4 * width)))
-        self._find("ctrl_emb.fc1.weight", ("ctrl_emb.mlp.fc1.weight", (hidden, config.n_buttons + 3)))
-        self._find("ctrl_emb.fc2.weight", ("ctrl_emb.mlp.fc2.weight", (width, hidden)))
-        self._find("unused", ("ctrl_cfg.null_emb", (1, 1, width)))
+def _layout(config: WaypointConfig) -> dict[str, Spellings]:
+    """Every tensor of a checkpoint, by its role here."""
+    width = config.d_model
+    hidden, kernel = width * config.mlp_ratio, (width, config.channels, *config.patch)
+    values = config.channels * config.patch[0] * config.patch[1]
+    layout: dict[str, Spellings] = {
+        "patchify.weight": [("patchify.weight", kernel)],
+        "unpatchify.weight": [("unpatchify.weight", (values, width)), ("unpatchify.weight", kernel)],
+        "unpatchify.bias": [("unpatchify.bias", (values,)), ("unpatchify.bias", (config.channels,))],
+        "out_norm": [("out_norm.fc.weight", (2 * width, width))],
+        "noise.fc1": [("denoise_step_emb.mlp.fc1.weight", (4 * width, FOURIER_FEATURES))],
+        "noise.fc2": [("denoise_step_emb.mlp.fc2.weight", (width, 4 * width))],
+        "ctrl_emb.fc1.weight": [("ctrl_emb.mlp.fc1.weight", (hidden, config.n_buttons + 3))],
+        "ctrl_emb.fc2.weight": [("ctrl_emb.mlp.fc2.weight", (width, hidden))],
+        "unused": [("ctrl_cfg.null_emb", (1, 1, width))],
+    }
+    square, joined, kv = (width, width), (width, 2 * width), (config.n_kv_heads * config.head_dim, width)
+    of_a_layer: dict[str, Spellings] = {
+        "attn.q_proj.weight": [("attn.q_proj.weight", square)],
+        "attn.k_proj.weight": [("attn.k_proj.weight", kv)],
+        "attn.v_proj.weight": [("attn.v_proj.weight", kv)],
+        "attn.out_proj.weight": [("attn.out_proj.weight", square)],
+        "attn.v_lamb": [("attn.v_lamb", ())],
+        "mlp.fc1.weight": [("mlp.fc1.weight", (hidden, width)), ("dit_mlp.fc1.weight", (hidden, width))],
+        "mlp.fc2.weight": [("mlp.fc2.weight", (width, hidden)), ("dit_mlp.fc2.weight", (width, hidden))],
+        "bias": [(f"{head}.bias_in", (width,)) for head in ("cond_head", "mlp_cond_head", "attn_cond_head")],
+    }
+    of_a_fusion: dict[str, Spellings] = {
+        "fusion.fc1.weight": [("ctrl_mlpfusion.mlp.fc1.weight", joined), ("ctrl_mlpfusion.fc1_x.weight", square)],
+        "fc1_c": [("ctrl_mlpfusion.mlp.fc1.weight", joined), ("ctrl_mlpfusion.fc1_c.weight", square)],
+        "fusion.fc2.weight": [("ctrl_mlpfusion.mlp.fc2.weight", square), ("ctrl_mlpfusion.fc2.weight", square)],
+    }
+    for i in range(config.n_layers):
+        for role, spellings in (of_a_layer | of_a_fusion if i in config._controlled_layers else of_a_layer).items():
+            layout[f"blocks.{i}.{role}"] = [(f"transformer.blocks.{i}.{name}", shape) for name, shape in spellings]
+    # All layers share these six. A file may repeat them, and then upstream ends up with the last copy.
+    for j in range(6):
+        heads = (f"cond_head.cond_proj.{j}", f"{'attn' if j < 3 else 'mlp'}_cond_head.cond_proj.{j % 3}")
+        copies = product(reversed(range(config.n_layers)), heads)
+        layout[f"projection.{j}"] = [(f"transformer.blocks.{i}.{head}.weight", square) for i, head in copies]
+    return layout
 
-    def _find_layer(self, layer: int) -> None:
-        config, width = self._config, self._config.d_model
-        hidden, kv_width, square = width * config.mlp_ratio, config.n_kv_heads * config.head_dim, (width, width)
 
-        def find(role: str, shape: Shape, *names: str, whole: Sequence[tuple[str, Shape]] = ()) -> None:
-            spellings = [*whole, *((name, shape) for name in names or [role])]
-            self._find(f"blocks.{layer}.{role}", *((f"transformer.blocks.{layer}.{n}", s) for n, s in spellings))
-
-        for part, rows in (("q", width), ("k", kv_width), ("v", kv_width), ("out", width)):
-            find(f"attn.{part}_proj.weight", (rows, width))
-        find("attn.v_lamb", ())
-        find("mlp.fc1.weight", (hidden, width), "mlp.fc1.weight", "dit_mlp.fc1.weight")
-        find("mlp.fc2.weight", (width, hidden), "mlp.fc2.weight", "dit_mlp.fc2.weight")
-        find("bias", (width,), "cond_head.bias_in", "mlp_cond_head.bias_in", "attn_cond_head.bias_in")
-        if layer in config._controlled_layers:
-            whole = [("ctrl_mlpfusion.mlp.fc1.weight", (width, 2 * width))]
-            find("fusion.fc1.weight", square, "ctrl_mlpfusion.fc1_x.weight", whole=whole)
-            find("fc1_c", square, "ctrl_mlpfusion.fc1_c.weight", whole=whole)
-            find("fusion.fc2.weight", square, "ctrl_mlpfusion.mlp.fc2.weight", "ctrl_mlpfusion.fc2.weight")
-
-    def _find_projections(self) -> None:
-        """All layers share these six. A file may repeat them, and then upstream ends up with the last copy."""
-        square = (self._config.d_model, self._config.d_model)
-        for j in range(6):
-            heads = (f"cond_head.cond_proj.{j}", f"{'attn' if j < 3 else 'mlp'}_cond_head.cond_proj.{j % 3}")
-            layers = reversed(range(self._config.n_layers))
-            names = [f"transformer.blocks.{layer}.{head}.weight" for layer in layers for head in heads]
-            self._find(f"projection.{j}", *((name, square) for name in names))
+def _stored_as(tensors: Tensors, spellings: Spellings) -> str:
+    return next((name for name, _ in spellings if name in tensors), spellings[-1][0])
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
