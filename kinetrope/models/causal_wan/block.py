@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope import ops
 from kinetrope._torch import has_hooks
 from kinetrope.models.causal_wan.config import CausalWanConfig
-from kinetrope.models.causal_wan.norms import QKNorm, normalise_and_rotate
+from kinetrope.models.parallel import mean_squares
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 
@@ -47,6 +48,28 @@ def _is_stock(layer: nn.Module, kind: type) -> bool:
     return type(layer) is kind and not has_hooks(layer) and "forward" not in vars(layer)
 
 
+class QKNorm(nn.Module):
+    """The RMS norm of `[B,S,H,D]`. It spans all of a token's heads, and so all ranks of a sharded model.
+
+    Without `qk_norm` it has no weight and normalises nothing.
+    """
+
+    def __init__(self, config: CausalWanConfig) -> None:
+        super().__init__()
+        self.eps = config.eps
+        self.weight = nn.Parameter(torch.empty(config.dim)) if config.qk_norm else None
+        self.mesh: DeviceMesh | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight is None:
+            return x
+        if self.mesh is None:
+            return ops.adaln(x.flatten(2), norm="rms", weight=self.weight, eps=self.eps).view(x.shape)
+        # `rope` is the op that takes a mean square from outside. With no angles it only normalises.
+        none, (mean,) = x.new_empty(x.shape[1], 0), mean_squares(self.mesh, x)
+        return ops.rope(x, None, none, none, norm="token", q_weight=self.weight, eps=self.eps, q_mean_square=mean)[0]
+
+
 class Attention(nn.Module):
     def __init__(self, config: CausalWanConfig) -> None:
         super().__init__()
@@ -60,8 +83,7 @@ class Attention(nn.Module):
 
 class SelfAttention(Attention):
     def forward(self, x: Tensor, ring: ops.RingKV, common: PassInputs) -> Tensor:
-        q, k = self.heads(self.q(x)), self.heads(self.k(x))
-        q, k = normalise_and_rotate(q, k, self.norm_q, self.norm_k, common.cos, common.sin)
+        q, k = self._normalise_and_rotate(self.heads(self.q(x)), self.heads(self.k(x)), common.cos, common.sin)
         v = self.heads(self.v(x))
         if common.new_sinks is not None:
             self._recache(k, v, ring, common.new_sinks, common)
@@ -73,6 +95,14 @@ class SelfAttention(Attention):
             video = v.shape[1] - common.registers
             ring.append(k[:, :video], v[:, :video], stream_ids=common.stream_ids)
         return self.o(attended.flatten(2))
+
+    def _normalise_and_rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        of_q, of_k = self.norm_q, self.norm_k
+        if of_q.weight is None:
+            return ops.rope(q, k, cos, sin, interleaved=True)
+        q_mean, k_mean = (None, None) if of_q.mesh is None else mean_squares(of_q.mesh, q, k)
+        norm: dict[str, Any] = {"norm": "token", "q_weight": of_q.weight, "k_weight": of_k.weight, "eps": of_q.eps}
+        return ops.rope(q, k, cos, sin, interleaved=True, q_mean_square=q_mean, k_mean_square=k_mean, **norm)
 
     @staticmethod
     def _recache(k: Tensor, v: Tensor, ring: ops.RingKV, sinks: int, common: PassInputs) -> None:
