@@ -1,4 +1,4 @@
-"""TIDE offload: the most used experts stay on the GPU, and the others run on the CPU, where their weights are."""
+"""Where the routed experts are held. With TIDE offload the most used stay on the GPU, and the others run on the CPU."""
 
 import math
 import mmap
@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from kinetrope.models.building import check_fits
 from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
-from kinetrope.models.llada2.experts import Experts, QuantizedExperts
 from kinetrope.models.quantized import QuantizedWeight
-from kinetrope.ops import expert_mlp
+from kinetrope.ops import Quantized, expert_mlp
 
 CPU = torch.device("cpu")
 
@@ -90,6 +89,36 @@ def empty_experts(
         return QuantizedExperts(*(QuantizedWeight((budget, *shape), eight_bits, device) for shape in shapes))
     resident = Experts(*(torch.empty(budget, *shape, dtype=dtype, device=device) for shape in shapes))
     return OffloadedExperts(resident, config.num_experts, offload._counts) if offload.enabled else resident
+
+
+class Experts(nn.Module):
+    """`gate_up_proj` is `[E, 2F, D]`, each expert's gate above its up projection, and `down_proj` is `[E, D, F]`."""
+
+    def __init__(self, gate_up_proj: Tensor, down_proj: Tensor) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(gate_up_proj, requires_grad=False)
+        self.down_proj = nn.Parameter(down_proj, requires_grad=False)
+
+    def weights_of(self, expert: int) -> tuple[Tensor, Tensor]:
+        """Views of one expert's two matrices."""
+        return self.gate_up_proj[expert], self.down_proj[expert]
+
+    def forward(self, x: Tensor, chosen: Tensor, refresh: bool = False) -> Tensor:
+        return expert_mlp(x, chosen, self.gate_up_proj, self.down_proj)
+
+
+class QuantizedExperts(nn.Module):
+    """The same in 8 bits. A few tokens meet each expert, so reading it is the cost, and x stays as it is."""
+
+    def __init__(self, gate_up_proj: QuantizedWeight, down_proj: QuantizedWeight) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
+
+    def weights_of(self, expert: int) -> list[Quantized]:
+        return [Quantized(stack.values[expert], stack.scales[expert]) for stack in (self.gate_up_proj, self.down_proj)]
+
+    def forward(self, x: Tensor, chosen: Tensor, refresh: bool = False) -> Tensor:
+        return expert_mlp(x, chosen, self.gate_up_proj.rows, self.down_proj.rows)
 
 
 class OffloadedExperts(nn.Module):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
 from torch.testing import assert_close
 
-from kinetrope.models.llada2 import experts, state
+from kinetrope.models.llada2 import transformer
 from kinetrope.pipelines import BlockDenoiseLoop, LLaDA2
-from kinetrope.pipelines.llada2 import passes
+from kinetrope.pipelines.llada2 import offload, passes
 from tests.models.llada2 import tiny
 from tests.ops.support import route
 
@@ -72,7 +72,7 @@ def test_a_full_state_never_evicts(exact, monkeypatch):
     with pytest.raises(ValueError, match="holds 8 tokens a stream, and 4 more"):
         exact(tiny.ids(1, 4), state=held, commit=True)
     assert held.clock.tolist() == [2]
-    monkeypatch.setattr(state, "is_readable", lambda tensor: False)  # as on a GPU
+    monkeypatch.setattr(transformer, "is_readable", lambda tensor: False)  # as on a GPU
     assert exact(tiny.ids(1, 4), state=held).isnan().all()
 
 
@@ -97,7 +97,7 @@ def test_experts_against_one_at_a_time(name, rows, launches):
     x, gate_up, down = torch.randn(rows, 8), torch.randn(5, 24, 8) / 3, torch.randn(5, 8, 12) / 3
     chosen = torch.tensor([0, 2, 3, 4, 7])[torch.rand(rows, 5).argsort()[:, :3]]  # 1 is idle, and 7 is elsewhere
     with route(name) as launched:
-        outputs = experts.Experts(gate_up, down)(x, chosen)
+        outputs = offload.Experts(gate_up, down)(x, chosen)
     assert len(launched) == launches
     for e in range(5):
         expected = (F.silu(x @ gate_up[e, :12].T) * (x @ gate_up[e, 12:].T)) @ down[e].T
