@@ -49,14 +49,9 @@ class TAEHVState:
     def streams(self) -> int:
         return len(self.decoder.layers[0]) - 1
 
-    @property
-    def nbytes(self) -> int:
-        return sum(history.nbytes for history in self._named().values())
-
     def reset(self, stream: int) -> None:
-        check_int("stream", stream, least=0, most=self.streams - 1)
-        for history in self._named().values():
-            history[stream].zero_()
+        for history in self._views(stream).values():
+            history.zero_()
 
     def locate(self, latent_size: tuple[int, int], batch: int, stream_ids: Tensor | None, weight: Tensor) -> Tensor:
         """The row of the histories for each row of a batch, for a model that has this weight."""
@@ -72,19 +67,18 @@ class TAEHVState:
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that `read` gives."""
-        return {name: (tuple(history.shape[1:]), history.dtype) for name, history in self._named().items()}
+        return {name: (tuple(history.shape), history.dtype) for name, history in self._views(0).items()}
 
     def read(self, stream: int) -> dict[str, Tensor]:
         """A copy of a stream's histories, each `[H, W, C]`."""
-        check_int("stream", stream, least=0, most=self.streams - 1)
-        return {name: history[stream].clone() for name, history in self._named().items()}
+        return {name: history.clone() for name, history in self._views(stream).items()}
 
     def write(self, stream: int, tensors: Mapping[str, Tensor]) -> None:
         """Put back, in place, what `read` gave."""
-        check_int("stream", stream, least=0, most=self.streams - 1)
-        for name, history in self._named().items():
-            history[stream].copy_(tensors[name])
+        for name, history in self._views(stream).items():
+            history.copy_(tensors[name])
 
-    def _named(self) -> dict[str, Tensor]:
+    def _views(self, stream: int) -> dict[str, Tensor]:
+        check_int("stream", stream, least=0, most=self.streams - 1)
         halves = (("encoder", self.encoder), ("decoder", self.decoder))
-        return {f"{name}.{i}": history for name, half in halves for i, history in enumerate(half.layers)}
+        return {f"{name}.{i}": history[stream] for name, half in halves for i, history in enumerate(half.layers)}

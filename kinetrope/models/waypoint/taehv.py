@@ -115,7 +115,9 @@ class TAEHV(Network):
                 self.decoder.extend([nn.Identity(), Grow(wide, steps), conv(wide, narrow, bias=False)])
             self.decoder.extend([nn.ReLU(True), conv(width, 3 * patch_size**2)])
         randomise(self, device, dtype)
-        self._lay_channels_last()
+        for weight in self.parameters():
+            if weight.dim() == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
         # So that random pixels lie around mid-grey, where the clamp hides nothing.
         self.get_parameter("decoder.22.weight").mul_(0.125)
         self.get_parameter("decoder.22.bias").add_(0.5)
@@ -151,7 +153,6 @@ class TAEHV(Network):
         # A file made for more steps than a Grow takes has extra rows in front.
         rows = {f"{n}.conv.weight": m.conv.out_channels for n, m in model.named_modules() if isinstance(m, Grow)}
         load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device, dtype=dtype)
-        model._lay_channels_last()
         return model
 
     def new_state(self, latent_size: tuple[int, int], streams: int = 1) -> TAEHVState:
@@ -196,11 +197,6 @@ class TAEHV(Network):
         rows = state.locate(size, len(latents), stream_ids, self._first_weight)
         x = _run(self.decoder, self._fold(latents), state.decoder, rows)
         return pixel_shuffle(x, self.patch_size).clamp(0, 1).unflatten(0, (len(latents), -1))
-
-    def _lay_channels_last(self) -> None:
-        for weight in self.parameters():
-            if weight.dim() == 4:
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     def _fold(self, clip: Tensor) -> Tensor:
         return clip.flatten(0, 1).to(self.dtype).contiguous(memory_format=torch.channels_last)
