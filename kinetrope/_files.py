@@ -16,7 +16,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     Without `overwrite`, a name that is taken by then is a FileExistsError.
     """
     target = path.resolve() if overwrite else path  # through a link, not over it
-    temporary = _temporary_beside(target)
+    temporary = target.with_name(f".{target.name[:32]}.{secrets.token_hex(8)}.tmp")  # a name has a greatest length
     try:
         temporary.touch()
         # The old file's permissions, or the umask's. Some writers would make the file private.
@@ -80,7 +80,3 @@ def _move_to_free_name(source: Path, target: Path) -> None:
     except OSError:  # FAT and some network folders have no links, so there the name is claimed first
         target.touch(exist_ok=False)
         source.replace(target)
-
-
-def _temporary_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:32]}.{secrets.token_hex(8)}.tmp")  # a name has a greatest length

@@ -35,6 +35,7 @@ def encode(
     check_writable(out, force)
 
     from kinetrope.models import NaViT
+    from kinetrope.models.building import seeded
     from kinetrope.pipelines.navit import encoding
 
     where = options.choose_placement(device, dtype)
@@ -51,7 +52,8 @@ def encode(
         with progress_bar(1) as update:
             update("loading", 0)
             if random_weights:
-                encoder = encoding.random_model(config, seed, **where)
+                with seeded(seed, where["device"]):
+                    encoder = NaViT(config, **where)
             else:
                 encoder = NaViT.from_pretrained(model, revision=revision, **changes, **where)
         tokens = (part for _, part in zip(track(files, str), encoding.encode_pixels(encoder, pixels), strict=True))

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from kinetrope._files import replacing
-from kinetrope.models.building import seeded
 from kinetrope.models.configs import published_config
 from kinetrope.models.navit.config import NaViTConfig
 from kinetrope.models.navit.encoder import NaViT
@@ -29,11 +28,6 @@ def read_preprocessor(name: str, random_weights: bool, revision: str | None) -> 
     if random_weights and (config := published_config(name, _PUBLISHED)):
         return NaViTPreprocessor(config)
     return NaViTPreprocessor.from_pretrained(name, revision=revision)
-
-
-def random_model(config: NaViTConfig, seed: int, device: torch.device, dtype: torch.dtype | None) -> NaViT:
-    with seeded(seed, device):
-        return NaViT(config, device=device, dtype=dtype)
 
 
 class PixelSpool:
