@@ -224,7 +224,8 @@ def load_into(
     for name, empty in named_weights(module).items():
         if isinstance(empty, Quantized):
             stored = fetch_like(empty, name, fetch)
-            fill(module.get_submodule(name).to_empty(device=device).rows, stored)
+            owner: Any = module.get_submodule(name)
+            fill(owner.to_empty(device=device).rows, stored)
             del stored
             continue
         if empty not in filled:
