@@ -1,20 +1,19 @@
 """The host time of an eager call, with the driver's launch stubbed out. It needs no GPU."""
 
-import statistics
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 import kinetrope
+from kinetrope.bench.timing import race, stopwatch
 from kinetrope.runtime import TARGETS, offline, targeting, watching
 from kinetrope.runtime.launch import CompiledRunner, Launch
 from kinetrope.verify.problem import Filler, Workload
 
 _META = torch.device("meta")
-_CALLS, _ROUNDS = 200, 25
 
 
 @contextmanager
@@ -33,12 +32,6 @@ def stubbed_launches() -> Iterator[list[Any]]:
 def host_microseconds(workload: Workload, dtype: torch.dtype) -> float:
     """The median over rounds of calls at the workload's shape."""
     problem = workload.build(Filler(_META, dtype))
-    rounds = []
     with stubbed_launches(), torch.no_grad():
-        problem.op(*problem.inputs)
-        for _ in range(_ROUNDS):
-            start = time.perf_counter()
-            for _ in range(_CALLS):
-                problem.op(*problem.inputs)
-            rounds.append((time.perf_counter() - start) / _CALLS * 1e6)
-    return statistics.median(rounds)
+        watch = stopwatch([partial(problem.op, *problem.inputs)], _META)
+        return race({"host": watch}, least_rounds=25)["host"].median_us

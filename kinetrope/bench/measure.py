@@ -15,7 +15,7 @@ from kinetrope.bench.account import replays
 from kinetrope.bench.peers import COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
 from kinetrope.bench.problem import Benchmark, benchmark_of
 from kinetrope.bench.results import NOT_ASKED, OURS, CaseResult
-from kinetrope.bench.timing import SingleRun, Stopwatch, ceilings, input_sets, race, stopwatch
+from kinetrope.bench.timing import Stopwatch, ceilings, input_sets, race, single_run, stopwatch
 from kinetrope.models.building import check_fits
 from kinetrope.runtime import UnsupportedError
 from kinetrope.verify.accuracy import Function, outputs_of
@@ -108,9 +108,9 @@ def _measure(
         try:
             calls = [partial(_implementations(problem, with_routes)[name](), *problem.inputs) for problem in problems]
             if first.once:
-                run = SingleRun(calls[0], device)
-                expected = outputs_of(run.result) if name == OURS else expected  # ours is the first
-                _check_agreement(outputs_of(run.result), expected, first.exact)
+                outputs, run = single_run(calls[0], device)
+                expected = outputs_of(outputs) if name == OURS else expected  # ours is the first
+                _check_agreement(outputs_of(outputs), expected, first.exact)
                 stopwatches[name] = run
             else:
                 _check_agreement(outputs_of(calls[0]()), expected, first.exact)

@@ -6,10 +6,9 @@ neighbour hits all alike.
 
 import statistics
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import cycle, islice
 from typing import Any
@@ -29,104 +28,87 @@ _LONG_SECONDS = 0.01  # beside such a call, starting a graph and reading a clock
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
 
 
-class Stopwatch(ABC):
-    """Times one implementation, given as the same call on each set of inputs."""
+@dataclass
+class Stopwatch:
+    """Times one implementation."""
 
+    lap: Callable[[], float]  # microseconds for one call, measured afresh
     host_us: float | None = None
     peak_bytes: int | None = None
-
-    @abstractmethod
-    def lap(self) -> float:
-        """Microseconds for one call, measured afresh."""
-
-
-class WallClock(Stopwatch):
-    def __init__(self, calls: Sequence[Timed]) -> None:
-        self._calls, self._count = calls, len(calls)
-        self.lap()
-        self._count = max(1, int(2000 / self.lap()))  # laps of 2 ms rise above the clock's own noise
-
-    def lap(self) -> float:
-        start = time.perf_counter()
-        for call in islice(cycle(self._calls), self._count):
-            call()
-        return (time.perf_counter() - start) / self._count * 1e6
-
-
-class WaitingClock(WallClock):
-    """Host and device time together, for GPU work that a graph cannot hold."""
-
-    def __init__(self, calls: Sequence[Timed]) -> None:
-        def waited(call: Timed) -> None:
-            call()
-            torch.cuda.synchronize()
-
-        super().__init__([partial(waited, call) for call in calls])
-
-
-class SingleRun(Stopwatch):
-    """For a call that takes many seconds: it runs once, here, and every lap gives that time."""
-
-    def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
-        wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-        wait()
-        start = time.perf_counter()
-        self.result = call()
-        wait()
-        self._microseconds = (time.perf_counter() - start) * 1e6
-
-    def lap(self) -> float:
-        return self._microseconds
-
-
-class GraphClock(Stopwatch):
-    """Device time from replays of a CUDA graph, which has no gaps for the host."""
-
-    def __init__(self, calls: Sequence[Timed]) -> None:
-        self._calls = calls  # the graph holds only the addresses of their tensors
-        for call in calls:
-            call()
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        start = time.perf_counter()
-        calls[0]()
-        self.host_us = (time.perf_counter() - start) * 1e6
-        torch.cuda.synchronize()
-        self._is_long = time.perf_counter() - start > _LONG_SECONDS
-        self.peak_bytes = torch.cuda.max_memory_allocated() - before
-        if not self._is_long:
-            self.host_us = statistics.median(self._enqueue(calls[0]) for _ in range(9))
-
-        self._count = len(calls) if self._is_long else max(len(calls), 4)
-        # Each output lives until its inputs come round again, so that writes rotate too.
-        outputs: deque[object] = deque(maxlen=len(calls))
-        rotation = (call() for call in islice(cycle(calls), self._count))
-        self._replay, _ = Capturer().capture(lambda: outputs.extend(rotation))
-
-    def lap(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        if not self._is_long:
-            self._replay()  # keeps the GPU busy while the host queues the timed one
-        start.record()
-        self._replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / self._count * 1e3
-
-    @staticmethod
-    def _enqueue(call: Timed) -> float:
-        torch.cuda.synchronize()  # or a full queue would make the host wait for the device
-        start = time.perf_counter()
-        for _ in range(4):
-            call()
-        return (time.perf_counter() - start) / 4 * 1e6
+    captured: Sequence[Timed] = ()  # kept alive, since a graph holds only the addresses of their tensors
 
 
 def stopwatch(calls: Sequence[Timed], device: torch.device, capturable: bool = True) -> Stopwatch:
-    if device.type != "cuda":
-        return WallClock(calls)
-    return GraphClock(calls) if capturable else WaitingClock(calls)
+    """For the same call on each set of inputs. GPU work that a graph cannot hold is timed with the host's."""
+    if device.type == "cuda":
+        if capturable:
+            return _graph_clock(calls)
+        calls = [partial(_waited_for, call) for call in calls]
+    _wall_microseconds(calls, len(calls))  # to warm up
+    count = max(1, int(2000 / _wall_microseconds(calls, len(calls))))  # laps of 2 ms rise above the clock's own noise
+    return Stopwatch(partial(_wall_microseconds, calls, count))
+
+
+def single_run(call: Timed, device: torch.device) -> tuple[Any, Stopwatch]:
+    """For a call that takes many seconds: it runs once, here, and every lap gives that time. Returns its result too."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    microseconds = (time.perf_counter() - start) * 1e6
+    return result, Stopwatch(lambda: microseconds)
+
+
+def _wall_microseconds(calls: Sequence[Timed], count: int) -> float:
+    """The mean of that many calls, taken in turn."""
+    start = time.perf_counter()
+    for call in islice(cycle(calls), count):
+        call()
+    return (time.perf_counter() - start) / count * 1e6
+
+
+def _waited_for(call: Timed) -> None:
+    call()
+    torch.cuda.synchronize()
+
+
+def _graph_clock(calls: Sequence[Timed]) -> Stopwatch:
+    """Device time from replays of a CUDA graph, which has no gaps for the host."""
+
+    def enqueue(count: int) -> float:
+        torch.cuda.synchronize()  # or a full queue would make the host wait for the device
+        return _wall_microseconds(calls[:1], count)
+
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before, began = torch.cuda.memory_allocated(), time.perf_counter()
+    host_us = enqueue(1)
+    torch.cuda.synchronize()
+    is_long = time.perf_counter() - began > _LONG_SECONDS
+    peak_bytes = torch.cuda.max_memory_allocated() - before
+    if not is_long:
+        host_us = statistics.median(enqueue(4) for _ in range(9))
+
+    count = len(calls) if is_long else max(len(calls), 4)
+    # Each output lives until its inputs come round again, so that writes rotate too.
+    outputs: deque[object] = deque(maxlen=len(calls))
+    rotation = (call() for call in islice(cycle(calls), count))
+    replay, _ = Capturer().capture(lambda: outputs.extend(rotation))
+
+    def lap() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if not is_long:
+            replay()  # keeps the GPU busy while the host queues the timed one
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / count * 1e3
+
+    return Stopwatch(lap, host_us, peak_bytes, calls)
 
 
 def input_sets(least_bytes: int, device: torch.device) -> int:
