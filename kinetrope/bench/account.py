@@ -1,6 +1,6 @@
 """Where a whole model's step goes: to matrix products, to attention, or to the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,18 +20,16 @@ from kinetrope.kernels.attention.call import AttentionCall, DenseCall, RingCall,
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall
 from kinetrope.kernels.quantize.call import QuantizedLinearCall
 from kinetrope.runtime import TRITON, Plan, Request, Routing, Target, recording, targeting, watching
-from kinetrope.verify.problem import Filler, Workload, bytes_of
+from kinetrope.verify.problem import Filler, Workload, bytes_of, tensors_in
 
 PRODUCTS, ATTENTION, REST, UNTIL_FRAMES = "products", "attention", "the rest", "control to frame"
 UNCOUNTABLE = "chooses its steps by the values that it finds"
 
-_PARTS_OF_CALLS = {
-    **dict.fromkeys((DenseCall, VarlenCall, RingCall), ATTENTION),
+# By the class of a call of ours, or by torch's function.
+_PARTS: dict[object, str] = {
+    **dict.fromkeys((DenseCall, VarlenCall, RingCall, F.scaled_dot_product_attention), ATTENTION),
     **dict.fromkeys((ExpertCall, GroupedCall, LinearGeluCall, QuantizedLinearCall, RouterCall), PRODUCTS),
-}
-_PARTS_OF_FUNCTIONS = {
     **dict.fromkeys((F.linear, F.conv2d, F.conv3d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul), PRODUCTS),
-    F.scaled_dot_product_attention: ATTENTION,
 }
 _OF_A_RING = ("ring_", "key_scales", "value_scales", "key_offsets")
 _KEEP_LAYOUT = (torch.ops.aten.convolution.default, torch.ops.aten.upsample_bilinear2d.default)  # on a GPU, not on meta
@@ -65,19 +63,27 @@ def count_parts(workload: Workload, dtype: torch.dtype, target: Target) -> dict[
                 launched.clear()
                 outputs = op.plan(chosen.route, Request(call, request.x, ()))(call)
                 moved, flops = _work_of(call)
-                counts[_PARTS_OF_CALLS.get(type(call), REST)].add(len(launched), moved + bytes_of(*outputs), flops)
+                counts[_PARTS.get(type(call), REST)].add(len(launched), moved + bytes_of(*outputs), flops)
                 return outputs
 
             return run if chosen.route.name == TRITON else plan  # whose operators are counted below
 
-        with recording() as launched, watching(Routing, count_kernels), _Counting(counts), _FusedSDPA(counts):
+        def count_sdpa(function: object, given: list[Any], run: Timed) -> Any:
+            """As one launch. On meta tensors torch would spell it out."""
+            if function is not F.scaled_dot_product_attention:
+                return run()
+            q, k, v, *_ = tensors_in(given)
+            counts[ATTENTION].add(1, bytes_of(q, k, v, q), 4 * q.numel() * k.shape[-2])
+            return torch.empty_like(q)
+
+        with recording() as launched, watching(Routing, count_kernels), _Counting(counts), _Intercepting(count_sdpa):
             problem.op(*problem.inputs)
     return counts
 
 
 def _work_of(call: Any) -> tuple[int, int]:
     """The bytes that one of our ops reads, and its FLOPs."""
-    moved = _bytes_in([value for name, value in vars(call).items() if not name.startswith(_OF_A_RING)])
+    moved = bytes_of([value for name, value in vars(call).items() if not name.startswith(_OF_A_RING)])
     if isinstance(call, RingCall):
         past = call.longest[1] - call.k.shape[1]
         moved += 2 * len(call.q) * bytes_of(*(x[0, :, :past] for x in (call.ring_k, call.key_scales) if x is not None))
@@ -103,30 +109,27 @@ class _Counting(_torch.DispatchMode):
         result = operator(*arguments, **(options or {}))
         if operator in _KEEP_LAYOUT and arguments[0].dim() == 4 and arguments[0].stride(1) == 1:
             result = torch.empty_like(result, memory_format=torch.channels_last)
-        name, tensors = operator.overloadpacket.__name__, list(_tensors_in([arguments, result]))
+        name, tensors = operator.overloadpacket.__name__, list(tensors_in(arguments, result))
         if not (operator.is_view or "view" in name or "empty" in name) and any(x.is_meta for x in tensors):
             formula = self._formulas.get(operator.overloadpacket)
             flops = 0 if formula is None else formula(*arguments, **(options or {}), out_val=result)
             # These touch only some rows of their first argument.
-            moved = _bytes_in([arguments[1:]] * 2 if name == "index_put_" else tensors)
-            moved = 2 * _bytes_in([result]) if name in ("embedding", "index") else moved
+            moved = 2 * bytes_of(arguments[1:]) if name == "index_put_" else bytes_of(tensors)
+            moved = 2 * bytes_of(result) if name in ("embedding", "index") else moved
             self._counts[PRODUCTS if flops else REST].add(1, moved, flops)
         return result
 
 
-class _FusedSDPA(TorchFunctionMode):
-    """On meta tensors torch would spell attention out."""
+class _Intercepting(TorchFunctionMode):
+    """Leaves each call of a function of torch's to a hook, which takes the function, its arguments and the call."""
 
-    def __init__(self, counts: dict[str, Tally]) -> None:
+    def __init__(self, hook: Callable[[object, list[Any], Timed], Any]) -> None:
         super().__init__()
-        self._counts = counts
+        self._hook = hook
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function is not F.scaled_dot_product_attention:
-            return function(*arguments, **(options or {}))
-        q, k, v, *_ = _tensors_in([*arguments, *(options or {}).values()])
-        self._counts[ATTENTION].add(1, bytes_of(q, k, v, q), 4 * q.numel() * k.shape[-2])
-        return torch.empty_like(q)
+        options = options or {}
+        return self._hook(function, [*arguments, *options.values()], partial(function, *arguments, **options))
 
 
 def replays(problem: Benchmark, device: torch.device) -> dict[str, Timed]:
@@ -135,14 +138,14 @@ def replays(problem: Benchmark, device: torch.device) -> dict[str, Timed]:
     kept: dict[object, list[Timed]] = {}
     inside = False
 
-    def note(part: str | None, name: object, arguments: Any, run: Timed) -> Any:
+    def note(kind: object, given: list[Any], run: Timed, plan: Plan | None = None) -> Any:
         nonlocal inside
         if inside:  # torch's functions within one of our ops
             return run()
-        if part is not None:
+        if (part := _PARTS.get(kind)) is not None:
             # Keeping every call would keep every activation. Only enough are kept that no weight stays in L2.
-            alike = kept.setdefault((name, *((x.shape, x.stride()) for x in _tensors_in(arguments))), [])
-            alike.append(run if len(alike) < input_sets(_bytes_in(arguments), device) else alike.pop(0))
+            alike = kept.setdefault((kind, plan, *((x.shape, x.stride()) for x in tensors_in(given))), [])
+            alike.append(run if len(alike) < input_sets(bytes_of(given), device) else alike.pop(0))
             steps.setdefault(part, []).append(alike[-1])
         inside = True
         try:
@@ -151,15 +154,9 @@ def replays(problem: Benchmark, device: torch.device) -> dict[str, Timed]:
             inside = False
 
     def noting(routing: Routing, plan: Plan) -> Plan:
-        part = _PARTS_OF_CALLS.get(type(routing.request.call))
-        return lambda call: note(part, plan, list(vars(call).values()), partial(plan, call))
+        return lambda call: note(type(call), list(vars(call).values()), partial(plan, call), plan)
 
-    class Noting(TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-            run = partial(function, *arguments, **(options or {}))
-            return note(_PARTS_OF_FUNCTIONS.get(function), function, arguments, run)
-
-    with watching(Routing, noting), Noting():
+    with watching(Routing, noting), _Intercepting(note):
         problem.op(*problem.inputs)
     found: dict[str, Timed] = {part: partial(_run_each, calls) for part, calls in steps.items()}
     if problem.until_frames is not None:
@@ -167,18 +164,6 @@ def replays(problem: Benchmark, device: torch.device) -> dict[str, Timed]:
     return found
 
 
-def _run_each(calls: list[Callable[[], object]]) -> None:
+def _run_each(calls: list[Timed]) -> None:
     for call in calls:
         call()
-
-
-def _tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
-
-
-def _bytes_in(values: Any) -> int:
-    return bytes_of(*_tensors_in(values))

@@ -93,13 +93,12 @@ class OpWorkload(Workload):
         if not fill.rounds:
             return Problem(inputs, op, formula, 0, workload=self, arguments=plain)
         outputs, is_8bit = _dry_run(op, inputs)
-        read = [x for value in ours.values() if isinstance(value, Tensor | Quantized) for x in outputs_of(value)]
         counted = {name: x.values if isinstance(x, Quantized) else x for name, x in plain.items()}
         problem = Problem(
             inputs,
             op,
             formula,
-            least_bytes=bytes_of(*read, *outputs) + info.extra_bytes(counted),
+            least_bytes=bytes_of(*ours.values(), outputs) + info.extra_bytes(counted),
             flops=info.flops(counted),
             workload=self,
             arguments=plain,

@@ -2,7 +2,7 @@
 model's workload at three scales.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, dataclass_transform
 
@@ -115,5 +115,14 @@ def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small:
     return Case(op, name, real, replace(real, **medium), replace(real, **small))
 
 
-def bytes_of(*tensors: Tensor | None) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+def tensors_in(*values: Any) -> Iterator[Tensor]:
+    """At any depth of lists and tuples. All else is passed over."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+def bytes_of(*values: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(values))

@@ -20,7 +20,7 @@ from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.builder import without_defaults
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import Row, blank_row, check, describe_failure, row_of
-from kinetrope.verify.problem import Filler, Problem
+from kinetrope.verify.problem import Filler, Problem, tensors_in
 
 
 class UserFunction(NamedTuple):
@@ -82,7 +82,7 @@ def _as_it_takes_them(
 
 def _watched(op: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     names = dict(zip(inspect.signature(OPS[op]).parameters, args, strict=False)) | kwargs
-    inputs = [(name, x) for name, value in names.items() if isinstance(value, Tensor | tuple) for x in _tensors(value)]
+    inputs = [(name, x) for name, value in names.items() for x in tensors_in(value)]
     before = [x.detach().clone() for _, x in inputs]
     result = function(*args, **kwargs)
     for (name, x), original in zip(inputs, before, strict=True):
@@ -96,10 +96,6 @@ def _watched(op: str, function: Callable[..., Any], args: list[Any], kwargs: dic
     if not all(map(_same, first, outputs_of(function(*args, **kwargs)))):
         raise Misbehaviour("two calls with the same inputs gave different results")
     return result
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [x for x in ([value] if isinstance(value, Tensor) else value) if isinstance(x, Tensor)]
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -59,6 +59,17 @@ def test_a_replay_repeats_only_its_own_part():
         assert {each.key: each.count for each in profile.key_averages() if each.key in watched} == expected
 
 
+def test_a_replay_tells_apart_calls_whose_tensors_are_given_by_name():
+    def step(q, *keys):
+        return [F.scaled_dot_product_attention(query=q, key=k, value=k) for k in keys]
+
+    found = replays(Benchmark(tuple(torch.randn(1, 1, tokens, 8) for tokens in (2, 3, 5)), step, step, 0), CPU)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found[ATTENTION]()
+    calls = [each for each in profile.events() if each.name == "aten::scaled_dot_product_attention"]
+    assert [each.input_shapes[1][2] for each in calls] == [3, 5]
+
+
 def test_bench_stores_and_prints_the_parts(tmp_path, capsys):
     small = BY_ID["step:waypoint/720p"].small
     result = measure(Case("step", "waypoint", small, small, small), torch.float32, CPU, [])

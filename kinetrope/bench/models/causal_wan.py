@@ -91,7 +91,7 @@ class CausalWanBlock(Workload):
             (x,),
             ours,
             plain,
-            least_bytes=bytes_of(x, x, cache, *used.parameters(), *(side for pair in sources for side in pair)),
+            least_bytes=bytes_of(x, x, cache, *used.parameters(), sources),
             flops=2 * self.tokens * (products + 2 * config.dim * (self.keys + self.words + self.image_tokens)),
             peers={
                 COMPILE: lambda: torch.compile(lambda x: plain(x), dynamic=False),

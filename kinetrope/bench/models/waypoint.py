@@ -89,7 +89,7 @@ class WaypointStep(Workload):
         noise = fill.normal(self.worlds, *config.latent_shape, dtype=torch.float32)
         passes, frame_bytes = len(config.scheduler_sigmas), TIME * 3 * self.frame_size[0] * self.frame_size[1]
         # No cache holds these from one pass to the next.
-        each_pass = bytes_of(*model.blocks.parameters(), *(side for pair in cache for side in pair))
+        each_pass = bytes_of(*model.blocks.parameters(), cache)
         each_pass -= 0 if bits is None else sum(side.nbytes - side.numel() for pair in cache for side in pair)
         return Benchmark(
             (controls, noise),
