@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import SkipTest
 
@@ -111,6 +112,19 @@ def test_a_function_may_have_other_defaults_and_reuse_its_gradient():
         return InPlaceGradient.apply(formulas.adaln(x, weight=weight, norm=norm, eps=eps) / 2)
 
     assert kinetrope.testing.check(norm, QWEN3, torch.float32, "cpu") is None
+
+
+def test_check_turns_off_tf32_that_was_asked_for_by_backend(request):
+    matmul, seen = torch.backends.cuda.matmul, set()
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+
+    def norm(x, **options):
+        seen.add(matmul.fp32_precision)
+        return formulas.adaln(x, **options)
+
+    kinetrope.testing.check(norm, QWEN3, torch.float32, "cpu")
+    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
 
 
 def test_check_skips_what_a_function_lacks():
