@@ -29,7 +29,6 @@ class Benchmark(Problem):
     forward: Problem | None = None  # if this one returns that one's gradients, which are then what is judged
     until_frames: Function | None = None  # the part of a world's step that comes before its frames are ready
     judged: bool = False  # against float64; a whole model need only agree with its eager peer
-    capturable: bool = True  # by a CUDA graph; if one peer is not, nothing is timed in one
     once: bool = False  # it takes many seconds, so each implementation runs once, with no warming up
 
 
@@ -38,8 +37,7 @@ def benchmark_of(problem: Problem) -> Benchmark:
     if not isinstance(problem, Benchmark):
         op = problem.workload.op
         own = (getattr(module, op)(problem) for module in _PEER_MODULES if hasattr(module, op))
-        capturable = op != "expert_mlp"  # whose plain loop uploads each expert's tokens
-        problem = Benchmark(**vars(problem), peers=next(own, {}), judged=True, capturable=capturable)
+        problem = Benchmark(**vars(problem), peers=next(own, {}), judged=True)
     formula = problem.formula
     eager = problem.peers.get(EAGER, lambda: formula)
     usual: SetUps = {EAGER: eager, COMPILE: lambda: torch.compile(eager(), dynamic=False)}

@@ -54,6 +54,7 @@ class OpInfo:
     checked: Function | None = None  # see `Problem`. It takes the op's own arguments too, by name.
     backward_kernel: bool = False
     exact: bool = False
+    capturable: bool = True
 
 
 INFOS: dict[str, OpInfo] = {}
@@ -107,6 +108,7 @@ class OpWorkload(Workload):
             tokenwise=_tokenwise(info, names, given) if info.is_tokenwise(plain) and not is_8bit else None,
             backward_kernel=info.backward_kernel and not is_8bit and inputs[0].is_floating_point(),
             exact=info.exact and not is_8bit,
+            capturable=info.capturable,
         )
         return _quantizing(problem) if is_8bit and any(x.itemsize == 1 for x in outputs) else problem
 

@@ -29,6 +29,7 @@ class Problem:
     tokenwise: Tokenwise | None = None
     backward_kernel: bool = False
     exact: bool = False
+    capturable: bool = True  # by a CUDA graph; if its formula or a peer is not, nothing is timed in one
 
 
 @dataclass

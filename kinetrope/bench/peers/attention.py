@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kinetrope.bench.peers import EAGER, Absent, SetUps, installed, need_gpu
-from kinetrope.bench.peers.products import unquantised
+from kinetrope.bench.peers import EAGER, UNQUANTISED, Absent, SetUps, installed, need_gpu
+from kinetrope.bench.peers.products import without_8_bits
 from kinetrope.ops.attention.formula import Visibility, block_causal, block_causal_rule
 from kinetrope.runtime import TWIN
 from kinetrope.verify.accuracy import Function
@@ -103,7 +103,7 @@ def ring_append(problem: Problem) -> SetUps:
     def concatenate_and_slice(*kv: Tensor) -> list[Tensor]:
         return [torch.cat([old, new], 1)[:, -kept:] for old, new in zip(cache, kv, strict=True)]
 
-    return {EAGER: lambda: concatenate_and_slice} | unquantised(problem)
+    return {EAGER: lambda: concatenate_and_slice} | without_8_bits(problem, UNQUANTISED)
 
 
 def _in_8_bits(problem: Problem, wrap: Callable[[Function], Function] = lambda attend: attend) -> SetUps:
@@ -112,7 +112,7 @@ def _in_8_bits(problem: Problem, wrap: Callable[[Function], Function] = lambda a
             raise Absent("is given no masks and no scale")
         return wrap(partial(installed("sageattention", problem.inputs[0]).sageattn, tensor_layout="NHD"))
 
-    return {} if problem.without_8_bits is None else {"sage": sage} | unquantised(problem)
+    return {} if problem.without_8_bits is None else {"sage": sage} | without_8_bits(problem, UNQUANTISED)
 
 
 def _the_twin(problem: Problem) -> SetUps:
@@ -122,9 +122,13 @@ def _the_twin(problem: Problem) -> SetUps:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     """SDPA on [B,S,H,D], as a model calls it."""
-    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return _heads_first(F.scaled_dot_product_attention, q, k, v, attn_mask=mask, **options)
+
+
+def _heads_first(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
-    return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=grouped, **options).transpose(1, 2)
+    out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), enable_gqa=grouped, **options)
+    return out.transpose(1, 2)
 
 
 def _on_sdpa(eager: Function, q: Tensor) -> SetUps:
@@ -148,12 +152,4 @@ def _flex(q: Tensor, keys: int, sees: Visibility) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     mask = create_block_mask(lambda b, h, query, key: sees(query, key), None, None, q.shape[1], keys, device=q.device)
-    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = compiled(*heads_first, block_mask=mask, enable_gqa=q.shape[2] != k.shape[2])
-        assert isinstance(out, Tensor)
-        return out.transpose(1, 2)
-
-    return attend
+    return partial(_heads_first, torch.compile(flex_attention, dynamic=False, fullgraph=True), block_mask=mask)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,27 +13,22 @@ from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Problem
 from kinetrope.verify.survey import serves
 
-_ONE_ROUTING = {COMPILE: absent("would compile one routing into the graph")}
 
-
-def unquantised(problem: Problem) -> SetUps:
+def without_8_bits(problem: Problem, *peers: str) -> SetUps:
+    """Peers that run an 8-bit call without them, on inputs of their own: `EAGER` by its formula, or `UNQUANTISED`."""
     if (make := problem.without_8_bits) is None:
         return {}
-    return {UNQUANTISED: lambda: partial(_on_its_own_inputs, make().op, make())}
 
+    def set_up(peer: str) -> Function:
+        wide = make()
+        function = wide.formula if peer == EAGER else wide.op
+        return lambda *inputs: function(*wide.inputs)
 
-def _plain_code(problem: Problem) -> SetUps:
-    if (make := problem.without_8_bits) is None:
-        return {}
-    return {EAGER: lambda: partial(_on_its_own_inputs, make().formula, make())}
-
-
-def _on_its_own_inputs(function: Function, problem: Problem, *others: Tensor) -> Any:
-    return function(*problem.inputs)
+    return {peer: partial(set_up, peer) for peer in peers}
 
 
 def expert_mlp(problem: Problem) -> SetUps:
-    return _ONE_ROUTING | _plain_code(problem) | unquantised(problem)
+    return {COMPILE: absent("would compile one routing into the graph")} | without_8_bits(problem, EAGER, UNQUANTISED)
 
 
 def grouped_linear(problem: Problem) -> SetUps:
@@ -65,4 +59,4 @@ def quantized_linear(problem: Problem) -> SetUps:
         product = with_torchao(torch.nn.Sequential(layer), bits_of(problem.arguments["x"].values.dtype), x, ["0"])
         return lambda *inputs: product(x)
 
-    return _plain_code(problem) | {"torchao": torchao}
+    return without_8_bits(problem, EAGER) | {"torchao": torchao}

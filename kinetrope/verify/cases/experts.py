@@ -40,6 +40,7 @@ INFOS["expert_mlp"] = OpInfo(
     flops=lambda call: 6 * call["chosen"].numel() * call["down"].shape[1:].numel(),
     extra_bytes=lambda call: -_unread(len(call["chosen"].unique()), call["gate_up"], call["down"]),
     token_axes=lambda call: {"x": 0, "chosen": 0},
+    capturable=False,  # the plain loop uploads each expert's tokens
 )
 INFOS["weighted_sum"] = OpInfo(
     formula.weighted_sum,
