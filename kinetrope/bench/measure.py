@@ -22,7 +22,7 @@ from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.verify.problem import Filler, Workload, bytes_of
-from kinetrope.verify.recorded import is_recorded
+from kinetrope.verify.recording import is_recorded
 from kinetrope.verify.survey import Survey, forced, other_routes, survey, why_rejected
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
