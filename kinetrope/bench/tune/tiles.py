@@ -36,10 +36,9 @@ class Sweep:
 
 @dataclass(frozen=True)
 class SweepResult:
-    key: str
     tile: Tile
     gain: float  # over the built-in tile
-    rejected: dict[Tile, str]
+    rejected: int  # how many tiles could not run, or gave a wrong result
 
 
 def prepare(device: torch.device) -> tuple[Target, Path]:
@@ -77,21 +76,27 @@ def _choices(workload: Workload, target: Target, route: str) -> list[TileChoice]
     return []
 
 
-def unsaved(sweeps: list[Sweep], target: Target) -> list[Sweep]:
-    return [sweep for sweep in sweeps if sweep.key not in tuning_file.saved(str(target.gpu)).tiles]
+def sweeps_to_run(workloads: Iterable[Workload], target: Target, force: bool) -> list[Sweep]:
+    """Those that the card's file lacks, or with `force` all."""
+    saved = tuning_file.saved(str(target.gpu))
+    # Sweeps run in this process, which a kernel that has failed before might hang.
+    has_failed = any(HOPPER in ranking.rejected for ranking in saved.routes.values())
+    sweeps = plan_sweeps(workloads, target, [TRITON] if has_failed else [TRITON, HOPPER])
+    return [sweep for sweep in sweeps if force or sweep.key not in saved.tiles]
 
 
-@contextmanager
-def compiling_ahead(device: torch.device) -> Iterator[Callable[[Sweep], object]]:
-    """Compiling is most of a sweep. Yields a function that has several processes fill Triton's cache for one."""
-    workers = min((os.cpu_count() or 1) // 2, 8) if device.type == "cuda" else 0
-    if workers < 2:
-        yield lambda sweep: None
-        return
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        yield lambda sweep: wait(
-            [pool.submit(_launch_once, sweep, *job, device) for job in product(sweep.workloads, sweep.tiles)]
-        )
+def run_sweeps(
+    sweeps: list[Sweep], device: torch.device, gpu: str, advance: Callable[[str], None]
+) -> dict[str, SweepResult]:
+    """Saves each winner as it is found. `advance` is given the sweep's key after each timing."""
+    results, workers = {}, min((os.cpu_count() or 1) // 2, 8) if device.type == "cuda" else 0
+    with ProcessPoolExecutor(max(workers, 1), get_context("spawn")) as pool:
+        for sweep in sweeps:
+            if workers > 1:  # compiling is most of a sweep, so they fill Triton's cache first
+                wait([pool.submit(_launch_once, sweep, *job, device) for job in product(sweep.workloads, sweep.tiles)])
+            results[sweep.key] = found = _run_sweep(sweep, device, advance)
+            tuning_file.save(gpu, tuning_file.Tuning({sweep.key: found.tile._asdict()}, {}))
+    return results
 
 
 def _launch_once(sweep: Sweep, workload: Workload, tile: Tile, device: torch.device) -> None:
@@ -102,13 +107,13 @@ def _launch_once(sweep: Sweep, workload: Workload, tile: Tile, device: torch.dev
     torch.cuda.empty_cache()
 
 
-def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -> SweepResult:
+def _run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[str], None]) -> SweepResult:
     """The fastest tile over the sweep's workloads that also verifies on all of them."""
     builtin = sweep.tiles[0]
     if device.type == "cuda":
         torch.cuda.set_device(device)
     gains: dict[Tile, list[float]] = defaultdict(list)
-    rejected: dict[Tile, str] = {}
+    rejected = set()
     with torch.no_grad():
         for workload in sweep.workloads:
             calls = rotating_calls(workload, Filler(device, _DTYPE))
@@ -121,21 +126,17 @@ def run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[], None]) -
                         other = stopwatch(calls, device)
                     timings = race({"built-in": reference, "other": other})
                     gains[tile].append(timings["built-in"].median_us / timings["other"].median_us)
-                except Exception as error:  # most often, it needs more shared memory or registers than there are
-                    rejected[tile] = type(error).__name__
-                advance()
+                except Exception:  # most often, it needs more shared memory or registers than there are
+                    rejected.add(tile)
+                advance(sweep.key)
 
         means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
             with _using(sweep, tile):
                 if all(check(each.build(Filler(device, _DTYPE))).passed for each in sweep.workloads):
-                    return SweepResult(sweep.key, tile, means[tile], rejected)
-            rejected[tile] = "wrong result"
-    return SweepResult(sweep.key, builtin, 1.0, rejected)
-
-
-def save(outcome: SweepResult, target: Target) -> None:
-    tuning_file.save(str(target.gpu), tuning_file.Tuning({outcome.key: outcome.tile._asdict()}, {}))
+                    return SweepResult(tile, means[tile], len(rejected))
+            rejected.add(tile)
+    return SweepResult(builtin, 1.0, len(rejected))
 
 
 @contextmanager

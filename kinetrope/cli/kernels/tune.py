@@ -1,7 +1,6 @@
 """`kinetrope tune`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -82,27 +81,16 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
 
 def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> bool:
     """Whether there was anything to try."""
-    from kinetrope.bench.tune import tiles as tuner
-    from kinetrope.runtime import tuning_file
-    from kinetrope.runtime.context import HOPPER, TRITON
+    from kinetrope.bench.tune.tiles import run_sweeps, sweeps_to_run
 
-    # Sweeps run in this process, which a kernel that has failed before might hang.
-    rejected = {route for ranking in tuning_file.saved(str(target.gpu)).routes.values() for route in ranking.rejected}
-    sweeps = tuner.plan_sweeps(workloads, target, [TRITON] if HOPPER in rejected else [TRITON, HOPPER])
-    sweeps = sweeps if force else tuner.unsaved(sweeps, target)
-    if not sweeps:
+    if not (sweeps := sweeps_to_run(workloads, target, force)):
         return False
+    with progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
+        results = run_sweeps(sweeps, device, str(target.gpu), lambda key: update(key, 1))
     rows = []
-    with (
-        progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update,
-        tuner.compiling_ahead(device) as compile_ahead,
-    ):
-        for sweep in sweeps:
-            compile_ahead(sweep)
-            outcome = tuner.run_sweep(sweep, device, partial(update, sweep.key, 1))
-            tuner.save(outcome, target)
-            sizes = " ".join(f"{name}={value}" for name, value in outcome.tile._asdict().items())
-            rows.append([outcome.key, sizes, f"{outcome.gain:.2f}×", str(len(outcome.rejected))])
+    for key, found in results.items():
+        sizes = " ".join(f"{name}={value}" for name, value in found.tile._asdict().items())
+        rows.append([key, sizes, f"{found.gain:.2f}×", str(found.rejected)])
     print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
     print()
     return True
