@@ -1,7 +1,7 @@
 """One block of each diffusers transformer, patched, beside the stock block with the same weights."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -26,7 +26,34 @@ HEAD_DIM = 128
 BlockPair = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
 
 
-class _Block(Workload):
+class _Patched(Workload):
+    length_fields = ("tokens",)
+
+    def _blocks(self, fill: Filler) -> BlockPair:
+        raise NotImplementedError
+
+    def build(self, fill: Filler) -> Benchmark:
+        from torch.utils.flop_counter import FlopCounterMode
+
+        stock, _, arguments = self._blocks(Filler(torch.device("meta"), fill.dtype))
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            stock(**arguments)
+        stock, patched, arguments = self._blocks(fill)
+        x = arguments.pop(next(iter(arguments)))
+        return Benchmark(
+            (x,),
+            partial(patched, **arguments),
+            partial(stock, **arguments),
+            least_bytes=bytes_of(x, x, *stock.parameters()),
+            flops=counter.get_total_flops(),
+            peers={
+                COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
+                OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
+            },
+        )
+
+
+class _Block(_Patched):
     """The first block of a whole model, which builds it."""
 
     tokens: int
@@ -34,7 +61,6 @@ class _Block(Workload):
     words: int = 0  # text tokens, where they are a stream of their own
 
     model: ClassVar[str]
-    length_fields = ("tokens",)
 
     def config(self) -> dict[str, int]:
         """What differs from the model's defaults, besides the heads and the depth."""
@@ -44,9 +70,6 @@ class _Block(Workload):
     def shape(self) -> str:
         width = self.config().get("hidden_size", HEAD_DIM * self.heads)
         return f"{self.tokens}×{width}" + (f", {self.words} text tokens" if self.words else "")
-
-    def build(self, fill: Filler) -> Benchmark:
-        return _problem(self._blocks, fill)
 
     def _blocks(self, fill: Filler) -> BlockPair:
         cls = _class_in("diffusers", self.model)
@@ -116,7 +139,7 @@ class H3Block(_Block):
         return {"num_refiner_layers": 0, **widths}
 
 
-class SampleBlock(Workload):
+class SampleBlock(_Patched):
     """A block that its patch can build at any size."""
 
     block: str  # its module in `diffusers.models`, and its class
@@ -125,14 +148,9 @@ class SampleBlock(Workload):
     head_dim: int
     words: int
 
-    length_fields = ("tokens",)
-
     @property
     def shape(self) -> str:
         return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
-
-    def build(self, fill: Filler) -> Benchmark:
-        return _problem(self._blocks, fill)
 
     def _blocks(self, fill: Filler) -> BlockPair:
         module, _, name = self.block.rpartition(".")
@@ -151,27 +169,6 @@ def _class_in(module: str, name: str) -> Any:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError):
         raise Absent("needs diffusers 0.43 or later") from None
-
-
-def _problem(blocks: Callable[[Filler], BlockPair], fill: Filler) -> Benchmark:
-    from torch.utils.flop_counter import FlopCounterMode
-
-    stock, _, arguments = blocks(Filler(torch.device("meta"), fill.dtype))
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        stock(**arguments)
-    stock, patched, arguments = blocks(fill)
-    x = arguments.pop(next(iter(arguments)))
-    return Benchmark(
-        (x,),
-        partial(patched, **arguments),
-        partial(stock, **arguments),
-        least_bytes=bytes_of(x, x, *stock.parameters()),
-        flops=counter.get_total_flops(),
-        peers={
-            COMPILE: lambda: partial(torch.compile(stock, dynamic=False), **arguments),
-            OURS_COMPILED: lambda: partial(torch.compile(patched, dynamic=False), **arguments),
-        },
-    )
 
 
 # The video or image tokens of a usual request, the heads and their size, and the text tokens.

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kinetrope.bench.peers import COMPILE, EAGER, Absent
+from kinetrope.bench.peers import EAGER, Absent
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import NaViT, NaViTConfig
 from kinetrope.models.navit.packing import cut_patches
@@ -61,7 +61,7 @@ class NaViTEncode(Workload):
             lambda *inputs: stock()(*inputs),
             least_bytes=bytes_of(*visions, *model.parameters()),
             flops=_flops(model, self.segments),
-            peers={EAGER: stock, COMPILE: lambda: torch.compile(stock(), dynamic=False)},
+            peers={EAGER: stock},
             capturable=False,  # the stock tower reads its spans on the host in every layer
         )
 

@@ -27,6 +27,15 @@ class Past(NamedTuple):
     histories: Sequence[Tensor]  # the decoder's nine, [B, C, H, W]
 
 
+class _Frame(NamedTuple):
+    """What all the passes of one step share."""
+
+    control: Tensor
+    cos: Tensor
+    sin: Tensor
+    cache: Sequence[KeysAndValues]
+
+
 class PlainWaypoint:
     def __init__(self, model: Waypoint, taehv: TAEHV, frame_size: tuple[int, int]) -> None:
         self.config, self.frame_size = model.config, frame_size
@@ -58,36 +67,26 @@ class PlainWaypoint:
         """The next latents, their frames as uint8 `[B, 4, H, W, 3]`, and the past of the step after."""
         tables, heads = self.weights["modulation"], self.weights["head_modulation"]
         angles = torch.cat([self.space_angles, past.clock * time_stride(self.config) * self.time_freqs], 1)
-        rotation = angles.cos(), angles.sin()
         control = self._linear("ctrl_proj", _rms(self._mlp("ctrl_emb", controls.to(tables.dtype))))[:, None]
+        frame = _Frame(control, angles.cos(), angles.sin(), past.cache)
         x = noise.to(tables.dtype)
         for level, (sigma, next_sigma) in enumerate(zip(self.sigmas, self.sigmas[1:], strict=False)):
-            velocity = self.velocity(x, tables[level], heads[level], control, rotation, past.cache)
+            velocity = self.velocity(x, tables[level], heads[level], frame)
             x = (x.float() + (next_sigma - sigma) * velocity.float()).to(x.dtype)
-        joined = self.commit(x, tables[-1], control, rotation, past.cache)
+        joined = self.commit(x, tables[-1], frame)
         cache = [self._evict(layer, past.clock, *pair) for layer, pair in enumerate(joined)]
         frames, histories = self.decode(x, past.histories)
         return x, frames, Past(past.clock + 1, cache, histories)
 
-    def velocity(
-        self,
-        z: Tensor,
-        table: Tensor,
-        head: Tensor,
-        control: Tensor,
-        rotation: KeysAndValues,
-        cache: Sequence[KeysAndValues],
-    ) -> Tensor:
-        h, _ = self._layers(z, table, control, rotation, cache, keep=False)
+    def velocity(self, z: Tensor, table: Tensor, head: Tensor, frame: _Frame) -> Tensor:
+        h, _ = self._layers(z, table, frame, keep=False)
         patches = F.linear(F.silu(_modulate(h, *head)), *self._weight_and_bias("unpatchify"))
         patches = patches.view(len(z), self.config.height, self.config.width, -1, *self.config.patch)
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(z.shape)
 
-    def commit(
-        self, z: Tensor, table: Tensor, control: Tensor, rotation: KeysAndValues, cache: Sequence[KeysAndValues]
-    ) -> list[KeysAndValues]:
+    def commit(self, z: Tensor, table: Tensor, frame: _Frame) -> list[KeysAndValues]:
         """The cache with this frame at its end."""
-        return self._layers(z, table, control, rotation, cache, keep=True)[1]
+        return self._layers(z, table, frame, keep=True)[1]
 
     def decode(self, latents: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         batch = len(latents)
@@ -108,20 +107,12 @@ class PlainWaypoint:
         rgb = F.interpolate(rgb, self.frame_size, mode="bilinear").clamp(0, 1)
         return (rgb * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().unflatten(0, (batch, 4)), kept
 
-    def _layers(
-        self,
-        z: Tensor,
-        table: Tensor,
-        control: Tensor,
-        rotation: KeysAndValues,
-        cache: Sequence[KeysAndValues],
-        keep: bool,
-    ) -> tuple[Tensor, list[KeysAndValues]]:
+    def _layers(self, z: Tensor, table: Tensor, frame: _Frame, keep: bool) -> tuple[Tensor, list[KeysAndValues]]:
         config, joined = self.config, []
         patches = z.view(len(z), -1, config.height, config.patch[0], config.width, config.patch[1])
         h = self._linear("patchify", patches.permute(0, 2, 4, 1, 3, 5).reshape(len(z), config.tokens_per_frame, -1))
-        controls = iter(control.split(config.d_model, -1))
-        for i, (past_k, past_v) in enumerate(cache):
+        controls = iter(frame.control.split(config.d_model, -1))
+        for i, (past_k, past_v) in enumerate(frame.cache):
             attn_scale, attn_shift, attn_gate, mlp_scale, mlp_shift, mlp_gate = table[i]
             qkv = self._linear(f"blocks.{i}.attn.qkv_proj", _modulate(h, attn_scale, attn_shift))
             heads = qkv.unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
@@ -129,7 +120,7 @@ class PlainWaypoint:
             if i == 0:
                 first_v = v
             v = torch.lerp(v, first_v, self.weights[f"blocks.{i}.attn.v_lamb"])
-            q, k = _rotate(_rms(q), *rotation), _rotate(_rms(k), *rotation)
+            q, k = _rotate(_rms(q), frame.cos, frame.sin), _rotate(_rms(k), frame.cos, frame.sin)
             k, v = torch.cat([past_k, k], 2), torch.cat([past_v, v], 2)
             if keep:
                 joined.append((k, v))

@@ -1,6 +1,5 @@
 """One whole step of Waypoint with full rings: four denoising passes, the commit pass and decoding to uint8."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -10,15 +9,16 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope.bench.models.plain_waypoint import KeysAndValues, Past, PlainWaypoint
-from kinetrope.bench.peers import COMPILE, UNQUANTISED
+from kinetrope.bench.peers import COMPILE, UNQUANTISED, SetUps
 from kinetrope.bench.problem import Benchmark
+from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import load_into
 from kinetrope.models.waypoint.taehv import TIME, Grow
 from kinetrope.ops import RingKV
 from kinetrope.ops.ring.formula import visible_frames
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
-from kinetrope.verify.builder import dtype_of_bits
+from kinetrope.verify.builder import EightBits, dtype_of_bits
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 # Every ring is full, and a global layer sees 16 earlier frames, as it does in 7 steps out of 8.
@@ -55,14 +55,14 @@ class WaypointStep(Workload):
         height, width = self.frame_size
         return f"{self.worlds}×{self.height * self.width}×{self.config.d_model}, {self.layers} layers, {width}×{height}"
 
-    def build(self, fill: Filler, bits: str | None = None) -> Benchmark:
-        config = self.config
+    def build(self, fill: Filler) -> Benchmark:
+        config, storage = self.config, dtype_of_bits(self) if fill.rounds else None
         weights, taehv = _weights(replace(config, height=1, width=1), self.decoder_width, fill.device, fill.dtype)
         model = Waypoint(config, device="meta", dtype=fill.dtype)
         model.load_state_dict(weights, assign=True)
-        plain, storage = PlainWaypoint(model, taehv, self.frame_size), None if bits is None else dtype_of_bits(self)
-        if bits is not None:
-            model = Waypoint(config, device="meta", dtype=fill.dtype, quant=bits)
+        plain = PlainWaypoint(model, taehv, self.frame_size)
+        if storage is not None:
+            model = Waypoint(config, device="meta", dtype=fill.dtype, quant=bits_of(storage))
             load_into(model, weights.__getitem__, device=fill.device, dtype=None)
         ours = Pipeline(model, taehv, self.worlds, self.frame_size, storage)
 
@@ -79,9 +79,6 @@ class WaypointStep(Workload):
             _torch.subtract_from_each(clocks, 1)
             return outputs
 
-        def until_frames(controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-            return ours.show(stream_ids, controls, noise)
-
         def baseline(runner: PlainWaypoint, controls: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
             return runner.step(past, controls, noise)[:2]
 
@@ -90,28 +87,23 @@ class WaypointStep(Workload):
         passes, frame_bytes = len(config.scheduler_sigmas), TIME * 3 * self.frame_size[0] * self.frame_size[1]
         # No cache holds these from one pass to the next.
         each_pass = bytes_of(*model.blocks.parameters(), cache)
-        each_pass -= 0 if bits is None else sum(side.nbytes - side.numel() for pair in cache for side in pair)
+        peers: SetUps = {COMPILE: lambda: partial(baseline, plain.compiled())}
+        if storage is not None:
+            each_pass -= sum(side.nbytes - side.numel() for pair in cache for side in pair)
+            peers[UNQUANTISED] = lambda: self.build(replace(fill, rounds=False)).op
         return Benchmark(
             (controls, noise),
             step,
             partial(baseline, plain),
             least_bytes=passes * each_pass + self.worlds * frame_bytes,
             flops=self.worlds * (passes * _pass_flops(model, cache) + _decoder_flops(taehv, config)),
-            peers={COMPILE: lambda: partial(baseline, plain.compiled())},
-            until_frames=until_frames,
+            peers=peers,
+            until_frames=partial(ours.show, stream_ids),
         )
 
 
-class QuantizedWaypointStep(WaypointStep):
+class QuantizedWaypointStep(EightBits, WaypointStep):
     """Its products and its rings are both in 8 bits."""
-
-    bits: str = "int8"
-
-    def build(self, fill: Filler, bits: str | None = None) -> Benchmark:
-        alike = copy.deepcopy(fill)
-        problem = super().build(fill, self.bits)
-        unquantised = partial(WaypointStep.build, self, alike)
-        return replace(problem, peers={UNQUANTISED: lambda: unquantised().op, COMPILE: problem.peers[COMPILE]})
 
 
 @lru_cache(maxsize=1)

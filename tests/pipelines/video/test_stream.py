@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from kinetrope.bench.models.video import cases
+from kinetrope.bench.models.causal_wan import cases
 from kinetrope.models import CausalWan
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint
@@ -254,7 +254,7 @@ def test_bad_input_is_named(model, tmp_path):
 
 
 def test_the_benchmarks_two_forms_agree_and_repeat():
-    (case,) = cases()
+    (case,) = (case for case in cases() if case.op == "chunk")
     problem = case.small.build(Filler(torch.device("cpu"), torch.float32))
     ours, plain = ([run(*problem.inputs) for _ in range(2)] for run in (problem.op, problem.formula))
     assert_close(ours, plain, rtol=0, atol=1e-4)
