@@ -41,14 +41,11 @@ class Machine:
 
 def describe(device: torch.device = _CPU) -> Machine:
     gpu, threads = device.type == "cuda", torch.get_num_threads()
-    name = torch.cuda.get_device_name(device) if gpu else f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    name = torch.cuda.get_device_name(device) if gpu else f"{processor}, {threads} thread{'s' * (threads > 1)}"
     triton = import_module("triton").__version__ if find_spec("triton") else None
     versions = str(torch.__version__), triton, platform.python_version()
     return Machine(name, gpu, kinetrope.__version__, _commit(), _source_digest(), *versions)
-
-
-def _processor() -> str:
-    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
 def _source_digest() -> str:

@@ -27,18 +27,17 @@ def print_failures(results: Results) -> None:
 
 def print_totals(results: Results, cases: Sequence[Case]) -> float:
     """For recorded calls, each as often as it was made. Returns the microseconds saved."""
-    counts, totals = {case.id: case.count for case in cases}, [0.0, 0.0]
+    counts = {case.id: case.count for case in cases}
     timed = [case for case in results.timed if case.id in counts and EAGER in case.timings]
     if len({case.id for case in timed}) < len(timed):  # each was timed in several dtypes
         timed = [case for case in timed if case.dtype == timed[0].dtype]
         say(f"In {timed[0].dtype}:")
-    rows = []
+    rows, ours, plain = [], 0.0, 0.0
     for case in timed:
-        times = [counts[case.id] * case.timings[name].median_us for name in (OURS, EAGER)]
-        totals = [total + time for total, time in zip(totals, times, strict=True)]
-        rows.append([case.op, case.shape, str(counts[case.id]), *map(duration, times)])
+        our_us, plain_us = (counts[case.id] * case.timings[name].median_us for name in (OURS, EAGER))
+        ours, plain = ours + our_us, plain + plain_us
+        rows.append([case.op, case.shape, str(counts[case.id]), duration(our_us), duration(plain_us)])
     print_table(("op", "shape", "calls", "ours", "plain PyTorch"), rows, text_columns=2)
-    ours, plain = totals
     change = f"{duration(plain - ours)} less" if ours <= plain else f"{duration(ours - plain)} more"
     left_out = f" This leaves out {len(counts) - len(timed)} cases that were not timed." * (len(timed) < len(counts))
     say(f"\nIn each forward the ops take {duration(ours)}, and the plain code {duration(plain)}: {change}.{left_out}")
