@@ -207,16 +207,14 @@ def large(tmp_path_factory):
 )
 def test_damaged_and_foreign_files_are_refused_before_any_large_allocation(large, tmp_path, damage, message):
     (path := tmp_path / "damaged").write_bytes(damage(large.read_bytes()))
-    tracemalloc.start()
-    try:
-        with (
-            torch.profiler.profile(profile_memory=True) as profile,
-            pytest.raises(ValueError, match=message),
-        ):
-            AdaLNSidecar(path)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()  # only now, since a process's first profile imports much of torch
+        try:
+            with pytest.raises(ValueError, match=message):
+                AdaLNSidecar(path)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
     peak += max((event.cpu_memory_usage for event in profile.events()), default=0)
     assert peak < 3 * CHUNK_BYTES < large.stat().st_size / 2
 
