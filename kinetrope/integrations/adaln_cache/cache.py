@@ -1,7 +1,7 @@
 """`AdaLNCache`: the memo, and its two ways into diffusers' MiniMax H3."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -15,21 +15,16 @@ from kinetrope.integrations.adaln_cache import layout, schedule, tables
 from kinetrope.integrations.adaln_cache.attachment import ATTACHMENT, Attachment, embedder_dtype, owners
 from kinetrope.integrations.adaln_cache.layout import FINAL, Architecture, FilePath, StoredTransformer
 from kinetrope.integrations.adaln_cache.memo import DEFAULT_BYTES, Memo
-from kinetrope.integrations.adaln_cache.schedule import Run, RunArguments, Timesteps
+from kinetrope.integrations.adaln_cache.schedule import Run, Timesteps
 from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
-from kinetrope.integrations.adaln_cache.tables import Tables, plain_maths, tensor_digest
+from kinetrope.integrations.adaln_cache.tables import GetProjection, Tables, plain_maths, tensor_digest
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import check_names, load_into
-from kinetrope.models.configs import MAX_LAYERS, MAX_SIZE
-
-# A projection's weight and bias, by its native name.
-GetProjection = Callable[[str], tuple[Tensor, Tensor]]
+from kinetrope.models.configs import MAX_LAYERS, NonNegative, Size
 
 _COMPONENTS = {"fl2va": "transformer", "ref2va": "transformer_ref"}
 
-_Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIZE)]
-_Layers = Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)]
-_Number = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
+_Layers = Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)]  # there may be no refiner
 
 
 class AdaLNCache(Memo):
@@ -81,17 +76,16 @@ class AdaLNCache(Memo):
         """
         model_class, cache = _model_class("attach"), cls(max_bytes)
         pipeline = None if isinstance(target, nn.Module) else target
-        if pipeline is not None and not any(hasattr(pipeline, name) for name in _COMPONENTS.values()):
-            raise _not_a_target(target)
-        arguments = RunArguments(mode, num_inference_steps, sigmas, schedulers)
-        file, run, variant = _open_run(sidecar, adapter, arguments, pipeline, release)
-        model = _find_model(model_class, target if pipeline is None else _component(pipeline, variant))
+        modes, steps = schedule.modes_of(mode), schedule.steps_of(num_inference_steps, sigmas)
+        file = _open_sidecar(sidecar, adapter, modes)
+        model = _find_model(model_class, target, (file.schedule.mode,) if file else modes)
         earlier = vars(model).get(ATTACHMENT)
-        if run is None:
+        if not (file or steps or release):
             if earlier:
                 return earlier.cache
             cache._attachment = Attachment(model, cache)
             return cache
+        run = _covered_run(modes, steps, schedulers, pipeline, file)
         if earlier and earlier.released:
             raise ValueError(f"the projections were already released, for {earlier.released[1]}: load the model again")
 
@@ -99,15 +93,13 @@ class AdaLNCache(Memo):
         if release and any(map(diffusers_internals.offload_group, model.modules())):
             raise ValueError("group offloading holds on to the projections' weights: attach before enabling it")
         device, _ = placement(device or diffusers_internals.execution_device(pipeline) or model.device, None)
-
-        def fetch(name: str) -> tuple[Tensor, Tensor]:
-            return linears[name].weight, linears[name].bias
-
+        weights = {name: (linear.weight, linear.bias) for name, linear in linears.items()}
         if file is None:
-            results = _build_tables(model, fetch, run, linears[FINAL].weight.dtype, device)
+            results = _build_tables(model, weights.__getitem__, run, linears[FINAL].weight.dtype, device)
         else:
-            results = _load_tables(file, model, model.state_dict(), adapter, run, device)
-            _compare_sample(file, results, model, fetch)
+            first, *_, last = weights  # one of each shape
+            sample = {name: weights[name] for name in (first, last)}
+            results = _load_tables(file, model, model.state_dict(), adapter, run, device, sample)
 
         # Everything has been checked and computed, and only now is the model changed.
         if earlier:
@@ -144,11 +136,10 @@ class AdaLNCache(Memo):
         device, dtype = placement(device, dtype or torch.bfloat16)
         if sidecar is not None and dtype != torch.bfloat16:
             raise ValueError(f"dtype must be torch.bfloat16 with a sidecar, got {dtype}")
-        arguments = RunArguments(mode, num_inference_steps, sigmas, schedulers)
-        file, run, _ = _open_run(sidecar, adapter, arguments, None, release=True)
-        assert run is not None
-        source = StoredTransformer(hub_name_or_folder, run.variant, revision)
-        source.inputs()  # refuses another model before one is laid out
+        modes, steps = schedule.modes_of(mode), schedule.steps_of(num_inference_steps, sigmas)
+        file = _open_sidecar(sidecar, adapter, modes)
+        run = _covered_run(modes, steps, schedulers, None, file)
+        source = StoredTransformer(hub_name_or_folder, schedule.variant_of(run.modes[0]), revision)
         tensors = source.tensors
         model = _lay_out(model_class, source, dtype, device)
         stored_as = {layout.native_module(module): module for module, _ in model.named_modules()}
@@ -161,7 +152,7 @@ class AdaLNCache(Memo):
         if file is None:
             results = _build_tables(model, fetch, run, dtype, device)
         else:
-            results = _load_tables(file, model, source, adapter, run, device)
+            results = _load_tables(file, model, source, adapter, run, device, sample={})
         cache._attachment = Attachment(model, cache)
         cache._attachment.release(results, run)
         load_into(model, tensors.__getitem__, device=device, dtype=None)
@@ -183,43 +174,35 @@ def _model_class(method: str) -> Any:
     return MiniMaxH3Transformer3DModel
 
 
-def _open_run(
-    path: FilePath | None, adapter: FilePath | None, arguments: RunArguments, pipeline: object, release: bool
-) -> tuple[AdaLNSidecar | None, Run | None, str | None]:
-    """The sidecar, the run that the tables must cover, and the variant that is meant. It reads no weights."""
-    modes = schedule.modes_of(arguments.mode)
-    variant = schedule.variant_of(modes[0]) if modes else None
+def _open_sidecar(path: FilePath | None, adapter: FilePath | None, modes: Sequence[str]) -> AdaLNSidecar | None:
     if path is None and adapter is not None:
         raise ValueError("adapter names the file that a sidecar was built with, but no sidecar was given")
-    sidecar = None if path is None else AdaLNSidecar(path, variant=variant)
-    run = schedule.describe_run(arguments, pipeline, sidecar.schedule if sidecar else None)
-    if run is None and release:
-        raise ValueError("to do without the projections, give a sidecar, or mode with num_inference_steps or sigmas")
-    if sidecar and run:
-        schedule.check_covers(sidecar.schedule, run, path)
-    return sidecar, run, run.variant if run else variant
+    return None if path is None else AdaLNSidecar(path, variant=schedule.variant_of(modes[0]) if modes else None)
 
 
-def _component(pipeline: object, variant: str | None) -> nn.Module:
-    names = [_COMPONENTS[variant]] if variant else list(_COMPONENTS.values())
-    loaded = [module for name in names if isinstance(module := getattr(pipeline, name, None), nn.Module)]
-    if not loaded:
-        raise ValueError(f"the pipeline has not loaded its {' or '.join(names)}: call load_components() first")
-    if len(loaded) > 1:
-        raise ValueError("the pipeline has two transformers, and each takes its own cache: give mode to choose one")
-    return loaded[0]
+def _covered_run(
+    modes: tuple[str, ...], steps: dict[str, Any], schedulers: Any, pipeline: object, sidecar: AdaLNSidecar | None
+) -> Run:
+    run = schedule.describe_run(modes, steps, schedulers, pipeline, sidecar.schedule if sidecar else None)
+    if sidecar:
+        schedule.check_covers(sidecar.schedule, run, sidecar.path)
+    return run
 
 
-def _find_model(model_class: Any, module: Any) -> Any:
-    """Inside the wrappers of PEFT and `torch.compile` too."""
-    for part in module.modules():
+def _find_model(model_class: Any, target: object, modes: Sequence[str]) -> Any:
+    """In a pipeline, the one for these modes. It may be inside the wrappers of PEFT and `torch.compile`."""
+    if not isinstance(target, nn.Module) and any(hasattr(target, name) for name in _COMPONENTS.values()):
+        names = [_COMPONENTS[schedule.variant_of(modes[0])]] if modes else list(_COMPONENTS.values())
+        loaded = [module for name in names if isinstance(module := getattr(target, name, None), nn.Module)]
+        if not loaded:
+            raise ValueError(f"the pipeline has not loaded its {' or '.join(names)}: call load_components() first")
+        if len(loaded) > 1:
+            raise ValueError("the pipeline has two transformers, and each takes its own cache: give mode to choose one")
+        target = loaded[0]
+    for part in target.modules() if isinstance(target, nn.Module) else ():
         if isinstance(part, model_class):
             return part
-    raise _not_a_target(module)
-
-
-def _not_a_target(target: object) -> TypeError:
-    return TypeError(f"target must be a MiniMaxH3Transformer3DModel or its pipeline, got {type(target).__name__}")
+    raise TypeError(f"target must be a MiniMaxH3Transformer3DModel or its pipeline, got {type(target).__name__}")
 
 
 def _plain_linears(model: Any) -> dict[str, Any]:
@@ -239,42 +222,40 @@ def _plain_linears(model: Any) -> dict[str, Any]:
 
 def _build_tables(model: Any, fetch: GetProjection, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
     architecture = Architecture.from_config(model.config)
-    entries = architecture.payload(run.plans, dtype)
-    tables.check_payload_fits(entries, device)
     with plain_maths(device):
-        embeddings, payload = _embed(model, run.plans, device), tables.empty_results(entries, device)
-        for name in architecture.projections():
-            tables.fill(payload, name, *fetch(name), embeddings)
-        return Tables(architecture, run.plans, embeddings, payload)
+        payload = tables.compute(architecture, run.plans, _embed(model, run.plans, device), fetch, dtype, device)
+        return Tables(architecture, run.plans, payload)
 
 
 def _load_tables(
-    sidecar: AdaLNSidecar, model: Any, weights: Any, adapter: FilePath | None, run: Run, device: torch.device
+    sidecar: AdaLNSidecar,
+    model: Any,
+    weights: Any,
+    adapter: FilePath | None,
+    run: Run,
+    device: torch.device,
+    sample: Mapping[str, tuple[Tensor, Tensor]],
 ) -> Tables:
-    """Also checks that the model's own embedder finds every plan of the run."""
+    """A manifest does not name the processor. So the model's own embedder must find every plan of the run, and each
+    projection of the `sample` must give the stored rows for a plan of each length."""
     results = sidecar.load(weights, device=device, adapter=adapter)._tables
     assert results is not None
     with plain_maths(device):
-        if any(results.find(tensor_digest(embedding)) is None for embedding in _embed(model, run.plans, device)):
-            raise ValueError(_rounds_differently(sidecar, "the time embedder"))
+        by_length = {}
+        for embedding in _embed(model, run.plans, device):
+            if (place := results.find(tensor_digest(embedding))) is None:
+                raise _rounds_differently(sidecar, "the time embedder")
+            by_length[len(embedding)] = place, embedding
+        for name, tensors in sample.items():
+            weight, bias = (tensor.to(device) for tensor in tensors)
+            for place, embedding in by_length.values():
+                if not tables.project(embedding, weight, bias).equal(results.rows(place, name)):
+                    raise _rounds_differently(sidecar, name)
     return results
 
 
-def _compare_sample(sidecar: AdaLNSidecar, results: Tables, model: Any, fetch: GetProjection) -> None:
-    """A manifest does not name the processor, so try both shapes of projection on a plan of each length."""
-    first, *_, last = owners(model)
-    places = list({len(plan): place for place, plan in enumerate(results.plans)}.values())
-    with plain_maths(results.device):
-        embeddings = _embed(model, [results.plans[place] for place in places], results.device)
-        for name in (first, last):
-            weight, bias = (tensor.to(results.device) for tensor in fetch(name))
-            for place, embedding in zip(places, embeddings, strict=True):
-                if not tables.project(embedding, weight, bias).equal(results.rows(place, name)):
-                    raise ValueError(_rounds_differently(sidecar, name))
-
-
-def _rounds_differently(sidecar: AdaLNSidecar, what: str) -> str:
-    return (
+def _rounds_differently(sidecar: AdaLNSidecar, what: str) -> ValueError:
+    return ValueError(
         f"cannot use the sidecar {sidecar.path}: {what} gives other bits here than where it was built. Build it "
         "again on this machine, or leave it out to have the tables built from the schedulers"
     )
@@ -312,9 +293,9 @@ def _checked_config(model_class: Any, config: Mapping[str, Any]) -> Mapping[str,
     fields = []
     for name, parameter in inspect.signature(model_class).parameters.items():
         default = parameter.default
-        kinds: dict[type, Any] = {float: _Number, int: _Layers if name.endswith("layers") else _Size}
+        kinds: dict[type, Any] = {float: NonNegative, int: _Layers if name.endswith("layers") else Size}
         if type(default) is tuple:
-            kinds[tuple] = Annotated[list[_Size], msgspec.Meta(min_length=len(default), max_length=len(default))]
+            kinds[tuple] = Annotated[list[Size], msgspec.Meta(min_length=len(default), max_length=len(default))]
         fields.append((name, kinds.get(type(default), Any), default))
     try:
         msgspec.convert(config, msgspec.defstruct("Config", fields))

@@ -1,12 +1,11 @@
 """What the cache reads and stores, and where a checkpoint keeps it. Native names are the canonical ones."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +13,10 @@ from torch import Tensor
 from kinetrope._checks import check_type
 from kinetrope.integrations.adaln_cache.schedule import Timesteps
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import Config, Layers, Size, read_config, refuse_unknown, validate
+from kinetrope.models.configs import Config, Layers, Size, from_file, read_config, validate
 
 FilePath = str | os.PathLike[str]
-NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-WeightSource = FilePath | NamedTensors
+WeightSource = FilePath | Mapping[str, Tensor]
 
 MODALITIES = 3  # video, text and audio
 BLOCK_VECTORS = 6  # shift, scale and gate, for attention and then for the MLP
@@ -26,7 +24,6 @@ FINAL_VECTORS = 2  # shift and scale
 
 EMBEDDER = ("time_embedder.proj_in", "time_embedder.proj_out")
 FINAL = "final_layer.adaln_proj.linear"
-PAYLOAD = ("plan_timesteps", "plan_lengths", "time_embeddings", "block_params", "final_params")
 
 _FROM_DIFFUSERS = {
     "time_embedder.linear_1": EMBEDDER[0],
@@ -39,23 +36,6 @@ _BLOCK = re.compile(r"(?:transformer_)?(blocks\.\d+\.adaln_proj\.linear)")
 # Where the published repository keeps each variant: diffusers' layout, and then the native one.
 _FOLDERS = {"fl2va": ("transformer/", "FL2VA/transformer/"), "ref2va": ("transformer_ref/", "Ref2VA/transformer/")}
 _FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
-
-
-class Entry(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Entry":
-        return cls(tensor.dtype, tuple(tensor.shape))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
-
 
 # Sizes of the rest of the transformer, and those that follow from the others.
 _OTHER_KEYS = (
@@ -82,24 +62,23 @@ class Architecture:
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         """From native keys or diffusers'."""
         check_type("config", config, Mapping, "be a mapping, such as the content of config.json")
-        keys = [*_DIFFUSERS_KEYS.items(), *((field.name, field.name) for field in fields(cls))]
-        refuse_unknown("AdaLN cache", config, cls, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
-        return cls(**{name: config[key] for name, key in keys if key in config})
+        renamed = {name: config[key] for name, key in _DIFFUSERS_KEYS.items() if key in config}
+        return from_file("AdaLN cache", cls, {**renamed, **config}, [*_DIFFUSERS_KEYS.values(), *_OTHER_KEYS])
 
     def projections(self) -> dict[str, int]:
         """The width of each one's result, in the order of a forward."""
         blocks = (f"blocks.{layer}.adaln_proj.linear" for layer in range(self.num_layers))
         return {**dict.fromkeys(blocks, self._block_width), FINAL: FINAL_VECTORS * self.hidden_size}
 
-    def inputs(self) -> dict[str, Entry]:
-        """Every weight and bias that the tables depend on, the time embedder's first."""
+    def inputs(self) -> dict[str, Tensor]:
+        """Every weight and bias that the tables depend on, on the meta device."""
         linears = [
             (EMBEDDER[0], torch.float32, self.time_embed_hidden_size, self.timestep_input_dim),
             (EMBEDDER[1], torch.float32, self.time_embed_dim, self.time_embed_hidden_size),
             *((name, torch.bfloat16, width, self.time_embed_dim) for name, width in self.projections().items()),
         ]
         return {
-            f"{name}.{part}": Entry(dtype, shape)
+            f"{name}.{part}": _like(dtype, shape)
             for name, dtype, rows, columns in linears
             for part, shape in (("weight", (rows, columns)), ("bias", (rows,)))
         }
@@ -107,20 +86,28 @@ class Architecture:
     def projection_bytes(self) -> int:
         return sum(entry.nbytes for name, entry in self.inputs().items() if not name.startswith(EMBEDDER))
 
-    def payload(self, plans: Sequence[Timesteps], dtype: torch.dtype = torch.bfloat16) -> dict[str, Entry]:
-        """The five tensors of a sidecar."""
+    def payload(self, plans: Sequence[Timesteps], dtype: torch.dtype = torch.bfloat16) -> dict[str, Tensor]:
+        """The five tensors of a sidecar, on the meta device."""
         rows = len(plans), max(map(len, plans))
         return {
-            "plan_timesteps": Entry(torch.float32, rows),
-            "plan_lengths": Entry(torch.int64, rows[:1]),
-            "time_embeddings": Entry(torch.float32, (*rows, self.time_embed_dim)),
-            "block_params": Entry(dtype, (*rows, self.num_layers, self._block_width)),
-            "final_params": Entry(dtype, (*rows, FINAL_VECTORS * self.hidden_size)),
+            "plan_timesteps": _like(torch.float32, rows),
+            "plan_lengths": _like(torch.int64, rows[:1]),
+            "time_embeddings": _like(torch.float32, (*rows, self.time_embed_dim)),
+            "block_params": _like(dtype, (*rows, self.num_layers, self._block_width)),
+            "final_params": _like(dtype, (*rows, FINAL_VECTORS * self.hidden_size)),
         }
 
     @property
     def _block_width(self) -> int:
         return MODALITIES * BLOCK_VECTORS * self.hidden_size
+
+
+def _like(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def form_of(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
 def native_module(path: str) -> str | None:
@@ -145,11 +132,14 @@ def some(names: Sequence[str]) -> str:
 
 
 class StoredTransformer:
-    """One variant's files. `name` is its own folder, or a folder or hub repository that holds both variants."""
+    """One variant's files, whose names, shapes and shards are all checked before a tensor is read.
+
+    `name` is its own folder, or a folder or hub repository that holds both variants.
+    """
 
     def __init__(self, name: FilePath, variant: str, revision: str | None = None) -> None:
         checkpoint = Checkpoint(name, revision)
-        if (named := _variant_by_name(Path(os.path.expanduser(name)))) not in (None, variant):
+        if (named := _variant_by_name(checkpoint)) not in (None, variant):
             raise ValueError(f"{checkpoint.name} holds the {named} variant of the model, but {variant} is needed")
         folder = _find_folder(checkpoint, variant)
         self.name = checkpoint.name
@@ -157,50 +147,36 @@ class StoredTransformer:
         self.architecture = self.config(Architecture.from_config)
         self.tensors = checkpoint.first_tensors(*(folder + filename for filename in _FILES))
 
+        stored, expected = _stored_names(self.tensors), self.architecture.inputs()
+        if missing := [key for key in expected if key not in stored]:
+            raise ValueError(f"{self.name} has no {some(missing)}: is it MiniMax H3's transformer, and unpruned?")
+        if extra := [stored[key] for key in stored if key not in expected]:
+            raise ValueError(f"{self.name} has {some(extra)}, but its config has {self.architecture.num_layers} layers")
+        for key, like in expected.items():
+            if (shape := list(self.tensors.shape(stored[key]))) != list(like.shape):
+                raise ValueError(f"{stored[key]} is {shape} in {self.name}, but its config needs {form_of(like)}")
+
     def config(self, parse: Callable[[Mapping[str, Any]], Config]) -> Config:
         return read_config(self._checkpoint, parse, self._config_file)
 
-    def inputs(self) -> Mapping[str, Tensor]:
-        """Names, shapes and shards are all checked before the first tensor is read."""
-        stored, expected = _stored_names(self.tensors), self.architecture.inputs()
-        if missing := [name for name in expected if name not in stored]:
-            raise ValueError(f"{self.name} has no {some(missing)}: is it MiniMax H3's transformer, and unpruned?")
-        if extra := [stored[name] for name in stored if name not in expected]:
-            raise ValueError(f"{self.name} has {some(extra)}, but its config has {self.architecture.num_layers} layers")
-        for name, entry in expected.items():
-            if (shape := self.tensors.shape(stored[name])) != entry.shape:
-                raise ValueError(f"{stored[name]} is {list(shape)} in {self.name}, but its config needs {entry}")
-        return self.tensors
 
-
-def checked_inputs(
-    weights: NamedTensors, architecture: Architecture, skip_others: bool
-) -> Iterator[tuple[str, Tensor]]:
-    """Every input once, by its native name, in its shape and dtype. Drop each tensor before asking for the next.
-
-    Of a mapping, only the inputs are read: the time embedder first, and each bias beside its weight.
-    """
-    check_type("weights", weights, Iterable, "be a checkpoint, a state dict or pairs of name and tensor")
-    pairs: Any = weights
-    if isinstance(weights, Mapping):
-        stored = _stored_names(weights)
-        order = sorted(stored, key=lambda name: (not name.startswith("time_embedder"), name))
-        pairs = ((name, weights[stored[name]]) for name in order)
-    expected, seen = architecture.inputs(), set()
-    for given, tensor in pairs:
-        if (name := native_name(given)) or not skip_others:
-            if name is None or name not in expected:
-                layers = architecture.num_layers
-                raise ValueError(f"{given} is not a weight of the time embedder or of a projection, in {layers} layers")
-            if name in seen:
-                raise ValueError(f"{given} came twice")
-            if (found := Entry.of(tensor)) != expected[name]:
-                raise ValueError(f"{given} must be {expected[name]}, got {found}")
-            seen.add(name)
-            yield name, tensor
-        del tensor  # or it would outlive the reading of the next one
-    if missing := [name for name in expected if name not in seen]:
+def input_reader(weights: Mapping[str, Tensor], architecture: Architecture) -> Callable[[str], Tensor]:
+    """Reads an input by its native name. The names are checked now, and each shape and dtype on reading."""
+    check_type("weights", weights, Mapping, "be a checkpoint or a state dict")
+    stored, expected = _stored_names(weights), architecture.inputs()
+    if extra := [stored[name] for name in stored if name not in expected]:
+        layers = architecture.num_layers
+        raise ValueError(f"{extra[0]} is not a weight of the time embedder or of a projection, in {layers} layers")
+    if missing := [name for name in expected if name not in stored]:
         raise ValueError(f"the weights lack {some(missing)}")
+
+    def read(name: str) -> Tensor:
+        tensor = weights[stored[name]]
+        if form_of(tensor) != form_of(expected[name]):
+            raise ValueError(f"{name} must be {form_of(expected[name])}, got {form_of(tensor)}")
+        return tensor
+
+    return read
 
 
 def _stored_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -211,11 +187,11 @@ def _stored_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return found
 
 
-def _variant_by_name(folder: Path) -> str | None:
+def _variant_by_name(checkpoint: Checkpoint) -> str | None:
     """The two variants have the same config and tensor names, so only the folder can tell them apart."""
-    if not folder.is_dir():
+    if not checkpoint.is_folder:
         return None
-    folder = Path(os.path.abspath(folder))
+    folder = Path(os.path.abspath(os.path.expanduser(checkpoint.name)))
     if folder.name == "transformer_ref":
         return "ref2va"
     for name in (folder.name.lower(), folder.parent.name.lower() if folder.name == "transformer" else ""):
@@ -225,8 +201,7 @@ def _variant_by_name(folder: Path) -> str | None:
 
 
 def _find_folder(checkpoint: Checkpoint, variant: str) -> str:
-    local = Path(os.path.expanduser(checkpoint.name))
-    own = ("transformer/",) if _variant_by_name(local) == variant else ()
+    own = ("transformer/",) if _variant_by_name(checkpoint) == variant else ()
     for folder in (*_FOLDERS[variant], *own, ""):
         try:
             checkpoint.path(f"{folder}config.json")

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,15 +109,6 @@ def _checked_levels(levels: Sequence[float], steps: int) -> tuple[float, ...]:
     return tuple(map(float, levels))
 
 
-class RunArguments(NamedTuple):
-    """A run, as the caller named it."""
-
-    mode: str | Sequence[str] | None
-    num_inference_steps: int | None
-    sigmas: Sequence[float] | None
-    schedulers: Sequence[Any] | None
-
-
 @dataclass(frozen=True)
 class Run:
     """The timesteps that diffusers' own schedulers give.
@@ -132,10 +123,6 @@ class Run:
     shifts: tuple[float, ...]
     plans: list[Timesteps]
     schedulers: Sequence[Any] = ()
-
-    @property
-    def variant(self) -> Variant:
-        return variant_of(self.modes[0])
 
     def __str__(self) -> str:
         modes, shifts = " and ".join(self.modes), " and ".join(map(str, self.shifts))
@@ -158,40 +145,44 @@ def modes_of(mode: str | Sequence[str] | None) -> tuple[str, ...]:
     return modes
 
 
-def describe_run(arguments: RunArguments, pipeline: object, stored: AdaLNSchedule | None) -> Run | None:
-    """The run that the caller named, with what is left out taken from the sidecar's schedule. None if there is none."""
-    mode, steps, sigmas, schedulers = arguments
-    if steps is not None and sigmas is not None:
+def steps_of(num_inference_steps: int | None, sigmas: Sequence[float] | None) -> dict[str, Any]:
+    """The arguments for diffusers' `set_timesteps`, or none if the caller named no steps."""
+    if num_inference_steps is not None and sigmas is not None:
         raise ValueError("give num_inference_steps or sigmas, not both")
-    named = steps is not None or sigmas is not None
-    modes = modes_of(mode) or ((stored.mode,) if stored else ())
-    if not named and stored is None:
-        return None
-    if not modes:
-        raise ValueError("mode must be given with the steps, such as mode='t2va' or mode=('t2va', 'fl2va')")
+    if num_inference_steps is not None:
+        check_int("num_inference_steps", num_inference_steps, 2, MAX_STEPS + 1)
+        return {"num_inference_steps": num_inference_steps}
+    if sigmas is not None:
+        check_int("the length of sigmas", len(sigmas), 2, MAX_STEPS + 1)
+        return {"sigmas": [float(sigma) for sigma in sigmas]}
+    return {}
+
+
+def describe_run(
+    modes: tuple[str, ...], steps: dict[str, Any], schedulers: Any, pipeline: object, stored: AdaLNSchedule | None
+) -> Run:
+    """The run that the caller named, with what is left out taken from the pipeline and the sidecar's schedule."""
     if schedulers is None and pipeline is not None:
         schedulers = getattr(pipeline, "scheduler", None), getattr(pipeline, "audio_scheduler", None)
-    if stored is not None and not named:
-        if schedulers is None:  # a loop of the caller's own, which follows the contract
+    if stored is not None:
+        modes = modes or (stored.mode,)
+        if not steps and schedulers is None:  # a loop of the caller's own, which follows the contract
             plans = [plan for each in modes for plan in replace(stored, mode=each).plans()]
             return Run(modes, _arguments_of(stored), (stored.flow_shift, stored.audio_flow_shift), plans)
-        given = _arguments_of(stored)
-    elif sigmas is None:
-        check_int("num_inference_steps", steps, 2, MAX_STEPS + 1)
-        given = {"num_inference_steps": steps}
-    else:
-        check_int("the length of sigmas", len(sigmas), 2, MAX_STEPS + 1)
-        given = {"sigmas": [float(sigma) for sigma in sigmas]}
-
+        steps = steps or _arguments_of(stored)
+    if not steps:
+        raise ValueError("to do without the projections, give a sidecar, or mode with num_inference_steps or sigmas")
+    if not modes:
+        raise ValueError("mode must be given with the steps, such as mode='t2va' or mode=('t2va', 'fl2va')")
     pair = schedulers if isinstance(schedulers, list | tuple) else ()
     if len(pair) != 2 or not all(hasattr(each, "set_timesteps") and hasattr(each, "shift") for each in pair):
         raise ValueError(
             "the steps need two MiniMaxH3Schedulers: attach to a pipeline that has loaded them, or pass "
             f"schedulers=(video, audio). Got {schedulers!r:.80}"
         )
-    video, audio = (_scheduler_timesteps(scheduler, given) for scheduler in pair)
+    video, audio = (_scheduler_timesteps(scheduler, steps) for scheduler in pair)
     plans = plans_of(modes, video, audio, getattr(pipeline, "keyframe_noise_aug", IMAGE_TIMESTEP))
-    return Run(modes, given, tuple(scheduler.shift for scheduler in pair), plans, pair)
+    return Run(modes, steps, tuple(scheduler.shift for scheduler in pair), plans, pair)
 
 
 def check_covers(stored: AdaLNSchedule, run: Run, path: object) -> None:

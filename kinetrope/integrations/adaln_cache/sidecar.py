@@ -18,7 +18,7 @@ from torch import Tensor
 from kinetrope._checks import check_choice, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
-from kinetrope.integrations.adaln_cache.layout import Architecture, Entry, FilePath, StoredTransformer, WeightSource
+from kinetrope.integrations.adaln_cache.layout import Architecture, FilePath, StoredTransformer, WeightSource
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule, Variant
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
@@ -94,8 +94,7 @@ class AdaLNSidecar:
         """Write `out`, which must not exist, holding one projection in memory at a time.
 
         Args:
-            weights: a folder or hub name; or, with `config`, a state dict or pairs of name and tensor. Pairs hold only
-                the cache's inputs: the time embedder's first, and each bias beside its weight.
+            weights: a folder or hub name; or, with `config`, a state dict, which may read each tensor on demand.
             device: the kind that will run the model. Another rounds differently, and refuses the file.
             adapter: the file of an adapter that is already fused into `weights`. Only its digest is taken.
             progress: called with each finished projection's name, and the number of projections.
@@ -108,7 +107,7 @@ class AdaLNSidecar:
         adapter_digest, math, plans = _file_digest(adapter), tables.environment(device), schedule.plans()
         if isinstance(weights, str | os.PathLike):
             transformer = StoredTransformer(weights, schedule.variant, revision)
-            architecture, weights = transformer.architecture, transformer.inputs()
+            architecture, weights = transformer.architecture, transformer.tensors
         else:
             architecture = Architecture.from_config({} if config is None else config)
         payload, digests = tables.build_payload(weights, architecture, plans, device, progress)
@@ -131,7 +130,7 @@ class AdaLNSidecar:
     ) -> "AdaLNSidecar":
         """Check the adapter, the device and every input weight, and then put the tables on the device.
 
-        `weights` is as for `build`, but in any order, and other names are ignored.
+        `weights` is a folder or hub name, or a state dict.
         """
         with self._refusing():
             if self._tables is not None:
@@ -161,7 +160,7 @@ class AdaLNSidecar:
             raise RuntimeError(f"{self.path} has not been checked against the weights: call load() before lookup()")
         check_type("timesteps", timesteps, Tensor, "be a tensor")
         if timesteps.dtype != torch.float32 or not timesteps.numel():
-            raise ValueError(f"timesteps must be float32 and not empty, got {Entry.of(timesteps)}")
+            raise ValueError(f"timesteps must be float32 and not empty, got {layout.form_of(timesteps)}")
         plan = tuple(timesteps.flatten().tolist())
         if plan not in self._tables.plans:
             raise ValueError(
@@ -193,24 +192,21 @@ class AdaLNSidecar:
         if isinstance(weights, str | os.PathLike):
             weights = StoredTransformer(weights, manifest.model_variant, revision)
         if isinstance(weights, StoredTransformer):
-            architecture, weights = weights.architecture, weights.inputs()  # which refuses another model first
-            manifest.check_architecture(architecture)
-        for name, tensor in layout.checked_inputs(weights, manifest.architecture, skip_others=True):
-            if tensor_digest(tensor) != manifest.weights[name]:
+            manifest.check_architecture(weights.architecture)
+            weights = weights.tensors
+        read = layout.input_reader(weights, manifest.architecture)
+        for name, digest in sorted(manifest.weights.items()):
+            if tensor_digest(read(name)) != digest:
                 raise ValueError(f"it was built from other weights: {name} has another digest")
-            del tensor
             if progress:
                 progress(name, len(manifest.weights))
 
     def _read_tables(self, device: torch.device) -> Tables:
         architecture, plans = self._manifest.architecture, self.schedule.plans()
-        entries = architecture.payload(plans)
-        tables.check_payload_fits(entries, device)
         with tables.plain_maths(device):
-            payload = tables.empty_results(entries, device)
+            payload = tables.empty_results(architecture.payload(plans), device)
             _read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
-            embeddings = [rows[: len(plan)] for rows, plan in zip(payload["time_embeddings"], plans, strict=True)]
-            return Tables(architecture, plans, embeddings, payload)
+            return Tables(architecture, plans, payload)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -233,8 +229,8 @@ def misfits(
     if checkpoint is not None or adapter is not None:
         checks["adapter"] = lambda: sidecar._check_adapter(adapter)
     if checkpoint is not None:
+        # Opened here, since a damaged or foreign checkpoint is an error, and no verdict on the sidecar.
         transformer = StoredTransformer(checkpoint, sidecar._manifest.model_variant, revision)
-        transformer.inputs()  # a damaged or foreign checkpoint is an error, and no verdict on the sidecar
         checks["weights"] = lambda: sidecar._check_weights(transformer, revision, progress)
     found: dict[str, str | None] = dict.fromkeys(checks)
     for subject, check in checks.items():
@@ -270,8 +266,6 @@ def _check_file(path: Path, architecture: Architecture | None, variant: str | No
         raise ValueError(f"its mode {manifest.schedule.mode} does not belong to its variant {manifest.model_variant}")
 
     _check_keys("its list of weights", manifest.weights, manifest.architecture.inputs())
-    _check_keys("its manifest's payload", manifest.payload, layout.PAYLOAD)
-
     _read_payload(path, manifest, {})
     for name, expected in tables.plan_tensors(manifest.schedule.plans()).items():
         if tensor_digest(expected) != manifest.payload[name]:
@@ -310,13 +304,15 @@ def _check_keys(what: str, found: Collection[str], expected: Collection[str]) ->
 def _read_payload(path: Path, manifest: Manifest, into: Mapping[str, Tensor]) -> None:
     """Check all five tensors against the manifest, and copy those named in `into`."""
     entries = manifest.architecture.payload(manifest.schedule.plans())
+    _check_keys("its manifest's payload", manifest.payload, entries)
     with _opened(path) as file:
         order = file.offset_keys()
         _check_keys("its list of tensors", order, entries)
         for name, entry in entries.items():
             found = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
             if found != (_DTYPE_CODES[entry.dtype], list(entry.shape)):
-                raise ValueError(f"its {name} must be {entry} for its schedule and sizes, got {found[0]} {found[1]}")
+                form = layout.form_of(entry)
+                raise ValueError(f"its {name} must be {form} for its schedule and sizes, got {found[0]} {found[1]}")
     for name, entry in entries.items():
         # safetensors has checked that the tensors adjoin, and end with the file.
         from_end = sum(entries[later].nbytes for later in order[order.index(name) :])

@@ -14,13 +14,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FINAL, Architecture, Entry, NamedTensors, checked_inputs
+from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FINAL, Architecture, input_reader
 from kinetrope.integrations.adaln_cache.schedule import Timesteps
 from kinetrope.models.building import check_fits
 
 # Takes the name of what has just been finished, and how many there are in all.
 Progress = Callable[[str, int], None]
+# A projection's weight and bias, by its native name.
+GetProjection = Callable[[str], tuple[Tensor, Tensor]]
 
 CHUNK_BYTES = 4 << 20
 _CPU = torch.device("cpu")
@@ -43,21 +46,15 @@ class Tables:
     rows adjacent, and its six tables views with one stride.
     """
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        plans: Sequence[Timesteps],
-        embeddings: Sequence[Tensor],
-        payload: Mapping[str, Tensor],
-    ) -> None:
+    def __init__(self, architecture: Architecture, plans: Sequence[Timesteps], payload: Mapping[str, Tensor]) -> None:
         blocks, final = payload["block_params"], payload["final_params"]
-        count, width, layers, _ = blocks.shape
-        self._blocks, self._final = blocks.view(count, layers, width, -1), final
-        for stored, reordered in zip(blocks, self._blocks, strict=True):
+        by_layer = blocks.view(len(plans), architecture.num_layers, blocks.shape[1], -1)
+        for stored, reordered in zip(blocks, by_layer, strict=True):
             reordered.copy_(stored.clone().transpose(0, 1))
+        self._results = dict(zip(architecture.projections(), [*by_layer.unbind(1), final], strict=True))
         self.plans = list(plans)
         self.dtype, self.device = final.dtype, final.device
-        self._layers = {name: layer for layer, name in enumerate(architecture.projections())}
+        embeddings = [rows[: len(plan)] for rows, plan in zip(payload["time_embeddings"], plans, strict=True)]
         self._by_digest = {tensor_digest(rows): place for place, rows in reversed(list(enumerate(embeddings)))}
         self._inputs = [F.silu(embedding).to(self.dtype).cpu() for embedding in embeddings]
         self._math = full_environment(self.device, self.dtype)
@@ -72,8 +69,7 @@ class Tables:
 
     def rows(self, place: int, name: str) -> Tensor:
         """A view of what the projection of that name returns."""
-        layer, length = self._layers[name], len(self.plans[place])
-        return self._blocks[place, layer, :length] if layer < self._blocks.shape[1] else self._final[place, :length]
+        return self._results[name][place, : len(self.plans[place])]
 
     def environment_change(self, device: torch.device) -> str:
         """Empty if `device` still computes as when the tables were made."""
@@ -102,92 +98,91 @@ def project(embedding: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def plan_tensors(plans: Sequence[Timesteps]) -> dict[str, Tensor]:
-    width = max(map(len, plans))
-    padded = [[*plan, *[0.0] * (width - len(plan))] for plan in plans]
-    timesteps = torch.tensor(padded, dtype=torch.float32, device=_CPU)
+    timesteps = pad_sequence([torch.tensor(plan, dtype=torch.float32, device=_CPU) for plan in plans], batch_first=True)
     return {"plan_timesteps": timesteps, "plan_lengths": torch.tensor([len(plan) for plan in plans], device=_CPU)}
 
 
-def check_payload_fits(entries: Mapping[str, Entry], device: torch.device) -> None:
+def check_payload_fits(entries: Mapping[str, Tensor], device: torch.device) -> None:
     size = sum(entry.nbytes for entry in entries.values())
-    check_fits(f"the tables of {entries['plan_lengths'].shape[0]:,} plans", size, device)
+    check_fits(f"the tables of {len(entries['plan_lengths']):,} plans", size, device)
 
 
-def empty_results(entries: Mapping[str, Entry], device: torch.device) -> dict[str, Tensor]:
-    names = "time_embeddings", "block_params", "final_params"
-    return {name: torch.zeros(entries[name].shape, dtype=entries[name].dtype, device=device) for name in names}
+def empty_results(entries: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    check_payload_fits(entries, device)
+    return {name: torch.zeros(entry.shape, dtype=entry.dtype, device=device) for name, entry in entries.items()}
 
 
-def fill(payload: Mapping[str, Tensor], name: str, weight: Tensor, bias: Tensor, embeddings: Sequence[Tensor]) -> None:
-    """Write one projection's results for every plan."""
-    table = payload["final_params"] if name == FINAL else payload["block_params"][:, :, int(name.split(".")[1])]
-    weight, bias = weight.to(embeddings[0].device), bias.to(embeddings[0].device)
-    for rows, embedding in zip(table, embeddings, strict=True):
-        result = project(embedding, weight, bias)
-        if not is_finite(result):
-            raise ValueError(f"{name} gives values that are not finite")
-        rows[: len(result)] = result
+def compute(
+    architecture: Architecture,
+    plans: Sequence[Timesteps],
+    embeddings: list[Tensor],
+    fetch: GetProjection,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Progress | None = None,
+) -> dict[str, Tensor]:
+    """A sidecar's five tensors. The results are kept on `device`, but computed where the plans' embeddings are."""
+    payload = empty_results(architecture.payload(plans, dtype), device) | plan_tensors(plans)
+    payload["time_embeddings"] = pad_sequence(embeddings, batch_first=True).to(device)
+    tables = *payload["block_params"].unbind(2), payload["final_params"]
+    for name, table in zip(architecture.projections(), tables, strict=True):
+        weight, bias = (tensor.to(embeddings[0].device) for tensor in fetch(name))
+        for rows, embedding in zip(table, embeddings, strict=True):
+            rows[: len(embedding)] = _finite(project(embedding, weight, bias), f"{name} gives")
+        del weight  # or it would outlive the reading of the next one
+        if progress:
+            progress(name, len(tables))
+    return payload
 
 
 def build_payload(
-    weights: NamedTensors,
+    weights: Mapping[str, Tensor],
     architecture: Architecture,
     plans: Sequence[Timesteps],
     device: torch.device,
     progress: Progress | None,
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A sidecar's five tensors, on the host, and the digest of each input."""
-    entries = architecture.payload(plans)
-    check_payload_fits(entries, _CPU)
-    digests: dict[str, str] = {}
-    held: dict[str, Tensor] = {}
-    payload: dict[str, Tensor] = {}
-    embeddings: list[Tensor] = []
+    check_payload_fits(architecture.payload(plans), _CPU)
+    unchecked, digests = input_reader(weights, architecture), {}
+
+    def read(name: str) -> Tensor:
+        tensor = _finite(unchecked(name), f"{name} holds")
+        digests[name] = tensor_digest(tensor)
+        return tensor
+
+    def fetch(name: str) -> tuple[Tensor, Tensor]:
+        return read(f"{name}.weight"), read(f"{name}.bias")
+
     with plain_maths(device):
-        for name, tensor in checked_inputs(weights, architecture, skip_others=False):
-            if not is_finite(tensor):
-                raise ValueError(f"{name} holds values that are not finite")
-            module = name.rpartition(".")[0]
-            if module not in EMBEDDER and not embeddings:
-                raise ValueError(f"{name} came before the time embedder's four tensors, which must come first")
-            if embeddings and (waiting := [other for other in held if not other.startswith(f"{module}.")]):
-                raise ValueError(f"{name} came after {waiting[0]}: a projection's weight and bias must come together")
-            digests[name], held[name] = tensor_digest(tensor), tensor
-            del tensor
-            if not embeddings and len(held) == 2 * len(EMBEDDER):
-                embeddings = _embed_plans(plans, held, device)
-                held.clear()
-            elif embeddings and len(held) == 2:
-                payload = payload or empty_results(entries, _CPU)  # only now have tensors confirmed every size
-                fill(payload, module, held.pop(f"{module}.weight"), held.pop(f"{module}.bias"), embeddings)
-                if progress:
-                    progress(module, architecture.num_layers + 1)
-        for rows, embedding in zip(payload["time_embeddings"], embeddings, strict=True):
-            rows[: len(embedding)] = embedding
-        return payload | plan_tensors(plans), digests
+        # Copied, since a float32 product on a CPU can round differently when its operands are not aligned.
+        names = (name for name in architecture.inputs() if name.startswith(EMBEDDER))
+        embedder = {name: read(name).to(device, copy=True) for name in names}
+        timesteps = (torch.tensor(plan, dtype=torch.float32, device=device) for plan in plans)
+        embeddings = [_finite(embed(each, embedder), "the time embedder gives") for each in timesteps]
+        del embedder
+        read(f"{FINAL}.bias")  # which confirms the last of the sizes, before anything is allocated by them
+        return compute(architecture, plans, embeddings, fetch, torch.bfloat16, _CPU, progress), digests
 
 
-def _embed_plans(plans: Sequence[Timesteps], weights: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
-    # Copied, since a float32 product on a CPU can round differently when its operands are not aligned.
-    weights = {name: tensor.to(device, copy=True) for name, tensor in weights.items()}
-    embeddings = [embed(torch.tensor(plan, dtype=torch.float32, device=device), weights) for plan in plans]
-    if not all(map(is_finite, embeddings)):
-        raise ValueError("the time embedder gives values that are not finite")
-    return embeddings
+def _finite(tensor: Tensor, subject: str) -> Tensor:
+    if not is_finite(tensor):
+        raise ValueError(f"{subject} values that are not finite")
+    return tensor
 
 
 def canonical_json(content: Any) -> str:
     return json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
-def start_digest(entry: Entry) -> "hashlib._Hash":
+def start_digest(tensor: Tensor) -> "hashlib._Hash":
     """To be followed by the tensor's bytes, in row-major order."""
-    return hashlib.sha256(canonical_json([str(entry.dtype), list(entry.shape)]).encode())
+    return hashlib.sha256(canonical_json([str(tensor.dtype), list(tensor.shape)]).encode())
 
 
 def tensor_digest(tensor: Tensor) -> str:
     """Format 4's SHA-256. A tensor on a GPU is never copied to the host whole."""
-    digest, flat = start_digest(Entry.of(tensor)), tensor.detach().contiguous().view(-1)
+    digest, flat = start_digest(tensor), tensor.detach().contiguous().view(-1)
     for chunk in flat.as_strided(flat.shape, (1,)).split(CHUNK_BYTES // tensor.itemsize):
         digest.update(chunk.cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()

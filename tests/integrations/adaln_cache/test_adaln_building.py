@@ -5,12 +5,13 @@ import os
 import signal
 import stat
 import weakref
+from collections import UserDict
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, sidecar as sidecar_module
+from kinetrope.integrations.adaln_cache import AdaLNSchedule, AdaLNSidecar, sidecar as sidecar_module, tables
 from tests.integrations.adaln_cache import tiny
 
 WEIGHT = f"{tiny.BLOCK}.weight"
@@ -18,7 +19,7 @@ PAIRS = list(tiny.weights().items())
 
 
 def with_weight(name, value):
-    return list((tiny.weights() | {name: value}).items())
+    return tiny.weights() | {name: value}
 
 
 def huge(name):
@@ -26,15 +27,12 @@ def huge(name):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "message"),
+    ("weights", "message"),
     [
-        ([*PAIRS, ("blocks.0.norm1.weight", torch.ones(4))], "norm1.weight is not a weight of the time embedder or"),
-        (list(tiny.weights(num_layers=3).items()), "blocks.2.adaln_proj.linear.weight is not a weight"),
-        ([*PAIRS, PAIRS[-1]], "came twice"),
-        (PAIRS[:-1], f"the weights lack {tiny.FINAL}.bias"),
-        ([], "the weights lack time_embedder.proj_in.weight and 9 more"),
-        (PAIRS[::-1], "before the time embedder's four tensors"),
-        (PAIRS[:5] + PAIRS[6:] + PAIRS[5:6], "weight and bias must come together"),
+        (tiny.weights(num_layers=3), "blocks.2.adaln_proj.linear.weight is not a weight"),
+        (with_weight("norm_out.linear.bias", PAIRS[-1][1]), "came twice"),
+        (dict(PAIRS[:-1]), f"the weights lack {tiny.FINAL}.bias"),
+        ({}, "the weights lack time_embedder.proj_in.weight and 9 more"),
         (with_weight(WEIGHT, torch.ones(72, 10)), r"must be bfloat16 \[72, 10\], got float32 \[72, 10\]"),
         (with_weight(WEIGHT, torch.ones(10, 72).bfloat16()), r"got bfloat16 \[10, 72\]"),
         (with_weight(WEIGHT, torch.full((72, 10), math.nan).bfloat16()), "holds values that are not finite"),
@@ -42,24 +40,24 @@ def huge(name):
         (huge(WEIGHT), f"{tiny.BLOCK} gives values that are not finite"),
     ],
 )
-def test_bad_weights_are_refused_and_leave_no_file(tmp_path, pairs, message):
+def test_bad_weights_are_refused_and_leave_no_file(tmp_path, weights, message):
     with pytest.raises(ValueError, match=message):
-        tiny.build(tmp_path / "out", pairs)
+        tiny.build(tmp_path / "out", weights)
     assert not list(tmp_path.iterdir())
 
 
 def test_one_projection_is_held_at_a_time(tmp_path):
     given = []
 
-    def fresh(name, tensor):
-        assert all(weight() is None for weight in given) or name.endswith("bias")
-        tensor = tensor.clone()
-        if name.endswith("linear.weight"):
-            given.append(weakref.ref(tensor))
-        return name, tensor
+    class OnDemand(UserDict):
+        def __getitem__(self, name):
+            assert all(weight() is None for weight in given) or name.endswith("bias")
+            tensor = self.data[name].clone()
+            if name.endswith("linear.weight"):
+                given.append(weakref.ref(tensor))
+            return tensor
 
-    sidecar = tiny.build(tmp_path / "out", (fresh(*pair) for pair in PAIRS))
-    sidecar.load(fresh(*pair) for pair in PAIRS)
+    tiny.build(tmp_path / "out", OnDemand(PAIRS)).load(OnDemand(PAIRS))
     assert len(given) == 6
 
 
@@ -124,10 +122,16 @@ def test_shards_are_checked_before_any_work_and_stay_in_the_folder(tmp_path):
 def test_absurd_sizes_and_devices_are_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match=r"the tables of 50 plans would take [\d,.]+ GiB, and cpu has"):
         AdaLNSidecar.build(
-            [], tmp_path / "out", AdaLNSchedule("t2va"), config={"hidden_size": 2**20, "num_layers": 999}
+            {}, tmp_path / "out", AdaLNSchedule("t2va"), config={"hidden_size": 2**20, "num_layers": 999}
         )
     with pytest.raises(ValueError, match="must be one of 'cpu', 'cuda', got 'meta'"):
         tiny.build(tmp_path / "out", device="meta")
+
+
+def test_a_wrong_width_is_refused_before_the_tables_are_allocated(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "empty_results", pytest.fail)
+    with pytest.raises(ValueError, match=r"must be bfloat16 \[8\], got bfloat16 \[10\]"):
+        tiny.build(tmp_path / "out", tiny.weights(hidden_size=5))
 
 
 def test_an_adapter_that_changes_during_the_build_is_refused(tmp_path):

@@ -147,17 +147,17 @@ def test_every_input_is_hashed(good, name):
 
 def test_inputs_come_once_and_other_names_are_ignored(good):
     sidecar, pairs = AdaLNSidecar(good), [*reversed(tiny.weights().items()), ("norm.weight", torch.ones(1))]
-    with pytest.raises(ValueError, match=f"{tiny.FINAL}.bias came twice"):
-        sidecar.load([*pairs, pairs[0]])
-    with pytest.raises(ValueError, match="came twice, as"):
+    with pytest.raises(TypeError, match="weights must be a checkpoint or a state dict, got list"):
+        sidecar.load(pairs)
+    with pytest.raises(ValueError, match=f"{tiny.FINAL}.bias came twice, as"):
         sidecar.load(dict(pairs) | {"norm_out.linear.bias": pairs[0][1]})
     with pytest.raises(ValueError, match=r"must be bfloat16 \[72, 10\], got float32"):
         sidecar.load(dict(pairs) | {WEIGHT: torch.ones(72, 10)})
     with pytest.raises(ValueError, match=r"blocks\.2.* is not a weight .* in 2 layers"):
         sidecar.load(tiny.weights(num_layers=3) | tiny.weights())
-    sidecar.load(pairs)
+    sidecar.load(dict(pairs))
     with pytest.raises(ValueError, match="after loading had finished"):
-        sidecar.load(pairs)
+        sidecar.load(dict(pairs))
 
 
 def test_no_input_is_unseen(good):
