@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ import typer
 
 from kinetrope._files import to_json
 from kinetrope.cli import options
-from kinetrope.cli.display import progress_bar, size
+from kinetrope.cli.display import printable, progress_bar, size
 from kinetrope.cli.options import option
 
 if TYPE_CHECKING:
@@ -103,14 +104,8 @@ def _numbers(text: str) -> list[float]:
 def _counting() -> Iterator[Callable[[str, int], None]]:
     """A progress bar that appears once its length is known."""
     with ExitStack() as stack:
-        bars: list[Callable[[str, int], None]] = []
-
-        def advance(label: str, total: int) -> None:
-            if not bars:
-                bars.append(stack.enter_context(progress_bar(total)))
-            bars[0](label, 1)
-
-        yield advance
+        bar_of = cache(lambda total: stack.enter_context(progress_bar(total)))
+        yield lambda label, total: bar_of(total)(label, 1)
 
 
 def _purpose(sidecar: "AdaLNSidecar") -> dict[str, str]:
@@ -135,5 +130,4 @@ def _purpose(sidecar: "AdaLNSidecar") -> dict[str, str]:
 
 def _print(lines: dict[str, str]) -> None:
     for label, text in lines.items():
-        # A file's own words must not reach the terminal as control codes.
-        print(f"{label:<10} {text if text.isprintable() else ascii(text)}")
+        print(f"{label:<10} {printable(text)}")

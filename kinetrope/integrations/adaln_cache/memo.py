@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,8 @@ _NOT_STATE = _torch.MODULE_BOOKKEEPING | {"forward", _torch.CONVERT_METHOD}
 _OPTIMISER_STEPS = WeakTensorKeyDictionary()  # of each weight in a signature: a fused step moves no version counter
 _SAMPLES = WeakTensorKeyDictionary()  # a digest of some of its values: nor does a write through `.data`
 _SAMPLE_SIZE = 509
+_LISTENERS: "weakref.WeakSet[Memo]" = weakref.WeakSet()  # those that need torch's process-wide hooks
+_PROCESS_HOOKS: list[RemovableHandle] = []
 
 
 class _Stored(NamedTuple):
@@ -69,14 +71,13 @@ class Memo:
         self._precomputed: _Precomputed | None = None
         self._adapter: Hashable = None
         self._model_hooks: _ModelHooks | None = None
-        self._process_hooks: _ProcessHooks | None = None
 
     def detach(self) -> None:
         """Undo `watch`, and clear."""
         if self._model_hooks is not None:
             self._model_hooks.remove()
-        self._model_hooks = self._process_hooks = None
-        _ProcessHooks.unhook_if_unheld()
+            self._model_hooks = None
+        _stop_listening(self)
         self.clear()
 
     def watch(self, model: nn.Module) -> None:
@@ -84,6 +85,7 @@ class Memo:
         check_type("model", model, nn.Module, "be a torch.nn.Module")
         if self._model_hooks is None:
             self._model_hooks = _ModelHooks(model, self.clear)
+            _listen(self)
         elif self._model_hooks.module is not model:
             raise ValueError("this cache already serves another model: make one for each")
 
@@ -157,8 +159,9 @@ class Memo:
         if self.nbytes + value.nbytes <= self._max_bytes:
             with torch.inference_mode(False):  # for a version counter, which shows a caller's write
                 copy = value.detach().clone()
-            self._stored[key], self._process_hooks = _Stored(current, copy, write_count(copy)), _ProcessHooks.shared()
+            self._stored[key] = _Stored(current, copy, write_count(copy))
             self.nbytes += copy.nbytes
+            _listen(self)
         return value
 
     def clear(self) -> None:
@@ -168,6 +171,11 @@ class Memo:
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts cleared, since signatures speak of the first model's tensors."""
         return vars(self) | {"_stored": {}, "nbytes": 0, "_prepared": None, "_precomputed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._model_hooks is not None:
+            _listen(self)
 
     def _use(self, tables: Tables, model: nn.Module, sidecar: AdaLNSidecar | None) -> None:
         self.watch(model)
@@ -211,7 +219,6 @@ class _ModelHooks(Replacement):
             raise ValueError("model already has an AdaLN cache, and takes only one: detach that first")
         super().__init__(model, _torch.CONVERT_METHOD)
         self.changed = changed
-        self._process_hooks: _ProcessHooks | None = _ProcessHooks.shared()
         self._loaded = model.register_load_state_dict_post_hook(self._after_loading)
         self.install()
         for module in model.modules():
@@ -228,8 +235,6 @@ class _ModelHooks(Replacement):
     def remove(self) -> None:
         super().remove()
         self._loaded.remove()
-        self._process_hooks = None
-        _ProcessHooks.unhook_if_unheld()
         for module in self.module.modules():
             vars(module).pop(_HOOKS, None)
 
@@ -240,44 +245,34 @@ class _ModelHooks(Replacement):
         return [(parameter.device, parameter.dtype) for parameter in self.module.parameters()]
 
 
-class _ProcessHooks:
-    """torch's process-wide hooks on replaced layers and optimisers, which all watched models and memos share.
+def _listen(memo: Memo) -> None:
+    """Hear of replaced layers and of optimisers' steps, through two hooks that all memos share.
 
     An adapter can be loaded, fused through `.data` and unloaded between two forwards, and leave no other trace.
     """
+    _LISTENERS.add(memo)
+    if not _PROCESS_HOOKS:
+        _PROCESS_HOOKS.append(register_module_module_registration_hook(_on_replacement))
+        _PROCESS_HOOKS.append(register_optimizer_step_post_hook(_on_step))
 
-    _living: ClassVar[weakref.WeakSet["_ProcessHooks"]] = weakref.WeakSet()
-    _handles: ClassVar[list[RemovableHandle]] = []
 
-    @classmethod
-    def shared(cls) -> "_ProcessHooks":
-        if (hooks := next(iter(cls._living), None)) is None:
-            cls._living.add(hooks := cls())
-        if not cls._handles:
-            cls._handles.append(register_module_module_registration_hook(cls._on_replacement))
-            cls._handles.append(register_optimizer_step_post_hook(cls._on_step))
-        return hooks
+def _stop_listening(memo: Memo) -> None:
+    """Not a finalizer: the collector may run while torch loops over its hooks, or compiles them."""
+    _LISTENERS.discard(memo)
+    while _PROCESS_HOOKS and not _LISTENERS:
+        _PROCESS_HOOKS.pop().remove()
 
-    @classmethod
-    def unhook_if_unheld(cls) -> None:
-        """Not a finalizer: the collector may run while torch loops over its hooks, or compiles them."""
-        while cls._handles and not cls._living:
-            cls._handles.pop().remove()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ProcessHooks.shared, ()
+def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if (hooks := vars(parent).get(_HOOKS)) and _torch.child_slots(parent).get(name) is not child:
+        hooks.changed()
 
-    @staticmethod
-    def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if (hooks := vars(parent).get(_HOOKS)) and _torch.child_slots(parent).get(name) is not child:
-            hooks.changed()
 
-    @staticmethod
-    def _on_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
-        for group in () if torch.compiler.is_compiling() else optimiser.param_groups:
-            for weight in group["params"]:
-                if weight in _OPTIMISER_STEPS:
-                    _OPTIMISER_STEPS[weight] += 1
+def _on_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    for group in () if torch.compiler.is_compiling() else optimiser.param_groups:
+        for weight in group["params"]:
+            if weight in _OPTIMISER_STEPS:
+                _OPTIMISER_STEPS[weight] += 1
 
 
 def signature(module: nn.Module) -> Signature | None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from kinetrope._checks import check_choice, check_type
 from kinetrope._files import check_writable, replacing
 from kinetrope.integrations.adaln_cache import layout, tables
-from kinetrope.integrations.adaln_cache.layout import Architecture, FilePath, StoredTransformer, WeightSource
+from kinetrope.integrations.adaln_cache.layout import Architecture, FilePath, StoredTransformer, WeightSource, form_of
 from kinetrope.integrations.adaln_cache.schedule import VARIANTS, AdaLNSchedule, Variant
 from kinetrope.integrations.adaln_cache.tables import CHUNK_BYTES, Progress, Tables, differences, tensor_digest
 from kinetrope.models.building import Device, placement
@@ -160,7 +160,7 @@ class AdaLNSidecar:
             raise RuntimeError(f"{self.path} has not been checked against the weights: call load() before lookup()")
         check_type("timesteps", timesteps, Tensor, "be a tensor")
         if timesteps.dtype != torch.float32 or not timesteps.numel():
-            raise ValueError(f"timesteps must be float32 and not empty, got {layout.form_of(timesteps)}")
+            raise ValueError(f"timesteps must be float32 and not empty, got {form_of(timesteps)}")
         plan = tuple(timesteps.flatten().tolist())
         if plan not in self._tables.plans:
             raise ValueError(
@@ -266,8 +266,9 @@ def _check_file(path: Path, architecture: Architecture | None, variant: str | No
         raise ValueError(f"its mode {manifest.schedule.mode} does not belong to its variant {manifest.model_variant}")
 
     _check_keys("its list of weights", manifest.weights, manifest.architecture.inputs())
-    _read_payload(path, manifest, {})
-    for name, expected in tables.plan_tensors(manifest.schedule.plans()).items():
+    plans = manifest.schedule.plans()
+    _read_payload(path, manifest, manifest.architecture.payload(plans))
+    for name, expected in tables.plan_tensors(plans).items():
         if tensor_digest(expected) != manifest.payload[name]:
             raise ValueError(f"its {name} is not what its schedule gives")
     return manifest
@@ -301,33 +302,32 @@ def _check_keys(what: str, found: Collection[str], expected: Collection[str]) ->
         raise ValueError(f"{what} has an unexpected {layout.some(extra)}")
 
 
-def _read_payload(path: Path, manifest: Manifest, into: Mapping[str, Tensor]) -> None:
-    """Check all five tensors against the manifest, and copy those named in `into`."""
-    entries = manifest.architecture.payload(manifest.schedule.plans())
-    _check_keys("its manifest's payload", manifest.payload, entries)
+def _read_payload(path: Path, manifest: Manifest, payload: Mapping[str, Tensor]) -> None:
+    """Check the five tensors against the manifest, and copy them into `payload`, which may be on the meta device."""
+    _check_keys("its manifest's payload", manifest.payload, payload)
     with _opened(path) as file:
         order = file.offset_keys()
-        _check_keys("its list of tensors", order, entries)
-        for name, entry in entries.items():
-            found = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-            if found != (_DTYPE_CODES[entry.dtype], list(entry.shape)):
-                form = layout.form_of(entry)
-                raise ValueError(f"its {name} must be {form} for its schedule and sizes, got {found[0]} {found[1]}")
-    for name, entry in entries.items():
-        # safetensors has checked that the tensors adjoin, and end with the file.
-        from_end = sum(entries[later].nbytes for later in order[order.index(name) :])
-        digest, finite, done = tables.start_digest(entry), True, 0
-        for chunk in _read_chunks(path, from_end, entry.nbytes):
-            digest.update(chunk)
-            values = torch.frombuffer(chunk, dtype=entry.dtype)
-            finite = finite and tables.is_finite(values)
-            if name in into:
-                into[name].view(-1)[done : done + len(values)] = values
-            done += len(values)
-        if not finite:
-            raise ValueError(f"its {name} holds values that are not finite")
-        if digest.hexdigest() != manifest.payload[name]:
-            raise ValueError(f"its {name} does not match its digest, so the file was damaged or altered")
+        _check_keys("its list of tensors", order, payload)
+        for name, tensor in payload.items():
+            code, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+            if (code, shape) != (_DTYPE_CODES[tensor.dtype], list(tensor.shape)):
+                raise ValueError(f"its {name} must be {form_of(tensor)} for its schedule and sizes, got {code} {shape}")
+
+    # safetensors would read a tensor whole, even for a slice, or map it, and crash if the file then shrank.
+    buffer = memoryview(bytearray(CHUNK_BYTES))
+    with path.open("rb") as file:
+        # It has checked that the tensors adjoin, and end with the file.
+        file.seek(-sum(tensor.nbytes for tensor in payload.values()), os.SEEK_END)
+        for name in order:
+            digest = tables.start_digest(payload[name])
+            for part in payload[name].view(-1).split(CHUNK_BYTES // payload[name].itemsize):
+                chunk = buffer[: part.nbytes]
+                if file.readinto(chunk) != len(chunk):
+                    raise ValueError("it is cut short")
+                digest.update(chunk)
+                part.copy_(tables.finite(torch.frombuffer(chunk, dtype=part.dtype), f"its {name} holds"))
+            if digest.hexdigest() != manifest.payload[name]:
+                raise ValueError(f"its {name} does not match its digest, so the file was damaged or altered")
 
 
 def _opened(path: Path) -> safe_open:
@@ -338,18 +338,6 @@ def _opened(path: Path) -> safe_open:
         return safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise ValueError("it is cut short, or is not a safetensors file") from error
-
-
-def _read_chunks(path: Path, from_end: int, size: int) -> Iterator[memoryview]:
-    """safetensors would read a tensor whole, even for a slice, or map it, and crash if the file then shrank."""
-    buffer = memoryview(bytearray(min(CHUNK_BYTES, size)))
-    with path.open("rb") as file:
-        file.seek(-from_end, os.SEEK_END)
-        for done in range(0, size, CHUNK_BYTES):
-            chunk = buffer[: size - done]
-            if file.readinto(chunk) != len(chunk):
-                raise ValueError("it is cut short")
-            yield chunk
 
 
 def _publish(path: Path, payload: dict[str, Tensor], manifest: Manifest) -> None:

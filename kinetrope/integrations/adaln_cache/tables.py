@@ -128,7 +128,7 @@ def compute(
     for name, table in zip(architecture.projections(), tables, strict=True):
         weight, bias = (tensor.to(embeddings[0].device) for tensor in fetch(name))
         for rows, embedding in zip(table, embeddings, strict=True):
-            rows[: len(embedding)] = _finite(project(embedding, weight, bias), f"{name} gives")
+            rows[: len(embedding)] = finite(project(embedding, weight, bias), f"{name} gives")
         del weight  # or it would outlive the reading of the next one
         if progress:
             progress(name, len(tables))
@@ -147,7 +147,7 @@ def build_payload(
     unchecked, digests = input_reader(weights, architecture), {}
 
     def read(name: str) -> Tensor:
-        tensor = _finite(unchecked(name), f"{name} holds")
+        tensor = finite(unchecked(name), f"{name} holds")
         digests[name] = tensor_digest(tensor)
         return tensor
 
@@ -159,16 +159,10 @@ def build_payload(
         names = (name for name in architecture.inputs() if name.startswith(EMBEDDER))
         embedder = {name: read(name).to(device, copy=True) for name in names}
         timesteps = (torch.tensor(plan, dtype=torch.float32, device=device) for plan in plans)
-        embeddings = [_finite(embed(each, embedder), "the time embedder gives") for each in timesteps]
+        embeddings = [finite(embed(each, embedder), "the time embedder gives") for each in timesteps]
         del embedder
         read(f"{FINAL}.bias")  # which confirms the last of the sizes, before anything is allocated by them
         return compute(architecture, plans, embeddings, fetch, torch.bfloat16, _CPU, progress), digests
-
-
-def _finite(tensor: Tensor, subject: str) -> Tensor:
-    if not is_finite(tensor):
-        raise ValueError(f"{subject} values that are not finite")
-    return tensor
 
 
 def canonical_json(content: Any) -> str:
@@ -188,9 +182,12 @@ def tensor_digest(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
-def is_finite(tensor: Tensor) -> bool:
+def finite(tensor: Tensor, subject: str) -> Tensor:
+    """`tensor`, or else an error that begins with `subject`."""
     # The extremes carry any NaN, and need no mask as large as the tensor.
-    return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+    if not torch.stack(tensor.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{subject} values that are not finite")
+    return tensor
 
 
 def environment(device: torch.device) -> dict[str, Any]:
