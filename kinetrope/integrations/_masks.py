@@ -1,4 +1,4 @@
-"""Telling which of `attention`'s options give the dense mask that transformers has built."""
+"""Telling whether `attention` takes another library's heads, and which of its options give that one's dense mask."""
 
 from typing import Any
 
@@ -6,10 +6,19 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from kinetrope._checks import check_head_dim
 from kinetrope._torch import write_count
 
 # Every layer of a forward is given the same mask, and looking at it waits for the device.
 _READ = WeakTensorKeyDictionary()
+
+
+def takes_head_size(head_dim: int) -> bool:
+    try:
+        check_head_dim("head_dim", head_dim)
+    except ValueError:
+        return False
+    return True
 
 
 def options_for(

@@ -15,7 +15,7 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope._tensors import product_dtype
 from kinetrope.integrations import transformers_internals
-from kinetrope.integrations._masks import options_for
+from kinetrope.integrations._masks import options_for, takes_head_size
 
 NAME = "kinetrope"
 
@@ -82,7 +82,7 @@ def _attention(
     causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     understood = all(name in _UNDERSTOOD or given is None for name, given in kwargs.items())
     plain = understood and not dropout and not kwargs.get("output_attentions")
-    fits = head_dim % 8 == 0 and head_dim <= 256 and value.shape[-1] == head_dim and len(key) == batch
+    fits = takes_head_size(head_dim) and value.shape[-1] == head_dim and len(key) == batch
     options: dict[str, Any] | None = None
     if plain and fits and attention_mask is None:
         options = {"causal_block": 1} if causal else {}

@@ -8,19 +8,14 @@ from torch.overrides import TorchFunctionMode
 
 from kinetrope import _torch, ops
 from kinetrope._tensors import product_dtype
+from kinetrope.integrations._masks import takes_head_size
 
 _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
 
 
 def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Tensor | str:
     """Of `[B,S,H,D]`, with SDPA's mask and `attention`'s options. Gives the result, or else why it cannot."""
-    if (
-        q.shape[-1] % 8
-        or q.shape[-1] > 256
-        or k.shape != v.shape
-        or k.shape[0] != q.shape[0]
-        or q.shape[2] % k.shape[2]
-    ):
+    if not takes_head_size(q.shape[-1]) or k.shape != v.shape or k.shape[0] != q.shape[0] or q.shape[2] % k.shape[2]:
         return "the op takes no such heads"
     if q.numel() == 0 or (causal and q.shape[1] != k.shape[1]):
         return "it has no queries, or a causal mask that starts at the first key"
