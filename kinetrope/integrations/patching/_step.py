@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ PATCH = f"{OURS}_patch"  # the attribute in which a module holds its `PatchedMet
 _TABLES = "rotary_emb", "freqs_cis"  # how diffusers' names for RoPE's tables end
 
 Run = TypeVar("Run", bound=Callable[..., Any])
+Miniature = tuple[nn.Module, Callable[[], Tensor]]  # a tiny model, and a function that runs it
 
 
 class PatchError(ValueError):
@@ -254,12 +255,8 @@ class Recipe:
     """
 
     steps: tuple[Step, ...]
-    miniature: Callable[[], tuple[nn.Module, Callable[[], Tensor]]] | None = None
+    miniature: Callable[[], Miniature] | None = None
     sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]] | None = None
-
-    def for_a_block(self, sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]]) -> "Recipe":
-        """A block holds only some of what its model does."""
-        return replace(self, sample=sample, steps=tuple(replace(step, required=False) for step in self.steps))
 
 
 def library_of(cls: type) -> Any:

@@ -103,6 +103,26 @@ def test_a_module_that_is_given_another_class_runs_that_ones_code():
     assert_close(run(patched), run(stock))
 
 
+@pytest.mark.parametrize(
+    "path", ["transformer_blocks.0.ff.act_fn", "single_transformer_blocks.0.attn.mlp_act_fn.gate_fn"]
+)
+def test_a_gate_of_ones_own_runs_whatever_its_name(path):
+    class BentSwiGLU(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return bend(self.inner(x))
+
+    stock, run = build("flux2")
+    before = run(stock)
+    stock.set_submodule(path, BentSwiGLU(stock.get_submodule(path)))
+    kinetrope.patch(patched := copy.deepcopy(stock))
+    assert not run(stock).allclose(before, atol=1e-3)
+    assert_close(run(patched), run(stock), rtol=1e-4, atol=1e-4)
+
+
 def test_a_function_that_is_replaced_after_compiling_runs(monkeypatch):
     torch.compiler.reset()
     stock, run = build("llama")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models import activations, normalization
+from diffusers.models import ModelMixin, activations, normalization
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from kinetrope._tensors import product_dtype
 from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations._stock_code import CALLED_BY_NAME
-from kinetrope.integrations.patching._step import Decline, Recipe, Step, runs_its_step, takes, taking
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, runs_its_step, takes, taking
 from kinetrope.integrations.patching.diffusers_models._norms import folded, norms_obstacle
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
@@ -137,15 +137,17 @@ def _swiglu(names: Sequence[str], mlp: Any, x: Any) -> Tensor:
     return down(ops.activation(gate, "silu", up=up, quantize=takes(down)))
 
 
-def _swiglu_obstacle(name: str, mlp: Any) -> str | None:
-    parts = getattr(mlp, name).modules() if name else ()
-    is_plain = all(type(x) is nn.SiLU or "SwiGLU" in type(x).__name__ for x in parts)
-    return None if is_plain and not (name and is_hooked(getattr(mlp, name))) else "another gate, or a hook on it"
+def gate_obstacle(name: str, mlp: Any) -> str | None:
+    """Why an op cannot take the place of this child, which should be SiLU or the library's wrapper around that."""
+    gate = getattr(mlp, name)
+    kinds = (type(part) for part in gate.modules())
+    is_plain = all(x is nn.SiLU or ("SwiGLU" in x.__name__ and x.__module__.startswith("diffusers.")) for x in kinds)
+    return None if is_plain and not is_hooked(gate) else "another gate, or a hook on it"
 
 
 def swiglu_step(cls: type[nn.Module], layers: str, gate: str = "", parameter: str = "x", **fields: Any) -> Step:
     """For an MLP with these `layers`: for the gate, for what it multiplies unless that is the same, and the last."""
-    names, obstacle = layers.split(), partial(_swiglu_obstacle, gate)
+    names, obstacle = layers.split(), partial(gate_obstacle, gate) if gate else None
     run, inlets = taking(parameter)(partial(_swiglu, names)), tuple(names[:-1])
     return Step("SwiGLU", cls, run, children=(*names, *gate.split()), obstacle=obstacle, inlets=inlets, **fields)
 
@@ -161,8 +163,9 @@ def adaln_step(cls: type[nn.Module], run: Callable[..., Any], others: str = "sil
     return step(cls, run, "norm", others, name=name, required=name != "AdaLN")
 
 
-def on_native_attention(model: nn.Module, run: Callable[[], Tensor]) -> tuple[nn.Module, Callable[[], Tensor]]:
-    """A miniature. The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
+def _on_native_attention(miniature: Callable[[], Miniature]) -> Miniature:
+    """The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
+    model, run = miniature()
     processors = [module.processor for module in model.modules() if hasattr(module, "processor")]
     for processor in processors:
         diffusers_internals.set_attention_backend(processor, AttentionBackendName.NATIVE)
@@ -178,20 +181,27 @@ def on_native_attention(model: nn.Module, run: Callable[[], Tensor]) -> tuple[nn
     return model, run_natively
 
 
-def recipe(cls: type, sample: Callable[[Any, SampleSizes], Sample], *steps: Step) -> Recipe:
-    """For a block whose sample is its miniature too."""
+def _miniature_of(sample: Callable[[SampleSizes], Sample]) -> Miniature:
+    block, arguments = sample(SampleSizes())
 
-    def miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
-        block, arguments = sample(cls, SampleSizes())
+    def run() -> Tensor:
+        outputs = block(**arguments)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        return torch.cat([x.flatten() for x in outputs if x is not None])
 
-        def run() -> Tensor:
-            outputs = block(**arguments)
-            outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-            return torch.cat([x.flatten() for x in outputs if x is not None])
+    return block, run
 
-        return on_native_attention(block, run)
 
-    return Recipe((*steps, MLP), miniature).for_a_block(partial(sample, cls))
+def recipe(
+    cls: type, sample: Callable[..., Sample], *steps: Step, miniature: Callable[[], Miniature] | None = None
+) -> Recipe:
+    """For a whole model, which needs a miniature, or for a block, whose sample will do for one."""
+    steps, sample = (*steps, MLP), partial(sample, cls)
+    miniature = partial(_on_native_attention, miniature or partial(_miniature_of, sample))
+    if issubclass(cls, ModelMixin):
+        return Recipe(steps, miniature)
+    # A block holds only some of what its model does.
+    return Recipe(tuple(replace(step, required=False) for step in steps), miniature, sample)
 
 
 MLP = Step("MLP", FeedForward, _feed_forward, required=False, inlets=("net.0.proj",), obstacle=_activation_obstacle)

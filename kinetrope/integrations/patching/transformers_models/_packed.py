@@ -1,7 +1,6 @@
 """What vision towers over packed images share: half-split RoPE, then attention within each image or window."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from kinetrope import _torch, ops
 from kinetrope.integrations.patching._layers import in_heads
-from kinetrope.integrations.patching._step import Decline, Step
+from kinetrope.integrations.patching._step import Decline, Miniature, Step
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 
 # A clip and an image, neither square, with windows that the edges cut short.
@@ -24,7 +23,7 @@ def packed_attention(cls: type[nn.Module], *, fused: bool) -> Step:
     )
 
 
-def miniature_tower(cls: Any, **options: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+def miniature_tower(cls: Any, **options: Any) -> Miniature:
     """A tiny tower, and a function that runs it on fixed patches. `options` must give it patches of two frames."""
     sizes = {"hidden_size": 32, "intermediate_size": 16, "patch_size": 1}
     tower = cls(cls.config_class(**sizes, **options, attn_implementation="sdpa"))

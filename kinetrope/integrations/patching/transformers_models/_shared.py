@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope._checks import check_head_dim
-from kinetrope.integrations._masks import options_for
+from kinetrope.integrations._masks import options_for, takes_head_size
 from kinetrope.integrations.attention import NAME
 from kinetrope.integrations.patching._layers import CosSin, in_heads, normalise, tables_obstacle
-from kinetrope.integrations.patching._step import Decline, Step
+from kinetrope.integrations.patching._step import Decline, Miniature, Step
 from kinetrope.integrations.transformers_internals import IDLE_ARGUMENTS, attention_implementation, sdpa_is_replaced
 
 
@@ -33,9 +32,7 @@ def attention_obstacle(
     for name, value in options.items():
         if value is not None and name != "is_causal" and name not in IDLE_ARGUMENTS:
             return f"argument {name}"
-    try:
-        check_head_dim("head_dim", layer.head_dim)
-    except ValueError:
+    if not takes_head_size(layer.head_dim):
         return f"head size {layer.head_dim}"
     return tables_obstacle(tables)
 
@@ -67,7 +64,7 @@ def attention_step(name: str, cls: type[nn.Module], run: Callable[..., Any], chi
     return Step(name, cls, run, reads=("config", "head_dim", "is_causal", *reads), children=tuple(children.split()))
 
 
-def miniature(model: Any, **inputs: Tensor) -> tuple[nn.Module, Callable[[], Tensor]]:
+def miniature(model: Any, **inputs: Tensor) -> Miniature:
     """One that can generate does, so that its cache is checked too."""
 
     def run() -> Tensor:

@@ -1,15 +1,14 @@
 """transformers' DINOv3: RoPE on the patches, but not on the class and register tokens before them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kinetrope import ops
 from kinetrope.integrations.patching._layers import leave_unturned
-from kinetrope.integrations.patching._step import Decline, Recipe, library_of
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, library_of
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 
 
@@ -28,7 +27,7 @@ def _attention(
     return layer.o_proj(ops.attention(q, k, v, scale=layer.scaling, **mask).flatten(-2)), None
 
 
-def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature(cls: Any) -> Miniature:
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = cls(cls.config_class(**sizes, patch_size=2, num_register_tokens=1, attn_implementation="sdpa"))
     return shared.miniature(model, pixel_values=torch.randn(1, 3, 4, 6))

@@ -1,6 +1,5 @@
 """transformers' Llama, Qwen2 and Qwen3, alone or as a VLM's text half: RMS norms, and causal attention with RoPE."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from kinetrope import ops
 from kinetrope._torch import child_slots
 from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations.patching._step import Decline, PatchedMethod, Recipe, Step, library_of, patch_on
+from kinetrope.integrations.patching._step import Decline, Miniature, PatchedMethod, Recipe, Step, library_of, patch_on
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE, RingLayer, only_grows
 from kinetrope.integrations.ring_cache import RingCache
@@ -143,7 +142,7 @@ def _rotary_of(model: nn.Module) -> nn.Module | None:
     return next((module for module in model.modules() if hasattr(module, "inv_freq")), None)
 
 
-def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature(cls: Any) -> Miniature:
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 16}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     options: dict[str, Any] = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "mlp_only_layers": [0]}

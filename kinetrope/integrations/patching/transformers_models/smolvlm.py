@@ -1,17 +1,16 @@
 """SmolVLM and Idefics3, one design under two names: a vision transformer, a pixel shuffle and a Llama."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationMixin
 from transformers.activations import GELUTanh
 
 from kinetrope import ops
-from kinetrope.integrations.patching._step import Decline, Recipe, Step, library_of, patch_on
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, patch_on
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE
 
@@ -44,7 +43,7 @@ def _pixel_shuffle(connector: Any, x: Tensor, scale_factor: int = 2) -> Tensor:
     return merged.unflatten(0, (images, tokens // scale_factor**2))
 
 
-def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature(cls: Any) -> Miniature:
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
     config = cls.config_class(

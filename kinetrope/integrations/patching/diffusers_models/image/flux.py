@@ -1,15 +1,14 @@
 """diffusers' Flux: blocks with a text and an image stream, then blocks with one; QK-norm by head; interleaved RoPE."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from diffusers.models.transformers import transformer_flux as flux
-from torch import Tensor, nn
+from torch import Tensor
 
 from kinetrope.integrations.patching._layers import CosSin
-from kinetrope.integrations.patching._step import Recipe, Step, taking
+from kinetrope.integrations.patching._step import Miniature, Recipe, Step, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
@@ -47,12 +46,12 @@ def steps(double: Any, run_double: Any, single: Any, run_single: Any) -> tuple[S
     return first, second, attention.step(flux.FluxAttention, attention.flux_attention, flux.FluxAttnProcessor)
 
 
-def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature() -> Miniature:
     sizes = {"in_channels": 4, "joint_attention_dim": 4, "pooled_projection_dim": 4, "axes_dims_rope": (2, 2, 4)}
     sizes |= {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
     model = flux.FluxTransformer2DModel(**sizes)
     inputs = [torch.randn(shape).double() for shape in ((1, 5, 4), (1, 3, 4), (1, 4), (1,), (5, 3), (3, 3))]
-    return blocks.on_native_attention(model, lambda: model(*inputs)[0])
+    return model, lambda: model(*inputs)[0]
 
 
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:
@@ -62,5 +61,4 @@ def _sample(cls: Any, sizes: SampleSizes) -> Sample:
 
 def recipe(cls: type) -> Recipe:
     own = steps(flux.FluxTransformerBlock, _double_block, flux.FluxSingleTransformerBlock, _single_block)
-    found = Recipe((*blocks.ADALN_ZERO, *own, blocks.MLP, blocks.FINAL_ADALN), _miniature)
-    return found if cls is flux.FluxTransformer2DModel else found.for_a_block(partial(_sample, cls))
+    return blocks.recipe(cls, _sample, *blocks.ADALN_ZERO, *own, blocks.FINAL_ADALN, miniature=_miniature)

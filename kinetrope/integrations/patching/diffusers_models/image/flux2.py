@@ -1,15 +1,15 @@
 """diffusers' Flux2: modulation that all blocks share, SwiGLU, and single blocks with one projection for everything."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.patching._layers import CosSin, in_heads
-from kinetrope.integrations.patching._step import Decline, Recipe, Step, library_of, taking
+from kinetrope.integrations.patching._step import Recipe, Step, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.diffusers_models._norms import norm_and_rotate
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
@@ -45,9 +45,7 @@ def _attention_beside_mlp(attn: Any, x: Any, mask: Tensor | None, tables: CosSin
     return attn.to_out(torch.cat([attention.attend(attn, q, k, v, mask), attn.mlp_act_fn(projected[..., width:])], -1))
 
 
-def _swiglu(layer: Any, x: Tensor) -> Tensor | Decline:
-    if type(layer.gate_fn) is not nn.SiLU or is_hooked(layer.gate_fn):
-        return Decline("another gate, or a hook on it")
+def _swiglu(layer: Any, x: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     return ops.activation(gate, "silu", up=up)
 
@@ -67,7 +65,8 @@ def recipe(cls: type) -> Recipe:
         children = "to_qkv_mlp_proj", "mlp_act_fn"
         fields: Any = {"inlets": children[0], "reads": reads, "children": children}
         attend = attention.step(kinds, _attention_beside_mlp, flux2.Flux2ParallelSelfAttnProcessor, **fields)
-        swiglu = Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",))
+        gate = partial(blocks.gate_obstacle, "gate_fn")
+        swiglu = Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",), obstacle=gate)
         return blocks.recipe(cls, _sample, block, attend, swiglu)
     block = blocks.step(cls, _double_block, "norm1 norm1_context norm2 norm2_context", "attn ff ff_context")
     attend = attention.step(flux2.Flux2Attention, attention.flux_attention, flux2.Flux2AttnProcessor)

@@ -1,14 +1,13 @@
 """diffusers' Qwen-Image: a text and an image stream, each with complex RoPE tables; two timesteps when editing."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers import transformer_qwenimage as qwen
-from torch import Tensor, nn
+from torch import Tensor
 
-from kinetrope.integrations.patching._step import Decline, Recipe, taking
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
@@ -39,18 +38,18 @@ def _attention(attn: Any, image: Any, text: Any, other_mask: Any, mask: Tensor |
     return attention.attend_jointly(attn, streams, mask, -1)
 
 
-def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature() -> Miniature:
     sizes = {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 4, "axes_dims_rope": (2, 2, 4)}
     # The second block shows what the first did to the text.
     sizes |= {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "zero_cond_t": True}
     model = qwen.QwenImageTransformer2DModel(**sizes)
     image, text, mask = torch.randn(1, 6, 4).double(), torch.randn(1, 3, 4).double(), torch.tensor([[1, 1, 0]])
     inputs = image, text, mask, torch.rand(1), [[(1, 2, 2), (1, 1, 2)]]
-    return blocks.on_native_attention(model, lambda: model(*inputs)[0])
+    return model, lambda: model(*inputs)[0]
 
 
-def _sample(sizes: SampleSizes) -> Sample:
-    block = sizes.block or qwen.QwenImageTransformerBlock(sizes.width, sizes.heads, sizes.head_dim)
+def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+    block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim)
     turns = [torch.complex(*sizes.tables(length, twice=False)) for length in (sizes.tokens, sizes.words)]
     given = {"encoder_hidden_states_mask": None, "temb": sizes.normal(1, sizes.width), "image_rotary_emb": turns}
     if block.zero_cond_t:
@@ -63,5 +62,4 @@ def recipe(cls: type) -> Recipe:
     norms, others = "img_norm1 img_norm2 txt_norm1 txt_norm2", "attn img_mod img_mlp txt_mod txt_mlp"
     block = blocks.step(qwen.QwenImageTransformerBlock, _block, norms, others, "zero_cond_t")
     attend = attention.step(qwen.Attention, _attention, qwen.QwenDoubleStreamAttnProcessor2_0)
-    found = Recipe((block, attend, blocks.MLP, blocks.FINAL_ADALN), _miniature)
-    return found if cls is qwen.QwenImageTransformer2DModel else found.for_a_block(_sample)
+    return blocks.recipe(cls, _sample, block, attend, blocks.FINAL_ADALN, miniature=_miniature)

@@ -1,16 +1,15 @@
 """diffusers' MiniMax H3: RMS norms modulated by a table row for each token; half-split RoPE on part of each head."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.modeling_utils import get_parameter_dtype
 from diffusers.models.transformers import transformer_minimax_h3 as h3
-from torch import Tensor, nn
+from torch import Tensor
 
 from kinetrope.integrations.patching._layers import CosSin
-from kinetrope.integrations.patching._step import Recipe, taking
+from kinetrope.integrations.patching._step import Miniature, Recipe, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
@@ -35,7 +34,7 @@ def _final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indic
     return blocks.modulate(hidden_states, vectors, layer.norm, index=timestep_indices)[0]
 
 
-def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature() -> Miniature:
     heads = {"num_attention_heads": 2, "attention_head_dim": 8, "rope_freq_dim": 1, "hidden_size": 12, "ffn_dim": 8}
     time = {"freq_dim": 4, "time_embed_hidden_dim": 4, "time_embed_dim": 4}
     widths = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4}
@@ -43,10 +42,10 @@ def _miniature() -> tuple[nn.Module, Callable[[], Tensor]]:
     tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
     video, text, audio = tokens.chunk(3)
     inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
-    return blocks.on_native_attention(model, lambda: torch.cat(model(*inputs, return_dict=False)))
+    return model, lambda: torch.cat(model(*inputs, return_dict=False))
 
 
-def _sample(sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: SampleSizes) -> Sample:
     """For a block that is given, since its widths do not follow from its heads."""
     block, tokens = sizes.block, sizes.tokens
     x = sizes.normal(1, tokens, block.attn.to_q.in_features)
@@ -63,5 +62,4 @@ def recipe(cls: type) -> Recipe:
     block = blocks.step(h3.MiniMaxH3TransformerBlock, _block, "norm1 norm2", "adaln_proj attn ff")
     attend = attention.step(h3.MiniMaxH3Attention, _attention, h3.MiniMaxH3AttnProcessor)
     final = blocks.adaln_step(h3.MiniMaxH3AdaLayerNormOut, _final_adaln, "linear", "final AdaLN")
-    found = Recipe((block, attend, blocks.MLP, final), _miniature)
-    return found if cls is h3.MiniMaxH3Transformer3DModel else found.for_a_block(_sample)
+    return blocks.recipe(cls, _sample, block, attend, final, miniature=_miniature)

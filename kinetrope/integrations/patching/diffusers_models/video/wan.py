@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations.patching._layers import CosSin, in_heads
-from kinetrope.integrations.patching._step import Recipe, library_of, taking
+from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.diffusers_models._norms import norm_and_rotate, normed
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
@@ -98,13 +98,13 @@ def _project_picture(attn: Any, picture: Tensor) -> Sequence[Tensor]:
     return attn.add_k_proj(picture), attn.add_v_proj(picture)
 
 
-def _miniature(cls: Any) -> tuple[nn.Module, Callable[[], Tensor]]:
+def _miniature(cls: Any) -> Miniature:
     sizes = {"in_channels": 2, "out_channels": 2, "text_dim": 4, "freq_dim": 4, "ffn_dim": 8, "image_dim": 4}
     sizes |= {"num_attention_heads": 2, "attention_head_dim": 12, "added_kv_proj_dim": 24, "rope_max_seq_len": 4}
     model = cls(num_layers=1, **sizes)
     video, text, picture = (torch.randn(shape).double() for shape in ((1, 2, 2, 4, 4), (1, _TEXT_TOKENS, 4), (1, 3, 4)))
     timesteps = torch.rand(1), torch.rand(1, 8)  # for the sample, and for each token
-    return blocks.on_native_attention(model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps]))
+    return model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps])
 
 
 def _sample(cls: Any, sizes: SampleSizes) -> Sample:
@@ -140,5 +140,4 @@ def recipe(cls: type) -> Recipe:
     layer, processor = getattr(library, f"{prefix}Attention"), getattr(library, f"{prefix}AttnProcessor")
     own = blocks.step(block, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table")
     steps = own, attention.step(layer, attend, processor, others="to_kv to_added_kv")
-    whole = Recipe((*steps, blocks.MLP), partial(_miniature, cls))
-    return blocks.recipe(cls, _sample, *steps) if block is cls else whole
+    return blocks.recipe(cls, _sample, *steps, miniature=None if block is cls else partial(_miniature, cls))
