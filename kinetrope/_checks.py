@@ -13,6 +13,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
 StreamIds = Tensor | Sequence[int] | None
+Beside = tuple[str, Tensor] | None  # a tensor, with its name, whose device another must share
 
 # A row stays in registers while it is normalised.
 WIDEST_ROW = 65_536
@@ -29,19 +30,26 @@ def check_seed(seed: Any) -> None:
 
 
 def check_tensor(
-    name: str, value: Any, dtypes: Sequence[torch.dtype], *layouts: str, beside: tuple[str, Tensor] | None = None
+    name: str, value: Any, dtypes: Sequence[torch.dtype], *forms: Any, why: str = "", beside: Beside = None
 ) -> None:
-    """`layouts` such as "B,S,C" give the ranks allowed; `beside` is a tensor whose device it must share."""
+    """`forms` are layouts such as "B,S,C", which give the ranks allowed, or with a `why` the exact shapes allowed."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
         raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
-    if layouts and value.dim() not in [layout.count(",") + 1 for layout in layouts]:
-        expected = " or ".join(f"[{layout}]" for layout in layouts)
+    if why:
+        check_shape(name, value, *forms, why=why)
+    elif forms and value.dim() not in [layout.count(",") + 1 for layout in forms]:
+        expected = " or ".join(f"[{layout}]" for layout in forms)
         raise ValueError(f"{name} must have shape {expected}, got {list(value.shape)}")
     if beside is not None and value.device != beside[1].device:
         raise ValueError(f"{name} must be on {beside[1].device}, as {beside[0]} is, got {value.device}")
+
+
+def check_optional(name: str, value: Any, dtypes: Sequence[torch.dtype], *shapes: Sequence[int], **rest: Any) -> None:
+    if value is not None:
+        check_tensor(name, value, dtypes, *shapes, **rest)
 
 
 def check_shape(name: str, tensor: Tensor, *shapes: Sequence[int], why: str) -> None:
@@ -99,6 +107,12 @@ def check_rising(name: str, boundaries: Tensor, most: int, of: str, *, starts_at
         if not before <= value <= (0 if starts_at_0 and entry == 0 else most):
             after = f", after {before}" if entry else ""
             raise ValueError(f"{name} must rise from 0 to at most {of}, got {value} at entry {entry}{after}")
+
+
+def check_boundaries(name: str, boundaries: Tensor, beside: Beside) -> None:
+    check_tensor(name, boundaries, INDICES, "N+1", beside=beside)
+    if len(boundaries) == 0:
+        raise ValueError(f"{name} must hold at least the leading 0, got an empty tensor")
 
 
 def check_spans(name: str, boundaries: Tensor, owner: str, tokens: int, longest_name: str, longest: int) -> None:

@@ -54,8 +54,7 @@ def _check(call: LinearGeluCall) -> None:
         raise ValueError("x must have shape [...,K], got []")
     check_tensor("weight", weight, [x.dtype], "N,K", beside=("x", x))
     check_shape("weight", weight, (weight.shape[0], x.shape[-1]), why="x's width")
-    check_tensor("bias", call.bias, [x.dtype], beside=("x", x))
-    check_shape("bias", call.bias, weight.shape[:1], why="one for each output")
+    check_tensor("bias", call.bias, [x.dtype], weight.shape[:1], why="one for each output", beside=("x", x))
 
 
 _LINEAR_GELU = Op(

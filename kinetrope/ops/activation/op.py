@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_shape, check_tensor
+from kinetrope._checks import FLOATS, check_choice, check_optional
 from kinetrope._tensors import is_readable, widened
 from kinetrope.kernels.activation.call import ActivationCall
-from kinetrope.ops.quantize.op import check_quantize, fake_result, finished, is_quantizing, last_result
+from kinetrope.ops.quantize.op import check_rows, fake_result, finished, is_quantizing, last_result
 from kinetrope.runtime import Op, own_routes
 from kinetrope.runtime.public import public
 
@@ -58,18 +58,12 @@ def _twin(call: ActivationCall) -> list[Tensor]:
 
 def _check(call: ActivationCall) -> None:
     x = call.x
-    check_tensor("x", x, FLOATS, "B,S,C", "T,C")
-    if x.shape[-1] > WIDEST_ROW:
-        raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
-    check_quantize(call)
+    check_rows(call)
     check_choice("function", call.function, list(FUNCTIONS))
-    for name, other in (("up", call.up), ("residual", call.residual)):
-        if other is not None:
-            check_tensor(name, other, [x.dtype], beside=("x", x))
-            check_shape(name, other, x.shape, why="as x")
-    if call.bias is not None:
-        check_tensor("bias", call.bias, FLOATS, beside=("x", x))
-        check_shape("bias", call.bias, x.shape[-1:], (*x.shape[:-2], x.shape[-1]), why="shared, or for each sample")
+    check_optional("up", call.up, [x.dtype], x.shape, why="as x", beside=("x", x))
+    check_optional("residual", call.residual, [x.dtype], x.shape, why="as x", beside=("x", x))
+    shapes = x.shape[-1:], (*x.shape[:-2], x.shape[-1])
+    check_optional("bias", call.bias, FLOATS, *shapes, why="shared, or for each sample", beside=("x", x))
 
 
 _ACTIVATION = Op(

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _checks
-from kinetrope._checks import FLOATS, INDICES, WIDEST_ROW
+from kinetrope._checks import FLOATS, INDICES
 from kinetrope._tensors import is_readable, may_overwrite, widened
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall, AdaLNCall
-from kinetrope.ops.quantize.op import check_quantize, fake_result, finished, is_quantizing, last_result
+from kinetrope.ops.quantize.op import check_rows, fake_result, finished, is_quantizing, last_result
 from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
 from kinetrope.runtime.public import public
 
@@ -54,7 +54,7 @@ def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None = None, *, ind
 
     `branch` has x's shape, and may be 16-bit beside a float32 x. `gate` takes the forms of `adaln`'s `scale`.
     """
-    _require_branch(branch)
+    _checks.check_type("branch", branch, Tensor, "be a tensor")
     return _ADALN(AdaLNCall(x, branch, gate, index=index))[0]
 
 
@@ -77,15 +77,10 @@ def residual_adaln(
 
     `x_new` is rounded to x's dtype before it is normalised, as it would be between the two calls.
     """
-    _require_branch(branch)
+    _checks.check_type("branch", branch, Tensor, "be a tensor")
     _checks.check_choice("norm", norm, NORMS)
     outputs = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps, quantize))
     return outputs[0], last_result(outputs, quantize)
-
-
-def _require_branch(branch: Tensor | None) -> None:
-    if branch is None:
-        raise TypeError("branch must be a tensor, got None")
 
 
 def _twin(call: AdaLNCall) -> list[Tensor]:
@@ -135,19 +130,12 @@ def _normalise(x: Tensor, norm: str, weight: Tensor | None = None, bias: Tensor 
 
 def _check(call: AdaLNCall) -> None:
     x, branch, index = call.x, call.branch, call.index
-    _checks.check_tensor("x", x, FLOATS, "B,S,C", "T,C")
-    if x.shape[-1] > WIDEST_ROW:
-        raise ValueError(f"x must have at most {WIDEST_ROW} channels, got {x.shape[-1]}")
-    check_quantize(call)
+    check_rows(call)
     _checks.check_number("eps", call.eps, least=0)
-    if branch is not None:
-        narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
-        _checks.check_tensor("branch", branch, [x.dtype, *narrower], beside=("x", x))
-        _checks.check_shape("branch", branch, x.shape, why="as x")
-    for name, vector in (("weight", call.weight), ("bias", call.bias)):
-        if vector is not None:
-            _checks.check_tensor(name, vector, FLOATS, beside=("x", x))
-            _checks.check_shape(name, vector, x.shape[-1:], why="x's width")
+    narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
+    _checks.check_optional("branch", branch, [x.dtype, *narrower], x.shape, why="as x", beside=("x", x))
+    _checks.check_optional("weight", call.weight, FLOATS, x.shape[-1:], why="x's width", beside=("x", x))
+    _checks.check_optional("bias", call.bias, FLOATS, x.shape[-1:], why="x's width", beside=("x", x))
 
     tables = zip(("gate", "scale", "shift"), call.tables, strict=True)
     given = [(name, table) for name, table in tables if table is not None]
@@ -155,9 +143,8 @@ def _check(call: AdaLNCall) -> None:
         for name, table in given:
             _check_conditioning(name, table, x)
         return
-    _checks.check_tensor("index", index, INDICES, beside=("x", x))
     shared = [x.shape[1:2], (1, x.shape[1])] if x.dim() == 3 else []
-    _checks.check_shape("index", index, x.shape[:-1], *shared, why="one for each token")
+    _checks.check_tensor("index", index, INDICES, x.shape[:-1], *shared, why="one for each token", beside=("x", x))
     for name, table in given:
         _checks.check_tensor(name, table, FLOATS, "R,C", beside=("x", x))
         shape = len(given[0][1]), x.shape[-1]

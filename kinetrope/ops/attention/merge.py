@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type
+from kinetrope._checks import FLOATS, check_tensor, check_type
 from kinetrope._tensors import without_autocast
 
 
@@ -38,8 +38,7 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
         )
     check_tensor("outs[0]", outs[0], FLOATS, "B,Sq,H,D", "T,H,D")
     dtype, beside = outs[0].dtype, ("outs[0]", outs[0])
+    wide = torch.float32, torch.promote_types(dtype, torch.float32)
     for place, (out, lse) in enumerate(zip(outs, lses, strict=True)):
-        check_tensor(f"outs[{place}]", out, [dtype], beside=beside)
-        check_shape(f"outs[{place}]", out, outs[0].shape, why="as outs[0]")
-        check_tensor(f"lses[{place}]", lse, [torch.float32, torch.promote_types(dtype, torch.float32)], beside=beside)
-        check_shape(f"lses[{place}]", lse, out.shape[:-1], why="one for each query and head")
+        check_tensor(f"outs[{place}]", out, [dtype], outs[0].shape, why="as outs[0]", beside=beside)
+        check_tensor(f"lses[{place}]", lse, wide, out.shape[:-1], why="one for each query and head", beside=beside)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope._checks import INDICES, check_int, check_shape, check_spans, check_tensor
+from kinetrope._checks import INDICES, check_boundaries, check_int, check_optional, check_spans, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCall
 from kinetrope.ops.attention.formula import weights_dtype
@@ -171,22 +171,18 @@ def _check_window(call: AttentionCall) -> None:
 
 
 def _check_dense(call: AttentionCall) -> None:
+    q, k = call.q, call.k
     check_attention(call)
     _check_window(call)
-    if call.key_mask is not None:
-        check_tensor("key_mask", call.key_mask, [torch.bool], beside=("q", call.q))
-        check_shape("key_mask", call.key_mask, call.k.shape[:2], why="one for each key")
+    check_optional("key_mask", call.key_mask, [torch.bool], k.shape[:2], why="one for each key", beside=("q", q))
 
 
 def _check_varlen(call: VarlenCall) -> None:
     check_attention(call, "T,H,D")
     _check_window(call)
     q, cu_seqlens, cu_seqlens_k = call.q, call.cu_seqlens, call.cu_seqlens_k
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, "N+1", beside=("q", q))
-    if len(cu_seqlens) == 0:
-        raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
-    check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, beside=("q", q))
-    check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens.shape, why="as cu_seqlens")
+    check_boundaries("cu_seqlens", cu_seqlens, beside=("q", q))
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, cu_seqlens.shape, why="as cu_seqlens", beside=("q", q))
     check_int("max_seqlen", call.max_seqlen, least=0)
     check_int("max_seqlen_k", call.max_seqlen_k, least=0)
 

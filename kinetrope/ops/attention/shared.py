@@ -105,10 +105,9 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
     q, k, v = call.q, call.k, call.v
     check_tensor("q", q, FLOATS, layout)
     check_tensor("k", k, [q.dtype], layout, beside=("q", q))
-    check_tensor("v", v, [q.dtype], layout, beside=("q", q))
     _checks.check_head_dim("q's head size", q.shape[-1])
     check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), why="q's batch and head size")
-    check_shape("v", v, k.shape, why="as k")
+    check_tensor("v", v, [q.dtype], k.shape, why="as k", beside=("q", q))
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
     check_type("return_lse", call.return_lse, bool)

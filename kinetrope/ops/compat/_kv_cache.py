@@ -80,8 +80,7 @@ def flash_attn_with_kvcache(
 def _check(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, cache_seqlens: object, rows: object) -> None:
     check_tensor("q", q, FLOATS, "B,S,H,D")
     check_tensor("k_cache", k_cache, [q.dtype], "rows,S,Hk,D", beside=("q", q))
-    check_tensor("v_cache", v_cache, [q.dtype], beside=("q", q))
-    check_shape("v_cache", v_cache, k_cache.shape, why="as k_cache")
+    check_tensor("v_cache", v_cache, [q.dtype], k_cache.shape, why="as k_cache", beside=("q", q))
     check_shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[3]), why="q's head size")
     if k_cache.shape[2] == 0 or q.shape[2] % k_cache.shape[2]:
         raise ValueError(f"k_cache must have a head count that divides q's {q.shape[2]}, got {k_cache.shape[2]}")

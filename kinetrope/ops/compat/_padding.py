@@ -54,8 +54,7 @@ def lengths_of(name: str, lengths: Tensor | int, x: Tensor, most: int) -> Tensor
     if not isinstance(lengths, Tensor):
         check_int(name, lengths, least=0, most=most)
         return torch.full(x.shape[:1], lengths, device=x.device)
-    check_tensor(name, lengths, INDICES)
-    check_shape(name, lengths, x.shape[:1], why="one for each batch row")
+    check_tensor(name, lengths, INDICES, x.shape[:1], why="one for each batch row")
     if is_readable(lengths):
         check_range(name, lengths, 0, most + 1)
     return lengths.to(x.device, torch.int64).clamp(0, most)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, INDICES, check_int, check_range, check_shape, check_spans, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_boundaries, check_int, check_range, check_spans, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.ops.compat._arguments import check_packed, is_on_host, longest_span
 
@@ -36,12 +36,14 @@ def apply_rotary_emb(
     """
     check_tensor("x", x, FLOATS, "B,S,H,D" if cu_seqlens is None else "T,H,D")
     check_tensor("cos", cos, FLOATS, "rows,P", beside=("x", x))
-    check_tensor("sin", sin, FLOATS, beside=("x", x))
-    check_shape("sin", sin, cos.shape, why="as cos")
+    check_tensor("sin", sin, FLOATS, cos.shape, why="as cos", beside=("x", x))
 
     if cu_seqlens is not None:
         longest = longest_span("max_seqlen", max_seqlen, unread=0)
-        _check_boundaries(cu_seqlens, x, longest if is_on_host(max_seqlen) else len(x))
+        check_boundaries("cu_seqlens", cu_seqlens, beside=("x", x))
+        if is_readable(cu_seqlens):
+            most = longest if is_on_host(max_seqlen) else len(x)
+            check_spans("cu_seqlens", cu_seqlens, "x", len(x), "max_seqlen", most)
         offsets = _checked_offsets(seqlen_offsets, x, len(cu_seqlens) - 1, longest, len(cos))
         cos, sin = _look_up(cos, sin, _packed_rows(len(x), cu_seqlens, offsets))
     else:
@@ -115,18 +117,9 @@ def _overwrite(x: Tensor, parts: Sequence[tuple[Any, Tensor]]) -> Tensor:
         return rotated
 
 
-def _check_boundaries(cu_seqlens: Tensor, x: Tensor, longest: int) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, "N+1", beside=("x", x))
-    if len(cu_seqlens) == 0:
-        raise ValueError("cu_seqlens must hold at least the leading 0, got an empty tensor")
-    if is_readable(cu_seqlens):
-        check_spans("cu_seqlens", cu_seqlens, "x", len(x), "max_seqlen", longest)
-
-
 def _checked_offsets(offsets: int | Tensor, x: Tensor, sequences: int, longest: int, rows: int) -> int | Tensor:
     if isinstance(offsets, Tensor):
-        check_tensor("seqlen_offsets", offsets, INDICES, beside=("x", x))
-        check_shape("seqlen_offsets", offsets, (sequences,), why="one for each sequence")
+        check_tensor("seqlen_offsets", offsets, INDICES, (sequences,), why="one for each sequence", beside=("x", x))
         if is_readable(offsets):
             check_range("seqlen_offsets", offsets, 0, 2**63)
         first = 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_shape, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_tensor
 from kinetrope._tensors import is_readable, widened
 from kinetrope.ops.compat._arguments import refuse, sight
 from kinetrope.ops.compat._attention import run
@@ -111,8 +111,7 @@ def _rows(table: Tensor, token: Tensor, grid: tuple[int | Tensor, ...], start_fr
 
 def _check(x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tensor) -> None:
     check_tensor("x", x, FLOATS, "B,S,H,D")
-    check_tensor("grid_sizes", grid_sizes, INDICES)
-    check_shape("grid_sizes", grid_sizes, (len(x), 3), why="frames, height and width for each sample")
+    check_tensor("grid_sizes", grid_sizes, INDICES, (len(x), 3), why="frames, height and width for each sample")
     check_tensor("freqs", freqs, (torch.complex128, torch.complex64), "positions,D/2", beside=("x", x))
     if len(freqs) == 0 or 2 * freqs.shape[1] != x.shape[-1]:
         raise ValueError(
@@ -120,8 +119,7 @@ def _check(x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tens
             f"got {list(freqs.shape)}"
         )
     if isinstance(start_frame, Tensor):
-        check_tensor("start_frame", start_frame, INDICES)
-        check_shape("start_frame", start_frame, (), why="one for all samples")
+        check_tensor("start_frame", start_frame, INDICES, (), why="one for all samples")
 
 
 def _check_grids(grids: list[tuple[int, ...]], tokens: int, length: int, start_frame: int) -> None:

@@ -45,7 +45,7 @@ def grouped_linear(
 
 
 def grouped_twin(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return _twin(GroupedCall(x, weight, ends, uses_tf32(x), x.dtype, None, None))[0]
+    return _twin(GroupedCall(x, weight, ends, uses_tf32(x), x.dtype))[0]
 
 
 def _torchs_product(call: GroupedCall) -> list[Tensor]:
@@ -116,10 +116,7 @@ def _check(call: GroupedCall) -> None:
         check_int("a quantised x's width", x.shape[1], least=0, most=2**16)  # or int32 could overflow
     check_weight("weight", weight, call.weight_scales, x, "G,N,K")
     check_shape("weight", weight, (*weight.shape[:2], x.shape[1]), why="x's width")
-    if weight.numel() == 0:
-        raise ValueError(f"weight must have no empty axis, got shape {list(weight.shape)}")
-    check_tensor("ends", ends, INDICES, beside=("x", x))
-    check_shape("ends", ends, weight.shape[:1], why="one for each matrix")
+    check_tensor("ends", ends, INDICES, weight.shape[:1], why="one for each matrix", beside=("x", x))
 
 
 def _check_ends(call: GroupedCall) -> None:

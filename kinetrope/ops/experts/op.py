@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, INDICES, check_int, check_number, check_shape, check_tensor, check_type
+from kinetrope import _checks
+from kinetrope._checks import FLOATS, INDICES, check_int, check_number, check_optional, check_shape, check_tensor
 from kinetrope._tensors import widened
 from kinetrope.kernels.experts.call import FEW_ROWS, MOST_EXPERTS, ExpertCall, RouterCall, WeightedSumCall
 from kinetrope.ops.activation.op import activation
@@ -98,15 +99,13 @@ def _check_route(call: RouterCall) -> None:
     experts = weight.shape[0]
     if weight.numel() == 0 or experts > MOST_EXPERTS:
         raise ValueError(f"weight must have 1 to {MOST_EXPERTS} rows and some columns, got {list(weight.shape)}")
-    if call.bias is not None:
-        check_tensor("bias", call.bias, FLOATS, beside=("x", x))
-        check_shape("bias", call.bias, (experts,), why="one for each expert")
+    check_optional("bias", call.bias, FLOATS, (experts,), why="one for each expert", beside=("x", x))
     check_int("groups", call.groups, least=1)
     check_int("kept_groups", call.kept_groups, least=1, most=call.groups)
     if experts % call.groups or (call.kept_groups < call.groups and experts < 2 * call.groups):
         raise ValueError(f"groups must divide the {experts} experts into twos or more, got {call.groups}")
     check_int("count", call.count, least=1, most=experts // call.groups * call.kept_groups)
-    check_type("normalise", call.normalise, bool)
+    _checks.check_type("normalise", call.normalise, bool)
     check_number("scale", call.scale)
 
 
@@ -149,8 +148,6 @@ def _check_experts(call: ExpertCall) -> None:
     check_shape("chosen", chosen, (x.shape[0], max(chosen.shape[1], 1)), why="one or more for each token")
     check_weight("down", down, call.down_scales, x, "E,D,F")
     check_shape("down", down, (down.shape[0], x.shape[1], down.shape[2]), why="x's width")
-    if down.numel() == 0:
-        raise ValueError(f"down must have no empty axis, got shape {list(down.shape)}")
     check_weight("gate_up", gate_up, call.gate_up_scales, x)
     check_shape("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), why="[E,2F,D], to suit down")
 
@@ -162,13 +159,11 @@ def _sum_twin(call: WeightedSumCall) -> list[Tensor]:
 
 
 def _check_sum(call: WeightedSumCall) -> None:
-    values = call.values
+    values, beside = call.values, ("values", call.values)
     check_tensor("values", values, FLOATS, "T,K,D")
-    check_tensor("shares", call.shares, FLOATS, beside=("values", values))
-    check_shape("shares", call.shares, values.shape[:2], why="one for each row of values")
-    if call.base is not None:
-        check_tensor("base", call.base, [values.dtype], beside=("values", values))
-        check_shape("base", call.base, (values.shape[0], values.shape[2]), why="as the result")
+    tokens, count, width = values.shape
+    check_tensor("shares", call.shares, FLOATS, (tokens, count), why="one for each row of values", beside=beside)
+    check_optional("base", call.base, [values.dtype], (tokens, width), why="as the result", beside=beside)
 
 
 _ROUTE = Op(

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor, check_type
+from kinetrope._checks import FLOATS, check_choice, check_optional, check_shape, check_tensor, check_type
 from kinetrope._tensors import is_readable, realigned
 from kinetrope.kernels.quantize.call import EIGHT_BITS, QuantizedLinearCall, bits_of
 from kinetrope.ops.quantize.op import RESULTS, Quantized, check_scales, check_weight, default_result
@@ -113,11 +113,7 @@ def _check(call: QuantizedLinearCall) -> None:
     check_scales("x", x, call.x_scales)
     check_weight("weight", weight, call.weight_scales, x, "N,K")
     check_shape("weight", weight, (weight.shape[0], x.shape[1]), why="x's width")
-    if weight.numel() == 0:
-        raise ValueError(f"weight must have no empty axis, got shape {list(weight.shape)}")
-    if call.bias is not None:
-        check_tensor("bias", call.bias, FLOATS, beside=("x", x))
-        check_shape("bias", call.bias, weight.shape[:1], why="one for each output")
+    check_optional("bias", call.bias, FLOATS, weight.shape[:1], why="one for each output", beside=("x", x))
     check_choice("dtype", call.dtype, RESULTS)
 
 

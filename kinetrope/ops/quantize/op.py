@@ -71,10 +71,15 @@ def last_result(outputs: list[Tensor], dtype: torch.dtype | None) -> Any:
     return outputs[-1] if dtype is None else Quantized(*outputs[-2:])
 
 
-def check_quantize(call: Any) -> None:
+def check_rows(call: Any, widest: float = WIDEST_ROW) -> None:
+    """The x and the `quantize` of an op that takes whole rows."""
+    x = call.x
+    check_tensor("x", x, FLOATS, "B,S,C", "T,C")
+    if x.shape[-1] > widest:
+        raise ValueError(f"x must have at most {widest} channels, got {x.shape[-1]}")
     check_choice("quantize", call.quantize, [None, *EIGHT_BITS])
-    if call.quantize is not None and call.x.shape[-1] == 0:
-        raise ValueError(f"x must have a channel to quantize, got shape {list(call.x.shape)}")
+    if call.quantize is not None and x.shape[-1] == 0:
+        raise ValueError(f"x must have a channel to quantize, got shape {list(x.shape)}")
 
 
 def is_quantizing(call: Any) -> bool:
@@ -99,6 +104,8 @@ def check_weight(name: str, values: Tensor, scales: Tensor | None, x: Tensor, *l
         check_scales(name, values, scales)
     elif x.dtype in EIGHT_BITS:
         raise TypeError(f"{name} must be a Quantized, as x is, got a tensor")
+    if values.numel() == 0:
+        raise ValueError(f"{name} must have no empty axis, got shape {list(values.shape)}")
 
 
 def default_result(x: Any) -> torch.dtype:
@@ -106,9 +113,8 @@ def default_result(x: Any) -> torch.dtype:
 
 
 def _check(call: QuantizeCall) -> None:
-    check_tensor("x", call.x, FLOATS)
     check_choice("dtype", call.quantize, list(EIGHT_BITS))
-    check_quantize(call)
+    check_rows(call, widest=torch.inf)
 
 
 def _twin(call: QuantizeCall) -> list[Tensor]:

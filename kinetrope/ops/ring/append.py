@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, INDICES, check_shape, check_stream_values, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_optional, check_shape, check_stream_values, check_tensor
 from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.ops.quantize.op import quantized_rows
 from kinetrope.ops.ring.formula import key_offsets_of
@@ -16,14 +16,12 @@ from kinetrope.runtime import CPU, Op, Plan, cpu_route, kernel_planner, triton_r
 
 def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) -> None:
     """That k and v suit a ring with this storage."""
-    check_tensor("k", k, FLOATS if keys.dtype is torch.int8 else [keys.dtype], "B,S,Hk,D", beside=("the ring", keys))
-    check_tensor("v", v, [k.dtype], beside=("the ring", keys))
+    ring = "the ring", keys
+    check_tensor("k", k, FLOATS if keys.dtype is torch.int8 else [keys.dtype], "B,S,Hk,D", beside=ring)
     check_shape("k", k, (*k.shape[:2], keys.shape[1], keys.shape[3]), why="the ring's kv_heads and head_dim")
-    check_shape("v", v, k.shape, why="as k")
-    if stream_ids is not None:
-        check_tensor("stream_ids", stream_ids, INDICES, beside=("the ring", keys))
-        check_shape("stream_ids", stream_ids, k.shape[:1], why="one for each batch row")
-    elif len(k) > len(keys):
+    check_tensor("v", v, [k.dtype], k.shape, why="as k", beside=ring)
+    check_optional("stream_ids", stream_ids, INDICES, k.shape[:1], why="one for each batch row", beside=ring)
+    if stream_ids is None and len(k) > len(keys):
         raise ValueError(f"k must have a batch of at most the ring's {len(keys)} streams, got {len(k)}")
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_int, check_shape, check_tensor, check_type
+from kinetrope._checks import check_int, check_optional, check_tensor, check_type
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
 from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
@@ -212,9 +212,7 @@ def _check(call: Any) -> None:
         raise ValueError(
             f"k must hold whole frames of {frame_tokens} tokens and then extra={extra}, got {k.shape[1]} tokens"
         )
-    if call.sink_q is not None:
-        check_tensor("sink_q", call.sink_q, [call.q.dtype], beside=("q", call.q))
-        check_shape("sink_q", call.sink_q, call.q.shape, why="as q")
+    check_optional("sink_q", call.sink_q, [call.q.dtype], call.q.shape, why="as q", beside=("q", call.q))
 
 
 def _check_values(call: Any) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_range, check_shape, check_tensor
+from kinetrope._checks import check_range, check_tensor, check_type
 
 ROWS, SCALES, OFFSETS = ("keys", "values"), ("key_scales", "value_scales"), "key_offsets"
 
@@ -37,8 +37,7 @@ def check_state(
     storage: torch.dtype | None,
 ) -> Geometry:
     """Returns that of the ring which saved it. `sizes` are the streams to load, the KV heads and the head size."""
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be a dict from RingKV.state, got {type(state).__name__}")
+    check_type("state", state, Mapping, "be a dict from RingKV.state")
     streams, kv_heads, head_dim = sizes
     parts = dict.fromkeys(ROWS, (dtype, head_dim))
     if SCALES[0] in state:
@@ -56,16 +55,14 @@ def check_state(
             "state must come from a ring with this one's window, frame_tokens, sink and dilation, and no more spare "
             f"frames: {ring.stated}, got {stated!s:.80}"
         )
+    why = "the streams to load, in this ring's sizes"
     for name, (kind, width) in parts.items():
-        check_tensor(f"state['{name}']", state[name], [kind])
         shape = streams, source.slots, ring.frame_tokens, kv_heads, width
-        check_shape(f"state['{name}']", state[name], shape, why="the streams to load, in this ring's sizes")
+        check_tensor(f"state['{name}']", state[name], [kind], shape, why=why)
     if OFFSETS in state:
-        check_tensor(f"state['{OFFSETS}']", state[OFFSETS], [torch.float32])
-        check_shape(f"state['{OFFSETS}']", state[OFFSETS], sizes, why="the streams to load, in this ring's sizes")
+        check_tensor(f"state['{OFFSETS}']", state[OFFSETS], [torch.float32], sizes, why=why)
     for name, counts in (("clock", (streams,)), ("marks", (streams, 3))):
         if name in state:
-            check_tensor(f"state['{name}']", state[name], [torch.int64])
-            check_shape(f"state['{name}']", state[name], counts, why="the streams to load")
+            check_tensor(f"state['{name}']", state[name], [torch.int64], counts, why="the streams to load")
             check_range(f"state['{name}']", state[name], 0, 2**62)
     return source

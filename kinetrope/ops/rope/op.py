@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor, check_type
 from kinetrope._tensors import may_overwrite, widened
 from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
 from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
@@ -137,7 +137,6 @@ def _check(call: RopeCall) -> None:
         check_tensor("k", k, [q.dtype], "B,S,H,D" if q.dim() == 4 else "T,H,D", beside=("q", q))
         check_shape("k", k, (*tokens, k.shape[-2], head_dim), why="q's, but for the heads")
     check_tensor("cos", cos, FLOATS, *(("S,P", "B,S,P", "B,S,H,P") if q.dim() == 4 else ("T,P",)), beside=("q", q))
-    check_tensor("sin", sin, FLOATS, beside=("q", q))
     rows = (tokens[-1], cos.shape[-1])
     if cos.dim() == 4:
         for side in (q, q if k is None else k):
@@ -146,29 +145,22 @@ def _check(call: RopeCall) -> None:
     else:
         batched = [(1, *rows), (len(q), *rows)] if q.dim() == 4 else []
         check_shape("cos", cos, rows, *batched, why="a row for each token")
-    check_shape("sin", sin, cos.shape, why="as cos")
+    check_tensor("sin", sin, FLOATS, cos.shape, why="as cos", beside=("q", q))
     if 2 * cos.shape[-1] > head_dim:
         raise ValueError(
             f"cos must have at most {head_dim // 2} columns, one for each pair of channels, got {cos.shape[-1]}"
         )
-    if not isinstance(interleaved, bool):
-        raise TypeError(f"interleaved must be a bool, got {type(interleaved).__name__}")
+    check_type("interleaved", interleaved, bool)
     check_choice("norm", norm, (None, "head", "token"))
     check_number("eps", call.eps, least=0)
     for name, (x, weight, mean_square) in call.sides.items():
         _check_norm(name, x, weight, mean_square, norm)
     if k is not None and (call.q_mean_square is None) != (call.k_mean_square is None):
         raise ValueError("q_mean_square and k_mean_square must be given together, got only one")
-    if call.v is not None:
-        _check_values(call)
-
-
-def _check_values(call: Any) -> None:
-    for name in ("v", "first_v"):
-        check_tensor(name, getattr(call, name), [call.q.dtype], beside=("q", call.q))
-        check_shape(name, getattr(call, name), call.k.shape, why="as k")
-    check_tensor("share", call.share, FLOATS, beside=("q", call.q))
-    check_shape("share", call.share, (), why="one number")
+    if k is not None and call.v is not None:
+        check_tensor("v", call.v, [q.dtype], k.shape, why="as k", beside=("q", q))
+        check_tensor("first_v", call.first_v, [q.dtype], k.shape, why="as k", beside=("q", q))
+        check_tensor("share", call.share, FLOATS, (), why="one number", beside=("q", q))
 
 
 def _check_norm(
@@ -184,14 +176,12 @@ def _check_norm(
     if weight is not None:
         if norm is None:
             raise ValueError(f"{name}_weight needs norm='head' or 'token', got norm=None")
-        check_tensor(f"{name}_weight", weight, FLOATS, beside=(name, x))
-        check_shape(f"{name}_weight", weight, (covered,), why=f"norm={norm!r}")
+        check_tensor(f"{name}_weight", weight, FLOATS, (covered,), why=f"norm={norm!r}", beside=(name, x))
     if mean_square is not None:
         if norm != "token":
             raise ValueError(f"{name}_mean_square needs norm='token', got norm={norm!r}")
-        dtypes = torch.float32, torch.promote_types(x.dtype, torch.float32)
-        check_tensor(f"{name}_mean_square", mean_square, dtypes, beside=(name, x))
-        check_shape(f"{name}_mean_square", mean_square, x.shape[:-2], why="one for each token")
+        tokens, dtypes = x.shape[:-2], (torch.float32, torch.promote_types(x.dtype, torch.float32))
+        check_tensor(f"{name}_mean_square", mean_square, dtypes, tokens, why="one for each token", beside=(name, x))
 
 
 def _keep(call: Any, outputs: list[Tensor]) -> tuple[RopeCall, list[Tensor]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor, check_type
 from kinetrope.ops.shuffle.grids import PackedGrids, read_sizes, runs_of
 
 _REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)
@@ -33,8 +33,7 @@ def rope_table(positions: Tensor, freqs: Sequence[Tensor]) -> tuple[Tensor, Tens
 
 
 def check_freqs(freqs: Sequence[Tensor]) -> None:
-    if not isinstance(freqs, (list, tuple)):
-        raise TypeError(f"freqs must be a list with one tensor for each axis, got {type(freqs).__name__}")
+    check_type("freqs", freqs, (list, tuple), "be a list with one tensor for each axis")
     if not freqs:
         raise ValueError("freqs must hold at least one tensor, got none")
     for axis, freq in enumerate(freqs):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_range, check_shape, check_tensor
+from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_optional, check_range, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops.shuffle.grids import PackedGrids
@@ -99,9 +99,8 @@ def _check_packed(call: PackedShuffleCall) -> None:
     check_choice("order", call.order, ORDERS)
     if images is not None:
         check_tensor("grids", images, INDICES, beside=("x", x))
-    if rows is not None:
-        check_tensor("rows", rows, INDICES, beside=("x", x))
-        check_shape("rows", rows, (len(x) if call.down else len(x) * factor**2,), why="one for each token")
+    tokens = x.shape[0] if call.down else call.shape[0]
+    check_optional("rows", rows, INDICES, (tokens,), why="one for each token", beside=("x", x))
 
 
 def _check_rows(call: PackedShuffleCall) -> None:
