@@ -21,12 +21,15 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype.itemsize == 2 else x
 
 
+def needs_gradients(*tensors: Any) -> bool:
+    """Whether autograd records what is made from these. Any that is no tensor is ignored."""
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+
+
 def may_overwrite(*tensors: Tensor | None) -> bool:
     """Whether a twin may work in place on what it has made from these. On a CPU, fresh memory costs more than the
     arithmetic, but autograd needs the old values, and under `torch.vmap` a result can outgrow its first operand."""
-    if _torch.in_func_transform():
-        return False
-    return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)
+    return not (_torch.in_func_transform() or needs_gradients(*tensors))
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

@@ -61,10 +61,6 @@ def cpu_peak_bytes(function: Callable[[], object]) -> int:
     return max(accumulate((size for _, size in events), initial=0))
 
 
-def version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
 def after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 

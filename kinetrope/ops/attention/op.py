@@ -1,6 +1,5 @@
 """Attention over a dense batch and over packed spans."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -119,7 +118,7 @@ def _varlen_twin(call: VarlenCall) -> list[Tensor]:
     if cu_seqlens.shape[0] == 1 or min(q.numel(), k.numel(), call.max_seqlen, call.max_seqlen_k) == 0:
         return [x[0] for x in attend(call, q[None], Keys(k[None, :0], v[None, :0]))]
     if is_readable(cu_seqlens) and is_readable(cu_seqlens_k):
-        return _attend_span_by_span(call, _lengths(cu_seqlens), _lengths(cu_seqlens_k))
+        return _attend_span_by_span(call, cu_seqlens.diff().tolist(), cu_seqlens_k.diff().tolist())
 
     # The lengths cannot be read, so every span is padded to the longest.
     padded_q, queries = _pad_spans(q, cu_seqlens, call.max_seqlen)
@@ -133,10 +132,6 @@ def _varlen_twin(call: VarlenCall) -> list[Tensor]:
     span = (torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1).clamp(0, spans - 1)
     place, unused = (span, (token - cu_seqlens[span]).clamp(0, out.shape[1] - 1)), (token >= cu_seqlens[-1])[:, None]
     return [out[place].masked_fill(unused[..., None], 0), *(x[place].masked_fill(unused, -torch.inf) for x in lse)]
-
-
-def _lengths(cu_seqlens: Tensor) -> list[int]:
-    return [end - start for start, end in pairwise(cu_seqlens.tolist())]
 
 
 def _attend_span_by_span(call: AttentionCall, q_lengths: list[int], k_lengths: list[int]) -> list[Tensor]:

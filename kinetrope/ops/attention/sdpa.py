@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._tensors import is_readable, realigned, widened
+from kinetrope._tensors import is_readable, needs_gradients, realigned, widened
 
 _CUDNN_FEWEST_QUERIES = 128
 _LONGEST_GRID_AXIS = 65_535  # the fused kernels give samples and heads an axis each
@@ -83,7 +83,7 @@ def _within_gpu_limits(
 
 
 def _cudnns_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    needs_lse = _needs_gradients(q, k, v)
+    needs_lse = needs_gradients(q, k, v)
     return _with_a_gradient_like_it(_torch.cudnn_attention(q, k, v, None, needs_lse, scale=scale)[0])
 
 
@@ -95,8 +95,8 @@ def cudnn_obstacle(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return "it builds a plan for each new length, which decoding a few tokens at a time cannot afford"
     if max(q.shape[0], q.shape[2]) > _LONGEST_GRID_AXIS:
         return "the call is too large for its grid"
-    grouped, needs_gradients = True if q.shape[2] != k.shape[2] else False, _needs_gradients(q, k, v)
-    allowed = k.shape[1] > 1 and _torch_allows_cudnn(q.device, q.dtype, index(q.shape[3]), grouped, needs_gradients)
+    grouped, gradients = True if q.shape[2] != k.shape[2] else False, needs_gradients(q, k, v)
+    allowed = k.shape[1] > 1 and _torch_allows_cudnn(q.device, q.dtype, index(q.shape[3]), grouped, gradients)
     return None if allowed else "torch does not allow it for this call"
 
 
@@ -108,10 +108,6 @@ def _torch_allows_cudnn(
     new = partial(torch.empty, dtype=dtype, device=device, requires_grad=gradients)
     q, k = new(1, 1 + grouped, 256, head_dim), new(1, 1, 256, head_dim)
     return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, k, None, 0, False, grouped))
-
-
-def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def _with_a_gradient_like_it(out: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ def attention_op(
     kind: type[AttentionCall],
     routes: Sequence[Route],
     check: Callable[[Any], None],
-    *,
     check_values: Callable[[Any], None] | None = None,
     if_changed: str = "",
 ) -> Op[AttentionCall]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kinetrope import _torch
-from kinetrope._tensors import widened
+from kinetrope._tensors import needs_gradients, widened
 from kinetrope.kernels.attention.call import AttentionCall
 from kinetrope.ops.attention import formula
 from kinetrope.ops.attention.sdpa import sdpa
@@ -120,8 +120,7 @@ def _in_pieces(
 
     piece = partial(_piece, rule)
     tensors: tuple[Any, ...] = q, sink_q, position, *(field for run in runs for field in run)
-    recorded = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
-    if is_piece and recorded and not _torch.in_func_transform():
+    if is_piece and needs_gradients(*tensors) and not _torch.in_func_transform():
         return checkpoint(piece, *tensors, use_reentrant=False, preserve_rng_state=False)
     return piece(*tensors)
 

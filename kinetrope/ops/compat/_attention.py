@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kinetrope import ops
 from kinetrope._checks import FLOATS, INDICES, check_shape, check_tensor
+from kinetrope._tensors import needs_gradients
 from kinetrope.ops.compat._arguments import check_packed, longest_span, refuse, sight
 
 
@@ -175,7 +176,7 @@ def run(
     padded = [F.pad(x, (0, -head_dim % 8)) for x in qkv] if head_dim % 8 else qkv
     scale = head_dim**-0.5 if scale is None and head_dim % 8 else scale
     # Only SDPA's backward on a GPU may vary, and SDPA has no log-sum-exp to give.
-    avoid_sdpa = deterministic and not q.is_cpu and torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
+    avoid_sdpa = deterministic and not q.is_cpu and needs_gradients(*qkv)
     with_lse = bool(return_lse or avoid_sdpa)
     found = attend(*padded, scale=scale, softcap=softcap or None, return_lse=with_lse)
     out, lse = found if with_lse else (found, found)

@@ -71,11 +71,11 @@ def last_result(outputs: list[Tensor], dtype: torch.dtype | None) -> Any:
     return outputs[-1] if dtype is None else Quantized(*outputs[-2:])
 
 
-def check_rows(call: Any, widest: float = WIDEST_ROW) -> None:
+def check_rows(call: Any, widest: int | None = WIDEST_ROW) -> None:
     """The x and the `quantize` of an op that takes whole rows."""
     x = call.x
     check_tensor("x", x, FLOATS, "B,S,C", "T,C")
-    if x.shape[-1] > widest:
+    if widest is not None and x.shape[-1] > widest:
         raise ValueError(f"x must have at most {widest} channels, got {x.shape[-1]}")
     check_choice("quantize", call.quantize, [None, *EIGHT_BITS])
     if call.quantize is not None and x.shape[-1] == 0:
@@ -114,7 +114,7 @@ def default_result(x: Any) -> torch.dtype:
 
 def _check(call: QuantizeCall) -> None:
     check_choice("dtype", call.quantize, list(EIGHT_BITS))
-    check_rows(call, widest=torch.inf)
+    check_rows(call, widest=None)
 
 
 def _twin(call: QuantizeCall) -> list[Tensor]:

@@ -230,5 +230,4 @@ def _check_values(call: Any) -> None:
 _DECODE = cpu_decode_route("cpu:plan_decode", _beyond_decoding)
 _SDPA = library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa)
 _ROUTES = [_DECODE, _SDPA, GENERAL_KERNEL, twin_route(_twin), HOPPER_KERNEL, *RING_LIBRARIES]
-_OPTIONS: Any = {"check_values": _check_values, "if_changed": USE_AT}
-RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, **_OPTIONS)
+RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, _check_values, if_changed=USE_AT)

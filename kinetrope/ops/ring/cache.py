@@ -15,7 +15,7 @@ from kinetrope.kernels.ring.call import AppendCall
 from kinetrope.ops.quantize.op import Quantized, quantized_rows
 from kinetrope.ops.ring.append import APPEND, check_frames
 from kinetrope.ops.ring.formula import key_offsets_of
-from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, oldest_held, with_floor
+from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, locate_streams, oldest_held, with_floor
 from kinetrope.ops.ring.state import OFFSETS, ROWS, SCALES, Geometry, check_state
 from kinetrope.ops.ring.writes import USE_AT, Writes, report
 from kinetrope.runtime import current_target
@@ -194,7 +194,8 @@ class RingKV:
         """
         ids = self._stream_tensor(stream_ids, padding=True)
         wanted = self._for_each_row("frames", frames, ids.shape[0])
-        dropped = torch.zeros_like(self._clock).index_add_(0, *self._without_padding(ids, wanted))
+        streams, _, exists = locate_streams(self._clock, ids, ids.shape[0])
+        dropped = torch.zeros_like(self._clock).index_add_(0, streams, wanted.long() * exists)
         if is_readable(dropped) and ((dropped < 0) | (dropped > self._clock)).any():
             given = f"{wanted.tolist()!s:.80} for the clocks {self._clock[ids].tolist()!s:.80}"
             raise ValueError(f"frames must be from 0 to each stream's clock, got {given}")
@@ -336,11 +337,6 @@ class RingKV:
         check_tensor(name, value, checks.INDICES, beside=("the ring", self._clock))
         check_shape(name, value, (rows,), why="one for each batch row")
         return value
-
-    def _without_padding(self, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Padding becomes stream 0 with a count of 0, since a graph cannot drop rows."""
-        exists = (ids >= 0) & (ids < self.streams)
-        return ids * exists, counts.long() * exists
 
     def _among(self, ids: Tensor) -> Tensor:
         return (torch.arange(self.streams, device=self.device)[:, None] == ids).any(1)

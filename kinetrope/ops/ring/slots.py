@@ -53,7 +53,8 @@ def is_lost(call: Any, clock: Tensor, marks: Tensor) -> Tensor:
 
 
 def locate_streams(clock: Tensor, stream_ids: Tensor | None, batch: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each batch row's stream and clock, and whether it has one. Padding borrows stream 0, at clock 0."""
+    """Each batch row's stream and clock, and whether it has one. A graph cannot drop rows, so padding borrows stream 0,
+    at clock 0."""
     ids = torch.arange(batch, device=clock.device) if stream_ids is None else stream_ids.long()
     exists = (ids >= 0) & (ids < len(clock))
     ids = ids * exists

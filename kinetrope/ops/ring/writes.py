@@ -30,20 +30,20 @@ class Writes:
         self._begun_in = _torch.recomputed_node()  # a recomputation that makes or resets the whole ring is on its own
         self._read_in: tuple[int, int] | None = None
         self._reader, self._read_at = 0, -inf  # the thread of the last forward, whose numbers these are, and its time
-        self._version = 0  # the clock's at that time, which shows the writes of an exported graph too
+        self._version: int | None = None  # the clock's at that time, which shows an exported graph's writes too
 
     @staticmethod
     def of(token: Tensor, clock: Tensor | None = None) -> "Writes":
         """A graph takes only tensors, and has copies of those that it changes. A ring goes by one that never does."""
         writes: Writes = token.__dict__.get("writes") or token.__dict__.setdefault("writes", Writes())
         if writes._clock is None and clock is not None:
-            writes._clock, writes._version = clock, _torch.version_of(clock)
+            writes._clock, writes._version = clock, _torch.write_count(clock)
         return writes
 
     def read(self, at: object = None) -> None:
         """Note a forward's read, or check a recomputation's."""
         node, clock = _torch.recomputed_node(), self._clock
-        version = 0 if clock is None else _torch.version_of(clock)
+        version = None if clock is None else _torch.write_count(clock)
         if node is None:
             self._note_forward(version)
         elif node != self._begun_in:
@@ -51,7 +51,7 @@ class Writes:
             is_clock = isinstance(at, Tensor) and clock is not None and at.untyped_storage() is clock.untyped_storage()
             self._check_recomputation(node, version, has_at=at is not None and not is_clock)
 
-    def _note_forward(self, version: int) -> None:
+    def _note_forward(self, version: int | None) -> None:
         now = _torch.next_node_number()
         if self._reader != get_ident():
             self._reader, self._last, self._last_but_appends = get_ident(), -inf, -inf
@@ -61,7 +61,7 @@ class Writes:
             self._last_but_appends = min(self._last_but_appends, self._last)
         self._read_at, self._version = now, version
 
-    def _check_recomputation(self, node: tuple[int, int], version: int, has_at: bool) -> None:
+    def _check_recomputation(self, node: tuple[int, int], version: int | None, has_at: bool) -> None:
         if has_at and self._last_but_appends > node[1]:
             raise RuntimeError(
                 "a checkpointed ring_attention cannot be repeated: `at` reaches back over appends, but the ring has "

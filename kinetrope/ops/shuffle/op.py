@@ -99,7 +99,7 @@ def _check_packed(call: PackedShuffleCall) -> None:
     check_choice("order", call.order, ORDERS)
     if images is not None:
         check_tensor("grids", images, INDICES, beside=("x", x))
-    tokens = x.shape[0] if call.down else call.shape[0]
+    tokens = x.shape[0] if call.down else x.shape[0] * factor**2
     check_optional("rows", rows, INDICES, (tokens,), why="one for each token", beside=("x", x))
 
 
@@ -134,8 +134,7 @@ def _shuffle_image(x: Tensor, factor: int, down: bool, route: str | None = None)
 def _image_twin(call: ImageShuffleCall) -> list[Tensor]:
     if call.x.numel() == 0:
         return [call.x.reshape(call.shape).clone()]  # torch would keep the input's shape
-    x = call.x if call.x.dim() == 4 else call.x.contiguous()  # torch refuses five axes that look channels-last
-    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(x, call.factor)]
+    return [(F.pixel_unshuffle if call.down else F.pixel_shuffle)(call.x, call.factor)]
 
 
 def _check_image(call: ImageShuffleCall) -> None:

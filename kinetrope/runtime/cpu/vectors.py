@@ -19,7 +19,7 @@ LANES = 16
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
-_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _STORED = {"float16": ir.HalfType(), "bfloat16": ir.IntType(16), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 _STORED |= dict.fromkeys(("int8", "float8_e4m3fn"), ir.IntType(8))
 # 2^x on [-1/2, 1/2] as a polynomial, highest power first, to a relative error of 2e-8.
