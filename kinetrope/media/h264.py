@@ -62,7 +62,7 @@ class LiveEncoder:
         (codec.height, codec.width), codec.pix_fmt = self._size, "yuv420p"
         codec.framerate, codec.time_base = self._rate, 1 / self._rate
         tag_colours(codec)
-        rate = max(round(_BITS_A_PIXEL * codec.height * codec.width * self._rate), 100_000)
+        rate = max(round(_BITS_A_PIXEL * codec.height * codec.width * self._rate), 1_000_000)
         # Nothing is lost on a WebSocket, so no key frame is due. Baseline has no B-frames for a decoder to wait for.
         common = {"profile": "baseline", "bf": "0", "g": str(2**30), "forced-idr": "1"}
         codec.options = {**common, "b": str(rate), "maxrate": str(rate), "bufsize": str(rate // 8), **options}

@@ -71,7 +71,10 @@ class Connection:
         status: dict[str, Any] = {"type": "status", "state": "loading", "player": player.key}
         if game is not None:
             status |= {"kind": game.kind, "fps": game.fps, "speed": lobby.speed, "state": "ready"}
-            status |= {"idle": lobby.idle - (time.monotonic() - player.last_seen), "has_picture": game.picture is not None}
+            status |= {
+                "idle": lobby.idle - (time.monotonic() - player.last_seen),
+                "has_picture": game.picture is not None,
+            }
             if player.place is None:
                 status |= {"state": "waiting", "ahead": lobby.line.index(player)}
             elif player.has_started:
