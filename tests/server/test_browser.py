@@ -139,7 +139,8 @@ def test_the_decoded_picture_answers_a_key(serve, visit, monkeypatch):
     def settled():
         clock = world(app).clock
         eventually(lambda: world(app).clock > clock + 20)
-        return np.stack([picture(page) for _ in range(16)])
+        pictures = np.stack([picture(page) for _ in range(16)])
+        return pictures.reshape(-1, 3, 12, 4, 16, 3).mean((2, 4))  # in patches, which compression hardly changes
 
     def distance(pictures, others):
         """A step has four different frames, so each picture is held against the nearest of the others."""
@@ -150,7 +151,6 @@ def test_the_decoded_picture_answers_a_key(serve, visit, monkeypatch):
     page.keyboard.down("w")
     held = settled()
     page.keyboard.up("w")
-    print(distance(held, idle), distance(settled(), idle))
     assert distance(held, idle) > max(3 * distance(settled(), idle), 2)
     expect(page.locator("#latency")).to_have_text(re.compile(r"\d+ ms"))
     expect(page.locator("#fps")).to_have_text(re.compile(r"[1-9]\d*"))
