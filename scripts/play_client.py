@@ -36,7 +36,10 @@ class Stub(Game):
     def prepare(self, kind: str, content: Any) -> None:
         pass
 
-    def start(self, place: int, opening: None) -> None:
+    def clear(self, place: int, seed: int) -> None:
+        pass
+
+    def feed(self, place: int, opening: None) -> None:
         pass
 
     def rehearse(self, players: int) -> None:

@@ -23,19 +23,21 @@ _UPRIGHT = {
 }
 
 
-def read_picture(path: str | os.PathLike[str], formats: tuple[str, ...] | None = None) -> NDArray[np.uint8]:
+def read_picture(
+    path: str | os.PathLike[str], *, formats: tuple[str, ...] | None = None, max_pixels: int = MAX_PIXELS
+) -> NDArray[np.uint8]:
     """The picture as uint8 RGB `[height, width, 3]`: upright, and on white where it is transparent.
 
-    An animation gives its first frame. A picture of more than `MAX_PIXELS` is refused before it is decoded.
+    An animation gives its first frame. A picture of more than `max_pixels` is refused before it is decoded.
     `formats` names those of Pillow's that may be read, by default all.
     """
     with open(path, "rb") as file:
         try:
-            picture = _decode(file, formats)
+            picture = _decode(file, formats, max_pixels)
         except UnidentifiedImageError:
             raise ValueError(f"{path} is not a picture that can be read: save it as JPEG, PNG or WebP") from None
         except Image.DecompressionBombError:
-            raise ValueError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels: scale it down") from None
+            raise ValueError(f"{path} has more than the limit of {max_pixels:,} pixels: scale it down") from None
         except (OSError, ValueError, SyntaxError, RuntimeError) as error:  # each decoder has its own
             raise ValueError(f"{path} is damaged or cut short: {error}") from error
     if picture.mode.startswith(("I", "F")):
@@ -50,10 +52,10 @@ def fit_picture(pixels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.
     return np.array(ImageOps.fit(Image.fromarray(pixels), size[::-1], Image.Resampling.LANCZOS))
 
 
-def _decode(file: BinaryIO, formats: tuple[str, ...] | None) -> Image.Image:
+def _decode(file: BinaryIO, formats: tuple[str, ...] | None, max_pixels: int) -> Image.Image:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         picture = Image.open(file, formats=formats)
-        if picture.width * picture.height > MAX_PIXELS:
+        if picture.width * picture.height > max_pixels:
             raise Image.DecompressionBombError
         picture.load()
     # Pillow applies a TIFF's WhiteIsZero only up to 8 bits.

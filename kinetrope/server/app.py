@@ -54,8 +54,8 @@ class PlayApp(Starlette):
             raise ValueError("this app has a model already")
         if picture is not None and not isinstance(model, WorldPool):
             raise ValueError("only a world starts from a picture")
-        game = WorldGame(model, seed, picture) if isinstance(model, WorldPool) else model
-        self._lobby.load(VideoGame(game, seed) if isinstance(game, VideoStream) else game)
+        game = WorldGame(model, picture) if isinstance(model, WorldPool) else model
+        self._lobby.load(VideoGame(game) if isinstance(game, VideoStream) else game, seed)
 
     @property
     def failure(self) -> Exception | None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,15 +15,18 @@ from kinetrope.media import fit_picture, read_picture
 from kinetrope.models.waypoint.taehv import TIME
 from kinetrope.pipelines import CtrlInput, Snapshot, VideoStream, World, WorldPool
 from kinetrope.pipelines.video.stream import FPS
-from kinetrope.pipelines.waypoint.snapshot import check_belongs
-from kinetrope.server.messages import MAX_PICTURE
+from kinetrope.pipelines.waypoint.snapshot import check_belongs, identity_of
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # not EPS, which Pillow hands to Ghostscript
+_PICTURE_BYTES, _PICTURE_PIXELS = 32 * 2**20, 65_000_000
 _SNAPSHOT_HEADER = 2**20  # more than the names, the settings and the checksum take
 
 
 class Game(ABC):
-    """`prepare` may run beside a step, and makes every check that can fail. All else runs on one thread."""
+    """`prepare` may run beside a step, and makes every check that can fail. All else runs on one thread.
+
+    The device has finished whatever a method returns, and is done with what it was given, so any stream may use them.
+    """
 
     kind: ClassVar[str]
     places: int
@@ -38,22 +40,32 @@ class Game(ABC):
 
     @abstractmethod
     def prepare(self, kind: str, content: Any) -> Any:
-        """What `start` takes, from a "picture" or "world" file, a "prompt", or the "default"."""
+        """What `feed` takes, from a "picture" or "world" file, a "prompt", or the "default"."""
 
     @abstractmethod
-    def start(self, place: int, opening: Any) -> None:
-        """Nothing is left of what the place held."""
+    def clear(self, place: int, seed: int) -> None: ...
+
+    @abstractmethod
+    def feed(self, place: int, opening: Any) -> None: ...
 
     @abstractmethod
     def step(self, places: Sequence[int], controls: Sequence[CtrlInput]) -> Sequence[Tensor]:
-        """uint8 `[T,H,W,3]` for each. The device has finished them, so any stream may read them."""
+        """uint8 `[T,H,W,3]` for each."""
 
     @abstractmethod
     def rehearse(self, players: int) -> None:
         """Make each call that a batch of this size can meet, so that none compiles or captures during play."""
 
-    def steer(self, place: int, opening: Any) -> None:
-        raise ValueError("this model takes no prompt")
+    def start(self, place: int, opening: Any, seed: int | None) -> None:
+        """Without a seed, the place's game goes on under the new opening."""
+        try:
+            if seed is not None:
+                self.clear(place, seed)
+            self.feed(place, opening)
+        except Exception:
+            self.clear(place, 0)  # a step may be queued already, and half a change would fail its whole batch
+            raise
+        self._mark()()
 
     def snapshot(self, place: int) -> Snapshot:
         raise ValueError("only a world can be saved")
@@ -68,16 +80,16 @@ class Game(ABC):
 class WorldGame(Game):
     kind = "world"
 
-    def __init__(self, pool: WorldPool, seed: int, picture: NDArray[np.uint8] | None) -> None:
-        self._pool, self._seeds = pool, count(seed)
+    def __init__(self, pool: WorldPool, picture: NDArray[np.uint8] | None = None) -> None:
+        self._pool, self._worlds = pool, dict[int, World]()
         self.picture = None if picture is None else fit_picture(picture, pool.frame_size)
-        self._worlds: dict[int, World] = {}
         self.places, self.device, self.frame_size = pool.free, pool.model.device, pool.frame_size
         self.fps, self.step_frames, self.buttons = pool.model.config.inference_fps, TIME, pool.model.config.n_buttons
-        state, histories = pool.pipeline.state, pool.pipeline.histories
-        layouts = [(state.layout(plain) | histories.layout()).values() for plain in (False, True)]
+        pipeline = pool.pipeline
+        pipeline.identity = identity_of(pipeline)
+        layouts = [(pipeline.state.layout(plain) | pipeline.histories.layout()).values() for plain in (False, True)]
         world = max(sum(prod(shape) * dtype.itemsize for shape, dtype in layout) for layout in layouts)
-        self.largest = {"picture": MAX_PICTURE, "world": world + _SNAPSHOT_HEADER}
+        self.largest = {"picture": _PICTURE_BYTES, "world": world + _SNAPSHOT_HEADER}
 
     def prepare(self, kind: str, content: Path) -> NDArray[np.uint8] | Snapshot | None:
         if kind == "prompt":
@@ -85,10 +97,20 @@ class WorldGame(Game):
         if kind == "world":
             check_belongs(snapshot := Snapshot.load(content), self._pool.pipeline)
             return snapshot
-        return fit_picture(read_picture(content, _FORMATS), self.frame_size) if kind == "picture" else self.picture
+        if kind == "picture":
+            return fit_picture(read_picture(content, formats=_FORMATS, max_pixels=_PICTURE_PIXELS), self.frame_size)
+        return self.picture
 
-    def start(self, place: int, opening: NDArray[np.uint8] | Snapshot | None) -> None:
-        self._open(place, opening, next(self._seeds))
+    def clear(self, place: int, seed: int) -> None:
+        if place in self._worlds:
+            self._pool.close(self._worlds.pop(place))
+        self._worlds[place] = self._pool.open(seed)
+
+    def feed(self, place: int, opening: NDArray[np.uint8] | Snapshot | None) -> None:
+        if isinstance(opening, Snapshot):
+            self._pool.restore(opening, into=self._worlds[place])
+        elif opening is not None:
+            self._pool.prime([self._worlds[place]], [opening])
 
     def step(self, places: Sequence[int], controls: Sequence[CtrlInput]) -> Sequence[Tensor]:
         # The commit pass is queued behind the mark, so the GPU works on while the frames leave.
@@ -98,30 +120,22 @@ class WorldGame(Game):
         return frames.unbind()
 
     def rehearse(self, players: int) -> None:
-        self._open(players - 1, np.zeros((*self.frame_size, 3), np.uint8), seed=0)
+        self.start(players - 1, np.zeros((*self.frame_size, 3), np.uint8), seed=0)
         self.step(range(players), [CtrlInput()] * players)
 
     def snapshot(self, place: int) -> Snapshot:
-        return self._pool.snapshot(self._worlds[place])
-
-    def _open(self, place: int, opening: NDArray[np.uint8] | Snapshot | None, seed: int) -> None:
-        if place in self._worlds:
-            self._pool.close(self._worlds.pop(place))
-        world = self._worlds[place] = self._pool.open(seed)
-        if isinstance(opening, Snapshot):
-            self._pool.restore(opening, into=world)
-        elif opening is not None:
-            self._pool.prime([world], [opening])
+        snapshot = self._pool.snapshot(self._worlds[place])
+        self._mark()()
+        return snapshot
 
 
 class VideoGame(Game):
     kind = "video"
 
-    def __init__(self, stream: VideoStream, seed: int) -> None:
+    def __init__(self, stream: VideoStream) -> None:
         if stream.text_encoder is None or stream.decoder is None:
             raise ValueError("a VideoStream needs a text_encoder and a decoder to be played")
-        self._stream, self._encode, self._seeds = stream, stream.text_encoder, count(seed)
-        height, width = stream.settings.latent_size
+        self._stream, self._encode, (height, width) = stream, stream.text_encoder, stream.settings.latent_size
         self.places, self.device, self.frame_size = stream.streams, stream.model.device, (8 * height, 8 * width)
         self.fps, self.step_frames, self.buttons, self.largest = FPS, TIME * stream.settings.chunk_frames, 0, {}
 
@@ -133,11 +147,10 @@ class VideoGame(Game):
             raise ValueError("the text encoder overflowed on this prompt: word it differently")
         return context
 
-    def start(self, place: int, opening: Tensor) -> None:
-        self._stream.reset([place], seed=next(self._seeds))
-        self.steer(place, opening)
+    def clear(self, place: int, seed: int) -> None:
+        self._stream.reset([place], seed=seed)
 
-    def steer(self, place: int, opening: Tensor) -> None:
+    def feed(self, place: int, opening: Tensor) -> None:
         self._stream.set_prompt(opening, [place])
 
     def step(self, places: Sequence[int], controls: Sequence[CtrlInput]) -> Sequence[Tensor]:
@@ -146,8 +159,12 @@ class VideoGame(Game):
         return frames
 
     def rehearse(self, players: int) -> None:
-        self._stream.reset()
-        self._stream.set_prompt("a")
+        stream = self._stream
+        stream.reset()
+        stream.set_prompt("a")
         for _ in range(2):  # a first chunk may take other steps
             self.step(range(players), ())
-        self._stream.set_prompt("a", [0])
+        if players == self.places:  # a new prompt over a full window is the most memory that it will ever need
+            while stream.clock < stream.settings.window:
+                stream.step(stream_ids=[0])
+            stream.set_prompt("a", [0])

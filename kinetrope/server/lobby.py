@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,29 +17,32 @@ from kinetrope.server.games import Game
 from kinetrope.server.players import Controller, Player
 
 MAX_WAITING = 64
-GRACE = 20.0  # seconds for which a place is kept after its connection has dropped
+GRACE = 20.0  # seconds for which a game, or a turn in the line, is kept after its connection has dropped
 FAILED = "The model has failed. The server's log says why."
-_SWEEP = 0.1  # seconds
+_RELOAD = 3.0  # the same for a place without a game
+_SWEEP = 0.1
+
+LOG = logging.getLogger("kinetrope.server")
+
+
+class Worker(ThreadPoolExecutor):
+    """One thread. With a `gpu` it has a stream of its own there, so that its work does not queue among the steps."""
+
+    def __init__(self, name: str, gpu: int | None = None) -> None:
+        super().__init__(1, f"kinetrope-{name}", lambda: gpu is None or torch.cuda.set_stream(torch.cuda.Stream(gpu)))
+
+    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.submit(function, *arguments))
 
 
 class Outlet:
     """A place's encoder. It outlasts the players, since opening NVENC stalls a GPU."""
 
-    def __init__(self, game: Game) -> None:
-        gpu = game.device.index if game.device.type == "cuda" else None
-        self._encoder = LiveEncoder(game.frame_size, game.fps, gpu)
-        self._thread = ThreadPoolExecutor(1, "kinetrope-encoder")
-        # A copy on the model's stream would wait for the next step.
-        self._stream = None if gpu is None else torch.cuda.Stream(gpu)
+    def __init__(self, game: Game, gpu: int | None) -> None:
+        self._encoder, self._worker = LiveEncoder(game.frame_size, game.fps, gpu), Worker("encoder", gpu)
 
     async def encode(self, frame: Tensor, key: bool) -> bytes:
-        return await asyncio.wrap_future(self._thread.submit(self._encode, frame, key))
-
-    def _encode(self, frame: Tensor, key: bool) -> bytes:
-        if self._stream is not None:
-            with torch.cuda.stream(self._stream):
-                frame = frame.cpu()
-        return self._encoder.encode(frame.numpy(), key)
+        return await self._worker.run(lambda: self._encoder.encode(frame.cpu().numpy(), key))
 
 
 class Lobby:
@@ -46,18 +50,17 @@ class Lobby:
         self.idle, self.speed = idle, 1.0  # the latter as a share of real time
         self.game: Game | None = None
         self.failure: Exception | None = None
-        self.outlets: list[Outlet] = []
+        self.between_steps, self.wake = Worker("model"), asyncio.Event()
         self._players: dict[str, Player] = {}  # in the order in which they came
-        self._model_thread = ThreadPoolExecutor(1, "kinetrope-model")
-        self._chores = ThreadPoolExecutor(1, "kinetrope-chores")  # one at a time, which bounds their memory
-        self._wake = asyncio.Event()
-        self._loop: asyncio.Task[None] | None = None
+        self._loops: dict[Callable[[], Any], asyncio.Task[None]] = {}
 
-    def load(self, game: Game) -> None:
+    def load(self, game: Game, seed: int) -> None:
         """From any thread. Rehearsed on the model's own, for which cuDNN and cuBLAS keep their plans."""
-        self.outlets = [Outlet(game) for _ in range(game.places)]
+        gpu = game.device.index if game.device.type == "cuda" else None
+        self.outlets, self.seeds = [Outlet(game, gpu) for _ in range(game.places)], count(seed)
+        self.beside_steps = Worker("chores", gpu)  # one at a time, which bounds their memory
         for players in range(1, game.places + 1):
-            self._model_thread.submit(game.rehearse, players).result()
+            self.between_steps.submit(game.rehearse, players).result()
         self.game = game
 
     @property
@@ -72,33 +75,27 @@ class Lobby:
     def line(self) -> list[Player]:
         return [player for player in self._players.values() if player.place is None]
 
-    def join(self, key: str | None, hang_up: Callable[[str], None]) -> Player:
+    def join(self, key: str, hang_up: Callable[[str], None]) -> Player:
         """The player who has this key, or a new one."""
         if self.failure:
             raise ConnectionRefusedError(FAILED)
-        if (player := self._players.get(key or "")) is None:
+        if (player := self._players.get(key)) is None:
             if len(self.line) >= MAX_WAITING:
                 raise ConnectionRefusedError(f"{MAX_WAITING} players are waiting already. Try again later.")
             player = Player()
             self._players[player.key] = player
         elif player.hang_up is not None:
             player.hang_up("This game has moved to another tab.")
-        player.hang_up, player.controller, player.last_seen = hang_up, Controller(), time.monotonic()
-        self._sweep()
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._run())
+        player.hang_up, player.controller = hang_up, Controller()
+        self._seat()
+        self.wake.set()
+        # They end with the last player, since a mounted app is told of no start-up and no shutdown.
+        for loop in (self._keep_stepping, self._keep_sweeping):
+            if loop not in self._loops or self._loops[loop].done():
+                self._loops[loop] = asyncio.create_task(loop())
         return player
 
-    def wake(self) -> None:
-        self._wake.set()
-
-    async def between_steps(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))
-
-    async def beside_steps(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._chores.submit(function, *arguments))
-
-    async def _run(self) -> None:
+    async def _keep_stepping(self) -> None:
         due = 0.0
         while self._players:
             playing, now = [player for player in self._players.values() if player.is_playing], time.monotonic()
@@ -111,18 +108,17 @@ class Lobby:
                 took = max(time.monotonic() - now, period)
                 self.speed += (period / took - self.speed) * min(took, 1)  # a mean over about a second
             else:
-                self._wake.clear()
+                self.wake.clear()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), min(due - now, _SWEEP) if playing else _SWEEP)
-            self._sweep()
+                    await asyncio.wait_for(self.wake.wait(), due - now if playing else _SWEEP)
 
     async def _step(self, game: Game, playing: list[Player]) -> None:
         serials = [player.controller.serial for player in playing]
         places, controls = [player.place for player in playing], [player.controller.take() for player in playing]
         try:
-            frames = await self.between_steps(game.step, places, controls)
+            frames = await self.between_steps.run(game.step, places, controls)
         except Exception as error:  # all input was checked before, so it is the device or we that failed
-            logging.getLogger("kinetrope.server").error("The model has failed: %s", error)
+            LOG.error("The model has failed: %s", error)
             self.failure = error
             for player in list(self._players.values()):
                 self._dismiss(player, FAILED)
@@ -131,18 +127,21 @@ class Lobby:
             player.latest = serial, clip
             player.has_frames.set()
 
-    def _sweep(self) -> None:
-        """Take places from those who have gone, and give them to those who wait."""
-        now = time.monotonic()
-        for player in list(self._players.values()):
-            patience = GRACE if player.hang_up is None else None if player.place is None else self.idle
-            if patience is not None and now - player.last_seen > patience:
-                self._dismiss(player, f"Your place was freed after {self.idle:g} s without input.")
+    async def _keep_sweeping(self) -> None:
+        while self._players:
+            now = time.monotonic()
+            for player in list(self._players.values()):
+                grace = GRACE if player.has_started or player.place is None else _RELOAD
+                has_vanished = player.hang_up is None and now - player.dropped_at > grace
+                if has_vanished or (player.place is not None and now - player.last_input > self.idle):
+                    self._dismiss(player, f"Your place was freed after {self.idle:g} s without input.")
+            self._seat()
+            await asyncio.sleep(_SWEEP)
+
+    def _seat(self) -> None:
         taken = {player.place for player in self._players.values()}
         for player, place in zip(self.line, (each for each in range(self.places) if each not in taken), strict=False):
-            player.place = place
-            if player.hang_up is not None:
-                player.last_seen = now
+            player.place, player.last_input = place, time.monotonic()
 
     def _dismiss(self, player: Player, reason: str) -> None:
         del self._players[player.key]

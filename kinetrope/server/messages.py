@@ -1,5 +1,10 @@
-"""What a page may send over its WebSocket, and how much of it."""
+"""What crosses a WebSocket, and how much of it may.
 
+A page sends these messages as JSON, and a file's parts as they are. The server sends JSON too, and two kinds of binary
+message: a frame behind `FRAME`, and a file's part behind `PART`.
+"""
+
+import struct
 import time
 from typing import Annotated, Literal
 
@@ -8,9 +13,12 @@ from msgspec import Meta
 
 MAX_TEXT = 16_000  # characters of one message
 MAX_PROMPT = 2_000
-MAX_PICTURE = 32 * 2**20
 CHUNK = 2**18  # a file crosses in parts of this many bytes, so that none holds up the others' frames
 MAX_MOUSE = 100.0  # in one step
+
+FRAME = struct.Struct("<xBII")  # its place in its step, the step, and the serial of the input that it answers
+PART = b"\x01"
+FAREWELL = 4000  # the closing code after which a page does not come back by itself
 
 Serial = Annotated[int, Meta(ge=0, lt=2**32)]
 Movement = Annotated[float, Meta(ge=-MAX_MOUSE, le=MAX_MOUSE)]
@@ -39,13 +47,18 @@ class Pause(Message):
     paused: bool
 
 
+class Hide(Message):
+    """Nobody can see the page, so its game waits."""
+
+    hidden: bool
+
+
 class Start(Message):
-    """Begin a world from the server's own picture, or from noise."""
+    """Begin from the player's last picture or prompt. Without one, from the server's picture or from noise."""
 
 
 class Prompt(Message):
     text: Annotated[str, Meta(max_length=MAX_PROMPT)]
-    restart: bool = False
     serial: Serial = 0
 
 
@@ -60,7 +73,7 @@ class Save(Message):
     pass
 
 
-_DECODER = msgspec.json.Decoder(Control | Seen | Pause | Start | Prompt | Upload | Save)
+_DECODER = msgspec.json.Decoder(Control | Seen | Pause | Hide | Start | Prompt | Upload | Save)
 
 
 def read_message(text: str) -> Message:

@@ -2,9 +2,9 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -36,9 +36,12 @@ class Player:
     place: int | None = None
     has_started: bool = False
     is_paused: bool = False
+    is_hidden: bool = False
+    opening: Any = None  # its last picture or prompt, as the game prepared it
     controller: Controller = field(default_factory=Controller)
     hang_up: Callable[[str], None] | None = None  # of its connection, if it has one
-    last_seen: float = field(default_factory=time.monotonic)  # its last input, or the end of its connection
+    last_input: float = 0.0
+    dropped_at: float = 0.0
     # Only the latest step is kept, with the serial that it answers, so a slow page skips ahead.
     latest: tuple[int, Tensor] | None = None
     has_frames: asyncio.Event = field(default_factory=asyncio.Event)
@@ -47,4 +50,4 @@ class Player:
 
     @property
     def is_playing(self) -> bool:
-        return self.has_started and not self.is_paused and self.hang_up is not None
+        return self.has_started and not (self.is_paused or self.is_hidden) and self.hang_up is not None

@@ -105,7 +105,8 @@ class Relay:
 
     def cut(self):
         self.is_up = False
-        for end in self._ends:
+        ends, self._ends = self._ends, []
+        for end in ends:
             with end, suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
@@ -199,7 +200,7 @@ def test_a_world_from_a_picture_to_a_saved_file_and_a_clip(serve, visit, tmp_pat
     page.dispatch_event("#stage", "drop", {"dataTransfer": files})
     eventually(lambda: world(app).seed == 3)
     click(page, "Full screen")
-    page.wait_for_function("() => document.fullscreenElement?.id === 'stage'")
+    page.wait_for_function("() => document.fullscreenElement?.id === 'theatre'")
 
 
 def test_the_mouse_and_the_keys_are_taken_and_let_go(serve, visit):
@@ -258,11 +259,11 @@ def test_waiting_slowness_and_idling_are_said(serve, visit):
     second = visit(app.link, viewport={"width": 400, "height": 700})
     says(second, "Waiting for a place", "waiting")
     expect(second.locator("#detail")).to_have_text("You are next.")
-    app._lobby.idle = 29
+    player = next(iter(app._lobby._players.values()))
+    player.last_input -= 271
     expect(first.locator("#notice")).to_contain_text("Your place is freed in")
-    app._lobby.idle = 1
+    player.last_input -= 30
     says(first, "Disconnected", "idle")
-    app._lobby.idle = 300
     expect(first.locator("#detail")).to_contain_text("without input")
     second.reload()
     says(second, "Start a world")
@@ -281,6 +282,12 @@ def test_a_short_drop_or_a_reload_resumes_the_same_world(serve, visit, monkeypat
     relay.is_up, before = True, picture(page)
     plays(page)
     eventually(lambda: (picture(page) != before).any())
+    page.reload()
+    plays(page)
+    (player,) = app._lobby._players.values()
+    for hidden in (True, False):
+        page.evaluate("value => Object.defineProperty(document, 'hidden', {value, configurable: true})", hidden)
+        eventually(lambda hidden=hidden: player.is_playing != hidden)
     click(page, "Pause")
     says(page, "Paused")
     page.reload()
@@ -294,6 +301,11 @@ def test_a_short_drop_or_a_reload_resumes_the_same_world(serve, visit, monkeypat
     relay.is_up = True
     says(page, "Start a world")
     expect(page.get_by_role("alert")).to_contain_text("your game is gone")
+
+    app.token = "that-of-a-restarted-server"
+    relay.cut()
+    relay.is_up = True
+    expect(page.locator("#detail")).to_contain_text("This link is out of date")
 
 
 def test_a_video_is_steered_by_a_prompt(serve, visit, video_stream):
@@ -312,8 +324,12 @@ def test_a_video_is_steered_by_a_prompt(serve, visit, video_stream):
     eventually(lambda: not stream._conditioning.layers[0][0][0].equal(keys))
     expect(page.locator("#latency")).to_have_text(re.compile(r"\d+ ms"))
     assert stream._videos[0].seed == 0
+    page.reload()
     click(page, "Restart")
     eventually(lambda: stream._videos[0].seed == 1)
+    click(page, "Full screen")
+    page.wait_for_function("() => document.fullscreenElement?.contains(document.activeElement.closest('form'))")
+    photograph(page, "video-full-screen")
 
 
 def test_a_browser_that_cannot_decode_says_so_and_takes_no_place(serve, visit):

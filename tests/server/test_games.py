@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -54,6 +55,11 @@ def test_a_world_begins_as_the_pools_own_does(serve, join, encoded, source):
         pool.prime([world], [fit_picture(picture, pool.frame_size)])
     tiny.assert_equal(encoded[app._lobby.outlets[0]][0], pool.step([world], [CtrlInput({87})])[0, 0])
 
+    fed = []
+    app._lobby.game.feed = lambda place, opening: fed.append(opening)
+    assert ask(client, "start") == b""
+    np.testing.assert_equal(fed, [None if source == "noise" else fit_picture(picture, pool.frame_size)])
+
 
 def test_a_saved_world_opens_in_python_and_in_another_place(serve, join, encoded, tmp_path):
     app, pool = serve(tiny.pool(2)), tiny.pool()
@@ -73,6 +79,7 @@ def test_a_saved_world_opens_in_python_and_in_another_place(serve, join, encoded
 def test_a_bad_file_is_named_and_costs_no_world_and_no_turn_of_the_model(serve, join, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    Image.new("1", (9000, 8000)).save(huge := io.BytesIO(), "PNG")
     other = tiny.pool(weights=1)
     other.snapshot(other.open()).save(tmp_path / "other")
     app = serve(tiny.pool())
@@ -84,9 +91,11 @@ def test_a_bad_file_is_named_and_costs_no_world_and_no_turn_of_the_model(serve, 
     world, clock = path.read_bytes(), Snapshot.load(path).clock
     with monkeypatch.context() as patch:
         patch.setattr(app._lobby, "between_steps", None)
+        patch.setattr("kinetrope.pipelines.waypoint.snapshot._checksum", None)
         for error, kind, content in [
             ("the file is not a picture that can be read", "picture", b""),
             ("the file is not a picture that can be read", "picture", picture_file(format="EPS")),
+            ("limit of 65,000,000 pixels", "picture", huge.getvalue()),
             ("the file is damaged or cut short", "picture", picture_file(format="JPEG")[:2000]),
             ("the file is damaged, or not a snapshot", "world", picture_file()),
             ("the file is damaged, or not a snapshot", "world", world[:-9]),
@@ -98,7 +107,7 @@ def test_a_bad_file_is_named_and_costs_no_world_and_no_turn_of_the_model(serve, 
         assert "limit for a world" in ask(client, "upload", kind="world", size=len(world) + 2**21)
         assert ask(client, "prompt", text="a fox") == "this model takes no prompt"
         client.send("upload", kind="picture", size=10)
-        assert "a part of 10 bytes was due" in answer(client, bytes(9))
+        assert "a part of 10 bytes was due" in answer(client, bytes(4 * CHUNK))
     assert Snapshot.load(saved(client, tmp_path)).clock == clock
     client.send("upload", kind="picture", size=10)
     eventually(lambda: list(scratch.glob("kinetrope-*")))
@@ -107,18 +116,18 @@ def test_a_bad_file_is_named_and_costs_no_world_and_no_turn_of_the_model(serve, 
 
 
 def test_nothing_of_a_world_reaches_the_next_in_its_place():
-    (used, fresh), idle = (WorldGame(tiny.pool(2), seed, None) for seed in (0, 2)), [CtrlInput()] * 2
+    (used, fresh), idle = (WorldGame(tiny.pool(2)) for _ in range(2)), [CtrlInput()] * 2
     for place in (0, 1):
-        used.start(place, None)
+        used.start(place, None, place)
     for _ in range(6):
         used.step([0, 1], idle)
     spoiled = used.snapshot(1)
     for tensor in (x for name, x in spoiled.tensors.items() if name != "modulation"):
         tensor.fill_(torch.nan)
-    used._open(1, spoiled, 0)
+    used.start(1, spoiled, 0)
     used.step([0, 1], idle)
     for game in (used, fresh):
-        game.start(1, None)
+        game.start(1, None, 2)
     for _ in range(2):
         tiny.assert_equal(used.step([1], idle[:1]), fresh.step([1], idle[:1]))
 
@@ -144,10 +153,23 @@ def test_a_video_is_started_steered_and_restarted_for_one_player(serve, join, en
     assert stream._videos[0].clock == clock >= 2
     alone.set_prompt("a dog")
     tiny.assert_equal(*(each._conditioning.layers[0][0][0][0] for each in (stream, alone)))
-    assert ask(first, "prompt", text="a fox", restart=True, serial=5) == b""
+    assert ask(first, "start") == b""
     assert stream._videos[0].seed == 2
-    while first.frame().serial < 5:
+    tiny.assert_equal(*(each._conditioning.layers[0][0][0][0] for each in (stream, alone)))
+    while first.frame().serial < 4:
         pass
+
+
+@pytest.mark.parametrize("kind", ["world", "video"])
+def test_a_change_that_fails_half_way_spoils_no_batch(kind, video_stream, monkeypatch):
+    model, idle = tiny.pool(2) if kind == "world" else video_stream(2), [CtrlInput()] * 2
+    game = WorldGame(model) if kind == "world" else VideoGame(model)
+    opening = tiny.image().numpy() if kind == "world" else game.prepare("prompt", "a fox")
+    game.rehearse(1), game.rehearse(2)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(model.model.blocks[0], "forward", Mock(side_effect=torch.OutOfMemoryError))
+        game.start(1, opening, None)
+    assert len(game.step([0, 1], idle)) == 2
 
 
 @pytest.mark.parametrize("kind", ["world", "video"])
@@ -159,7 +181,7 @@ def test_every_graph_is_captured_before_anyone_joins(kind, video_stream, monkeyp
     game, before = app._lobby.game, len(captured)
     opening = tiny.image().numpy() if kind == "world" else game.prepare("prompt", "a fox")
     for place, batch in ((2, [2]), (0, [2, 0]), (1, [2, 0, 1]), (0, [0, 1])):
-        game.start(place, None if (kind, place) == ("world", 1) else opening)
+        game.start(place, None if (kind, place) == ("world", 1) else opening, 0)
         game.step(batch, [CtrlInput()] * len(batch))
     assert len(captured) == before >= 3 and isinstance(game, WorldGame if kind == "world" else VideoGame)
 

@@ -106,9 +106,9 @@ def test_the_line_moves_in_order_as_idle_players_leave(serve, join, monkeypatch)
     with Client(app.link) as fourth:
         assert farewell(fourth) == (4000, "2 players are waiting already. Try again later.")
     seated.start()
-    app._lobby.idle = 1
-    assert farewell(seated) == (4000, "Your place was freed after 1 s without input.")
-    app._lobby.idle = 300
+    seated.frame()
+    app._lobby._players[seated.status["player"]].last_input -= 301
+    assert farewell(seated) == (4000, "Your place was freed after 300 s without input.")
     second.wait_until("ready")
     while third.status["ahead"]:
         third.receive()
@@ -142,6 +142,33 @@ def test_a_dropped_player_comes_back_with_its_key_or_loses_its_place(serve, join
     assert join(app, "waiting", player=key).status["player"] != key
 
 
+def test_coming_back_is_no_input_and_a_hidden_page_waits(serve, join):
+    app = serve(game := Listener(2))
+    hidden, other = join(app), join(app)
+    ask(hidden, "start"), ask(other, "start")
+    app._lobby._players[hidden.status["player"]].last_input -= 200
+    hidden.send("hide", hidden=True)
+    eventually(lambda: list(game.batches[-1]) == [1])
+    back = join(app, "playing", player=hidden.status["player"])
+    back.send("hide", hidden=False)
+    eventually(lambda: list(game.batches[-1]) == [0, 1])
+    assert back.status["idle"] < 100
+
+
+def test_a_game_goes_on_while_its_players_request_takes_time(serve, join, monkeypatch):
+    app, release = serve(game := Listener()), threading.Event()
+    client = join(app)
+    ask(client, "start")
+    monkeypatch.setattr(game, "prepare", lambda *_: release.wait(60))
+    client.send("start")
+    client.send("control", serial=3)
+    while client.frame().step < 12:
+        pass
+    assert client.frame().serial == 3
+    release.set()
+    assert answer(client) == b""
+
+
 BAD_MESSAGES = {
     "": "bad message",
     "[" * 9000: "bad message",
@@ -156,14 +183,15 @@ BAD_MESSAGES = {
     f'{{"type": "prompt", "text": "{"a" * 2001}"}}': "length <= 2000",
     '{"type": "upload", "kind": "picture", "size": -1}': ">= 0",
     " " * 16_001: "may have 16,000 characters",
-    b"\x00": "has not asked for a file",
 }
 
 
 def test_a_bad_message_gets_an_error_and_the_game_goes_on(serve, join):
     app = serve(game := Listener())
-    (client := join(app)).start()
-    assert answer(client) == b""
+    client = join(app)
+    client.socket.send(b"\x00")
+    assert "has not asked for a file" in answer(client)
+    assert ask(client, "start") == b""
     for message, error in BAD_MESSAGES.items():
         client.socket.send(message)
         assert error in answer(client)
@@ -192,7 +220,7 @@ def test_a_failed_request_is_its_players_alone_and_a_failed_step_ends_all(serve,
     app = serve(game := Listener(2))
     playing, unlucky = join(app), join(app)
     ask(playing, "start")
-    monkeypatch.setattr(game, "start", fail)
+    monkeypatch.setattr(game, "feed", fail)
     assert "its log says why" in ask(unlucky, "start")
     steps(game, 2)
     assert list(game.batches[-1]) == [0] and app.failure is None

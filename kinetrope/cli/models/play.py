@@ -65,6 +65,8 @@ def play(
         load = partial(rollout.open_pool, model, config, players, random_weights, **common)
     with exiting_on_sigterm(), serving(app, host, port) as address:
         print(f"Open {address}/{app.token}/", flush=True)
+        if host not in ("127.0.0.1", "::1", "localhost"):
+            print("From another machine, browsers play it only through HTTPS or an SSH tunnel.", file=sys.stderr)
         app.load(load(), seed=seed, picture=picture)
         print("The model is ready. Ctrl-C stops the server.", file=sys.stderr)
         while app.failure is None:

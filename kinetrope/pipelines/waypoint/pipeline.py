@@ -1,5 +1,7 @@
 """The transformer and the autoencoder joined, as functions of tensors that a graph can hold."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,8 @@ class Pipeline:
     All its functions but `shrink` take the stream of each batch row first. They read nothing back to the
     host, and do the same work whatever the clocks say.
     """
+
+    identity: dict[str, Any] | None = None  # for snapshots; kept here by an owner who never changes the weights
 
     def __init__(
         self,

@@ -80,12 +80,14 @@ def _file_checksum(world: str, tensors: dict[str, Tensor]) -> str:
 
 def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> Snapshot:
     tensors = {**pipeline.state.read(stream), **pipeline.histories.read(stream)}
-    return Snapshot(seed, clock, decoded, _identity(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)})
+    return Snapshot(
+        seed, clock, decoded, identity_of(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)}
+    )
 
 
 def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
     plain = snapshot.model.get("storage") is None  # which a ring of any storage can take
-    for key, ours in _identity(pipeline).items():
+    for key, ours in identity_of(pipeline).items():
         if (theirs := snapshot.model.get(key)) != ours and not (key == "storage" and plain):
             raise ValueError(f"the snapshot is from another model: its {key} is {theirs}, and this one's is {ours}")
     sample = _modulation_sample(pipeline)
@@ -98,8 +100,10 @@ def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:
         raise ValueError("the snapshot is from another model: the weights that embed the noise level differ")
 
 
-def _identity(pipeline: Pipeline) -> dict[str, Any]:
-    """As JSON gives it back."""
+def identity_of(pipeline: Pipeline) -> dict[str, Any]:
+    """As JSON gives it back. It takes a read of every weight."""
+    if pipeline.identity is not None:
+        return pipeline.identity
     identity = {key: value for key, value in asdict(pipeline.model.config).items() if key not in _IGNORED_SETTINGS}
     storage = pipeline.state.rings[0].storage
     identity |= {"quant": pipeline.model.quant, "storage": storage and str(storage)}

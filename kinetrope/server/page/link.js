@@ -8,6 +8,7 @@ export class Link {
   #socket = null;
   #watchdog;
   #request = null;
+  #refusals = 0; // attempts in a row on which the page was there, but no WebSocket
 
   // `events` has onStatus, onFrame, onDrop, onFarewell, onError and onProgress.
   constructor(events) {
@@ -21,6 +22,7 @@ export class Link {
       binaryType: "arraybuffer",
       onmessage: ({ data }) => this.#receive(data),
       onclose: ({ code, reason }) => this.drop(code === FAREWELL ? reason : null),
+      onopen: () => (this.#refusals = 0),
     });
     this.#listen();
   }
@@ -32,12 +34,24 @@ export class Link {
     Object.assign(this.#socket, { onmessage: null, onclose: null }).close();
     this.#socket = null;
     this.#request?.reject(new Error("the connection was lost"));
-    if (farewell !== null) {
-      sessionStorage.removeItem(location.pathname);
-      return this.events.onFarewell(farewell);
-    }
+    if (farewell !== null) return this.#end(farewell);
     this.events.onDrop();
-    setTimeout(() => this.connect(), 1000);
+    setTimeout(() => this.#retry(), 1000);
+  }
+
+  // A browser does not say why a WebSocket was refused, so the page itself is asked for.
+  async #retry() {
+    const options = { method: "HEAD", cache: "no-store", signal: AbortSignal.timeout(SILENCE) };
+    const answer = await fetch(location.href, options).catch(() => null);
+    this.#refusals = answer?.ok ? this.#refusals + 1 : 0;
+    if (answer?.status === 403) this.#end("This link is out of date. Open the one that the server printed last.");
+    else if (this.#refusals > 3) this.#end("The server takes no WebSocket. A proxy must pass those on, with their Host header.");
+    else this.connect();
+  }
+
+  #end(reason) {
+    sessionStorage.removeItem(location.pathname);
+    this.events.onFarewell(reason);
   }
 
   send(message) {

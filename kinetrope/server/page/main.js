@@ -9,12 +9,10 @@ const MAX_PROMPT = 2000;
 
 let status = { state: "connecting" };
 let task = null; // the request that is under way
-let startAgain = null;
 let serial = 0;
 let timed = null; // the input whose frame is awaited
 let steadySince = 0; // from when a low frame rate means something
 let lastInput = 0;
-let pausedWhenHidden = false;
 let errorTimer;
 
 const link = new Link({
@@ -23,6 +21,7 @@ const link = new Link({
     const changed = news.state !== status.state;
     if (hadWorld && news.player !== status.player) complain("The connection was down too long, and your game is gone.");
     status = news;
+    tellIfHidden();
     if (news.kind) document.body.dataset.kind = news.kind;
     screen.interval = 1000 / (news.fps * news.speed);
     show();
@@ -57,6 +56,10 @@ const controller = new Controller($("screen"), {
 const hasWorld = () => ["playing", "paused"].includes(status.state);
 const hasPlace = () => hasWorld() || status.state === "ready";
 
+function tellIfHidden() {
+  if (status.hidden !== document.hidden) link.send({ type: "hide", hidden: document.hidden });
+}
+
 function timeInput() {
   serial += 1;
   timed ??= { serial, since: performance.now() };
@@ -83,7 +86,7 @@ function cover() {
       : ["Start a video", "Say below what it should show. You can change the prompt while it plays."],
     playing: screen.hasPicture ? null : ["Starting", "The first frames are being made."],
     paused: ["Paused", "", "resume"],
-    dropped: ["Disconnected", "Trying again. After a short drop, your game goes on where it was."],
+    dropped: ["Disconnected", "Trying again. The server keeps your game for 20 seconds."],
     ended: ["Disconnected", status.reason, "rejoin"],
     insecure: ["This page cannot play video here", "Browsers decode it only on localhost or over HTTPS. Use an SSH tunnel."],
   }[status.state];
@@ -114,12 +117,13 @@ function show() {
   $("record").classList.toggle("recording", screen.isRecording);
   write("record", screen.isRecording ? "Stop recording" : "Record");
   write("pause", status.state === "paused" ? "Resume" : "Pause");
-  write("skip", status.has_picture ? "Use the server's picture" : "Start without one");
+  write("skip", status.picture ? "Use the server's picture" : "Start without one");
   write("send", hasWorld() ? "Steer" : "Start");
   write("fps", status.state === "playing" ? screen.fps.toFixed(0) : "–");
-  if (title) {
+  if (title || document.hidden) {
     controller.letGo();
-    [steadySince, timed] = [performance.now(), task ? timed : null];
+    steadySince = performance.now();
+    if (status.kind === "world" || status.state === "paused") timed = null; // no frame is on its way
   }
 }
 
@@ -137,17 +141,17 @@ function complain(text) {
   errorTimer = setTimeout(() => write("error", ""), 12000);
 }
 
-// Resolves to what the server sends back, or to null after showing why it failed.
+// Resolves to what the server sends back, or to nothing after showing why it failed.
 async function request(title, failure, message, file) {
-  if (task || !hasPlace()) return null;
+  if (task || !hasPlace()) return complain(`${failure}: ${task ? "wait a moment" : "you have no place yet"}`);
   task = { title, detail: "" };
   write("error", "");
   show();
   try {
     return await link.request(message, file);
   } catch (error) {
+    timed = null;
     complain(`${failure}: ${error.message}`);
-    return null;
   } finally {
     task = null;
     show();
@@ -155,13 +159,8 @@ async function request(title, failure, message, file) {
   }
 }
 
-async function start(title, failure, message, file) {
-  if (!(await request(title, failure, message, file))) return;
-  startAgain = () => start(title, failure, { ...message, ...(message.text && { restart: true }) }, file);
-}
-
 function open(file, kind = /\.safetensors$/i.test(file?.name) ? "world" : "picture") {
-  if (file) start(`Loading the ${kind}`, `Could not load ${file.name}`, { type: "upload", kind, size: file.size }, file);
+  if (file) request(`Loading the ${kind}`, `Could not load ${file.name}`, { type: "upload", kind, size: file.size }, file);
 }
 
 function download(blob, name, suffix) {
@@ -175,17 +174,11 @@ const pause = (paused) => link.send({ type: "pause", paused });
 
 $("choose").onclick = $("another").onclick = () => $("picture-file").click();
 $("load").onclick = () => $("world-file").click();
-$("skip").onclick = () => start("Starting", "Could not start", { type: "start" });
+$("skip").onclick = $("restart").onclick = () => request("Starting", "Could not start", { type: "start" });
 $("pause").onclick = $("resume").onclick = () => pause(status.state !== "paused");
 $("rejoin").onclick = () => location.reload();
-$("full").onclick = () => $("stage").requestFullscreen().then(() => $("screen").focus());
+$("full").onclick = () => $("theatre").requestFullscreen().then(() => $(status.kind === "video" ? "prompt" : "screen").focus());
 $("sensitivity").oninput = ({ target }) => (controller.sensitivity = 2 ** target.valueAsNumber);
-$("restart").onclick = () => {
-  // After a reload, the page no longer has what the game began with.
-  if (startAgain) startAgain();
-  else if (status.kind === "world") $("picture-file").click();
-  else steer(true);
-};
 $("save").onclick = async () => {
   const wasPlaying = status.state === "playing";
   pause(true);
@@ -195,7 +188,7 @@ $("save").onclick = async () => {
 };
 $("record").onclick = () => {
   if (screen.isRecording) screen.stopRecording();
-  else screen.record((clip, suffix) => (download(clip, "clip", suffix), show()));
+  else screen.record((clip, suffix) => (clip.size && download(clip, "clip", suffix), show()));
   show();
 };
 for (const kind of ["picture", "world"]) {
@@ -205,14 +198,13 @@ for (const kind of ["picture", "world"]) {
   };
 }
 
-function steer(restart) {
+$("steering").onsubmit = (event) => {
+  event.preventDefault();
   const text = $("prompt").value.toWellFormed();
   if (text.length > MAX_PROMPT) return complain(`A prompt may have ${MAX_PROMPT} characters, and this one has ${text.length}`);
-  timeInput();
-  start(hasWorld() ? null : "Starting", "Could not use the prompt", { type: "prompt", text, restart, serial });
-}
-
-$("steering").onsubmit = (event) => (event.preventDefault(), steer(false));
+  if (!task) timeInput();
+  request(hasWorld() ? null : "Starting", "Could not use the prompt", { type: "prompt", text, serial });
+};
 addEventListener("dragover", (event) => (event.preventDefault(), document.body.classList.add("dragging")));
 addEventListener("dragleave", () => document.body.classList.remove("dragging"));
 addEventListener("drop", (event) => {
@@ -229,10 +221,7 @@ for (const type of ["pointermove", "keydown"]) {
     link.send({ type: "control", serial });
   });
 }
-document.addEventListener("visibilitychange", () => {
-  if (document.hidden ? status.state !== "playing" : !pausedWhenHidden) return;
-  pause((pausedWhenHidden = document.hidden));
-});
+document.addEventListener("visibilitychange", tellIfHidden);
 
 if ("VideoDecoder" in window) link.connect();
 else status = { state: "insecure" };
