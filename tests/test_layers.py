@@ -18,6 +18,7 @@ LAYERS = [
     ["kernels"],
     ["runtime"],
 ]
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 PACKAGES = [layer for group in LAYERS for layer in group]
 NODES = {}  # of each module, and of its stub
 for path in (ROOT / "kinetrope").rglob("*"):
@@ -55,7 +56,7 @@ def is_private(name):
 def private_members(package):
     """The attributes that it sets, and the methods, functions and fields that it defines."""
     for node in (node for module in within(package) for node in NODES[module]):
-        if isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(node, DEFINITIONS):
             yield from filter(is_private, (getattr(node, field, "") for field in ("attr", "id", "name")))
 
 
