@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
 import kinetrope
-from kinetrope.runtime.watch import poisoning, recording
+from kinetrope.runtime.launch import poisoning, recording
 from tests.in_turn import mark_thorough
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

@@ -39,7 +39,7 @@ def plan_negate(call):
     "ops/negate/op.py": """
 from kinetrope.kernels.negate.call import NegateCall
 from kinetrope.runtime.dispatch import Op, fresh_like
-from kinetrope.runtime.public import public
+from kinetrope.runtime.dispatch import public
 from kinetrope.runtime.route_kinds import own_routes
 
 @public

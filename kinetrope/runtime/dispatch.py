@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import wraps
 from typing import Any, Generic, NamedTuple, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kinetrope import _torch
-from kinetrope.runtime.context import TWIN, context, hooked
+from kinetrope.runtime.context import TWIN, changed, context, hooked
 from kinetrope.runtime.launch import Plan, getter, tensor_names
 from kinetrope.runtime.routes import Chosen, RankingKey, Request, Route, Watcher, choose, find, require, twin_of
 
@@ -23,6 +25,35 @@ Call = TypeVar("Call")
 Gradients = Mapping[str, Any]  # tensors or None, by the name of the argument
 # It takes the call, the outputs kept, the outputs' gradients and the names of the arguments that want one.
 Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], set[str]], Gradients | None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPS: dict[str, Callable[..., Any]] = {}
+
+
+class PublicOp(NamedTuple):
+    """The event of a call outside compiled code. The function that comes of it takes the caller's own arguments."""
+
+    name: str
+
+
+def public(function: Function) -> Function:
+    """Lists an op in `OPS`, and lets a tool see its calls or stand in for it."""
+    name = function.__qualname__.replace("RingKV.", "ring_")
+
+    def op(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not context.hooks.get(PublicOp):
+            return function(*args, **kwargs)
+        run = hooked(PublicOp(name), function)
+        with changed(hooks=context.hooks | {PublicOp: ()}):  # an op that is made of others is one call
+            return run(*args, **kwargs)
+
+    op.__code__ = op.__code__.replace(co_name=name)  # torch.compile limits its graphs for each code object
+    OPS[name] = wraps(function)(op)
+    return cast(Function, op)
+
+
+def is_intercepted() -> bool:
+    return not is_compiling() and bool(context.hooks.get(PublicOp))
 
 
 class Routing(NamedTuple):
@@ -92,7 +123,7 @@ class Op(Generic[Call]):
 
     def __call__(self, call: Call, route: str | None = None) -> list[Tensor]:
         """A backward names its `route`: it follows its forward, whatever the backend is by then."""
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             return self._remembered(call, route, watched=True)
         tensors = tuple(getattr(call, name) for name in self._tensor_names)
         self._check(call)
@@ -157,7 +188,7 @@ class Op(Generic[Call]):
             return self.plan(named, request)
         chosen = choose(self.routes, request, self.ranking_key)
         plan = self.plan(chosen.route, request)
-        return plan if torch.compiler.is_compiling() else hooked(Routing(self, request, chosen), plan)
+        return plan if is_compiling() else hooked(Routing(self, request, chosen), plan)
 
     def plan(self, route: Route, request: Request) -> Plan:
         call = request.call

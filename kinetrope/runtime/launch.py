@@ -1,9 +1,11 @@
-"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool asks.
+"""Running a planned kernel: compiled on a GPU, interpreted on the CPU, or as a tool that watches it asks.
 
 A *call* is the dataclass of an op's arguments. A kernel takes its call's tensors first, in their order there.
 """
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
 from operator import attrgetter
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kinetrope.runtime import offline
-from kinetrope.runtime.context import TRITON_LOCK, hooked
+from kinetrope.runtime.context import TRITON_LOCK, hooked, watching
 
 Runner = Callable[..., None]  # takes a kernel's tensors, in order
 Plan = Callable[[Any], list[Tensor]]  # takes an op's call and returns its outputs
@@ -164,3 +166,40 @@ class CompiledRunner:
         # AMD binaries also assume things about the size of each tensor's storage.
         if compiled is not None and not torch.version.hip:
             self._binaries[misaligned] = compiled[self._grid]
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches that this thread makes."""
+    launches: list[Launch] = []
+
+    def record(launch: Launch, run: Runner) -> Runner:
+        def recorded(*tensors: Tensor | None) -> None:
+            run(*tensors)
+            launches.append(launch)
+
+        return recorded
+
+    with watching(Launch, record):
+        yield launches
+
+
+def poisoning() -> AbstractContextManager[None]:
+    """Fill each kernel's outputs with NaN before it runs, so that an element it skips shows.
+
+    An output that the launch before also had is left alone: the two fill it between them.
+    """
+    latest: list[weakref.ref[Tensor]] = []
+
+    def poison(launch: Launch, run: Runner) -> Runner:
+        def poisoned(*tensors: Tensor | None) -> None:
+            outputs = [tensor for name, tensor in launch.named(tensors).items() if name.startswith("out")]
+            for tensor in outputs:
+                if tensor.is_floating_point() and not any(earlier() is tensor for earlier in latest):
+                    tensor.fill_(float("nan"))
+            latest[:] = map(weakref.ref, outputs)
+            run(*tensors)
+
+        return poisoned
+
+    return watching(Launch, poison)

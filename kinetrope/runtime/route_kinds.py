@@ -1,9 +1,14 @@
 """The kinds of route that ops are built from, each with what it needs of the machine and of a call."""
 
+import os
+import shutil
+import sys
+import sysconfig
 import warnings
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,8 +16,7 @@ import torch
 
 from kinetrope import _torch
 from kinetrope._tensors import without_autocast
-from kinetrope.runtime import toolchain
-from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TWIN
+from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TRITON_LOCK, TWIN
 from kinetrope.runtime.launch import Plan, first_tensor
 from kinetrope.runtime.routes import Obstacle, Request, Route, Watcher, no_reason
 
@@ -134,11 +138,30 @@ def _old_card(device: torch.device) -> str | None:
 
 @_torch.constant
 def _launcher_obstacle() -> str | None:
-    if obstacle := toolchain.launcher_obstacle():
+    if obstacle := _why_no_launcher():
         warnings.warn(
             f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
         )
     return obstacle
+
+
+def _why_no_launcher() -> str | None:
+    """Triton builds its launcher from C source when it first runs, which a slim image cannot do."""
+    try:
+        with TRITON_LOCK:
+            driver = import_module("triton.runtime").driver.active
+    except Exception as error:  # whatever the compiler, the linker or the loader made of it
+        return _missing_tool() or f"Triton cannot build its launcher ({type(error).__name__}: {str(error)[:200]})"
+    # It may have come from the cache. That is enough, unless this Triton builds another for each kernel.
+    return _missing_tool() if hasattr(sys.modules[type(driver).__module__], "make_launcher") else None
+
+
+def _missing_tool() -> str | None:
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler: install gcc or clang, or name one in CC"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return "Triton needs Python.h: install Python's development package, such as python3-dev"
+    return None
 
 
 @_torch.constant

@@ -19,7 +19,7 @@ from kinetrope.ops import Quantized
 from kinetrope.ops.quantize.formula import quantize
 from kinetrope.runtime import TWIN, Plan, Routing
 from kinetrope.runtime.context import replanning
-from kinetrope.runtime.public import OPS
+from kinetrope.runtime.dispatch import OPS
 from kinetrope.verify.accuracy import Function, Tokenwise, nearest_source, outputs_of
 from kinetrope.verify.problem import Filler, Problem, Workload, bytes_of
 

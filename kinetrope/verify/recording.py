@@ -22,7 +22,7 @@ from kinetrope.ops.quantize.op import Quantized
 from kinetrope.ops.ring.cache import RingKV, latest_clock
 from kinetrope.ops.shuffle.grids import PackedGrids
 from kinetrope.runtime import watching
-from kinetrope.runtime.public import OPS, PublicOp
+from kinetrope.runtime.dispatch import OPS, PublicOp
 from kinetrope.verify.builder import INFOS, Arguments, New, OpWorkload, without_defaults
 from kinetrope.verify.check import dtype_name
 from kinetrope.verify.problem import Case, Workload

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from kinetrope.runtime import watching
+from kinetrope.runtime.dispatch import OPS, PublicOp
 from kinetrope.runtime.offline.tracer import tracing_others
-from kinetrope.runtime.public import OPS, PublicOp
 from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.builder import without_defaults
 from kinetrope.verify.cases import Case

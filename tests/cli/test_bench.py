@@ -24,7 +24,7 @@ def test_on_a_cpu_it_says_that_it_times_a_cpu_and_who_is_absent(cli):
 
 def test_the_interpreter_is_never_timed(cli, monkeypatch):
     import kinetrope
-    from kinetrope.runtime.watch import recording
+    from kinetrope.runtime.launch import recording
 
     with kinetrope.backend("triton"), recording() as launches:
         assert cli(*SMALL).status == 0

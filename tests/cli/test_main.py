@@ -9,7 +9,7 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.runtime import route_kinds as _route_kinds
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 
 
 def test_version(cli):

@@ -12,7 +12,7 @@ import skimage.data
 from PIL import ExifTags, Image
 
 import kinetrope
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.test_docs import blocks
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "caption.py"

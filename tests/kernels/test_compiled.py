@@ -11,8 +11,8 @@ import triton
 
 import kinetrope
 from kinetrope.runtime.context import targeting
+from kinetrope.runtime.launch import recording
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import recording
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.builder import Int8Scores
 from kinetrope.verify.cases import CASES

@@ -15,7 +15,7 @@ import kinetrope
 from kinetrope.models import CausalWan, NaViT, NaViTConfig, checkpoint
 from kinetrope.models.parallel import shard
 from kinetrope.pipelines import CausalWanLoop
-from kinetrope.runtime.watch import poisoning, recording
+from kinetrope.runtime.launch import poisoning, recording
 from tests.models.causal_wan import tiny
 
 NAVIT = {

@@ -13,11 +13,10 @@ from hypothesis import settings, strategies as st
 
 import kinetrope
 from kinetrope.runtime.context import CPU, context, replanning, targeting, watching
-from kinetrope.runtime.dispatch import Routing
+from kinetrope.runtime.dispatch import PublicOp, Routing
+from kinetrope.runtime.launch import poisoning, recording
 from kinetrope.runtime.offline.tracer import tracing
-from kinetrope.runtime.public import PublicOp
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import poisoning, recording
 from kinetrope.verify.accuracy import compare, outputs_of
 
 UNREADABLE_IN = ("kinetrope.ops.", "kinetrope._checks")

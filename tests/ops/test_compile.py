@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build
 from tests.ops.support import Maker, assert_accurate, assert_same, matmul_precision, with_a_backward

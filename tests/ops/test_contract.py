@@ -8,8 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import kinetrope
 from kinetrope import ops
 from kinetrope.runtime.context import replanning, watching
-from kinetrope.runtime.launch import Launch
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import Launch, recording
 from kinetrope.verify.accuracy import outputs_of
 from tests.ops import oracles
 from tests.ops.calls import NAMES, build, every_call

@@ -5,7 +5,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from kinetrope.verify.accuracy import compare, judge, worst
 from kinetrope.verify.cases import CASES, select
 from kinetrope.verify.check import check, verify

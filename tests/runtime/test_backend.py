@@ -12,7 +12,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.ops.calls import build
 from tests.ops.support import assert_same
 
@@ -80,7 +80,7 @@ def test_the_environment_sets_the_default_of_every_thread():
     done = python(
         """
 import threading, torch, kinetrope
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 
 def append():
     with recording() as launched:

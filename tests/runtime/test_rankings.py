@@ -11,8 +11,8 @@ from kinetrope import ops
 from kinetrope.ops.attention import kernels
 from kinetrope.runtime import rankings, tuning_file
 from kinetrope.runtime.context import targeting
+from kinetrope.runtime.launch import recording
 from kinetrope.runtime.tuning_file import Ranking, Tuning
-from kinetrope.runtime.watch import recording
 from tests.ops.support import H100, names_of, noting_routes
 
 CARD = replace(H100, gpu="Some Card")

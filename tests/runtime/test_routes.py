@@ -11,11 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime import route_kinds as _route_kinds, toolchain
+from kinetrope.runtime import route_kinds as _route_kinds
 from kinetrope.runtime.context import BACKENDS, replanning, targeting
 from kinetrope.runtime.dispatch import Op
+from kinetrope.runtime.launch import recording
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import recording
 from kinetrope.verify.survey import survey
 from tests.ops.calls import build, every_call
 from tests.ops.support import assert_same, noting_routes
@@ -88,7 +88,7 @@ def route_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_route_kinds, "_launcher_obstacle", _route_kinds._launcher_obstacle.__wrapped__)
 
     def route(capability, call, launcher=None):
-        monkeypatch.setattr(toolchain, "launcher_obstacle", lambda: launcher)
+        monkeypatch.setattr(_route_kinds, "_why_no_launcher", lambda: launcher)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capability)
         with FakeTensorMode(), targeting(TARGETS["sm_80"]):
             q = torch.empty(1, 4, 1, 8, dtype=torch.float16, device="cuda:0")

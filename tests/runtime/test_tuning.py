@@ -10,8 +10,8 @@ import kinetrope
 from kinetrope import ops
 from kinetrope.runtime import tuning_file
 from kinetrope.runtime.context import targeting
+from kinetrope.runtime.launch import recording
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import recording
 
 CARD = replace(TARGETS["sm_89"], gpu="NVIDIA GeForce RTX 4090")
 SAMPLE = Path(__file__).parents[1] / "samples" / "tuning-v1.json"

@@ -24,7 +24,7 @@ from kinetrope.kernels.ring.slots import Slots
 from kinetrope.kernels.rows import Pieces, alignment, load_shared_row, multiply_pieces, scale_pieces, store_pieces
 from kinetrope.runtime import VECTOR, Target, ceil_div, current_target, power_of_2_above, power_of_2_below
 from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of
-from kinetrope.runtime.waves import choose_split
+from kinetrope.runtime.tiles import choose_split
 
 LENGTHS = ["samples", "q_tokens", "k_tokens", "tiles", "lookback", "causal_block", "mask_stride"]
 INDICES = ["cu_seqlens_q", "cu_seqlens_k", "stream_ids", "at", "key_mask"]

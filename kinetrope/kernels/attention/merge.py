@@ -14,7 +14,7 @@ from kinetrope.kernels.attention.keys import find_queries, output_rows, query_ro
 from kinetrope.kernels.attention.loop import Scale, log_sum_exp
 from kinetrope.kernels.rows import load_pieces, store_pieces, whole
 from kinetrope.runtime import VECTOR, Runner, ceil_div, current_target, power_of_2_above, prepare
-from kinetrope.runtime.waves import KeySplit
+from kinetrope.runtime.tiles import KeySplit
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """An MLP's activation."""
 
-from kinetrope.ops.activation.linear import linear_gelu
-from kinetrope.ops.activation.op import activation
+from kinetrope.ops.activation.op import activation, linear_gelu
 
 __all__ = ["activation", "linear_gelu"]

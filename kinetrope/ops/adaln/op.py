@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinetrope import _checks
-from kinetrope._checks import FLOATS, INDICES
+from kinetrope._checks import FLOATS, INDICES, WIDEST_ROW, check_choice, check_int, check_number, check_tensor
 from kinetrope._tensors import is_readable, may_overwrite, widened
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall, AdaLNCall
 from kinetrope.ops.quantize.op import check_rows, fake_result, finished, is_quantizing, last_result
-from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
-from kinetrope.runtime.public import public
+from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, public, triton_route
 
 NORMS = ("layer", "rms")
 
@@ -43,7 +42,7 @@ def adaln(
         index: `[S]`, `[B,S]` or `[T]`, the table row of each token.
         quantize: `torch.int8` or `torch.float8_e4m3fn`, to get a `Quantized`, made from the float32 result.
     """
-    _checks.check_choice("norm", norm, NORMS)
+    check_choice("norm", norm, NORMS)
     outputs = _ADALN(AdaLNCall(x, None, None, scale, shift, weight, bias, index, norm, eps, quantize))
     return last_result(outputs, quantize)
 
@@ -78,9 +77,49 @@ def residual_adaln(
     `x_new` is rounded to x's dtype before it is normalised, as it would be between the two calls.
     """
     _checks.check_type("branch", branch, Tensor, "be a tensor")
-    _checks.check_choice("norm", norm, NORMS)
+    check_choice("norm", norm, NORMS)
     outputs = _ADALN(AdaLNCall(x, branch, gate, scale, shift, weight, bias, index, norm, eps, quantize))
     return outputs[0], last_result(outputs, quantize)
+
+
+class AdaLN(nn.Module):
+    """`adaln`. With `affine` it has `nn.LayerNorm`'s or `nn.RMSNorm`'s parameters, and loads their state dicts.
+
+    `bias` defaults to what those have: one for `"layer"`, none for `"rms"`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        norm: str = "layer",
+        affine: bool = False,
+        bias: bool | None = None,
+        eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("width", width, least=1, most=WIDEST_ROW)
+        check_choice("norm", norm, NORMS)
+        check_number("eps", eps, least=0)
+        self.width, self.norm, self.eps = width, norm, eps
+        biased = affine and norm == "layer" if bias is None else bias
+        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(width, device=device, dtype=dtype)) if biased else None
+
+    def forward(
+        self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, index: Tensor | None = None
+    ) -> Tensor:
+        check_tensor("x", x, FLOATS)
+        if x.shape[-1:] != (self.width,):
+            raise ValueError(f"x must have shape [...,{self.width}], got {list(x.shape)}")
+        if x.dim() not in (2, 3) and scale is None and shift is None and index is None:
+            return self.forward(x.reshape(-1, self.width)).view(x.shape)  # a plain norm takes any rank, as torch's does
+        return adaln(x, scale, shift, norm=self.norm, weight=self.weight, bias=self.bias, eps=self.eps, index=index)
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, norm={self.norm!r}, affine={self.weight is not None}, eps={self.eps}"
 
 
 def _twin(call: AdaLNCall) -> list[Tensor]:
@@ -131,7 +170,7 @@ def _normalise(x: Tensor, norm: str, weight: Tensor | None = None, bias: Tensor 
 def _check(call: AdaLNCall) -> None:
     x, branch, index = call.x, call.branch, call.index
     check_rows(call)
-    _checks.check_number("eps", call.eps, least=0)
+    check_number("eps", call.eps, least=0)
     narrower = [] if x.dtype.itemsize == 2 else [torch.float32, torch.float16, torch.bfloat16]
     _checks.check_optional("branch", branch, [x.dtype, *narrower], x.shape, why="as x", beside=("x", x))
     _checks.check_optional("weight", call.weight, FLOATS, x.shape[-1:], why="x's width", beside=("x", x))
@@ -144,9 +183,9 @@ def _check(call: AdaLNCall) -> None:
             _check_conditioning(name, table, x)
         return
     shared = [x.shape[1:2], (1, x.shape[1])] if x.dim() == 3 else []
-    _checks.check_tensor("index", index, INDICES, x.shape[:-1], *shared, why="one for each token", beside=("x", x))
+    check_tensor("index", index, INDICES, x.shape[:-1], *shared, why="one for each token", beside=("x", x))
     for name, table in given:
-        _checks.check_tensor(name, table, FLOATS, "R,C", beside=("x", x))
+        check_tensor(name, table, FLOATS, "R,C", beside=("x", x))
         shape = len(given[0][1]), x.shape[-1]
         _checks.check_shape(name, table, shape, why="with index, the tables are alike, as wide as x")
         if len(table) == 0 and index.numel():
@@ -155,7 +194,7 @@ def _check(call: AdaLNCall) -> None:
 
 def _check_conditioning(name: str, table: Tensor, x: Tensor) -> None:
     layouts = ("C", "B,C", "B,G,C", "B,G,1,C") if x.dim() == 3 else ("C", "G,C")
-    _checks.check_tensor(name, table, FLOATS, *layouts, beside=("x", x))
+    check_tensor(name, table, FLOATS, *layouts, beside=("x", x))
     fits = table.shape[-1] == x.shape[-1] and (table.dim() < 4 or table.shape[2] == 1)
     if x.dim() == 3 and table.dim() > 1:
         fits = fits and (len(table) == 1 or len(table) == len(x))

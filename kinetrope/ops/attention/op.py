@@ -1,22 +1,22 @@
-"""Attention over a dense batch and over packed spans."""
+"""Attention over a dense batch and over packed spans, and joining its results over disjoint sets of keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kinetrope._checks import INDICES, check_boundaries, check_int, check_optional, check_spans, check_tensor
-from kinetrope._tensors import is_readable
+from kinetrope import _checks
+from kinetrope._checks import FLOATS, INDICES, check_int, check_optional, check_tensor, check_type
+from kinetrope._tensors import is_readable, without_autocast
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCall
 from kinetrope.ops.attention.formula import weights_dtype
-from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
-from kinetrope.ops.attention.libraries import PACKED_LIBRARIES
+from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL, PACKED_LIBRARIES
 from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import Keys, attend, concatenated
 from kinetrope.ops.shuffle.grids import runs_of
-from kinetrope.runtime import library_route, twin_route, uses_tf32
-from kinetrope.runtime.public import public
+from kinetrope.runtime import library_route, public, twin_route, uses_tf32
 
 
 @public
@@ -106,6 +106,41 @@ def varlen_attention(
     return results(_VARLEN(VarlenCall(q, k, v, *options, *spans, window, sink, lookahead, softcap)), return_lse)
 
 
+def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of one call over all the keys, from those of calls over disjoint sets of them.
+
+    It is plain PyTorch on every backend. A query with no keys in any call gives zeros and −inf.
+
+    Args:
+        outs: each call's result, `[B,Sq,H,D]` or `[T,H,D]`.
+        lses: each call's log-sum-exp, from `return_lse=True`.
+    """
+    _check_parts(outs, lses)
+    with without_autocast(outs[0]):
+        stacked = torch.stack(list(lses), -1)
+        blind = (stacked == -torch.inf).all(-1, keepdim=True)
+        stacked = stacked.masked_fill(blind, 0)  # or its gradient would be NaN
+        shares = stacked.softmax(-1).masked_fill(blind, 0).split(1, -1)
+        first, *others = (out * share for out, share in zip(outs, shares, strict=True))
+        lse = stacked.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
+        return sum(others, first).to(outs[0].dtype).contiguous(), lse
+
+
+def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    for name, given in (("outs", outs), ("lses", lses)):
+        check_type(name, given, (list, tuple), "be a list or tuple of tensors")
+    if not len(outs) == len(lses) > 0:
+        raise ValueError(
+            f"outs and lses must have one entry for each of 1 or more calls, got {len(outs)} and {len(lses)}"
+        )
+    check_tensor("outs[0]", outs[0], FLOATS, "B,Sq,H,D", "T,H,D")
+    dtype, beside = outs[0].dtype, ("outs[0]", outs[0])
+    wide = torch.float32, torch.promote_types(dtype, torch.float32)
+    for place, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        check_tensor(f"outs[{place}]", out, [dtype], outs[0].shape, why="as outs[0]", beside=beside)
+        check_tensor(f"lses[{place}]", lse, wide, out.shape[:-1], why="one for each query and head", beside=beside)
+
+
 def _dense_twin(call: AttentionCall) -> list[Tensor]:
     k, v = call.k, call.v
     if call.key_mask is not None:
@@ -176,7 +211,7 @@ def _check_varlen(call: VarlenCall) -> None:
     check_attention(call, "T,H,D")
     _check_window(call)
     q, cu_seqlens, cu_seqlens_k = call.q, call.cu_seqlens, call.cu_seqlens_k
-    check_boundaries("cu_seqlens", cu_seqlens, beside=("q", q))
+    _checks.check_boundaries("cu_seqlens", cu_seqlens, beside=("q", q))
     check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, cu_seqlens.shape, why="as cu_seqlens", beside=("q", q))
     check_int("max_seqlen", call.max_seqlen, least=0)
     check_int("max_seqlen_k", call.max_seqlen_k, least=0)
@@ -187,7 +222,7 @@ def _check_spans(call: VarlenCall) -> None:
     for suffix, name, x, boundaries, longest in (queries, ("_k", "k", call.k, call.cu_seqlens_k, call.max_seqlen_k)):
         if is_readable(boundaries):
             argument = f"cu_seqlens{'' if boundaries is call.cu_seqlens else suffix}"
-            check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
+            _checks.check_spans(argument, boundaries, name, len(x), f"max_seqlen{suffix}", longest)
 
 
 def _beyond_sdpa(call: AttentionCall) -> str | None:

@@ -9,9 +9,8 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_tensor
 from kinetrope._tensors import is_readable, widened
-from kinetrope.ops.compat._arguments import refuse, sight
+from kinetrope.ops.compat._arguments import attend_within, lengths_of, refuse, sight
 from kinetrope.ops.compat._attention import run
-from kinetrope.ops.compat._padding import attend_within, lengths_of
 
 __all__ = ["causal_rope_apply", "flash_attention", "rope_apply"]
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, check_number, check_tensor
 from kinetrope._tensors import widened
 from kinetrope.kernels.confidence.call import ConfidenceCall
-from kinetrope.runtime import Gradients, Op, own_routes
-from kinetrope.runtime.public import public
+from kinetrope.runtime import Gradients, Op, own_routes, public
 
 LARGEST_VOCABULARY = 1 << 24
 

@@ -1,6 +1,5 @@
 """A mixture of experts, and the grouped product inside it."""
 
-from kinetrope.ops.experts.grouped import grouped_linear
-from kinetrope.ops.experts.op import expert_mlp, route_experts, weighted_sum
+from kinetrope.ops.experts.op import expert_mlp, grouped_linear, route_experts, weighted_sum
 
 __all__ = ["expert_mlp", "grouped_linear", "route_experts", "weighted_sum"]

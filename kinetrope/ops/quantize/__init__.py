@@ -1,6 +1,5 @@
 """Rows in 8 bits, and their products."""
 
-from kinetrope.ops.quantize.linear import quantized_linear
-from kinetrope.ops.quantize.op import Quantized, quantize
+from kinetrope.ops.quantize.op import Quantized, quantize, quantized_linear
 
 __all__ = ["Quantized", "quantize", "quantized_linear"]

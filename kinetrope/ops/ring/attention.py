@@ -1,4 +1,4 @@
-"""Attention over a ring's past and a call's own frames."""
+"""Attention over a ring's past and a call's own frames, alone or within a layer's whole step."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,22 +7,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kinetrope import _torch
 from kinetrope._checks import check_int, check_optional, check_tensor, check_type
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
+from kinetrope.kernels.rope.call import RopeCall
 from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
 from kinetrope.ops.attention.sdpa import sdpa_over_parts
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import MOST_SCORES, Keys, Rule, attend, concatenated
 from kinetrope.ops.quantize.op import Quantized
 from kinetrope.ops.ring import slots as ring_slots
-from kinetrope.ops.ring.append import check_frames, check_streams
+from kinetrope.ops.ring.append import APPEND, check_frames, check_streams
 from kinetrope.ops.ring.cache import RingKV
 from kinetrope.ops.ring.libraries import RING_LIBRARIES
 from kinetrope.ops.ring.slots import FLOOR, frames_by_slot, is_lost, locate_streams
 from kinetrope.ops.ring.writes import USE_AT
-from kinetrope.runtime import cpu_decode_route, library_route, twin_route, uses_tf32
-from kinetrope.runtime.public import public
+from kinetrope.ops.rope.op import ROPE, rope
+from kinetrope.runtime import cpu_decode_route, library_route, note_recent, public, twin_route, uses_tf32
+from kinetrope.runtime.context import context
+from kinetrope.runtime.dispatch import is_intercepted
 
 
 @public
@@ -59,7 +63,7 @@ def ring_attention(
     ring._check_read(at)
     if at is not None or ring._storage is not None:
         check_tensor("q", q, [ring.dtype], "B,S,H,D")
-    call = call_on(ring, q, k, v, scale)
+    call = _call_on(ring, q, k, v, scale)
     call.causal_block, call.return_lse, call.score_bound = causal_block, return_lse, score_bound
     call.stream_ids, call.sink_q, call.extra = stream_ids, sink_q, extra
     if at is not None:
@@ -69,7 +73,7 @@ def ring_attention(
             call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
     elif torch.is_grad_enabled() and not torch.compiler.is_compiling() and _is_captured_for_training(q, k, v):
         raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
-    return results(RING_ATTENTION(call if quant is None else in_8_bits(call, quant)), return_lse)
+    return results(_RING_ATTENTION(call if quant is None else in_8_bits(call, quant)), return_lse)
 
 
 def _is_captured_for_training(*tensors: Any) -> bool:
@@ -78,9 +82,73 @@ def _is_captured_for_training(*tensors: Any) -> bool:
     return wanted and torch.cuda.is_current_stream_capturing()
 
 
-def call_on(ring: RingKV, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> RingCall:
+def _call_on(ring: RingKV, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> RingCall:
     held = ring._clock, ring._marks, ring._keys, ring._values, ring._key_scales, ring._value_scales, ring._key_offsets
     return RingCall(q, k, v, scale, None, uses_tf32(q), False, None, *ring._geometry + held, ring._storage)
+
+
+def ring_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ring: RingKV,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    scale: float | None = None,
+    interleaved: bool = False,
+    norm: str | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor:
+    """`rope` of q and k, `ring_attention`, and then `ring.append` of k and v, with those functions' arguments.
+
+    The result is theirs. While gradients are off and the arguments keep their layouts, they are checked only once:
+    in decoding, checking the three ops apart would take longer than running them.
+    """
+    key: Any = None
+    if type(ring) is RingKV and not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
+        options, kind = (scale, interleaved, norm, eps), (ring._geometry, ring._storage, ring._dtype)
+        key = ring_step, context.backend, uses_tf32(q), kind, options, *map(type, (*options, q_weight, k_weight))
+        try:
+            recent = context.plans.get(key, ())
+        except TypeError:  # an option with no hash, which the checks below will name
+            key, recent = None, ()
+        for step in recent:
+            if (out := step(q, k, v, ring, cos, sin, q_weight, k_weight)) is not None:
+                return out
+    turned = rope(q, k, cos, sin, interleaved=interleaved, norm=norm, q_weight=q_weight, k_weight=k_weight, eps=eps)
+    out = ring_attention(*turned, v, ring, scale=scale)
+    ring.append(turned[1], v)
+    if key is not None:
+        rotation = RopeCall(q, k, cos, sin, q_weight, k_weight, None, None, interleaved, norm, eps)
+        if (step := _plan_step(rotation, _call_on(ring, *turned, v, scale), ring)) is not None:
+            note_recent(key, step)
+    return out
+
+
+def _plan_step(rotation: RopeCall, attention: RingCall, ring: RingKV) -> Any:
+    """A function that repeats a step which has passed the checks, and returns None for tensors laid out otherwise."""
+    rotate, attend = ROPE.unwatched_plan(rotation), _RING_ATTENTION.unwatched_plan(attention)
+    append = APPEND.unwatched_plan(ring._append_call(attention.k, attention.v, ring._clock, None))
+    if rotate is None or attend is None or append is None:
+        return None
+    scale, options = attention.scale, (None, None, rotation.interleaved, rotation.norm, rotation.eps)
+    inputs = rotation.q, rotation.k, attention.v, rotation.cos, rotation.sin
+    are_alike = _torch.likeness((*inputs, ring._keys, rotation.q_weight, rotation.k_weight))
+
+    def step(q: Tensor, k: Any, v: Tensor, ring: RingKV, cos: Tensor, sin: Tensor, *weights: Any) -> Tensor | None:
+        if not are_alike((q, k, v, cos, sin, ring._keys, *weights)):
+            return None
+        ring._check_read()
+        q, k = rotate(RopeCall(q, k, cos, sin, *weights, *options))  # type: ignore[call-arg]
+        out = attend(_call_on(ring, q, k, v, scale))[0]
+        if ring._admits(appends=True):
+            append(ring._append_call(k, v, ring._clock, None))
+        return out
+
+    return step
 
 
 class _AlikeStreams(NamedTuple):
@@ -230,4 +298,4 @@ def _check_values(call: Any) -> None:
 _DECODE = cpu_decode_route("cpu:plan_decode", _beyond_decoding)
 _SDPA = library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa)
 _ROUTES = [_DECODE, _SDPA, GENERAL_KERNEL, twin_route(_twin), HOPPER_KERNEL, *RING_LIBRARIES]
-RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, _check_values, if_changed=USE_AT)
+_RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, _check_values, if_changed=USE_AT)

@@ -19,7 +19,7 @@ from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, locate_
 from kinetrope.ops.ring.state import OFFSETS, ROWS, SCALES, Geometry, check_state
 from kinetrope.ops.ring.writes import USE_AT, Writes, report
 from kinetrope.runtime import current_target
-from kinetrope.runtime.public import is_intercepted, public
+from kinetrope.runtime.dispatch import is_intercepted, public
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 

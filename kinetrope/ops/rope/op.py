@@ -10,8 +10,7 @@ from torch import Tensor
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor, check_type
 from kinetrope._tensors import may_overwrite, widened
 from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
-from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, triton_route
-from kinetrope.runtime.public import public
+from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, public, triton_route
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
 

@@ -1,11 +1,16 @@
-"""Tables of cosines and sines for `rope`. A forward pass builds one for all its layers, so plain PyTorch serves."""
+"""Tables of cosines and sines for `rope`, and the module that keeps their frequencies.
 
-from collections.abc import Sequence
+A forward pass builds one table for all its layers, so plain PyTorch serves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor, check_type
+from kinetrope.ops.rope.op import OptionalKeys, rope
 from kinetrope.ops.shuffle.grids import PackedGrids, read_sizes, runs_of
 
 _REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)
@@ -21,7 +26,7 @@ def rope_table(positions: Tensor, freqs: Sequence[Tensor]) -> tuple[Tensor, Tens
         freqs: a 1-D float64 tensor for each axis. For a CUDA graph, keep them on the positions' device.
     """
     check_tensor("positions", positions, _REALS)
-    check_freqs(freqs)
+    _check_freqs(freqs)
     if positions.dim() == 0 or positions.shape[-1] != len(freqs):
         raise ValueError(
             f"positions must have shape [..., {len(freqs)}], a column for each of freqs, got {list(positions.shape)}"
@@ -32,7 +37,7 @@ def rope_table(positions: Tensor, freqs: Sequence[Tensor]) -> tuple[Tensor, Tens
     return angles.cos().float(), angles.sin().float()
 
 
-def check_freqs(freqs: Sequence[Tensor]) -> None:
+def _check_freqs(freqs: Sequence[Tensor]) -> None:
     check_type("freqs", freqs, (list, tuple), "be a list with one tensor for each axis")
     if not freqs:
         raise ValueError("freqs must hold at least one tensor, got none")
@@ -76,3 +81,38 @@ def rope_table_2d(
         positions.append(torch.stack((y, x) if axes == "yx" else (x, y), -1).flatten(0, 1).repeat(count, 1))
     freq = theta ** (torch.arange(head_dim // 4, dtype=torch.float64, device=device) * (-4 / head_dim))
     return rope_table(torch.cat(positions) + start, [freq, freq])
+
+
+class RotaryEmbedding(nn.Module):
+    """`rope` with its frequencies, one float64 tensor for each axis. Build one `table` for all layers.
+
+    The frequencies follow the model's device, and survive casts and `to_empty`. So in a model that is built on the
+    meta device, make them on the CPU.
+    """
+
+    _freq_bits: Tensor
+
+    def __init__(self, freqs: Sequence[Tensor], *, interleaved: bool = False) -> None:
+        super().__init__()
+        _check_freqs(freqs)
+        self.interleaved = interleaved
+        self._pairs = [len(freq) for freq in freqs]
+        # Held as integers, which mixed-precision wrappers leave alone.
+        self._given = torch.cat(list(freqs)).detach().view(torch.int64)
+        self.register_buffer("_freq_bits", self._given.clone(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move or cast of a model comes through here. Only the move is kept."""
+        super()._apply(fn, recurse)
+        self._freq_bits = self._given.to(self._freq_bits.device, copy=True)
+        return self
+
+    def table(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin for `positions`, which is `[..., axes]`."""
+        return rope_table(positions, self._freq_bits.view(torch.float64).split(self._pairs))
+
+    def forward(self, q: Tensor, k: OptionalKeys, cos: Tensor, sin: Tensor) -> tuple[Tensor, OptionalKeys]:
+        return rope(q, k, cos, sin, interleaved=self.interleaved)
+
+    def extra_repr(self) -> str:
+        return f"pairs={self._pairs}, interleaved={self.interleaved}"

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinetrope import _torch
 from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_optional, check_range, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.ops.shuffle.grids import PackedGrids
-from kinetrope.runtime import TRITON, Gradients, Op, own_routes
-from kinetrope.runtime.public import public
+from kinetrope.runtime import TRITON, Gradients, Op, own_routes, public
 
 ORDERS = ("channel", "cell")
 LARGEST_FACTOR = 64  # a whole cell must fit in a tile
@@ -51,6 +50,22 @@ def pixel_shuffle_downsample(
         _check_packed(call)
         _refuse_grids(x, grids, factor)
     return _PACKED(call)[0]
+
+
+class PixelShuffleDownsample(nn.Module):
+    """`pixel_shuffle_downsample` with its factor and channel order."""
+
+    def __init__(self, factor: int = 2, *, order: str = "channel") -> None:
+        super().__init__()
+        check_int("factor", factor, least=1, most=LARGEST_FACTOR)
+        check_choice("order", order, ORDERS)
+        self.factor, self.order = factor, order
+
+    def forward(self, x: Tensor, grids: Sequence[Sequence[int]] | PackedGrids, *, rows: Tensor | None = None) -> Tensor:
+        return pixel_shuffle_downsample(x, grids, self.factor, order=self.order, rows=rows)
+
+    def extra_repr(self) -> str:
+        return f"factor={self.factor}, order={self.order!r}"
 
 
 @public

@@ -17,7 +17,7 @@ from kinetrope.runtime.context import targeting, watching
 from kinetrope.runtime.launch import Launch, Runner
 from kinetrope.runtime.offline import harness
 from kinetrope.runtime.targets import Target
-from kinetrope.runtime.waves import wave_fill
+from kinetrope.runtime.tiles import wave_fill
 
 Code = list[tuple[int, str]]  # each instruction's address and text
 

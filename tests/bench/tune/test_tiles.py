@@ -12,9 +12,9 @@ from kinetrope import ops
 from kinetrope.bench.tune import tiles as tune
 from kinetrope.cli import main
 from kinetrope.runtime.context import targeting
+from kinetrope.runtime.launch import recording
 from kinetrope.runtime.offline import harness
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import recording
 from kinetrope.verify.cases import CASES
 
 CARD = replace(TARGETS["sm_90"], gpu="Some Card")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kinetrope import ops
-from kinetrope.runtime.waves import KeySplit, choose_split, wave_fill
+from kinetrope.runtime.tiles import KeySplit, choose_split, wave_fill
 from tests import formulas
 from tests.ops.support import DTYPES, H100, NEVER_SPLITTING, SPLITTING, Maker, assert_accurate, assert_same, route
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.models.causal_wan.block import FeedForward, TanhGELU
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.models.causal_wan import published, tiny
 from tests.models.causal_wan.plain import PlainStream
 from tests.ops.support import noting_routes

@@ -11,8 +11,8 @@ import kinetrope
 from kinetrope import ops
 from kinetrope.kernels.attention.tiles import HOPPER_TILES, HopperTile
 from kinetrope.runtime.context import targeting, watching
+from kinetrope.runtime.launch import poisoning, recording
 from kinetrope.runtime.tiles import TileChoice
-from kinetrope.runtime.watch import poisoning, recording
 from kinetrope.verify.accuracy import judge
 from tests import formulas
 from tests.ops.oracles import History, finite, over_spans, stale_ring

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.ops.experts import grouped as _grouped
+from kinetrope.ops.experts import op as _grouped
 from kinetrope.runtime.offline.tracer import AccessError, tracing
 from tests import formulas
 from tests.ops.support import H100, ROUTES, Maker, assert_accurate, dtypes, examples, route, targets, unreadable
@@ -128,7 +128,7 @@ def test_torchs_product_serves_only_where_it_has_a_kernel(monkeypatch, capabilit
     monkeypatch.setattr(_grouped, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    assert _grouped.grouped_mm_serves(SimpleNamespace(is_cuda=True, device=None, dtype=dtype, shape=shape)) is serves
+    assert _grouped._grouped_mm_serves(SimpleNamespace(is_cuda=True, device=None, dtype=dtype, shape=shape)) is serves
 
 
 def test_torchs_product_takes_one_end_with_any_stride():

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import kinetrope
 from kinetrope import ops
 from kinetrope.runtime.dispatch import Op
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.ops.oracles import History, stale_ring
 from tests.ops.support import Maker, assert_accurate, assert_same, dtypes, examples, lay_out, layouts, names_of, route
 

@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 from triton.runtime import JITFunction, driver, interpreter
 
-from kinetrope.runtime.launch import Launch, prepare
+from kinetrope.runtime.launch import Launch, poisoning, prepare
 from kinetrope.runtime.offline import harness
 from kinetrope.runtime.offline.tracer import AccessError, tracing
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.runtime.watch import poisoning
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.integrations.patching import tiny_diffusers as tiny
 from tests.integrations.patching.library import rewrite
 from tests.integrations.patching.tiny_diffusers import ATTENTION, BLOCK, FINAL, diffusers, infer, results

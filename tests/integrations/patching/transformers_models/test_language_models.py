@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.integrations import RingCache, register_attention
-from kinetrope.runtime.watch import recording
+from kinetrope.runtime.launch import recording
 from tests.integrations.patching.library import quick_patch
 
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
