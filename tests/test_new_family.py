@@ -40,7 +40,7 @@ def plan_negate(call):
 from kinetrope.kernels.negate.call import NegateCall
 from kinetrope.runtime.dispatch import Op, fresh_like
 from kinetrope.runtime.dispatch import public
-from kinetrope.runtime.route_kinds import own_routes
+from kinetrope.runtime.routes import own_routes
 
 @public
 def negate(x):

@@ -106,11 +106,6 @@ def tensor_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.type in (Tensor, Tensor | None))
 
 
-def first_tensor(call: Any) -> Tensor:
-    """Every call begins with one."""
-    return getattr(call, call.__match_args__[0])
-
-
 def getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     """A function that gives these fields of a call, always as a tuple."""
     return attrgetter(*names) if len(names) > 1 else lambda call: tuple(getattr(call, name) for name in names)

@@ -1,20 +1,35 @@
-"""The one place that chooses how an op runs.
+"""The ways that an op can run, what each needs of the machine and of a call, and the one place that chooses one.
 
 An op has an ordered list of *routes*: our kernels, other libraries', and its twin in plain PyTorch. The twin serves
 every call, so a route that comes after it is taken only by name, or where it has been measured to be faster.
 """
 
+import os
+import shutil
+import sys
+import sysconfig
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kinetrope import _torch
+from kinetrope._tensors import without_autocast
 from kinetrope.runtime import rankings
-from kinetrope.runtime.context import CPU, TWIN, context
+from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TRITON_LOCK, TWIN, context
 from kinetrope.runtime.launch import Plan
+
+Reason = Callable[[Any], str | None]  # takes a call
+
+TRITON_INSTALLED = find_spec("triton") is not None
 
 
 class Watcher(Enum):
@@ -34,6 +49,9 @@ class Refusal(ValueError):
 class Obstacle(NamedTuple):
     why: str
     error: type[Exception] = Refusal  # if the route is forced
+
+
+_NO_BACKWARD = Obstacle("it has no backward, and the call needs gradients")
 
 
 class Request(NamedTuple):
@@ -122,6 +140,155 @@ def find(routes: Sequence[Route], name: str) -> Route | None:
 
 
 def twin_of(routes: Sequence[Route]) -> Route:
-    twin = find(routes, TWIN)
-    assert twin is not None
-    return twin
+    return {route.name: route for route in routes}[TWIN]
+
+
+def kernel_planner(name: str) -> Callable[[Any], Plan]:
+    """The function of this name, such as "forward:plan_rope", in the folder that defines the call. Triton and Numba
+    are imported only once it is needed."""
+    return lambda call: resolve_name(f"{type(call).__module__.rpartition('.')[0]}.{name}")(call)
+
+
+def own_routes(twin: Plan, triton: str, cpu: str | None = None) -> tuple[Route, ...]:
+    """Our kernels, by their planners' names, and then the twin."""
+    return triton_route(triton), *([] if cpu is None else [cpu_route(cpu)]), twin_route(twin)
+
+
+def triton_route(planner: str, drawback: Reason = no_reason) -> Route:
+    def all_drawbacks(request: Request) -> str | None:
+        if not request.x.is_cuda:
+            return "the tensors are not on a GPU"
+        return _old_card(request.x.device) or drawback(request.call)
+
+    return Route(TRITON, "kernel", kernel_planner(planner), triton_obstacle, all_drawbacks, opaque=True)
+
+
+def cpu_route(planner: str) -> Route:
+    return Route(CPU, "CPU kernel", kernel_planner(planner), _cpu_obstacle, _cpu_drawback, opaque=True)
+
+
+def cpu_decode_route(planner: str, obstacle: Reason = no_reason, drawback: Reason = no_reason) -> Route:
+    """A CPU kernel that beats torch's only on few rows, so that `backend("cpu")` must not force it."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if Watcher.AUTOGRAD in request.watchers:
+            return _NO_BACKWARD
+        return _cpu_obstacle(request) if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    def all_drawbacks(request: Request) -> str | None:
+        return _cpu_drawback(request) or drawback(request.call)
+
+    return Route(CPU_DECODE, "CPU kernel", kernel_planner(planner), all_obstacles, all_drawbacks, opaque=True)
+
+
+def twin_route(twin: Plan) -> Route:
+    return Route(TWIN, "twin", _in_pytorch(twin))
+
+
+def library_route(
+    name: str,
+    description: str,
+    run: Plan,
+    obstacle: Reason,
+    drawback: Reason = no_reason,
+    *,
+    differentiable: bool = False,
+    opaque: bool = False,
+) -> Route:
+    """Another library's kernel. One that is `opaque` has our backward."""
+
+    def all_obstacles(request: Request) -> Obstacle | None:
+        if opaque and (found := _operator_obstacle(request)) is not None:
+            return found
+        if Watcher.AUTOGRAD in request.watchers and not (differentiable or opaque):
+            return _NO_BACKWARD
+        return None if (why := obstacle(request.call)) is None else Obstacle(why)
+
+    return Route(name, description, _in_pytorch(run), all_obstacles, lambda request: drawback(request.call), opaque)
+
+
+def _in_pytorch(function: Plan) -> Callable[[Any], Plan]:
+    def run(call: Any) -> list[torch.Tensor]:
+        with without_autocast(getattr(call, call.__match_args__[0])):  # every call begins with a tensor
+            return function(call)
+
+    return lambda call: run
+
+
+def _operator_obstacle(request: Request) -> Obstacle | None:
+    if request.x.dtype is torch.float64:
+        return Obstacle("no kernel takes float64, which backend('torch') does", TypeError)
+    if Watcher.TRANSFORM in request.watchers:
+        why = "the kernels have no forward-mode derivative, and no rule for torch.func: use backend('auto') or 'torch'"
+        return Obstacle(why, NotImplementedError)
+    return None
+
+
+def triton_obstacle(request: Request) -> Obstacle | None:
+    if not TRITON_INSTALLED:
+        return Obstacle("it needs Triton 3.6 or later, which runs on Linux: pip install triton", ImportError)
+    if request.x.is_cuda and (why := _launcher_obstacle()):
+        return Obstacle(why, ImportError)
+    return _operator_obstacle(request)
+
+
+def _cpu_obstacle(request: Request) -> Obstacle | None:
+    if not (request.x.is_cpu or request.x.is_meta):
+        return Obstacle("it runs on CPU tensors")
+    return _operator_obstacle(request) or (None if (why := numba_obstacle()) is None else Obstacle(why, ImportError))
+
+
+def _cpu_drawback(request: Request) -> str | None:
+    if not request.x.is_cpu:
+        return "the tensors are not on a CPU"
+    for watcher in request.watchers:
+        # The CPU kernels have no backward, and an exported graph should run without this package.
+        if watcher is not Watcher.COMPILER:
+            return f"the call {watcher.value}"
+    return None
+
+
+@_torch.untraced
+def _old_card(device: torch.device) -> str | None:
+    return "Triton needs sm_80 or later" if torch.cuda.get_device_capability(device)[0] < 8 else None
+
+
+@_torch.constant
+def _launcher_obstacle() -> str | None:
+    if obstacle := _why_no_launcher():
+        warnings.warn(
+            f"Kinetrope's GPU kernels cannot run, so plain PyTorch takes their place: {obstacle}", stacklevel=1
+        )
+    return obstacle
+
+
+def _why_no_launcher() -> str | None:
+    """Triton builds its launcher from C source when it first runs, which a slim image cannot do."""
+    try:
+        with TRITON_LOCK:
+            driver = import_module("triton.runtime").driver.active
+    except Exception as error:  # whatever the compiler, the linker or the loader made of it
+        return _missing_tool() or f"Triton cannot build its launcher ({type(error).__name__}: {str(error)[:200]})"
+    # It may have come from the cache. That is enough, unless this Triton builds another for each kernel.
+    return _missing_tool() if hasattr(sys.modules[type(driver).__module__], "make_launcher") else None
+
+
+def _missing_tool() -> str | None:
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler: install gcc or clang, or name one in CC"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return "Triton needs Python.h: install Python's development package, such as python3-dev"
+    return None
+
+
+@_torch.constant
+def numba_obstacle() -> str | None:
+    """Why the CPU kernels cannot run, if they cannot."""
+    if find_spec("numba") is None:
+        return 'Numba is not installed: pip install ".[cpu]" in a clone, or pip install numba'
+    try:
+        import_module("kinetrope.runtime.cpu.launch").check_usable()
+    except (ImportError, OSError) as error:
+        warnings.warn(f"Kinetrope's CPU kernels cannot run, so plain PyTorch takes their place: {error}", stacklevel=1)
+        return str(error)
+    return None

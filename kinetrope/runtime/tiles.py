@@ -51,17 +51,14 @@ class TileChoice(NamedTuple):
 
 def choose_tile(key: str, target: Target, builtin: Tile, others: Iterable[Tile]) -> Tile:
     choice = TileChoice(key, list(dict.fromkeys([builtin, *others])))
-    return hooked(choice, builtin if target.gpu is None else _saved_tile(choice, target.gpu))
-
-
-def _saved_tile(choice: TileChoice, gpu: str) -> Tile:
-    saved = tuning_file.saved(gpu).tiles.get(choice.key, choice.tiles[0]._asdict())
-    for tile in choice.tiles:
-        if tile._asdict() == saved:
-            return tile
-    path = tuning_file.path_for(gpu)
-    warnings.warn(f"{path} has an unusable tile for {choice.key}, so the built-in one is used", stacklevel=2)
-    return choice.tiles[0]
+    if target.gpu is not None:
+        saved = tuning_file.saved(target.gpu).tiles.get(key, builtin._asdict())
+        for tile in choice.tiles:
+            if tile._asdict() == saved:
+                return hooked(choice, tile)
+        path = tuning_file.path_for(target.gpu)
+        warnings.warn(f"{path} has an unusable tile for {key}, so the built-in one is used", stacklevel=1)
+    return hooked(choice, builtin)
 
 
 def builtin_row_tile(target: Target, vectors: int) -> RowTile:

@@ -8,7 +8,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime import route_kinds as _route_kinds
+from kinetrope.runtime import routes as _routes
 from kinetrope.runtime.launch import recording
 
 
@@ -57,7 +57,7 @@ def test_a_fault_of_ours_keeps_its_traceback(cli):
 
 
 def test_without_numba_info_says_how_to_get_it(cli, monkeypatch):
-    monkeypatch.setattr("kinetrope.runtime.route_kinds.find_spec", lambda name: None)
-    monkeypatch.setattr(_route_kinds, "numba_obstacle", _route_kinds.numba_obstacle.__wrapped__)
+    monkeypatch.setattr("kinetrope.runtime.routes.find_spec", lambda name: None)
+    monkeypatch.setattr(_routes, "numba_obstacle", _routes.numba_obstacle.__wrapped__)
     rope = json.loads(cli("info", "--device", "cpu", "--json").out)["ops"][0]
     assert rope["runs"] == "twin" and 'pip install ".[cpu]"' in rope["why"]

@@ -82,6 +82,12 @@ def test_frequencies_survive_whatever_is_done_to_the_model(change):
     assert_same(rotary.table(POSITIONS), ops.rope_table(POSITIONS, FREQS))
 
 
+@pytest.mark.parametrize("family", ["adaln", "rope", "shuffle"])
+def test_a_pickle_that_names_a_modules_earlier_file_still_loads(family):
+    kind = {"adaln": ops.AdaLN, "rope": ops.RotaryEmbedding, "shuffle": ops.PixelShuffleDownsample}[family]
+    assert pickle.loads(f"ckinetrope.ops.{family}.module\n{kind.__name__}\n.".encode()) is kind
+
+
 def test_frequencies_follow_the_models_device():
     assert all(buffer.is_meta for buffer in ops.RotaryEmbedding(FREQS).to("meta").buffers())
 

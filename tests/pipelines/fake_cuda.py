@@ -92,6 +92,6 @@ def install(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):
             monkeypatch.setattr(module, "is_readable", lambda tensor: False)
-    monkeypatch.setattr("kinetrope.runtime.route_kinds.numba_obstacle", lambda: "a graph cannot hold them")
+    monkeypatch.setattr("kinetrope.runtime.routes.numba_obstacle", lambda: "a graph cannot hold them")
     monkeypatch.setattr(context, "plans", {})
     return graphs

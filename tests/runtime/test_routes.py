@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.runtime import route_kinds as _route_kinds
+from kinetrope.runtime import routes as _routes
 from kinetrope.runtime.context import BACKENDS, replanning, targeting
 from kinetrope.runtime.dispatch import Op
 from kinetrope.runtime.launch import recording
@@ -85,10 +85,10 @@ def test_a_lazily_negated_table_turns_the_other_way(backend):
 @pytest.fixture
 def route_on_a_gpu(monkeypatch):
     """Takes the capability, and a function of q. Nothing runs."""
-    monkeypatch.setattr(_route_kinds, "_launcher_obstacle", _route_kinds._launcher_obstacle.__wrapped__)
+    monkeypatch.setattr(_routes, "_launcher_obstacle", _routes._launcher_obstacle.__wrapped__)
 
     def route(capability, call, launcher=None):
-        monkeypatch.setattr(_route_kinds, "_why_no_launcher", lambda: launcher)
+        monkeypatch.setattr(_routes, "_why_no_launcher", lambda: launcher)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capability)
         with FakeTensorMode(), targeting(TARGETS["sm_80"]):
             q = torch.empty(1, 4, 1, 8, dtype=torch.float16, device="cuda:0")
@@ -105,7 +105,7 @@ def test_a_gpu_leaves_plain_dense_attention_to_torch(route_on_a_gpu, causal_bloc
 
 @pytest.mark.parametrize(("installed", "capability", "why"), [(True, (7, 5), "sm_80"), (False, (9, 0), "pip install")])
 def test_a_gpu_without_kernels_takes_the_twin_and_says_why(route_on_a_gpu, monkeypatch, installed, capability, why):
-    monkeypatch.setattr(_route_kinds, "TRITON_INSTALLED", installed)
+    monkeypatch.setattr(_routes, "TRITON_INSTALLED", installed)
     route = route_on_a_gpu(capability, lambda q: ops.attention(q, q, q, causal_block=2))
     assert route.name == "torch" and why in route.why
 

@@ -6,7 +6,7 @@ from unittest.mock import PropertyMock
 import pytest
 from triton.runtime import driver
 
-from kinetrope.runtime import route_kinds
+from kinetrope.runtime import routes
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_what_is_missing_is_named(compiler, header, named, monkeypatch, tmp_path
     monkeypatch.setattr("sysconfig.get_config_var", lambda name: str(tmp_path))
     if header:
         (tmp_path / "Python.h").touch()
-    assert named in route_kinds._why_no_launcher()
+    assert named in routes._why_no_launcher()
 
 
 @pytest.mark.gpu

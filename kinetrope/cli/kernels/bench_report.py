@@ -7,7 +7,7 @@ from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_records, print_table, say, size
-from kinetrope.runtime.route_kinds import numba_obstacle
+from kinetrope.runtime.routes import numba_obstacle
 from kinetrope.verify.cases import Case
 
 

@@ -37,7 +37,7 @@ def verify(
     cases = options.choose_cases(ops, shapes, settings, file=file)
     jobs, users = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_user_functions(functions, cases)
     from kinetrope._checks import choose_device
-    from kinetrope.runtime.route_kinds import numba_obstacle
+    from kinetrope.runtime.routes import numba_obstacle
     from kinetrope.verify import check, machine, user_functions
 
     where = choose_device(device)

@@ -147,8 +147,12 @@ def _twin(call: AdaLNCall) -> list[Tensor]:
             x = torch.addcmul(frames(x, gate), frames(branch, gate), gate).flatten(-3, -2).to(x.dtype).contiguous()
         outputs.append(x)
     if call.norm is not None:
-        affine = (t if t is None else t.to(dtype) for t in (call.weight, call.bias))
-        y = _normalise(widened(x), call.norm, *affine, eps=call.eps)
+        weight, bias = (t if t is None else t.to(dtype) for t in (call.weight, call.bias))
+        if call.norm == "layer":
+            y = F.layer_norm(widened(x), x.shape[-1:], weight, bias, call.eps)
+        else:
+            y = F.rms_norm(widened(x), x.shape[-1:], weight, call.eps)
+            y = y if bias is None else y + bias
         in_place = may_overwrite(y, scale, shift)
         if scale is not None:
             scale = rows(scale, plus=1)
@@ -158,13 +162,6 @@ def _twin(call: AdaLNCall) -> list[Tensor]:
             y = (Tensor.add_ if in_place else Tensor.add)(frames(y, shift), shift).flatten(-3, -2)
         outputs += finished(y, x, call.quantize)
     return outputs
-
-
-def _normalise(x: Tensor, norm: str, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float) -> Tensor:
-    if norm == "layer":
-        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    y = F.rms_norm(x, x.shape[-1:], weight, eps)
-    return y if bias is None else y + bias
 
 
 def _check(call: AdaLNCall) -> None:

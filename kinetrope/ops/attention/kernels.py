@@ -18,7 +18,7 @@ from kinetrope._tensors import realigned
 from kinetrope.kernels.attention.call import AttentionCall, RingCall, VarlenCall
 from kinetrope.kernels.attention.tiles import HOPPER_TILES
 from kinetrope.runtime import HOPPER, Obstacle, Plan, Request, Route, architecture, library_route
-from kinetrope.runtime.route_kinds import kernel_planner, triton_obstacle, triton_route
+from kinetrope.runtime.routes import kernel_planner, triton_obstacle, triton_route
 
 _HEAD_SIZES = tuple(HOPPER_TILES)
 _OTHER_HEAD_SIZE = f"it takes the head sizes {', '.join(map(str, _HEAD_SIZES))}"

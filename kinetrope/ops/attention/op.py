@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import _checks
-from kinetrope._checks import FLOATS, INDICES, check_int, check_optional, check_tensor, check_type
+from kinetrope._checks import FLOATS, INDICES, check_int, check_tensor, check_type
 from kinetrope._tensors import is_readable, without_autocast
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCall
 from kinetrope.ops.attention.formula import weights_dtype
@@ -191,25 +191,8 @@ def _pad_spans(x: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, Ten
     return padded.masked_fill((offset >= lengths[:, None])[..., None, None], 0), lengths
 
 
-def _check_window(call: AttentionCall) -> None:
-    if call.window is not None:
-        check_int("window", call.window, least=1)
-    check_int("sink", call.sink, least=0, most=(call.window or 2**31) - 1)
-    check_int("lookahead", call.lookahead, least=0)
-    if call.causal_block is None and (call.window is not None or call.sink or call.lookahead):
-        raise ValueError("causal_block must be given with window, sink or lookahead, which count from its blocks' ends")
-
-
-def _check_dense(call: AttentionCall) -> None:
-    q, k = call.q, call.k
-    check_attention(call)
-    _check_window(call)
-    check_optional("key_mask", call.key_mask, [torch.bool], k.shape[:2], why="one for each key", beside=("q", q))
-
-
 def _check_varlen(call: VarlenCall) -> None:
     check_attention(call, "T,H,D")
-    _check_window(call)
     q, cu_seqlens, cu_seqlens_k = call.q, call.cu_seqlens, call.cu_seqlens_k
     _checks.check_boundaries("cu_seqlens", cu_seqlens, beside=("q", q))
     check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, cu_seqlens.shape, why="as cu_seqlens", beside=("q", q))
@@ -252,6 +235,6 @@ def _on_cudnn(call: AttentionCall) -> list[Tensor]:
 _SDPA = library_route("sdpa", "torch's SDPA", _dense_twin, _beyond_sdpa, _masked_on_a_gpu, differentiable=True)
 _CUDNN = library_route("cudnn", "cuDNN's attention", _on_cudnn, _beyond_cudnn, differentiable=True)
 _DENSE_ROUTES = [_SDPA, GENERAL_KERNEL, twin_route(_dense_twin), HOPPER_KERNEL, _CUDNN]
-_DENSE = attention_op("attention", DenseCall, _DENSE_ROUTES, _check_dense)
+_DENSE = attention_op("attention", DenseCall, _DENSE_ROUTES, check_attention)
 _VARLEN_ROUTES = [GENERAL_KERNEL, twin_route(_varlen_twin), HOPPER_KERNEL, *PACKED_LIBRARIES]
 _VARLEN = attention_op("varlen_attention", VarlenCall, _VARLEN_ROUTES, _check_varlen, check_values=_check_spans)

@@ -36,7 +36,9 @@ def sdpa(
         return sdpa(folded, k, v, scale).unflatten(1, (q.shape[1], -1)).transpose(2, 3).flatten(2, 3).contiguous()
     q, k, v = (x.transpose(1, 2) if x.stride(-1) == 1 else x.transpose(1, 2).contiguous() for x in (q, k, v))
     if on_cudnn:
-        return _cudnns_sdpa(realigned(q), realigned(k), realigned(v), scale).transpose(1, 2).contiguous()
+        needs_lse = needs_gradients(q, k, v)
+        out = _torch.cudnn_attention(realigned(q), realigned(k), realigned(v), None, needs_lse, scale=scale)[0]
+        return _with_a_gradient_like_it(out).transpose(1, 2).contiguous()
     mask = None if mask is None else mask.unsqueeze(-3) if mask.dim() == 3 else mask
     out = (_torchs_sdpa if q.is_cpu else _within_gpu_limits)(q, k, v, mask, scale, causal)
     if q.is_cpu and (spoiled := _wrongly_zeroed(out, q, k)) is not None:
@@ -80,11 +82,6 @@ def _within_gpu_limits(
             outs = [_within_gpu_limits(q, k, v, mask, scale, causal) for q, k, v, mask in zip(*halves, strict=True)]
             return torch.cat(outs, axis)
     return _with_a_gradient_like_it(_torchs_sdpa(realigned(q), realigned(k), realigned(v), mask, scale, causal))
-
-
-def _cudnns_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    needs_lse = needs_gradients(q, k, v)
-    return _with_a_gradient_like_it(_torch.cudnn_attention(q, k, v, None, needs_lse, scale=scale)[0])
 
 
 def cudnn_obstacle(q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import _checks
-from kinetrope._checks import FLOATS, check_choice, check_int, check_number, check_shape, check_tensor, check_type
+from kinetrope._checks import FLOATS, check_choice, check_int, check_number, check_optional, check_shape, check_tensor
 from kinetrope.kernels.attention.call import AttentionCall, backward_of
 from kinetrope.kernels.attention.tiles import attention_load
 from kinetrope.ops.attention.formula import weights_dtype
@@ -109,7 +109,7 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
     check_tensor("v", v, [q.dtype], k.shape, why="as k", beside=("q", q))
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
-    check_type("return_lse", call.return_lse, bool)
+    _checks.check_type("return_lse", call.return_lse, bool)
     if call.scale is not None:
         check_number("scale", call.scale)
     if call.softcap is not None:
@@ -118,3 +118,10 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
         check_number("score_bound", call.score_bound, least=0)
     if call.causal_block is not None:
         check_int("causal_block", call.causal_block, least=1)
+    if call.window is not None:
+        check_int("window", call.window, least=1)
+    check_int("sink", call.sink, least=0, most=(call.window or 2**31) - 1)
+    check_int("lookahead", call.lookahead, least=0)
+    if call.causal_block is None and (call.window is not None or call.sink or call.lookahead):
+        raise ValueError("causal_block must be given with window, sink or lookahead, which count from its blocks' ends")
+    check_optional("key_mask", call.key_mask, [torch.bool], k.shape[:2], why="one for each key", beside=("q", q))

@@ -14,13 +14,9 @@ from kinetrope._tensors import is_readable
 _UNLIMITED = 2**30  # tokens; a constant, so that a new length plans and compiles nothing
 
 
-def is_on_host(value: object) -> bool:
-    return not isinstance(value, Tensor) or is_readable(value)
-
-
 def longest_span(name: str, value: Any, unread: int) -> int:
     """Callers often pass `lengths.max()`. Reading that would wait for the GPU, so `unread` stands in for it."""
-    if not is_on_host(value):
+    if isinstance(value, Tensor) and not is_readable(value):
         return unread
     if not isinstance(value, int) and isinstance(value, (Tensor, Integral)):
         value = value.__index__()

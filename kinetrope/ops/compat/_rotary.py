@@ -10,7 +10,7 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope._checks import FLOATS, INDICES, check_boundaries, check_int, check_range, check_spans, check_tensor
 from kinetrope._tensors import is_readable
-from kinetrope.ops.compat._arguments import check_packed, is_on_host, longest_span
+from kinetrope.ops.compat._arguments import check_packed, longest_span
 
 _ALL = slice(None)
 
@@ -42,7 +42,7 @@ def apply_rotary_emb(
         longest = longest_span("max_seqlen", max_seqlen, unread=0)
         check_boundaries("cu_seqlens", cu_seqlens, beside=("x", x))
         if is_readable(cu_seqlens):
-            most = longest if is_on_host(max_seqlen) else len(x)
+            most = longest_span("max_seqlen", max_seqlen, unread=len(x))
             check_spans("cu_seqlens", cu_seqlens, "x", len(x), "max_seqlen", most)
         offsets = _checked_offsets(seqlen_offsets, x, len(cu_seqlens) - 1, longest, len(cos))
         cos, sin = _look_up(cos, sin, _packed_rows(len(x), cu_seqlens, offsets))
@@ -122,10 +122,9 @@ def _checked_offsets(offsets: int | Tensor, x: Tensor, sequences: int, longest: 
         check_tensor("seqlen_offsets", offsets, INDICES, (sequences,), why="one for each sequence", beside=("x", x))
         if is_readable(offsets):
             check_range("seqlen_offsets", offsets, 0, 2**63)
-        first = 0
     else:
         check_int("seqlen_offsets", offsets, least=0)
-        first = offsets
+    first = 0 if isinstance(offsets, Tensor) else offsets
     if first + longest > rows:
         raise ValueError(f"cos must have {first + longest} rows, for {longest} tokens from row {first}, got {rows}")
     return offsets

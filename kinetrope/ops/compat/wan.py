@@ -12,8 +12,6 @@ from kinetrope._tensors import is_readable, widened
 from kinetrope.ops.compat._arguments import attend_within, lengths_of, refuse, sight
 from kinetrope.ops.compat._attention import run
 
-__all__ = ["causal_rope_apply", "flash_attention", "rope_apply"]
-
 
 def flash_attention(
     q: Tensor,
@@ -71,8 +69,16 @@ def rope_apply(x: Tensor, grid_sizes: Tensor, freqs: Tensor) -> Tensor:
 
 def causal_rope_apply(x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tensor = 0) -> Tensor:
     """`rope_apply` with frames counted from `start_frame`, an int or a 0-d tensor. The result has x's dtype."""
-    _check(x, grid_sizes, freqs, start_frame)
+    check_tensor("x", x, FLOATS, "B,S,H,D")
+    check_tensor("grid_sizes", grid_sizes, INDICES, (len(x), 3), why="frames, height and width for each sample")
+    check_tensor("freqs", freqs, (torch.complex128, torch.complex64), "positions,D/2", beside=("x", x))
+    if len(freqs) == 0 or 2 * freqs.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"freqs must have some rows, and a column for each pair of x's {x.shape[-1]} channels, "
+            f"got {list(freqs.shape)}"
+        )
     if isinstance(start_frame, Tensor):
+        check_tensor("start_frame", start_frame, INDICES, (), why="one for all samples")
         start_frame = int(start_frame) if is_readable(start_frame) else start_frame.to(x.device)
     if not isinstance(start_frame, Tensor):
         check_int("start_frame", start_frame, least=0)
@@ -106,19 +112,6 @@ def _rows(table: Tensor, token: Tensor, grid: tuple[int | Tensor, ...], start_fr
         parts.append(section[:, nearest].where((nearest == position)[..., None], torch.nan))
     cos, sin = torch.cat(parts, -1)
     return torch.stack([cos.masked_fill(padding, 1), sin.masked_fill(padding, 0)])
-
-
-def _check(x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tensor) -> None:
-    check_tensor("x", x, FLOATS, "B,S,H,D")
-    check_tensor("grid_sizes", grid_sizes, INDICES, (len(x), 3), why="frames, height and width for each sample")
-    check_tensor("freqs", freqs, (torch.complex128, torch.complex64), "positions,D/2", beside=("x", x))
-    if len(freqs) == 0 or 2 * freqs.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"freqs must have some rows, and a column for each pair of x's {x.shape[-1]} channels, "
-            f"got {list(freqs.shape)}"
-        )
-    if isinstance(start_frame, Tensor):
-        check_tensor("start_frame", start_frame, INDICES, (), why="one for all samples")
 
 
 def _check_grids(grids: list[tuple[int, ...]], tokens: int, length: int, start_frame: int) -> None:

@@ -10,17 +10,8 @@ from kinetrope import _torch
 from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_optional, check_shape, check_tensor, check_type
 from kinetrope._tensors import is_readable, realigned
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall, QuantizedLinearCall, bits_of
-from kinetrope.runtime import (
-    Op,
-    Request,
-    cpu_route,
-    fresh_like,
-    library_route,
-    own_routes,
-    public,
-    triton_route,
-    twin_route,
-)
+from kinetrope.runtime.dispatch import Op, fresh_like, public
+from kinetrope.runtime.routes import Request, cpu_route, library_route, own_routes, triton_route, twin_route
 
 RESULTS = (torch.float32, torch.float16, torch.bfloat16)  # of a product in 8 bits
 _FEW_ROWS = 128  # as in decoding, where the host may set the pace

@@ -25,10 +25,6 @@ def check_frames(k: Tensor, v: Tensor, keys: Tensor, stream_ids: Tensor | None) 
         raise ValueError(f"k must have a batch of at most the ring's {len(keys)} streams, got {len(k)}")
 
 
-def check_streams(call: Any) -> None:
-    check_stream_values(call.stream_ids, len(call.clock))
-
-
 def _check(call: AppendCall) -> None:
     check_frames(call.k, call.v, call.ring_k, call.stream_ids)
     if call.k.shape[1] % call.frame_tokens:
@@ -110,7 +106,7 @@ APPEND: Op[AppendCall] = Op(
     [triton_route("forward:plan_append"), _ON_CPU, twin_route(_twin)],
     fake=lambda call: [],
     check=_check,
-    check_values=check_streams,
+    check_values=lambda call: check_stream_values(call.stream_ids, len(call.clock)),
     is_8bit=lambda call: call.storage is not None,
     mutates=("ring_k", "ring_v", "clock", "key_scales", "value_scales", "key_offsets"),
 )

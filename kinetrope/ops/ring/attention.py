@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kinetrope import _torch
-from kinetrope._checks import check_int, check_optional, check_tensor, check_type
-from kinetrope._tensors import is_readable
+from kinetrope._checks import check_int, check_optional, check_stream_values, check_tensor, check_type
+from kinetrope._tensors import is_readable, needs_gradients
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
 from kinetrope.kernels.rope.call import RopeCall
 from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
@@ -18,7 +18,7 @@ from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attent
 from kinetrope.ops.attention.twin import MOST_SCORES, Keys, Rule, attend, concatenated
 from kinetrope.ops.quantize.op import Quantized
 from kinetrope.ops.ring import slots as ring_slots
-from kinetrope.ops.ring.append import APPEND, check_frames, check_streams
+from kinetrope.ops.ring.append import APPEND, check_frames
 from kinetrope.ops.ring.cache import RingKV
 from kinetrope.ops.ring.libraries import RING_LIBRARIES
 from kinetrope.ops.ring.slots import FLOOR, frames_by_slot, is_lost, locate_streams
@@ -71,15 +71,10 @@ def ring_attention(
         if not torch.compiler.is_compiling():
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
             call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
-    elif torch.is_grad_enabled() and not torch.compiler.is_compiling() and _is_captured_for_training(q, k, v):
-        raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
+    elif needs_gradients(q, k, v) and not torch.compiler.is_compiling() and ring._keys.is_cuda:
+        if torch.cuda.is_current_stream_capturing():  # a replay runs no Python, which could notice a change of the ring
+            raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
     return results(_RING_ATTENTION(call if quant is None else in_8_bits(call, quant)), return_lse)
-
-
-def _is_captured_for_training(*tensors: Any) -> bool:
-    """A replay runs no Python, so nothing could tell that the ring has changed between the forward and the backward."""
-    wanted = any(isinstance(x, Tensor) and x.requires_grad and x.is_cuda for x in tensors)
-    return wanted and torch.cuda.is_current_stream_capturing()
 
 
 def _call_on(ring: RingKV, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> RingCall:
@@ -174,16 +169,15 @@ def _runs(call: Any) -> Iterator[_AlikeStreams]:
     own = call.q, call.sink_q, call.k, call.v
     parts = [[x] * len(runs) if x is None or len(runs) == 1 else x.split(sizes) for x in own]
     for (_, stream, rows, (oldest, now)), q, sink_q, k, v in zip(runs, *parts, strict=True):
-        sinks = [(0, min(now, sink))] if min(now, sink) else []
+        held_sinks = min(now, sink)
+        sinks = [(0, held_sinks)] if held_sinks else []
         recent = [(first, last) for _, first, last in ring_slots.slot_runs(oldest, now, slots, sink, call.dilation)]
         spans = sinks + (recent if call.quant else sorted(recent))  # in 8 bits, neighbours in time share a scale
         if len(spans) > 1 and spans[0][1] == spans[1][0] and sink_q is None:  # softmax ignores the order of keys
             spans[:2] = [(spans[0][0], spans[1][1])]
         views_of = [partial(_rows, stream, rows, first * tokens, end * tokens) for first, end in spans]
         keys, values = ([_read(call, side, view, slice(stream, stream + rows)) for view in views_of] for side in (0, 1))
-        yield _AlikeStreams(
-            q, sink_q, min(now, sink) * tokens, [*keys, k.transpose(1, 2)], [*values, v.transpose(1, 2)]
-        )
+        yield _AlikeStreams(q, sink_q, held_sinks * tokens, [*keys, k.transpose(1, 2)], [*values, v.transpose(1, 2)])
 
 
 def _read(call: Any, side: int, part: Callable[[Tensor], Tensor], streams: Any) -> Tensor:
@@ -284,7 +278,7 @@ def _check(call: Any) -> None:
 
 
 def _check_values(call: Any) -> None:
-    check_streams(call)
+    check_stream_values(call.stream_ids, len(call.clock))
     if call.at is not None and _is_readable(call):
         ids, clocks, exists = locate_streams(call.clock, call.stream_ids, len(call.q))
         for row in (exists & is_lost(call, clocks, call.marks[ids])).nonzero().flatten().tolist():

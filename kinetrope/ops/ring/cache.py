@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kinetrope import _checks as checks, _torch
-from kinetrope._checks import StreamIds, check_choice, check_int, check_shape, check_tensor
+from kinetrope._checks import INDICES, StreamIds, check_choice, check_int, check_shape, check_tensor
 from kinetrope._tensors import is_readable
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.kernels.ring.call import AppendCall
@@ -18,8 +18,7 @@ from kinetrope.ops.ring.formula import key_offsets_of
 from kinetrope.ops.ring.slots import FLOOR, SINKS_SINCE, frames_by_slot, locate_streams, oldest_held, with_floor
 from kinetrope.ops.ring.state import OFFSETS, ROWS, SCALES, Geometry, check_state
 from kinetrope.ops.ring.writes import USE_AT, Writes, report
-from kinetrope.runtime import current_target
-from kinetrope.runtime.dispatch import is_intercepted, public
+from kinetrope.runtime import current_target, is_intercepted, public
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 
@@ -334,8 +333,7 @@ class RingKV:
         if not isinstance(value, Tensor):
             check_int(name, value, least=0, most=2**62)
             return self._clock.new_full((rows,), value)
-        check_tensor(name, value, checks.INDICES, beside=("the ring", self._clock))
-        check_shape(name, value, (rows,), why="one for each batch row")
+        check_tensor(name, value, INDICES, (rows,), why="one for each batch row", beside=("the ring", self._clock))
         return value
 
     def _among(self, ids: Tensor) -> Tensor:
@@ -349,7 +347,7 @@ class RingKV:
             if not all(isinstance(stream, Integral) for stream in ids):
                 raise TypeError(f"stream_ids must hold integers, got {ids!r:.80}")
             ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
-        check_tensor("stream_ids", ids, checks.INDICES, "B")
+        check_tensor("stream_ids", ids, INDICES, "B")
         # Saving and loading are never part of a graph, so they can afford to look.
         checks.check_stream_values(ids if padding else ids.cpu(), self.streams, padding)
         return ids.to(self.device, torch.int64)

@@ -66,13 +66,8 @@ def ring_attention(
     past, sinks = past_k.shape[1], min(ring.sink, ring.history.shape[2]) * ring.history.shape[3]
     keys, values = torch.cat([past_k + offsets, k], 1), torch.cat([past_v, v], 1)
     on_geforce = current_target(q.device).name in GEFORCE and ring.history.itemsize == 2 and context.backend != TWIN
-    if (
-        on_geforce
-        and ring.storage is torch.int8
-        and q.shape[-1] % 32 == 0
-        and sink_q is None
-        and not options.get("quant")
-    ):
+    suits_int8_scores = ring.storage is torch.int8 and q.shape[-1] % 32 == 0 and sink_q is None
+    if on_geforce and suits_int8_scores and not options.get("quant"):
         # The kernel there rounds q to INT8 against the past, but not against its offsets, which become more channels.
         options = {"scale": q.shape[-1] ** -0.5} | {name: x for name, x in options.items() if x is not None}
         keys = torch.cat([keys - offsets, torch.zeros_like(keys) + offsets], -1)

@@ -50,8 +50,8 @@ def rope(
         q_mean_square = q_mean_square.contiguous()
     if isinstance(k_mean_square, Tensor):
         k_mean_square = k_mean_square.contiguous()
-    rotated = ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
-    return rotated[0], k if k is None else rotated[1]
+    outputs = ROPE(RopeCall(q, k, cos, sin, q_weight, k_weight, q_mean_square, k_mean_square, interleaved, norm, eps))
+    return outputs[0], k if k is None else outputs[1]
 
 
 @public
@@ -88,15 +88,8 @@ def _check_constant(cos: Tensor, sin: Tensor) -> None:
         raise ValueError("cos and sin get no gradient, but one of them requires it: pass them detached")
 
 
-def _mixed_values(call: Any) -> list[Tensor]:
-    if call.v is None:
-        return []
-    v = widened(call.v)
-    return [(v + call.share.to(v.dtype) * (call.first_v - v)).to(call.v.dtype).contiguous()]
-
-
 def _twin(call: RopeCall) -> list[Tensor]:
-    rotated = []
+    outputs = []
     for given, weight, mean_square in call.sides.values():
         if given is None:
             continue
@@ -105,8 +98,11 @@ def _twin(call: RopeCall) -> list[Tensor]:
             x = _normalise(x, call.norm, weight, mean_square, call.eps)
         cos, sin = (table if table.dim() == 4 else table.unsqueeze(-2) for table in (call.cos, call.sin))
         x = _rotate(x, cos.to(x.dtype), sin.to(x.dtype), call.interleaved)
-        rotated.append(x.to(given.dtype).contiguous())
-    return rotated + _mixed_values(call)
+        outputs.append(x.to(given.dtype).contiguous())
+    if call.v is not None and call.first_v is not None and call.share is not None:
+        v = widened(call.v)
+        outputs.append((v + call.share.to(v.dtype) * (call.first_v - v)).to(call.v.dtype).contiguous())
+    return outputs
 
 
 def _normalise(x: Tensor, norm: str, weight: Tensor | None, mean_square: Tensor | None, eps: float) -> Tensor:
@@ -193,15 +189,12 @@ def _backward(call: RopeCall, outputs: Sequence[Tensor], grads: Sequence[Tensor]
         side = RopeBackwardCall(grad, x, call.cos, call.sin, weight, mean_square, call.interleaved, call.norm, call.eps)
         places = {name: grad, f"{name}_weight": weight, f"{name}_mean_square": mean_square}
         found.update(named(_ROPE_BACKWARD(side, TRITON), **places))
-    if call.v is not None:
-        found.update(_value_gradients(call, widened(grads[2])))
+    if call.v is not None and call.first_v is not None and call.share is not None:
+        grad = widened(grads[2])
+        share, gap = call.share.to(grad.dtype), call.first_v - widened(call.v)
+        mixed = {"v": grad * (1 - share), "first_v": grad * share, "share": (grad * gap).sum()}
+        found |= {name: value.to(getattr(call, name).dtype) for name, value in mixed.items()}
     return found
-
-
-def _value_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
-    share = call.share.to(grad.dtype)
-    found = {"v": grad * (1 - share), "first_v": grad * share, "share": (grad * (call.first_v - widened(call.v))).sum()}
-    return {name: value.to(getattr(call, name).dtype) for name, value in found.items()}
 
 
 ROPE = Op(

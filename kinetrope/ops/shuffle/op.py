@@ -43,12 +43,14 @@ def pixel_shuffle_downsample(
         check_tensor("x", x, _MOVABLE)
         grids = PackedGrids(grids, x.device)
     call = PackedShuffleCall(x, grids._images, rows, grids._width, factor, order, True)
-    if (
-        not (isinstance(x, Tensor) and type(factor) is int and factor > 0 and x.shape[:1] == (grids.tokens,))
-        or grids._common_side % factor
-    ):
+    is_covered = isinstance(x, Tensor) and x.shape[:1] == (grids.tokens,)
+    if not (is_covered and type(factor) is int and factor > 0) or grids._common_side % factor:
         _check_packed(call)
-        _refuse_grids(x, grids, factor)
+        for height, width in grids.sizes:
+            if height % factor or width % factor:
+                raise ValueError(f"grids must hold multiples of factor {factor}, got the grid {height}x{width}")
+        if not is_covered:
+            raise ValueError(f"x must have the {grids.tokens} tokens that grids covers, got {len(x)}")
     return _PACKED(call)[0]
 
 
@@ -97,14 +99,6 @@ def _packed_twin(call: PackedShuffleCall) -> list[Tensor]:
         token = call.rows[token].clamp(0, max(x.shape[0] - 1, 0))
     cells = x.index_select(0, token).unflatten(0, (x.shape[0] // area, area))
     return [(cells.mT if call.order == "channel" else cells).reshape(call.shape).contiguous()]
-
-
-def _refuse_grids(x: Tensor, grids: PackedGrids, factor: int) -> None:
-    for height, width in grids.sizes:
-        if height % factor or width % factor:
-            raise ValueError(f"grids must hold multiples of factor {factor}, got the grid {height}x{width}")
-    if len(x) != grids.tokens:
-        raise ValueError(f"x must have the {grids.tokens} tokens that grids covers, got {len(x)}")
 
 
 def _check_packed(call: PackedShuffleCall) -> None:

@@ -62,7 +62,7 @@ class Report:
     store_bits: tuple[int, ...]
     tensor_core: str | None
     pipelined: bool
-    main_loop: MainLoop | None
+    main_loop: MainLoop | None = None
     instructions: int | None = None  # of one thread's longest way through, if the kernel has no loop
     resident: int | None = None  # how many programs fit an SM at once
     wave_fill: float | None = None  # of attention: the share of the SMs' places that is busy, while any is
@@ -77,7 +77,8 @@ def compiling(target: Target) -> Iterator[list[Compiled]]:
     def compile_instead(launch: Launch, run: Runner) -> Runner:
         def compile_launch(*tensors: Tensor | None) -> None:
             dtypes = {name: tensor.dtype for name, tensor in launch.named(tensors).items()}
-            compiled.append(Compiled(launch, harness.compile_for(target, launch, tensors), dtypes, target))
+            with harness.absent_gpu(target):
+                compiled.append(Compiled(launch, launch.compile(tensors), dtypes, target))
 
         return compile_launch
 
@@ -215,7 +216,6 @@ def _read_amd(assembly: str) -> dict[str, Any]:
         "store_bits": widths("store"),
         "tensor_core": "MFMA" if "v_mfma" in assembly else None,
         "pipelined": bool(re.search(r"_load_\w+ .* lds\b|global_load_lds", assembly)),
-        "main_loop": None,
     }
 
 

@@ -81,12 +81,6 @@ def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], ob
             _as_python(kernel.fn)(**arguments)
 
 
-def compile_for(target: Target, launch: Any, tensors: tuple[Tensor | None, ...]) -> Any:
-    """The binary that this launch would run on `target`. The tensors may be on any device, meta included."""
-    with absent_gpu(target):
-        return launch.compile(tensors)
-
-
 @contextmanager
 def absent_gpu(target: Target) -> Iterator[list[Any]]:
     """Let Triton compile and launch for `target`, all but the driver's call, whose latest arguments it yields."""

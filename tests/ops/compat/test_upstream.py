@@ -27,7 +27,7 @@ def package():
     pytest.skip("needs flash-attn: make test-flash-attn")
 
 
-@pytest.mark.parametrize("name", sorted(set(compat.__all__) - {"dreamzero", *compat.wan.__all__}))
+@pytest.mark.parametrize("name", sorted(set(compat.__all__) - {"dreamzero", *vars(compat.wan)}))
 def test_arguments_have_flash_attns_names_order_and_defaults(name, package):
     files = ("flash_attn_interface.py", "layers/rotary.py", "bert_padding.py")
     nodes = (node for file in files for node in ast.parse((package / file).read_bytes()).body)

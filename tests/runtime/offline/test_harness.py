@@ -60,19 +60,16 @@ def test_triton_is_left_as_it_was_found_even_after_an_error():
     before = patchable_names()
     with pytest.raises(AccessError), tracing():
         moving(torch.ones(7), torch.empty(8))
-    harness.compile_for(
-        TARGETS["sm_80"], Launch(product, 1, {"repeats": 2, "N": 16}, 4, 1), tuple(torch.ones(3, 16, 16))
-    )
+    with harness.absent_gpu(TARGETS["sm_80"]):
+        Launch(product, 1, {"repeats": 2, "N": 16}, 4, 1).compile(tuple(torch.ones(3, 16, 16)))
     assert patchable_names() == before
 
 
 def test_static_asserts_still_fire_after_interpreting(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     moving(torch.ones(8), torch.empty(8))
-    with pytest.raises(triton.compiler.errors.CompileTimeAssertionFailure):
-        harness.compile_for(
-            TARGETS["sm_90"], Launch(product, 1, {"repeats": 2, "N": 8}, 4, 1), tuple(torch.ones(3, 8, 8))
-        )
+    with pytest.raises(triton.compiler.errors.CompileTimeAssertionFailure), harness.absent_gpu(TARGETS["sm_90"]):
+        Launch(product, 1, {"repeats": 2, "N": 8}, 4, 1).compile(tuple(torch.ones(3, 8, 8)))
 
 
 def test_the_tracer_counts_bytes():
