@@ -37,7 +37,8 @@ class Checkpoint:
         self._folder, self.is_folder = folder, bool(self.name) and folder.is_dir()
         if folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file: name the folder that holds it")
-        if not self.is_folder and not _may_be_on_hub(hub_name_or_folder):
+        has_an_owner = self.name.count("/") == 1 and self.name[0].isalnum() and not self.name.endswith("/")
+        if not self.is_folder and not (isinstance(hub_name_or_folder, str) and has_an_owner):
             raise FileNotFoundError(f"there is no folder {self.name!r} (a name on the hub looks like owner/model)")
 
     def config(self, filename: str) -> dict[str, Any]:
@@ -249,10 +250,6 @@ def fetch_like(empty: Tensor | Quantized, name: str, fetch: Callable[[str], Tens
     if stored.is_floating_point() != dtype.is_floating_point:
         raise ValueError(f"{name} is {stored.dtype} in the checkpoint, which cannot stand for {dtype}")
     return stored
-
-
-def _may_be_on_hub(name: Source) -> bool:
-    return isinstance(name, str) and name.count("/") == 1 and name[0].isalnum() and not name.endswith("/")
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path:

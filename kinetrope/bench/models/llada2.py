@@ -12,7 +12,7 @@ from kinetrope.bench.peers import COMPILE, SetUps, absent
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models.llada2.config import LLaDA2Config, expert_size, sparse_layers
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
-from kinetrope.pipelines.llada2.passes import check_length
+from kinetrope.pipelines.llada2.model import check_length
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 _NOT_COMPILED: SetUps = {COMPILE: absent("LLaDA2 is compared only with rerunning the window")}

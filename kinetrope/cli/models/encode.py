@@ -44,11 +44,8 @@ def encode(
     changes: dict[str, Any] = {"position_order": position_order, "projection": project}
     config = replace(preprocessor.config, **changes)
     with TemporaryFile(dir=out.resolve().parent) as waiting:
-        pixels = encoding.PixelSpool(waiting)
-        for file in track(files, str):  # all are read first, so that a bad file costs no download of weights
-            pixels.add(preprocessor.pixels(file))
-        grids, counts = list(map(config.grid, pixels.shapes)), list(map(config.count_tokens, pixels.shapes))
-
+        # All are read first, so that a bad file costs no download of weights.
+        pixels = encoding.PixelSpool(waiting, preprocessor, track(files, str))
         with progress_bar(1) as update:
             update("loading", 0)
             if random_weights:
@@ -57,11 +54,12 @@ def encode(
             else:
                 encoder = NaViT.from_pretrained(model, revision=revision, **changes, **where)
         tokens = (part for _, part in zip(track(files, str), encoding.encode_pixels(encoder, pixels), strict=True))
-        width = encoding.save_tokens(out, files, tokens, grids, counts, force)
+        width = encoding.save_tokens(out, pixels, tokens, force)
 
+    counts = [config.count_tokens(shape) for _, shape in pixels.shapes]
     rows = [
         [typer.format_filename(file), str(shape[0] if len(shape) == 4 else 1), f"{shape[-1]}×{shape[-2]}", str(count)]
-        for file, shape, count in zip(files, pixels.shapes, counts, strict=True)
+        for (file, shape), count in zip(pixels.shapes, counts, strict=True)
     ]
     print_table(("file", "frames", "resized to", "tokens"), rows, text_columns=1)
     note = ", from random weights" if random_weights else ""

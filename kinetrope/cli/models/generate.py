@@ -2,17 +2,13 @@
 
 import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kinetrope.cli import options
 from kinetrope.cli.display import print_table, printable, progress_bar
 from kinetrope.cli.options import flag, hub_model, number, option
-
-if TYPE_CHECKING:
-    from kinetrope.pipelines import BlockDenoiseStepStats
 
 _COUNTERS = ("gpu_tokens", "cpu_tokens", "gpu_calls", "cpu_calls", "promotions", "demotions")
 
@@ -60,8 +56,8 @@ def generate(
     from kinetrope.models import LLaDA2Config
     from kinetrope.models.checkpoint import Checkpoint
     from kinetrope.models.configs import read_config
-    from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
-    from kinetrope.pipelines.llada2.passes import check_generation, check_length
+    from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, BlockDenoiseStepStats, LLaDA2
+    from kinetrope.pipelines.llada2.model import check_generation, check_length
     from kinetrope.pipelines.llada2.text import Tokenizer
 
     where = options.choose_placement(device, dtype)
@@ -116,7 +112,13 @@ def generate(
     seconds = time.perf_counter() - began
 
     if stats:
-        _print_records(records)
+        counters, rows = _COUNTERS if offload.enabled else (), []
+        for step in records:
+            counts = step.block, step.step, step.active_tokens, step.transferred_tokens, step.edited_tokens
+            offloaded = [getattr(step.offload_stats, counter) for counter in counters]
+            rows.append([*map(str, counts), f"{step.elapsed_ms:.1f}", *map(str, offloaded)])
+        print()
+        print_table(("block", "step", "masks", "committed", "edited", "ms", *counters), rows, text_columns=0)
     if tokens[-1] != config.eos_id:
         print(f"Stopped at the limit of {config.gen_length} new tokens.", file=sys.stderr)
     print(
@@ -124,14 +126,3 @@ def generate(
         f"{len(tokens) / seconds:.1f} tokens per second, {len(tokens) / len(records):.2f} tokens per pass.",
         file=sys.stderr,
     )
-
-
-def _print_records(records: Sequence["BlockDenoiseStepStats"]) -> None:
-    counters = _COUNTERS if records[0].offload_stats else ()
-    rows = []
-    for record in records:
-        counts = record.block, record.step, record.active_tokens, record.transferred_tokens, record.edited_tokens
-        offloaded = [getattr(record.offload_stats, counter) for counter in counters]
-        rows.append([*map(str, counts), f"{record.elapsed_ms:.1f}", *map(str, offloaded)])
-    print()
-    print_table(("block", "step", "masks", "committed", "edited", "ms", *counters), rows, text_columns=0)

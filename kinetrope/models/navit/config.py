@@ -8,7 +8,6 @@ from kinetrope._checks import check_choice
 from kinetrope.models.configs import Layers, Positive, Size, check_heads, from_file, refuse_unknown, section, validate
 
 FULL, WINDOW = "full_attention", "window_attention"
-POSITION_ORDERS = ("reference", "raster")
 # They are read or checked under another name, or belong to the language model.
 _OTHER_KEYS = (
     "vision_config text_config audio_config rope_parameters rope_type hidden_act projector_hidden_act out_hidden_size "
@@ -67,7 +66,7 @@ class NaViTConfig:
 
     def __post_init__(self) -> None:
         validate(self)
-        check_choice("position_order", self.position_order, POSITION_ORDERS)
+        check_choice("position_order", self.position_order, ("reference", "raster"))
         check_heads(self, "hidden_size", "num_attention_heads")
         if self.layer_types is not None:
             if len(self.layer_types) != self.num_hidden_layers:

@@ -13,9 +13,10 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from kinetrope import ops
 from kinetrope._checks import FLOATS, INDICES, check_int, check_seed, check_tensor, check_type
+from kinetrope._tensors import widened
 from kinetrope.pipelines.llada2.offload import TideOffloadStats
-from kinetrope.pipelines.llada2.sampling import Sampler
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 Pass = Callable[[Tensor, bool], Tensor]
@@ -125,7 +126,9 @@ class _Generation:
             began = time.perf_counter()
             candidate, confidence = self._predict(block, step)
             quota = config.quota or len(block) // steps + (step < len(block) % steps)
-            commits = _commits(masked, confidence, quota, config.threshold)
+            commits = [i for i in masked if confidence[i] > config.threshold]
+            if len(commits) < quota:  # then the surest fill it, and a tie goes to the earlier one
+                commits = sorted(masked, key=confidence.__getitem__, reverse=True)[:quota]
             edits = self._edits(block, candidate, confidence)
             for i in commits + edits:
                 tokens[i] = candidate[i]
@@ -182,12 +185,6 @@ class _Generation:
         return next(marks, None) == config.eos_id
 
 
-def _commits(masked: list[int], confidence: dict[int, float], quota: int, threshold: float) -> list[int]:
-    """All the sure positions if they fill the quota, and otherwise the surest. A tie goes to the earlier one."""
-    sure = [i for i in masked if confidence[i] > threshold]
-    return sure if len(sure) >= quota else sorted(masked, key=lambda i: -confidence[i])[:quota]
-
-
 def _read_prompt(prompt_ids: Sequence[int] | Tensor) -> list[int]:
     if isinstance(prompt_ids, Tensor):
         check_tensor("prompt_ids", prompt_ids, INDICES, "P")
@@ -198,3 +195,48 @@ def _read_prompt(prompt_ids: Sequence[int] | Tensor) -> list[int]:
     for extreme in (min(prompt, default=0), max(prompt, default=0)):
         check_int("each of prompt_ids", extreme, least=0)
     return prompt
+
+
+class Sampler:
+    """From logits to a candidate and a confidence for each row, on their device. Without a seed, torch draws."""
+
+    def __init__(self, config: BlockDenoiseConfig, seed: int | None) -> None:
+        self._config, self._seed = config, seed
+        self._generator: torch.Generator | None = None
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        config = self._config
+        top_k, top_p = config.top_k or 0, 1.0 if config.top_p is None else config.top_p
+        if not config.do_sample and config._editing:
+            return ops.token_confidence(logits)
+        if not config.do_sample and not top_k and top_p == 1:
+            return ops.token_confidence(logits, temperature=config.temperature)
+
+        # The largest becomes 0 first, and the temperature stays within float32, so that none gives NaN.
+        scaled = (widened(logits) - logits.amax(-1, keepdim=True)) / max(config.temperature or 1.0, 1e-30)
+        kept = keep_top_p(keep_top_k(scaled, top_k), top_p)
+        return self._draw(kept.softmax(-1)) if config.do_sample else ops.token_confidence(kept)
+
+    def _draw(self, probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        if self._generator is None and self._seed is not None:
+            self._generator = torch.Generator(probabilities.device).manual_seed(self._seed)
+        # A race of exponential clocks, as in torch.multinomial, which on a NaN would take the GPU down with an assert.
+        waits = torch.empty_like(probabilities).exponential_(generator=self._generator)
+        tokens = (probabilities / waits).argmax(-1)
+        return tokens, probabilities.gather(-1, tokens[:, None])[:, 0]
+
+
+def keep_top_k(logits: Tensor, k: int) -> Tensor:
+    """Drops what is below the k-th largest, so ties with it stay."""
+    if not 0 < k < logits.shape[-1]:
+        return logits
+    return logits.masked_fill(logits < logits.topk(k).values[:, -1:], -torch.inf)
+
+
+def keep_top_p(logits: Tensor, p: float) -> Tensor:
+    """Keeps the shortest descending run whose probabilities add up to more than p."""
+    if p >= 1:
+        return logits
+    ranked, order = logits.sort(descending=True, stable=True)
+    enough = ranked.softmax(-1).cumsum(-1)[:, :-1] > p
+    return logits.masked_fill(torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, order[:, 1:], enough), -torch.inf)

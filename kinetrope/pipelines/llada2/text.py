@@ -42,7 +42,17 @@ class Tokenizer:
         """With `chat`, the text is a user's turn, and the ids end where the answer begins."""
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise ValueError("the prompt is not valid UTF-8")
-        return self._backend.encode(self._as_turn(text) if chat else text, add_special_tokens=not chat).ids
+        if chat:
+            if not isinstance(self._template, str) or not self._template.strip():
+                raise ValueError(f"{self._name} has no chat template: pass --raw to continue the prompt as it is")
+            turns = [{"role": "user", "content": text}]
+            try:
+                text = self._tokenizer.apply_chat_template(
+                    turns, chat_template=self._template, add_generation_prompt=True, tokenize=False
+                )
+            except Exception as error:  # a template is a program, and can raise anything
+                raise ValueError(f"the chat template of {self._name} failed: {error}") from None
+        return self._backend.encode(text, add_special_tokens=not chat).ids
 
     def decoder(self) -> Callable[[list[int]], str]:
         """Turns successive runs of ids into text without the EOS, holding back a character until it is whole."""
@@ -50,17 +60,6 @@ class Tokenizer:
 
         stream = DecodeStream(skip_special_tokens=True)
         return lambda ids: "".join(stream.step(self._backend, token) or "" for token in ids if token != self.eos_id)
-
-    def _as_turn(self, text: str) -> str:
-        if not isinstance(self._template, str) or not self._template.strip():
-            raise ValueError(f"{self._name} has no chat template: pass --raw to continue the prompt as it is")
-        turns = [{"role": "user", "content": text}]
-        try:
-            return self._tokenizer.apply_chat_template(
-                turns, chat_template=self._template, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"the chat template of {self._name} failed: {error}") from None
 
     def _special(self, key: str, entry: Any) -> str:
         token = entry.get("content") if isinstance(entry, dict) else entry

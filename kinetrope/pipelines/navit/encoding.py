@@ -1,7 +1,7 @@
 """Encoding many files with bounded memory, and saving their tokens."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
@@ -33,17 +33,17 @@ def read_preprocessor(name: str, random_weights: bool, revision: str | None) -> 
 class PixelSpool:
     """Resized pictures and clips that wait in a file, so that memory holds one at a time and each is decoded once."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.shapes: list[torch.Size] = []
-
-    def add(self, pixels: Tensor) -> None:
-        self._file.write(pixels.contiguous().numpy().data)
-        self.shapes.append(pixels.shape)
+    def __init__(self, file: IO[bytes], preprocessor: NaViTPreprocessor, paths: Iterable[Path]) -> None:
+        self._file, self.config = file, preprocessor.config
+        self.shapes: list[tuple[Path, torch.Size]] = []
+        for path in paths:
+            pixels = preprocessor.pixels(path)
+            file.write(pixels.contiguous().numpy().data)
+            self.shapes.append((path, pixels.shape))
 
     def __iter__(self) -> Iterator[Tensor]:
         self._file.seek(0)
-        for shape in self.shapes:
+        for _, shape in self.shapes:
             yield torch.frombuffer(bytearray(self._file.read(shape.numel())), dtype=torch.uint8).view(shape)
 
 
@@ -55,17 +55,11 @@ def encode_pixels(model: NaViT, pixels: Iterable[Tensor]) -> Iterator[Tensor]:
         yield from tokens.cpu().split([model.config.count_tokens(vision.shape) for vision in batch])
 
 
-def save_tokens(
-    path: Path,
-    files: Sequence[Path],
-    tokens: Iterable[Tensor],
-    grids: Sequence[Sequence[int]],
-    counts: Sequence[int],
-    overwrite: bool,
-) -> int:
+def save_tokens(path: Path, inputs: PixelSpool, tokens: Iterator[Tensor], overwrite: bool) -> int:
     """Returns their width. safetensors' own writer needs all tokens at once, so its layout is written here."""
-    parts = iter(tokens)
-    first = next(parts)
+    files, shapes = zip(*inputs.shapes, strict=True)
+    grids, counts = list(map(inputs.config.grid, shapes)), list(map(inputs.config.count_tokens, shapes))
+    first = next(tokens)
     small = {"counts": torch.tensor(counts), "grid_thw": torch.tensor(grids)}
     layouts = {**small, "tokens": first.new_empty(sum(counts), first.shape[1], device="meta")}
     header: dict[str, Any] = {"__metadata__": {"files": json.dumps([str(file) for file in files])}}
@@ -75,7 +69,7 @@ def save_tokens(
     text += b" " * (-len(text) % 8)
     with replacing(path, overwrite=overwrite) as temporary, temporary.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for x in chain(small.values(), [first], parts):
+        for x in chain(small.values(), [first], tokens):
             file.write(x.contiguous().view(torch.uint8).numpy().data)
     return first.shape[1]
 

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from kinetrope.media import VIDEO_SUFFIXES, read_picture, read_video
-from kinetrope.models.checkpoint import Checkpoint
+from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import Limit, NonNegative, read_config, refuse_unknown, validate
 from kinetrope.models.navit.config import NaViTConfig
 
@@ -51,9 +51,7 @@ class NaViTPreprocessor:
     num_frames: Limit = 96
 
     @classmethod
-    def from_pretrained(
-        cls, hub_name_or_folder: str | os.PathLike[str], *, revision: str | None = None
-    ) -> "NaViTPreprocessor":
+    def from_pretrained(cls, hub_name_or_folder: Source, *, revision: str | None = None) -> "NaViTPreprocessor":
         """With the settings of the checkpoint's processor files, where it has any."""
         checkpoint = Checkpoint(hub_name_or_folder, revision)
         config, joint = read_config(checkpoint, NaViTConfig.from_dict), _optional(checkpoint, "processor_config.json")

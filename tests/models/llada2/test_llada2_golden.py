@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from kinetrope.models import residual
 from kinetrope.models.llada2 import transformer
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, LLaDA2
-from kinetrope.pipelines.llada2.sampling import Sampler
+from kinetrope.pipelines.llada2.loop import Sampler
 
 pytestmark = pytest.mark.golden
 CACHES = pytest.mark.parametrize("cache", [True, False], ids=["cached", "uncached"])

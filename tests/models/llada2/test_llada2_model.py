@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from kinetrope.models.llada2 import transformer
 from kinetrope.pipelines import BlockDenoiseLoop, LLaDA2
-from kinetrope.pipelines.llada2 import offload, passes
+from kinetrope.pipelines.llada2 import model as pipeline, offload
 from tests.models.llada2 import tiny
 from tests.ops.support import route
 
@@ -37,7 +37,7 @@ def test_the_cache_changes_no_token(exact, prompt, **changes):
 
 
 def test_the_cache_runs_a_finished_block_once_more_and_a_prompt_in_parts(exact, monkeypatch):
-    monkeypatch.setattr(passes, "PREFILL_TOKENS", 9)
+    monkeypatch.setattr(pipeline, "PREFILL_TOKENS", 9)
     rows, prompt = [], list(range(14))
     with exact.word_embeddings.register_forward_hook(lambda module, given, out: rows.append(out.shape[1])):
         tokens, _ = tiny.generate(exact, prompt, gen_length=6, threshold=1)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kinetrope
 from kinetrope.models import NaViT, NaViTConfig
-from kinetrope.models.navit.packing import make_packing
+from kinetrope.models.navit.encoder import make_packing
 
 TINY = NaViTConfig(
     hidden_size=16,

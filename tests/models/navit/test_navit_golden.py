@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from kinetrope.models import NaViT
-from kinetrope.models.navit.packing import cut_patches
+from kinetrope.models.navit.encoder import cut_patches
 from kinetrope.pipelines import NaViTPreprocessor
 
 pytestmark = pytest.mark.golden

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kinetrope.pipelines import LLaDA2
-from kinetrope.pipelines.llada2 import passes
-from kinetrope.pipelines.llada2.sampling import Sampler
+from kinetrope.pipelines.llada2.loop import Sampler
+from kinetrope.pipelines.llada2.model import CachedPasses
 from tests.models.llada2 import tiny
 from tests.pipelines import fake_cuda
 
@@ -47,7 +47,7 @@ def test_a_step_reads_the_device_once(decoding, cache):
     model = tiny.model()
     # Without inference mode, composite operators such as `item` are taken apart before they are seen.
     with pytest.MonkeyPatch.context() as patch, Reads() as reads, reads.methods:
-        patch.setattr(passes.CachedPasses, "__call__", passes.CachedPasses.__call__.__wrapped__)
+        patch.setattr(CachedPasses, "__call__", CachedPasses.__call__.__wrapped__)
         _, records = tiny.generate(model, gen_length=4, steps=2, prefix_cache=cache, **decoding)
     assert records and reads.found == ["tolist"] * len(records)
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from kinetrope.pipelines import BlockDenoiseConfig, BlockDenoiseLoop, TideOffloadStats
-from kinetrope.pipelines.llada2.sampling import Sampler, keep_top_k, keep_top_p
+from kinetrope.pipelines.llada2.loop import Sampler, keep_top_k, keep_top_p
 
 EOS, MASK = 8, 9
 CONFIG = BlockDenoiseConfig(block_length=4, steps=4, gen_length=8, mask_id=MASK, eos_id=EOS, collect_stats=True)
