@@ -22,8 +22,7 @@ from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name
 from kinetrope.verify.problem import Filler, Workload, bytes_of
-from kinetrope.verify.recording import is_recorded
-from kinetrope.verify.survey import Survey, forced, other_routes, survey, why_rejected
+from kinetrope.verify.survey import Survey, other_routes, survey, why_rejected
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -46,7 +45,7 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collect
     result = blank_result(case, dtype, device)
     try:
         with _benchmarking(device):
-            return _measure(result, workload_for(case, device), dtype, device, peers)
+            return _measure(case, dtype, device, peers)
     except (Absent, UnsupportedError) as error:
         return replace(result, absent={OURS: str(error)})
     except torch.OutOfMemoryError:
@@ -78,10 +77,9 @@ def _benchmarking(device: torch.device) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def _measure(
-    result: CaseResult, workload: Workload, dtype: torch.dtype, device: torch.device, peers: Collection[str]
-) -> CaseResult:
-    if is_recorded(result.id) and device.type == "cpu":  # which is not shrunk, and is checked in float64
+def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
+    result, workload = blank_result(case, dtype, device), workload_for(case, device)
+    if case.model == "recorded" and device.type == "cpu":  # which is not shrunk, and is checked in float64
         moved = workload.build(Filler(torch.device("meta"), dtype)).least_bytes
         try:
             check_fits("its check", 24 * moved // dtype.itemsize, device)
@@ -120,7 +118,8 @@ def _measure(
         except Exception as error:
             if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
                 raise
-            absent[name] = _why_absent(error)
+            why = str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
+            absent[name] = TOO_LARGE if isinstance(error, torch.OutOfMemoryError) else why
     if COPY in peers and expected and first.judged and not first.flops:
         try:
             stopwatches[COPY] = stopwatch([_copy_like(expected, first.least_bytes) for _ in problems], device)
@@ -130,12 +129,6 @@ def _measure(
     timings = race(stopwatches | {part: stopwatch([call], device, first.capturable) for part, call in parts.items()})
     of_parts = {part: timings.pop(part) for part in parts}
     return replace(result, timings=timings, absent=absent, parts=of_parts or None)
-
-
-def _why_absent(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
-        return TOO_LARGE
-    return str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
 
 
 def _survey(problem: Benchmark, device: torch.device) -> list[Survey]:
@@ -149,7 +142,7 @@ def _implementations(problem: Benchmark, calls: list[Survey]) -> SetUps:
     def on(route: str) -> Function:
         if why := why_rejected(route, calls):
             raise Absent(f"as {why}")
-        return forced(route, problem.op)
+        return kinetrope.backend(route)(problem.op)
 
     routes = {ROUTE_PREFIX + route: partial(on, route) for route in other_routes(calls)}
     return {OURS: lambda: problem.op, **problem.peers, **routes}

@@ -49,9 +49,7 @@ class Training(Workload):
 
     forward: Workload
 
-    @property
-    def shape(self) -> str:
-        return self.forward.shape
+    pattern = "{forward.shape}"
 
     def build(self, fill: Filler) -> Benchmark:
         problem, other = benchmark_of(self.forward.build(fill)), replace(fill, seed=fill.seed + 2**20)
@@ -85,12 +83,10 @@ class WithUserFunctions(Workload):
     users: tuple[UserFunction, ...]
     workload: Workload
 
+    pattern = "{workload.shape}"
+
     def __repr__(self) -> str:
         return repr(self.workload)
-
-    @property
-    def shape(self) -> str:
-        return self.workload.shape
 
     def build(self, fill: Filler) -> Benchmark:
         problem = benchmark_of(self.workload.build(fill))

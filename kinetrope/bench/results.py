@@ -1,4 +1,4 @@
-"""Benchmark results, and the versioned JSON that holds them. Ceilings are the two roofs of a roofline model."""
+"""Benchmark results, the versioned JSON that holds them, and what changed between two runs."""
 
 import math
 import re
@@ -15,6 +15,7 @@ FORMAT, VERSION = "kinetrope-bench", 1
 OURS = "kinetrope"  # our name beside the peers'
 NOT_ASKED = "not asked for (see --peers)"
 LARGEST_FILE = 16 * 2**20
+LEAST_NOISE = 0.05  # runs differ by more than the rounds of one run do
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Ceilings:
-    """What the device did, in the same run, on a large copy (bytes read plus written) and a large matrix product."""
+    """The roofs of a roofline: the same run's large copy (bytes read plus written) and large matrix product."""
 
     gb_per_s: float
     tflop_per_s: float
@@ -128,11 +129,21 @@ class Results:
 
 
 def load(path: Path) -> Results:
+    import msgspec  # only here, so that a machine without it can still run and save
+
     parsed = read_versioned(path, FORMAT, VERSION, "results of `kinetrope bench`", LARGEST_FILE)
+    if isinstance(parsed.get("machine"), dict):
+        parsed["machine"] = {"commit": None, "triton": None, **parsed["machine"]}
     try:
-        return _decode(parsed)
+        results = msgspec.convert(parsed, Results)
+        _check_values(asdict(results), parsed, "")
+    except msgspec.ValidationError as error:
+        why, _, place = str(error).partition(" - at `$.")
+        where = ".".join(filter(None, [place.rstrip("`"), *re.findall(r"required field `(\w+)`", why)]))
+        raise ValueError(f"{path} is damaged: {where} is missing or of the wrong type: {why}") from None
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
+    return results
 
 
 def resume(path: Path, machine: Machine) -> Results:
@@ -149,21 +160,6 @@ def check_resumable(path: Path, earlier: dict[str, Any], machine: Machine) -> No
             raise ValueError(f"cannot resume {path}: its {name} was {earlier.get(name)!r}, and is now {now!r}")
 
 
-def _decode(parsed: dict[str, Any]) -> Results:
-    import msgspec  # only here, so that a machine without it can still run and save
-
-    if isinstance(parsed.get("machine"), dict):
-        parsed["machine"] = {"commit": None, "triton": None, **parsed["machine"]}
-    try:
-        results = msgspec.convert(parsed, Results)
-    except msgspec.ValidationError as error:
-        why, _, path = str(error).partition(" - at `$.")
-        where = filter(None, [path.rstrip("`"), *re.findall(r"required field `(\w+)`", why)])
-        raise ValueError(f"{'.'.join(where)} is missing or of the wrong type: {why}") from None
-    _check_values(asdict(results), parsed, "")
-    return results
-
-
 def _check_values(read: Any, stored: Any, where: str) -> None:
     """What the types cannot say: a file may leave out only a null, and its times and rates are positive."""
     if stored is None and read is not None:
@@ -174,3 +170,44 @@ def _check_values(read: Any, stored: Any, where: str) -> None:
         _check_values(item, stored[place], f"{where}[{place}]")
     for name, item in read.items() if isinstance(read, dict) else ():
         _check_values(item, stored.get(name), f"{where}.{name}".lstrip("."))
+
+
+@dataclass(frozen=True)
+class Change:
+    old: CaseResult
+    new: CaseResult
+
+    def ratio(self, implementation: str = OURS) -> float | None:
+        """New time ÷ old time. Plain PyTorch's shows how much the machine itself changed."""
+        if implementation not in self.old.timings or implementation not in self.new.timings:
+            return None
+        return self.new.timings[implementation].median_us / self.old.timings[implementation].median_us
+
+    @property
+    def noise(self) -> float:
+        return max(LEAST_NOISE, sum(case.timings[OURS].spread for case in (self.old, self.new) if OURS in case.timings))
+
+    @property
+    def verdict(self) -> str:
+        ratio = self.ratio()
+        if ratio is None:
+            return "fixed" if OURS in self.new.timings else "fails"
+        return "slower" if ratio > 1 + self.noise else "faster" if ratio < 1 / (1 + self.noise) else "same"
+
+    @property
+    def is_regression(self) -> bool:
+        return self.verdict in ("slower", "fails")
+
+
+def compare_runs(old: Results, new: Results) -> tuple[list[Change], list[CaseResult], list[CaseResult]]:
+    """The cases that both have, those only in the old run, and those only in the new one."""
+    if old.machine.device != new.machine.device:
+        raise ValueError(
+            f"times from different devices cannot be compared: {old.machine.device} and {new.machine.device}"
+        )
+    before, after = ({case.key: case for case in run.cases} for run in (old, new))
+    changes = [Change(before[key], case) for key, case in after.items() if key in before]
+    if not changes:
+        raise ValueError("the two runs have no case with the same name, dtype and sizes")
+    dropped = [case for key, case in before.items() if key not in after]
+    return changes, dropped, [case for key, case in after.items() if key not in before]

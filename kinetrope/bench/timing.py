@@ -7,7 +7,8 @@ neighbour hits all alike.
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import cycle, islice
@@ -15,14 +16,18 @@ from typing import Any
 
 import torch
 
+import kinetrope
 from kinetrope.bench.results import Ceilings, Timing
 from kinetrope.pipelines.capture import Capturer
+from kinetrope.runtime import TARGETS, offline, targeting, watching
+from kinetrope.runtime.launch import CompiledRunner, Launch
 from kinetrope.verify.problem import Filler, Workload
 
 Timed = Callable[[], object]  # a function with its arguments
 
 LEAST_GAIN = 1.02  # below it, a winner may be noise
 
+_META = torch.device("meta")
 _MOST_INPUT_SETS = 512
 _LONG_SECONDS = 0.01  # beside such a call, starting a graph and reading a clock take no time worth hiding
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
@@ -154,3 +159,24 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     timings = race({name: stopwatch([call], device) for name, call in calls.items()})
     product_us = min(timings[str(kind)].median_us for kind in kinds)
     return Ceilings(2 * source.nbytes / timings["copy"].median_us / 1e3, 2 * side**3 / product_us / 1e6)
+
+
+@contextmanager
+def stubbed_launches() -> Iterator[list[Any]]:
+    """Take meta tensors down the path of an H100's. Yields the latest arguments that reached the driver."""
+    target = TARGETS["sm_90"]
+    with (
+        kinetrope.backend("triton"),
+        targeting(target),
+        watching(Launch, lambda launch, run: CompiledRunner(launch, _META)),
+        offline.harness.absent_gpu(target) as latest,
+    ):
+        yield latest
+
+
+def host_microseconds(workload: Workload, dtype: torch.dtype) -> float:
+    """The median host time of an eager call, with the driver's launch stubbed out. It needs no GPU."""
+    problem = workload.build(Filler(_META, dtype))
+    with stubbed_launches(), torch.no_grad():
+        watch = stopwatch([partial(problem.op, *problem.inputs)], _META)
+        return race({"host": watch}, least_rounds=25)["host"].median_us

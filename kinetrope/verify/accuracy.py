@@ -4,7 +4,7 @@ The oracle is the op's plain formula in float64.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,7 +110,9 @@ def compare(
 
     found = torch.zeros(len(results), 3, dtype=torch.float64)
     summed: dict[int, Tensor] = {}  # the gradients of inputs that all tokens share
-    for tokens in _pieces(inputs[0]):
+    step = max(_PIECE_ELEMENTS * inputs[0].shape[1] // inputs[0].numel(), 1)
+    for start in range(0, inputs[0].shape[1], step):
+        tokens = slice(None), slice(start, start + step)
         arguments = [(x[tokens] if place < tokenwise.inputs else x).double() for place, x in enumerate(inputs)]
         oracles = run(tokenwise.formula(tokens[1]), arguments, tokens)
         for place, (result, plain, oracle) in enumerate(zip(results, plains, oracles, strict=True)):
@@ -121,11 +123,6 @@ def compare(
     for place, oracle in summed.items():
         found[place] = _distances(results[place], plains[place], oracle)
     return [_rule(*three, exact) for three in zip(results, plains, found, strict=True)]
-
-
-def _pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
-    step = max(_PIECE_ELEMENTS * x.shape[1] // x.numel(), 1)
-    return ((slice(None), slice(start, start + step)) for start in range(0, x.shape[1], step))
 
 
 def outputs_of(result: Any) -> list[Tensor]:

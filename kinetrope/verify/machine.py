@@ -1,10 +1,10 @@
-"""What a result was measured on."""
+"""What is installed, and what a result was measured on."""
 
 import hashlib
 import platform
 import subprocess
 from dataclasses import asdict, dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import kinetrope
 from kinetrope._files import to_json
 
 _CPU = torch.device("cpu")
+_EXTRAS = {"numba": "cpu", "av": "video", "uvicorn": "play", "transformers": "transformers", "diffusers": "diffusers"}
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,11 @@ def _commit() -> str | None:
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
     except OSError:
         return None
+
+
+def extras() -> dict[str, str | None]:
+    """The version of the package that each extra installs."""
+    return {
+        extra: next((f"{package} {found.version}" for found in metadata.distributions(name=package)), None)
+        for package, extra in _EXTRAS.items()
+    }

@@ -30,7 +30,6 @@ from kinetrope.verify.problem import Case, Workload
 FORMAT, VERSION = "kinetrope-calls", 1
 MOST_CALLS = 2000
 
-_PREFIX = "recorded/"
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float32}
 _DTYPES = _FLOATS | {name: getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float8_e4m3fn".split()}
 _MOST_ELEMENTS = 2**35  # that one tensor may span
@@ -172,15 +171,10 @@ def _first(stated: dict[str, Any]) -> dict[str, Any]:
     return next(value for value in stated.values() if isinstance(value, dict) and "shape" in value)
 
 
-def is_recorded(case_id: str) -> bool:
-    """By its id, which is all that a stored result has."""
-    return case_id.partition(":")[2].startswith(_PREFIX)
-
-
 def _recorded_case(op: str, number: int, stated: Arguments, count: int) -> Case:
     """It is timed at its own size on any device, and interpreted with few tokens."""
     dtype = _FLOATS.get(_first(stated)["dtype"]) or _FLOATS.get(stated.get("dtype", ""), torch.float32)
-    name, recorded_as = f"{_PREFIX}{number}", INFOS[op].recorded_as
+    name, recorded_as = f"recorded/{number}", INFOS[op].recorded_as
     real, *smaller = recorded_as(stated) if recorded_as else [Recorded(op, json.dumps(stated))]
     check_int("the bytes that it moves", real.least_bytes(dtype), 0, 2**36)
     for small in _shortened(real, dtype) if isinstance(real, Recorded) else smaller:

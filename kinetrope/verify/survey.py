@@ -1,16 +1,28 @@
 """Asking the ops which routes they take for a problem, and which others they could."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 import kinetrope
-from kinetrope.runtime import CPU, CPU_DECODE, TWIN, Plan, Routing, current_target, rankings, watching
+from kinetrope.runtime import (
+    CPU,
+    CPU_DECODE,
+    HOPPER,
+    TRITON,
+    TWIN,
+    Plan,
+    Routing,
+    current_target,
+    rankings,
+    target_of,
+    tuning_file,
+    watching,
+)
 from kinetrope.runtime.routes import Chosen, default
-from kinetrope.verify.accuracy import Function
-from kinetrope.verify.problem import Problem
+from kinetrope.verify.cases import CASES, first_of_each_op
+from kinetrope.verify.problem import Filler, Problem
 
 
 @dataclass(frozen=True)
@@ -57,11 +69,43 @@ def other_routes(calls: list[Survey]) -> list[str]:
     return [name for name in names if all(call.obstacles.get(name) is None for call in calls)]
 
 
-def forced(route: str, function: Callable[..., Any]) -> Function:
-    return kinetrope.backend(route)(function)
-
-
 def why_rejected(route: str, calls: list[Survey]) -> str | None:
     """What `tune` found wrong with a route of these calls. It may hang or spoil the process, so it is not run again."""
     why = next((call.rejections[route] for call in calls if route in call.rejections), None)
     return why and f"`kinetrope tune --routes` rejected it ({why}), and --force tries it again"
+
+
+@dataclass(frozen=True)
+class OpRoute:
+    op: str
+    route: str | None
+    runs: str
+    why: str
+
+
+def routes(device: torch.device) -> list[OpRoute]:
+    """For the first case of each op. Where the route depends on the size, that is the real one."""
+    found = []
+    for case in first_of_each_op(CASES):
+        try:
+            call = survey(case.small.build(Filler(device, torch.bfloat16)))[0]
+            if call.key is not None and device.type == "cuda":
+                with suppress(torch.OutOfMemoryError):
+                    call = survey(case.real.build(Filler(device, torch.bfloat16)))[0]
+        except (ImportError, ValueError) as error:  # a forced backend that cannot run
+            found.append(OpRoute(case.op, None, "nothing", str(error)))
+            continue
+        (route, why), is_hopper = call.chosen, target_of(device).name == "sm_90"
+        if is_hopper and (obstacle := call.obstacles.get(HOPPER)):
+            why += f"; not hopper, as {obstacle}"
+        interpreted = route.name == TRITON and device.type != "cuda"
+        found.append(OpRoute(case.op, route.name, "interpreted " * interpreted + route.description, why))
+    return found
+
+
+def routes_are_tuned(device: torch.device) -> bool | None:
+    """None without a GPU. A ranking of one route comes from a file of version 1, which noted only the winner."""
+    gpu = target_of(device).gpu
+    if gpu is None:
+        return None
+    return any(len(each.fastest_first) + len(each.rejected) > 1 for each in tuning_file.saved(gpu).routes.values())

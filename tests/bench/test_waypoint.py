@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 from kinetrope.bench.measure import measure
 from kinetrope.bench.models import MODEL_CASES
-from kinetrope.bench.models.plain_waypoint import Past, PlainWaypoint
-from kinetrope.bench.models.waypoint import WaypointStep
+from kinetrope.bench.models.waypoint import Past, PlainWaypoint, WaypointStep
 from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kinetrope import ops
-from kinetrope.bench.host import stubbed_launches
+from kinetrope.bench.timing import stubbed_launches
 from kinetrope.kernels.attention.forward import attention_kernel
 from kinetrope.kernels.rope.forward import rope_kernel
 from kinetrope.runtime.targets import target_of

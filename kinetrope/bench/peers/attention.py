@@ -13,9 +13,9 @@ from kinetrope.bench.peers import EAGER, UNQUANTISED, Absent, SetUps, installed,
 from kinetrope.bench.peers.products import without_8_bits
 from kinetrope.ops.attention.formula import Visibility, block_causal, block_causal_rule
 from kinetrope.runtime import TWIN
+from kinetrope.runtime.context import backend
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Problem
-from kinetrope.verify.survey import forced
 
 
 def attention(problem: Problem) -> SetUps:
@@ -117,7 +117,7 @@ def _in_8_bits(problem: Problem, wrap: Callable[[Function], Function] = lambda a
 
 def _the_twin(problem: Problem) -> SetUps:
     """For options that SDPA lacks. The formula would take far longer than any model's own code."""
-    return {EAGER: lambda: forced(TWIN, problem.op)}
+    return {EAGER: lambda: backend(TWIN)(problem.op)}
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:

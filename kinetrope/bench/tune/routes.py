@@ -21,7 +21,7 @@ from kinetrope.runtime import TARGETS, UnsupportedError, rankings, targeting, tu
 from kinetrope.runtime.tuning_file import Ranking, Tuning
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler, Workload
-from kinetrope.verify.survey import forced, serves, survey
+from kinetrope.verify.survey import serves, survey
 
 _DTYPE = torch.bfloat16  # float16 runs as fast, and shares its ranking
 _HUNG_SECONDS = 120  # a job compiles a few kernels at most
@@ -157,7 +157,7 @@ def time_route(contest: Contest, route: str, device: torch.device) -> float:
         timed = Training(workload) if contest.training else workload
         with torch.no_grad(), kinetrope.backend(pair[0]):
             calls = rotating_calls(timed, Filler(device, _DTYPE))
-            timings = race({name: stopwatch([forced(name, call) for call in calls], device) for name in pair})
+            timings = race({name: stopwatch(list(map(kinetrope.backend(name), calls)), device) for name in pair})
         host = rankings.is_decoding(contest.key)
         reference, measured = (max(timings[name].median_us, host * (timings[name].host_us or 0)) for name in pair)
         gains.append(reference / measured)

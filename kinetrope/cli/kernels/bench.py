@@ -113,7 +113,7 @@ def bench(
 
 def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
     options.require_triton("bench --host")
-    from kinetrope.bench.host import host_microseconds
+    from kinetrope.bench.timing import host_microseconds
     from kinetrope.verify import check, machine
 
     jobs = list(product(cases, dtypes))

@@ -76,7 +76,13 @@ def _print_cases(results: Results) -> None:
     for case in results.timed:
         if gpu and case.timings[OURS].host_us is None:
             say(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
-    _print_absent(results)
+
+    absences: dict[tuple[str, str], list[str]] = {}
+    for case in results.cases:
+        for peer, reason in case.absent.items():
+            absences.setdefault((peer, reason), []).append(case.id)
+    for (peer, reason), cases in sorted(absences.items()):
+        say(f"Absent from {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {peer}, {reason}.")
 
 
 def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> dict[str, str]:
@@ -110,12 +116,3 @@ def _print_parts(cases: list[CaseResult]) -> None:
         say("Where our time goes. Products and attention are timed alone, and the rest is what is left.\n")
         print_table(("case", "dtype", PRODUCTS, ATTENTION, REST, UNTIL_FRAMES), rows, text_columns=2)
         say()
-
-
-def _print_absent(results: Results) -> None:
-    absences: dict[tuple[str, str], list[str]] = {}
-    for case in results.cases:
-        for peer, reason in case.absent.items():
-            absences.setdefault((peer, reason), []).append(case.id)
-    for (peer, reason), cases in sorted(absences.items()):
-        say(f"Absent from {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {peer}, {reason}.")

@@ -22,8 +22,7 @@ def compare(
 
 def _print_changes(old: Path, new: Path) -> int:
     """Returns how many cases are slower or fail."""
-    from kinetrope.bench.compare import compare_runs
-    from kinetrope.bench.results import OURS, load
+    from kinetrope.bench.results import OURS, compare_runs, load
 
     before, after = load(old), load(new)
     changes, dropped, added = compare_runs(before, after)

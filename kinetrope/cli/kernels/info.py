@@ -9,8 +9,8 @@ from kinetrope.cli.display import print_table
 def info(device: options.Device = None, json: options.Json = False) -> None:
     """Show the versions, the device and each op's route."""
     from kinetrope._checks import choose_device
-    from kinetrope.verify.installation import extras, routes, routes_are_tuned
-    from kinetrope.verify.machine import describe
+    from kinetrope.verify.machine import describe, extras
+    from kinetrope.verify.survey import routes, routes_are_tuned
 
     where = choose_device(device)
     found, tuned = routes(where), routes_are_tuned(where)

@@ -10,11 +10,7 @@ from kinetrope.cli import options
 from kinetrope.cli.display import print_table, progress_bar, say
 
 if TYPE_CHECKING:
-    import torch
-
     from kinetrope.bench.tune.routes import Contest
-    from kinetrope.runtime.targets import Target
-    from kinetrope.verify.problem import Workload
 
 
 def tune(
@@ -30,31 +26,38 @@ def tune(
     options.require_triton("tune")
     workloads = [case.real for case in options.choose_cases(ops, shapes, settings, file=file)]
     from kinetrope._checks import choose_device
-    from kinetrope.bench.tune.tiles import prepare
+    from kinetrope.bench.tune.routes import rank_routes
+    from kinetrope.bench.tune.tiles import prepare, run_sweeps, sweeps_to_run
     from kinetrope.verify.machine import describe
 
     where = choose_device(device)
     target, path = prepare(where)
     check_writable(path, overwrite=True)
     print(f"{describe(where)}\n")
+
+    def rank(force: bool) -> "list[Contest]":
+        with progress_bar(None) as update:
+            return rank_routes(workloads, where, str(target.gpu), force, lambda doing: update(doing, 1))
+
     # Routes come first, since only there can a kernel that hangs be stopped. Better tiles may then change the order.
-    contests = _rank(workloads, where, target, force)
-    swept = not routes and _sweep(workloads, where, target, force)
-    if swept:
-        contests = _rank(workloads, where, target, force=True)
+    contests = rank(force)
+    sweeps = [] if routes else sweeps_to_run(workloads, target, force)
+    if sweeps:
+        with progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
+            results = run_sweeps(sweeps, where, str(target.gpu), lambda key: update(key, 1))
+        rows = []
+        for key, found in results.items():
+            sizes = " ".join(f"{name}={value}" for name, value in found.tile._asdict().items())
+            rows.append([key, sizes, f"{found.gain:.2f}×", str(found.rejected)])
+        print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
+        print()
+        contests = rank(force=True)
     failed = print_contests(contests)
-    if contests or swept:
+    if contests or sweeps:
         print(f"Saved in {path}. Delete it to return to the built-in routes and tiles.")
     else:
         print(f"{path} lacks nothing for these cases. Pass --force to measure them again.")
     raise typer.Exit(1 if failed else 0)
-
-
-def _rank(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> "list[Contest]":
-    from kinetrope.bench.tune.routes import rank_routes
-
-    with progress_bar(None) as update:
-        return rank_routes(workloads, device, str(target.gpu), force, lambda doing: update(doing, 1))
 
 
 def print_contests(contests: "Sequence[Contest]") -> bool:
@@ -77,20 +80,3 @@ def print_contests(contests: "Sequence[Contest]") -> bool:
         for route, why in each.rejected.items():
             say(f"REJECTED: {route}, for {each.key}: {why}")
     return any({HOPPER, TRITON} & each.rejected.keys() for each in contests)
-
-
-def _sweep(workloads: "list[Workload]", device: "torch.device", target: "Target", force: bool) -> bool:
-    """Whether there was anything to try."""
-    from kinetrope.bench.tune.tiles import run_sweeps, sweeps_to_run
-
-    if not (sweeps := sweeps_to_run(workloads, target, force)):
-        return False
-    with progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
-        results = run_sweeps(sweeps, device, str(target.gpu), lambda key: update(key, 1))
-    rows = []
-    for key, found in results.items():
-        sizes = " ".join(f"{name}={value}" for name, value in found.tile._asdict().items())
-        rows.append([key, sizes, f"{found.gain:.2f}×", str(found.rejected)])
-    print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
-    print()
-    return True

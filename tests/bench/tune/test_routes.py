@@ -16,7 +16,6 @@ from kinetrope.runtime.context import context, targeting
 from kinetrope.runtime.offline import harness
 from kinetrope.runtime.targets import TARGETS
 from kinetrope.runtime.tuning_file import Ranking, Tuning
-from kinetrope.verify import installation
 from kinetrope.verify.cases.attention import Dense
 from kinetrope.verify.check import describe_failure
 from kinetrope.verify.problem import Filler
@@ -133,7 +132,7 @@ def test_info_says_when_it_has_not_been_run(tuned, monkeypatch, capsys):
         return "kinetrope tune --routes" in capsys.readouterr().out
 
     assert not asks_for_it()
-    monkeypatch.setattr(installation, "target_of", lambda device: CARD)
+    monkeypatch.setattr("kinetrope.verify.survey.target_of", lambda device: CARD)
     assert asks_for_it()
     tuned({"sdpa": 3.0, "triton": 2.0})
     assert not asks_for_it()

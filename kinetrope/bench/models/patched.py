@@ -1,4 +1,4 @@
-"""One block of each diffusers transformer, patched, beside the stock block with the same weights."""
+"""Other libraries' models, patched, beside the stock ones with the same weights: diffusers' blocks, and SmolVLM."""
 
 import copy
 from collections.abc import Iterator
@@ -8,12 +8,15 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from matplotlib import cbook
+from PIL import Image
+from torch import Tensor, nn
 
-from kinetrope.bench.blocks import arguments_for, share_weights
-from kinetrope.bench.peers import COMPILE, OURS_COMPILED, UNQUANTISED, Absent, SetUps, installed
+from kinetrope.bench.account import UNCOUNTABLE
+from kinetrope.bench.peers import COMPILE, OURS_COMPILED, UNQUANTISED, Absent, SetUps, absent, installed
 from kinetrope.bench.peers.products import with_torchao
 from kinetrope.bench.problem import Benchmark
+from kinetrope.bench.profile import arguments_for, share_weights
 from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.integrations.patching import patch
 from kinetrope.integrations.patching.samples import SampleSizes, sample_of
@@ -22,6 +25,7 @@ from kinetrope.verify.builder import EightBits
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 HEAD_DIM = 128
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 BlockPair = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
 
@@ -189,6 +193,45 @@ _SAMPLES: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Caption(Workload):
+    """A pretrained SmolVLM captioning a real photo. It downloads 500 MB from the hub once."""
+
+    new_tokens: int = 100  # at most
+
+    pattern = "one 512×512 view, up to {new_tokens} tokens"
+
+    def build(self, fill: Filler) -> Benchmark:
+        if fill.device.type == "meta":
+            raise Absent(UNCOUNTABLE)
+        try:
+            from transformers import AutoModelForImageTextToText, AutoProcessor
+
+            stock = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=fill.dtype).to(fill.device)
+            processor = AutoProcessor.from_pretrained(SMOLVLM)
+        except (ImportError, OSError) as error:
+            raise Absent(f"needs transformers, and {SMOLVLM} from the hub ({type(error).__name__})") from None
+        patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+        patch(patched)
+        with cbook.get_sample_data("grace_hopper.jpg") as file:  # type: ignore[union-attr]
+            photo = Image.open(file).convert("RGB")
+        content = [{"type": "image"}, {"type": "text", "text": "Describe this image briefly."}]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+        def caption(model: Any) -> Tensor:
+            inputs = processor(text=text, images=[photo], do_image_splitting=False, return_tensors="pt")
+            return model.generate(**inputs.to(fill.device), max_new_tokens=self.new_tokens, do_sample=False)
+
+        return Benchmark(
+            (),
+            partial(caption, patched),
+            partial(caption, stock),
+            least_bytes=bytes_of(*stock.parameters()),
+            peers={COMPILE: absent("generate is compared only with stock")},
+            exact=fill.dtype.itemsize == 4,  # in 16 bits a close tie may fall either way
+            capturable=False,
+        )
+
+
 def cases() -> Iterator[Case]:
     for name, real in {
         "wan": WanBlock(32760, 40, words=512),  # 14B, 81 frames of 832×480
@@ -204,3 +247,4 @@ def cases() -> Iterator[Case]:
         sampled = SampleBlock(block if "attention" in block else f"transformers.transformer_{block}", *sizes)
         medium, small = {"tokens": 384, "heads": 4, "words": 32}, {"tokens": 7, "heads": 1, "words": 3}
         yield make_case("block", name, sampled, medium, small)
+    yield make_case("caption", "smolvlm", Caption(), {}, {"new_tokens": 2})
