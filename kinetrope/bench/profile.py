@@ -105,8 +105,6 @@ def _usual_tokens(model: nn.Module, block: nn.Module, device: torch.device) -> i
 
 
 class Form(NamedTuple):
-    """One way to run a block."""
-
     timing: Timing
     error: float  # of what it adds to its inputs, relative to what the stock block adds
 

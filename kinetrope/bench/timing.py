@@ -35,8 +35,6 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 31, 0.1
 
 @dataclass
 class Stopwatch:
-    """Times one implementation."""
-
     lap: Callable[[], float]  # microseconds for one call, measured afresh
     host_us: float | None = None
     peak_bytes: int | None = None

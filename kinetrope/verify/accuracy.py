@@ -28,11 +28,6 @@ class Accuracy:
     def passed(self) -> bool:
         return self.error <= self.allowed
 
-    @property
-    def share(self) -> float:
-        """How much of the allowance is used."""
-        return self.error / self.allowed if self.allowed else math.inf if self.error else 0.0
-
     def __str__(self) -> str:
         return self.misfit or f"error {self.error:.2e}, allowed {self.allowed:.2e}"
 
@@ -130,7 +125,8 @@ def outputs_of(result: Any) -> list[Tensor]:
 
 
 def worst(accuracies: Sequence[Accuracy]) -> Accuracy:
-    return max(accuracies, key=lambda accuracy: accuracy.share)
+    """The one that uses most of its allowance."""
+    return max(accuracies, key=lambda x: x.error / x.allowed if x.allowed else math.inf if x.error else 0.0)
 
 
 def nearest_source(rows: Quantized, exact: Tensor) -> Tensor:

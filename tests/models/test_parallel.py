@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from kinetrope.models import CausalWan, CausalWanConfig, NaViT, NaViTConfig
-from kinetrope.models.navit.weights import hub_names
+from kinetrope.models.navit.config import hub_names
 from kinetrope.models.parallel import shard
 from tests.models import parallel_ranks
 from tests.models.causal_wan import published, tiny

@@ -9,8 +9,8 @@ from torch import Tensor
 from kinetrope.bench.peers import EAGER, Absent
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import NaViT, NaViTConfig
+from kinetrope.models.navit.config import hub_names
 from kinetrope.models.navit.encoder import cut_patches
-from kinetrope.models.navit.weights import hub_names
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 

@@ -93,6 +93,8 @@ class WaypointStep(Workload):
         passes, frame_bytes = len(config.scheduler_sigmas), TIME * 3 * self.frame_size[0] * self.frame_size[1]
         # No cache holds these from one pass to the next.
         each_pass = bytes_of(*model.blocks.parameters(), cache)
+        tokens, linear = config.tokens_per_frame, sum(weight.numel() for weight in model.blocks.parameters())
+        pass_flops = 2 * tokens * (linear + 2 * config.d_model * sum(k.shape[2] + tokens for k, _ in cache))
         peers: SetUps = {COMPILE: lambda: partial(baseline, plain.compiled())}
         if storage is not None:
             each_pass -= sum(side.nbytes - side.numel() for pair in cache for side in pair)
@@ -102,7 +104,7 @@ class WaypointStep(Workload):
             step,
             partial(baseline, plain),
             least_bytes=passes * each_pass + self.worlds * frame_bytes,
-            flops=self.worlds * (passes * _pass_flops(model, cache) + _decoder_flops(taehv, config)),
+            flops=self.worlds * (passes * pass_flops + _decoder_flops(taehv, config)),
             peers=peers,
             until_frames=partial(ours.show, stream_ids),
         )
@@ -131,12 +133,6 @@ def _fill(ring: RingKV, fill: Filler) -> KeysAndValues:
     in_halves = torch.cat([keys[..., 0::2], keys[..., 1::2]], -1)
     k, v = (side[:, -visible:].flatten(1, 2).transpose(1, 2).contiguous() for side in (in_halves, values))
     return k, v
-
-
-def _pass_flops(model: Waypoint, cache: list[KeysAndValues]) -> int:
-    tokens, width = model.config.tokens_per_frame, model.config.d_model
-    linear = sum(weight.numel() for weight in model.blocks.parameters())
-    return 2 * tokens * (linear + 2 * width * sum(k.shape[2] + tokens for k, _ in cache))
 
 
 def _decoder_flops(taehv: TAEHV, config: WaypointConfig) -> int:

@@ -11,19 +11,15 @@ from kinetrope.cli.display import as_markdown, duration, print_table, printable,
 
 
 def compare(
+    context: typer.Context,
     old: Annotated[Path, typer.Argument(metavar="OLD.json", help="Saved by bench --out.", show_default=False)],
     new: Annotated[Path, typer.Argument(metavar="NEW.json", show_default=False)],
     markdown: options.Markdown = False,
 ) -> None:
     """Compare two saved runs of bench. Exits with 1 if a case is slower beyond the noise, or fails."""
-    with as_markdown(markdown):
-        raise typer.Exit(1 if _print_changes(old, new) else 0)
-
-
-def _print_changes(old: Path, new: Path) -> int:
-    """Returns how many cases are slower or fail."""
     from kinetrope.bench.results import OURS, compare_runs, load
 
+    context.with_resource(as_markdown(markdown))
     before, after = load(old), load(new)
     changes, dropped, added = compare_runs(before, after)
     say(f"old: {printable(before.machine)}\nnew: {printable(after.machine)}\n")
@@ -44,4 +40,4 @@ def _print_changes(old: Path, new: Path) -> int:
         say(printable(f"FAILED: {case.id}, {case.dtype}: {case.failure}"))
     worse, total = sum(change.is_regression for change in changes), len(changes)
     say(f"{worse} of {total} cases got worse." if worse else f"None of {total} cases is slower beyond the noise.")
-    return worse + len(failed)
+    raise typer.Exit(1 if worse or failed else 0)

@@ -204,7 +204,21 @@ class LLaDA2Transformer(Network):
             draft: how many of the last blocks are still being denoised. By default all, or with `commit` none.
             refresh: with offload, make the experts that these tokens use most the resident ones.
         """
-        size = self._check_call(ids, block_length, state, stream_ids, commit)
+        check_tensor("ids", ids, INDICES, "B,S", beside=("the model", self.lm_head.weight))
+        if is_readable(ids):
+            check_range("ids", ids, 0, self.config.vocab_size)
+        if state is not None:
+            check_state(state, LLaDA2State, "LLaDA2", self.config)
+            if block_length not in (None, state.block_length):
+                raise ValueError(f"block_length must be the state's, {state.block_length}, got {block_length}")
+        elif commit or stream_ids is not None:
+            raise ValueError("commit and stream_ids need a state, from new_state")
+        size = state.block_length if state is not None else 32 if block_length is None else block_length
+        check_int("block_length", size, least=1)
+        check_block_length(self.config, size)
+        if not ids.numel() or ids.shape[1] % size:
+            raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
+
         blocks = ids.shape[1] // size
         draft = (0 if commit else blocks) if draft is None else draft
         check_int("draft", draft, 0, blocks)
@@ -225,23 +239,3 @@ class LLaDA2Transformer(Network):
             if residual.branch is None:  # there is no draft
                 return None
             return self.lm_head(Residual(residual.h[:, final:], residual.branch[:, final:]).through(self.norm)[1])
-
-    def _check_call(
-        self, ids: Tensor, block_length: int | None, state: LLaDA2State | None, stream_ids: Tensor | None, commit: bool
-    ) -> int:
-        """Returns the block length."""
-        check_tensor("ids", ids, INDICES, "B,S", beside=("the model", self.lm_head.weight))
-        if is_readable(ids):
-            check_range("ids", ids, 0, self.config.vocab_size)
-        if state is not None:
-            check_state(state, LLaDA2State, "LLaDA2", self.config)
-            if block_length not in (None, state.block_length):
-                raise ValueError(f"block_length must be the state's, {state.block_length}, got {block_length}")
-        elif commit or stream_ids is not None:
-            raise ValueError("commit and stream_ids need a state, from new_state")
-        size = state.block_length if state is not None else 32 if block_length is None else block_length
-        check_int("block_length", size, least=1)
-        check_block_length(self.config, size)
-        if not ids.numel() or ids.shape[1] % size:
-            raise ValueError(f"ids must hold one or more whole blocks of {size} tokens, got {list(ids.shape)}")
-        return size

@@ -15,8 +15,7 @@ from kinetrope._tensors import widened
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
-from kinetrope.models.navit.config import NaViTConfig
-from kinetrope.models.navit.weights import check_all_used, fetch
+from kinetrope.models.navit.config import FULL, NaViTConfig, check_all_used, fetch
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Split, Splits, load_share, rank_placement
 from kinetrope.models.residual import Residual
@@ -128,9 +127,10 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: NaViTConfig, full: bool) -> None:
+    def __init__(self, config: NaViTConfig, layer: int) -> None:
         super().__init__()
-        width, self.full = config.hidden_size, full
+        width, usually_full = config.hidden_size, layer % 4 == 3 or layer == config.num_hidden_layers - 1
+        self.full = usually_full if config.layer_types is None else config.layer_types[layer] == FULL
         self.norm1 = nn.LayerNorm(width, config.layer_norm_eps)
         self.attn = Attention(config)
         self.norm2 = nn.LayerNorm(width, config.layer_norm_eps)
@@ -160,7 +160,7 @@ class NaViT(Network):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
             self.position_table = nn.Parameter(torch.empty(config.pos_emb_height * config.pos_emb_width, width))
             self.ln_pre = nn.LayerNorm(width, config.layer_norm_eps)
-            self.layers: Any = nn.ModuleList(Layer(config, config._is_full(i)) for i in range(config.num_hidden_layers))
+            self.layers: Any = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
             self.ln_post = nn.LayerNorm(width, config.layer_norm_eps)
             self.adapter = MLP(width * config.merge_size**2, outputs, outputs, bias=False)
             self.projection = nn.Linear(outputs, config.text_hidden_size, bias=False) if config.projection else None

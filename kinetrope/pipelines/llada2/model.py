@@ -12,7 +12,7 @@ from kinetrope._torch import ChecksConversions
 from kinetrope.models.building import Device, check_fits, draw_matrix, placement, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source, fetch_like, load_into
 from kinetrope.models.configs import read_config
-from kinetrope.models.llada2 import weights
+from kinetrope.models.llada2 import config as layout
 from kinetrope.models.llada2.config import LLaDA2Config, check_block_length, expert_size, sparse_layers
 from kinetrope.models.llada2.transformer import LLaDA2Transformer
 from kinetrope.models.quantized import eight_bits_of, fill, named_weights
@@ -54,7 +54,7 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         self._check_placement(device, dtype, gpu_experts, reserve_vram_gb)
         randomise(self, device, dtype)
         self._place_experts(gpu_experts, reserve_vram_gb)
-        for layer, expert in () if device.type == "meta" else weights.every_expert(self.config):
+        for layer, expert in () if device.type == "meta" else layout.every_expert(self.config):
             for matrix in self.layers[layer].mlp.experts.weights_of(expert):
                 draw_matrix(matrix)
 
@@ -78,13 +78,13 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
             model.layers[layer].mlp.experts = None
         model._check_placement(device, model.dtype, gpu_experts, reserve_vram_gb)
         tensors = checkpoint.tensors()
-        weights.check_complete(tensors, model.config, named_weights(model))
-        fetch = partial(weights.fetch, tensors)
+        layout.check_complete(tensors, model.config, named_weights(model))
+        fetch = partial(layout.fetch, tensors)
         load_into(model, fetch, device=device, dtype=None)
         model._place_experts(gpu_experts, reserve_vram_gb)
-        for layer, expert in weights.every_expert(model.config):
+        for layer, expert in layout.every_expert(model.config):
             matrices = model.layers[layer].mlp.experts.weights_of(expert)
-            for matrix, matrix_name in zip(matrices, weights.expert_names(layer, expert), strict=True):
+            for matrix, matrix_name in zip(matrices, layout.expert_names(layer, expert), strict=True):
                 fill(matrix, fetch_like(matrix, matrix_name, fetch))
         return model
 

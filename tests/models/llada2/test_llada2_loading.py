@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kinetrope.models import LLaDA2Config
-from kinetrope.models.llada2 import weights
+from kinetrope.models.llada2 import config as layout
 from kinetrope.pipelines import LLaDA2
 from tests.models.llada2 import tiny
 
@@ -108,7 +108,7 @@ def test_a_bad_expert(tmp_path, part, tensor, message):
 
 
 def test_a_shard_cut_short_or_missing_is_found_before_any_weight_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "fetch", lambda tensors, name: pytest.fail(f"{name} was read"))
+    monkeypatch.setattr(layout, "fetch", lambda tensors, name: pytest.fail(f"{name} was read"))
     shard = write(tmp_path) / "model-1.safetensors"
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"model-1\.safetensors is cut short"):
