@@ -25,7 +25,7 @@ from kinetrope.runtime import watching
 from kinetrope.runtime.dispatch import OPS, PublicOp
 from kinetrope.verify.builder import INFOS, Arguments, New, OpWorkload, without_defaults
 from kinetrope.verify.check import dtype_name
-from kinetrope.verify.problem import Case, Workload
+from kinetrope.verify.problem import Case
 
 FORMAT, VERSION = "kinetrope-calls", 1
 MOST_CALLS = 2000
@@ -174,21 +174,18 @@ def _first(stated: dict[str, Any]) -> dict[str, Any]:
 def _recorded_case(op: str, number: int, stated: Arguments, count: int) -> Case:
     """It is timed at its own size on any device, and interpreted with few tokens."""
     dtype = _FLOATS.get(_first(stated)["dtype"]) or _FLOATS.get(stated.get("dtype", ""), torch.float32)
-    name, recorded_as = f"recorded/{number}", INFOS[op].recorded_as
-    real, *smaller = recorded_as(stated) if recorded_as else [Recorded(op, json.dumps(stated))]
+    name, info = f"recorded/{number}", INFOS[op]
+    real, *smaller = info.recorded_as(stated) if info.recorded_as else [Recorded(op, json.dumps(stated))]
     check_int("the bytes that it moves", real.least_bytes(dtype), 0, 2**36)
-    for small in _shortened(real, dtype) if isinstance(real, Recorded) else smaller:
+    if isinstance(real, Recorded):  # forms with the same strides and shorter axes, to be tried in turn
+        call = real.call(partial(torch.empty, dtype=dtype, device="meta"))
+        for shorter in info.shortened(call) if info.shortened else _with_few_tokens(call, info.token_axes(call)):
+            smaller.append(Recorded(op, json.dumps({key: _described(key, value) for key, value in shorter.items()})))
+    for small in smaller:
         with suppress(ValueError):
             small.least_bytes(dtype)
             return Case(op, name, real, real, small, dtype, count)
     return Case(op, name, real, real, real, dtype, count)
-
-
-def _shortened(real: Recorded, dtype: torch.dtype) -> Iterator[Workload]:
-    """Forms of a call with the same strides and shorter axes, to be tried in turn."""
-    info, call = INFOS[real.op], real.call(partial(torch.empty, dtype=dtype, device="meta"))
-    for shorter in info.shortened(call) if info.shortened else _with_few_tokens(call, info.token_axes(call)):
-        yield Recorded(real.op, json.dumps({name: _described(name, value) for name, value in shorter.items()}))
 
 
 def _with_few_tokens(call: Arguments, axes: Mapping[str, int]) -> Iterator[Arguments]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -75,17 +76,9 @@ def why_rejected(route: str, calls: list[Survey]) -> str | None:
     return why and f"`kinetrope tune --routes` rejected it ({why}), and --force tries it again"
 
 
-@dataclass(frozen=True)
-class OpRoute:
-    op: str
-    route: str | None
-    runs: str
-    why: str
-
-
-def routes(device: torch.device) -> list[OpRoute]:
-    """For the first case of each op. Where the route depends on the size, that is the real one."""
-    found = []
+def routes(device: torch.device) -> list[dict[str, Any]]:
+    """The rows of `info`, for the first case of each op. Where the route depends on the size, that is the real one."""
+    found: list[dict[str, Any]] = []
     for case in first_of_each_op(CASES):
         try:
             call = survey(case.small.build(Filler(device, torch.bfloat16)))[0]
@@ -93,13 +86,13 @@ def routes(device: torch.device) -> list[OpRoute]:
                 with suppress(torch.OutOfMemoryError):
                     call = survey(case.real.build(Filler(device, torch.bfloat16)))[0]
         except (ImportError, ValueError) as error:  # a forced backend that cannot run
-            found.append(OpRoute(case.op, None, "nothing", str(error)))
+            found.append({"op": case.op, "route": None, "runs": "nothing", "why": str(error)})
             continue
         (route, why), is_hopper = call.chosen, target_of(device).name == "sm_90"
         if is_hopper and (obstacle := call.obstacles.get(HOPPER)):
             why += f"; not hopper, as {obstacle}"
-        interpreted = route.name == TRITON and device.type != "cuda"
-        found.append(OpRoute(case.op, route.name, "interpreted " * interpreted + route.description, why))
+        runs = "interpreted " * (route.name == TRITON and device.type != "cuda") + route.description
+        found.append({"op": case.op, "route": route.name, "runs": runs, "why": why})
     return found
 
 

@@ -85,7 +85,7 @@ def test_grouped_mm_runs_only_where_torch_has_a_kernel():
 
 def test_a_peer_that_disagrees_or_crashes_is_listed_and_not_timed(monkeypatch):
     wrong = {"liger": lambda: lambda x, weight: x, "flash-attn": lambda: 1 / 0}
-    monkeypatch.setattr("kinetrope.bench.peers.rows.adaln", lambda *arguments: wrong)
+    monkeypatch.setattr("kinetrope.bench.peers.ops.adaln", lambda *arguments: wrong)
     result = measure.measure(BY_ID["adaln:llada2"], torch.float32, CPU, wrong)
     assert set(result.timings) == {"kinetrope", "eager"}
     assert "its result is not ours" in result.absent["liger"]

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from kinetrope import _torch
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, absent
-from kinetrope.bench.peers.attention import sdpa
-from kinetrope.bench.peers.rows import rotate_in_float64
+from kinetrope.bench.peers.ops import rotate_in_float64, sdpa
 from kinetrope.bench.problem import Benchmark
 from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.models.building import randomise

@@ -14,8 +14,6 @@ from kinetrope.models.navit.encoder import cut_patches
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
-OLDEST_TRANSFORMERS = (5, 27)  # some earlier ones read the position table in another order
-
 
 class NaViTEncode(Workload):
     images: tuple[tuple[int, int], ...]  # heights and widths in patches, as for the clips
@@ -71,11 +69,11 @@ def stock_tower(model: NaViT) -> Callable[[Tensor, Tensor], Tensor]:
     try:
         import transformers
 
-        if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
-            raise ImportError
+        if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+            raise ImportError  # some earlier ones read the position table in another order
         from transformers.models.muse_glimmer import modeling_muse_glimmer as muse
     except ImportError:
-        raise Absent("needs transformers {}.{} or later".format(*OLDEST_TRANSFORMERS)) from None
+        raise Absent("needs transformers 5.27 or later") from None
 
     ours = model.config
     sizes = ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from kinetrope.bench.account import UNCOUNTABLE
 from kinetrope.bench.peers import COMPILE, OURS_COMPILED, UNQUANTISED, Absent, SetUps, absent, installed
-from kinetrope.bench.peers.products import with_torchao
+from kinetrope.bench.peers.ops import with_torchao
 from kinetrope.bench.problem import Benchmark
 from kinetrope.bench.profile import arguments_for, share_weights
 from kinetrope.integrations.diffusers_internals import float32_modules

@@ -6,9 +6,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -79,7 +80,7 @@ class Worker:
             child[0].join()
 
 
-class Crew:
+class Crew(AbstractContextManager):
     """As many workers as the cores and the device's memory allow. Most of a job is compiling, on one core."""
 
     def __init__(self, device: torch.device, spare_bytes: int = 0, most: int = _MOST_WORKERS) -> None:
@@ -87,9 +88,6 @@ class Crew:
         if device.type == "cuda":
             room = (torch.cuda.get_device_properties(device).total_memory - spare_bytes) // _WORKER_BYTES
         self.workers = [Worker() for _ in range(max(1, min(most, room, (os.cpu_count() or 1) // 2)))]
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         for worker in self.workers:

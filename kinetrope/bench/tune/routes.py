@@ -23,7 +23,7 @@ from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler, Workload
 from kinetrope.verify.survey import serves, survey
 
-_DTYPE = torch.bfloat16  # float16 runs as fast, and shares its ranking
+DTYPE = torch.bfloat16  # float16 runs as fast, and shares its rankings and tiles
 _HUNG_SECONDS = 120  # a job compiles a few kernels at most
 _OUT_OF_TIME = "time ran out"
 _MOST_CHECKED_FLOPS = 1e12  # a GeForce takes a second for as many in float64
@@ -44,10 +44,8 @@ class Contest:
 
     @property
     def ranking(self) -> Ranking:
-        def merit(route: str) -> float:
-            return self.speeds[route] * (LEAST_GAIN if route == self.routes[0] else 1)
-
-        return Ranking(tuple(sorted(self.speeds, key=merit, reverse=True)), self.rejected)
+        merits = {route: speed * (LEAST_GAIN if route == self.routes[0] else 1) for route, speed in self.speeds.items()}
+        return Ranking(tuple(sorted(merits, key=merits.__getitem__, reverse=True)), self.rejected)
 
 
 def rank_routes(
@@ -107,7 +105,7 @@ def rank_routes(
 
 def _is_ranked(workload: Workload) -> bool:
     with targeting(TARGETS["sm_90"]), kinetrope.backend("auto"):
-        return survey(workload.build(Filler(torch.device("meta"), _DTYPE)))[0].key is not None
+        return survey(workload.build(Filler(torch.device("meta"), DTYPE)))[0].key is not None
 
 
 def _is_saved(contest: Contest, gpu: str) -> bool:
@@ -117,9 +115,9 @@ def _is_saved(contest: Contest, gpu: str) -> bool:
 
 def find_contests(workloads: list[Workload], device: torch.device) -> list[Contest]:
     contests: dict[str, Contest] = {}
-    for workload in _on(device, workloads):
+    for workload in in_turn_on(device, workloads):
         with suppress(torch.OutOfMemoryError, UnsupportedError), kinetrope.backend("auto"):
-            problem = workload.build(Filler(device, _DTYPE))
+            problem = workload.build(Filler(device, DTYPE))
             modes = (False, True)[: 1 + problem.backward_kernel]
             calls = [survey(problem, gradients=training)[0] for training in modes]
             # Training has a key of its own only where the routes differ in their backward.
@@ -136,12 +134,12 @@ def find_contests(workloads: list[Workload], device: torch.device) -> list[Conte
 
 def verify_route(contest: Contest, route: str, device: torch.device) -> None:
     """On the shapes that are timed, as far as float64 is quick, and on corner cases, which the default has met."""
-    meta = Filler(torch.device("meta"), _DTYPE)
+    meta = Filler(torch.device("meta"), DTYPE)
     smallest, *others = sorted(contest.workloads, key=lambda workload: workload.build(meta).flops)
     quick = [workload for workload in others if workload.build(meta).flops <= _MOST_CHECKED_FLOPS]
     corners = [] if route == contest.routes[0] or contest.training else smallest.corner_cases()
-    for workload in _on(device, [smallest, *quick, *corners]):
-        problem = workload.build(Filler(device, _DTYPE))
+    for workload in in_turn_on(device, [smallest, *quick, *corners]):
+        problem = workload.build(Filler(device, DTYPE))
         if workload not in corners or serves(route, problem):
             with kinetrope.backend(route), torch.no_grad():
                 accuracy = check(problem, contest.training).accuracy
@@ -153,10 +151,10 @@ def time_route(contest: Contest, route: str, device: torch.device) -> float:
     """Its speed over that of the first route in `speeds`, as a geometric mean of the workloads. That one is timed alone
     first, so that a fault of its own is not laid at another's door."""
     gains, pair = [], (next(iter(contest.speeds), route), route)
-    for workload in _on(device, contest.workloads):
+    for workload in in_turn_on(device, contest.workloads):
         timed = Training(workload) if contest.training else workload
         with torch.no_grad(), kinetrope.backend(pair[0]):
-            calls = rotating_calls(timed, Filler(device, _DTYPE))
+            calls = rotating_calls(timed, Filler(device, DTYPE))
             timings = race({name: stopwatch(list(map(kinetrope.backend(name), calls)), device) for name in pair})
         host = rankings.is_decoding(contest.key)
         reference, measured = (max(timings[name].median_us, host * (timings[name].host_us or 0)) for name in pair)
@@ -164,7 +162,7 @@ def time_route(contest: Contest, route: str, device: torch.device) -> float:
     return geometric_mean(gains)
 
 
-def _on(device: torch.device, workloads: list[Workload]) -> Iterator[Workload]:
+def in_turn_on(device: torch.device, workloads: list[Workload]) -> Iterator[Workload]:
     """Graphs and events are the current device's, and other workers need the memory that each workload leaves."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,16 +15,15 @@ import torch
 
 import kinetrope
 from kinetrope.bench.timing import LEAST_GAIN, race, rotating_calls, stopwatch
+from kinetrope.bench.tune.routes import DTYPE, in_turn_on
 from kinetrope.runtime import HOPPER, TRITON, Target, UnsupportedError, target_of, targeting, tuning_file, watching
 from kinetrope.runtime.tiles import Tile, TileChoice
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler, Workload
 from kinetrope.verify.survey import serves
 
-_DTYPE = torch.bfloat16  # float16 compiles alike, and takes the same tiles
 
-
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
     """The tiles to try for one key of the tuning file, the built-in one first, and the workloads that use that key."""
 
@@ -32,13 +31,9 @@ class Sweep:
     route: str
     tiles: list[Tile]
     workloads: list[Workload]
-
-
-@dataclass(frozen=True)
-class SweepResult:
-    tile: Tile
-    gain: float  # over the built-in tile
-    rejected: int  # how many tiles could not run, or gave a wrong result
+    winner: Tile
+    gain: float = 1.0  # the winner's, over the built-in tile
+    rejected: set[Tile] = field(default_factory=set)  # those that could not run, or gave a wrong result
 
 
 def prepare(device: torch.device) -> tuple[Target, Path]:
@@ -55,14 +50,14 @@ def plan_sweeps(workloads: Iterable[Workload], target: Target, routes: Iterable[
     sweeps: dict[str, Sweep] = {}
     for workload, route in product(workloads, routes):
         for key, tiles in _choices(workload, target, route):
-            sweep = sweeps.setdefault(key, Sweep(key, route, tiles, []))
+            sweep = sweeps.setdefault(key, Sweep(key, route, tiles, [], tiles[0]))
             if workload not in sweep.workloads:
                 sweep.workloads.append(workload)
     return list(sweeps.values())
 
 
 def _choices(workload: Workload, target: Target, route: str) -> list[TileChoice]:
-    problem, choices = workload.build(Filler(torch.device("meta"), _DTYPE)), []
+    problem, choices = workload.build(Filler(torch.device("meta"), DTYPE)), []
 
     def note(choice: TileChoice, tile: Tile) -> Tile:
         choices.append(choice)
@@ -85,38 +80,32 @@ def sweeps_to_run(workloads: Iterable[Workload], target: Target, force: bool) ->
     return [sweep for sweep in sweeps if force or sweep.key not in saved.tiles]
 
 
-def run_sweeps(
-    sweeps: list[Sweep], device: torch.device, gpu: str, advance: Callable[[str], None]
-) -> dict[str, SweepResult]:
+def run_sweeps(sweeps: list[Sweep], device: torch.device, gpu: str, advance: Callable[[str], None]) -> None:
     """Saves each winner as it is found. `advance` is given the sweep's key after each timing."""
-    results, workers = {}, min((os.cpu_count() or 1) // 2, 8) if device.type == "cuda" else 0
+    workers = min((os.cpu_count() or 1) // 2, 8) if device.type == "cuda" else 0
     with ProcessPoolExecutor(max(workers, 1), get_context("spawn")) as pool:
         for sweep in sweeps:
             if workers > 1:  # compiling is most of a sweep, so they fill Triton's cache first
                 wait([pool.submit(_launch_once, sweep, *job, device) for job in product(sweep.workloads, sweep.tiles)])
-            results[sweep.key] = found = _run_sweep(sweep, device, advance)
-            tuning_file.save(gpu, tuning_file.Tuning({sweep.key: found.tile._asdict()}, {}))
-    return results
+            _run_sweep(sweep, device, advance)
+            tuning_file.save(gpu, tuning_file.Tuning({sweep.key: sweep.winner._asdict()}, {}))
 
 
 def _launch_once(sweep: Sweep, workload: Workload, tile: Tile, device: torch.device) -> None:
-    problem = workload.build(Filler(device, _DTYPE))
+    problem = workload.build(Filler(device, DTYPE))
     with _using(sweep, tile):
         problem.op(*problem.inputs)
     del problem
     torch.cuda.empty_cache()
 
 
-def _run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[str], None]) -> SweepResult:
-    """The fastest tile over the sweep's workloads that also verifies on all of them."""
-    builtin = sweep.tiles[0]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+def _run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[str], None]) -> None:
+    """The winner is the fastest tile over the sweep's workloads that also verifies on all of them."""
+    builtin, rejected = sweep.tiles[0], sweep.rejected
     gains: dict[Tile, list[float]] = defaultdict(list)
-    rejected = set()
     with torch.no_grad():
-        for workload in sweep.workloads:
-            calls = rotating_calls(workload, Filler(device, _DTYPE))
+        for workload in in_turn_on(device, sweep.workloads):
+            calls = rotating_calls(workload, Filler(device, DTYPE))
             with _using(sweep, builtin):
                 reference = stopwatch(calls, device)
             for tile in sweep.tiles[1:]:
@@ -133,10 +122,10 @@ def _run_sweep(sweep: Sweep, device: torch.device, advance: Callable[[str], None
         means = {tile: geometric_mean(found) for tile, found in gains.items() if tile not in rejected}
         for tile in sorted((tile for tile in means if means[tile] >= LEAST_GAIN), key=means.__getitem__, reverse=True):
             with _using(sweep, tile):
-                if all(check(each.build(Filler(device, _DTYPE))).passed for each in sweep.workloads):
-                    return SweepResult(tile, means[tile], len(rejected))
+                if all(check(each.build(Filler(device, DTYPE))).passed for each in sweep.workloads):
+                    sweep.winner, sweep.gain = tile, means[tile]
+                    return
             rejected.add(tile)
-    return SweepResult(builtin, 1.0, len(rejected))
 
 
 @contextmanager

@@ -1,23 +1,17 @@
 """`kinetrope bench`."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench.peers import PEERS, choose_peers
 from kinetrope.cli import options
-from kinetrope.cli.display import as_markdown, print_table, track
+from kinetrope.cli.display import as_markdown, track
 from kinetrope.cli.options import flag, number, option
-
-if TYPE_CHECKING:
-    import torch
-
-    from kinetrope.verify.cases import Case
 
 _PEER_LINES = "\n".join(f"{name}: {peer.description}" for name, peer in PEERS.items())
 # Help keeps the lines of a paragraph that starts with \b.
@@ -64,16 +58,19 @@ def bench(
         check_writable(path, overwrite=force or (resume and path is out))
     cases = options.choose_cases(ops, shapes, settings, models, file)
     users = options.choose_user_functions(functions, cases)
-    if host:
-        return _bench_host(cases, options.choose_dtypes(dtypes, ["bfloat16"]))
 
     import torch
 
     from kinetrope._checks import choose_device
-    from kinetrope.bench import measure, problem, results as stored
-    from kinetrope.cli.kernels.bench_report import print_results, print_totals
+    from kinetrope.bench import measure, problem, results as stored, timing
+    from kinetrope.cli.kernels.bench_report import print_host_times, print_results, print_totals
     from kinetrope.verify.machine import describe
 
+    if host:
+        jobs = list(product(cases, options.choose_dtypes(dtypes, ["bfloat16"])))
+        options.require_triton("bench --host")
+        times = [timing.host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
+        return print_host_times(jobs, times)
     if users:
         cases = [case.with_workloads(partial(problem.WithUserFunctions, case.op, tuple(users))) for case in cases]
     cases = problem.with_backward(cases) if backward else cases
@@ -109,18 +106,3 @@ def bench(
     if plot is not None and results.timed:
         plotting.plot(results, plot, summary, overwrite=force)
     raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)
-
-
-def _bench_host(cases: Sequence["Case"], dtypes: Sequence["torch.dtype"]) -> None:
-    options.require_triton("bench --host")
-    from kinetrope.bench.timing import host_microseconds
-    from kinetrope.verify import check, machine
-
-    jobs = list(product(cases, dtypes))
-    times = [host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
-    print(machine.describe())
-    print("Host time for one eager call at the real shape, with the driver's launch stubbed out. No kernel ran.\n")
-    timed = zip(jobs, times, strict=True)
-    rows = [[case.op, case.name, check.dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in timed]
-    print_table(("op", "case", "dtype", "µs"), rows, text_columns=3)
-    print(f"\nFrom {min(times):.1f} to {max(times):.1f} µs.")

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
+import torch
+
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
 from kinetrope.bench.results import OURS, CaseResult, Results
 from kinetrope.cli.display import duration, print_records, print_table, say, size
 from kinetrope.runtime.routes import numba_obstacle
 from kinetrope.verify.cases import Case
+from kinetrope.verify.check import dtype_name
+from kinetrope.verify.machine import describe
 
 
 def print_results(results: Results, summary: bool = False) -> None:
@@ -116,3 +120,12 @@ def _print_parts(cases: list[CaseResult]) -> None:
         say("Where our time goes. Products and attention are timed alone, and the rest is what is left.\n")
         print_table(("case", "dtype", PRODUCTS, ATTENTION, REST, UNTIL_FRAMES), rows, text_columns=2)
         say()
+
+
+def print_host_times(jobs: Sequence[tuple[Case, torch.dtype]], times: Sequence[float]) -> None:
+    say(describe())
+    say("Host time for one eager call at the real shape, with the driver's launch stubbed out. No kernel ran.\n")
+    timed = zip(jobs, times, strict=True)
+    rows = [[case.op, case.name, dtype_name(dtype), f"{time:.1f}"] for (case, dtype), time in timed]
+    print_table(("op", "case", "dtype", "µs"), rows, text_columns=3)
+    say(f"\nFrom {min(times):.1f} to {max(times):.1f} µs.")

@@ -1,9 +1,7 @@
 """`kinetrope info`."""
 
-from dataclasses import asdict
-
 from kinetrope.cli import options
-from kinetrope.cli.display import print_table
+from kinetrope.cli.display import print_records, print_table
 
 
 def info(device: options.Device = None, json: options.Json = False) -> None:
@@ -15,11 +13,9 @@ def info(device: options.Device = None, json: options.Json = False) -> None:
     where = choose_device(device)
     found, tuned = routes(where), routes_are_tuned(where)
     if json:
-        ops = [asdict(each) for each in found]
-        return print(describe(where).report("info", extras=extras(), ops=ops, routes_are_tuned=tuned), end="")
+        return print(describe(where).report("info", extras=extras(), ops=found, routes_are_tuned=tuned), end="")
     print(describe(where), end="\n\n")
-    rows = [(each.op, each.route or "", each.runs, each.why) for each in found]
-    print_table(("op", "route", "runs", "why"), rows, text_columns=4)
+    print_records([each | {"route": each["route"] or ""} for each in found], text_columns=4)
     if tuned is False:
         print("\nThe routes have not been measured on this card. Run `kinetrope tune --routes` to get the fastest.")
     print()

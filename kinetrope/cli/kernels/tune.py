@@ -44,11 +44,11 @@ def tune(
     sweeps = [] if routes else sweeps_to_run(workloads, target, force)
     if sweeps:
         with progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
-            results = run_sweeps(sweeps, where, str(target.gpu), lambda key: update(key, 1))
+            run_sweeps(sweeps, where, str(target.gpu), lambda key: update(key, 1))
         rows = []
-        for key, found in results.items():
-            sizes = " ".join(f"{name}={value}" for name, value in found.tile._asdict().items())
-            rows.append([key, sizes, f"{found.gain:.2f}×", str(found.rejected)])
+        for sweep in sweeps:
+            sizes = " ".join(f"{name}={value}" for name, value in sweep.winner._asdict().items())
+            rows.append([sweep.key, sizes, f"{sweep.gain:.2f}×", str(len(sweep.rejected))])
         print_table(("kernel", "tile", "over the built-in tile", "tiles rejected"), rows, text_columns=2)
         print()
         contests = rank(force=True)

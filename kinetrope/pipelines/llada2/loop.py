@@ -71,8 +71,7 @@ class BlockDenoiseLoop:
         check_type("config", config, BlockDenoiseConfig)
         if not isinstance(forward, BlockForward) and not callable(forward):
             raise TypeError(f"forward must be a model with start_generation or a function, got {forward!r:.80}")
-        if offload_stats is not None and not callable(offload_stats):
-            raise TypeError(f"offload_stats must be a function or None, got {type(offload_stats).__name__}")
+        check_type("offload_stats", offload_stats, (Callable, type(None)), "be a function or None")
         self.config, self.forward, self.offload_stats = config, forward, offload_stats
 
     def generate(self, prompt_ids: Sequence[int] | Tensor, *, seed: int | None = None) -> Generated:

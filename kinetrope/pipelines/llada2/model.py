@@ -128,9 +128,8 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         self.offload = budget_offload(self.config, self.device, self.dtype, gpu_experts, reserve_vram_gb)
         eight_bits = eight_bits_of(self.quant, self.device, self.dtype)
         for layer in sparse_layers(self.config):
-            self.layers[layer].mlp.experts = empty_experts(
-                self.config, self.offload, self.device, self.dtype, eight_bits
-            )
+            mixture = self.layers[layer].mlp
+            mixture.experts = empty_experts(self.config, self.offload, self.device, self.dtype, eight_bits)
 
     def _check_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
         if self.offload.enabled:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -135,7 +135,9 @@ class OffloadedExperts(nn.Module):
             for store in (resident.gate_up_proj, resident.down_proj)
         ]
         self.slots = list(range(experts))
-        self.register_state_dict_pre_hook(_refuse_state_dict)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError("a model with offloaded experts has no state_dict, since it would leave out those on the host")
 
     def weights_of(self, expert: int) -> tuple[Tensor, Tensor]:
         return self._in_slot(self.slots[expert])
@@ -199,10 +201,6 @@ class OffloadedExperts(nn.Module):
         began = time.perf_counter()
         yield
         self._counts[counter] += time.perf_counter() - began
-
-
-def _refuse_state_dict(*arguments: Any) -> None:
-    raise ValueError("a model with offloaded experts has no state_dict, since it would leave out those on the host")
 
 
 def _host_store(owner: object, shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:

@@ -7,8 +7,6 @@ from typing import Any
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "mask_token")
-
 
 class Tokenizer:
     """`mask_id` and `eos_id` are those that the files name, or else the published ones."""
@@ -33,7 +31,8 @@ class Tokenizer:
         with suppress(FileNotFoundError):
             self._template = checkpoint.path("chat_template.jinja").read_text("utf-8-sig")
 
-        special = {key: self._special(key, settings[key]) for key in _SPECIAL_TOKENS if settings.get(key) is not None}
+        keys = ("bos_token", "eos_token", "pad_token", "mask_token")
+        special = {key: self._special(key, settings[key]) for key in keys if settings.get(key) is not None}
         self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=self._backend, **special)
         self.mask_id: int = self._tokenizer.mask_token_id if "mask_token" in special else BlockDenoiseConfig.mask_id
         self.eos_id: int | None = self._tokenizer.eos_token_id if "eos_token" in special else BlockDenoiseConfig.eos_id

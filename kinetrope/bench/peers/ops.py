@@ -1,6 +1,6 @@
-"""The peers of dense, packed and ring attention, and of appending to a ring."""
+"""The peers that ops have of their own, each in a function of the op's name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kinetrope.bench.peers import EAGER, UNQUANTISED, Absent, SetUps, installed, need_gpu
-from kinetrope.bench.peers.products import without_8_bits
+from kinetrope.bench.peers import COMPILE, EAGER, UNQUANTISED, Absent, SetUps, absent, installed, need_gpu
+from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.ops.attention.formula import Visibility, block_causal, block_causal_rule
+from kinetrope.ops.quantize import formula as eight_bits
+from kinetrope.ops.rope.formula import normalised
 from kinetrope.runtime import TWIN
 from kinetrope.runtime.context import backend
-from kinetrope.verify.accuracy import Function
+from kinetrope.verify.accuracy import Function, outputs_of
 from kinetrope.verify.problem import Problem
+from kinetrope.verify.survey import serves
 
 
 def attention(problem: Problem) -> SetUps:
@@ -153,3 +156,123 @@ def _flex(q: Tensor, keys: int, sees: Visibility) -> Callable[..., Tensor]:
 
     mask = create_block_mask(lambda b, h, query, key: sees(query, key), None, None, q.shape[1], keys, device=q.device)
     return partial(_heads_first, torch.compile(flex_attention, dynamic=False, fullgraph=True), block_mask=mask)
+
+
+def without_8_bits(problem: Problem, *peers: str) -> SetUps:
+    """Peers that run an 8-bit call without them, on inputs of their own: `EAGER` by its formula, or `UNQUANTISED`."""
+    if (make := problem.without_8_bits) is None:
+        return {}
+
+    def set_up(peer: str) -> Function:
+        wide = make()
+        function = wide.formula if peer == EAGER else wide.op
+        return lambda *inputs: function(*wide.inputs)
+
+    return {peer: partial(set_up, peer) for peer in peers}
+
+
+def expert_mlp(problem: Problem) -> SetUps:
+    return {COMPILE: absent("would compile one routing into the graph")} | without_8_bits(problem, EAGER, UNQUANTISED)
+
+
+def grouped_linear(problem: Problem) -> SetUps:
+    def torchs_product() -> Function:
+        if not serves("grouped-mm", problem):
+            raise Absent("has no kernel for this device, dtype or width")
+        ends = problem.arguments["ends"].to(problem.inputs[0].device, torch.int32)
+        return lambda x, weight: F.grouped_mm(x, weight.mT, offs=ends)
+
+    return expert_mlp(problem) | ({} if problem.without_8_bits else {"grouped-mm": torchs_product})
+
+
+def with_torchao(module: torch.nn.Module, bits: str, x: Tensor, names: Collection[str]) -> Function:
+    """Compiled, with these of its linear layers in 8 bits. It quantises their inputs itself."""
+    torchao = installed("torchao.quantization", x)
+    fp8 = partial(torchao.Float8DynamicActivationFloat8WeightConfig, granularity=torchao.PerRow())
+    config = torchao.Int8DynamicActivationInt8WeightConfig if bits == "int8" else fp8
+    torchao.quantize_(module, config(), lambda layer, name: name in names)
+    return torch.compile(module, dynamic=False)
+
+
+def quantized_linear(problem: Problem) -> SetUps:
+    def torchao() -> Function:
+        assert problem.without_8_bits is not None
+        x, weight, *bias = problem.without_8_bits().inputs
+        layer = torch.nn.Linear(x.shape[-1], len(weight), bool(bias), "meta")
+        layer.load_state_dict(dict(zip(("weight", "bias"), (weight, *bias), strict=False)), assign=True)
+        product = with_torchao(torch.nn.Sequential(layer), bits_of(problem.arguments["x"].values.dtype), x, ["0"])
+        return lambda *inputs: product(x)
+
+    return without_8_bits(problem, EAGER) | {"torchao": torchao}
+
+
+def rotate_in_float64(x: Tensor, turns: Tensor) -> Tensor:
+    """As Wan's descendants do, with `turns` in complex128."""
+    return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(x.dtype)
+
+
+def rope(problem: Problem) -> SetUps:
+    call, q = problem.arguments, problem.inputs[0]
+    cos, sin, interleaved = call["cos"], call["sin"], call.get("interleaved", False)
+    names = [name for name, x in call.items() if isinstance(x, Tensor) and name not in ("cos", "sin")]
+
+    def sides(*inputs: Tensor) -> list[Tensor]:
+        return normalised(**dict(call, **dict(zip(names, inputs, strict=True))))
+
+    def flash_attn() -> Function:
+        rotary = installed("flash_attn.layers.rotary", q)
+        if q.dim() < 4 or cos.shape[:-1].numel() > q.shape[1]:
+            raise Absent("takes one table for the batch")
+        tables = [table.flatten(0, -2).to(q.dtype) for table in (cos, sin)]
+        return lambda *inputs: [rotary.apply_rotary_emb(x, *tables, interleaved) for x in sides(*inputs)]
+
+    def liger() -> Function:
+        rope = installed("liger_kernel.transformers.rope", q)
+        if interleaved or 2 * cos.shape[-1] != q.shape[-1]:
+            raise Absent("rotates only whole heads, in halves")
+        tables = [torch.cat([table, table], -1).to(q.dtype) for table in (cos, sin)]
+
+        def rotate_copies(*inputs: Tensor) -> list[Tensor]:
+            # It overwrites contiguous inputs and copies the others, so it gets its one copy here.
+            copies = [x.clone(memory_format=torch.contiguous_format).transpose(1, 2) for x in sides(*inputs)]
+            return [x.transpose(1, 2) for x in rope.liger_rotary_pos_emb(*copies, *tables)]
+
+        return rotate_copies
+
+    found: SetUps = {"flash-attn": flash_attn, "liger": liger}
+    if getattr(problem.workload, "eager_float64", False) and interleaved and 2 * cos.shape[-1] == q.shape[-1]:
+        turns = torch.complex(cos.double(), sin.double())[:, :, None]
+        found[EAGER] = lambda: lambda *inputs: [rotate_in_float64(x, turns) for x in sides(*inputs)]
+        found[COMPILE] = lambda: torch.compile(problem.formula, dynamic=False)
+    return found
+
+
+def adaln(problem: Problem) -> SetUps:
+    call, eps = problem.arguments, problem.arguments.get("eps", 1e-6)
+
+    def liger() -> Function:
+        functional = installed("liger_kernel.transformers.functional", call["x"])
+        if call.keys() - {"eps"} == {"x", "norm", "weight"}:
+            return lambda x, weight: functional.liger_rms_norm(x, weight, eps)
+        if call.keys() - {"eps"} == {"x", "weight", "bias"}:
+            return lambda x, weight, bias: functional.liger_layer_norm(x, weight, bias, eps)
+        raise Absent("is timed for plain norms only")
+
+    return quantize(problem) or {"liger": liger}
+
+
+def quantize(problem: Problem) -> SetUps:
+    """For any op that may quantise its last result."""
+    if problem.without_8_bits is None:
+        return {}
+    formula, dtype = problem.without_8_bits().formula, problem.arguments.get("quantize") or problem.arguments["dtype"]
+
+    def eager(*inputs: Tensor) -> list[Tensor]:
+        *others, y = outputs_of(formula(*inputs))
+        return [*others, *eight_bits.quantize(y, dtype)]
+
+    return {EAGER: lambda: eager}
+
+
+gated_residual = residual_adaln = adaln
+activation = quantize
