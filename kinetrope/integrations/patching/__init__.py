@@ -1,6 +1,6 @@
 """Send one instance of another library's model through the ops, and undo that.
 
-`_known.py` lists the classes. Each model has a file that gives its *recipe*, and that alone imports its library.
+`_known.py` lists the classes. Each family has a file that gives its *recipe*, and that alone imports its library.
 """
 
 from kinetrope.integrations.patching._patch import patch, unpatch

@@ -1,51 +1,52 @@
 """The classes that `patch` knows. They go by name, so that no library is imported until its model comes."""
 
 from importlib import import_module
+from pkgutil import resolve_name
 
 from torch.torch_version import TorchVersion
 
 from kinetrope.integrations.patching._step import PatchError, Recipe
 
-# For each library, what each file's `recipe` takes: blocks, and models that have steps outside their blocks.
+# For each library, what each maker of a recipe takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "image.chroma": "ChromaTransformerBlock ChromaSingleTransformerBlock",
-        "image.flux": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
-        "image.flux2": "Flux2TransformerBlock Flux2SingleTransformerBlock",
-        "image.flux3": "Flux3ModeTransformerBlock Flux3SingleTransformerBlock",
-        "image.krea2": "Krea2TransformerBlock",
-        "image.qwen_image": "QwenImageTransformer2DModel QwenImageTransformerBlock",
-        "image.qwen_image21": "QwenImage21TransformerBlock",
-        "image.sana": "SanaTransformerBlock",
-        "image.sd3": "JointTransformerBlock",
-        "image.z_image": "ZImageTransformerBlock",
-        "video.cogvideox": "CogVideoXBlock",
-        "video.cosmos": "CosmosTransformerBlock",
-        "video.cosmos3": "Cosmos3VLTextMoTDecoderLayer",
-        "video.hunyuan": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
+        "cogvideox:recipe": "CogVideoXBlock",
+        "cosmos:recipe": "CosmosTransformerBlock",
+        "cosmos:cosmos3_recipe": "Cosmos3VLTextMoTDecoderLayer",
+        "flux:recipe": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
+        "flux:chroma_recipe": "ChromaTransformerBlock ChromaSingleTransformerBlock",
+        "flux:flux2_recipe": "Flux2TransformerBlock Flux2SingleTransformerBlock",
+        "flux:flux3_recipe": "Flux3ModeTransformerBlock Flux3SingleTransformerBlock",
+        "hunyuan:recipe": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
         "HunyuanVideo15TransformerBlock HunyuanVideoTokenReplaceTransformerBlock "
         "HunyuanVideoTokenReplaceSingleTransformerBlock",
-        "video.kandinsky5": "Kandinsky5TransformerDecoderBlock",
-        "video.ltx": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
-        "video.minimax_h3": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
-        "video.wan": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
+        "kandinsky5:recipe": "Kandinsky5TransformerDecoderBlock",
+        "krea2:recipe": "Krea2TransformerBlock",
+        "ltx:recipe": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
+        "minimax_h3:recipe": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "qwen_image:recipe": "QwenImageTransformer2DModel QwenImageTransformerBlock",
+        "qwen_image:v21_recipe": "QwenImage21TransformerBlock",
+        "sana:recipe": "SanaTransformerBlock",
+        "sd3:recipe": "JointTransformerBlock",
+        "wan:recipe": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
         "HeliosTransformerBlock",
+        "z_image:recipe": "ZImageTransformerBlock",
     },
     "transformers": {
-        "dinov3": "DINOv3ViTModel DINOv3ViTLayer",
-        "llama": "LlamaForCausalLM LlamaModel LlamaDecoderLayer Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer "
+        "llama:recipe": "LlamaForCausalLM LlamaModel LlamaDecoderLayer Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer "
         "Qwen3ForCausalLM Qwen3Model Qwen3DecoderLayer Qwen2VLTextModel Qwen2VLDecoderLayer Qwen2_5_VLTextModel "
         "Qwen2_5_VLDecoderLayer Qwen3VLTextModel Qwen3VLTextDecoderLayer Qwen3VLMoeTextModel "
         "Qwen3VLMoeTextDecoderLayer",
-        "muse": "MuseGlimmerVisionModel MuseSparkVisionModel",
-        "qwen_vl": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel Qwen3VLVisionModel "
-        "Qwen3VLMoeVisionModel Qwen3_5VisionModel Qwen3_5MoeVisionModel Qwen2VLVisionBlock Qwen2_5_VLVisionBlock "
-        "Qwen3VLVisionBlock Qwen3VLMoeVisionBlock Qwen3_5VisionBlock Qwen3_5MoeVisionBlock",
-        "smolvlm": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
+        "smolvlm:recipe": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
+        "towers:dinov3_recipe": "DINOv3ViTModel DINOv3ViTLayer",
+        "towers:muse_recipe": "MuseGlimmerVisionModel MuseSparkVisionModel",
+        "towers:qwen_recipe": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel "
+        "Qwen3VLVisionModel Qwen3VLMoeVisionModel Qwen3_5VisionModel Qwen3_5MoeVisionModel Qwen2VLVisionBlock "
+        "Qwen2_5_VLVisionBlock Qwen3VLVisionBlock Qwen3VLMoeVisionBlock Qwen3_5VisionBlock Qwen3_5MoeVisionBlock",
     },
 }
-_FILES = {
-    (library, name): file for library, files in _CLASSES.items() for file in files for name in files[file].split()
+_MAKERS = {
+    (library, name): maker for library, makers in _CLASSES.items() for maker in makers for name in makers[maker].split()
 }
 
 OLDEST = {"diffusers": "0.43", "transformers": "5.27"}
@@ -53,20 +54,20 @@ REGISTERED: dict[type, Recipe] = {}  # users' own blocks
 
 
 def known_as(kind: type) -> tuple[type, str | None] | None:
-    """The nearest of its classes that is known, and that one's file, which a user's block has none of."""
+    """The nearest of its classes that is known, and that one's maker, which a user's block has none of."""
     for cls in kind.__mro__:
-        file = _FILES.get((cls.__module__.partition(".")[0], cls.__name__))
-        if cls in REGISTERED or file:
-            return cls, None if cls in REGISTERED else file
+        maker = _MAKERS.get((cls.__module__.partition(".")[0], cls.__name__))
+        if cls in REGISTERED or maker:
+            return cls, None if cls in REGISTERED else maker
     return None
 
 
-def recipe_of(cls: type, file: str | None) -> Recipe:
-    if file is None:
+def recipe_of(cls: type, maker: str | None) -> Recipe:
+    if maker is None:
         return REGISTERED[cls]
     library = cls.__module__.partition(".")[0]
     try:
-        return import_module(f"{__package__}.{library}_models.{file}").recipe(cls)
+        return resolve_name(f"{__package__}.{library}_models.{maker}")(cls)
     except (ImportError, AttributeError, KeyError) as error:
         raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error
 

@@ -27,7 +27,7 @@ class _Root(NamedTuple):
     path: str
     module: nn.Module
     cls: type
-    file: str | None
+    maker: str | None  # of its recipe
     unit: str  # roots of one unit are all patched, or none: a model with what is in it, or the blocks of one list
 
 
@@ -122,8 +122,8 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _find_roots(module: nn.Module, path: str, outer: tuple[_Root, ...] = ()) -> Iterator[_Root]:
-    """Outermost first. A root covers all within it that has the same file."""
-    if (known := known_as(type(module))) and (known[1] is None or all(root.file != known[1] for root in outer)):
+    """Outermost first. A root covers all within it that has the same maker."""
+    if (known := known_as(type(module))) and (known[1] is None or all(root.maker != known[1] for root in outer)):
         above, _, last = path.rpartition(".")
         outer = (*outer, _Root(path, module, *known, outer[0].unit if outer else above if last.isdecimal() else path))
         yield outer[-1]
@@ -134,7 +134,7 @@ def _find_roots(module: nn.Module, path: str, outer: tuple[_Root, ...] = ()) -> 
 def _sites_of_unit(roots: list[_Root], rehearsed: dict[type, Recipe]) -> Sites:
     sites: Sites = {}
     for root in roots:
-        recipe = rehearsed.get(root.cls) or recipe_of(root.cls, root.file)
+        recipe = rehearsed.get(root.cls) or recipe_of(root.cls, root.maker)
         sites |= find_sites(root.module, recipe, root.path)
         if root.cls not in rehearsed and recipe.miniature is not None:
             _check_on_miniature(recipe, root.cls.__name__)

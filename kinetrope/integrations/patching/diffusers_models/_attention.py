@@ -16,8 +16,8 @@ from kinetrope.integrations import diffusers_internals as internals
 from kinetrope.integrations._stock_code import CALLED_BY_NAME
 from kinetrope.integrations.patching._layers import CosSin, in_heads
 from kinetrope.integrations.patching._sdpa import on_the_op
-from kinetrope.integrations.patching._step import Decline, Step, patch_on, taking
-from kinetrope.integrations.patching.diffusers_models._norms import norm_and_rotate, norms_obstacle
+from kinetrope.integrations.patching._step import Step, patch_on
+from kinetrope.integrations.patching.diffusers_models._blocks import norm_and_rotate, norms_obstacle
 
 USUAL = "hidden_states encoder_hidden_states attention_mask"  # how most of their parameters begin
 
@@ -82,20 +82,6 @@ def attend_jointly(attn: Any, streams: Any, mask: Any, order: int = 1, queries: 
     outs = out.split([stream[0].shape[1] for stream in streams][::order], 1)
     image, text = (out.contiguous() for out in outs[::order])  # quantised linear layers need dense inputs
     return project_out(attn, image), text if attn.to_add_out is None else attn.to_add_out(text)
-
-
-@taking(f"{USUAL} image_rotary_emb")
-def flux_attention(attn: Any, x: Any, text: Any, mask: Tensor | None, tables: CosSin | None) -> Any:
-    """The step for Flux and its heirs. The text comes first, in the tables too, and one stream is not projected out."""
-    if (text is None) != (attn.added_kv_proj_dim is None):
-        return Decline("another number of streams")
-    if text is None:
-        q, k, v = project(attn, x, halved(tables, x), fusable=True)
-        return attend(attn, q, k, v, mask)
-    words = text.shape[1]
-    image = project(attn, x, halved(tables, x, slice(words, None)), fusable=True)
-    text = project(attn, text, halved(tables, x, slice(words)), added=True, fusable=True)
-    return attend_jointly(attn, (image, text), mask, -1)
 
 
 def _obstacle(processors: Sequence[type], attn: Any) -> str | None:

@@ -1,1 +1,1 @@
-"""The recipes for transformers' models. `dinov3.py` is a short example."""
+"""The recipes for transformers' models."""

@@ -10,7 +10,6 @@ from kinetrope import ops
 from kinetrope.integrations.patching._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.diffusers_models._norms import norm_and_rotate
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
@@ -92,10 +91,12 @@ def _attention(attn: Any, x: Any, context: Any, mask: Tensor | None, q_tables: A
         return [t[..., ::2].unflatten(-1, (attn.heads, -1)) if interleaved else t.transpose(1, 2) for t in tables]
 
     if q_tables is None or k_tables is None:
-        q, k = norm_and_rotate(q, k, (attn.norm_q, attn.norm_k), q_tables and by_head(q_tables), interleaved, "token")
+        q, k = blocks.norm_and_rotate(
+            q, k, (attn.norm_q, attn.norm_k), q_tables and by_head(q_tables), interleaved, "token"
+        )
     else:
-        q = norm_and_rotate(q, None, (attn.norm_q,), by_head(q_tables), interleaved, "token")[0]
-        k = norm_and_rotate(k, None, (attn.norm_k,), by_head(k_tables), interleaved, "token")[0]
+        q = blocks.norm_and_rotate(q, None, (attn.norm_q,), by_head(q_tables), interleaved, "token")[0]
+        k = blocks.norm_and_rotate(k, None, (attn.norm_k,), by_head(k_tables), interleaved, "token")[0]
     out = attention.attend(attn, q, k, v, mask)
     if getattr(attn, "to_gate_logits", None) is not None:
         out = (out.unflatten(2, (attn.heads, -1)) * (2 * attn.to_gate_logits(x).sigmoid())[..., None]).flatten(2)

@@ -12,7 +12,6 @@ from kinetrope import ops
 from kinetrope.integrations.patching._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.diffusers_models._norms import norm_and_rotate, normed
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
@@ -65,8 +64,11 @@ def _attention(attn: Any, x: Any, context: Any, mask: Tensor | None, tables: Cos
     q, k, v = _project_heads(attn, x, context, tables and (tables[0][:, :, 0, 0::2], tables[1][:, :, 0, 1::2]))
     out = attention.attend(attn, q, k, v, mask)
     if picture is not None:
-        k, v = in_heads(_project_picture(attn, picture), q.shape[-1])
-        out = out + attention.attend(attn, q, normed(k, attn.norm_added_k, "token"), v)
+        if attn.fused_projections:
+            k, v = in_heads(attn.to_added_kv(picture).chunk(2, -1), q.shape[-1])
+        else:
+            k, v = in_heads([attn.add_k_proj(picture), attn.add_v_proj(picture)], q.shape[-1])
+        out = out + attention.attend(attn, q, blocks.normed(k, attn.norm_added_k, "token"), v)
     return attention.project_out(attn, out)
 
 
@@ -82,20 +84,15 @@ def _helios_attention(attn: Any, x: Any, context: Any, mask: Tensor | None, tabl
 
 
 def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: CosSin | None) -> tuple[Tensor, ...]:
-    q, k, v = (each.unflatten(-1, (attn.heads, -1)) for each in _project(attn, x, x if context is None else context))
-    return *norm_and_rotate(q, k, (attn.norm_q, attn.norm_k), tables, over="token"), v
-
-
-def _project(attn: Any, x: Tensor, context: Tensor) -> Sequence[Tensor]:
+    source = x if context is None else context
     if not attn.fused_projections:
-        return attn.to_q(x), attn.to_k(context), attn.to_v(context)
-    return (attn.to_q(x), *attn.to_kv(context).chunk(2, -1)) if attn.is_cross_attention else attn.to_qkv(x).chunk(3, -1)
-
-
-def _project_picture(attn: Any, picture: Tensor) -> Sequence[Tensor]:
-    if attn.fused_projections:
-        return attn.to_added_kv(picture).chunk(2, -1)
-    return attn.add_k_proj(picture), attn.add_v_proj(picture)
+        projected = attn.to_q(x), attn.to_k(source), attn.to_v(source)
+    elif attn.is_cross_attention:
+        projected = attn.to_q(x), *attn.to_kv(source).chunk(2, -1)
+    else:
+        projected = attn.to_qkv(x).chunk(3, -1)
+    q, k, v = (each.unflatten(-1, (attn.heads, -1)) for each in projected)
+    return *blocks.norm_and_rotate(q, k, (attn.norm_q, attn.norm_k), tables, over="token"), v
 
 
 def _miniature(cls: Any) -> Miniature:

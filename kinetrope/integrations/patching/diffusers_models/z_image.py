@@ -8,7 +8,6 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope.integrations.patching._step import Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.diffusers_models._norms import normed
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
@@ -24,9 +23,9 @@ def _block(block: Any, x: Tensor, mask: Any, turns: Any, temb: Any, is_noisy: An
         scale, gate, ffn_scale, ffn_gate = table.chunk(4, 1)
         gate, ffn_gate = gate.tanh(), ffn_gate.tanh()
     y = blocks.modulate(x, (None, scale), block.attention_norm1, block.attention, index=index)[0]
-    y = normed(block.attention(y, attention_mask=mask, freqs_cis=turns), block.attention_norm2)
+    y = blocks.normed(block.attention(y, attention_mask=mask, freqs_cis=turns), block.attention_norm2)
     x, y = blocks.join(x, y, (gate, None, ffn_scale), block.ffn_norm1, block.feed_forward, index=index)
-    return ops.gated_residual(x, normed(block.feed_forward(y), block.ffn_norm2), ffn_gate, index=index)
+    return ops.gated_residual(x, blocks.normed(block.feed_forward(y), block.ffn_norm2), ffn_gate, index=index)
 
 
 @taking(attention.USUAL, "freqs_cis")
