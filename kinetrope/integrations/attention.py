@@ -15,7 +15,7 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope._tensors import product_dtype
 from kinetrope.integrations import transformers_internals
-from kinetrope.integrations._masks import options_for, takes_head_size
+from kinetrope.integrations._layers import options_for, takes_head_size
 
 NAME = "kinetrope"
 

@@ -1,16 +1,18 @@
-"""A cache of fixed size for transformers' language models, which can generate without end."""
+"""transformers' caches on a `RingKV`: one of fixed size that can generate without end, and a layer that grows."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicLayer
 
 from kinetrope import ops
 from kinetrope._checks import check_int
 
 Rotate = Callable[[Tensor, Any, Tensor, Tensor], tuple[Tensor, Any]]  # takes q, k or None, cos and sin
+
+_SMALLEST_RING = 64  # tokens
 
 
 class RingCache(Cache):
@@ -125,3 +127,112 @@ class RingCache(Cache):
             )
             self._tables = (start, tokens, device), list(zip(cos, sin, strict=True))
         return self._tables[1]
+
+
+def _outside_the_ring(name: str) -> property:
+    def get(layer: "RingLayer") -> Tensor | None:
+        if layer.ring is not None:
+            layer._leave()
+        return getattr(layer, name)
+
+    def put(layer: "RingLayer", past: Tensor | None) -> None:
+        if past is not None or layer.ring is not None:
+            layer._leave()
+        setattr(layer, name, past)
+
+    return property(get, put)
+
+
+class RingLayer(DynamicLayer):
+    """One layer's past, in a ring of one-token frames that doubles before it would evict.
+
+    All other code reaches a layer through `keys` and `values`. The first such use moves the past out of the ring, and
+    leaves a plain `DynamicLayer`. So whatever transformers or a caller does to a cache works, in-place edits included.
+
+    Attributes:
+        left_for: why the ring was given up, or None while it is in use.
+    """
+
+    def __init__(self) -> None:
+        self.ring: ops.RingKV | None = None
+        self.left_for: str | None = None
+        self._length = 0  # the ring's clock, without a wait for the device
+        self._keys: Tensor | None = None
+        self._values: Tensor | None = None
+        super().__init__()
+
+    def serves(self, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> bool:
+        """Whether `attend` can take these. If not, the ring is given up."""
+        if masked:
+            self._leave("a mask")
+        elif q.requires_grad or k.requires_grad or v.requires_grad:
+            self._leave("gradients")  # a ring's past is constant, and has moved on by the time of a backward
+        elif self.ring is not None:
+            if self._made_for != (k.shape[0], k.dtype, k.device):
+                self._leave("another batch, dtype or device")
+            elif not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+                if self._clock.is_inference():  # and so can be written only there
+                    self._leave("use outside inference mode")
+        return self.left_for is None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Causal attention over the past and these tokens, which then join it. All are `[B,S,H,D]`."""
+        ring = self._ring_with_room(k)
+        if self._length:
+            out = ops.ring_attention(q, k, v, ring, scale=scale, causal_block=1)
+        else:
+            out = ops.attention(q, k, v, scale=scale, causal_block=1)  # whose twin needs no mask
+        ring.append(k, v)
+        self._length += k.shape[1]
+        return out
+
+    def decode(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Tensor:
+        """The same for one token, whose q and k are not yet rotated."""
+        out = ops.ring_step(q, k, v, self._ring_with_room(k), cos, sin, **options)
+        self._length += 1
+        return out
+
+    def _ring_with_room(self, k: Tensor) -> ops.RingKV:
+        batch, tokens, heads, head_dim = k.shape
+        if self.ring is not None and self._length + tokens <= self.ring.window:
+            return self.ring
+        window = _SMALLEST_RING
+        while window < self._length + tokens:
+            window *= 2
+        ring = ops.RingKV(window, 1, heads, head_dim, streams=batch, dtype=k.dtype, device=k.device)
+        if self.ring is not None:
+            ring.append(*self._past(self.ring))
+        self.ring, self.device, self.is_initialized = ring, k.device, True
+        self._made_for, self._clock = (batch, k.dtype, k.device), ring.clock  # the ring's properties are slower
+        return ring
+
+    def _past(self, ring: ops.RingKV) -> tuple[Tensor, Tensor]:
+        state = ring.state()
+        return state["keys"][:, : self._length, 0], state["values"][:, : self._length, 0]
+
+    def _leave(self, reason: str = "direct use of keys or values") -> None:
+        if self.ring is not None:
+            self._keys, self._values = (past.transpose(1, 2).contiguous() for past in self._past(self.ring))
+            self.ring = None
+        if self.left_for is None:
+            self.left_for = reason
+
+    keys, values = _outside_the_ring("_keys"), _outside_the_ring("_values")
+
+    def get_seq_length(self) -> int:
+        return self._length if self.left_for is None else super().get_seq_length()
+
+    # The properties would cover these three. They are here to give the summary a better reason.
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._leave("an earlier fallback")
+        return super().update(*args, **kwargs)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._leave("beam search")
+        super().reorder_cache(beam_idx)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            self._leave("cropping")
+        super().crop(tokens_to_remove)

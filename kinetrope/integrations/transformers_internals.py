@@ -36,7 +36,8 @@ def interface_obstacle(cls: Any) -> str | None:
     """Why models of this class cannot take an attention implementation that they have not heard of."""
     bases = [base for base in cls.__mro__ if hasattr(base, "_supports_sdpa") and base.__name__ != "PreTrainedModel"]
     if any(base.__module__.startswith("transformers.") for base in bases):
-        bases = [base for base in bases if _is_a_models_file(base.__module__)]
+        # Only models' own files: a script holds much else, and a notebook or `exec` leaves no source to read.
+        bases = [x for x in bases if x.__module__ != "__main__" and hasattr(sys.modules.get(x.__module__), "__file__")]
     if not all(base._can_set_attn_implementation() for base in bases):
         return "it does not go through transformers' attention interface"
     if not (cls._supports_sdpa or cls._supports_flash_attn or cls._supports_flex_attn):
@@ -44,11 +45,6 @@ def interface_obstacle(cls: Any) -> str | None:
     if any(_goes_by_name(base.__module__) for base in bases):
         return "its code depends on the implementation's name"
     return None
-
-
-def _is_a_models_file(module: str) -> bool:
-    """A script holds much else, and a notebook or `exec` leaves no source to read."""
-    return module != "__main__" and hasattr(sys.modules.get(module), "__file__")
 
 
 @cache

@@ -3,9 +3,8 @@
 `_known.py` lists the classes. Each family has a file that gives its *recipe*, and that alone imports its library.
 """
 
-from kinetrope.integrations.patching._patch import patch, unpatch
+from kinetrope.integrations.patching._patch import Fallback, PatchSummary, patch, unpatch
 from kinetrope.integrations.patching._register import register
 from kinetrope.integrations.patching._step import PatchError
-from kinetrope.integrations.patching._summary import Fallback, PatchSummary
 
 __all__ = ["Fallback", "PatchError", "PatchSummary", "patch", "register", "unpatch"]

@@ -1,6 +1,7 @@
-"""`patch` and `unpatch`."""
+"""`patch`, the summary that it gives, and `unpatch`."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,15 +11,65 @@ from torch import nn
 from kinetrope import backend
 from kinetrope._checks import check_choice
 from kinetrope.integrations.patching import _eight_bits
-from kinetrope.integrations.patching._agreement import MOST_DISAGREEMENT
 from kinetrope.integrations.patching._known import known_as, recipe_of, upgrade_for
-from kinetrope.integrations.patching._step import PATCH, PatchError, PreHook, Recipe, Step, install
-from kinetrope.integrations.patching._summary import PatchSummary
+from kinetrope.integrations.patching._step import PATCH, PatchedMethod, PatchError, PreHook, Recipe, Step, install
+
+# Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
+MOST_DISAGREEMENT = 1e-4
 
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
 _DENOISERS = "transformer", "unconditional_transformer", "unet"  # how their names begin in a pipeline
 
 Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
+
+
+class Fallback(NamedTuple):
+    step: str
+    reason: str
+
+
+class PatchSummary:
+    """What was replaced in a model, and a running count of the calls that went back to the original code.
+
+    Attributes:
+        model: the name of the model's class.
+        replaced: the step that each module now runs, by the module's path.
+        skipped: the paths of modules left alone, because something else had already taken over their method.
+        stock: the models, and parts with attention, in which nothing was replaced: by path, their class and any reason.
+    """
+
+    model: str
+    replaced: dict[str, str]
+    skipped: tuple[str, ...]
+    stock: dict[str, str]
+
+    def __init__(self, model: str, methods: Mapping[str, PatchedMethod | None], stock: dict[str, str]) -> None:
+        self._methods = {path: method for path, method in methods.items() if method is not None}
+        self.model, self.stock = model, stock
+        self.replaced = {path: method.name for path, method in self._methods.items()}
+        self.skipped = tuple(path for path, method in methods.items() if method is None)
+
+    @property
+    def fallbacks(self) -> Counter[Fallback]:
+        """Calls so far, one for each module that made them. Calls inside `torch.compile` are not counted."""
+        total: Counter[Fallback] = Counter()
+        for method in self._methods.values():
+            for reason, count in method.fallbacks.items():
+                total[Fallback(method.name, reason)] += count
+        return total
+
+    def __repr__(self) -> str:
+        lines = [f"Replaced in {self.model}:"]
+        lines += [f"{count:>7}  {step}" for step, count in Counter(self.replaced.values()).items()]
+        if self.skipped:
+            lines += ["Left alone, as something else has replaced their method:"]
+            lines += [f"{'':>7}  {path or self.model}" for path in self.skipped]
+        if self.stock:
+            lines += ["Left stock:", *(f"{'':>7}  {path}: {what}" for path, what in self.stock.items())]
+        fallbacks = self.fallbacks.most_common()
+        lines += ["Calls sent to the original code:" + ("" if fallbacks else " none")]
+        lines += [f"{calls:>7}  {step}: {reason}" for (step, reason), calls in fallbacks]
+        return "\n".join(lines)
 
 
 class _Root(NamedTuple):

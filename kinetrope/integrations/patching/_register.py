@@ -1,23 +1,28 @@
-"""Adding a user's own block to those that `patch` knows."""
+"""Adding a user's own block to those that `patch` knows, once its new forward is seen to agree with the original."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 from functools import partial, reduce
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kinetrope._checks import check_type
-from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations._stock_code import StockCode
-from kinetrope.integrations.patching._agreement import Rounding, difference, leaves
+from kinetrope.integrations._methods import StockCode, is_hooked
 from kinetrope.integrations.patching._known import REGISTERED
-from kinetrope.integrations.patching._patch import find_sites, unpatch
+from kinetrope.integrations.patching._patch import MOST_DISAGREEMENT, find_sites, unpatch
 from kinetrope.integrations.patching._step import Decline, PatchError, Recipe, Step, install
+from kinetrope.ops import RingKV
 
 Trial = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare
+
+_ROUNDINGS = 4
+_OUTLIER = 1024  # times 1 and the next smaller value: a mask's filling, and no measure of the others
 
 
 def register(
@@ -74,7 +79,7 @@ def _check(block: nn.Module, step: Step, inputs: tuple[Any, Any]) -> dict[str, t
     refusal, example = f"cannot register {type(block).__name__}", copy.deepcopy(block)
     unpatch(example)
     _roughen(example)
-    given = [x for _, x in leaves(inputs, "") if isinstance(x, Tensor)]
+    given = [x for _, x in _leaves(inputs, "") if isinstance(x, Tensor)]
     called: tuple[dict[str, type], dict[str, type]] = {}, {}
 
     def observe(patched: bool, training: bool, widen: bool, trial: Trial) -> tuple[dict[str, Any], float]:
@@ -86,7 +91,7 @@ def _check(block: nn.Module, step: Step, inputs: tuple[Any, Any]) -> dict[str, t
         for path, layer in () if training else module.named_modules():
             layer.register_forward_pre_hook(lambda layer, _, path=path: called[patched].update({path: type(layer)}))
         args, kwargs = copy.deepcopy(inputs, copies)
-        with torch.random.fork_rng(), Rounding() as rounding:
+        with torch.random.fork_rng(), _Rounding() as rounding:
             torch.manual_seed(0)
             seen = trial(module, partial(getattr(module, step.method), *args, **kwargs))
             seen["the next random number"] = torch.rand((), device=given[0].device if given else None).item()
@@ -104,7 +109,7 @@ def _check(block: nn.Module, step: Step, inputs: tuple[Any, Any]) -> dict[str, t
                 raise
             continue  # an error is no wrong result
         for path in expected | found:
-            if how := difference(found.get(path), expected.get(path), given, max(eps, new_eps * widen)):
+            if how := _difference(found.get(path), expected.get(path), given, max(eps, new_eps * widen)):
                 advice = " in training mode. To leave that to the original, raise NotImplementedError if block.training"
                 raise PatchError(f"{refusal}: with the new forward, {path} differs {how}{advice * training}")
     return {path: kind for path, kind in called[False].items() if path not in called[True]}
@@ -132,16 +137,89 @@ def _roughen(block: nn.Module) -> None:
 @torch.no_grad()
 def _results(block: nn.Module, run: "partial[Any]") -> dict[str, Any]:
     seen = {"result": run(), "args": run.args, "kwargs": run.keywords, "block": block}
-    return {path: x for name, tree in seen.items() for path, x in leaves(tree, name)}
+    return {path: x for name, tree in seen.items() for path, x in _leaves(tree, name)}
 
 
 @torch.enable_grad()
 def _gradients(block: nn.Module, run: "partial[Any]") -> dict[str, Any]:
     """The first input's gradient, and which weights get one. Some of theirs are nothing but rounding errors."""
-    first = next(x for _, x in leaves((run.args, run.keywords), "") if isinstance(x, Tensor) and x.is_floating_point())
+    first = next(x for _, x in _leaves((run.args, run.keywords), "") if isinstance(x, Tensor) and x.is_floating_point())
     first.requires_grad_()
-    outputs = [x for _, x in leaves(run(), "") if isinstance(x, Tensor) and x.requires_grad]
+    outputs = [x for _, x in _leaves(run(), "") if isinstance(x, Tensor) and x.requires_grad]
     block.zero_grad()
     torch.autograd.backward(outputs, [torch.randn(x.shape).to(x) for x in outputs])
     weights = {f"whether {name} gets a gradient": x.grad is not None for name, x in block.named_parameters()}
     return weights | {"the first input's gradient": first.grad}
+
+
+class _Rounding(TorchFunctionMode):
+    """Notes the `eps` of the coarsest dtype that code computes in. 8 bits only hold values."""
+
+    eps = 0.0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize > 1:
+            self.eps = max(self.eps, torch.finfo(result.dtype).eps)
+        return result
+
+
+def _leaves(tree: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    if id(tree) in above:
+        return
+    if (branches := _branches(tree)) is None:
+        yield path, tree
+        return
+    for key, branch in branches.items():
+        yield from _leaves(branch, f"{path}[{key!r}]", (*above, id(tree)))
+
+
+def _branches(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, list | tuple | deque):
+        return dict(enumerate(tree))
+    if isinstance(tree, RingKV):  # whose unused slots hold anything
+        return tree.state()
+    if isinstance(tree, nn.Module):  # a private attribute may be a table that only one forward needs
+        public = {name: x for name, x in vars(tree).items() if not name.startswith("_") and not callable(x)}
+        return public | dict(tree.named_buffers(recurse=False)) | dict(tree.named_children())
+    if isinstance(tree, Tensor | ModuleType) or callable(tree):
+        return None
+    if is_dataclass(tree):
+        return {field.name: getattr(tree, field.name, None) for field in fields(tree)}
+    return getattr(tree, "__dict__", None)
+
+
+def _difference(found: Any, expected: Any, inputs: Iterable[Tensor], eps: float) -> str | None:
+    """How they differ by more than the rounding of a block whose coarsest dtype has this `eps`. None if they do not.
+
+    What is neither a tensor nor a plain value, such as a function, is compared only by its type.
+    """
+    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        if type(found) is not type(expected):
+            return "in its type"
+        return f"({found!r} for {expected!r})" if isinstance(found, int | float | str) and found != expected else None
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return "in its shape or dtype"
+    if found.is_complex():
+        return _difference(found.real, expected.real, (), eps) or _difference(found.imag, expected.imag, (), eps)
+    if not found.is_floating_point():
+        return None if found.equal(expected) else "in its values"
+    own_rounding = max(_ROUNDINGS * eps, torch.finfo(found.dtype).eps)
+    found, expected = found.detach().double(), expected.detach().double()
+    # A residual block returns mostly its input. What it adds is small, and must be right for its own size.
+    starts = [x.detach().to(expected) for x in inputs if x.shape == expected.shape and x.is_floating_point()]
+    size = min(_size(expected - start) for start in [0, *starts])
+    allowed = max(MOST_DISAGREEMENT, _ROUNDINGS * eps) * size
+    wrong = ~found.isclose(expected, rtol=own_rounding, atol=allowed, equal_nan=True)
+    if not wrong.any():
+        return None
+    return f"by {(found - expected)[wrong].abs().max():.2g}, where rounding explains about {allowed:.2g}"
+
+
+def _size(x: Tensor) -> float:
+    """The largest of its ordinary values."""
+    sizes = x[x.isfinite() & (x != 0)].abs().unique()
+    below_gaps = sizes[:-1][sizes[1:] > _OUTLIER * sizes[:-1].clamp(min=1)]
+    return float(torch.cat([below_gaps, sizes[-1:], x.new_zeros(1)])[0])

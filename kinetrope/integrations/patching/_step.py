@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch
-from kinetrope.integrations._methods import OURS, Replacement, is_hooked
-from kinetrope.integrations._stock_code import StockCode, stock_code
-from kinetrope.integrations.patching._layers import tables_obstacle
-from kinetrope.integrations.patching._sdpa import Int8Attention
+from kinetrope.integrations._layers import Int8Attention, tables_obstacle
+from kinetrope.integrations._methods import OURS, Replacement, StockCode, is_hooked, stock_code
 from kinetrope.ops import Quantized
 
 PATCH = f"{OURS}_patch"  # the attribute in which a module holds its `PatchedMethod`
@@ -154,13 +152,10 @@ class PatchedMethod(Replacement):
             return Decline(f"argument {list(given)[len(defaults)]}")
         if len(args) > len(defaults) or any(x is inspect.Parameter.empty for x in given.values()):
             return Decline("another number of arguments")
-        for name, x in given.items() if torch.is_grad_enabled() else ():
-            if (
-                self.step.processors
-                and name.endswith(_TABLES)
-                and (reason := tables_obstacle([x] if isinstance(x, Tensor) else x))
-            ):
-                return Decline(reason)
+        if self.step.processors and torch.is_grad_enabled():
+            for name, x in given.items():
+                if name.endswith(_TABLES) and (reason := tables_obstacle([x] if isinstance(x, Tensor) else x)):
+                    return Decline(reason)
         return self.step.run(self.module, *given.values())
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,12 +178,6 @@ class PatchedMethod(Replacement):
         children = _torch.child_slots(self.module)
         paths = (path for path in self.step.inlets or () if children.get(path.partition(".")[0]) is not None)
         return [self.module.get_submodule(path) for path in paths]
-
-    def settle_in(self, root: nn.Module) -> None:
-        if self.step.context is not None and (context := self.step.context(root)) is not None:
-            self.context = context
-        for child in self.module.children():  # those that an op replaces, before a tool or torch.compile comes
-            stock_code(type(child))
 
     def count(self, reason: str) -> None:
         """Note that this call leaves work to the original code."""
@@ -239,7 +228,10 @@ def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | N
         if not (method := (PreHook if step.is_pre_hook else PatchedMethod)(module, step)).install():
             return None
         own[PATCH] = method
-    own[PATCH].settle_in(root)
+    if step.context is not None and (context := step.context(root)) is not None:
+        own[PATCH].context = context
+    for child in module.children():  # those that an op replaces, before a tool or torch.compile comes
+        stock_code(type(child))
     return own[PATCH]
 
 

@@ -5,7 +5,7 @@ from types import FunctionType, SimpleNamespace
 from unittest import mock
 
 import kinetrope
-from kinetrope.integrations import _stock_code
+from kinetrope.integrations import _methods
 from kinetrope.integrations.patching import _patch
 
 _REHEARSED = set()
@@ -13,7 +13,7 @@ _REHEARSED = set()
 
 def rewrite(monkeypatch, owner, name, code):
     """As if `code` had been written in the library's own file, and were there before the process began."""
-    monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())
+    monkeypatch.setattr(_methods, "_SURVEYS", SimpleNamespace())
     monkeypatch.setattr(
         owner, name, code and FunctionType(code.__code__, vars(inspect.getmodule(owner)), name, code.__defaults__)
     )

@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.qwen3 import modeling_qwen3
 
 import kinetrope
-from kinetrope.integrations import _stock_code
+from kinetrope.integrations import _methods
 from tests.integrations.patching import tiny_diffusers
 from tests.integrations.patching.transformers_models.test_language_models import IDS, language_model, logits
 
@@ -66,7 +66,7 @@ PLACES = [
 @pytest.mark.parametrize("patch_first", [True, False], ids=["patch first", "replace first"])
 @pytest.mark.parametrize(("name", "owner", "method"), PLACES, ids=lambda x: getattr(x, "__name__", x))
 def test_a_replaced_function_runs_until_it_is_put_back(name, owner, method, patch_first, monkeypatch):
-    monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())  # as in a new process
+    monkeypatch.setattr(_methods, "_SURVEYS", SimpleNamespace())  # as in a new process
     stock, run = build(name)
     patched, before = copy.deepcopy(stock), run(stock)
     if patch_first:
@@ -136,7 +136,7 @@ def test_a_function_that_is_replaced_after_compiling_runs(monkeypatch):
 
 @pytest.mark.slow
 def test_patching_another_model_compiles_nothing_again(monkeypatch):
-    monkeypatch.setattr(_stock_code, "_SURVEYS", SimpleNamespace())
+    monkeypatch.setattr(_methods, "_SURVEYS", SimpleNamespace())
     torch.compiler.reset()
     (model, run), graphs = build("wan"), []
     kinetrope.patch(model)

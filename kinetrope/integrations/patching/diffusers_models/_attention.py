@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from kinetrope import _torch
 from kinetrope.integrations import diffusers_internals as internals
-from kinetrope.integrations._stock_code import CALLED_BY_NAME
-from kinetrope.integrations.patching._layers import CosSin, in_heads
-from kinetrope.integrations.patching._sdpa import on_the_op
+from kinetrope.integrations._layers import CosSin, in_heads, on_the_op
+from kinetrope.integrations._methods import CALLED_BY_NAME
 from kinetrope.integrations.patching._step import Step, patch_on
 from kinetrope.integrations.patching.diffusers_models._blocks import norm_and_rotate, norms_obstacle
 

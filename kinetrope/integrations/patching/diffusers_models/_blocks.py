@@ -18,9 +18,8 @@ from kinetrope import ops
 from kinetrope._checks import WIDEST_ROW
 from kinetrope._tensors import product_dtype
 from kinetrope.integrations import diffusers_internals
-from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations._stock_code import CALLED_BY_NAME
-from kinetrope.integrations.patching._layers import normalise
+from kinetrope.integrations._layers import normalise
+from kinetrope.integrations._methods import CALLED_BY_NAME, is_hooked
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, runs_its_step, takes, taking
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 

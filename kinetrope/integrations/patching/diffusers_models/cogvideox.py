@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.integrations.patching._layers import CosSin, leave_unturned
+from kinetrope.integrations._layers import CosSin, leave_unturned
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

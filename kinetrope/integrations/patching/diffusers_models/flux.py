@@ -10,7 +10,7 @@ from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope.integrations.patching._layers import CosSin, in_heads
+from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

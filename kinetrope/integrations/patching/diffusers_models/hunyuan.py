@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinetrope.integrations.patching._layers import CosSin, leave_unturned
+from kinetrope.integrations._layers import CosSin, leave_unturned
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, patch_on, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
+from kinetrope.integrations._layers import in_heads, normalise
 from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations.patching._layers import in_heads, normalise
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

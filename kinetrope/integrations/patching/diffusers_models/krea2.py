@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kinetrope.integrations.patching._layers import CosSin
+from kinetrope.integrations._layers import CosSin
 from kinetrope.integrations.patching._step import Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

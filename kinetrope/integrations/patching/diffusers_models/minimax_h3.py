@@ -8,7 +8,7 @@ from diffusers.models.modeling_utils import get_parameter_dtype
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
-from kinetrope.integrations.patching._layers import CosSin
+from kinetrope.integrations._layers import CosSin
 from kinetrope.integrations.patching._step import Miniature, Recipe, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

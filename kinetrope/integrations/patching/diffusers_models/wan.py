@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations.patching._layers import CosSin, in_heads
+from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes

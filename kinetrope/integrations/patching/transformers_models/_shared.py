@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations._masks import options_for, takes_head_size
+from kinetrope.integrations._layers import CosSin, in_heads, normalise, options_for, tables_obstacle, takes_head_size
+from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.attention import NAME
-from kinetrope.integrations.patching._layers import CosSin, in_heads, normalise, tables_obstacle
-from kinetrope.integrations.patching._step import Decline, Miniature, Step
+from kinetrope.integrations.patching._step import Decline, Miniature, PatchedMethod, Step
 from kinetrope.integrations.transformers_internals import IDLE_ARGUMENTS, attention_implementation, sdpa_is_replaced
 
 
@@ -89,6 +89,12 @@ def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
     if x.dtype is not weight.dtype:
         x = x.to(torch.promote_types(x.dtype, weight.dtype))
     return normalise(x, "rms", weight, None, norm.variance_epsilon)
+
+
+def can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
+    are_stock = all(type(norm).__module__ == attention.__module__ for norm in (q_norm, k_norm))
+    are_alike = are_stock and q_norm.variance_epsilon == k_norm.variance_epsilon
+    return are_alike and not any(is_hooked(norm, (PatchedMethod,)) for norm in (q_norm, k_norm))
 
 
 def rms_norm(cls: type[nn.Module]) -> Step:

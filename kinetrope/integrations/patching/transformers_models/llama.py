@@ -6,14 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
 from kinetrope._torch import child_slots
-from kinetrope.integrations._methods import is_hooked
-from kinetrope.integrations.patching._step import Decline, Miniature, PatchedMethod, Recipe, Step, library_of, patch_on
+from kinetrope.integrations._methods import stock_code
+from kinetrope.integrations.patching._step import (
+    Decline,
+    Miniature,
+    Recipe,
+    Step,
+    library_of,
+    patch_on,
+    taking,
+)
 from kinetrope.integrations.patching.transformers_models import _shared as shared
-from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE, RingLayer, only_grows
-from kinetrope.integrations.ring_cache import RingCache
+from kinetrope.integrations.ring_cache import RingCache, RingLayer
+from kinetrope.integrations.transformers_internals import PREPARE_CACHE
 
 _MASKED = "a padded batch, or a mask of your own"
 
@@ -26,25 +35,22 @@ def _attention(
     cache: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | Decline:
-    endless = isinstance(cache, RingCache)
-    mask = shared.masking(layer, attention_mask, hidden_states.shape[0])
-    if reason := (
-        (_ring_obstacle(layer, attention_mask) if endless else _cache_obstacle(cache, layer.layer_idx))
-        or shared.attention_obstacle(layer, layer.attention_dropout, True, kwargs, position_embeddings)
-        or (mask is None and "attention mask")
-        or (attention_mask is None and not endless and _misaligned(hidden_states.shape[1], cache, layer.layer_idx))
-    ):
-        if endless:
-            raise ValueError(f"a RingCache cannot serve this call: {reason}")
-        return Decline(reason)
+    endless, (batch, tokens) = isinstance(cache, RingCache), hidden_states.shape[:2]
+    mask = shared.masking(layer, attention_mask, batch)
+    if endless:
+        reason = _ring_obstacle(layer, cache, attention_mask, kwargs.get("position_ids"))
+    else:
+        reason = _cache_obstacle(cache, layer.layer_idx, tokens, attention_mask)
+    reason = reason or shared.attention_obstacle(layer, layer.attention_dropout, True, kwargs, position_embeddings)
+    if reason and endless:
+        raise ValueError(f"a RingCache cannot serve this call: {reason}")
+    if reason or mask is None:
+        return Decline(reason or "attention mask")
 
-    if endless and layer.layer_idx == 0 and not _count_on(kwargs.get("position_ids"), cache.get_seq_length()):
-        raise ValueError("a RingCache numbers the tokens itself, so it cannot take other position_ids")
-    assert mask is not None
     q, k, v = shared.project_heads(layer, hidden_states)
     norm: dict[str, Any] = {}
     if "q_norm" in child_slots(layer):  # a failing hasattr takes as long as an op
-        if _can_fold(layer.q_norm, layer.k_norm, type(layer)):
+        if shared.can_fold(layer.q_norm, layer.k_norm, type(layer)):
             norm = {"norm": "head", "q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight}
             norm["eps"] = layer.q_norm.variance_epsilon
         else:
@@ -75,12 +81,6 @@ def _rotate(norm: dict[str, Any], q: Tensor, k: Any, cos: Tensor, sin: Tensor) -
     return ops.rope(q, k, cos, sin, **(norm | {"k_weight": None} if k is None else norm))
 
 
-def _can_fold(q_norm: Any, k_norm: Any, attention: type) -> bool:
-    are_stock = all(type(norm).__module__ == attention.__module__ for norm in (q_norm, k_norm))
-    are_alike = are_stock and q_norm.variance_epsilon == k_norm.variance_epsilon
-    return are_alike and not any(is_hooked(norm, (PatchedMethod,)) for norm in (q_norm, k_norm))
-
-
 def _decoding_layer(cache: Any, index: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> RingLayer | None:
     """With gradients on, only the rotated keys show whether a norm's weight needs one."""
     if cache is None or mask is not None or k.shape[1] != 1 or torch.is_grad_enabled() or index >= len(cache.layers):
@@ -104,20 +104,28 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: dict[
     return ops.attention(q, k, v, scale=scale, **mask)
 
 
-def _cache_obstacle(cache: Any, index: int) -> str | None:
-    if cache is None or only_grows(cache, slice(index, index + 1)):
+def _cache_obstacle(cache: Any, index: int, tokens: int, mask: Tensor | None) -> str | None:
+    if cache is None:
         return None
-    return f"cache of another kind ({type(cache).__name__})"
+    if not _only_grows(cache, slice(index, index + 1)):
+        return f"cache of another kind ({type(cache).__name__})"
+    # Without a mask, SDPA lines several queries up with the first keys, and the ops with the last.
+    return "several tokens after a past" if mask is None and tokens > 1 and cache.get_seq_length(index) else None
 
 
-def _ring_obstacle(layer: Any, mask: Tensor | None) -> str | None:
+def _ring_obstacle(layer: Any, cache: RingCache, mask: Tensor | None, positions: Tensor | None) -> str | None:
     if (rotary := patch_on(layer).context) is None:
         return "it needs a whole Llama, Qwen2 or Qwen3, whose positions count its tokens"
     if rotary.rope_type in ("dynamic", "longrope"):
         return f"the angles of rope_type {rotary.rope_type} change as the text grows"
     if getattr(layer, "sliding_window", None) is not None:
         return "the model has sliding windows of its own"
-    return None if mask is None else _MASKED
+    if mask is not None:
+        return _MASKED
+    if positions is not None and layer.layer_idx == 0:
+        if (positions != cache.get_seq_length() + torch.arange(positions.shape[-1], device=positions.device)).any():
+            return "it numbers the tokens itself, so it cannot take other position_ids"
+    return None
 
 
 def _check_ring_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -127,15 +135,34 @@ def _check_ring_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
         raise ValueError(f"a RingCache cannot serve this call: {_MASKED}")
 
 
-def _count_on(positions: Tensor | None, start: int) -> bool:
-    if positions is None:
-        return True
-    return bool((positions == torch.arange(start, start + positions.shape[-1], device=positions.device)).all())
+def _only_grows(cache: Any, layers: slice = slice(None)) -> bool:
+    """Whether the cache hands back exactly the tokens it was given, with no unused slots and no window."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    return all(type(layer) in (DynamicLayer, RingLayer) for layer in cache.layers[layers])
 
 
-def _misaligned(tokens: int, cache: Any, index: int) -> str | None:
-    # Without a mask, SDPA lines several queries up with the first keys, and the ops with the last.
-    return "several tokens after a past" if tokens > 1 and cache is not None and cache.get_seq_length(index) else None
+@taking("generation_config model_kwargs generation_mode batch_size max_cache_length")
+def _prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, Any], *others: Any) -> Any:
+    method, given = patch_on(model), model_kwargs.get("cache")
+    result = method.original(generation_config, model_kwargs, *others)
+    cache: Any = model_kwargs.get("cache")
+    if isinstance(given, RingCache):
+        return result
+    if given is not None:
+        method.count("the caller's own cache")
+    elif _only_grows(cache):
+        # A ring never calls `update`, in which tools compress or quantise the past.
+        if any(stock_code(type(each), "update").replaced(each) for each in (cache, *cache.layers[:1])):
+            method.count("update was replaced")
+        else:
+            cache.layers[:] = [RingLayer() for _ in cache.layers]
+    elif cache is not None:
+        method.count(f"cache_implementation is {generation_config.cache_implementation}")
+    return result
+
+
+DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, PREPARE_CACHE, always=True)
 
 
 def _rotary_of(model: nn.Module) -> nn.Module | None:

@@ -12,7 +12,7 @@ from transformers.activations import GELUTanh
 from kinetrope import ops
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, patch_on
 from kinetrope.integrations.patching.transformers_models import _shared as shared
-from kinetrope.integrations.patching.transformers_models._decode_cache import DECODE_CACHE
+from kinetrope.integrations.patching.transformers_models.llama import DECODE_CACHE
 
 
 def _vision_attention(

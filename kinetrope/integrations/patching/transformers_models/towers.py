@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch, ops
-from kinetrope.integrations.patching._layers import in_heads, leave_unturned
+from kinetrope.integrations._layers import in_heads, leave_unturned
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 
