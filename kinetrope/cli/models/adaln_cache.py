@@ -47,7 +47,11 @@ def build(
     revision: options.Revision = None,
 ) -> None:
     """Compute the modulation for every step of a schedule. Run it on the kind of device that will use the file."""
-    levels = None if base_schedule is None else _numbers(base_schedule)
+    try:
+        words = None if base_schedule is None else base_schedule.strip("[]() ").replace(",", " ").split()
+        levels = None if words is None else [float(word) for word in words]
+    except ValueError:
+        raise ValueError(f"--base-schedule takes numbers with commas between them, got {base_schedule!r}") from None
     if steps is None:
         steps = 50 if levels is None else max(len(levels) - 1, 1)
 
@@ -91,13 +95,6 @@ def check(
         _print(verdicts | ({} if checkpoint is not None else {"weights": "not checked: name a CHECKPOINT"}))
     if any(found.values()):
         raise typer.Exit(1)
-
-
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
-    except ValueError:
-        raise ValueError(f"--base-schedule takes numbers with commas between them, got {text!r}") from None
 
 
 @contextmanager

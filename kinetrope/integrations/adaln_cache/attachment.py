@@ -42,7 +42,7 @@ class Attachment:
         self.model, self.cache = model, cache
         self.released: tuple[Tables, Run] | None = None
         self._timesteps: Tensor | None = None
-        self._selected: tuple[Tensor, int | None] | None = None
+        self.selected: tuple[Tensor, int | None] | None = None
         self._layers = [_CachedLayer(self, name, owner) for name, owner in owners(model).items()]
         self._hooks = [model.time_embedder.register_forward_hook(self._after_embedding)]
         vars(model)[ATTACHMENT] = self
@@ -65,11 +65,6 @@ class Attachment:
             hook.remove()
         del vars(self.model)[ATTACHMENT]
 
-    def is_selected(self, embedding: Tensor | None) -> bool:
-        if embedding is None or self._selected is None:
-            return False
-        return embedding is self._selected[0] and write_count(embedding) == self._selected[1]
-
     def _before_embedding(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._timesteps = args[0] if args else None
 
@@ -84,7 +79,7 @@ class Attachment:
         """Hand each released projection its rows for this forward, or say why there are none."""
         assert self.released
         (tables, run), embedder = self.released, self.model.time_embedder
-        timesteps, self._timesteps, self._selected = self._timesteps, None, None
+        timesteps, self._timesteps, self.selected = self._timesteps, None, None
         if embedding is None:  # a compiler's embedding may round differently from the one that the tables know
             embedding = embedder.forward(self.model.time_proj.forward(timesteps).to(embedder_dtype(self.model)))
         if torch.is_autocast_enabled(embedding.device.type):
@@ -98,7 +93,7 @@ class Attachment:
             )
         if changed := tables.environment_change(embedding.device):
             raise ValueError(f"{_RELEASED}, and {changed}. Change that back, or load the model and attach again")
-        place = tables.find(tensor_digest(embedding))
+        place = tables.by_digest.get(tensor_digest(embedding))
         if place is None:
             plan = () if timesteps is None else tuple(timesteps.flatten().tolist())
             if plan in tables.plans:
@@ -106,7 +101,7 @@ class Attachment:
             raise ValueError(f"{_RELEASED}, and timesteps {list(plan)!s:.200} are not in the cache. {run.advice(plan)}")
         for layer in self._layers:
             layer.owner.linear.rows = tables.rows(place, layer.name)
-        self._selected = embedding, write_count(embedding)
+        self.selected = embedding, write_count(embedding)
 
 
 class _CachedLayer(Replacement):
@@ -170,15 +165,15 @@ class ReleasedProjection(nn.Module):
         return "AdaLNCache released its weights: load and fuse adapters before attaching"
 
     def _find_rows(self, input: Tensor) -> Tensor | None:
-        layer = self._layer
-        assert layer.attachment.released
-        tables, _ = layer.attachment.released
-        if layer.attachment.is_selected(layer.take_embedding()) and not is_hooked(self):
+        layer, attachment = self._layer, self._layer.attachment
+        assert attachment.released
+        (tables, _), selected, embedding = attachment.released, attachment.selected, layer.take_embedding()
+        if selected and selected[0] is embedding and write_count(selected[0]) == selected[1] and not is_hooked(self):
             rows = self.rows
         else:
             place = None if tables.environment_change(input.device) else tables.find_input(input)
             rows = None if place is None else tables.rows(place, layer.name)
-        layer.attachment.cache.table_hits += rows is not None
+        attachment.cache.table_hits += rows is not None
         return rows
 
     def _refuse_weights(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -99,7 +99,7 @@ class AdaLNCache(Memo):
         else:
             first, *_, last = weights  # one of each shape
             sample = {name: weights[name] for name in (first, last)}
-            results = _load_tables(file, model, model.state_dict(), adapter, run, device, sample)
+            results = _checked_tables(file.load(model.state_dict(), device=device, adapter=adapter), model, run, sample)
 
         # Everything has been checked and computed, and only now is the model changed.
         if earlier:
@@ -152,7 +152,7 @@ class AdaLNCache(Memo):
         if file is None:
             results = _build_tables(model, fetch, run, dtype, device)
         else:
-            results = _load_tables(file, model, source, adapter, run, device, sample={})
+            results = _checked_tables(file.load(source, device=device, adapter=adapter), model, run, sample={})
         cache._attachment = Attachment(model, cache)
         cache._attachment.release(results, run)
         load_into(model, tensors.__getitem__, device=device, dtype=None)
@@ -227,38 +227,26 @@ def _build_tables(model: Any, fetch: GetProjection, run: Run, dtype: torch.dtype
         return Tables(architecture, run.plans, payload)
 
 
-def _load_tables(
-    sidecar: AdaLNSidecar,
-    model: Any,
-    weights: Any,
-    adapter: FilePath | None,
-    run: Run,
-    device: torch.device,
-    sample: Mapping[str, tuple[Tensor, Tensor]],
-) -> Tables:
+def _checked_tables(sidecar: AdaLNSidecar, model: Any, run: Run, sample: Mapping[str, tuple[Tensor, Tensor]]) -> Tables:
     """A manifest does not name the processor. So the model's own embedder must find every plan of the run, and each
     projection of the `sample` must give the stored rows for a plan of each length."""
-    results = sidecar.load(weights, device=device, adapter=adapter)._tables
+    results, by_length = sidecar._tables, {}
     assert results is not None
-    with plain_maths(device):
-        by_length = {}
-        for embedding in _embed(model, run.plans, device):
-            if (place := results.find(tensor_digest(embedding))) is None:
-                raise _rounds_differently(sidecar, "the time embedder")
+    other_bits = (
+        "gives other bits here than where it was built. Build it again on this machine, or leave it out to have the "
+        "tables built from the schedulers"
+    )
+    with sidecar._refusing(), plain_maths(results.device):
+        for embedding in _embed(model, run.plans, results.device):
+            if (place := results.by_digest.get(tensor_digest(embedding))) is None:
+                raise ValueError(f"the time embedder {other_bits}")
             by_length[len(embedding)] = place, embedding
         for name, tensors in sample.items():
-            weight, bias = (tensor.to(device) for tensor in tensors)
+            weight, bias = (tensor.to(results.device) for tensor in tensors)
             for place, embedding in by_length.values():
                 if not tables.project(embedding, weight, bias).equal(results.rows(place, name)):
-                    raise _rounds_differently(sidecar, name)
+                    raise ValueError(f"{name} {other_bits}")
     return results
-
-
-def _rounds_differently(sidecar: AdaLNSidecar, what: str) -> ValueError:
-    return ValueError(
-        f"cannot use the sidecar {sidecar.path}: {what} gives other bits here than where it was built. Build it "
-        "again on this machine, or leave it out to have the tables built from the schedulers"
-    )
 
 
 def _embed(model: Any, plans: list[Timesteps], device: torch.device) -> list[Tensor]:

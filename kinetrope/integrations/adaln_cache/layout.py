@@ -18,9 +18,9 @@ from kinetrope.models.configs import Config, Layers, Size, from_file, read_confi
 FilePath = str | os.PathLike[str]
 WeightSource = FilePath | Mapping[str, Tensor]
 
-MODALITIES = 3  # video, text and audio
 BLOCK_VECTORS = 6  # shift, scale and gate, for attention and then for the MLP
 FINAL_VECTORS = 2  # shift and scale
+_ALL_BLOCK_VECTORS = 3 * BLOCK_VECTORS  # for video, text and audio
 
 EMBEDDER = ("time_embedder.proj_in", "time_embedder.proj_out")
 FINAL = "final_layer.adaln_proj.linear"
@@ -68,7 +68,7 @@ class Architecture:
     def projections(self) -> dict[str, int]:
         """The width of each one's result, in the order of a forward."""
         blocks = (f"blocks.{layer}.adaln_proj.linear" for layer in range(self.num_layers))
-        return {**dict.fromkeys(blocks, self._block_width), FINAL: FINAL_VECTORS * self.hidden_size}
+        return {**dict.fromkeys(blocks, _ALL_BLOCK_VECTORS * self.hidden_size), FINAL: FINAL_VECTORS * self.hidden_size}
 
     def inputs(self) -> dict[str, Tensor]:
         """Every weight and bias that the tables depend on, on the meta device."""
@@ -93,13 +93,9 @@ class Architecture:
             "plan_timesteps": _like(torch.float32, rows),
             "plan_lengths": _like(torch.int64, rows[:1]),
             "time_embeddings": _like(torch.float32, (*rows, self.time_embed_dim)),
-            "block_params": _like(dtype, (*rows, self.num_layers, self._block_width)),
+            "block_params": _like(dtype, (*rows, self.num_layers, _ALL_BLOCK_VECTORS * self.hidden_size)),
             "final_params": _like(dtype, (*rows, FINAL_VECTORS * self.hidden_size)),
         }
-
-    @property
-    def _block_width(self) -> int:
-        return MODALITIES * BLOCK_VECTORS * self.hidden_size
 
 
 def _like(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -141,7 +137,15 @@ class StoredTransformer:
         checkpoint = Checkpoint(name, revision)
         if (named := _variant_by_name(checkpoint)) not in (None, variant):
             raise ValueError(f"{checkpoint.name} holds the {named} variant of the model, but {variant} is needed")
-        folder = _find_folder(checkpoint, variant)
+        for folder in (*_FOLDERS[variant], *(["transformer/"] if named else []), ""):
+            try:
+                checkpoint.path(f"{folder}config.json")
+                break
+            except FileNotFoundError as error:
+                cause = error
+        else:
+            places = " or ".join(_FOLDERS[variant])
+            raise FileNotFoundError(f"found no {variant} transformer, in {places} or at the top: {cause}")
         self.name = checkpoint.name
         self._checkpoint, self._config_file = checkpoint, f"{folder}config.json"
         self.architecture = self.config(Architecture.from_config)
@@ -198,16 +202,3 @@ def _variant_by_name(checkpoint: Checkpoint) -> str | None:
         if name in _FOLDERS:
             return name
     return "fl2va" if folder.name == "transformer" and folder.with_name("transformer_ref").is_dir() else None
-
-
-def _find_folder(checkpoint: Checkpoint, variant: str) -> str:
-    own = ("transformer/",) if _variant_by_name(checkpoint) == variant else ()
-    for folder in (*_FOLDERS[variant], *own, ""):
-        try:
-            checkpoint.path(f"{folder}config.json")
-            return folder
-        except FileNotFoundError as error:
-            cause = error
-    raise FileNotFoundError(
-        f"found no {variant} transformer, in {' or '.join(_FOLDERS[variant])} or at the top: {cause}"
-    )

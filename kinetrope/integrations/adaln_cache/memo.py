@@ -77,7 +77,10 @@ class Memo:
         if self._model_hooks is not None:
             self._model_hooks.remove()
             self._model_hooks = None
-        _stop_listening(self)
+        # Not in a finalizer: the collector may run while torch loops over its hooks, or compiles them.
+        _LISTENERS.discard(self)
+        while _PROCESS_HOOKS and not _LISTENERS:
+            _PROCESS_HOOKS.pop().remove()
         self.clear()
 
     def watch(self, model: nn.Module) -> None:
@@ -201,7 +204,7 @@ class Memo:
         if self._precomputed is None or self._precomputed.signatures.get(name) != current:
             return None
         tables, device = self._precomputed.tables, prepared.embedding.device
-        place = tables.find(prepared.digest)
+        place = tables.by_digest.get(prepared.digest)
         if place is None or torch.is_autocast_enabled(device.type) or tables.environment_change(device):
             return None
         self.table_hits += 1
@@ -254,13 +257,6 @@ def _listen(memo: Memo) -> None:
     if not _PROCESS_HOOKS:
         _PROCESS_HOOKS.append(register_module_module_registration_hook(_on_replacement))
         _PROCESS_HOOKS.append(register_optimizer_step_post_hook(_on_step))
-
-
-def _stop_listening(memo: Memo) -> None:
-    """Not a finalizer: the collector may run while torch loops over its hooks, or compiles them."""
-    _LISTENERS.discard(memo)
-    while _PROCESS_HOOKS and not _LISTENERS:
-        _PROCESS_HOOKS.pop().remove()
 
 
 def _on_replacement(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -180,9 +180,12 @@ def describe_run(
             "the steps need two MiniMaxH3Schedulers: attach to a pipeline that has loaded them, or pass "
             f"schedulers=(video, audio). Got {schedulers!r:.80}"
         )
-    video, audio = (_scheduler_timesteps(scheduler, steps) for scheduler in pair)
-    plans = plans_of(modes, video, audio, getattr(pipeline, "keyframe_noise_aug", IMAGE_TIMESTEP))
-    return Run(modes, steps, tuple(scheduler.shift for scheduler in pair), plans, pair)
+    video, audio = map(copy.deepcopy, pair)
+    video.set_timesteps(**steps)
+    audio.set_timesteps(**steps)
+    image = getattr(pipeline, "keyframe_noise_aug", IMAGE_TIMESTEP)
+    plans = plans_of(modes, video.timesteps.tolist(), audio.timesteps.tolist(), image)
+    return Run(modes, steps, (video.shift, audio.shift), plans, pair)
 
 
 def check_covers(stored: AdaLNSchedule, run: Run, path: object) -> None:
@@ -217,9 +220,3 @@ def _arguments_of(schedule: AdaLNSchedule) -> dict[str, Any]:
 
 def _spell(arguments: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in arguments.items())
-
-
-def _scheduler_timesteps(scheduler: Any, arguments: dict[str, Any]) -> list[float]:
-    scheduler = copy.deepcopy(scheduler)
-    scheduler.set_timesteps(**arguments)
-    return scheduler.timesteps.tolist()

@@ -122,7 +122,7 @@ class AdaLNSidecar:
 
     def load(
         self,
-        weights: WeightSource,
+        weights: WeightSource | StoredTransformer,
         *,
         device: Device = None,
         adapter: FilePath | None = None,
@@ -139,7 +139,11 @@ class AdaLNSidecar:
             self._check_adapter(adapter)
             self._check_machine(device)  # first, since the weights take a minute to hash
             self._check_weights(weights, revision)
-            self._tables = self._read_tables(device)
+            architecture, plans = self._manifest.architecture, self.schedule.plans()
+            with tables.plain_maths(device):
+                payload = tables.empty_results(architecture.payload(plans), device)
+                _read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
+                self._tables = Tables(architecture, plans, payload)
         return self
 
     def check_request(self, schedule: AdaLNSchedule) -> None:
@@ -200,13 +204,6 @@ class AdaLNSidecar:
                 raise ValueError(f"it was built from other weights: {name} has another digest")
             if progress:
                 progress(name, len(manifest.weights))
-
-    def _read_tables(self, device: torch.device) -> Tables:
-        architecture, plans = self._manifest.architecture, self.schedule.plans()
-        with tables.plain_maths(device):
-            payload = tables.empty_results(architecture.payload(plans), device)
-            _read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
-            return Tables(architecture, plans, payload)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

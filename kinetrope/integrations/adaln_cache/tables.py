@@ -55,12 +55,9 @@ class Tables:
         self.plans = list(plans)
         self.dtype, self.device = final.dtype, final.device
         embeddings = [rows[: len(plan)] for rows, plan in zip(payload["time_embeddings"], plans, strict=True)]
-        self._by_digest = {tensor_digest(rows): place for place, rows in reversed(list(enumerate(embeddings)))}
+        self.by_digest = {tensor_digest(rows): place for place, rows in reversed(list(enumerate(embeddings)))}
         self._inputs = [F.silu(embedding).to(self.dtype).cpu() for embedding in embeddings]
         self._math = full_environment(self.device, self.dtype)
-
-    def find(self, embedding_digest: str) -> int | None:
-        return self._by_digest.get(embedding_digest)
 
     def find_input(self, activated: Tensor) -> int | None:
         """The plan for which the projections receive exactly this. It waits for the device."""
@@ -192,11 +189,10 @@ def finite(tensor: Tensor, subject: str) -> Tensor:
 
 def environment(device: torch.device) -> dict[str, Any]:
     """A manifest's `math`. It is compared as a whole, here and by vllm-omni, so it can take no other key."""
-    found: dict[str, Any] = {
-        "torch": str(torch.__version__),
-        "device_type": device.type,
-        "float32_matmul_precision": _matmul_precision(),
-    }
+    # As `torch.get_float32_matmul_precision()`, which raises once a program has set an `fp32_precision`.
+    precision = "medium" if "bf16" in _precisions() else "high" if "tf32" in _precisions() else "highest"
+    found: dict[str, Any] = {"torch": str(torch.__version__), "device_type": device.type}
+    found["float32_matmul_precision"] = precision
     if device.type == "cuda":
         matmul = torch.backends.cuda.matmul
         found |= {
@@ -245,8 +241,3 @@ def _show(values: Mapping[str, Any], key: str) -> str:
 
 def _precisions() -> tuple[str, str]:
     return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-
-
-def _matmul_precision() -> str:
-    """`torch.get_float32_matmul_precision()`, which raises once a program has set an `fp32_precision`."""
-    return "medium" if "bf16" in _precisions() else "high" if "tf32" in _precisions() else "highest"
