@@ -10,34 +10,35 @@ from kinetrope.integrations.patching._step import PatchError, Recipe
 # For each library, what each maker of a recipe takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "cogvideox:recipe": "CogVideoXBlock",
         "cosmos:recipe": "CosmosTransformerBlock",
         "cosmos:cosmos3_recipe": "Cosmos3VLTextMoTDecoderLayer",
         "flux:recipe": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
         "flux:chroma_recipe": "ChromaTransformerBlock ChromaSingleTransformerBlock",
         "flux:flux2_recipe": "Flux2TransformerBlock Flux2SingleTransformerBlock",
         "flux:flux3_recipe": "Flux3ModeTransformerBlock Flux3SingleTransformerBlock",
-        "hunyuan:recipe": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
-        "HunyuanVideo15TransformerBlock HunyuanVideoTokenReplaceTransformerBlock "
-        "HunyuanVideoTokenReplaceSingleTransformerBlock",
-        "kandinsky5:recipe": "Kandinsky5TransformerDecoderBlock",
-        "krea2:recipe": "Krea2TransformerBlock",
         "ltx:recipe": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
-        "minimax_h3:recipe": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "one_stream:krea2_recipe": "Krea2TransformerBlock",
+        "one_stream:z_image_recipe": "ZImageTransformerBlock",
+        "one_stream:h3_recipe": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
         "qwen_image:recipe": "QwenImageTransformer2DModel QwenImageTransformerBlock",
         "qwen_image:v21_recipe": "QwenImage21TransformerBlock",
-        "sana:recipe": "SanaTransformerBlock",
-        "sd3:recipe": "JointTransformerBlock",
+        "three_branches:sana_recipe": "SanaTransformerBlock",
+        "three_branches:kandinsky5_recipe": "Kandinsky5TransformerDecoderBlock",
+        "two_streams:sd3_recipe": "JointTransformerBlock",
+        "two_streams:cog_recipe": "CogVideoXBlock",
+        "two_streams:hunyuan_recipe": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
+        "HunyuanVideo15TransformerBlock HunyuanVideoTokenReplaceTransformerBlock "
+        "HunyuanVideoTokenReplaceSingleTransformerBlock",
         "wan:recipe": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
         "HeliosTransformerBlock",
-        "z_image:recipe": "ZImageTransformerBlock",
     },
     "transformers": {
         "llama:recipe": "LlamaForCausalLM LlamaModel LlamaDecoderLayer Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer "
         "Qwen3ForCausalLM Qwen3Model Qwen3DecoderLayer Qwen2VLTextModel Qwen2VLDecoderLayer Qwen2_5_VLTextModel "
         "Qwen2_5_VLDecoderLayer Qwen3VLTextModel Qwen3VLTextDecoderLayer Qwen3VLMoeTextModel "
         "Qwen3VLMoeTextDecoderLayer",
-        "smolvlm:recipe": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration SmolVLMModel",
+        "towers:smolvlm_recipe": "Idefics3ForConditionalGeneration Idefics3Model SmolVLMForConditionalGeneration "
+        "SmolVLMModel",
         "towers:dinov3_recipe": "DINOv3ViTModel DINOv3ViTLayer",
         "towers:muse_recipe": "MuseGlimmerVisionModel MuseSparkVisionModel",
         "towers:qwen_recipe": "Qwen2VisionTransformerPretrainedModel Qwen2_5_VisionTransformerPretrainedModel "

@@ -1,16 +1,19 @@
-"""transformers' vision towers with half-split RoPE: DINOv3, and those of Qwen and Muse, which pack their images."""
+"""transformers' vision towers: those of DINOv3 and SmolVLM, and those of Qwen and Muse, which pack their images."""
 
+import math
 import operator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationMixin, activations
 
 from kinetrope import _torch, ops
 from kinetrope.integrations._layers import in_heads, leave_unturned
-from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, patch_on
 from kinetrope.integrations.patching.transformers_models import _shared as shared
+from kinetrope.integrations.patching.transformers_models.llama import DECODE_CACHE
 
 
 def _dinov3_attention(
@@ -115,7 +118,7 @@ def qwen_recipe(cls: type) -> Recipe:
     return Recipe((norm, _packed_step(attention, "qkv proj")), partial(_packed_miniature, tower, **options))
 
 
-def _pixel_shuffle(tower: Any, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor | Decline:
+def _muse_shuffle(tower: Any, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Tensor | Decline:
     # The caller's own index overrides the grids, and need not be a permutation.
     if kwargs.get("pixel_shuffle_index") is not None:
         return Decline("argument pixel_shuffle_index")
@@ -126,8 +129,69 @@ def _pixel_shuffle(tower: Any, hidden_states: Tensor, grid_thw: Tensor, **kwargs
 def muse_recipe(cls: type) -> Recipe:
     """Muse Spark and Muse Glimmer: windowed and full layers, then a pixel shuffle."""
     layer = getattr(library_of(cls), cls.__name__.replace("Model", "Attention"))
-    shuffle = Step("pixel shuffle", cls, _pixel_shuffle, "pixel_shuffle", reads=("merge_size",))
+    shuffle = Step("pixel shuffle", cls, _muse_shuffle, "pixel_shuffle", reads=("merge_size",))
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}
     options = {"layer_types": ["window_attention", "full_attention"], "patch_temporal": 2, "merge_size": 2}
     steps = shared.LAYER_NORM, _packed_step(layer, "q_proj k_proj v_proj proj"), shuffle
     return Recipe(steps, partial(_packed_miniature, cls, **sizes, **options))
+
+
+def _smolvlm_attention(
+    layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None] | Decline:
+    mask = shared.masking(layer, attention_mask, len(hidden_states))
+    if (reason := shared.attention_obstacle(layer, layer.dropout, False, kwargs)) or mask is None:
+        return Decline(reason or "attention mask")
+    q, k, v = shared.project_heads(layer, hidden_states)
+    return layer.out_proj(ops.attention(q, k, v, scale=layer.scale, **mask).flatten(-2)), None
+
+
+def _dense_embeddings(embeddings: Any, pixel_values: Tensor, patch_attention_mask: Tensor) -> Tensor:
+    # They come transposed, and every residual sum would keep that layout, for every norm to copy.
+    return patch_on(embeddings).original(pixel_values, patch_attention_mask).contiguous()
+
+
+def _gelu(module: Any, input: Tensor) -> Tensor:
+    return ops.activation(input.reshape(-1, input.shape[-1]), "gelu_tanh").view(input.shape)
+
+
+def _smolvlm_shuffle(connector: Any, x: Tensor, scale_factor: int = 2) -> Tensor:
+    images, tokens, _ = x.shape
+    side = int(math.sqrt(tokens))
+    if side * side != tokens:
+        raise ValueError(f"x must hold a square grid of patches for each image, got {tokens} patches")
+    merged = ops.pixel_shuffle_downsample(x.flatten(0, 1), [(side, side)] * images, scale_factor, order="cell")
+    return merged.unflatten(0, (images, tokens // scale_factor**2))
+
+
+def _smolvlm_miniature(cls: Any) -> Miniature:
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    config = cls.config_class(
+        vision_config={**sizes, "image_size": 8, "patch_size": 2},
+        text_config={**sizes, **tokens, "model_type": "llama", "vocab_size": 16, "num_key_value_heads": 2},
+        image_token_id=1,
+        pad_token_id=0,
+        scale_factor=2,
+        attn_implementation="sdpa",
+    )
+    ids = torch.tensor([[2, 1, 1, 1, 1, 3]])
+    return shared.miniature(cls(config), input_ids=ids, pixel_values=torch.randn(1, 1, 3, 8, 8))
+
+
+def smolvlm_recipe(cls: type) -> Recipe:
+    """SmolVLM and Idefics3, one design under two names. Its Llama has a recipe of its own."""
+    prefix = "SmolVLM" if cls.__name__.startswith("SmolVLM") else "Idefics3"
+    attention, embeddings, connector = (
+        getattr(library_of(cls), prefix + part) for part in ("VisionAttention", "VisionEmbeddings", "Connector")
+    )
+    projections = "q_proj k_proj v_proj out_proj"
+    steps = (
+        shared.LAYER_NORM,
+        shared.attention_step("vision attention", attention, _smolvlm_attention, projections, "scale", "dropout"),
+        Step("dense embeddings", embeddings, _dense_embeddings, always=True),
+        Step("GELU", activations.GELUTanh, _gelu, required=False),
+        Step("pixel shuffle", connector, _smolvlm_shuffle, "pixel_shuffle"),
+        *[DECODE_CACHE] * issubclass(cls, GenerationMixin),
+    )
+    return Recipe(steps, partial(_smolvlm_miniature, cls))

@@ -1,5 +1,6 @@
-"""diffusers' Kandinsky 5: three modulated branches, and RoPE as 2×2 matrices."""
+"""diffusers' Sana and Kandinsky 5, whose blocks attend to their own tokens, then to the text, and then run an MLP."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,11 +13,33 @@ from kinetrope.integrations.patching._step import Decline, Recipe, library_of, t
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
-_BRANCHES, _PROJECTIONS = ("self_attention", "cross_attention", "feed_forward"), ("to_query", "to_key", "to_value")
+
+@taking("hidden_states attention_mask encoder_hidden_states encoder_attention_mask timestep height width")
+def _sana_block(block: Any, x: Tensor, unused: Any, text: Any, mask: Any, temb: Tensor, *grid: int) -> Tensor:
+    vectors = (block.scale_shift_table + temb.reshape(len(x), 6, -1)).unbind(1)
+    y, gate, shift, scale, mlp_gate = blocks.modulate(x, vectors, block.norm1)
+    x = ops.gated_residual(x, block.attn1(y), gate)
+    y = block.attn2(x, encoder_hidden_states=text, attention_mask=mask)
+    x, y = blocks.join(x, y, (None, shift, scale), block.norm2)
+    y = block.ff(y.unflatten(1, grid).permute(0, 3, 1, 2))
+    return ops.gated_residual(x, y.flatten(2).transpose(1, 2), mlp_gate)
+
+
+def _sana_sample(cls: Any, sizes: SampleSizes) -> Sample:
+    height = math.gcd(sizes.tokens, 32)
+    given = {"timestep": sizes.vectors(1, count=6), "height": height, "width": sizes.tokens // height}
+    heads = sizes.heads, sizes.head_dim
+    return cls(sizes.width, *heads, 0.0, *heads, sizes.width), sizes.streams() | given
+
+
+def sana_recipe(cls: type) -> Recipe:
+    """Only the modulation and the residuals, since its attention is linear and its MLP a convolution."""
+    block = blocks.step(cls, _sana_block, "norm1 norm2", "attn1 attn2 ff", "scale_shift_table")
+    return blocks.recipe(cls, _sana_sample, block)
 
 
 @taking("visual_embed text_embed time_embed rope sparse_params")
-def _block(block: Any, x: Tensor, text: Tensor, temb: Tensor, matrices: Tensor, sparse: Any) -> Tensor:
+def _k5_block(block: Any, x: Tensor, text: Tensor, temb: Tensor, matrices: Tensor, sparse: Any) -> Tensor:
     own, cross, vectors = block.self_attention, block.cross_attention, block.visual_modulation(temb).chunk(9, -1)
     y = own(blocks.modulate(x, vectors, block.self_attention_norm, own)[0], rotary_emb=matrices, sparse_params=sparse)
     x, y = blocks.join(x, y, vectors[2:5], block.cross_attention_norm, cross)
@@ -25,7 +48,7 @@ def _block(block: Any, x: Tensor, text: Tensor, temb: Tensor, matrices: Tensor, 
 
 
 @taking("hidden_states encoder_hidden_states sparse_params rotary_emb")
-def _attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Tensor | None) -> Tensor | Decline:
+def _k5_attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Tensor | None) -> Tensor | Decline:
     norms, eps = (attn.query_norm, attn.key_norm), torch.finfo(torch.float32).eps  # torch's, for the float32 they get
     are_stock = all(type(norm) is nn.RMSNorm and norm.eps is None and not is_hooked(norm) for norm in norms)
     if sparse is not None or not are_stock:
@@ -41,7 +64,7 @@ def _attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices: Te
     return attn.out_layer(attention.attend(attn, q, k, v))
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _k5_sample(cls: Any, sizes: SampleSizes) -> Sample:
     block, (x, text) = sizes.block or cls(sizes.width, 512, 4 * sizes.width, sizes.head_dim), sizes.streams().values()
     cos, sin = sizes.tables(1, sizes.tokens, 1, twice=False)
     matrices = torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
@@ -49,10 +72,11 @@ def _sample(cls: Any, sizes: SampleSizes) -> Sample:
     return block, {"visual_embed": x, "text_embed": text, "rope": matrices, "time_embed": temb, "sparse_params": None}
 
 
-def recipe(cls: type) -> Recipe:
-    kandinsky, norms = library_of(cls), " ".join(f"{name}_norm" for name in _BRANCHES)
-    block = blocks.step(cls, _block, norms, f"visual_modulation {' '.join(_BRANCHES)}")
-    children, kinds = (*_PROJECTIONS, "query_norm", "key_norm", "out_layer"), kandinsky.Kandinsky5Attention
-    fields: Any = {"inlets": " ".join(_PROJECTIONS), "reads": ("processor", "num_heads"), "children": children}
-    attend = attention.step(kinds, _attention, kandinsky.Kandinsky5AttnProcessor, **fields)
-    return blocks.recipe(cls, _sample, block, attend)
+def kandinsky5_recipe(cls: type) -> Recipe:
+    """All three branches are modulated, and RoPE comes as 2×2 matrices."""
+    kandinsky, norms = library_of(cls), "self_attention_norm cross_attention_norm feed_forward_norm"
+    block = blocks.step(cls, _k5_block, norms, "visual_modulation self_attention cross_attention feed_forward")
+    children = "to_query", "to_key", "to_value", "query_norm", "key_norm", "out_layer"
+    fields: Any = {"inlets": "to_query to_key to_value", "reads": ("processor", "num_heads"), "children": children}
+    attend = attention.step(kandinsky.Kandinsky5Attention, _k5_attention, kandinsky.Kandinsky5AttnProcessor, **fields)
+    return blocks.recipe(cls, _k5_sample, block, attend)

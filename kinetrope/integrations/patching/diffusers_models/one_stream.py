@@ -1,0 +1,138 @@
+"""diffusers' Krea 2, Z-Image and MiniMax H3: all tokens in one stream, RMS norms, and no cross-attention."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.modeling_utils import get_parameter_dtype
+from torch import Tensor
+
+from kinetrope import ops
+from kinetrope.integrations._layers import CosSin
+from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
+from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
+from kinetrope.integrations.patching.samples import Sample, SampleSizes
+
+
+@taking("hidden_states temb image_rotary_emb attention_mask")
+def _krea2_block(block: Any, x: Tensor, temb: Tensor, tables: CosSin | None, mask: Tensor | None) -> Tensor:
+    table = temb.unflatten(-1, (6, -1)) + block.scale_shift_table
+    scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.unbind(-2)
+    y = blocks.modulate(x, (shift, scale), block.norm1, block.attn)[0]
+    y = block.attn(y, attention_mask=mask, image_rotary_emb=tables)
+    return blocks.finish(x, y, (gate, mlp_shift, mlp_scale, mlp_gate), block.norm2, block.ff)
+
+
+@taking("hidden_states attention_mask image_rotary_emb")
+def _krea2_attention(attn: Any, x: Any, mask: Tensor | None, tables: CosSin | None) -> Tensor:
+    q, k, v = attention.project(attn, x, attention.halved(tables, x))
+    return attn.to_out[0](attention.attend(attn, q, k, v, mask) * attn.to_gate(x).sigmoid())
+
+
+def _krea2_sample(cls: Any, sizes: SampleSizes) -> Sample:
+    given = {"hidden_states": sizes.normal(1, sizes.tokens, sizes.width), "temb": sizes.vectors(1, 1, count=6)}
+    block = cls(sizes.width, sizes.width * 8 // 3, sizes.heads, max(sizes.heads // 4, 1), 1e-5)
+    return block, given | {"image_rotary_emb": sizes.tables(sizes.tokens)}
+
+
+def krea2_recipe(cls: type) -> Recipe:
+    """Grouped heads, and a gate on attention's result."""
+    krea2, block = library_of(cls), blocks.step(cls, _krea2_block, "norm1 norm2", "attn ff", "scale_shift_table")
+    attend = attention.step(krea2.Krea2Attention, _krea2_attention, krea2.Krea2AttnProcessor, inlets="to_gate")
+    mlp = blocks.swiglu_step(krea2.Krea2SwiGLU, "gate up down", parameter="hidden_states")
+    return blocks.recipe(cls, _krea2_sample, block, attend, mlp)
+
+
+@taking("x attn_mask freqs_cis adaln_input noise_mask adaln_noisy adaln_clean")
+def _z_block(block: Any, x: Tensor, mask: Any, turns: Any, temb: Any, is_noisy: Any, *noisy_and_clean: Any) -> Tensor:
+    index, scale, gate, ffn_scale, ffn_gate = None, None, None, None, None
+    if block.modulation:
+        if is_noisy is None:
+            table = block.adaLN_modulation(temb)
+        else:
+            table = torch.cat([block.adaLN_modulation(each) for each in noisy_and_clean])
+            index = torch.arange(len(x), device=x.device)[:, None] + len(x) * (is_noisy != 1)
+        scale, gate, ffn_scale, ffn_gate = table.chunk(4, 1)
+        gate, ffn_gate = gate.tanh(), ffn_gate.tanh()
+    y = blocks.modulate(x, (None, scale), block.attention_norm1, block.attention, index=index)[0]
+    y = blocks.normed(block.attention(y, attention_mask=mask, freqs_cis=turns), block.attention_norm2)
+    x, y = blocks.join(x, y, (gate, None, ffn_scale), block.ffn_norm1, block.feed_forward, index=index)
+    return ops.gated_residual(x, blocks.normed(block.feed_forward(y), block.ffn_norm2), ffn_gate, index=index)
+
+
+@taking(attention.USUAL, "freqs_cis")
+def _z_attention(attn: Any, x: Any, unused: Any, mask: Tensor | None, turns: Tensor | None) -> Tensor:
+    q, k, v = attention.project(attn, x, attention.from_complex(turns))
+    mask = mask[:, None, None] if mask is not None and mask.dim() == 2 else mask
+    return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
+
+
+def _z_sample(cls: Any, sizes: SampleSizes) -> Sample:
+    block = cls(0, sizes.width, sizes.heads, sizes.heads, 1e-5, True)
+    x, embedding = sizes.normal(1, sizes.tokens, sizes.width), sizes.normal(1, block.adaLN_modulation[0].in_features)
+    turns = torch.complex(*sizes.tables(1, sizes.tokens, twice=False))
+    return block, {"x": x, "attn_mask": None, "freqs_cis": turns, "adaln_input": embedding}
+
+
+def z_image_recipe(cls: type) -> Recipe:
+    """Z-Image: a norm before and after each branch, scales with no shifts, and complex RoPE tables."""
+    z_image, norms = library_of(cls), "attention_norm1 attention_norm2 ffn_norm1 ffn_norm2"
+    optional = ("adaLN_modulation",)
+    block = blocks.step(cls, _z_block, norms, "attention feed_forward", "modulation", optional_children=optional)
+    attend = attention.step(z_image.Attention, _z_attention, z_image.ZSingleStreamAttnProcessor)
+    return blocks.recipe(cls, _z_sample, block, attend, blocks.swiglu_step(z_image.FeedForward, "w1 w3 w2"))
+
+
+@taking("hidden_states temb adaln_indices rotary_emb attention_mask")
+def _h3_block(block: Any, x: Tensor, temb: Tensor, index: Tensor, tables: CosSin | None, mask: Tensor | None) -> Tensor:
+    # Called as a module, and its weights never read, so that a cache can stand in for it.
+    y, *vectors = blocks.modulate(x, block.adaln_proj(temb), block.norm1, block.attn, index=index)
+    return blocks.finish(x, block.attn(y, tables, mask), vectors, block.norm2, block.ff, index)
+
+
+@taking("hidden_states rotary_emb attention_mask")
+def _h3_attention(attn: Any, x: Any, tables: CosSin | None, mask: Tensor | None) -> Tensor:
+    # Each table holds its angles, and then the same again. The text refiner has none.
+    tables = tables and [table.chunk(2, -1)[0] for table in tables]
+    q, k, v = attention.project(attn, x, tables, fusable=True, halves=True)
+    return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
+
+
+def _h3_final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+    vectors = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
+    return blocks.modulate(hidden_states, vectors, layer.norm, index=timestep_indices)[0]
+
+
+def _h3_miniature(cls: Any) -> Miniature:
+    heads = {"num_attention_heads": 2, "attention_head_dim": 8, "rope_freq_dim": 1, "hidden_size": 12, "ffn_dim": 8}
+    time = {"freq_dim": 4, "time_embed_hidden_dim": 4, "time_embed_dim": 4}
+    widths = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4}
+    model = cls(num_layers=1, num_refiner_layers=1, **widths, **heads, **time)
+    tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
+    video, text, audio = tokens.chunk(3)
+    inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
+    return model, lambda: torch.cat(model(*inputs, return_dict=False))
+
+
+def _h3_sample(cls: Any, sizes: SampleSizes) -> Sample:
+    """For a block that is given, since its widths do not follow from its heads."""
+    block, tokens = sizes.block, sizes.tokens
+    x = sizes.normal(1, tokens, block.attn.to_q.in_features)
+    return block, {
+        "hidden_states": x,
+        "temb": sizes.normal(2, block.adaln_proj.linear.in_features, dtype=torch.float32),
+        # Two timesteps of three modalities, each in one run as a packed sequence has them.
+        "adaln_indices": torch.arange(tokens, device=x.device) * 6 // tokens,
+        "rotary_emb": [table[:, : 3 * sizes.head_dim // 8].repeat(1, 2) for table in sizes.tables(tokens, twice=False)],
+    }
+
+
+def h3_recipe(cls: type) -> Recipe:
+    """Modulation by a table row for each token, and half-split RoPE on part of each head."""
+    h3 = library_of(cls)
+    block = blocks.step(h3.MiniMaxH3TransformerBlock, _h3_block, "norm1 norm2", "adaln_proj attn ff")
+    attend = attention.step(h3.MiniMaxH3Attention, _h3_attention, h3.MiniMaxH3AttnProcessor)
+    final = blocks.adaln_step(h3.MiniMaxH3AdaLayerNormOut, _h3_final_adaln, "linear", "final AdaLN")
+    miniature = partial(_h3_miniature, h3.MiniMaxH3Transformer3DModel)
+    return blocks.recipe(cls, _h3_sample, block, attend, final, miniature=miniature)
