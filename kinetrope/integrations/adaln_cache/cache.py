@@ -223,7 +223,8 @@ def _plain_linears(model: Any) -> dict[str, Any]:
 def _build_tables(model: Any, fetch: GetProjection, run: Run, dtype: torch.dtype, device: torch.device) -> Tables:
     architecture = Architecture.from_config(model.config)
     with plain_maths(device):
-        payload = tables.compute(architecture, run.plans, _embed(model, run.plans, device), fetch, dtype, device)
+        payload = tables.empty_results(architecture.payload(run.plans, dtype), run.plans, device)
+        tables.compute(payload, architecture.projections(), _embed(model, run.plans, device), fetch, None)
         return Tables(architecture, run.plans, payload)
 
 

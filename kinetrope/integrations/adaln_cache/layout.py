@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from kinetrope._checks import check_type
 from kinetrope.integrations.adaln_cache.schedule import Timesteps
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.configs import Config, Layers, Size, from_file, read_config, validate
+from kinetrope.models.configs import Layers, Size, from_file, read_config, validate
 
 FilePath = str | os.PathLike[str]
 WeightSource = FilePath | Mapping[str, Tensor]
@@ -147,8 +148,8 @@ class StoredTransformer:
             places = " or ".join(_FOLDERS[variant])
             raise FileNotFoundError(f"found no {variant} transformer, in {places} or at the top: {cause}")
         self.name = checkpoint.name
-        self._checkpoint, self._config_file = checkpoint, f"{folder}config.json"
-        self.architecture = self.config(Architecture.from_config)
+        self.config = partial(read_config, checkpoint, filename=f"{folder}config.json")  # takes a parser
+        self.architecture: Architecture = self.config(Architecture.from_config)
         self.tensors = checkpoint.first_tensors(*(folder + filename for filename in _FILES))
 
         stored, expected = _stored_names(self.tensors), self.architecture.inputs()
@@ -159,9 +160,6 @@ class StoredTransformer:
         for key, like in expected.items():
             if (shape := list(self.tensors.shape(stored[key]))) != list(like.shape):
                 raise ValueError(f"{stored[key]} is {shape} in {self.name}, but its config needs {form_of(like)}")
-
-    def config(self, parse: Callable[[Mapping[str, Any]], Config]) -> Config:
-        return read_config(self._checkpoint, parse, self._config_file)
 
 
 def input_reader(weights: Mapping[str, Tensor], architecture: Architecture) -> Callable[[str], Tensor]:

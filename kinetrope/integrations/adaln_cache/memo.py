@@ -147,7 +147,11 @@ class Memo:
         key, current = (prepared.digest, name, settings(embedding.device)), signature(module)
         stored = self._stored.get(key)
         fresh = stored is not None and stored.signature == current and write_count(stored.value) == stored.version
-        if self._all_ranks(fresh, embedding.device):
+        if self._group is not None:  # all ranks must skip a collective, or none
+            votes = torch.tensor([int(fresh)], device=embedding.device)
+            dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
+            fresh = bool(votes)
+        if fresh:
             self.hits += 1
             return self._stored[key].value
 
@@ -192,13 +196,6 @@ class Memo:
         if torch.is_grad_enabled() or not self._max_bytes or type(embedding) is not Tensor or embedding.is_meta:
             return True
         return is_capturing(embedding.device)
-
-    def _all_ranks(self, agree: bool, device: torch.device) -> bool:
-        if self._group is None:
-            return agree
-        votes = torch.tensor([int(agree)], device=device)
-        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
-        return bool(votes)
 
     def _read_tables(self, prepared: _Prepared, name: str, current: Signature) -> Tensor | None:
         if self._precomputed is None or self._precomputed.signatures.get(name) != current:

@@ -141,7 +141,7 @@ class AdaLNSidecar:
             self._check_weights(weights, revision)
             architecture, plans = self._manifest.architecture, self.schedule.plans()
             with tables.plain_maths(device):
-                payload = tables.empty_results(architecture.payload(plans), device)
+                payload = tables.empty_results(architecture.payload(plans), plans, device)
                 _read_payload(self.path, self._manifest, payload)  # checked again: the file may have changed
                 self._tables = Tables(architecture, plans, payload)
         return self

@@ -7,7 +7,7 @@ each layer by itself, as in a forward.
 import hashlib
 import json
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ from kinetrope.models.building import check_fits
 Progress = Callable[[str, int], None]
 # A projection's weight and bias, by its native name.
 GetProjection = Callable[[str], tuple[Tensor, Tensor]]
+Payload = dict[str, Tensor]  # a sidecar's five tensors
 
 CHUNK_BYTES = 4 << 20
 _CPU = torch.device("cpu")
@@ -104,25 +105,19 @@ def check_payload_fits(entries: Mapping[str, Tensor], device: torch.device) -> N
     check_fits(f"the tables of {len(entries['plan_lengths']):,} plans", size, device)
 
 
-def empty_results(entries: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+def empty_results(entries: Mapping[str, Tensor], plans: Sequence[Timesteps], device: torch.device) -> Payload:
     check_payload_fits(entries, device)
-    return {name: torch.zeros(entry.shape, dtype=entry.dtype, device=device) for name, entry in entries.items()}
+    zeros = {name: torch.zeros(entry.shape, dtype=entry.dtype, device=device) for name, entry in entries.items()}
+    return zeros | plan_tensors(plans)
 
 
 def compute(
-    architecture: Architecture,
-    plans: Sequence[Timesteps],
-    embeddings: list[Tensor],
-    fetch: GetProjection,
-    dtype: torch.dtype,
-    device: torch.device,
-    progress: Progress | None = None,
-) -> dict[str, Tensor]:
-    """A sidecar's five tensors. The results are kept on `device`, but computed where the plans' embeddings are."""
-    payload = empty_results(architecture.payload(plans, dtype), device) | plan_tensors(plans)
-    payload["time_embeddings"] = pad_sequence(embeddings, batch_first=True).to(device)
+    payload: Payload, names: Iterable[str], embeddings: list[Tensor], fetch: GetProjection, progress: Progress | None
+) -> Payload:
+    """Fill in the plans' embeddings and these projections' results, which are computed where the embeddings are."""
+    payload["time_embeddings"] = pad_sequence(embeddings, batch_first=True).to(payload["final_params"].device)
     tables = *payload["block_params"].unbind(2), payload["final_params"]
-    for name, table in zip(architecture.projections(), tables, strict=True):
+    for name, table in zip(names, tables, strict=True):
         weight, bias = (tensor.to(embeddings[0].device) for tensor in fetch(name))
         for rows, embedding in zip(table, embeddings, strict=True):
             rows[: len(embedding)] = finite(project(embedding, weight, bias), f"{name} gives")
@@ -138,7 +133,7 @@ def build_payload(
     plans: Sequence[Timesteps],
     device: torch.device,
     progress: Progress | None,
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[Payload, dict[str, str]]:
     """A sidecar's five tensors, on the host, and the digest of each input."""
     check_payload_fits(architecture.payload(plans), _CPU)
     unchecked, digests = input_reader(weights, architecture), {}
@@ -159,7 +154,8 @@ def build_payload(
         embeddings = [finite(embed(each, embedder), "the time embedder gives") for each in timesteps]
         del embedder
         read(f"{FINAL}.bias")  # which confirms the last of the sizes, before anything is allocated by them
-        return compute(architecture, plans, embeddings, fetch, torch.bfloat16, _CPU, progress), digests
+        payload = empty_results(architecture.payload(plans), plans, _CPU)
+        return compute(payload, architecture.projections(), embeddings, fetch, progress), digests
 
 
 def canonical_json(content: Any) -> str:

@@ -19,26 +19,26 @@ _PARAMETERS = f"{blocks.STREAMS} temb image_rotary_emb joint_attention_kwargs"
 _CHROMAS = "temb image_rotary_emb attention_mask joint_attention_kwargs"
 
 
-def _two_streams(block: Any, image: Tensor, text: Tensor, tembs: Sequence[Tensor], **options: Any) -> tuple[Any, Any]:
+def _run_double(block: Any, image: Tensor, text: Tensor, tembs: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:
     each = zip((block.norm1, block.norm1_context), (image, text), tembs, strict=True)
     modulated = [blocks.adaln_zero(norm, x, temb, block.attn) for norm, x, temb in each]
     image, text, *ip_adapter = blocks.finish_streams(block, image, text, modulated, **options)
     return blocks.saturate(text), image + ip_adapter[0] if ip_adapter else image
 
 
-def _one_stream(block: Any, x: Tensor, temb: Tensor, **options: Any) -> Tensor:
+def _run_single(block: Any, x: Tensor, temb: Tensor, **options: Any) -> Tensor:
     y, gate = blocks.adaln_zero(block.norm, x, temb, block.attn, block.proj_mlp)
     return blocks.saturate(blocks.beside_attention(block, x, y, gate, block.attn(hidden_states=y, **options)))
 
 
 @taking(_PARAMETERS)
 def _double_block(block: Any, image: Tensor, text: Tensor, temb: Tensor, tables: CosSin | None, options: Any) -> Any:
-    return _two_streams(block, image, text, (temb, temb), image_rotary_emb=tables, **options or {})
+    return _run_double(block, image, text, (temb, temb), image_rotary_emb=tables, **options or {})
 
 
 @taking(_PARAMETERS)
 def _single_block(block: Any, image: Tensor, text: Tensor, temb: Tensor, tables: CosSin | None, options: Any) -> Any:
-    x = _one_stream(block, torch.cat([text, image], 1), temb, image_rotary_emb=tables, **options or {})
+    x = _run_single(block, torch.cat([text, image], 1), temb, image_rotary_emb=tables, **options or {})
     return x[:, : text.shape[1]], x[:, text.shape[1] :]
 
 
@@ -89,13 +89,13 @@ def _for_attention(tables: CosSin | None, mask: Tensor | None, options: Any) -> 
 
 
 @taking(f"{blocks.STREAMS} {_CHROMAS}")
-def _chroma_double(block: Any, image: Tensor, text: Tensor, temb: Tensor, *others: Any) -> tuple[Any, Any]:
-    return _two_streams(block, image, text, (temb[:, :6], temb[:, 6:]), **_for_attention(*others))
+def _chroma_double(block: Any, image: Tensor, text: Tensor, temb: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return _run_double(block, image, text, (temb[:, :6], temb[:, 6:]), **_for_attention(*others))
 
 
 @taking(f"hidden_states {_CHROMAS}")
 def _chroma_single(block: Any, x: Tensor, temb: Tensor, *others: Any) -> Tensor:
-    return _one_stream(block, x, temb, **_for_attention(*others))
+    return _run_single(block, x, temb, **_for_attention(*others))
 
 
 def _chroma_sample(cls: Any, sizes: SampleSizes) -> Sample:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads, normalise, options_for, tables_obstacle, takes_head_size
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.attention import NAME
@@ -47,11 +46,6 @@ def masking(layer: Any, mask: object, batch: int) -> dict[str, Any] | None:
 def project_heads(layer: Any, x: Tensor) -> list[Tensor]:
     """A transformers layer's q, k and v, each `[...,H,D]`."""
     return in_heads([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], layer.head_dim)
-
-
-def rotate_halves(q: Tensor, k: Tensor, tables: CosSin, **norm: Any) -> tuple[Tensor, Tensor]:
-    cos, sin = halves(tables, q.shape[-1])
-    return ops.rope(q, k, cos, sin, **norm)
 
 
 def halves(tables: CosSin, head_dim: int) -> tuple[Tensor, Tensor]:

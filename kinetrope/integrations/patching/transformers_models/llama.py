@@ -60,7 +60,8 @@ def _attention(
     elif (past := _decoding_layer(cache, layer.layer_idx, q, k, v, attention_mask)) is not None:
         out = past.decode(q, k, v, *shared.halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
     else:
-        out = _attend(layer, *shared.rotate_halves(q, k, position_embeddings, **norm), v, cache, mask)
+        q, k = ops.rope(q, k, *shared.halves(position_embeddings, layer.head_dim), **norm)
+        out = _attend(layer, q, k, v, cache, mask)
     return layer.o_proj(out.flatten(-2)), None
 
 

@@ -27,7 +27,8 @@ def _dinov3_attention(
     if (reason := shared.attention_obstacle(layer, layer.dropout, False, kwargs, tables)) or mask is None:
         return Decline(reason or "attention mask")
     q, k, v = shared.project_heads(layer, hidden_states)
-    q, k = shared.rotate_halves(q, k, leave_unturned(tables, before=q.shape[1] - tables[0].shape[-2]))
+    cos, sin = leave_unturned(shared.halves(tables, layer.head_dim), before=q.shape[1] - tables[0].shape[-2])
+    q, k = ops.rope(q, k, cos, sin)
     return layer.o_proj(ops.attention(q, k, v, scale=layer.scaling, **mask).flatten(-2)), None
 
 
@@ -62,7 +63,7 @@ def _packed_attention(
         q, k, v = in_heads(layer.qkv(hidden_states).chunk(3, -1), layer.head_dim)
     else:
         q, k, v = shared.project_heads(layer, hidden_states)
-    q, k = shared.rotate_halves(q, k, position_embeddings)
+    q, k = ops.rope(q, k, *shared.halves(position_embeddings, layer.head_dim))
     # With SDPA, transformers lets the grids, and so the boundaries, stay on the CPU.
     out = ops.varlen_attention(q, k, v, cu_seqlens.to(q.device), longest, scale=layer.scaling)
     return layer.proj(out.flatten(-2))
