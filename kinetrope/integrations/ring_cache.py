@@ -1,6 +1,5 @@
 """transformers' caches on a `RingKV`: one of fixed size that can generate without end, and a layer that grows."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -9,10 +8,6 @@ from transformers import Cache, DynamicLayer
 
 from kinetrope import ops
 from kinetrope._checks import check_int
-
-Rotate = Callable[[Tensor, Any, Tensor, Tensor], tuple[Tensor, Any]]  # takes q, k or None, cos and sin
-
-_SMALLEST_RING = 64  # tokens
 
 
 class RingCache(Cache):
@@ -69,8 +64,8 @@ class RingCache(Cache):
 
     batch_select_indices = batch_repeat_interleave
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: Any, rotate: Rotate) -> Tensor:
-        """For q and k that are not yet rotated. All are `[B,S,H,D]`."""
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: Any, **norm: Any) -> Tensor:
+        """For q and k that are not yet rotated, with `rope`'s options for their `norm`. All are `[B,S,H,D]`."""
         start, tokens = self.get_seq_length(layer), q.shape[1]
         if q.requires_grad or k.requires_grad or v.requires_grad:
             raise ValueError("a RingCache gives no gradients: call the model under torch.no_grad()")
@@ -84,8 +79,9 @@ class RingCache(Cache):
             self.batch_repeat_interleave()
         far, near = self._tables_at(start, tokens, rotary, q.device)
         moved = self.sink > 0 and start + tokens > self.window
-        sink_q = rotate(q, None, *near)[0] if moved else None
-        q, k = rotate(q, k, *far)
+        q_norm: dict[str, Any] = norm | {"k_weight": None}
+        sink_q = ops.rope(q, None, *near, **q_norm)[0] if moved else None
+        q, k = ops.rope(q, k, *far, **norm)
         if tokens == 1:
             out = ops.ring_attention(q, k, v, ring, scale=scale, sink_q=sink_q)
             ring.append(k, v)
@@ -122,9 +118,8 @@ class RingCache(Cache):
         if self._tables[0] != (start, tokens, device):
             positions = torch.arange(start, start + tokens, device=device)
             both = torch.stack([positions, positions.clamp(max=self.window - 1)])[..., None]
-            cos, sin = (
-                x * rotary.attention_scaling for x in ops.rope_table(both, [rotary.inv_freq.to(device).double()])
-            )
+            frequencies = rotary.inv_freq.to(device).double()
+            cos, sin = (x * rotary.attention_scaling for x in ops.rope_table(both, [frequencies]))
             self._tables = (start, tokens, device), list(zip(cos, sin, strict=True))
         return self._tables[1]
 
@@ -196,7 +191,7 @@ class RingLayer(DynamicLayer):
         batch, tokens, heads, head_dim = k.shape
         if self.ring is not None and self._length + tokens <= self.ring.window:
             return self.ring
-        window = _SMALLEST_RING
+        window = 64  # tokens, in the smallest ring
         while window < self._length + tokens:
             window *= 2
         ring = ops.RingKV(window, 1, heads, head_dim, streams=batch, dtype=k.dtype, device=k.device)

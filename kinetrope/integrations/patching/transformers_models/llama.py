@@ -56,7 +56,7 @@ def _attention(
         else:
             q, k = layer.q_norm(q).to(v.dtype), layer.k_norm(k).to(v.dtype)
     if endless:
-        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, patch_on(layer).context, partial(_rotate, norm))
+        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, patch_on(layer).context, **norm)
     elif (past := _decoding_layer(cache, layer.layer_idx, q, k, v, attention_mask)) is not None:
         out = past.decode(q, k, v, *shared.halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
     else:
@@ -76,10 +76,6 @@ def _qwen2_vl_attention(
 ) -> tuple[Tensor, Tensor | None] | Decline:
     kwargs["position_ids"] = position_ids
     return _attention(layer, hidden_states, position_embeddings, attention_mask, cache, **kwargs)
-
-
-def _rotate(norm: dict[str, Any], q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> tuple[Tensor, Any]:
-    return ops.rope(q, k, cos, sin, **(norm | {"k_weight": None} if k is None else norm))
 
 
 def _decoding_layer(cache: Any, index: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> RingLayer | None:
