@@ -44,17 +44,11 @@ def _load_log_total(lse: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _q_gradient_step(
-    state: tl.tuple,
-    scores: tl.tensor,
-    keys: tl.tuple,
-    v_rows: tl.tensor,
-    present: tl.tensor,
-    scale: Scale,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
-    MAY_BE_BLIND: tl.constexpr,
+    state: tl.tuple, scores: tl.tensor, tile: tl.tuple, scale: Scale, FORM: tl.constexpr, MAY_BE_BLIND: tl.constexpr
 ) -> tl.tuple:
+    PIECES: tl.constexpr = FORM.pieces
     q_grad, grad, log_total, delta = state
+    keys, v_rows, present = tile
     weight_grads = row_products(grad, load_pieces(v_rows, present, PIECES), FORM)
     _, grads = _score_gradients(scores, weight_grads, log_total[:, None], delta[:, None], scale)
     return add_products(q_grad, grads, keys, FORM), grad, log_total, delta
@@ -100,7 +94,7 @@ def attention_q_gradient_kernel(
     row, valid = walk.output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
-    grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM, PIECES)
+    grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM)
     results = cast_pieces(load_pieces(result + place, valid[:, None], PIECES), tl.float32)
     products = row_ops.multiply_pieces(cast_pieces(grad_tile, tl.float32), results)
     delta = tl.sum(row_ops.sum_channels(products, PIECES), axis=1)
@@ -113,15 +107,15 @@ def attention_q_gradient_kernel(
         past = walk.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         gain = tl.where(past.lost, float("nan"), gain)
         if inputs.sink_q is not None:
-            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
+            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM)
             zero = tl.zeros((), tl.int32)
             sinks, sink_tiles = (zero, past.apart), (zero, tl.cdiv(past.apart, FORM.keys))
-            found = walk.attend_past(state, q_tile, past, sinks, sink_tiles, scale, _q_gradient_step, FORM, PIECES)
+            found = walk.attend_past(state, q_tile, past, sinks, sink_tiles, scale, _q_gradient_step, FORM)
             store_pieces(out_sink_q_grad + place, scale_pieces(found[0], gain), valid[:, None], PIECES)
-    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
+    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM)
     own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
     whole = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
-    state = walk.attend_all(state, q_tile, sequence, first_row, own, past, whole, scale, _q_gradient_step, FORM, PIECES)
+    state = walk.attend_all(state, q_tile, sequence, first_row, own, past, whole, scale, _q_gradient_step, FORM)
     store_pieces(out_q_grad + place, scale_pieces(state[0], gain), valid[:, None], PIECES)
 
 
@@ -191,8 +185,8 @@ def attention_kv_gradient_kernel(
         rows = walk.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
         token, head, valid = rows
         row = (sample * q_tokens + first_query + token) * (FORM.kv_heads * FORM.group) + head
-        q_tile = load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES)
-        grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM, PIECES)
+        q_tile = load_rows(inputs.q, strides.q, sequence, rows, FORM)
+        grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM)
         # Keys by queries, so that both sums take their left operand from registers.
         scores = capped(row_products(k_tile, q_tile, FORM), scale)
         if FORM.causal:

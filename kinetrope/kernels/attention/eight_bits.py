@@ -11,16 +11,9 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE
-from kinetrope.kernels.attention.loop import Scale, add_products, row_products, weigh
+from kinetrope.kernels.attention.loop import Scale, add_products, decayed, row_products, weigh
 from kinetrope.kernels.quantize.rounding import quantize_rows
-from kinetrope.kernels.rows import (
-    cast_pieces,
-    load_pieces,
-    load_shared_row,
-    multiply_pieces,
-    scale_pieces,
-    sum_channels,
-)
+from kinetrope.kernels.rows import cast_pieces, load_pieces, load_shared_row, multiply_pieces, sum_channels
 
 PACKED_TILE = tl.constexpr(KEYS_OF_A_SCALE)
 _SCALES_AT_ONCE = tl.constexpr(1024)
@@ -39,14 +32,9 @@ class QuantizedRun(NamedTuple):
 
 @triton.jit
 def attend_8bit(
-    state: tl.tuple,
-    q: tl.tuple,
-    run: QuantizedRun,
-    tiles: tl.tuple,
-    scale: Scale,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
+    state: tl.tuple, q: tl.tuple, run: QuantizedRun, tiles: tl.tuple, scale: Scale, FORM: tl.constexpr
 ) -> tl.tuple:
+    PIECES: tl.constexpr = FORM.pieces
     start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, run.length)
     middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
     q_scales, bias, unit = None, None, 1.0
@@ -56,8 +44,8 @@ def attend_8bit(
         q, q_scales = quantize_rows(cast_pieces(q, tl.float32), "int8")
     if FORM.past == "int8-scores":
         unit = _largest(run.v_scales, start, end)
-    state = _fold(state, q, (q_scales, bias, unit), run, start, middle, scale, FORM, PIECES, False)
-    return _fold(state, q, (q_scales, bias, unit), run, middle, end, scale, FORM, PIECES, True)
+    state = _fold(state, q, (q_scales, bias, unit), run, start, middle, scale, FORM, False)
+    return _fold(state, q, (q_scales, bias, unit), run, middle, end, scale, FORM, True)
 
 
 @triton.jit
@@ -80,9 +68,9 @@ def _fold(
     end: tl.tensor,
     scale: Scale,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
+    PIECES: tl.constexpr = FORM.pieces
     weighted, highest, total = state
     MAY_BE_BLIND: tl.constexpr = MASKED and run.limit is not None
     key, unit = tl.arange(0, FORM.keys), factors[2]
@@ -106,8 +94,7 @@ def _fold(
             seen = present[None, :] if run.limit is None else key[None, :] < (run.limit - first)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
         weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND, factors[1])
-        if not FORM.bounded:
-            weighted = scale_pieces(weighted, decay[:, None])
+        weighted = decayed(weighted, decay, FORM)
 
         values = load_pieces(run.v + place, present[:, None], PIECES)
         if FORM.past != "packed":

@@ -74,12 +74,12 @@ def attention_kernel(
     if slots is not None:
         past = keys.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         if inputs.sink_q is not None:
-            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM, PIECES), FORM)
+            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM)
             sinks = tl.zeros((), tl.int32), past.apart
             # Shared out in reverse, which evens the load.
             sink_tiles = keys.share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))
-            state = keys.attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM, PIECES)
-    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM, PIECES), FORM)
+            state = keys.attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM)
+    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM)
     if FORM.past == "packed":
         tile, units, count = find_packed(storage, sequence, FORM)
         unmasked, seen, limit = count, count, None
@@ -89,11 +89,11 @@ def attention_kernel(
         k, v = inputs.k + tile * (PACKED_TILE * FORM.head_dim), inputs.v + tile * (PACKED_TILE * FORM.head_dim)
         run = QuantizedRun(k, v, storage.k_scales + tile, None, None, unmasked, seen, limit)
         mine = keys.share(tl.cdiv(seen, FORM.keys), split)
-        weighted, highest, total = attend_8bit(state, q_tile, run, mine, scale, FORM, PIECES)
+        weighted, highest, total = attend_8bit(state, q_tile, run, mine, scale, FORM)
         weighted = multiply_pieces(weighted, load_shared_row(units, PIECES))
     else:
         own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
-        state = keys.attend_all(state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM, PIECES)
+        state = keys.attend_all(state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM)
         weighted, highest, total = state
     if past is not None and at is not None:
         total = tl.where(past.lost, float("nan"), total)
@@ -139,7 +139,7 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
     # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
     full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
     strides = [None if x is None else strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
-    heads, sides = (k.shape[-2], q.shape[-2] // k.shape[-2], q.shape[-1]), (tile.queries, tile.keys)
+    heads, sides = (k.shape[-2], q.shape[-2] // k.shape[-2], q.shape[-1], pieces), (tile.queries, tile.keys)
     masked_keys = min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE))
     align, precision = alignment(*(step for each in strides for step in each or ())), "tf32" if call.tf32 else "ieee"
     return {
@@ -177,9 +177,10 @@ def plan_attention(call: AttentionCall) -> Plan:
     target = current_target(call.q.device)
     tile = attention_tile(call, target)
     arguments = shared_arguments(call, tile, target) | ring_arguments(call)
-    arguments["FORM"] = _forward_form(arguments["FORM"], call, target)
-    if arguments["FORM"].half_sums and call.q.shape[-1] == 128:
-        arguments["PIECES"] = (0, 64, 64), (64, 64, 64)  # a whole head's float16 sums beside its float32 ones spill
+    form = _forward_form(arguments["FORM"], call, target)
+    if form.half_sums and form.head_dim == 128:  # a whole head's float16 sums beside its float32 ones spill
+        form = form._replace(pieces=((0, 64, 64), (64, 64, 64)))
+    arguments |= {"FORM": form, "PIECES": form.pieces}
     return plan_forward(attention_kernel, call, arguments, tile.waves * target.processors)
 
 

@@ -161,10 +161,9 @@ def output_rows(sequence: Sequence, rows: tl.tuple, q_tokens: tl.tensor, FORM: t
 
 
 @triton.jit
-def load_rows(
-    x: tl.tensor, strides: tl.tuple, sequence: Sequence, rows: tl.tuple, FORM: tl.constexpr, PIECES: tl.constexpr
-) -> tl.tuple:
+def load_rows(x: tl.tensor, strides: tl.tuple, sequence: Sequence, rows: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """Of q, or of any tensor of its shape."""
+    PIECES: tl.constexpr = FORM.pieces
     token, head, valid = rows
     x += head_offsets(strides, sequence.sample, (sequence.first_query + token)[:, None], head[:, None], FORM.align)
     return load_pieces(x, valid[:, None], PIECES)
@@ -210,18 +209,17 @@ def attend_past(
     scale: Scale,
     STEP: tl.constexpr,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
 ) -> tl.tuple:
     """Over `rows`, a first one and a count, from the first of `tiles` up to the second."""
     place, count = rows[0].to(tl.int64) * FORM.head_dim, rows[1]
     if FORM.past is None:
         stride, limit = tl.full((), FORM.head_dim, tl.int64), tl.full((FORM.queries,), count, tl.int32)
         run = KeyRun(past.k + place, past.v + place, stride, stride, count, count, limit, None, None)
-        return attend(state, q, run, tiles[0], tiles[1], scale, STEP, FORM, PIECES)
+        return attend(state, q, run, tiles, scale, STEP, FORM)
     else:
         k_scales, v_scales = past.k_scales + rows[0], past.v_scales + rows[0]
         held = QuantizedRun(past.k + place, past.v + place, k_scales, v_scales, past.k_offsets, count, count, None)
-        return attend_8bit(state, q, held, tiles, scale, FORM, PIECES)
+        return attend_8bit(state, q, held, tiles, scale, FORM)
 
 
 @triton.jit
@@ -236,7 +234,6 @@ def attend_all(
     scale: Scale,
     STEP: tl.constexpr,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
 ) -> tl.tuple:
     """Over one split's share of all the keys that a tile sees, but for sinks that are apart."""
     k = own.inputs.k + head_offsets(own.strides.k, sequence.sample, sequence.first_key, sequence.kv_head, FORM.align)
@@ -265,7 +262,7 @@ def attend_all(
             open_to_all = tl.where(part == 1, 0, tl.minimum(tl.maximum(unmasked - start, 0), length))
             counts = None if key_mask is None else key_mask + start
             run = KeyRun(k_run, v_run, k_stride, v_stride, open_to_all, length, limit - start, lowest, counts)
-            state = attend(state, q, run, first_tile, end_tile, scale, STEP, FORM, PIECES)
+            state = attend(state, q, run, (first_tile, end_tile), scale, STEP, FORM)
             first_tile -= tl.cdiv(length, FORM.keys)
             end_tile -= tl.cdiv(length, FORM.keys)
     else:
@@ -285,11 +282,11 @@ def attend_all(
             # Addresses hoisted out of this loop would stay in registers, which the loops within it need.
             for part in tl.range(0, 2, disable_licm=True):
                 rows = tl.where(part == 0, past.apart, past.high_start), tl.where(part == 0, low, past.high)
-                state = attend_past(state, q, past, rows, (first_tile, end_tile), scale, STEP, FORM, PIECES)
+                state = attend_past(state, q, past, rows, (first_tile, end_tile), scale, STEP, FORM)
                 first_tile -= tl.cdiv(rows[1], FORM.keys)
                 end_tile -= tl.cdiv(rows[1], FORM.keys)
         run = KeyRun(k, v, k_stride, v_stride, unmasked, seen, limit, None, key_mask)
-        state = attend(state, q, run, first_tile, end_tile, scale, STEP, FORM, PIECES)
+        state = attend(state, q, run, (first_tile, end_tile), scale, STEP, FORM)
     return state
 
 

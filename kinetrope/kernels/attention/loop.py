@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.rows import add_product, load_pieces, scale_pieces
+from kinetrope.kernels.rows import Pieces, add_product, load_pieces, scale_pieces
 
 LOG2_E = tl.constexpr(log2(e))
 _HUGE_SCORE = tl.constexpr(2.0**26)
@@ -22,6 +22,7 @@ class Form(NamedTuple):
     kv_heads: int
     group: int  # query heads for each of those
     head_dim: int
+    pieces: Pieces  # of a head
     queries: int  # of a tile, as are the next two
     keys: int
     masked_keys: int
@@ -69,25 +70,16 @@ class Scale(NamedTuple):
 
 @triton.jit
 def attend(
-    state: tl.tuple,
-    q: tl.tuple,
-    run: KeyRun,
-    first_tile: tl.tensor,
-    end_tile: tl.tensor,
-    scale: Scale,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
+    state: tl.tuple, q: tl.tuple, run: KeyRun, tiles: tl.tuple, scale: Scale, STEP: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """Fold these tiles of a run into the state: with no mask as far as all queries see, and then with one."""
-    start = tl.maximum(first_tile, 0) * FORM.keys
-    end = tl.minimum(end_tile * FORM.keys, run.length)
-    middle = tl.maximum(start, tl.minimum(end_tile, run.unmasked // FORM.keys) * FORM.keys)
+    start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, run.length)
+    middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
     if FORM.overlapped:
-        state = _fold_overlapped(state, q, run, start, middle, scale, FORM, PIECES)
+        state = _fold_overlapped(state, q, run, start, middle, scale, FORM)
     else:
-        state = _fold(state, q, run, start, middle, scale, STEP, FORM, PIECES, False)
-    return _fold(state, q, run, middle, end, scale, STEP, FORM, PIECES, True)
+        state = _fold(state, q, run, start, middle, scale, STEP, FORM, False)
+    return _fold(state, q, run, middle, end, scale, STEP, FORM, True)
 
 
 @triton.jit
@@ -100,9 +92,9 @@ def _fold(
     scale: Scale,
     STEP: tl.constexpr,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
+    PIECES: tl.constexpr = FORM.pieces
     KEYS: tl.constexpr = FORM.masked_keys if MASKED else FORM.keys
     MAY_BE_BLIND: tl.constexpr = MASKED or run.key_mask is not None
     key = tl.arange(0, KEYS)
@@ -123,20 +115,13 @@ def _fold(
                 scores = tl.where(key[None, :] >= (run.floor - first)[:, None], scores, float("-inf"))
         if run.key_mask is not None:
             scores = tl.where(counts[None, :], scores, float("-inf"))
-        state = STEP(state, scores, keys, v_rows + first * run.v_stride, present, scale, FORM, PIECES, MAY_BE_BLIND)
+        state = STEP(state, scores, (keys, v_rows + first * run.v_stride, present), scale, FORM, MAY_BE_BLIND)
     return state
 
 
 @triton.jit
 def _fold_overlapped(
-    state: tl.tuple,
-    q: tl.tuple,
-    run: KeyRun,
-    start: tl.tensor,
-    end: tl.tensor,
-    scale: Scale,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
+    state: tl.tuple, q: tl.tuple, run: KeyRun, start: tl.tensor, end: tl.tensor, scale: Scale, FORM: tl.constexpr
 ) -> tl.tuple:
     """The forward over whole tiles, with each tile's product with v issued after the next tile's scores.
 
@@ -145,33 +130,32 @@ def _fold_overlapped(
     """
     weighted, highest, total = state
     if start < end:
-        scores = row_products(q, _load_tile(run.k, run.k_stride, start, FORM, PIECES), FORM)
+        scores = row_products(q, _load_tile(run.k, run.k_stride, start, FORM), FORM)
         if FORM.bounded:
             weights, _, _, total = weigh(scores, highest, total, scale, FORM, False)
             rounded = weights.to(q[0].dtype)
             for first in tl.range(start + FORM.keys, end, FORM.keys):
-                scores = row_products(q, _load_tile(run.k, run.k_stride, first, FORM, PIECES), FORM)
-                values = _load_tile(run.v, run.v_stride, first - FORM.keys, FORM, PIECES)
+                scores = row_products(q, _load_tile(run.k, run.k_stride, first, FORM), FORM)
+                values = _load_tile(run.v, run.v_stride, first - FORM.keys, FORM)
                 weighted = add_products(weighted, rounded, values, FORM)
                 weights, _, _, total = weigh(scores, highest, total, scale, FORM, False)
                 rounded = weights.to(q[0].dtype)
-            values = _load_tile(run.v, run.v_stride, end - FORM.keys, FORM, PIECES)
+            values = _load_tile(run.v, run.v_stride, end - FORM.keys, FORM)
             weighted = add_products(weighted, rounded, values, FORM)
         else:
             for first in tl.range(start, end, FORM.keys):
                 weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, False)
                 rounded = weights.to(q[0].dtype)
                 ahead = tl.minimum(first + FORM.keys, end - FORM.keys)  # the last step's scores go unused
-                scores = row_products(q, _load_tile(run.k, run.k_stride, ahead, FORM, PIECES), FORM)
-                weighted = _decayed(weighted, decay, FORM)
-                weighted = add_products(weighted, rounded, _load_tile(run.v, run.v_stride, first, FORM, PIECES), FORM)
+                scores = row_products(q, _load_tile(run.k, run.k_stride, ahead, FORM), FORM)
+                weighted = decayed(weighted, decay, FORM)
+                weighted = add_products(weighted, rounded, _load_tile(run.v, run.v_stride, first, FORM), FORM)
     return weighted, highest, total
 
 
 @triton.jit
-def _load_tile(
-    rows: tl.tensor, stride: tl.tensor, first: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
-) -> tl.tuple:
+def _load_tile(rows: tl.tensor, stride: tl.tensor, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    PIECES: tl.constexpr = FORM.pieces
     rows += tl.arange(0, FORM.keys)[:, None] * stride
     return load_pieces(rows + first * stride, tl.full((FORM.keys, 1), True, tl.int1), PIECES)
 
@@ -207,21 +191,15 @@ def zero_pieces(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def softmax_step(
-    state: tl.tuple,
-    scores: tl.tensor,
-    keys: tl.tuple,
-    v_rows: tl.tensor,
-    present: tl.tensor,
-    scale: Scale,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
-    MAY_BE_BLIND: tl.constexpr,
+    state: tl.tuple, scores: tl.tensor, tile: tl.tuple, scale: Scale, FORM: tl.constexpr, MAY_BE_BLIND: tl.constexpr
 ) -> tl.tuple:
     """The state is each query's weighted values, its highest score and the sum of its weights."""
+    PIECES: tl.constexpr = FORM.pieces
     weighted, highest, total = state
+    _, v_rows, present = tile
     weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND)
     values = load_pieces(v_rows, present, PIECES)
-    return add_products(_decayed(weighted, decay, FORM), weights, values, FORM), highest, total
+    return add_products(decayed(weighted, decay, FORM), weights, values, FORM), highest, total
 
 
 @triton.jit
@@ -284,7 +262,7 @@ def _exp2_assembly(emulated: int, clamp: bool) -> str:
 
 
 @triton.jit
-def _decayed(weighted: tl.tuple, decay: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def decayed(weighted: tl.tuple, decay: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     if not FORM.bounded:
         weighted = scale_pieces(weighted, decay[:, None])
     return weighted

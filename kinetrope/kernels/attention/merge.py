@@ -65,11 +65,11 @@ def attention_merge_kernel(
     blocks: tl.tensor,
     scale: Scale,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     """Average the parts of one of a tile's `blocks` of rows, each weighted by its share of the softmax."""
+    PIECES: tl.constexpr = FORM.pieces
     block, other = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     sample, other = other // others, other % others
     tile = (sample + 1) * tiles * FORM.kv_heads - others + other
@@ -107,8 +107,8 @@ def prepare_merge(call: AttentionCall, arguments: dict[str, Any], split: KeySpli
     split_tiles = split.others * (len(q) if call.cu_seqlens is None else 1)
     rows = min(max(1, current_target(q.device).warp_size * VECTOR // power_of_2_above(form.head_dim)), form.queries)
     blocks = ceil_div(min(form.queries, q.shape[-3] * form.group), rows)
-    sizes: Any = {name: arguments[name] for name in ("samples", "q_tokens", "tiles", "splits", "FORM")}
+    sizes: Any = {name: arguments[name] for name in ("samples", "q_tokens", "tiles", "splits")}
     sizes |= {"others": split.others, "blocks": blocks, "scale": arguments["scale"] if call.return_lse else None}
-    sizes |= {"PIECES": whole(form.head_dim), "ROWS": rows, "SPLITS": 8}
+    sizes |= {"FORM": form._replace(pieces=whole(form.head_dim)), "ROWS": rows, "SPLITS": 8}
     # There are few rows, or the keys would not have been split.
     return prepare(attention_merge_kernel, q.device, split_tiles * blocks, warps=1, **sizes)

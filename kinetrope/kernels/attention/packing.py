@@ -51,20 +51,20 @@ def attention_pack_kernel(
     tiles: tl.tensor,
     lookback: tl.tensor,
     FORM: tl.constexpr,
-    PIECES: tl.constexpr,
 ) -> None:
     """A first launch, with no `totals`, writes instead each tile's share of those, and of `v_units`."""
+    PIECES: tl.constexpr = FORM.pieces
     D: tl.constexpr = FORM.head_dim
     tile, place = tl.program_id(0).to(tl.int64), tl.arange(0, PACKED_TILE)[:, None]
     head, one_row, first = tile // tiles, tl.zeros((1, 1), tl.int32), tile % tiles * PACKED_TILE
     sequence, past = keys.Sequence(head // FORM.kv_heads, head % FORM.kv_heads, 0, 0, 0, k_tokens), None
     if slots is not None:
         past = keys.find_past(keys.Ring(storage, slots, stream_ids, None, lookback), sequence, True, FORM)
-    k, present = _gather((inputs.k, strides.k, order), past, sequence, first + place, 0, FORM, PIECES)
+    k, present = _gather((inputs.k, strides.k, order), past, sequence, first + place, 0, FORM)
     FP8: tl.constexpr = out_v.dtype.element_ty == tl.float8e4nv
     # FP8 wgmma needs v transposed. Its keys then go in the order in which a thread already holds their weights.
     v_place = place // 16 * 16 + place % 4 // 2 * 8 + place % 16 // 4 * 2 + place % 2 if FP8 else place
-    v, _ = _gather((inputs.v, strides.v, order), past, sequence, first + v_place, 1, FORM, PIECES)
+    v, _ = _gather((inputs.v, strides.v, order), past, sequence, first + v_place, 1, FORM)
     if totals is None:
         store_pieces(out_k + tile * (D + 1) + one_row, (tl.sum(k, 0, keep_dims=True),), one_row == 0, PIECES)
         tl.store(out_k + tile * (D + 1) + D, tl.sum(present.to(tl.float32)))
@@ -86,15 +86,10 @@ def attention_pack_kernel(
 
 @triton.jit
 def _gather(
-    own: tl.tuple,
-    past: keys.Past,
-    sequence: keys.Sequence,
-    key: tl.tensor,
-    SIDE: tl.constexpr,
-    FORM: tl.constexpr,
-    PIECES: tl.constexpr,
+    own: tl.tuple, past: keys.Past, sequence: keys.Sequence, key: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """The keys, or for side 1 the values, that go to these places, and whether any do."""
+    PIECES: tl.constexpr = FORM.pieces
     token = key if past is None else key - past.low - past.high
     present = (token >= 0) & (token < sequence.keys)
     if own[2] is not None:
@@ -127,7 +122,7 @@ def packing(call: AttentionCall, values: torch.dtype, general: dict[str, Any], p
     q, (batch, _, kv_heads, head_dim) = call.q, call.k.shape
     tiles, past = max(ceil_div(call.longest[1], PACKED_TILE.value), 1), call.storage and bits_of(call.storage)
     arguments = {name: general[name] for name in ("strides", "slots", "k_tokens", "lookback")}
-    arguments |= {"tiles": tiles, "FORM": general["FORM"]._replace(past=past, wgmma=True), "PIECES": whole(head_dim)}
+    arguments |= {"tiles": tiles, "FORM": general["FORM"]._replace(past=past, wgmma=True, pieces=whole(head_dim))}
     launch = partial(prepare, attention_pack_kernel, q.device, batch * kv_heads * tiles, 8, **arguments)
     summarise, pack = launch(), launch()
     shape, forms = (batch, kv_heads, tiles * PACKED_TILE.value, head_dim), (torch.int8, values)

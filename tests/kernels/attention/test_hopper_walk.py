@@ -15,7 +15,7 @@ from tests.ops.oracles import History, Lost
 from tests.ops.support import examples
 
 MOST_STEPS = tl.constexpr(256)
-FORM = Form(1, 1, 8, 128, 128, 128, causal=False, negate=False, precision="ieee", align=8)
+FORM = Form(1, 1, 8, ((0, 8, 8),), 128, 128, 128, causal=False, negate=False, precision="ieee", align=8)
 
 
 @triton.jit

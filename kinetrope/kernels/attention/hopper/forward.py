@@ -128,8 +128,8 @@ def attention_hopper_kernel(
     RUNS: gl.constexpr = len(walk.lengths)
     gl.warp_specialize(
         [
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, PIECES, TILE, RUNS)),
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, PIECES, TILE, RUNS)),
+            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, TILE, RUNS)),
+            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, TILE, RUNS)),
             (producer.produce, (pipes, own, held, sequence.kv_head, walk, PIECES)),
         ],
         [4, 1],
@@ -147,31 +147,30 @@ def _consume(
     scale: Scale,
     ME: gl.constexpr,
     FORM: gl.constexpr,
-    PIECES: gl.constexpr,
     TILE: gl.constexpr,
     RUNS: gl.constexpr,
 ) -> None:
     mine, places = index_pieces(q_tiles, ME), outputs.places.index(ME)
     inputs, strides = queries.inputs, queries.strides
-    q_scales = _load_queries(mine, inputs.q, strides.q, queries, ME, FORM, PIECES)
+    q_scales = _load_queries(mine, inputs.q, strides.q, queries, ME, FORM)
     if inputs.sink_q is not None:
-        _load_queries(index_pieces(q_tiles, CONSUMERS + ME), inputs.sink_q, strides.sink_q, queries, ME, FORM, PIECES)
+        _load_queries(index_pieces(q_tiles, CONSUMERS + ME), inputs.sink_q, strides.sink_q, queries, ME, FORM)
     rows = _my_rows(queries, gl.BlockedLayout([1], [32], [4], [0]), ME, FORM)
     places.store(gl.where(rows[2], output_rows(queries.sequence, rows, queries.tokens, FORM), -1))
     fence_async_shared()
     _barrier()
 
     if FORM.past is None:
-        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, PIECES, TILE, RUNS)
+        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, TILE, RUNS)
     else:
         q = mine[0], gl.sum(q_scales, 1) * scale.exact
         weighted, highest, total = attend_8bit(pipes, q, queries.packed, steps, ME, FORM, TILE)
 
     result = scale_rows(weighted, 1.0 / gl.where(total == 0, 1.0, total))
     if outputs.parts is not None and outputs.part >= 0:
-        _store_part(outputs.parts, outputs.part, result, highest + gl.log2(total), ME, FORM, PIECES)
+        _store_part(outputs.parts, outputs.part, result, highest + gl.log2(total), ME, FORM)
     elif outputs.out is not None:
-        _store_result(outputs.out, result, index_pieces(outputs.staging, ME), places, FORM, PIECES)
+        _store_result(outputs.out, result, index_pieces(outputs.staging, ME), places, FORM)
         if outputs.lse is not None:
             place = places.load(total.type.layout)
             gl.store(outputs.lse + place, log_sum_exp(highest, total, scale), mask=place >= 0)
@@ -190,15 +189,10 @@ def _my_rows(queries: Queries, LAYOUT: gl.constexpr, ME: gl.constexpr, FORM: gl.
 
 @gluon.jit
 def _load_queries(
-    tiles: tl.tuple,
-    q: tl.tensor,
-    strides: tl.tuple,
-    queries: Queries,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
-    PIECES: gl.constexpr,
+    tiles: tl.tuple, q: tl.tensor, strides: tl.tuple, queries: Queries, ME: gl.constexpr, FORM: gl.constexpr
 ) -> tl.tensor:
     """Returns their scales, if the tiles are of INT8."""
+    PIECES: gl.constexpr = FORM.pieces
     sequence, scales = queries.sequence, 1.0
     for i in gl.static_range(len(PIECES)):
         token, head, exists = _my_rows(queries, gl.SliceLayout(1, _vector_layout(PIECES[i][2])), ME, FORM)
@@ -214,10 +208,9 @@ def _load_queries(
 
 
 @gluon.jit
-def _store_result(
-    out: tl.tensor, result: tl.tuple, tiles: tl.tuple, places: tl.tensor, FORM: gl.constexpr, PIECES: gl.constexpr
-) -> None:
+def _store_result(out: tl.tensor, result: tl.tuple, tiles: tl.tuple, places: tl.tensor, FORM: gl.constexpr) -> None:
     """By way of shared memory, for 128-bit stores."""
+    PIECES: gl.constexpr = FORM.pieces
     _barrier()
     for i in gl.static_range(len(PIECES)):
         tiles[i].store(result[i].to(tiles[i].dtype))
@@ -232,14 +225,9 @@ def _store_result(
 
 @gluon.jit
 def _store_part(
-    parts: tl.tensor,
-    part: tl.tensor,
-    result: tl.tuple,
-    log_total: tl.tensor,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
-    PIECES: gl.constexpr,
+    parts: tl.tensor, part: tl.tensor, result: tl.tuple, log_total: tl.tensor, ME: gl.constexpr, FORM: gl.constexpr
 ) -> None:
+    PIECES: gl.constexpr = FORM.pieces
     parts += part.to(gl.int64) * (FORM.queries * (FORM.head_dim + 1))
     for i in gl.static_range(len(PIECES)):
         row = ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, result[i].type.layout))[:, None]

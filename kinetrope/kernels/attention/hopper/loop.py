@@ -29,7 +29,6 @@ def attend(
     scale: Scale,
     ME: gl.constexpr,
     FORM: gl.constexpr,
-    PIECES: gl.constexpr,
     TILE: gl.constexpr,
     RUNS: gl.constexpr,
 ) -> tl.tuple:
