@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall
-from kinetrope.kernels.adaln.forward import load_shared, load_table, locate, normalise, times_one_plus
+from kinetrope.kernels.adaln.forward import load_shared, load_table, locate, normalise
 from kinetrope.runtime import Plan, current_target, prepare
 from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
@@ -59,7 +59,7 @@ def adaln_backward_kernel(
 
         g = rows.load_rows(y_grad, y_grad_strides, place, PIECES, ALIGN)
         if scale is not None:
-            g = times_one_plus(g, load_table(scale, scale_layout, keys, PIECES, ALIGN))
+            g = rows.multiply_pieces(g, [1.0 + piece for piece in load_table(scale, scale_layout, keys, PIECES, ALIGN)])
         if weight is not None:
             g = rows.multiply_pieces(g, load_shared(weight, valid, PIECES))
         along = rows.sum_channels(rows.multiply_pieces(g, normalised), PIECES) / WIDTH

@@ -106,7 +106,7 @@ def adaln_kernel(
         if bias is not None:
             y = rows.add_pieces(y, load_shared(bias, valid, PIECES))
         if scale is not None:
-            y = times_one_plus(y, load_table(scale, scale_layout, keys, PIECES, ALIGN))
+            y = rows.multiply_pieces(y, [1.0 + piece for piece in load_table(scale, scale_layout, keys, PIECES, ALIGN)])
         if shift is not None:
             layout = scale_layout if shift_layout is None else shift_layout
             y = rows.add_pieces(y, load_table(shift, layout, keys, PIECES, ALIGN))
@@ -114,14 +114,6 @@ def adaln_kernel(
             rows.store_pieces(out_y + out_rows, y, exists, PIECES)
         else:
             store_quantized(out_y + out_rows, out_scales + sample * length + token, y, exists, PIECES, ROUNDING)
-
-
-@triton.jit
-def times_one_plus(y: tl.tuple, scale: tl.tuple) -> tl.tuple:
-    scaled: tl.tuple = ()
-    for i in tl.static_range(len(y)):
-        scaled += (y[i] * (1.0 + scale[i]),)
-    return scaled
 
 
 def plan_adaln(call: AdaLNCall) -> Plan:

@@ -199,13 +199,9 @@ def attention_kv_gradient_kernel(
         k_grad = add_products(k_grad, grads, q_tile, FORM)
 
     place = ((sample * k_tokens + first_key + key) * FORM.kv_heads + kv_head)[:, None] * FORM.head_dim
-    store_pieces(out_k_grad + place, _where(counts, scale_pieces(k_grad, gain)), exists[:, None], PIECES)
-    store_pieces(out_v_grad + place, _where(counts, v_grad), exists[:, None], PIECES)
-
-
-@triton.jit
-def _where(counts: tl.tensor, pieces: tl.tuple) -> tl.tuple:
-    return [tl.where(counts[:, None], piece, 0.0) for piece in pieces]
+    k_grad = [tl.where(counts[:, None], piece, 0.0) for piece in scale_pieces(k_grad, gain)]
+    store_pieces(out_k_grad + place, k_grad, exists[:, None], PIECES)
+    store_pieces(out_v_grad + place, [tl.where(counts[:, None], x, 0.0) for x in v_grad], exists[:, None], PIECES)
 
 
 def plan_attention_backward(call: Any) -> Plan:
@@ -214,12 +210,13 @@ def plan_attention_backward(call: Any) -> Plan:
     both: dict[str, Any] = {"grad_strides": strides_of(call.grad, 3), "gain": forward.scale_of(call)}
 
     kv_heads, tiles = count_tiles(call, q.shape[-3] * q.shape[-2] // k.shape[-2], q_tile.queries)
-    arguments = shared_arguments(call, q_tile, target, call.grad) | forward.ring_arguments(call) | both
+    arguments = shared_arguments(call, q_tile, target, call.grad) | both
     programs = kv_heads * tiles if q.numel() else 0
     launch_q = prepare(attention_q_gradient_kernel, q.device, programs, **arguments, tiles=tiles)
 
     kv_heads, tiles = count_tiles(call, k.shape[-3], kv_tile.keys)
     arguments = shared_arguments(call, kv_tile, target, call.grad) | both
+    del arguments["slots"], arguments["lookback"]
     arguments["window"] = arguments["window"] or NO_WINDOW
     programs = kv_heads * tiles if k.numel() else 0
     launch_kv = prepare(attention_kv_gradient_kernel, q.device, programs, **arguments, tiles=tiles)

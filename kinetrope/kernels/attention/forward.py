@@ -126,7 +126,7 @@ def scale_of(call: AttentionCall) -> float:
 
 
 def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *others: Tensor) -> dict[str, Any]:
-    """What the forward and backward kernels all take. `others` are further tensors of q's shape that they read."""
+    """What the forward and backward kernels take alike. `others` are further tensors of q's shape that they read."""
     q, k, causal_block, scale = call.q, call.k, call.causal_block, scale_of(call)
     window = None
     if call.recent is not None:
@@ -147,6 +147,8 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
         "stages": tile.stages,
         "strides": Inputs(*strides[:4]),
         "mask_stride": None if call.key_mask is None else strides_of(call.key_mask, 1)[0],
+        "slots": Slots.of(call) if isinstance(call, RingCall) else None,
+        "lookback": call.lookback if isinstance(call, RingCall) else 0,
         "samples": len(q) if call.cu_seqlens is None else len(call.cu_seqlens) - 1,
         "q_tokens": q.shape[-3],
         "k_tokens": k.shape[-3],
@@ -156,12 +158,6 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
         "PIECES": pieces,
         "FORM": Form(*heads, *sides, masked_keys, causal_block is not None, scale < 0, precision, align),
     }
-
-
-def ring_arguments(call: AttentionCall) -> dict[str, Any]:
-    if isinstance(call, RingCall):
-        return {"slots": Slots.of(call), "lookback": call.lookback}
-    return {"slots": None, "lookback": 0}
 
 
 def count_tiles(call: AttentionCall, rows: int, tile_rows: int) -> tuple[int, int]:
@@ -176,7 +172,7 @@ def plan_attention(call: AttentionCall) -> Plan:
         return plan_packed(call, torch.float16, plan_attention)
     target = current_target(call.q.device)
     tile = attention_tile(call, target)
-    arguments = shared_arguments(call, tile, target) | ring_arguments(call)
+    arguments = shared_arguments(call, tile, target)
     form = _forward_form(arguments["FORM"], call, target)
     if form.half_sums and form.head_dim == 128:  # a whole head's float16 sums beside its float32 ones spill
         form = form._replace(pieces=((0, 64, 64), (64, 64, 64)))
@@ -187,8 +183,7 @@ def plan_attention(call: AttentionCall) -> Plan:
 def plan_packed(call: AttentionCall, values: torch.dtype, planner: Callable[[PackedCall], Plan]) -> Plan:
     target = current_target(call.q.device)
     target.require(call.storage)
-    general = shared_arguments(call, AttentionTile(1, 1, 1, 1), target) | ring_arguments(call)
-    return packing(call, values, general, planner)
+    return packing(call, values, shared_arguments(call, AttentionTile(1, 1, 1, 1), target), planner)
 
 
 def plan_forward(kernel: Any, call: AttentionCall, arguments: dict[str, Any], places: int) -> Plan:

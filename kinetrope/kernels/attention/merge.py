@@ -18,32 +18,26 @@ from kinetrope.runtime.tiles import KeySplit
 
 
 @triton.jit
-def _find_share(samples: tl.tensor, tiles: tl.tensor, whole: tl.tensor, splits: tl.tensor) -> tl.tuple:
-    """A program's tile, its part, and which split it is of how many. `tiles` and `whole` count one sample's.
-
-    The whole tiles of all samples come first, and their part is negative.
-    """
-    first = 0 if whole is None else whole
-    part, others = tl.program_id(0) - samples * first, tiles - first
-    later = tl.maximum(part, 0)
-    tile, split = later // others // splits * tiles + first + later % others, later // others % splits
-    if whole is not None:
-        tile = tl.where(part < 0, tl.program_id(0) // whole * tiles + tl.program_id(0) % whole, tile)
-        splits = tl.where(part < 0, 1, splits)
-    return tile, part, (split, splits)
-
-
-@triton.jit
 def find_work(
     cu_seqlens: tl.tuple, lengths: tl.tuple, grid: tl.tuple, SPLIT: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    """A forward program's sequence, its first row there, its part, and which split it is of how many."""
+    """A forward program's sequence, its first row there, its part, and which split it is of how many.
+
+    The whole tiles of all samples come first, and their part is negative. `whole` counts one sample's.
+    """
     # Programs that run together read the same keys, so L2 serves all but the first.
     tiles, whole, splits = grid
     tile, part, split = tl.program_id(0), tl.cast(-1, tl.int32), (tl.cast(0, tl.int32), tl.cast(1, tl.int32))
     if SPLIT:
-        samples = lengths[0] if cu_seqlens[0] is None else 1
-        tile, part, split = _find_share(samples, tiles * FORM.kv_heads, whole, splits)
+        samples, of_a_sample = lengths[0] if cu_seqlens[0] is None else 1, tiles * FORM.kv_heads
+        first = 0 if whole is None else whole
+        part, others = tl.program_id(0) - samples * first, of_a_sample - first
+        later = tl.maximum(part, 0)
+        tile, number = later // others // splits * of_a_sample + first + later % others, later // others % splits
+        if whole is not None:
+            tile = tl.where(part < 0, tl.program_id(0) // whole * of_a_sample + tl.program_id(0) % whole, tile)
+            splits = tl.where(part < 0, 1, splits)
+        split = number, splits
     sequence, first_row = find_queries(cu_seqlens, lengths, tile % tiles, tile // tiles, FORM)
     return sequence, first_row, part, split
 

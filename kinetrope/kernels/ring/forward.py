@@ -14,6 +14,8 @@ from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, store
 from kinetrope.runtime import Plan, ceil_div, fit, getter, power_of_2_above, prepare, row_tile, tensor_names
 from kinetrope.runtime.context import current_target
 
+_CLOCKS = tl.constexpr(64)  # that one program advances
+
 
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["stream_ids"])
 def ring_append_kernel(
@@ -79,15 +81,10 @@ def ring_append_kernel(
 
 @triton.jit(do_not_specialize=["samples", "streams", "frames"], do_not_specialize_on_alignment=["stream_ids"])
 def ring_advance_kernel(
-    clock: tl.tensor,
-    stream_ids: tl.tensor,
-    samples: tl.tensor,
-    streams: tl.tensor,
-    frames: tl.tensor,
-    BLOCK: tl.constexpr,
+    clock: tl.tensor, stream_ids: tl.tensor, samples: tl.tensor, streams: tl.tensor, frames: tl.tensor
 ) -> None:
     """A launch of its own, since every program of the append reads the clock."""
-    sample = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    sample = tl.program_id(0) * _CLOCKS + tl.arange(0, _CLOCKS)
     stream, exists = find_stream(stream_ids, tl.minimum(sample, samples - 1), streams)
     exists &= sample < samples
     tl.store(clock + stream, tl.load(clock + stream, mask=exists, other=0) + frames, mask=exists)
@@ -104,7 +101,7 @@ def plan_append(call: AppendCall) -> Plan:
     sizes |= {"KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "PIECES": whole(head_dim), "SETS_OFFSETS": call.sets_offsets}
     append = prepare(ring_append_kernel, k.device, programs, tile.warps, **sizes, ROUNDING=bits)
     sizes = {"samples": samples, "streams": len(call.clock), "frames": length // call.frame_tokens}
-    advance = prepare(ring_advance_kernel, k.device, ceil_div(samples, 64) * call.advance, warps=1, **sizes, BLOCK=64)
+    advance = prepare(ring_advance_kernel, k.device, ceil_div(samples, _CLOCKS.value) * call.advance, warps=1, **sizes)
 
     tensors = getter(tensor_names(AppendCall))
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kinetrope import _torch
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, PackedCall, RingCall
-from kinetrope.kernels.attention.forward import INDICES, plan_forward, plan_packed, ring_arguments, shared_arguments
+from kinetrope.kernels.attention.forward import INDICES, plan_forward, plan_packed, shared_arguments
 from kinetrope.kernels.attention.hopper import pipes as producer
 from kinetrope.kernels.attention.hopper.eight_bits import attend_8bit
 from kinetrope.kernels.attention.hopper.loop import ROWS, attend, scale_rows
@@ -242,7 +242,7 @@ def plan_attention(call: AttentionCall) -> Plan:
     target = current_target(call.q.device)
     in_8_bits = {"past": "packed", "headroom": 8} if isinstance(call, PackedCall) else {}  # to use FP8's range
     tile, sizes = hopper_tile(call, target), AttentionTile(CONSUMERS.value * ROWS.value, KEYS.value, warps=4, stages=1)
-    general = shared_arguments(call, sizes, target) | ring_arguments(call)
+    general = shared_arguments(call, sizes, target)
     arguments = {name: general[name] for name in attention_hopper_kernel.arg_names if name in general} | {
         "warps": sizes.warps,  # those of the first consumer, to which the others are added
         "registers": _REGISTERS,

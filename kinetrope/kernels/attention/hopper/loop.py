@@ -108,7 +108,8 @@ def _issue_scores(q: tl.tuple, keys: tl.tuple, empty: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def _issue_values(weighted: tl.tuple, pairs: tl.tensor, values: tl.tuple) -> tl.tuple:
-    rounded = _unpacked(pairs, values[0].dtype)
+    """`pairs` are `_packed` weights."""
+    rounded = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], values[0].dtype, is_pure=False, pack=2)
     pending: tl.tuple = ()
     for i in gl.static_range(len(values)):
         operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, weighted[i].type.layout, 2), assert_trivial=True)
@@ -130,11 +131,6 @@ def _packed(weights: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
     kind: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
     assembly: gl.constexpr = "cvt.rn." + kind + ".f32 $0, $3, $2; mov.b32 $1, 0;"
     return gl.inline_asm_elementwise(assembly, "=r,=r,f,f", [weights], dtype=gl.int32, is_pure=False, pack=2)
-
-
-@gluon.jit
-def _unpacked(pairs: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], dtype=DTYPE.value, is_pure=False, pack=2)
 
 
 @gluon.jit

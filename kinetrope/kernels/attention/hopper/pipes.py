@@ -114,25 +114,21 @@ def produce(
     pipes: tl.tuple, own: tl.tuple, ring: tl.tuple, kv_head: tl.tensor, walk: Walk, PIECES: gl.constexpr
 ) -> None:
     """`own` and `ring` each hold the descriptors of k, those of v, and the sample or stream."""
+    WIDTH: gl.constexpr = PIECES[len(PIECES) - 1][0] + PIECES[len(PIECES) - 1][2]
     for tile in range(walk.first, walk.end):
         run, row, empty = locate(walk, tile, KEYS)
         if pipes[0].tiles[0].dtype == gl.int8:
             empty = 0  # packed keys fill whole tiles, with zeros at the end
         for side in gl.static_range(2):
-            slot = _claim(pipes[side], tile - walk.first, PIECES)
+            slot, phase = _slot_of(pipes[side], tile - walk.first)
+            mbarrier.wait(pipes[side].free.index(slot), phase ^ 1)
+            mbarrier.expect(
+                pipes[side].full.index(slot), KEYS * WIDTH * pipes[side].tiles[0].dtype.primitive_bitwidth // 8
+            )
             if len(walk.lengths) == 1 or run == len(walk.lengths) - 1:
                 _copy(own[side], (own[2], kv_head, row, -empty), pipes[side], slot, PIECES)
             else:
                 _copy(ring[side], (ring[2], kv_head, row, -empty), pipes[side], slot, PIECES)
-
-
-@gluon.jit
-def _claim(pipe: Pipe, step: tl.tensor, PIECES: gl.constexpr) -> tl.tensor:
-    slot, phase = _slot_of(pipe, step)
-    mbarrier.wait(pipe.free.index(slot), phase ^ 1)
-    WIDTH: gl.constexpr = PIECES[len(PIECES) - 1][0] + PIECES[len(PIECES) - 1][2]
-    mbarrier.expect(pipe.full.index(slot), KEYS * WIDTH * pipe.tiles[0].dtype.primitive_bitwidth // 8)
-    return slot
 
 
 @gluon.jit
