@@ -47,15 +47,14 @@ def rotate(
     PER_HEAD: tl.constexpr = len(x) // REPEATS
     rotated: tl.tuple = ()
     for repeat in tl.static_range(REPEATS):
-        heads: tl.tuple = ()
-        for i in tl.static_range(PER_HEAD):
-            heads += (x[repeat * PER_HEAD + i],)
         own_cos, own_sin = cos, sin
         if len(angles.cos_strides) == 3:  # a table for each head
             own = (head + repeat * TILE.head_block).to(tl.int64)
             own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
             own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
-        rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM, DIRECTION)
+        rotated += _rotate_heads(
+            x[repeat * PER_HEAD : (repeat + 1) * PER_HEAD], own_cos, own_sin, valid, FORM, DIRECTION
+        )
     return rotated
 
 
@@ -66,29 +65,18 @@ def _rotate_heads(
     TOKENS: tl.constexpr = x[0].shape[0]
     HEADS: tl.constexpr = x[0].shape[1]
     BLOCK: tl.constexpr = x[0].shape[2]
+    if FORM.pairing != "none":
+        pair = tl.arange(0, BLOCK if FORM.pairing == "halves" else BLOCK // 2)
+        c = tl.load(cos + pair, mask=valid & (pair < FORM.pairs), other=0.0).to(tl.float32)
+        s = tl.load(sin + pair, mask=valid & (pair < FORM.pairs), other=0.0).to(tl.float32) * DIRECTION
     if FORM.pairing == "halves":
-        pair = tl.arange(0, BLOCK)
-        c = _load_angles(cos + pair, valid & (pair < FORM.pairs))
-        s = _load_angles(sin + pair, valid & (pair < FORM.pairs)) * DIRECTION
-        rotated: tl.tuple = (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
-        for i in tl.static_range(2, len(x)):
-            rotated += (x[i],)
+        x = (x[0] * c - x[1] * s, x[0] * s + x[1] * c) + x[2:]
     elif FORM.pairing == "interleaved":
         # Loading even and odd channels apart would take 16-bit accesses, so they part in registers.
-        pair = tl.arange(0, BLOCK // 2)
-        c = _load_angles(cos + pair, valid & (pair < FORM.pairs))
-        s = _load_angles(sin + pair, valid & (pair < FORM.pairs)) * DIRECTION
         a, b = tl.split(tl.reshape(x[0], (TOKENS, HEADS, BLOCK // 2, 2)))
         turned = tl.join(tl.where(pair < FORM.pairs, a * c - b * s, a), tl.where(pair < FORM.pairs, a * s + b * c, b))
-        rotated = (tl.reshape(turned, (TOKENS, HEADS, BLOCK)),)
-    else:
-        rotated = x
-    return rotated
-
-
-@triton.jit
-def _load_angles(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+        x = (tl.reshape(turned, (TOKENS, HEADS, BLOCK)),)
+    return x
 
 
 @triton.jit
