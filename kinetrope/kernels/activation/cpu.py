@@ -6,8 +6,8 @@ import torch
 
 from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
-from kinetrope.runtime import Plan, named_strides, strides_of
-from kinetrope.runtime.cpu.launch import fresh, plan
+from kinetrope.runtime import Plan, named_strides
+from kinetrope.runtime.cpu.launch import fresh, plan_rows
 from kinetrope.runtime.cpu.vectors import LANES, exp2, fma, larger, load, smaller, store
 
 
@@ -21,7 +21,7 @@ def activation_rows(first: int, end: int, call: Any) -> None:
         for i in range(0, width, LANES):
             x = load(call.x, x_row + i, width - i)
             if call.bias is not None:
-                x = x + load(call.bias, sample * call.bias_stride + i, width - i)
+                x = x + load(call.bias, sample * call.bias_strides[0] + i, width - i)
             if call.residual is not None:
                 x = x + load(call.residual, residual_row + i, width - i)
             if call.is_relu:
@@ -36,18 +36,7 @@ def activation_rows(first: int, end: int, call: Any) -> None:
 
 def plan_activation(call: ActivationCall) -> Plan:
     x, (linear, cubic) = call.x, EXPONENTS.get(call.function, (0.0, 0.0))
-    kernel = plan(
-        activation_rows,
-        call,
-        x.shape[:-1].numel(),
-        {"out": fresh(x, dtype=x.dtype if call.quantize is None else torch.float32)},
-        length=x.shape[-2],
-        width=x.shape[-1],
-        **named_strides(2, x=x, up=call.up, residual=call.residual),
-        bias_stride=strides_of(call.bias, 1)[0],
-        is_relu=call.function == "relu",
-        linear=linear,
-        cubic=cubic,
-        is_cubic=cubic != 0,
-    )
-    return then_quantizing(kernel, call)
+    outputs = {"out": fresh(x, dtype=x.dtype if call.quantize is None else torch.float32)}
+    strides = named_strides(2, x=x, up=call.up, residual=call.residual) | named_strides(1, bias=call.bias)
+    curve = {"is_relu": call.function == "relu", "linear": linear, "cubic": cubic, "is_cubic": cubic != 0}
+    return then_quantizing(plan_rows(activation_rows, call, outputs, **strides, **curve), call)

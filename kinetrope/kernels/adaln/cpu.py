@@ -9,7 +9,7 @@ from kinetrope.kernels.adaln.call import AdaLNCall
 from kinetrope.kernels.quantize.cpu import then_quantizing
 from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
-from kinetrope.runtime.cpu.launch import fresh, plan
+from kinetrope.runtime.cpu.launch import fresh, plan_rows
 from kinetrope.runtime.cpu.vectors import LANES
 
 
@@ -78,15 +78,6 @@ def adaln_rows(first: int, end: int, call: Any) -> None:
 def plan_adaln(call: AdaLNCall) -> Plan:
     x, dtype = call.x, call.x.dtype if call.quantize is None else torch.float32
     new_x, new_y = None if call.branch is None else fresh(x), None if call.norm is None else fresh(x, dtype=dtype)
-    kernel = plan(
-        adaln_rows,
-        call,
-        x.shape[:-1].numel(),
-        {"out_x": new_x, "out_y": new_y},
-        length=x.shape[-2],
-        width=x.shape[-1],
-        **named_strides(2, x=x, branch=call.branch),
-        **call.kernel_arguments("gate", "scale", "shift"),
-        centred=call.norm == "layer",
-    )
+    layouts = named_strides(2, x=x, branch=call.branch) | call.kernel_arguments("gate", "scale", "shift")
+    kernel = plan_rows(adaln_rows, call, {"out_x": new_x, "out_y": new_y}, **layouts, centred=call.norm == "layer")
     return then_quantizing(kernel, call)

@@ -17,7 +17,7 @@ from kinetrope.kernels.attention.forward import INDICES, LENGTHS, NO_WINDOW, cou
 from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Sequence, Storage, Window, load_rows, with_sign
 from kinetrope.kernels.attention.loop import LOG2_E, Scale, add_products, capped, row_products, zero_pieces
 from kinetrope.kernels.attention.tiles import backward_tiles
-from kinetrope.kernels.ring.slots import Slots
+from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.rows import cast_pieces, head_offsets, load_pieces, scale_pieces, store_pieces
 from kinetrope.runtime import Plan, allocator, current_target, prepare, strides_of
 

@@ -7,6 +7,7 @@ from math import e, inf, log2
 from typing import Any
 
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
+from kinetrope.kernels.ring.call import Slots
 from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.launch import fresh, prepare
@@ -62,7 +63,7 @@ def _turns_before(frame: int, call: Any) -> int:
 
 def decode_heads(first: int, end: int, call: Any) -> None:
     """Its rows are the key heads of each sample. `visible_rows` in `ring/slots.py` finds the same runs."""
-    states, group, width = vec.scratch(_STATES), call.group, call.width
+    states, group, width, tokens = vec.scratch(_STATES), call.group, call.width, call.frame_tokens
     for row in range(first, end):
         sample, kv_head = row // call.kv_heads, row % call.kv_heads
         for head in range(group):
@@ -80,9 +81,9 @@ def decode_heads(first: int, end: int, call: Any) -> None:
             count, start = _turns_before(now, call) - oldest, oldest % call.cycle
             high = vec.clamp(count, 0, call.cycle - start)
             for slot, frames in ((0, vec.clamp(now, 0, call.sink) + count - high), (call.sink + start, high)):
-                place = ((stream * call.kv_heads + kv_head) * (call.sink + call.cycle) + slot) * call.tokens * width
+                place = ((stream * call.kv_heads + kv_head) * (call.sink + call.cycle) + slot) * tokens * width
                 places = place, width, place, width
-                _fold(states, group, width, call.ring_k, call.ring_v, places, frames * call.tokens)
+                _fold(states, group, width, call.ring_k, call.ring_v, places, frames * tokens)
         k_start = sample * call.k_strides[0] + kv_head * call.k_strides[2]
         v_start = sample * call.v_strides[0] + kv_head * call.v_strides[2]
         _fold(states, group, width, call.k, call.v, (k_start, call.k_strides[1], v_start, call.v_strides[1]), call.own)
@@ -95,24 +96,20 @@ def decode_heads(first: int, end: int, call: Any) -> None:
 
 
 def plan_decode(call: RingCall) -> Plan:
-    q, (streams, kv_heads, rows, width) = call.q, call.ring_k.shape
+    q, (_, kv_heads, _, width) = call.q, call.ring_k.shape
     launch = prepare(
         decode_heads,
         ("q", "k", "v", "ring_k", "ring_v", "clock", "marks", "stream_ids", "out"),
         call.ring_k[:1].expand(len(q), -1, -1, -1),
         len(q) * kv_heads,
         **named_strides(3, q=q, k=call.k, v=call.v),
-        sink=call.sink_frames,
-        dilation=call.dilation,
+        **Slots.of(call)._asdict(),
         lookback=call.lookback,
         scale=width**-0.5 if call.scale is None else float(call.scale),
-        streams=streams,
         kv_heads=kv_heads,
         group=q.shape[2] // kv_heads,
         width=width,
         own=call.k.shape[1],
-        tokens=call.frame_tokens,
-        cycle=rows // call.frame_tokens - call.sink_frames,
         first_turn=-(-call.sink_frames // call.dilation),
     )
     new_output = fresh(q)

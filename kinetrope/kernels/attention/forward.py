@@ -20,7 +20,7 @@ from kinetrope.kernels.attention.loop import Form, Scale, log_sum_exp, softmax_s
 from kinetrope.kernels.attention.merge import find_work, prepare_merge
 from kinetrope.kernels.attention.packing import find_packed, packing
 from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
-from kinetrope.kernels.ring.slots import Slots
+from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.rows import Pieces, alignment, load_shared_row, multiply_pieces, scale_pieces, store_pieces
 from kinetrope.runtime import VECTOR, Target, ceil_div, current_target, power_of_2_above, power_of_2_below
 from kinetrope.runtime.launch import Plan, allocator, prepare, strides_of

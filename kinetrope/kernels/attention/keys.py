@@ -14,7 +14,8 @@ import triton.language as tl
 from kinetrope.kernels.attention.call import AttentionCall, PackedCall, RingCall
 from kinetrope.kernels.attention.eight_bits import QuantizedRun, attend_8bit
 from kinetrope.kernels.attention.loop import KeyRun, Scale, attend
-from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, is_lost, visible_rows
+from kinetrope.kernels.ring.call import Slots
+from kinetrope.kernels.ring.slots import find_stream, head_start, is_lost, visible_rows
 from kinetrope.kernels.rows import aligned, cast_pieces, head_offsets, load_pieces, scale_pieces
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
 from kinetrope.runtime import Plan, strides_of
-from kinetrope.runtime.cpu.launch import fresh, plan
+from kinetrope.runtime.cpu.launch import fresh, plan_rows
 from kinetrope.runtime.cpu.vectors import LANES, larger, larger_magnitude, largest_magnitude, load, spread, store
 
 
@@ -25,17 +25,9 @@ def quantize_rows(first: int, end: int, call: Any) -> None:
 
 
 def plan_quantize(call: QuantizeCall) -> Plan:
-    x = call.x
-    return plan(
-        quantize_rows,
-        call,
-        x.shape[:-1].numel(),
-        {"out_values": fresh(x, dtype=call.quantize), "out_scales": fresh(x, (*x.shape[:-1], 1), dtype=torch.float32)},
-        length=x.shape[-2],
-        width=x.shape[-1],
-        strides=strides_of(x, 2),
-        limit=EIGHT_BITS[call.quantize],
-    )
+    x, scales = call.x, (*call.x.shape[:-1], 1)
+    outputs = {"out_values": fresh(x, dtype=call.quantize), "out_scales": fresh(x, scales, dtype=torch.float32)}
+    return plan_rows(quantize_rows, call, outputs, strides=strides_of(x, 2), limit=EIGHT_BITS[call.quantize])
 
 
 def then_quantizing(kernel: Plan, call: Any) -> Plan:

@@ -1,6 +1,7 @@
 """The arguments of `RingKV.append`, which `kinetrope.ops` explains."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,3 +24,18 @@ class AppendCall:
     key_offsets: Tensor | None = None
     storage: torch.dtype | None = None
     sets_offsets: bool = False  # of the streams that are at clock 0
+
+
+class Slots(NamedTuple):
+    """A ring's sizes, which `slots.py` explains."""
+
+    streams: int
+    frame_tokens: int
+    sink: int
+    dilation: int
+    cycle: int
+
+    @classmethod
+    def of(cls, call: Any) -> "Slots":
+        slots = call.ring_k.shape[2] // call.frame_tokens
+        return cls(len(call.ring_k), call.frame_tokens, call.sink_frames, call.dilation, slots - call.sink_frames)

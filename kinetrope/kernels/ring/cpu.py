@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinetrope.kernels.ring.call import AppendCall
+from kinetrope.kernels.ring.call import AppendCall, Slots
 from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu.launch import prepare
 from kinetrope.runtime.cpu.vectors import clamp, copy, load_index, store_index
@@ -13,7 +13,7 @@ from kinetrope.runtime.cpu.vectors import clamp, copy, load_index, store_index
 
 def ring_append_streams(first: int, end: int, call: Any) -> None:
     """One thread takes a whole stream, so that it can advance the clock too."""
-    sink, dilation, tokens = call.sink, call.dilation, call.frame_tokens
+    sink, dilation, tokens, slots = call.sink, call.dilation, call.frame_tokens, call.sink + call.cycle
     for sample in range(first, end):
         stream = sample if call.stream_ids is None else load_index(call.stream_ids, sample)
         if not 0 <= stream < call.streams:
@@ -23,10 +23,10 @@ def ring_append_streams(first: int, end: int, call: Any) -> None:
             if frame >= sink and frame % dilation:
                 continue
             turn = frame // dilation - (sink + dilation - 1) // dilation
-            slot = frame if frame < sink else sink + turn % (call.slots - sink)
+            slot = frame if frame < sink else sink + turn % call.cycle
             for token in range((frame - now) * tokens, (frame - now + 1) * tokens):
                 for head in range(call.heads):
-                    place = (((stream * call.heads + head) * call.slots + slot) * tokens + token % tokens) * call.width
+                    place = (((stream * call.heads + head) * slots + slot) * tokens + token % tokens) * call.width
                     k = sample * call.k_strides[0] + token * call.k_strides[1] + head * call.k_strides[2]
                     v = sample * call.v_strides[0] + token * call.v_strides[1] + head * call.v_strides[2]
                     copy(call.ring_k, place, call.k, k, call.width)
@@ -36,22 +36,10 @@ def ring_append_streams(first: int, end: int, call: Any) -> None:
 
 def plan_append(call: AppendCall) -> Plan:
     samples, length, heads, head_dim = call.k.shape
-    launch = prepare(
-        ring_append_streams,
-        ("k", "v", "ring_k", "ring_v", "clock", "stream_ids"),
-        call.k,
-        samples,
-        streams=len(call.clock),
-        frames=length // call.frame_tokens,
-        step=length // call.frame_tokens * call.advance,
-        frame_tokens=call.frame_tokens,
-        slots=call.ring_k.shape[2] // call.frame_tokens,
-        sink=call.sink_frames,
-        dilation=call.dilation,
-        heads=heads,
-        width=head_dim,
-        **named_strides(3, k=call.k, v=call.v),
-    )
+    names, frames = ("k", "v", "ring_k", "ring_v", "clock", "stream_ids"), length // call.frame_tokens
+    sizes = {"frames": frames, "step": frames * call.advance, "heads": heads, "width": head_dim}
+    layouts = Slots.of(call)._asdict() | named_strides(3, k=call.k, v=call.v)
+    launch = prepare(ring_append_streams, names, call.k, samples, **sizes, **layouts)
 
     def run(call: AppendCall) -> list[Tensor]:
         launch(call.k, call.v, call.ring_k, call.ring_v, call.clock, call.stream_ids)

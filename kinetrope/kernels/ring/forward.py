@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.quantize.rounding import rounding, store_quantized
-from kinetrope.kernels.ring.call import AppendCall
-from kinetrope.kernels.ring.slots import Slots, find_stream, head_start, turns_before
+from kinetrope.kernels.ring.call import AppendCall, Slots
+from kinetrope.kernels.ring.slots import find_stream, head_start, turns_before
 from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, store_pieces, stride_arguments, whole
 from kinetrope.runtime import Plan, ceil_div, fit, getter, power_of_2_above, prepare, row_tile, tensor_names
 from kinetrope.runtime.context import current_target

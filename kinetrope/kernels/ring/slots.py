@@ -8,23 +8,10 @@ Beside its clock each stream has three marks, all 0 until it is rewound or its s
 oldest frame past the sinks that a rewind left it; then come the clocks from which the floor and the sinks have held.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-
-class Slots(NamedTuple):
-    streams: int
-    frame_tokens: int
-    sink: int
-    dilation: int
-    cycle: int
-
-    @classmethod
-    def of(cls, call: Any) -> "Slots":
-        slots = call.ring_k.shape[2] // call.frame_tokens
-        return cls(len(call.ring_k), call.frame_tokens, call.sink_frames, call.dilation, slots - call.sink_frames)
+from kinetrope.kernels.ring.call import Slots
 
 
 @triton.jit

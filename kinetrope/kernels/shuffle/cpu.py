@@ -12,29 +12,21 @@ from numba.core import cgutils
 
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.runtime import Plan, named_strides
+from kinetrope.runtime.cpu import vectors as vec
 from kinetrope.runtime.cpu.arguments import WORD, Buffer, Constant
 from kinetrope.runtime.cpu.launch import fresh, plan
-from kinetrope.runtime.cpu.vectors import LANES, address, clamp, copy, helper, load_index, primitive, shuffle
+from kinetrope.runtime.cpu.vectors import LANES, address, clamp, load_index, primitive, shuffle, store_index
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time
 _PIXEL_LANES = 4  # for RGB and the like
 
 
-@primitive(types.voidptr, types.Literal)
+@primitive(Buffer("int64"), types.Literal)
 def _new_offsets(builder: Any, count: int) -> Any:
     return builder.bitcast(cgutils.alloca_once(builder, WORD, size=count), cgutils.voidptr_t)
 
 
-def _offset(builder: Any, offsets: Any, run: Any) -> Any:
-    return builder.gep(builder.bitcast(offsets, WORD.as_pointer()), [run])
-
-
-@primitive(types.void, types.voidptr, types.int64, types.int64)
-def _set_offset(builder: Any, offsets: Any, run: Any, value: Any) -> None:
-    builder.store(value, _offset(builder, offsets, run))
-
-
-@primitive(types.void, Buffer, types.voidptr, Buffer, types.int64, types.int64, *[types.Literal] * 3)
+@primitive(types.void, Buffer, Buffer, Buffer, types.int64, types.int64, *[types.Literal] * 3)
 def _move(
     builder: Any, apart: Any, offsets: Any, woven: Any, start: Any, i: Any, runs: int, lanes: int, weave: bool
 ) -> None:
@@ -43,7 +35,7 @@ def _move(
     first = builder.add(start, builder.mul(i, WORD(runs)))
 
     def place_of(run: Any, kind: Any) -> Any:
-        return address(builder, apart, builder.add(builder.load(_offset(builder, offsets, run)), i), kind)
+        return address(builder, apart, builder.add(builder.load(address(builder, offsets, run, WORD)), i), kind)
 
     if lanes == 1 and runs > _MOST_RUNS:
         with cgutils.for_range(builder, WORD(runs)) as loop:
@@ -65,7 +57,7 @@ def _move(
             builder.store(shuffle(builder, values, values, range(run, lanes * runs, runs)), place, align=1)
 
 
-@helper
+@vec.helper
 def _move_runs(call: Any, apart: Any, offsets: Any, woven: Any, start: int, length: int) -> None:
     if length >= call.lanes:
         for i in range(0, length, call.lanes):
@@ -91,9 +83,9 @@ def packed_shuffle_cells(first: int, end: int, call: Any) -> None:
             if call.rows is not None:
                 token = clamp(load_index(call.rows, token), 0, call.tokens - 1)  # unchecked in a compiled graph
             if call.channel_major:
-                _set_offset(offsets, spot, token * call.stride)
+                store_index(offsets, spot, token * call.stride)
             else:
-                copy(call.out, (cell * area + spot) * channels, call.x, token * call.stride, channels)
+                vec.copy(call.out, (cell * area + spot) * channels, call.x, token * call.stride, channels)
         if call.channel_major:
             _move_runs(call, call.x, offsets, call.out, cell * area * channels, channels)
 
@@ -107,7 +99,7 @@ def planar_shuffle_rows(first: int, end: int, call: Any) -> None:
         for run in range(factor):
             part = (channel * factor + y % factor) * factor + run
             coarse = call.coarse_strides
-            _set_offset(offsets, run, image * coarse[0] + part * coarse[1] + y // factor * coarse[2])
+            store_index(offsets, run, image * coarse[0] + part * coarse[1] + y // factor * coarse[2])
         start = image * call.fine_strides[0] + channel * call.fine_strides[1] + y * call.fine_strides[2]
         if call.weave:
             _move_runs(call, call.x, offsets, call.out, start, call.width)
@@ -124,7 +116,7 @@ def pixel_shuffle_rows(first: int, end: int, call: Any) -> None:
         for x in range(call.width):
             for spot in range(call.runs):
                 fine_row, fine_column = row * factor + spot // factor, x * factor + spot % factor
-                _set_offset(offsets, spot, fine_row * line + fine_column * channels)
+                store_index(offsets, spot, fine_row * line + fine_column * channels)
             start = (row * call.width + x) * call.runs * channels
             if channels <= call.pixel_lanes <= (call.width - x) * channels:
                 # One short vector holds the pixel. What it writes past the end, the next pixel overwrites.

@@ -60,7 +60,9 @@ def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows
             layout = struct.Struct(f"{len(pointers)}q{len(packed_sizes)}s")
             address = _compile(function, ArgumentBlock(dict(zip(names, tensors, strict=True)) | sizes)).address
         if 0 in pointers:
-            _refuse_freed(launch.named(tensors))
+            for name, tensor in launch.named(tensors).items():
+                if tensor.numel() and not tensor.data_ptr():
+                    raise ValueError(f"{name} has no memory: its storage was freed")
         block = layout.pack(*pointers, packed_sizes)
         # GNU OpenMP hangs in a forked child once the parent has used it.
         parallel_for(0, rows, rows if _forked else least_rows, address, block)
@@ -77,10 +79,10 @@ def plan(
     return filling(launch, call, *outputs.values())
 
 
-def _refuse_freed(tensors: dict[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if tensor.numel() and not tensor.data_ptr():
-            raise ValueError(f"{name} has no memory: its storage was freed")
+def plan_rows(function: Callable[..., None], call: Any, outputs: Mapping[str, Allocator | None], **sizes: Any) -> Plan:
+    """For a kernel over the rows of the call's x `[B,S,C]` or `[T,C]`. It is also given x's `length` and `width`."""
+    x = call.x
+    return plan(function, call, x.shape[:-1].numel(), outputs, length=x.shape[-2], width=x.shape[-1], **sizes)
 
 
 def fresh(like: Tensor, shape: Sequence[int] | None = None, **options: Any) -> Allocator:

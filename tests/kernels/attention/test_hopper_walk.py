@@ -9,7 +9,7 @@ from kinetrope import ops
 from kinetrope.kernels.attention.hopper.walk import count_steps, locate, plan_walk
 from kinetrope.kernels.attention.keys import Ring, Sequence, Storage, find_past
 from kinetrope.kernels.attention.loop import Form
-from kinetrope.kernels.ring.slots import Slots
+from kinetrope.kernels.ring.call import Slots
 from kinetrope.runtime.launch import prepare
 from tests.ops.oracles import History, Lost
 from tests.ops.support import examples

@@ -27,7 +27,7 @@ from kinetrope.kernels.attention.merge import find_work
 from kinetrope.kernels.attention.packing import find_packed
 from kinetrope.kernels.attention.tiles import AttentionTile, hopper_tile
 from kinetrope.kernels.quantize.rounding import quantize_rows
-from kinetrope.kernels.ring.slots import Slots
+from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.rows import Pieces, head_offsets
 from kinetrope.runtime import TARGETS, Launch, Plan, Runner, current_target
 from kinetrope.runtime.context import replanning
