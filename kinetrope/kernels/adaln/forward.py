@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNCall
-from kinetrope.kernels.quantize.rounding import allocators, rounding, store_quantized
+from kinetrope.kernels.quantize.forward import allocators, rounding, store_quantized
 from kinetrope.runtime import Plan, allocator, current_target, filling, prepare, row_tile
 
 

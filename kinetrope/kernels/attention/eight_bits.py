@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE
 from kinetrope.kernels.attention.loop import Scale, add_products, decayed, row_products, weigh
-from kinetrope.kernels.quantize.rounding import quantize_rows
+from kinetrope.kernels.quantize.forward import quantize_rows
 from kinetrope.kernels.rows import cast_pieces, load_pieces, load_shared_row, multiply_pieces, sum_channels
 
 PACKED_TILE = tl.constexpr(KEYS_OF_A_SCALE)

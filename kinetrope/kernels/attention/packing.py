@@ -19,7 +19,7 @@ from kinetrope.kernels.attention import keys
 from kinetrope.kernels.attention.call import AttentionCall, PackedCall
 from kinetrope.kernels.attention.eight_bits import PACKED_TILE, widened
 from kinetrope.kernels.quantize.call import bits_of
-from kinetrope.kernels.quantize.rounding import largest_bits, rounded_under
+from kinetrope.kernels.quantize.forward import largest_bits, rounded_under
 from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, load_shared_row, store_pieces, whole
 from kinetrope.runtime import Plan, ceil_div, prepare

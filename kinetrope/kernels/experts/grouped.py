@@ -14,7 +14,7 @@ from kinetrope.kernels.activation.call import EXPONENTS
 from kinetrope.kernels.activation.forward import activate
 from kinetrope.kernels.experts.call import FEW_ROWS, GroupedCall
 from kinetrope.kernels.quantize.call import bits_of
-from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
+from kinetrope.kernels.quantize.linear import add_8bit_product, product_of
 from kinetrope.kernels.rows import add_product, aligned, alignment
 from kinetrope.runtime import INTERPRETER, VECTOR, ProductTile, Target, ceil_div, choose_tile, current_target
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of

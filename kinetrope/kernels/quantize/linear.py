@@ -8,13 +8,39 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
-from kinetrope.kernels.quantize.rounding import add_8bit_product, product_of
 from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.runtime import INTERPRETER, ProductTile, Target, ceil_div, choose_tile, current_target, fit
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 
 _STRIPE = tl.constexpr(8)  # tiles of rows that take each band in turn, so that L2 holds both sides
 LONGEST_SUM = tl.constexpr(2**16)  # of INT8 products, with room to spare in int32
+
+
+def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> str:
+    """The PRODUCT for `add_8bit_product`."""
+    target.require(operands)
+    if operands is torch.int8:
+        return "int8"
+    if result is torch.float32 or target is INTERPRETER:
+        return "float16"  # FP8 tensor cores sum in some 14 bits, which a float32 result would show
+    return "fp8-scaled" if target.name == "sm_120" else "fp8"
+
+
+@triton.jit
+def add_8bit_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    """`total + a @ bᵀ`. For INT8 the total is int32."""
+    if PRODUCT == "int8":
+        return tl.dot(a, tl.trans(b), total, out_dtype=tl.int32)
+    elif PRODUCT == "float16":
+        return tl.dot(a.to(tl.float16), tl.trans(b.to(tl.float16)), total)
+    elif PRODUCT == "fp8-scaled":
+        # On sm_120 only the block-scaled instruction runs at full rate. 127 is its code for a scale of 1.
+        a_ones = tl.full((a.shape[0], a.shape[1] // 32), 127, tl.uint8)
+        b_ones = tl.full((b.shape[0], b.shape[1] // 32), 127, tl.uint8)
+        return tl.dot_scaled(a, a_ones, "e4m3", tl.trans(b), b_ones, "e4m3", total)
+    else:
+        # Each step sums apart, so that the few bits lose little. The compiler would fold a plain `+` into the product.
+        return tl.fma(tl.dot(a, tl.trans(b)), 1.0, total)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["x_scales"])

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.kernels.quantize.rounding import rounding, store_quantized
+from kinetrope.kernels.quantize.forward import rounding, store_quantized
 from kinetrope.kernels.ring.call import AppendCall, Slots
 from kinetrope.kernels.ring.slots import find_stream, head_start, turns_before
 from kinetrope.kernels.rows import head_offsets, load_floats, load_pieces, store_pieces, stride_arguments, whole

@@ -13,8 +13,7 @@ from numba.core import cgutils
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.runtime import Plan, named_strides
 from kinetrope.runtime.cpu import vectors as vec
-from kinetrope.runtime.cpu.arguments import WORD, Buffer, Constant
-from kinetrope.runtime.cpu.launch import fresh, plan
+from kinetrope.runtime.cpu.launch import WORD, Buffer, Constant, fresh, plan
 from kinetrope.runtime.cpu.vectors import LANES, address, clamp, load_index, primitive, shuffle, store_index
 
 _MOST_RUNS = 16  # that the registers hold at once; more move one element at a time

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
-from kinetrope.runtime.cpu.arguments import WORD, Buffer
+from kinetrope.runtime.cpu.launch import WORD, Buffer
 
 LANES = 16
 

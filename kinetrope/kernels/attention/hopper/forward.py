@@ -15,18 +15,16 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kinetrope import _torch
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, PackedCall, RingCall
-from kinetrope.kernels.attention.forward import INDICES, plan_forward, plan_packed, shared_arguments
+from kinetrope.kernels.attention.forward import INDICES, find_work, plan_forward, plan_packed, shared_arguments
 from kinetrope.kernels.attention.hopper import pipes as producer
-from kinetrope.kernels.attention.hopper.eight_bits import attend_8bit
-from kinetrope.kernels.attention.hopper.loop import ROWS, attend, scale_rows
+from kinetrope.kernels.attention.hopper.loop import ROWS, attend, attend_8bit, scale_rows
 from kinetrope.kernels.attention.hopper.pipes import CONSUMERS, KEYS, allocate_pieces, index_pieces, open_pipe
 from kinetrope.kernels.attention.hopper.walk import Steps, count_steps, locate, plan_walk
 from kinetrope.kernels.attention.keys import Inputs, Ring, Sequence, Storage, find_past, output_rows, query_rows
 from kinetrope.kernels.attention.loop import Scale, log_sum_exp
-from kinetrope.kernels.attention.merge import find_work
 from kinetrope.kernels.attention.packing import find_packed
 from kinetrope.kernels.attention.tiles import AttentionTile, hopper_tile
-from kinetrope.kernels.quantize.rounding import quantize_rows
+from kinetrope.kernels.quantize.forward import quantize_rows
 from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.rows import Pieces, head_offsets
 from kinetrope.runtime import TARGETS, Launch, Plan, Runner, current_target
