@@ -31,7 +31,8 @@ class Form(NamedTuple):
     precision: str
     align: int
     bounded: bool = False  # no score is large, so the softmax needs no running maximum
-    overlapped: bool = False  # see `_fold_overlapped`
+    overlapped: bool = False  # see `_fold_overlapped`, or for the Hopper kernel `HopperTile`
+    take_turns: bool = False  # see `HopperTile`
     past: str | None = None  # how `attend_8bit` reads keys of 8 bits
     wgmma: bool = False  # with such keys: whether products take their operands from shared memory
     half_sums: bool = False  # and whether a tile's weighted values are summed in float16

@@ -94,7 +94,7 @@ def attention_hopper_kernel(
     scale: Scale,
     FORM: gl.constexpr,
     PIECES: gl.constexpr,
-    TILE: gl.constexpr,
+    SLOTS: gl.constexpr,
 ) -> None:
     sequence, first_row, part, split = find_work(
         (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
@@ -114,7 +114,7 @@ def attention_hopper_kernel(
         packed = storage.k_scales + tile + first, storage.k_scales + tile + walk.first - ragged, units
 
     DTYPE: gl.constexpr = inputs.k.dtype.element_ty
-    pipes = open_pipe(DTYPE, TILE.stages, PIECES), open_pipe(inputs.v.dtype.element_ty, TILE.stages, PIECES)
+    pipes = open_pipe(DTYPE, SLOTS, PIECES), open_pipe(inputs.v.dtype.element_ty, SLOTS, PIECES)
     q_tiles = allocate_pieces(DTYPE, CONSUMERS if inputs.sink_q is None else 2 * CONSUMERS, ROWS, PIECES)
     staging = q_tiles if FORM.past is None else allocate_pieces(inputs.q.dtype.element_ty, CONSUMERS, ROWS, PIECES)
     places = gl.allocate_shared_memory(gl.int64, [CONSUMERS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -126,8 +126,8 @@ def attention_hopper_kernel(
     RUNS: gl.constexpr = len(walk.lengths)
     gl.warp_specialize(
         [
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, TILE, RUNS)),
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, TILE, RUNS)),
+            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, RUNS)),
+            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, RUNS)),
             (producer.produce, (pipes, own, held, sequence.kv_head, walk, PIECES)),
         ],
         [4, 1],
@@ -145,7 +145,6 @@ def _consume(
     scale: Scale,
     ME: gl.constexpr,
     FORM: gl.constexpr,
-    TILE: gl.constexpr,
     RUNS: gl.constexpr,
 ) -> None:
     mine, places = index_pieces(q_tiles, ME), outputs.places.index(ME)
@@ -159,10 +158,10 @@ def _consume(
     _barrier()
 
     if FORM.past is None:
-        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, TILE, RUNS)
+        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, RUNS)
     else:
         q = mine[0], gl.sum(q_scales, 1) * scale.exact
-        weighted, highest, total = attend_8bit(pipes, q, queries.packed, steps, ME, FORM, TILE)
+        weighted, highest, total = attend_8bit(pipes, q, queries.packed, steps, ME, FORM)
 
     result = scale_rows(weighted, 1.0 / gl.where(total == 0, 1.0, total))
     if outputs.parts is not None and outputs.part >= 0:
@@ -241,12 +240,13 @@ def plan_attention(call: AttentionCall) -> Plan:
     in_8_bits = {"past": "packed", "headroom": 8} if isinstance(call, PackedCall) else {}  # to use FP8's range
     tile, sizes = hopper_tile(call, target), AttentionTile(CONSUMERS.value * ROWS.value, KEYS.value, warps=4, stages=1)
     general = shared_arguments(call, sizes, target)
+    schedule = {"take_turns": tile.take_turns, "overlapped": tile.overlap, "emulated": tile.emulated}
     arguments = {name: general[name] for name in attention_hopper_kernel.arg_names if name in general} | {
         "warps": sizes.warps,  # those of the first consumer, to which the others are added
         "registers": _REGISTERS,
         "describe": _describer(call, general["PIECES"]),
-        "FORM": general["FORM"]._replace(bounded=call.is_bounded, emulated=tile.emulated, **in_8_bits),
-        "TILE": tile,
+        "FORM": general["FORM"]._replace(bounded=call.is_bounded, **schedule, **in_8_bits),
+        "SLOTS": tile.stages,
     }
     return plan_forward(attention_hopper_kernel, call, arguments, target.processors)
 

@@ -31,7 +31,6 @@ def attend(
     scale: Scale,
     ME: gl.constexpr,
     FORM: gl.constexpr,
-    TILE: gl.constexpr,
     RUNS: gl.constexpr,
 ) -> tl.tuple:
     """Each query's weighted values, highest score and sum of weights. `q_tiles` has each warpgroup's queries, and
@@ -43,7 +42,7 @@ def attend(
     highest = gl.full([ROWS], 0 if FORM.bounded else float("-inf"), gl.float32, EACH_ROW)
     if steps.count > 0:
         if ME == CONSUMERS - 1:
-            turn("arrive", 0, TILE)
+            turn("arrive", 0, FORM)
         q = index_pieces(q_tiles, ME + steps.starts_on_sinks.to(gl.int32) * TO_SINK_Q)
         scores = warpgroup_mma_wait(0, deps=[_issue_scores(q, take(pipes[0], 0), steps.empty & 255)])
         release(pipes[0], 0)
@@ -52,16 +51,16 @@ def attend(
         if RUNS > 1:  # only the very first ragged tile can be the sinks'
             empty = steps.empty >> 8
             while empty != 0:
-                state = _step(state, index_pieces(q_tiles, ME), pipes, first_whole, empty & 255, scale, ME, FORM, TILE)
+                state = _step(state, index_pieces(q_tiles, ME), pipes, first_whole, empty & 255, scale, ME, FORM)
                 empty, first_whole = empty >> 8, first_whole + 1
         for step in range(first_whole, steps.count):
             q = index_pieces(q_tiles, ME + (step < steps.sinks_end).to(gl.int32) * TO_SINK_Q)
-            state = _step(state, q, pipes, step, None, scale, ME, FORM, TILE)
+            state = _step(state, q, pipes, step, None, scale, ME, FORM)
 
         weighted, pairs, highest, total = state
         weighted, total = _wait_for_values(_issue_values(weighted, pairs, take(pipes[1], steps.count - 1)), total)
         if ME == 0:
-            turn("sync", 0, TILE)  # takes the last turn, which nobody needs
+            turn("sync", 0, FORM)  # takes the last turn, which nobody needs
     return weighted, highest, total
 
 
@@ -75,19 +74,18 @@ def _step(
     scale: Scale,
     ME: gl.constexpr,
     FORM: gl.constexpr,
-    TILE: gl.constexpr,
 ) -> tl.tuple:
     """This tile's scores and softmax, beside the last tile's product with v."""
     weighted, pairs, highest, total = state
     values, keys = take(pipes[1], step - 1), take(pipes[0], step)
-    turn("sync", ME, TILE)
+    turn("sync", ME, FORM)
     scores = _issue_scores(q, keys, empty)
     pending = _issue_values(weighted, pairs, values)
-    turn("arrive", ME + 1, TILE)
+    turn("arrive", ME + 1, FORM)
     scores = warpgroup_mma_wait(len(pending), deps=[scores])
     release(pipes[0], step)
     weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, empty is not None)
-    if TILE.overlap:
+    if FORM.overlapped:
         take(pipes[1], step - 1)  # passes at once, but ends a basic block: or ptxas lifts the wait above the softmax
     weighted, weights = _wait_for_values(pending, weights)
     release(pipes[1], step - 1)
@@ -150,22 +148,16 @@ def _turn_assembly(verb: str, consumer: int) -> str:
 
 
 @gluon.jit
-def turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, TILE: gl.constexpr) -> None:
+def turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, FORM: gl.constexpr) -> None:
     """Wait for a warpgroup's turn with "sync", or give it with "arrive"."""
-    if TILE.take_turns:
+    if FORM.take_turns:
         assembly: gl.constexpr = _turn_assembly(VERB, CONSUMER % CONSUMERS)
         gl.inline_asm_elementwise(assembly, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def attend_8bit(
-    pipes: tl.tuple,
-    q: tl.tuple,
-    packed: tl.tuple,
-    steps: Steps,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
-    TILE: gl.constexpr,
+    pipes: tl.tuple, q: tl.tuple, packed: tl.tuple, steps: Steps, ME: gl.constexpr, FORM: gl.constexpr
 ) -> tl.tuple:
     """As `attend`, over packed keys at head size 128: scores in INT8, and weights and values in FP8.
 
@@ -179,22 +171,22 @@ def attend_8bit(
     highest = total + float("-inf")
     if steps.count > 0:
         if ME == CONSUMERS - 1:
-            turn("arrive", 0, TILE)
+            turn("arrive", 0, FORM)
         scores = warpgroup_mma_wait(0, deps=[_issue_8bit(queries, take(pipes[0], 0), gl.int32)]).to(gl.float32)
         release(pipes[0], 0)
         scores = gl.where(place < KEYS - steps.empty, scores, float("-inf"))
-        weights, decay, highest, total = _weigh_8bit(scores, highest, total, q_scales * gl.load(packed[0]), FORM)
+        weights, decay, highest, total = _weigh(scores, highest, total, q_scales * gl.load(packed[0]), FORM)
         quads = _rounded(weights)
         for step in range(1, steps.count):
             values, keys, k_scale = take(pipes[1], step - 1), take(pipes[0], step), gl.load(packed[1] + step)
-            turn("sync", ME, TILE)
+            turn("sync", ME, FORM)
             issued = _issue_8bit(queries, keys, gl.int32)
             pending = _issue_8bit(_operand(quads), values, gl.float32)
-            turn("arrive", ME + 1, TILE)
+            turn("arrive", ME + 1, FORM)
             scores = warpgroup_mma_wait(1, deps=[issued]).to(gl.float32)
             release(pipes[0], step)
-            weights, next_decay, highest, total = _weigh_8bit(scores, highest, total, q_scales * k_scale, FORM)
-            if TILE.overlap:
+            weights, next_decay, highest, total = _weigh(scores, highest, total, q_scales * k_scale, FORM)
+            if FORM.overlapped:
                 take(pipes[1], step - 1)  # as in the 16-bit loop
             in_tile, weights = warpgroup_mma_wait(0, deps=[pending, weights])
             release(pipes[1], step - 1)
@@ -203,7 +195,7 @@ def attend_8bit(
         pending = _issue_8bit(_operand(quads), take(pipes[1], steps.count - 1), gl.float32)
         weighted = weighted * decay[:, None] + warpgroup_mma_wait(0, deps=[pending])
         if ME == 0:
-            turn("sync", 0, TILE)
+            turn("sync", 0, FORM)
     return (weighted * gl.load(packed[2] + place),), highest, total
 
 
@@ -214,9 +206,7 @@ def _issue_8bit(left: tl.tensor, right: tl.tuple, SUMS: gl.constexpr) -> tl.tens
 
 
 @gluon.jit
-def _weigh_8bit(
-    scores: tl.tensor, highest: tl.tensor, total: tl.tensor, scales: tl.tensor, FORM: gl.constexpr
-) -> tl.tuple:
+def _weigh(scores: tl.tensor, highest: tl.tensor, total: tl.tensor, scales: tl.tensor, FORM: gl.constexpr) -> tl.tuple:
     positive = scales + 2.0**-120  # a masked score of -inf must stay so
     return weigh(scores, highest, total, Scale(positive, positive, None), FORM, False)
 

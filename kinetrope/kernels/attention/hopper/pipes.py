@@ -120,15 +120,14 @@ def produce(
         if pipes[0].tiles[0].dtype == gl.int8:
             empty = 0  # packed keys fill whole tiles, with zeros at the end
         for side in gl.static_range(2):
-            slot, phase = _slot_of(pipes[side], tile - walk.first)
-            mbarrier.wait(pipes[side].free.index(slot), phase ^ 1)
-            mbarrier.expect(
-                pipes[side].full.index(slot), KEYS * WIDTH * pipes[side].tiles[0].dtype.primitive_bitwidth // 8
-            )
+            pipe = pipes[side]
+            slot, phase = _slot_of(pipe, tile - walk.first)
+            mbarrier.wait(pipe.free.index(slot), phase ^ 1)
+            mbarrier.expect(pipe.full.index(slot), KEYS * WIDTH * pipe.tiles[0].dtype.primitive_bitwidth // 8)
             if len(walk.lengths) == 1 or run == len(walk.lengths) - 1:
-                _copy(own[side], (own[2], kv_head, row, -empty), pipes[side], slot, PIECES)
+                _copy(own[side], (own[2], kv_head, row, -empty), pipe, slot, PIECES)
             else:
-                _copy(ring[side], (ring[2], kv_head, row, -empty), pipes[side], slot, PIECES)
+                _copy(ring[side], (ring[2], kv_head, row, -empty), pipe, slot, PIECES)
 
 
 @gluon.jit
