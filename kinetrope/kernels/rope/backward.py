@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels import rows
-from kinetrope.kernels.rope import rotation
+from kinetrope.kernels.rope import forward
 from kinetrope.kernels.rope.call import RopeBackwardCall
 from kinetrope.runtime import INTERPRETER, Plan, current_target, prepare, strides_of
 from kinetrope.runtime.tiles import builtin_row_tile
@@ -38,8 +38,8 @@ def rope_backward_kernel(
 ) -> None:
     PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
-    sample, first_token, head = rotation.locate(tl.program_id(0), length, TILE, STEPS)
-    angles = rotation.Angles(cos, sin, cos_strides, sin_strides)
+    sample, first_token, head = forward.locate(tl.program_id(0), length, TILE, STEPS)
+    angles = forward.Angles(cos, sin, cos_strides, sin_strides)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
@@ -49,21 +49,21 @@ def rope_backward_kernel(
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
         g = rows.load_floats(grad + rows.head_offsets(grad_strides, sample, token, head, FORM.align), valid, PIECES)
-        g = rotation.rotate(g, angles, (sample, token, head, valid), TILE, FORM, -1.0)
+        g = forward.rotate(g, angles, (sample, token, head, valid), TILE, FORM, -1.0)
 
         if FORM.norm is not None:
             x = rows.load_floats(source + rows.head_offsets(strides, sample, token, head, FORM.align), valid, PIECES)
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
-                mean = rotation.sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
+                mean = forward.sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
             # With eps = 0 a padding row would be 0 × inf, and spoil the sums.
             inverse_rms = tl.where(token < length, tl.rsqrt(mean + eps), 0.0)
             normalised = rows.scale_pieces(x, inverse_rms)
             if weight is not None:
                 weight_sums = rows.add_pieces(weight_sums, rows.multiply_pieces(g, normalised))
-                g = rows.multiply_pieces(g, rotation.load_norm_weight(weight, head, valid, FORM, PIECES))
-            along = rotation.sum_normalised(rows.multiply_pieces(g, normalised), FORM, PIECES)
+                g = rows.multiply_pieces(g, forward.load_norm_weight(weight, head, valid, FORM, PIECES))
+            along = forward.sum_normalised(rows.multiply_pieces(g, normalised), FORM, PIECES)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
             else:
@@ -82,9 +82,9 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     """The plan returns the gradient of x, then those of `weight` and `mean_square` where they are given."""
     grad, x, norm, target = call.grad, call.x, call.norm, current_target(call.grad.device)
     heads, head_dim = grad.shape[-2:]
-    pieces, pairing = rotation.cut_head(head_dim, call.cos.shape[-1], call.interleaved)
-    size, dense = builtin_row_tile(target, vectors=1), rotation.has_dense_heads(grad, x)
-    (tile,), warps = rotation.tile_heads([grad], pieces, norm == "token", dense, size, target)
+    pieces, pairing = forward.cut_head(head_dim, call.cos.shape[-1], call.interleaved)
+    size, dense = builtin_row_tile(target, vectors=1), forward.has_dense_heads(grad, x)
+    (tile,), warps = forward.tile_heads([grad], pieces, norm == "token", dense, size, target)
     steps = 1 if call.weight is None or target is INTERPRETER else _WEIGHT_STEPS
     programs = tile.programs(grad, steps)
     parts = programs // tile.head_tiles
@@ -98,7 +98,7 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
         strides=strides,
         TILE=tile,
         STEPS=steps,
-        **rotation.form_arguments(call, grad, pairing, *grad_strides, *strides),
+        **forward.form_arguments(call, grad, pairing, *grad_strides, *strides),
     )
 
     def run(call: RopeBackwardCall) -> list[Tensor]:
