@@ -62,9 +62,7 @@ def grouped_linear_kernel(
     GROUPS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BAND: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE: tl.constexpr,
     REPEATS: tl.constexpr,
     EXPONENT: tl.constexpr,
     PRODUCT: tl.constexpr,
@@ -74,22 +72,22 @@ def grouped_linear_kernel(
 
     With an activation's EXPONENT, a matrix has twice the outputs: gates, and below them what those multiply.
     """
-    BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
-    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, ROWS)
+    BANDS: tl.constexpr = (OUTPUTS + TILE.band - 1) // TILE.band
+    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, TILE.rows)
     if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
-        row = first + tl.arange(0, ROWS)[:, None]
-        output = tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)
-        channel = tl.arange(0, DEPTH)[None, :]
+        row = first + tl.arange(0, TILE.rows)[:, None]
+        output = tl.program_id(0) % BANDS * TILE.band + tl.arange(0, TILE.band)
+        channel = tl.arange(0, TILE.depth)[None, :]
         source = row if sources is None else tl.load(sources + row, mask=row < end, other=0) // REPEATS
         inputs = x + source * aligned(x_stride, ALIGN) + channel
         matrix = weight + group * aligned(weight_strides[0], ALIGN)
         band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
         # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
-        total = tl.zeros((BAND, ROWS), tl.int32 if PRODUCT == "int8" else tl.float32)
-        up = tl.zeros((BAND, ROWS), tl.float32)
-        for done in range(0, tl.where(group < GROUPS, INPUTS, 0), DEPTH):
+        total = tl.full((TILE.band, TILE.rows), 0, tl.int32 if PRODUCT == "int8" else tl.float32)
+        up = tl.full((TILE.band, TILE.rows), 0, tl.float32)
+        for done in range(0, tl.where(group < GROUPS, INPUTS, 0), TILE.depth):
             is_output, is_row = output[:, None] < OUTPUTS, row < end
-            if INPUTS % DEPTH != 0:
+            if INPUTS % TILE.depth != 0:
                 is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
@@ -152,9 +150,7 @@ def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) ->
         GROUPS=groups,
         INPUTS=inputs,
         OUTPUTS=outputs,
-        ROWS=tile.rows,
-        BAND=tile.band,
-        DEPTH=tile.depth,
+        TILE=tile,
         REPEATS=repeats,
         EXPONENT=EXPONENTS["silu"] if gated else None,
         PRODUCT=product,

@@ -56,30 +56,28 @@ def quantized_linear_kernel(
     rows: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BAND: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE: tl.constexpr,
     PRODUCT: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
+    BANDS: tl.constexpr = (OUTPUTS + TILE.band - 1) // TILE.band
     first_tile, place = tl.program_id(0) // (_STRIPE * BANDS) * _STRIPE, tl.program_id(0) % (_STRIPE * BANDS)
-    height = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, _STRIPE)
-    row = (first_tile + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    output = (place // height * BAND + tl.arange(0, BAND)).to(tl.int64)
+    height = tl.minimum(tl.cdiv(rows, TILE.rows) - first_tile, _STRIPE)
+    row = (first_tile + place % height).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
+    output = (place // height * TILE.band + tl.arange(0, TILE.band)).to(tl.int64)
     # Past an end the last row is read again, so that the loop needs no mask.
     read_row, read_output = tl.minimum(row, rows - 1), output
-    if OUTPUTS % BAND != 0:
+    if OUTPUTS % TILE.band != 0:
         read_output = tl.minimum(output, OUTPUTS - 1)
-    channel = tl.arange(0, DEPTH)[None, :]
+    channel = tl.arange(0, TILE.depth)[None, :]
     inputs = x + read_row[:, None] * aligned(strides[0], ALIGN) + channel
     band = weight + read_output[:, None] * aligned(strides[1], ALIGN) + channel
 
-    y = tl.zeros((ROWS, BAND), tl.float32)
+    y = tl.full((TILE.rows, TILE.band), 0, tl.float32)
     for start in range(0, INPUTS, LONGEST_SUM):
-        total = tl.zeros((ROWS, BAND), tl.int32 if PRODUCT == "int8" else tl.float32)
-        for done in range(start, tl.minimum(start + LONGEST_SUM, INPUTS), DEPTH):
-            if INPUTS % DEPTH == 0:
+        total = tl.full((TILE.rows, TILE.band), 0, tl.int32 if PRODUCT == "int8" else tl.float32)
+        for done in range(start, tl.minimum(start + LONGEST_SUM, INPUTS), TILE.depth):
+            if INPUTS % TILE.depth == 0:
                 left, right = tl.load(inputs + done), tl.load(band + done)
             else:
                 left = tl.load(inputs + done, mask=done + channel < INPUTS, other=0.0)
@@ -99,10 +97,10 @@ def plan_quantized_linear(call: QuantizedLinearCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
     (rows, inputs), outputs = x.shape, len(call.weight)
     tile = _tile(target, x.dtype, rows, outputs)
-    height, band = fit(tile.rows, rows, target, least=16), fit(tile.band, outputs, target, least=16)
+    tile = tile._replace(rows=fit(tile.rows, rows, target, least=16), band=fit(tile.band, outputs, target, least=16))
     strides = *strides_of(x, 1), *strides_of(call.weight, 1)
-    programs, scales = ceil_div(rows, height) * ceil_div(outputs, band), (call.x_scales, call.weight_scales)
-    sizes: Any = {"rows": rows, "INPUTS": inputs, "OUTPUTS": outputs, "ROWS": height, "BAND": band, "DEPTH": tile.depth}
+    programs, scales = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.band), (call.x_scales, call.weight_scales)
+    sizes: Any = {"rows": rows, "INPUTS": inputs, "OUTPUTS": outputs, "TILE": tile}
     sizes |= {"strides": strides, "scale_strides": tuple(strides_of(each, 1)[0] for each in scales)}
     sizes |= {"ALIGN": alignment(*strides, vector=16), "PRODUCT": product_of(x.dtype, call.dtype, target)}
     launch = prepare(quantized_linear_kernel, x.device, programs, tile.warps, tile.stages, **sizes)
