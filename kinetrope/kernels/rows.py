@@ -4,6 +4,8 @@ Triton's blocks are powers of two, and widths such as 96 or 5120 are not. Cuttin
 5 × 1024) wastes no lanes. Widths are compile-time constants, or masking them would cost the 128-bit accesses.
 """
 
+from collections import namedtuple
+from functools import cache
 from itertools import chain
 from math import gcd
 from typing import Any
@@ -12,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinetrope.runtime import VECTOR, RowTile, Target, ceil_div, fit, named_strides, power_of_2_above, power_of_2_below
+from kinetrope.runtime import VECTOR, RowTile, Target, ceil_div, fit, power_of_2_above, power_of_2_below, strides_of
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
+_strides_type = cache(namedtuple)
 
 
 def whole(width: int) -> Pieces:
@@ -32,9 +35,9 @@ def alignment(*strides: int, vector: int = VECTOR) -> int:
 
 
 def stride_arguments(axes: int, *others: int, **tensors: Tensor | None) -> dict[str, Any]:
-    """`named_strides`, and the ALIGN that they share with some other strides."""
-    strides = named_strides(axes, **tensors)
-    return strides | {"ALIGN": alignment(*others, *chain(*strides.values()))}
+    """A kernel's `strides`, with a field for each tensor, and the ALIGN that they share with some other strides."""
+    strides = _strides_type("Strides", tuple(tensors))(*(strides_of(x, axes) for x in tensors.values()))
+    return {"strides": strides, "ALIGN": alignment(*others, *chain(*strides))}
 
 
 def row_arguments(x: Tensor, tile: RowTile, target: Target) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from kinetrope.kernels import rows
 from kinetrope.kernels.activation.call import EXPONENTS, ActivationCall
 from kinetrope.kernels.quantize.forward import allocators, rounding, store_quantized
-from kinetrope.runtime import Plan, current_target, filling, prepare, row_tile, strides_of
+from kinetrope.runtime import Plan, current_target, filling, prepare, row_tile
 
 
 @triton.jit
@@ -26,10 +26,7 @@ def activation_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
-    x_strides: tl.tuple,
-    up_strides: tl.tuple,
-    bias_strides: tl.tuple,
-    residual_strides: tl.tuple,
+    strides: tl.tuple,
     length: tl.tensor,
     EXPONENT: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -40,14 +37,14 @@ def activation_kernel(
 ) -> None:
     place = rows.locate_rows(length, ROWS)
     sample, token, valid = place
-    x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
+    x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
     if bias is not None:
-        x = rows.add_pieces(x, rows.load_rows(bias, bias_strides, place, PIECES, ALIGN))
+        x = rows.add_pieces(x, rows.load_rows(bias, strides.bias, place, PIECES, ALIGN))
     if residual is not None:
-        x = rows.add_pieces(x, rows.load_rows(residual, residual_strides, place, PIECES, ALIGN))
+        x = rows.add_pieces(x, rows.load_rows(residual, strides.residual, place, PIECES, ALIGN))
     y: tl.tuple = [activate(piece, EXPONENT) for piece in x]
     if up is not None:
-        y = rows.multiply_pieces(y, rows.load_rows(up, up_strides, place, PIECES, ALIGN))
+        y = rows.multiply_pieces(y, rows.load_rows(up, strides.up, place, PIECES, ALIGN))
     row = sample * length + token
     if ROUNDING is None:
         rows.store_pieces(out + row * WIDTH, y, valid, PIECES)
@@ -57,13 +54,12 @@ def activation_kernel(
 
 def plan_activation(call: ActivationCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
-    bias_strides = *strides_of(call.bias, 1), 0
+    bias = None if call.bias is None else call.bias.unsqueeze(-2)  # a sample's tokens share it
     launch = prepare(
         activation_kernel,
         x.device,
         **rows.row_arguments(x, row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
-        **rows.stride_arguments(2, *bias_strides, x=x, up=call.up, residual=call.residual),
-        bias_strides=bias_strides,
+        **rows.stride_arguments(2, x=x, up=call.up, bias=bias, residual=call.residual),
         EXPONENT=EXPONENTS.get(call.function),
         ROUNDING=rounding(call.quantize, target),
     )

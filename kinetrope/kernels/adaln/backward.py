@@ -31,9 +31,7 @@ def adaln_backward_kernel(
     out_x_grad: tl.tensor,
     out_branch_grad: tl.tensor,
     out_statistics: tl.tensor,
-    x_grad_strides: tl.tuple,
-    y_grad_strides: tl.tuple,
-    x_strides: tl.tuple,
+    strides: tl.tuple,
     gate_layout: tl.tuple,
     scale_layout: tl.tuple,
     index_stride: tl.tensor,
@@ -50,14 +48,14 @@ def adaln_backward_kernel(
     place, keys, row = (sample, token, valid), (sample, key, valid), sample * length + token
 
     if NORM is None:
-        g = rows.load_rows(x_grad, x_grad_strides, place, PIECES, ALIGN)
+        g = rows.load_rows(x_grad, strides.x_grad, place, PIECES, ALIGN)
     else:
-        x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
+        x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
         normalised, mean, inverse_deviation = normalise(x, eps, NORM, WIDTH, PIECES)
         tl.store(out_statistics + 2 * row, mean, mask=valid)
         tl.store(out_statistics + 2 * row + 1, inverse_deviation, mask=valid)
 
-        g = rows.load_rows(y_grad, y_grad_strides, place, PIECES, ALIGN)
+        g = rows.load_rows(y_grad, strides.y_grad, place, PIECES, ALIGN)
         if scale is not None:
             g = rows.multiply_pieces(g, [1.0 + piece for piece in load_table(scale, scale_layout, keys, PIECES, ALIGN)])
         if weight is not None:
@@ -69,7 +67,7 @@ def adaln_backward_kernel(
             projected += (g[i] - level - normalised[i] * along,)
         g = rows.scale_pieces(projected, inverse_deviation)
         if x_grad is not None:
-            g = rows.add_pieces(g, rows.load_rows(x_grad, x_grad_strides, place, PIECES, ALIGN))
+            g = rows.add_pieces(g, rows.load_rows(x_grad, strides.x_grad, place, PIECES, ALIGN))
 
     rows.store_pieces(out_x_grad + row * WIDTH, g, valid, PIECES)
     if out_branch_grad is not None:
@@ -88,9 +86,7 @@ def adaln_sums_kernel(
     order: tl.tensor,
     bounds: tl.tensor,
     out_sums: tl.tensor,
-    y_grad_strides: tl.tuple,
-    x_strides: tl.tuple,
-    branch_strides: tl.tuple,
+    strides: tl.tuple,
     length: tl.tensor,
     group_tokens: tl.tensor,
     splits: tl.tensor,
@@ -124,15 +120,15 @@ def adaln_sums_kernel(
         token = row % length
         mask = valid & (column < WIDTH)
         if y_grad is not None:
-            dy = tl.load(y_grad + rows.row_offsets(y_grad_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
-            x = tl.load(source + rows.row_offsets(x_strides, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            dy = tl.load(y_grad + rows.row_offsets(strides.y_grad, sample, token, ALIGN) + column, mask=mask, other=0.0)
+            x = tl.load(source + rows.row_offsets(strides.x, sample, token, ALIGN) + column, mask=mask, other=0.0)
             mean = tl.load(statistics + 2 * row, mask=valid, other=0.0)
             inverse_deviation = tl.load(statistics + 2 * row + 1, mask=valid, other=0.0)
             shift_sum += dy.to(tl.float32)
             scale_sum += dy.to(tl.float32) * ((x.to(tl.float32) - mean) * inverse_deviation)
         if branch is not None:
             dx = tl.load(x_grad + row * WIDTH + column, mask=mask, other=0.0)
-            branch_rows = branch + rows.row_offsets(branch_strides, sample, token, ALIGN)
+            branch_rows = branch + rows.row_offsets(strides.branch, sample, token, ALIGN)
             update = tl.load(branch_rows + column, mask=mask, other=0.0)
             gate_sum += dx.to(tl.float32) * update.to(tl.float32)
 

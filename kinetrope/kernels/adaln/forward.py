@@ -68,8 +68,7 @@ def adaln_kernel(
     out_x: tl.tensor,
     out_y: tl.tensor,
     out_scales: tl.tensor,
-    x_strides: tl.tuple,
-    branch_strides: tl.tuple,
+    strides: tl.tuple,
     gate_layout: tl.tuple,
     scale_layout: tl.tuple,
     shift_layout: tl.tuple,
@@ -89,10 +88,10 @@ def adaln_kernel(
     token, valid = tl.minimum(token, length - 1), tl.full(exists.shape, True, tl.int1)
     key = token.to(length.dtype) if index is None else key  # it is divided, which takes far longer in 64 bits
     place, keys, out_rows = (sample, token, valid), (sample, key, valid), (sample * length + token) * WIDTH
-    x = rows.load_rows(source, x_strides, place, PIECES, ALIGN)
+    x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
 
     if branch is not None:
-        update = rows.load_rows(branch, branch_strides, place, PIECES, ALIGN)
+        update = rows.load_rows(branch, strides.branch, place, PIECES, ALIGN)
         if gate is not None:
             update = rows.multiply_pieces(update, load_table(gate, gate_layout, keys, PIECES, ALIGN))
         rounded = rows.cast_pieces(rows.add_pieces(x, update), out_x.dtype.element_ty)

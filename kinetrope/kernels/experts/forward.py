@@ -27,8 +27,7 @@ def router_logits_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    x_strides: tl.tuple,
-    weight_strides: tl.tuple,
+    strides: tl.tuple,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -40,8 +39,8 @@ def router_logits_kernel(
     BANDS: tl.constexpr = (EXPERTS + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BANDS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     expert = tl.program_id(0) % BANDS * BLOCK + tl.arange(0, BLOCK)
-    x += token * aligned(x_strides[0], ALIGN)
-    weight += expert[:, None] * aligned(weight_strides[0], ALIGN)
+    x += token * aligned(strides.x[0], ALIGN)
+    weight += expert[:, None] * aligned(strides.weight[0], ALIGN)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for done in range(0, WIDTH, DEPTH):
         channel = done + tl.arange(0, DEPTH)[None, :]
@@ -174,7 +173,7 @@ def weighted_sum_kernel(
     shares: tl.tensor,
     base: tl.tensor,
     out: tl.tensor,
-    values_strides: tl.tuple,
+    strides: tl.tuple,
     share_stride: tl.tensor,
     base_stride: tl.tensor,
     tokens: tl.tensor,
@@ -193,7 +192,7 @@ def weighted_sum_kernel(
         total = tl.load(base + token * aligned(base_stride, ALIGN) + channel, mask=valid).to(tl.float32)
     for i in tl.range(0, COUNT, loop_unroll_factor=8):  # so that the loads are in flight together
         share = tl.load(shares + token * share_stride + i, mask=token < tokens).to(tl.float32)
-        value = tl.load(values + row_offsets(values_strides, token, i, ALIGN) + channel, mask=valid)
+        value = tl.load(values + row_offsets(strides.pairs, token, i, ALIGN) + channel, mask=valid)
         total += value.to(tl.float32) * share
     tl.store(out + token * WIDTH + channel, total, mask=valid)
 
@@ -204,7 +203,7 @@ def plan_weighted_sum(call: WeightedSumCall) -> Plan:
     elements = 2**16 if target is INTERPRETER else 4 * target.warp_size * VECTOR
     block = min(power_of_2_above(width), elements)
     rows, (base_stride,) = fit(elements // block, tokens, target), strides_of(call.base, 1)
-    strides = stride_arguments(2, base_stride, values=values)
+    strides = stride_arguments(2, base_stride, pairs=values)
     strides |= {"share_stride": strides_of(call.shares, 1)[0], "base_stride": base_stride}
     sizes = {"tokens": tokens, "COUNT": count, "WIDTH": width, "ROWS": rows, "BLOCK": block}
     programs = ceil_div(tokens, rows) * ceil_div(width, block)

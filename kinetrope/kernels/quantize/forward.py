@@ -97,7 +97,7 @@ def quantize_kernel(
     source: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
-    source_strides: tl.tuple,
+    strides: tl.tuple,
     length: tl.tensor,
     ROUNDING: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -106,7 +106,7 @@ def quantize_kernel(
     ALIGN: tl.constexpr,
 ) -> None:
     sample, token, valid = locate_rows(length, ROWS)
-    x, row = load_rows(source, source_strides, (sample, token, valid), PIECES, ALIGN), sample * length + token
+    x, row = load_rows(source, strides.source, (sample, token, valid), PIECES, ALIGN), sample * length + token
     store_quantized(out + row * WIDTH, out_scales + row, x, valid, PIECES, ROUNDING)
 
 

@@ -28,8 +28,7 @@ def ring_append_kernel(
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     key_offsets: tl.tensor,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
+    strides: tl.tuple,
     ring: Slots,
     length: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -56,8 +55,8 @@ def ring_append_kernel(
     slot = tl.where(frame < ring.sink, frame, ring.sink + turn % ring.cycle)
     place = head_start(stream, head, ring, KV_HEADS) + slot * ring.frame_tokens + token % ring.frame_tokens
 
-    keys = load_pieces(k + head_offsets(k_strides, sample, token, head, ALIGN), kept, PIECES)
-    values = load_pieces(v + head_offsets(v_strides, sample, token, head, ALIGN), kept, PIECES)
+    keys = load_pieces(k + head_offsets(strides.k, sample, token, head, ALIGN), kept, PIECES)
+    values = load_pieces(v + head_offsets(strides.v, sample, token, head, ALIGN), kept, PIECES)
     if ROUNDING is None:
         store_pieces(ring_k + place * HEAD_DIM, keys, kept, PIECES)
         store_pieces(ring_v + place * HEAD_DIM, values, kept, PIECES)
@@ -66,7 +65,7 @@ def ring_append_kernel(
         if SETS_OFFSETS and now == 0:  # each program works out `key_offsets_of` for itself, so that none waits
             low, high = float("inf"), float("-inf")
             for part in tl.static_range(1, 5):
-                key = k + head_offsets(k_strides, sample, (length.to(tl.int64) - 1) * part // 4, head, ALIGN)
+                key = k + head_offsets(strides.k, sample, (length.to(tl.int64) - 1) * part // 4, head, ALIGN)
                 key = load_floats(key, kept, PIECES)[0]
                 low, high = tl.minimum(low, key), tl.maximum(high, key, propagate_nan=tl.PropagateNan.ALL)
             common, spread = tl.minimum(tl.maximum(low, 0.0), high), tl.where(length > 1, high - low, tl.abs(high))
