@@ -17,7 +17,7 @@ from torch import Tensor
 from kinetrope.runtime import VECTOR, RowTile, Target, ceil_div, fit, power_of_2_above, power_of_2_below, strides_of
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
-_strides_type = cache(namedtuple)
+_tuple_type = cache(namedtuple)
 
 
 def whole(width: int) -> Pieces:
@@ -34,9 +34,14 @@ def alignment(*strides: int, vector: int = VECTOR) -> int:
     return common if common >= 4 else 1
 
 
+def stride_tuple(**strides: tuple[int, ...]) -> Any:
+    """A kernel's `strides`, which has a field for each of its tensors."""
+    return _tuple_type("Strides", tuple(strides))(**strides)
+
+
 def stride_arguments(axes: int, *others: int, **tensors: Tensor | None) -> dict[str, Any]:
-    """A kernel's `strides`, with a field for each tensor, and the ALIGN that they share with some other strides."""
-    strides = _strides_type("Strides", tuple(tensors))(*(strides_of(x, axes) for x in tensors.values()))
+    """Those `strides`, and the ALIGN that they share with some others."""
+    strides = stride_tuple(**{name: strides_of(x, axes) for name, x in tensors.items()})
     return {"strides": strides, "ALIGN": alignment(*others, *chain(*strides))}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kinetrope.kernels import rows
 from kinetrope.kernels.rope import forward
 from kinetrope.kernels.rope.call import RopeBackwardCall
-from kinetrope.runtime import INTERPRETER, Plan, current_target, prepare, strides_of
+from kinetrope.runtime import INTERPRETER, Plan, current_target, prepare
 from kinetrope.runtime.tiles import builtin_row_tile
 
 # Tiles of tokens that a program sums the weight's gradient over. Partial sums, unlike atomics, repeat bit for bit.
@@ -26,10 +26,7 @@ def rope_backward_kernel(
     out_grad: tl.tensor,
     out_weight_sums: tl.tensor,
     out_mean_square_grad: tl.tensor,
-    grad_strides: tl.tuple,
     strides: tl.tuple,
-    cos_strides: tl.tuple,
-    sin_strides: tl.tuple,
     length: tl.tensor,
     eps: tl.float32,
     TILE: tl.constexpr,
@@ -39,7 +36,7 @@ def rope_backward_kernel(
     PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
     sample, first_token, head = forward.locate(tl.program_id(0), length, TILE, STEPS)
-    angles = forward.Angles(cos, sin, cos_strides, sin_strides)
+    angles = forward.Angles(cos, sin, strides.cos, strides.sin)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
@@ -48,11 +45,11 @@ def rope_backward_kernel(
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
-        g = rows.load_floats(grad + rows.head_offsets(grad_strides, sample, token, head, FORM.align), valid, PIECES)
+        g = rows.load_floats(grad + rows.head_offsets(strides.grad, sample, token, head, FORM.align), valid, PIECES)
         g = forward.rotate(g, angles, (sample, token, head, valid), TILE, FORM, -1.0)
 
         if FORM.norm is not None:
-            x = rows.load_floats(source + rows.head_offsets(strides, sample, token, head, FORM.align), valid, PIECES)
+            x = rows.load_floats(source + rows.head_offsets(strides.x, sample, token, head, FORM.align), valid, PIECES)
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
@@ -88,18 +85,8 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     steps = 1 if call.weight is None or target is INTERPRETER else _WEIGHT_STEPS
     programs = tile.programs(grad, steps)
     parts = programs // tile.head_tiles
-    grad_strides, strides = strides_of(grad, 3), strides_of(x, 3)
-    launch = prepare(
-        rope_backward_kernel,
-        grad.device,
-        programs,
-        warps,
-        grad_strides=grad_strides,
-        strides=strides,
-        TILE=tile,
-        STEPS=steps,
-        **forward.form_arguments(call, grad, pairing, *grad_strides, *strides),
-    )
+    arguments = forward.form_arguments(call, grad, pairing, grad=grad, x=x)
+    launch = prepare(rope_backward_kernel, grad.device, programs, warps, **arguments, TILE=tile, STEPS=steps)
 
     def run(call: RopeBackwardCall) -> list[Tensor]:
         grad, weight, mean_square = call.grad, call.weight, call.mean_square

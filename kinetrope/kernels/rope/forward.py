@@ -1,5 +1,6 @@
 """RMS norm and rotation of q and k in one launch, on tiles of [tokens, heads, channels] as the backward has too."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import triton
@@ -173,11 +174,13 @@ def tile_heads(
     return tiles, max(tile.warps, min(needed, held * block // warp_span, 16))
 
 
-def form_arguments(call: RopeCall | RopeBackwardCall, x: Tensor, pairing: str, *strides: int) -> dict[str, Any]:
-    """What the forward and the backward kernel take alike. `strides` are those of their tensors of heads."""
+def form_arguments(call: RopeCall | RopeBackwardCall, like: Tensor, pairing: str, **heads: Any) -> dict[str, Any]:
+    """What the forward and the backward kernel take alike, with the strides of their tensors of `heads`."""
+    given = {name: strides_of(tensor, 3) for name, tensor in heads.items() if tensor is not None}
     cos, sin = (strides_of(table, max(table.dim() - 1, 2)) for table in (call.cos, call.sin))
-    form = HeadForm(x.shape[-1], call.cos.shape[-1], pairing, call.norm, alignment(*strides), alignment(*cos, *sin))
-    return {"cos_strides": cos, "sin_strides": sin, "length": x.shape[-3], "eps": float(call.eps), "FORM": form}
+    align, strides = alignment(*chain(*given.values())), rows.stride_tuple(**given, cos=cos, sin=sin)
+    form = HeadForm(like.shape[-1], call.cos.shape[-1], pairing, call.norm, align, alignment(*cos, *sin))
+    return {"strides": strides, "length": like.shape[-3], "eps": float(call.eps), "FORM": form}
 
 
 def has_dense_heads(*tensors: Tensor | None) -> bool:
@@ -233,8 +236,8 @@ def _mix_values(
     sample, first_token, head = locate(program, length, TILE, 1)
     token = first_token + tl.arange(0, TILE.token_block)[:, None, None]
     valid = (token < length) & (head < TILE.heads)
-    (v,) = load_floats(source + rows.head_offsets(strides[0], sample, token, head, FORM.align), valid, HEAD)
-    first_rows = first_source + rows.head_offsets(strides[1], sample, token, head, FORM.align)
+    (v,) = load_floats(source + rows.head_offsets(strides.v, sample, token, head, FORM.align), valid, HEAD)
+    first_rows = first_source + rows.head_offsets(strides.first_v, sample, token, head, FORM.align)
     (first,) = load_floats(first_rows, valid, HEAD)
     mixed = v + tl.load(share).to(tl.float32) * (first - v)
     rows.store_pieces(out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim, (mixed,), valid, HEAD)
@@ -256,11 +259,7 @@ def rope_kernel(
     out_q: tl.tensor,
     out_k: tl.tensor,
     out_v: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    value_strides: tl.tuple,
-    cos_strides: tl.tuple,
-    sin_strides: tl.tuple,
+    strides: tl.tuple,
     length: tl.tensor,
     q_programs: tl.tensor,
     qk_programs: tl.tensor,
@@ -271,15 +270,15 @@ def rope_kernel(
     FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    angles = Angles(cos, sin, cos_strides, sin_strides)
+    angles = Angles(cos, sin, strides.cos, strides.sin)
     if v is not None:
         if program >= qk_programs:
-            _mix_values(program - qk_programs, (v, first_v, share, out_v), value_strides, length, V_TILE, FORM)
+            _mix_values(program - qk_programs, (v, first_v, share, out_v), strides, length, V_TILE, FORM)
             return
     if program < q_programs:
-        _rope_tile(program, Side(q, q_weight, q_mean_square, out_q, q_strides, eps), angles, length, Q_TILE, FORM)
+        _rope_tile(program, Side(q, q_weight, q_mean_square, out_q, strides.q, eps), angles, length, Q_TILE, FORM)
     elif k is not None:
-        k_side = Side(k, k_weight, k_mean_square, out_k, k_strides, eps)
+        k_side = Side(k, k_weight, k_mean_square, out_k, strides.k, eps)
         _rope_tile(program - q_programs, k_side, angles, length, K_TILE, FORM)
 
 
@@ -296,20 +295,16 @@ def plan_rope(call: RopeCall) -> Plan:
     v, v_tile, whole_head = call.v, None, whole(q.shape[-1])
     if v is not None:
         (v_tile,), _ = tile_heads([v], whole_head, False, False, size._replace(warps=warps), target)
-    q_strides, k_strides, v_strides, first_v_strides = (strides_of(x, 3) for x in (q, k, v, call.first_v))
     launch = prepare(
         rope_kernel,
         q.device,
         qk_programs + (0 if v is None or v_tile is None else v_tile.programs(v)),
         warps,
-        q_strides=q_strides,
-        k_strides=k_strides,
-        value_strides=v_tile and (v_strides, first_v_strides),
         q_programs=q_programs,
         qk_programs=v_tile and qk_programs,
         Q_TILE=tiles[0],
         K_TILE=tiles[-1],
         V_TILE=v_tile,
-        **form_arguments(call, q, pairing, *q_strides, *k_strides, *v_strides, *first_v_strides),
+        **form_arguments(call, q, pairing, q=q, k=k, v=v, first_v=call.first_v),
     )
     return filling(launch, call, *(None if x is None else allocator(x) for x in (q, k, v)))
