@@ -14,8 +14,8 @@ from kinetrope.kernels.activation.call import EXPONENTS
 from kinetrope.kernels.activation.forward import activate
 from kinetrope.kernels.experts.call import FEW_ROWS, GroupedCall
 from kinetrope.kernels.quantize.call import bits_of
-from kinetrope.kernels.quantize.linear import add_8bit_product, product_of
-from kinetrope.kernels.rows import add_product, aligned, alignment
+from kinetrope.kernels.quantize.linear import add_row_products, product_of
+from kinetrope.kernels.rows import aligned, alignment
 from kinetrope.runtime import INTERPRETER, VECTOR, ProductTile, Target, ceil_div, choose_tile, current_target
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
 
@@ -91,10 +91,10 @@ def grouped_linear_kernel(
                 is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
-            total = _add_product(total, left, right, PRODUCT)
+            total = add_row_products(total, left, right, PRODUCT)
             if EXPONENT is not None:
                 left = tl.load(band + OUTPUTS * aligned(weight_strides[1], ALIGN) + done, mask=is_output, other=0.0)
-                up = _add_product(up, left, right, PRODUCT)
+                up = add_row_products(up, left, right, PRODUCT)
         y = total.to(tl.float32)
         if x_scales is not None:
             y *= tl.trans(tl.load(x_scales + source * scale_strides[0], mask=(row < end) & (group < GROUPS), other=0.0))
@@ -109,14 +109,6 @@ def grouped_linear_kernel(
         target = row if places is None else tl.load(places + row, mask=row < end, other=0).to(tl.int64)
         place = out + target * OUTPUTS + output[None, :]
         tl.store(place, tl.trans(y).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
-
-
-@triton.jit
-def _add_product(total: tl.tensor, band: tl.tensor, rows: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    if PRODUCT == "ieee" or PRODUCT == "tf32":
-        return add_product(total, band.to(rows.dtype), tl.trans(rows), PRODUCT)  # any 8-bit value is exact in 16 bits
-    else:
-        return add_8bit_product(total, band, rows, PRODUCT)
 
 
 def plan_grouped_linear(call: GroupedCall) -> Plan:

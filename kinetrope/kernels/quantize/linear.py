@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
-from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.rows import add_product, aligned, alignment
 from kinetrope.runtime import INTERPRETER, ProductTile, Target, ceil_div, choose_tile, current_target, fit
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 
@@ -17,7 +17,7 @@ LONGEST_SUM = tl.constexpr(2**16)  # of INT8 products, with room to spare in int
 
 
 def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> str:
-    """The PRODUCT for `add_8bit_product`."""
+    """The PRODUCT for `add_row_products` of two operands in 8 bits."""
     target.require(operands)
     if operands is torch.int8:
         return "int8"
@@ -27,9 +27,11 @@ def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> st
 
 
 @triton.jit
-def add_8bit_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+def add_row_products(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
     """`total + a @ bᵀ`. For INT8 the total is int32."""
-    if PRODUCT == "int8":
+    if PRODUCT == "ieee" or PRODUCT == "tf32":  # b is not quantised, and any 8-bit value of a is exact in its dtype
+        return add_product(total, a.to(b.dtype), tl.trans(b), PRODUCT)
+    elif PRODUCT == "int8":
         return tl.dot(a, tl.trans(b), total, out_dtype=tl.int32)
     elif PRODUCT == "float16":
         return tl.dot(a.to(tl.float16), tl.trans(b.to(tl.float16)), total)
@@ -82,7 +84,7 @@ def quantized_linear_kernel(
             else:
                 left = tl.load(inputs + done, mask=done + channel < INPUTS, other=0.0)
                 right = tl.load(band + done, mask=done + channel < INPUTS, other=0.0)
-            total = add_8bit_product(total, left, right, PRODUCT)
+            total = add_row_products(total, left, right, PRODUCT)
         y += total.to(tl.float32)
 
     y *= tl.load(x_scales + read_row * scale_strides[0])[:, None]
