@@ -192,7 +192,7 @@ def attention_merge_kernel(
         tl.store(out_lse + place, log_sum_exp(highest, total, scale), mask=exists)
 
 
-def cut_head(head_dim: int, least: int = _LEAST_DOT_SIZE) -> Pieces:
+def cut_head(head_dim: int, least: int) -> Pieces:
     """A head as two powers of two where that saves matrix work: 96 as 64 + 32, 72 as 64 + 16."""
     first = power_of_2_below(head_dim)
     second = max(power_of_2_above(head_dim - first), least)

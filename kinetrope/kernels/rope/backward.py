@@ -36,7 +36,7 @@ def rope_backward_kernel(
     PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
     sample, first_token, head = forward.locate(tl.program_id(0), length, TILE, STEPS)
-    angles = forward.Angles(cos, sin, strides.cos, strides.sin)
+    angles = forward.Angles(cos, sin, strides)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)

@@ -22,8 +22,7 @@ class Angles(NamedTuple):
 
     cos: tl.tensor
     sin: tl.tensor
-    cos_strides: tl.tuple
-    sin_strides: tl.tuple
+    strides: tl.tuple  # the kernel's
 
 
 class HeadForm(NamedTuple):
@@ -44,17 +43,17 @@ def rotate(
     """Turn a tile's pairs by their tokens' angles; back again if DIRECTION is -1."""
     sample, token, head, valid = place
     # Every head reads the angles for itself, from L1. Sharing one copy would go through shared memory.
-    cos = angles.cos + row_offsets(angles.cos_strides, sample, token, FORM.table_align) + 0 * head
-    sin = angles.sin + row_offsets(angles.sin_strides, sample, token, FORM.table_align) + 0 * head
+    cos = angles.cos + row_offsets(angles.strides.cos, sample, token, FORM.table_align) + 0 * head
+    sin = angles.sin + row_offsets(angles.strides.sin, sample, token, FORM.table_align) + 0 * head
     REPEATS: tl.constexpr = TILE.repeats
     PER_HEAD: tl.constexpr = len(x) // REPEATS
     rotated: tl.tuple = ()
     for repeat in tl.static_range(REPEATS):
         own_cos, own_sin = cos, sin
-        if len(angles.cos_strides) == 3:  # a table for each head
+        if len(angles.strides.cos) == 3:  # a table for each head
             own = (head + repeat * TILE.head_block).to(tl.int64)
-            own_cos += own * aligned(angles.cos_strides[2], FORM.table_align)
-            own_sin += own * aligned(angles.sin_strides[2], FORM.table_align)
+            own_cos += own * aligned(angles.strides.cos[2], FORM.table_align)
+            own_sin += own * aligned(angles.strides.sin[2], FORM.table_align)
         heads = x[repeat * PER_HEAD : (repeat + 1) * PER_HEAD]
         rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM, DIRECTION)
     return rotated
@@ -270,7 +269,7 @@ def rope_kernel(
     FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    angles = Angles(cos, sin, strides.cos, strides.sin)
+    angles = Angles(cos, sin, strides)
     if v is not None:
         if program >= qk_programs:
             _mix_values(program - qk_programs, (v, first_v, share, out_v), strides, length, V_TILE, FORM)
