@@ -108,7 +108,6 @@ def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.t
 
 @triton.jit
 def load_shared_row(row: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """One that all the others share."""
     return load_floats(row + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), PIECES)
 
 

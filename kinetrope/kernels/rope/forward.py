@@ -18,8 +18,6 @@ _MOST_REPEATS = 7
 
 
 class Angles(NamedTuple):
-    """The tables of a launch."""
-
     cos: tl.tensor
     sin: tl.tensor
     strides: tl.tuple  # the kernel's
@@ -54,7 +52,9 @@ def rotate(
             own = (head + repeat * TILE.head_block).to(tl.int64)
             own_cos += own * aligned(angles.strides.cos[2], FORM.table_align)
             own_sin += own * aligned(angles.strides.sin[2], FORM.table_align)
-        heads = x[repeat * PER_HEAD : (repeat + 1) * PER_HEAD]
+        heads: tl.tuple = ()
+        for i in tl.static_range(PER_HEAD):
+            heads += (x[repeat * PER_HEAD + i],)
         rotated += _rotate_heads(heads, own_cos, own_sin, valid, FORM, DIRECTION)
     return rotated
 
