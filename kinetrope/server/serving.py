@@ -23,6 +23,8 @@ def serving(app: ASGIApp, host: str, port: int) -> Iterator[str]:
         listener = socket.create_server(address, family=family)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}. Try another --port or --host") from None
+    # Connections inherit it. Otherwise a frame's last bytes wait for an acknowledgement, which can take 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2, **_SETTINGS))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     name = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)

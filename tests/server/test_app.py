@@ -1,6 +1,7 @@
 """Who gets in, and what a load balancer is told."""
 
 import json
+import socket
 
 import pytest
 from websockets import InvalidStatus
@@ -56,6 +57,13 @@ def test_healthz_follows_the_places(serve, join):
     join(app), join(app, "waiting")
     assert health(app) == (200, {"state": "ready", "places": 2, "free": 0, "waiting": 1})
     assert health(app, "?free")[0] == 503
+
+
+def test_no_frame_waits_for_nagles_algorithm(serve, join, monkeypatch):
+    ends, accept = [], socket.socket.accept
+    monkeypatch.setattr(socket.socket, "accept", lambda listener: ends.append(accept(listener)) or ends[-1])
+    join(serve(Listener()))
+    assert ends[0][0].getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_the_manuals_mounted_app(stack):
