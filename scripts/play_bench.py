@@ -6,6 +6,7 @@
 The server has a process of its own, with a stub that takes 25 ms a step. The clients are here, on loopback.
 """
 
+import ctypes
 import mmap
 import multiprocessing
 import random
@@ -43,6 +44,18 @@ class TimedStub(Stub):
         return super().step(places, controls)
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def _allocated() -> int:
+    """The bytes that malloc has handed out. Resident memory also counts freed frames, which glibc gives back late."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _MallocInfo
+    counts = mallinfo2().counts
+    return counts[4] + counts[7]  # in mappings of their own, and in its heaps
+
+
 def _serve(places: int, size: tuple[int, int], pipe: Connection) -> None:
     torch.set_num_threads(1)
     app, stub = PlayApp(idle=3600), TimedStub(places, size, STEP)
@@ -50,7 +63,8 @@ def _serve(places: int, size: tuple[int, int], pipe: Connection) -> None:
     app.load(stub)  # type: ignore[arg-type]
     with serving(app, "127.0.0.1", 0) as address:
         pipe.send(f"{address}/{app.token}/")
-        pipe.recv()
+        while pipe.recv():
+            pipe.send(_allocated())
 
 
 @contextmanager
@@ -139,19 +153,19 @@ def _stall(link: str) -> None:
 
 @commands.command()
 def memory(minutes: int = 10) -> None:
-    """Eight places at 360p: one player stays, one stops reading, and eight come and go. Linux only."""
+    """Eight places at 360p: one player stays, one stops reading, and eight come and go. It needs glibc."""
     visits: list[float] = []
-    with _server(8, (360, 640)) as (link, _, pid), Client(link) as steady:
+    with _server(8, (360, 640)) as (link, pipe, pid), Client(link) as steady:
         steady.start()
         threading.Thread(target=_stall, args=(link,), daemon=True).start()
         for seed in range(8):
             threading.Thread(target=_come_and_go, args=(link, random.Random(seed), visits), daemon=True).start()
         for minute in range(1, minutes + 1):
             frames = _watch(steady, 60)
-            held = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
-            print(
-                f"minute {minute}: {held:.1f} MiB, {frames / 60:.1f} frames a second, {len(visits)} visits", flush=True
-            )
+            resident = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+            pipe.send("memory")
+            sizes = f"{pipe.recv() / 2**20:.0f} MiB allocated, {resident / 2**20:.0f} resident"
+            print(f"minute {minute}: {sizes}, {frames / 60:.1f} frames a second, {len(visits)} visits", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,15 +35,16 @@ class Connection:
         jobs = self._beat, self._listen, self._serve_requests, self._send_frames
         self._tasks = [asyncio.create_task(job()) for job in jobs]
         try:
-            ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._hang_up(self._farewell)
             outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._tasks.clear()  # their tracebacks lead back here, and the cycle would keep a step's frames
         if self._farewell:
             with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):  # it has gone, or does not read
                 await asyncio.wait_for(self._socket.close(FAREWELL, self._farewell), 5)
         elif not any(isinstance(outcome, WebSocketDisconnect) for outcome in outcomes):
-            ended.pop().result()
+            raise next(outcome for outcome in outcomes if isinstance(outcome, Exception))
 
     def _hang_up(self, farewell: str) -> None:
         """At once, so that it never touches a place or an encoder that has passed to someone else."""

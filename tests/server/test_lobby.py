@@ -1,6 +1,8 @@
 """Places, the line, the loop and the limits, with a stub for a model."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 from websockets import ConnectionClosed
@@ -140,6 +142,26 @@ def test_a_dropped_player_comes_back_with_its_key_or_loses_its_place(serve, join
     monkeypatch.setattr(lobby, "GRACE", 0.1)
     guesser.wait_until("ready")
     assert join(app, "waiting", player=key).status["player"] != key
+
+
+def test_a_player_who_has_gone_leaves_no_frames_for_the_garbage_collector(serve, join, monkeypatch, request):
+    """It runs rarely in a process with as many objects as torch has, and on a GPU it does not see their size."""
+    monkeypatch.setattr(lobby, "GRACE", 0)
+    app, clips = serve(game := Listener(2)), []
+    step = game.step
+    game.step = lambda *arguments: [clips.append(weakref.ref(clip)) or clip for clip in step(*arguments)]
+    join(app)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for is_idle in (False, True):
+        with Client(app.link) as client:
+            client.start()
+            while client.frame().step < 2:
+                pass
+            if is_idle:
+                app._lobby._players[client.status["player"]].last_input -= 301
+                farewell(client)
+        eventually(lambda: app._lobby.free and not any(clip() is not None for clip in clips))
 
 
 def test_coming_back_is_no_input_and_a_hidden_page_waits(serve, join):
