@@ -55,7 +55,7 @@ class Request:
         if upload.size > (largest := self._game.largest[upload.kind]):
             raise ValueError(f"the file is larger than the limit for a {upload.kind}, {largest / 2**20:,.0f} MiB")
         async with _scratch_file() as path:
-            self.parts = parts = asyncio.Queue(1)
+            self.parts = parts = asyncio.Queue[bytes](1)
             try:
                 await self._socket.send_json({"type": "send", "chunk": CHUNK})
                 with path.open("wb") as file:
