@@ -50,6 +50,7 @@ def install(folder, package, without=()):
                 (site / top).symlink_to(distribution.locate_file(top))
     run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", package, cwd=folder)
     assert (site / "kinetrope/py.typed").is_file()
+    assert sorted(os.listdir(site / "kinetrope/server/page")) == sorted(os.listdir(ROOT / "kinetrope/server/page"))
     return lambda *arguments, status=0: run(folder / "bin/kinetrope", *arguments, cwd=folder, status=status)
 
 
@@ -98,6 +99,7 @@ def test_without_triton_or_any_extra(wheel, tmp_path):
         ("triton", ["inspect"]),
         ("triton", ["bench", "--host"]),
         ("av", ["rollout", golden / "waypoint", "--random-weights", "--steps", "1", "--out", "world.mp4"]),
+        ("av starlette uvicorn websockets", ["play", golden / "waypoint", "--random-weights"]),
         ("transformers", ["generate", golden / "llada2", "Hello"]),
     ):
         (message,) = kinetrope(*arguments, status=2).splitlines()
