@@ -29,8 +29,8 @@ def float32_modules(model: Any) -> list[str]:
     return getattr(model, "_keep_in_fp32_modules", None) or []
 
 
-def is_context_parallel(processor: Any) -> bool:
-    return getattr(processor, "_parallel_config", None) is not None
+def parallel_config(processor: Any) -> Any:
+    return getattr(processor, "_parallel_config", None)
 
 
 def is_chunked(block: Any) -> bool:

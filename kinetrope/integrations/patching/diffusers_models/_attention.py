@@ -24,12 +24,22 @@ _NORMS = "norm_q", "norm_k", "norm_added_q", "norm_added_k"
 _INLETS = "to_q to_k to_v to_qkv add_q_proj add_k_proj add_v_proj to_added_qkv".split()
 
 
-def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, causal: bool = False) -> Tensor:
-    """`[B,S,H·D]`, from the op, unless the user has chosen a backend or has put one in the library's place."""
+def attend(
+    attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, causal: bool = False, split: bool = True
+) -> Tensor:
+    """`[B,S,H·D]`, from the op, unless the user has chosen a backend or has put one in the library's place.
+
+    Under diffusers' context parallelism its own backend trades the tokens, unless these keys are not `split`.
+    """
     dispatch = getattr(sys.modules[type(attn.processor).__module__], CALLED_BY_NAME, None)  # which SD3 has none of
     method, backend = patch_on(attn), internals.attention_backend(attn.processor)
-    out: Tensor | str = "it has a backend of your choice"
-    if F.scaled_dot_product_attention is _torch.stock_sdpa and (dispatch is None or dispatch is dispatch_attention_fn):
+    parallel = internals.parallel_config(attn.processor) if split else None
+    out: Tensor | str = "it has a backend of your choice" if parallel is None else "it is context-parallel"
+    if (
+        parallel is None
+        and F.scaled_dot_product_attention is _torch.stock_sdpa
+        and (dispatch is None or dispatch is dispatch_attention_fn)
+    ):
         by_default = dispatch is None or (backend is None and internals.default_backend_is_sdpa(attention_dispatch))
         if (by_default or backend == "native") if method.quant else (by_default and mask is None):
             padding = mask[:, None, None] if mask is not None and mask.dim() == 2 and dispatch else mask
@@ -44,7 +54,7 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, causal:
             out = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
         else:
             options = {"is_causal": True} if causal else {"attn_mask": mask}
-            out = dispatch(q, k, v, backend=backend, parallel_config=None, **options)
+            out = dispatch(q, k, v, backend=backend, parallel_config=parallel, **options)
     return out.flatten(2).to(q.dtype)
 
 
@@ -86,8 +96,6 @@ def attend_jointly(attn: Any, streams: Any, mask: Any, order: int = 1, queries: 
 def _obstacle(processors: Sequence[type], attn: Any) -> str | None:
     if type(attn.processor) not in processors:
         return f"processor is {type(attn.processor).__name__}"
-    if internals.is_context_parallel(attn.processor):
-        return "context parallelism"
     return norms_obstacle([name for name in _NORMS if name in _torch.child_slots(attn)], attn)
 
 

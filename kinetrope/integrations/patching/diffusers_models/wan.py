@@ -62,13 +62,13 @@ def _attention(attn: Any, x: Any, context: Any, mask: Tensor | None, tables: Cos
         picture, context = context[:, :split], context[:, split:]
     # The tables are [1,S,1,D], with each angle twice in a row.
     q, k, v = _project_heads(attn, x, context, tables and (tables[0][:, :, 0, 0::2], tables[1][:, :, 0, 1::2]))
-    out = attention.attend(attn, q, k, v, mask)
+    out = attention.attend(attn, q, k, v, mask, split=context is None)
     if picture is not None:
         if attn.fused_projections:
             k, v = in_heads(attn.to_added_kv(picture).chunk(2, -1), q.shape[-1])
         else:
             k, v = in_heads([attn.add_k_proj(picture), attn.add_v_proj(picture)], q.shape[-1])
-        out = out + attention.attend(attn, q, blocks.normed(k, attn.norm_added_k, "token"), v)
+        out = out + attention.attend(attn, q, blocks.normed(k, attn.norm_added_k, "token"), v, split=False)
     return attention.project_out(attn, out)
 
 
@@ -80,7 +80,7 @@ def _helios_attention(attn: Any, x: Any, context: Any, mask: Tensor | None, tabl
     if not attn.is_cross_attention and attn.is_amplify_history and (history := k.shape[1] - new) > 0:
         gain = 1 + attn.history_key_scale.sigmoid() * (attn.max_scale - 1)
         k = torch.cat([k[:, :history] * gain[:, None], k[:, history:]], 1)
-    return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
+    return attention.project_out(attn, attention.attend(attn, q, k, v, mask, split=context is None))
 
 
 def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: CosSin | None) -> tuple[Tensor, ...]:

@@ -206,20 +206,27 @@ def test_a_norms_backward_hook_still_fires(scope, kind):
 
 
 @pytest.mark.parametrize("name", tiny.thinned([name for name in tiny.MODELS if name != "sd3"], tiny.FIRST))
-def test_context_parallelism_reaches_the_back_end(name, monkeypatch):
+def test_context_parallelism_reaches_the_back_end_in_the_same_calls(name, monkeypatch):
     registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
     (chosen, native), config, seen = registry.get_active_backend(), object(), []
 
     def on_one_rank(_parallel_config, **arguments):
-        seen.append(_parallel_config)
+        if _parallel_config is config:
+            seen[-1].append([arguments[part] for part in ("query", "key", "value", "attn_mask")])
         return native(**arguments)
 
-    stock, patched = tiny.pair(name)
     monkeypatch.setitem(registry._backends, chosen, on_one_rank)
-    tiny.attention(tiny.blocks(patched)[0]).processor._parallel_config = config
-    assert_close(infer(patched, tiny.inputs(name)), infer(stock, tiny.inputs(name)))
-    assert seen.count(config) == 1
-    assert tiny.fallbacks(patched) == {(ATTENTION, "context parallelism"): 1}
+    models, outputs = tiny.pair(name), []
+    for model in models:
+        for processor in filter(None, (getattr(module, "processor", None) for module in model.modules())):
+            processor._parallel_config = config
+        seen.append([])
+        outputs.append(infer(model, tiny.inputs(name)))
+    assert_close(*outputs)
+    if name == "skyreels":  # which trades the text's keys too, though every rank has them all
+        del seen[0][1::2]
+    assert_close(*(sorted(calls, key=lambda call: call[0].numel()) for calls in seen))  # LTX-2's streams are apart
+    assert seen[0] and tiny.fallbacks(models[1]) == {}
 
 
 def test_learned_tables_get_their_gradient():
