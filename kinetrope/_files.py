@@ -42,6 +42,17 @@ def write_atomically(path: Path, content: bytes, *, overwrite: bool = True) -> N
         temporary.write_bytes(content)
 
 
+def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str] | None = None) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with replacing(path) as temporary:
+        try:
+            save_file(tensors, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+
+
 def to_json(content: Any) -> str:
     return json.dumps(content, indent=1, allow_nan=False) + "\n"
 

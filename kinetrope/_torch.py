@@ -197,6 +197,17 @@ def all_reduce_sum(x: Tensor, mesh: Any) -> Tensor:
     return collectives.all_reduce(x, "sum", mesh)
 
 
+def all_to_all(x: Tensor, mesh: Any) -> Tensor:
+    """Rank r gets `x[r]` from each rank. Like `all_gather`, it can be compiled and captured."""
+    operators, ones = torch.ops._c10d_functional, [1] * mesh.size()
+    return operators.wait_tensor(operators.all_to_all_single(x, ones, ones, mesh.get_group().group_name))
+
+
+def all_gather(x: Tensor, mesh: Any) -> Tensor:
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(operators.all_gather_into_tensor(x, mesh.size(), mesh.get_group().group_name))
+
+
 def waited_for(x: Tensor) -> Tensor:
     """The plain tensor, if x is the promise that a collective returns."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor

@@ -41,6 +41,10 @@ class Checkpoint:
         if not self.is_folder and not (isinstance(hub_name_or_folder, str) and has_an_owner):
             raise FileNotFoundError(f"there is no folder {self.name!r} (a name on the hub looks like owner/model)")
 
+    def holds(self, filename: str) -> bool:
+        """Whether it is a folder with this file."""
+        return self.is_folder and (self._folder / filename).is_file()
+
     def config(self, filename: str) -> dict[str, Any]:
         """The mapping in a JSON or YAML file of at most `MAX_CONFIG_BYTES`."""
         return _read_mapping(self.path(filename), MAX_CONFIG_BYTES)
@@ -63,16 +67,16 @@ class Checkpoint:
         file = _Pickle(path, keys) if filename.endswith(_PICKLES) else _Safetensors(path)
         return Tensors(file.shapes, lambda name: file)
 
-    def first_tensors(self, *filenames: str) -> "Tensors":
+    def first_tensors(self, *filenames: str, keys: Sequence[str] = ()) -> "Tensors":
         """Of the first of these files that exists."""
         errors = []
         for filename in filenames:
             try:
-                return self.tensors(filename)
+                return self.tensors(filename, keys)
             except (FileNotFoundError, ConnectionError) as error:  # a later one may be in the hub's cache
                 errors.append(error)
         errors.sort(key=lambda error: isinstance(error, FileNotFoundError))
-        if str(errors[0]).endswith(f"has no {filenames[0]}"):
+        if filenames[1:] and str(errors[0]).endswith(f"has no {filenames[0]}"):
             raise FileNotFoundError(f"{errors[0]}, nor {' or '.join(filenames[1:])}")
         raise errors[0]
 
@@ -84,7 +88,7 @@ class Checkpoint:
             raise ValueError(f"{self.name} refers to {filename}, which is outside the checkpoint's folder")
         if not self.is_folder:
             return _download(self.name, filename, self.revision)
-        if not (self._folder / filename).is_file():
+        if not self.holds(filename):
             raise FileNotFoundError(f"{self.name} has no {filename}")
         return self._folder / filename
 

@@ -2,17 +2,21 @@
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import check_type
 from kinetrope.models.building import Device, placement
 from kinetrope.models.configs import Config
 from kinetrope.models.quantized import eight_bits_of, quantize_layers
+from kinetrope.models.tokens import TokenShare, average_gradients
 
 
 class Network(nn.Module):
     """Its device and dtype are those of its first parameter."""
 
     quant: str | None = None
+    mesh: DeviceMesh | None = None
+    token_mesh: DeviceMesh | None = None  # the same, if it splits the tokens and not the weights
 
     @property
     def device(self) -> torch.device:
@@ -25,6 +29,19 @@ class Network(nn.Module):
     @property
     def _first_weight(self) -> torch.Tensor:
         return next(self.parameters())
+
+    @property
+    def _ranks(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size()
+
+    @property
+    def _is_trained(self) -> bool:
+        return torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
+
+    def _share_of(self, tokens: int) -> TokenShare:
+        if self.token_mesh is not None and self._is_trained:
+            average_gradients(self, self.token_mesh)
+        return TokenShare(self.token_mesh, tokens)
 
     @staticmethod
     def _config_or_default(config: Config | None, kind: type[Config]) -> Config:

@@ -1,6 +1,6 @@
-"""Tensor parallelism: splitting a model's heads and hidden channels over a `torch.distributed` device mesh.
+"""Splitting a model over a `torch.distributed` device mesh: its weights, by heads and hidden channels, or its tokens.
 
-A model takes part by having a `mesh`, which starts as None, and by naming its split layers in `_splits()`.
+For the former a model names its split layers in `_splits()`, and for the latter it has `_kv_heads` (see `tokens.py`).
 Splitting sends nothing between ranks, so a rank that refuses leaves no other waiting.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope import _torch
-from kinetrope._checks import check_type
+from kinetrope._checks import check_choice, check_type
 from kinetrope.models.building import Device, check_fits, placement
 from kinetrope.models.checkpoint import Share, load_into
 
@@ -28,6 +28,7 @@ class Split(NamedTuple):
 
 
 OUTPUTS, INPUTS = Split(0), Split(1)
+_SPLITS = {"weights": ("_splits", "NaViT"), "tokens": ("_kv_heads", "Waypoint")}
 
 
 class Splits(NamedTuple):
@@ -35,19 +36,20 @@ class Splits(NamedTuple):
     layers: Mapping[str, Split]  # a linear layer, or a norm across heads, which is given the `mesh`
 
 
-def shard(model: Model, mesh: DeviceMesh) -> Model:
-    """Keep this rank's share of a `CausalWan` or a `NaViT`, in place, on the mesh's device.
+def shard(model: Model, mesh: DeviceMesh, split: str = "weights") -> Model:
+    """Give this rank its share of a model's work, in place, on the mesh's device.
 
     Every rank must bring the same weights, and then make the same calls with the same inputs; each gets the whole
-    result. `from_pretrained(name, mesh=mesh)` does this without ever holding the whole model.
+    result. `from_pretrained(name, mesh=mesh)` does this without ever holding more than the rank's share.
 
     Args:
-        mesh: one-dimensional, of a size that divides the heads.
+        mesh: one-dimensional, of a size that divides the heads of the keys and values.
+        split: "weights", for a `CausalWan` or a `NaViT`, or "tokens", for a `CausalWan` or a `Waypoint`.
     """
-    shares = _cut(model, mesh)
+    shares = _cut(model, mesh, split)
     if not next(model.parameters()).is_meta:
         model.to(mesh.device_type)
-    _join(model, mesh, shares)
+    _join(model, mesh, shares, split)
     return model
 
 
@@ -64,13 +66,15 @@ def rank_placement(
     return device, dtype
 
 
-def load_share(model: nn.Module, fetch: Fetch, mesh: DeviceMesh | None, device: torch.device) -> None:
+def load_share(
+    model: nn.Module, fetch: Fetch, mesh: DeviceMesh | None, device: torch.device, split: str = "weights"
+) -> None:
     """Fill a model that is on the meta device with this rank's share of each tensor: without a mesh, all of it."""
-    shares = {} if mesh is None else _cut(model, mesh)
+    shares = {} if mesh is None else _cut(model, mesh, split)
     check_fits("the weights", sum(weight.nbytes for weight in model.parameters()), device)
     load_into(model, lambda name: fetch(name, shares.get(name)), device=device, dtype=None)
     if mesh is not None:
-        _join(model, mesh, shares)
+        _join(model, mesh, shares, split)
 
 
 def mean_squares(mesh: DeviceMesh, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -87,16 +91,19 @@ def _check_mesh(mesh: DeviceMesh) -> None:
         raise ValueError(f"mesh must have one dimension, such as mesh['tp'] of a larger one, got {list(mesh.shape)}")
 
 
-def _cut(model: Any, mesh: DeviceMesh) -> dict[str, Share]:
+def _cut(model: Any, mesh: DeviceMesh, split: str) -> dict[str, Share]:
     """Replace each split parameter by this rank's share, and say which that is."""
-    if not hasattr(model, "_splits"):
-        raise TypeError(f"model must be a CausalWan or a NaViT, got {type(model).__name__}")
-    if model.quant is not None:
-        raise ValueError(f"a model with quant={model.quant!r} cannot be sharded: leave out quant, or the mesh")
+    check_choice("split", split, list(_SPLITS))
+    needed, kinds = _SPLITS[split]
+    if not hasattr(model, needed):
+        raise TypeError(f"for split={split!r}, model must be a CausalWan or a {kinds}, got {type(model).__name__}")
+    if split == "weights" and model.quant is not None:
+        raise ValueError(f"a model with quant={model.quant!r} cannot be sharded by its weights: pass split='tokens'")
     _check_mesh(mesh)
     if model.mesh is not None:
         raise ValueError("model must be whole, got one that is already sharded")
-    (heads, layers), ranks, rank = model._splits(), mesh.size(), mesh.get_local_rank()
+    heads, layers = model._splits() if split == "weights" else (model._kv_heads, {})
+    ranks, rank = mesh.size(), mesh.get_local_rank()
     if heads % ranks:
         counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
         raise ValueError(f"the number of ranks must divide the model's {heads} heads ({counts}), got {ranks}")
@@ -114,13 +121,17 @@ def _cut(model: Any, mesh: DeviceMesh) -> dict[str, Share]:
     return shares
 
 
-def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share]) -> None:
+def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share], split: str) -> None:
     """Make the shares of all ranks act as one model."""
+    model.mesh = mesh
+    if split == "tokens":
+        model.token_mesh = mesh
+        return
     # Imported late: it takes a second, and some builds of torch have none.
     from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    for path, split in model._splits().layers.items():
+    for path, cut in model._splits().layers.items():
         layer = model.get_submodule(path)
         if not isinstance(layer, nn.Linear):
             layer.mesh = mesh
@@ -130,14 +141,13 @@ def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share]) -> None:
                 whole = torch.empty((layer.out_features, layer.in_features)[: local.dim()], device="meta")
                 spread = DTensor.from_local(local, mesh, [Shard(share.dim)], shape=whole.shape, stride=whole.stride())
                 setattr(layer, name, nn.Parameter(spread, local.requires_grad))
-        if split == INPUTS:
+        if cut == INPUTS:
             parallelize_module(layer, mesh, RowwiseParallel(), src_data_rank=None)
         else:
             # Unequal shares stay a DTensor as far as the next layer, which could not tell their whole width otherwise.
             equal = layer.out_features % mesh.size() == 0
             parallelize_module(layer, mesh, ColwiseParallel(use_local_output=equal), src_data_rank=None)
         layer.register_forward_hook(_settle)
-    model.mesh = mesh
 
 
 def _settle(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -161,7 +161,7 @@ def run(name, folder, mesh):
     return globals()[name](folder, mesh)
 
 
-if __name__ == "__main__":
+def main(run):
     folder, results, rank, ranks, *names = sys.argv[1:]
     torch.set_num_threads(1)
     store = dist.FileStore(f"{results}/store", int(ranks))
@@ -170,3 +170,7 @@ if __name__ == "__main__":
     torch.save({name: run(name, Path(folder), mesh) for name in names}, f"{results}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(run)

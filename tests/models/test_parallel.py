@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -15,7 +16,8 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from kinetrope.models import CausalWan, CausalWanConfig, NaViT, NaViTConfig
+from kinetrope.models import CausalWan, CausalWanConfig, NaViT, NaViTConfig, Waypoint
+from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.navit.config import hub_names
 from kinetrope.models.parallel import shard
 from tests.models import parallel_ranks
@@ -26,6 +28,15 @@ from tests.test_docs import blocks
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "dreamzero_sharded.py"
 SECONDS = 400
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+}
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", *LOOPBACK, "--nproc-per-node=2"]
 RESULTS = [
     "wan_calls",
     "wan_loop",
@@ -41,18 +52,11 @@ RESULTS = [
 
 def run_all(commands, logs):
     """Waits for all of them, or for the first to fail. Returns the exit status and output of each."""
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-    }
     processes, deadline = [], time.monotonic() + SECONDS
     with ExitStack() as stack:
         for i, command in enumerate(commands):
             log = stack.enter_context((logs / f"{i}.log").open("w"))
-            process = subprocess.Popen([sys.executable, *map(str, command)], env=environment, stdout=log, stderr=log)
+            process = subprocess.Popen([sys.executable, *map(str, command)], env=ENVIRONMENT, stdout=log, stderr=log)
             processes.append(stack.enter_context(process))
             stack.callback(process.terminate)  # which torchrun passes on to its workers
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
@@ -61,16 +65,14 @@ def run_all(commands, logs):
     return [(process.returncode, (logs / f"{i}.log").read_text()) for i, process in enumerate(processes)]
 
 
-def run_ranks(folder, results, ranks, names):
-    worker = parallel_ranks.__file__
+def run_ranks(folder, results, ranks, names, worker=parallel_ranks.__file__):
     ended = run_all([[worker, folder, results, rank, ranks, *names] for rank in range(ranks)], results)
     assert not any(code for code, _ in ended), "\n".join(output for _, output in ended)
     return [torch.load(results / f"{rank}.pt", weights_only=True) for rank in range(ranks)]
 
 
 def torchrun(logs, *arguments):
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run_all([["-m", "torch.distributed.run", *local, "--nproc-per-node=2", *arguments]], logs)[0]
+    return run_all([[*TORCHRUN, *arguments]], logs)[0]
 
 
 def assert_one_process_result(folder, found, name):
@@ -190,3 +192,30 @@ def test_the_manual_under_torchrun(folder, tmp_path):
     (tmp_path / "manual.py").write_text(script)
     code, output = torchrun(tmp_path, tmp_path / "manual.py")
     assert code == 0, output
+
+
+def table_of_split_tokens():
+    for name, model, streams, tokens, counts in (
+        (
+            "LongLive",
+            CausalWan(replace(WAN_1_3B, video=RELEASES["longlive"].settings), device="meta"),
+            1,
+            4680,
+            (1, 2, 4),
+        ),
+        ("Self-Forcing", CausalWan(WAN_1_3B, device="meta"), 1, 4680, (1, 2, 4)),
+        ("Waypoint at 720p", Waypoint(device="meta"), 1, 512, (1, 2, 4)),
+        ("DreamZero-DROID", CausalWan(device="meta"), 2, 1785, (1, 2, 8)),
+    ):
+        state = model.bfloat16().new_state(streams)
+        weights, ring = sum(weight.nbytes for weight in model.state_dict().values()), state.rings[0]
+        width = model.config.d_model if isinstance(model, Waypoint) else model.config.dim
+        token_bytes = 2 * len(state.rings) * streams * (2 * width + 2 * ring.kv_heads * ring.head_dim)
+        for ranks in counts:
+            sent = -(-tokens // ranks) * token_bytes * (ranks - 1) / ranks
+            sizes = f"{weights / 2**30:.1f} GiB | {state.nbytes / ranks / 2**30:.2f} GiB | {sent / 2**20:,.0f} MiB"
+            yield f"| {name * (ranks == 1)} | {ranks} | {sizes} |".replace("|  |", "| |")
+
+
+def test_the_manuals_sizes_follow_from_the_shapes():
+    assert "\n".join(table_of_split_tokens()) in (ROOT / "docs/guides/several-gpus.md").read_text()

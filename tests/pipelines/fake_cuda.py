@@ -62,6 +62,8 @@ class Graph(TorchDispatchMode):
             graph.spoil()
         for func, args, kwargs, places in self.calls:
             for place, value in zip(places, tensors_in(func(*args, **kwargs)), strict=True):
+                if func.namespace == "_c10d_functional":  # a real graph holds the wait for a collective too
+                    torch.ops._c10d_functional.wait_tensor(value)
                 if place is not None:
                     place.copy_(value)
 

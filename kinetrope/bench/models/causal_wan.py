@@ -18,7 +18,7 @@ from kinetrope.models.building import randomise
 from kinetrope.models.causal_wan.block import Block, PassInputs, PromptKV
 from kinetrope.models.causal_wan.embeddings import patchify, sinusoid, unpatchify
 from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
-from kinetrope.models.causal_wan.state import CausalWanState
+from kinetrope.models.causal_wan.state import Positions
 from kinetrope.models.residual import Residual
 from kinetrope.ops import RingKV, gated_residual
 from kinetrope.ops.adaln.formula import rms
@@ -79,7 +79,7 @@ class CausalWanBlock(Workload):
         # Both sides are given what a whole model works out once for all its layers, or for all an episode's passes.
         sources = block.cross_attn.sources(*(fill.normal(1, n, config.dim) for n in (self.words, self.image_tokens)))
         grid = (config.num_frame_per_block, self.height, self.width)
-        cos, sin = CausalWanState(config, [ring]).rope_table(1, grid, True, None)
+        cos, sin = Positions(config, ring.device).table(ring.clock, grid, acting=True)
         turns = torch.complex(cos.double(), sin.double())[0, :, None]
         time = fill.normal(2, 6, config.dim, std=0.5)  # the video's timestep, and the actions'
         index = (torch.arange(self.tokens, device=fill.device) >= self.tokens - self.registers).long()[None]
@@ -178,7 +178,7 @@ class VideoChunk(Workload):
             ring.append(*past)
             caches.append(torch.cat([past[:, :, :sinks], past[:, :, sinks - settings.window * tokens :]], 2))
         clocks, grid = [ring.clock for ring in state.rings], (frames, self.height, self.width)
-        turns = torch.complex(*(table.double() for table in state.rope_table(1, grid, False, None)))[0, :, None]
+        turns = torch.complex(*(table.double() for table in state.positions.table(state.clock, grid)))[0, :, None]
         # The frames that stay. Shifting from these, and not within the cache, makes every call the same.
         staying = [cache[:, :, sinks + frames * tokens :].clone() for cache in caches]
 

@@ -8,12 +8,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope import ops
 from kinetrope._torch import has_hooks
-from kinetrope.models.causal_wan.config import CausalWanConfig
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings
 from kinetrope.models.parallel import mean_squares
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
+from kinetrope.models.tokens import TokenShare
 
 PromptKV = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of the text and, for i2v, of the image
+
+
+class Prompt(NamedTuple):
+    """Embedded, for a block that is to make its `PromptKV` itself."""
+
+    text: Tensor
+    image: Tensor | None
 
 
 class PassInputs(NamedTuple):
@@ -28,6 +36,9 @@ class PassInputs(NamedTuple):
     commit: bool = False
     to_sinks: tuple[Tensor, Tensor] | None = None  # the rotation from q to `sink_q`
     new_sinks: int | None = None  # in a re-cache, which sees no past: the leading tokens that replace the sinks
+    at: Tensor | None = None  # a copy of the clocks, for a backward that runs when they have moved on
+    clip: VideoSettings | None = None  # in a pass over a whole clip, which has no ring
+    share: TokenShare = TokenShare()
 
 
 class TanhGELU(nn.Module):
@@ -41,6 +52,11 @@ class FeedForward(nn.Sequential):
             up, _, down = self
             return down(ops.linear_gelu(input, cast(Tensor, up.weight), cast(Tensor, up.bias)))
         return super().forward(input)
+
+
+def refuse_rounded(what: str, x: Tensor) -> None:
+    if x.is_floating_point() and x.itemsize < 4:
+        raise ValueError(f"{what} came as {x.dtype}: give FSDP's MixedPrecisionPolicy cast_forward_inputs=False")
 
 
 def _is_stock(layer: nn.Module, kind: type) -> bool:
@@ -73,7 +89,7 @@ class QKNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: CausalWanConfig) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
+        self.head_dim, self.frame_tokens = config.head_dim, config.frame_seqlen
         self.q, self.k, self.v, self.o = (nn.Linear(config.dim, config.dim) for _ in range(4))
         self.norm_q, self.norm_k = QKNorm(config), QKNorm(config)
 
@@ -82,19 +98,37 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, ring: ops.RingKV, common: PassInputs) -> Tensor:
+    def forward(self, x: Tensor, ring: ops.RingKV | None, common: PassInputs) -> Tensor:
         q, k = self._normalise_and_rotate(self.heads(self.q(x)), self.heads(self.k(x)), common.cos, common.sin)
-        v = self.heads(self.v(x))
-        if common.new_sinks is not None:
+        q, k, v = common.share.to_heads(q, k, self.heads(self.v(x)))
+        return self.o(common.share.to_tokens(self._attend(q, k, v, ring, common)).flatten(2))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, ring: ops.RingKV | None, common: PassInputs) -> Tensor:
+        if ring is not None and common.new_sinks is not None:
             self._recache(k, v, ring, common.new_sinks, common)
-            return self.o(ops.attention(q, k, v).flatten(2))
+            return ops.attention(q, k, v)
         sink_q = None if common.to_sinks is None else ops.rope(q, None, *common.to_sinks, interleaved=True)[0]
+        if ring is None:
+            return self._attend_in_clip(q, k, v, sink_q, cast(VideoSettings, common.clip))
         ids = common.stream_ids
-        attended = ops.ring_attention(q, k, v, ring, extra=common.registers, stream_ids=ids, sink_q=sink_q)
+        attended = ops.ring_attention(
+            q, k, v, ring, extra=common.registers, stream_ids=ids, at=common.at, sink_q=sink_q
+        )
         if common.commit:
             video = v.shape[1] - common.registers
-            ring.append(k[:, :video], v[:, :video], stream_ids=common.stream_ids)
-        return self.o(attended.flatten(2))
+            ring.append(k[:, :video], v[:, :video], stream_ids=ids)
+        return attended
+
+    def _attend_in_clip(self, q: Tensor, k: Tensor, v: Tensor, sink_q: Tensor | None, clip: VideoSettings) -> Tensor:
+        chunk, window, sink = (frames * self.frame_tokens for frames in (clip.chunk_frames, clip.window, clip.sink))
+        if sink_q is None:
+            return ops.attention(q, k, v, causal_block=chunk, window=window, sink=sink)
+        # The chunks that end inside the first window see the sinks where they are. Later ones take them with `sink_q`.
+        early = window // chunk * chunk
+        first = ops.attention(q[:, :early], k[:, :early], v[:, :early], causal_block=chunk)
+        sinks = ops.attention(sink_q[:, early:], k[:, :sink], v[:, :sink], return_lse=True)
+        recent = ops.attention(q[:, early:], k, v, causal_block=chunk, window=window - sink, return_lse=True)
+        return torch.cat([first, ops.merge_attention([sinks[0], recent[0]], [sinks[1], recent[1]])[0]], 1)
 
     def _normalise_and_rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         of_q, of_k = self.norm_q, self.norm_k
@@ -127,7 +161,8 @@ class CrossAttention(Attention):
             return (of_text,)
         return of_text, (self.norm_k_img(self.heads(self.k_img(image))), self.heads(self.v_img(image)))
 
-    def forward(self, x: Tensor, sources: PromptKV) -> Tensor:
+    def forward(self, x: Tensor, sources: PromptKV | Prompt) -> Tensor:
+        sources = self.sources(*sources) if isinstance(sources, Prompt) else sources
         q = self.norm_q(self.heads(self.q(x)))
         first, *others = (ops.attention(q, k, v) for k, v in sources)  # each has a softmax of its own
         return self.o(sum(others, first).flatten(2))
@@ -143,7 +178,10 @@ class Block(nn.Module):
         self.cross_attn = CrossAttention(config)
         self.ffn = FeedForward(nn.Linear(config.dim, config.ffn_dim), TanhGELU(), nn.Linear(config.ffn_dim, config.dim))
 
-    def forward(self, residual: Residual, ring: ops.RingKV, sources: PromptKV, common: PassInputs) -> Residual:
+    def forward(
+        self, residual: Residual, ring: ops.RingKV | None, sources: PromptKV | Prompt, common: PassInputs
+    ) -> Residual:
+        refuse_rounded("RoPE's tables", common.cos)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + common.time).unbind(1)
         eight_bits = takes(self.self_attn.q)
         norm: dict[str, Any] = {"index": common.row, "eps": self.eps, "quantize": eight_bits}

@@ -174,6 +174,7 @@ class CausalWanConfig:
 
 def video_settings(config: CausalWanConfig, given: VideoSettings | None = None) -> VideoSettings:
     """Every setting: as it is `given`, or else as the config has it, or else as Self-Forcing does."""
+    check_type("settings", given, VideoSettings | None, "be a VideoSettings")
     values: dict[str, Any] = {"chunk_frames": config.num_frame_per_block, "window": config.window}
     for settings in filter(None, (config.video, given)):
         values |= {name: value for name, value in vars(settings).items() if value is not None}

@@ -2,28 +2,31 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import checkpoint as recomputing
 
 from kinetrope._checks import check_int, check_type
-from kinetrope._tensors import without_autocast
+from kinetrope._tensors import needs_gradients, without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.causal_wan import embeddings
-from kinetrope.models.causal_wan.block import Block, PassInputs, PromptKV
-from kinetrope.models.causal_wan.config import CausalWanConfig, video_settings
+from kinetrope.models.causal_wan.block import Block, PassInputs, Prompt, PromptKV, refuse_rounded
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
 from kinetrope.models.causal_wan.inputs import InputChecks, Robot
-from kinetrope.models.causal_wan.releases import find_release, read_release, release_weights
-from kinetrope.models.causal_wan.state import CausalWanState
-from kinetrope.models.causal_wan.weights import policy_weights
+from kinetrope.models.causal_wan.releases import open_model, save
+from kinetrope.models.causal_wan.state import CausalWanState, Grid, Placement, Positions
+from kinetrope.models.causal_wan.weights import with_lora
 from kinetrope.models.checkpoint import Checkpoint, Source
-from kinetrope.models.configs import MAX_SIZE, read_config
+from kinetrope.models.configs import MAX_SIZE
 from kinetrope.models.network import Network
 from kinetrope.models.parallel import INPUTS, OUTPUTS, Splits, load_share, rank_placement
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import allocate_rings, check_state
+from kinetrope.models.tokens import shared
 from kinetrope.ops import RingKV
 
 
@@ -36,6 +39,13 @@ class Conditioning:
 
     layers: tuple[PromptKV, ...]
     model: nn.Module
+    # In place of `layers` under FSDP, where a block's weights exist only during its forward.
+    given: tuple[Tensor, Tensor | None] | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Some that stand for all: the first has a row for each prompt."""
+        return self.given or tuple(k for k, _ in self.layers[0])
 
 
 class Head(nn.Module):
@@ -52,6 +62,8 @@ class CausalWan(Network):
     `quant`, "int8" or "fp8", the blocks' linear layers are held and multiplied in 8 bits, for inference.
     """
 
+    checkpointing = False  # whether a backward runs each block again, instead of keeping its activations
+
     def __init__(
         self,
         config: CausalWanConfig | None = None,
@@ -62,7 +74,6 @@ class CausalWan(Network):
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, CausalWanConfig)
-        self.mesh: DeviceMesh | None = None
         width, cell = config.dim, config.patch_size[1] * config.patch_size[2]
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.in_dim * cell, width)
@@ -91,34 +102,39 @@ class CausalWan(Network):
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         mesh: DeviceMesh | None = None,
+        split: str = "weights",
         quant: str | None = None,
         base: Source | None = None,
         variant: str | None = None,
         latent_size: tuple[int, int] | None = None,
+        lora: Source | None = None,
     ) -> Self:
-        """Load DreamZero, Self-Forcing, LongLive or Causal-Forcing from the hub or a folder, merging any LoRA.
+        """Load DreamZero, Self-Forcing, LongLive, Causal-Forcing or a trained model, merging any LoRA.
 
         Args:
-            mesh: load only this rank's share.
+            mesh, split: as in `shard`.
             base: for a DreamZero checkpoint that holds only a LoRA, the model that it was trained on.
             variant, latent_size: for text-to-video, as in `VideoStream.from_pretrained`.
+            lora: the file or folder of a further LoRA.
         """
         device, dtype = rank_placement(device, dtype, mesh, quant)
-        checkpoint = Checkpoint(hub_name_or_folder, revision)
-        if release := find_release(checkpoint, variant):
-            if base is not None:
-                raise ValueError(f"{checkpoint.name} holds a whole model, so it takes no base")
-            config, alpha = read_release(checkpoint, release, **{"latent_size": latent_size} if latent_size else {})
-            weights = release_weights(checkpoint, release, alpha)
-        elif latent_size is not None:
-            raise ValueError(f"latent_size is for a text-to-video model, and {checkpoint.name} is none that is known")
-        else:
-            config = read_config(checkpoint, CausalWanConfig.from_dict)
-            weights = policy_weights(checkpoint, None if base is None else Checkpoint(base), config.model_type == "i2v")
+        config, weights = open_model(Checkpoint(hub_name_or_folder, revision), variant, base, latent_size)
+        weights = weights if lora is None else with_lora(weights, lora)
         model = cls(config, device="meta", dtype=dtype, quant=quant)
-        load_share(model, weights.fetch, mesh, device)
+        load_share(model, weights.fetch, mesh, device, split)
         weights.check_all_used()
         return model
+
+    def save_pretrained(self, folder: Source) -> None:
+        """Write the config and the weights, for `from_pretrained`. Under FSDP every rank must call it."""
+        if self.quant is not None or self.mesh is not self.token_mesh:
+            raise ValueError(
+                "a model in 8 bits, or with split weights, cannot be saved: save the one that it came from"
+            )
+        tensors = {name.replace("._orig_mod", ""): x for name, x in self.state_dict().items()}
+        if tensors.keys() != CausalWan(self.config, device="meta").state_dict().keys():
+            raise ValueError("this model's layers have been changed: merge any adapter first, or let PEFT save that")
+        save(Path(folder).expanduser(), self.config, tensors)
 
     def new_state(
         self,
@@ -128,11 +144,14 @@ class CausalWan(Network):
         move_sinks: bool = False,
         storage: torch.dtype | None = None,
         window: int | None = None,
+        spare: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> CausalWanState:
         """With `sink`, that many first frames never leave the window. By default only LongLive has any.
 
         `move_sinks` keeps their positions just before the window's other frames, however long the rollout. With a
-        `storage`, as for `RingKV`, the past is held in 8 bits. `window` replaces the config's.
+        `storage`, as for `RingKV`, the past is held in 8 bits. `window` replaces the config's. `spare` frames more
+        are held for a backward, and `dtype` is what FSDP's mixed precision makes the model compute in.
         """
         config, own = self.config, video_settings(self.config)
         sink = own.sink if sink is None else sink
@@ -143,8 +162,10 @@ class CausalWan(Network):
         check_type("move_sinks", move_sinks, bool)
         if move_sinks and not sink:
             raise ValueError("move_sinks needs a sink of at least 1 frame, got 0")
-        sizes = (window, config.frame_seqlen, self._own_heads, config.head_dim)
-        ring = partial(RingKV, *sizes, streams=streams, sink=sink, storage=storage, dtype=self.dtype)
+        sizes = (window, config.frame_seqlen, config.num_heads // self._ranks, config.head_dim)
+        ring = partial(
+            RingKV, *sizes, streams=streams, sink=sink, spare=spare, storage=storage, dtype=dtype or self.dtype
+        )
         rings = allocate_rings(f"the cache of {streams} streams", [ring] * config.num_layers, self.device)
         return CausalWanState(config, rings, move_sinks)
 
@@ -157,10 +178,11 @@ class CausalWan(Network):
         """
         self._checks.context("context", context)
         self._checks.clip_feature(clip_feature, len(context))
+        if any(hasattr(module, "unshard") for module in self.modules()):
+            return Conditioning((), self, (context, clip_feature))
         with without_autocast(context):
-            text = self.text_embedding(context.to(self.dtype))
-            image = None if self.img_emb is None or clip_feature is None else self.img_emb(clip_feature.to(self.dtype))
-            return Conditioning(tuple(block.cross_attn.sources(text, image) for block in self.blocks), self)
+            prompt = self._embed(context, clip_feature)
+            return Conditioning(tuple(block.cross_attn.sources(*prompt) for block in self.blocks), self)
 
     def forward(
         self,
@@ -168,7 +190,8 @@ class CausalWan(Network):
         timestep: Tensor,
         conditioning: Conditioning,
         *,
-        state: CausalWanState,
+        state: CausalWanState | None = None,
+        settings: VideoSettings | None = None,
         y: Tensor | None = None,
         action: Tensor | None = None,
         timestep_action: Tensor | None = None,
@@ -182,6 +205,8 @@ class CausalWan(Network):
             latents: `[B, out_dim, F, H, W]`.
             timestep: `[B,F]`, from 0 (clean) to 1000. Either size may be 1, as for `timestep_action`.
             conditioning: from `condition`, with a prompt for each row.
+            state: without one, the latents are a whole clip, each chunk of which sees what it would in a rollout.
+            settings: for a whole clip, those in which it differs from the model's own.
             y: `[B, in_dim − out_dim, F, H, W]`, these frames of the conditioning video.
             action, timestep_action, robot_state: `[B, A, action_dim]`, `[B,A]` and `[B, Z, max_state_dim]`, for the
                 config's A actions and Z states to a block. All three, or none.
@@ -191,9 +216,19 @@ class CausalWan(Network):
         """
         grid = self._check(latents, timestep, conditioning, state, y)
         robot = self._checks.robot(action, timestep_action, robot_state, len(latents))
-        if grid[0] > (room := state.rings[0].window - state.rings[0].sink):
+        if state is None:
+            if commit or stream_ids is not None or self.config.num_action_per_block:
+                raise ValueError("commit, stream_ids and a model with layers for actions need a state")
+            common = Positions(self.config, self.device).of_clip(
+                len(latents), grid, video_settings(self.config, settings)
+            )
+        elif settings is not None:
+            raise ValueError("settings are for a whole clip: a state has its own")
+        elif grid[0] > (room := state.rings[0].window - state.rings[0].sink):
             raise ValueError(f"latents must have at most the window's {room} frames, got {grid[0]}")
-        return self._run(latents, timestep, conditioning, state, grid, y, robot, stream_ids, commit)
+        else:
+            common = state.place(len(latents), grid, stream_ids, acting=robot is not None) | {"commit": commit}
+        return self._run(latents, timestep, conditioning, state, grid, y, robot, common)
 
     @torch.no_grad()
     def recache(
@@ -211,8 +246,9 @@ class CausalWan(Network):
             latents: the last `min(window, clock)` finished frames of these streams, which are all at one clock.
             keep_sinks: whether sinks that are older than those frames stay. Otherwise the first frames replace them.
         """
+        check_state(state, CausalWanState, "CausalWan", self.config)
         clean = torch.zeros(1, 1, device=self.device)
-        frames, *size = self._check(latents, clean, conditioning, state, None)
+        frames, height, width = self._check(latents, clean, conditioning, state, None)
         window, sink = state.rings[0].window, state.rings[0].sink
         clock, *others = set(state._clocks(len(latents), stream_ids).tolist())
         if others or frames != min(window, clock):
@@ -224,55 +260,66 @@ class CausalWan(Network):
             latents, frames = latents[:, :, sink:], frames - sink
         for ring in state.rings:
             ring.rewind(frames - (new_sinks or 0), stream_ids=range(len(latents)) if stream_ids is None else stream_ids)
-        self._run(latents, clean, conditioning, state, (frames, *size), None, None, stream_ids, True, new_sinks)
+        grid, sinks = (frames, height, width), new_sinks and new_sinks * self.config.frame_seqlen
+        common = state.place(len(latents), grid, stream_ids, earlier=new_sinks or 0)
+        self._run(latents, clean, conditioning, state, grid, None, None, common | {"commit": True, "new_sinks": sinks})
 
     def _run(
         self,
         latents: Tensor,
         timestep: Tensor,
         conditioning: Conditioning,
-        state: CausalWanState,
-        grid: Any,
+        state: CausalWanState | None,
+        grid: Grid,
         y: Tensor | None,
         robot: Robot | None,
-        stream_ids: Tensor | None,
-        commit: bool,
-        new_sinks: int | None = None,
+        placed: Placement,
     ) -> tuple[Tensor, Tensor | None]:
-        config, earlier = self.config, new_sinks or 0
-        cos, sin = state.rope_table(len(latents), grid, robot is not None, stream_ids, earlier)
+        config, layers = self.config, len(self.blocks)
         times, row = self._time_rows(timestep, robot, len(latents), grid[0])
-        video_tokens = grid[0] * config.frame_seqlen
+        video_tokens, share = grid[0] * config.frame_seqlen, self._share_of(row.shape[1])
 
         with without_autocast(latents):  # the rings and the conditioning hold the model's dtype
-            h = self._tokens(latents, y if config.concat_first_frame_latent else None, robot)
+            h = share.own(self._tokens(latents, y if config.concat_first_frame_latent else None, robot))
             time = self.time_embedding(torch.cat(embeddings.sinusoid(times, config.freq_dim), -1).to(self.dtype))
             table = self.time_projection(time).unflatten(1, (6, -1))
-            to_sinks = state.to_sinks(len(latents), grid[0] - earlier, h.shape[1], stream_ids)
-            sink_tokens = None if new_sinks is None else new_sinks * config.frame_seqlen
-            registers = h.shape[1] - video_tokens
-            common = PassInputs(table, row, cos, sin, registers, stream_ids, commit, to_sinks, sink_tokens)
+            common = PassInputs(table, share.own(row), registers=share.tokens - video_tokens, share=share, **placed)
+            has_backward = self._is_trained or needs_gradients(h, *conditioning.tensors)
+            at = common.at if has_backward else None  # more routes serve a call without it
+            common = common._replace(cos=share.own(common.cos), sin=share.own(common.sin), at=at)
+            prompts: Any = [self._embed(*conditioning.given)] * layers if conditioning.given else conditioning.layers
 
-            residual = Residual(h)
-            for block, ring, sources in zip(self.blocks, state.rings, conditioning.layers, strict=True):
+            residual, rings = Residual(h), [None] * layers if state is None else state.rings
+            for block, ring, sources in zip(self.blocks, rings, prompts, strict=True):
+                if self.checkpointing and has_backward:
+                    block = partial(recomputing.checkpoint, block, use_reentrant=False)
                 residual = block(residual, ring, sources, common)
 
             shift, scale = (self.head.modulation + time[:, None]).unbind(1)
-            h, x = residual.normed(scale, shift, index=row, eps=config.eps)
-            velocity = embeddings.unpatchify(self.head.head(x)[:, :video_tokens], grid, config.patch_size)
+            h, x = residual.normed(scale, shift, index=common.row, eps=config.eps)
+            velocity = embeddings.unpatchify(share.whole(self.head.head(x))[:, :video_tokens], grid, config.patch_size)
             if robot is None:
                 return velocity, None
-            return velocity, self.action_decoder(h[:, video_tokens : video_tokens + config.num_action_per_block])
+            actions = slice(video_tokens, video_tokens + config.num_action_per_block)
+            if share.mesh is None:
+                return velocity, self.action_decoder(h[:, actions])
+            return velocity, share.whole(self.action_decoder(h))[:, actions]  # which is far less to send than `h`
+
+    def _embed(self, context: Tensor, clip_feature: Tensor | None) -> Prompt:
+        text = self.text_embedding(shared(context, self.token_mesh).to(self.dtype))
+        if self.img_emb is None or clip_feature is None:
+            return Prompt(text, None)
+        return Prompt(text, self.img_emb(shared(clip_feature, self.token_mesh).to(self.dtype)))
 
     def _tokens(self, latents: Tensor, y: Tensor | None, robot: Robot | None) -> Tensor:
         """The video's, then any of the actions and of the robot's state."""
-        dtype = self.dtype
+        dtype, mesh = self.dtype, self.token_mesh
         video = latents.to(dtype) if y is None else torch.cat([latents.to(dtype), y.to(dtype)], 1)
-        h = self.patch_embedding(embeddings.patchify(video, self.config.patch_size))
+        h = self.patch_embedding(embeddings.patchify(shared(video, mesh), self.config.patch_size))
         if robot is None:
             return h
-        actions = self.action_encoder(robot.action.to(dtype), robot.timestep)
-        return torch.cat([h, actions, self.state_encoder(robot.state.to(dtype))], 1)
+        actions = self.action_encoder(shared(robot.action, mesh).to(dtype), robot.timestep)
+        return torch.cat([h, actions, self.state_encoder(shared(robot.state, mesh).to(dtype))], 1)
 
     def _time_rows(self, timestep: Tensor, robot: Robot | None, batch: int, frames: int) -> tuple[Tensor, Tensor]:
         """The timesteps given, in one list, and `[B, tokens]`, each token's place in it."""
@@ -292,8 +339,8 @@ class CausalWan(Network):
         return InputChecks(self.config, self.patch_embedding.weight)
 
     @property
-    def _own_heads(self) -> int:
-        return self.config.num_heads // (1 if self.mesh is None else self.mesh.size())
+    def _kv_heads(self) -> int:
+        return self.config.num_heads
 
     def _splits(self) -> Splits:
         by_outputs = (".q", ".k", ".v", ".k_img", ".v_img", ".norm_q", ".norm_k", ".norm_k_img", ".ffn.0", ".proj.1")
@@ -302,13 +349,16 @@ class CausalWan(Network):
         return Splits(self.config.num_heads, {name: INPUTS if name.endswith(by_inputs) else OUTPUTS for name in names})
 
     def _check(
-        self, latents: Tensor, timestep: Tensor, conditioning: Conditioning, state: CausalWanState, y: Tensor | None
-    ) -> tuple[int, int, int]:
-        """Returns the frames, rows and columns of the video's tokens."""
-        check_state(state, CausalWanState, "CausalWan", self.config)
-        ring, checks = state.rings[0], self._checks
-        if (ring.kv_heads, ring.dtype, ring.device) != (self._own_heads, self.dtype, self.device):
-            raise ValueError("state must come from this model's new_state, got one of another dtype, device or mesh")
+        self, latents: Tensor, timestep: Tensor, conditioning: Conditioning, state: Any, y: Tensor | None
+    ) -> Grid:
+        heads, checks = self.config.num_heads // self._ranks, self._checks
+        if state is not None:
+            check_state(state, CausalWanState, "CausalWan", self.config)
+            ring = state.rings[0]
+            if (ring.kv_heads, ring.dtype, ring.device) != (heads, self.dtype, self.device):
+                raise ValueError(
+                    "state must come from this model's new_state, got one of another dtype, device or mesh"
+                )
 
         grid = checks.grid("latents", latents)
         batch, frames = len(latents), grid[0]
@@ -316,10 +366,14 @@ class CausalWan(Network):
         checks.timesteps("timestep", timestep, batch, frames, "frame")
 
         check_type("conditioning", conditioning, Conditioning, "come from CausalWan.condition")
-        keys = conditioning.layers[0][0][0]
-        alike = (keys.shape[2], keys.dtype, keys.device) == (ring.kv_heads, ring.dtype, ring.device)
-        if conditioning.model is not self or not alike:
+        first: Any = conditioning.tensors[0]
+        ours = heads if self.token_mesh is None else self.config.num_heads, self.dtype, self.device
+        if conditioning.given is not None:
+            refuse_rounded("timestep", timestep)
+        if conditioning.model is not self or (
+            conditioning.layers and (first.shape[2], first.dtype, first.device) != ours
+        ):
             raise ValueError("conditioning must come from this model's condition, after any move, cast or sharding")
-        if len(keys) != batch:
-            raise ValueError(f"conditioning must have a prompt for each of the {batch} batch rows, got {len(keys)}")
+        if len(first) != batch:
+            raise ValueError(f"conditioning must have a prompt for each of the {batch} batch rows, got {len(first)}")
         return grid

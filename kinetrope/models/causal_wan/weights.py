@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kinetrope._checks import check_number
-from kinetrope.models.checkpoint import Checkpoint, Share, Tensors, check_names
-from kinetrope.models.configs import read_config, section
+from kinetrope.models.checkpoint import Checkpoint, Share, Source, Tensors, check_names
+from kinetrope.models.configs import Finite, checked, read_config, section
 
 PREFIX = "action_head.model."
 
@@ -31,7 +32,7 @@ class Weights:
         self._unused = set(ours)
 
     def __contains__(self, name: str) -> bool:
-        return _wan_name(name) in self._stored or (self._base is not None and name in self._base)
+        return self._own_name(name) in self._stored or (self._base is not None and name in self._base)
 
     @property
     def is_only_a_lora(self) -> bool:
@@ -59,13 +60,19 @@ class Weights:
             self._base.check_all_used()
 
     def _unmerged(self, name: str, share: Share | None) -> Tensor:
-        if self._base is not None and _wan_name(name) not in self._stored:
+        if self._base is not None and self._own_name(name) not in self._stored:
             return self._base.fetch(name, share)
-        stored = self._read(_wan_name(name), share)
-        if name.startswith(_PER_EMBODIMENT):
+        stored = self._read(self._own_name(name), share)
+        if self._own_name(name) != name:
             return stored[0].t() if stored.dim() in (2, 3) and len(stored) else stored
         # A convolution whose stride is its kernel is a linear layer on patches.
         return stored.flatten(1) if name == "patch_embedding.weight" and stored.dim() == 5 else stored
+
+    def _own_name(self, name: str) -> str:
+        if name in self._stored or not name.startswith(_PER_EMBODIMENT):
+            return name
+        layer, _, kind = name.rpartition(".")
+        return f"{layer}.{'W' if kind == 'weight' else 'b'}"
 
     def _read(self, name: str, share: Share | None = None) -> Tensor:
         if name not in self._stored:
@@ -98,14 +105,28 @@ def policy_weights(checkpoint: Checkpoint, base: Checkpoint | None, has_images: 
     return weights
 
 
+def with_lora(base: Weights, source: Source) -> Weights:
+    """From a file, or a folder that PEFT or a trainer wrote. Alpha is that of PEFT's config beside it, or the rank."""
+    path = Path(source).expanduser()
+    folder = Checkpoint(path.parent if path.is_file() else source)
+    names = [path.name] if path.is_file() else ["adapter_model.safetensors", "lora.pt", "model.pt"]
+    tensors, alpha = folder.first_tensors(*names, keys=["generator_lora"]), None
+    if not any(".lora_A." in name for name in tensors):
+        raise ValueError(f"{source} holds no LoRA: no tensor's name has lora_A in it")
+    with suppress(FileNotFoundError):
+        alpha = read_config(folder, _adapter_alpha, "adapter_config.json")
+    return Weights(tensors, base, alpha)
+
+
+def _adapter_alpha(values: Mapping[str, Any]) -> float:
+    for key in ("use_rslora", "use_dora", "alpha_pattern", "alora_invocation_tokens"):
+        if values.get(key):
+            raise ValueError(f"{key} is not supported: merge the adapter with PEFT, and save the model")
+    if (start := values.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise ValueError(f"init_lora_weights={start!r} changes the base too: merge with PEFT, and save the model")
+    return checked("lora_alpha", values.get("lora_alpha"), Finite)
+
+
 def _lora_alpha(values: Mapping[str, Any]) -> float:
     alpha = section(section(values, "action_head_cfg"), "config").get("lora_alpha", 4)
-    check_number("lora_alpha", alpha)
-    return alpha
-
-
-def _wan_name(name: str) -> str:
-    if not name.startswith(_PER_EMBODIMENT):
-        return name
-    layer, _, kind = name.rpartition(".")
-    return f"{layer}.{'W' if kind == 'weight' else 'b'}"
+    return checked("lora_alpha", alpha, Finite)

@@ -154,7 +154,6 @@ class NaViT(Network):
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, NaViTConfig)
-        self.mesh: DeviceMesh | None = None
         width, outputs = config.hidden_size, config.projector_hidden_size
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope.models.streams import RingState
+from kinetrope.models.tokens import Gather
 from kinetrope.models.waypoint.config import WaypointConfig, time_stride
 from kinetrope.models.waypoint.constants import rotary_freqs
 from kinetrope.ops import RingKV
@@ -17,8 +19,8 @@ from kinetrope.ops import RingKV
 class WaypointState(RingState):
     """The past of independent rollouts. `Waypoint.new_state` makes one."""
 
-    def __init__(self, config: WaypointConfig, rings: list[RingKV]) -> None:
-        self.config, self.rings, device = config, rings, rings[0].device
+    def __init__(self, config: WaypointConfig, rings: list[RingKV], mesh: DeviceMesh | None = None) -> None:
+        self.config, self.rings, self.mesh, device = config, rings, mesh, rings[0].device
         # These are not buffers of the model, where `model.to(dtype)` would round them.
         across, down, time = (freqs.to(device) for freqs in rotary_freqs(config))
         y, x = ((2 * torch.arange(n, device=device).double() + 1) / n - 1 for n in (config.height, config.width))
@@ -36,25 +38,35 @@ class WaypointState(RingState):
 
     def layout(self, plain: bool = False) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that `read` may give, or with `plain` would give without a storage."""
-        parts = (_parts(ring, plain) for ring in self.rings)
+        parts = (_parts(ring, self.config.n_kv_heads, plain) for ring in self.rings)
         return {f"rings.{layer}.{part}": form for layer, each in enumerate(parts) for part, form in each.items()}
 
     def read(self, stream: int) -> dict[str, Tensor]:
-        """A copy of a stream's keys and values, oldest frame first."""
-        states, parts = (ring.state([stream]) for ring in self.rings), _parts(self.rings[0])
-        return {f"rings.{i}.{part}": held[part][0] for i, held in enumerate(states) for part in parts if part in held}
+        """A copy of a stream's keys and values, oldest frame first, with the heads of all ranks."""
+        tensors = {}
+        for layer, ring in enumerate(self.rings):
+            held = ring.state([stream])
+            for part, (shape, dtype) in _parts(ring, ring.kv_heads).items():
+                x = held[part][0] if part in held else torch.zeros(shape, dtype=dtype, device=ring.device)
+                if self.mesh is not None:  # as bytes, since gloo knows no FP8
+                    x = Gather.apply(x.view(torch.uint8), self.mesh, -2).view(dtype)
+                if part != "key_offsets" or x.any():
+                    tensors[f"rings.{layer}.{part}"] = x
+        return tensors
 
     def write(self, stream: int, tensors: Mapping[str, Tensor], clock: int) -> None:
-        """Put back, in place, what `read` gave at that clock."""
+        """Put back, in place, what `read` gave at that clock, on any number of ranks."""
         for layer, ring in enumerate(self.rings):
-            held = {part: tensors[name][None] for part in _parts(ring) if (name := f"rings.{layer}.{part}") in tensors}
+            first = 0 if self.mesh is None else self.mesh.get_local_rank() * ring.kv_heads
+            whole = {part: tensors.get(f"rings.{layer}.{part}") for part in _parts(ring, ring.kv_heads)}
+            held = {part: x.narrow(-2, first, ring.kv_heads)[None] for part, x in whole.items() if x is not None}
             geometry = torch.tensor([ring.window, ring.frame_tokens, ring.sink, ring.dilation])
             ring.load_state({**held, "clock": torch.tensor([clock]), "geometry": geometry}, [stream])
 
 
-def _parts(ring: RingKV, plain: bool = False) -> dict[str, Any]:
-    """The shape and dtype of what a ring's state holds for one stream."""
-    rows, storage = (ring.window // ring.dilation, ring.frame_tokens, ring.kv_heads), None if plain else ring.storage
+def _parts(ring: RingKV, heads: int, plain: bool = False) -> dict[str, Any]:
+    """The shape and dtype of what a ring's state holds for one stream. The heads are the last axis but one."""
+    rows, storage = (ring.window // ring.dilation, ring.frame_tokens, heads), None if plain else ring.storage
     parts = dict.fromkeys(("keys", "values"), ((*rows, ring.head_dim), storage or ring.dtype))
     scales = dict.fromkeys(("key_scales", "value_scales"), ((*rows, 1), torch.float32))
-    return parts if storage is None else {**parts, **scales, "key_offsets": ((rows[2], ring.head_dim), torch.float32)}
+    return parts if storage is None else {**parts, **scales, "key_offsets": ((heads, ring.head_dim), torch.float32)}

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import FLOATS, check_choice, check_shape, check_tensor
 from kinetrope._tensors import without_autocast
-from kinetrope.models.building import Device, placement, randomise
-from kinetrope.models.checkpoint import Checkpoint, Source, load_into
+from kinetrope.models.building import Device, randomise
+from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.network import Network
+from kinetrope.models.parallel import load_share, rank_placement
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import allocate_rings, check_state
+from kinetrope.models.tokens import TokenShare, shared
 from kinetrope.models.waypoint.config import WaypointConfig, config_of
 from kinetrope.models.waypoint.constants import noise_levels
 from kinetrope.models.waypoint.state import WaypointState
@@ -41,6 +44,7 @@ class PassInputs(NamedTuple):
     state: WaypointState
     stream_ids: Tensor | None
     commit: bool
+    share: TokenShare
 
 
 class MLP(nn.Module):
@@ -68,9 +72,10 @@ class Attention(nn.Module):
             return *rope(q, k, frame.cos, frame.sin, **QK_NORM), v
         return rope_with_value_residual(q, k, v, frame.cos, frame.sin, first_v, self.v_lamb, **QK_NORM)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, ring: RingKV, stream_ids: Tensor | None) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, ring: RingKV, common: PassInputs) -> Tensor:
         bound = q.shape[-1] ** 0.5  # q and k have an RMS of 1
-        return self.out_proj(ring_attention(q, k, v, ring, stream_ids=stream_ids, score_bound=bound).flatten(-2))
+        attended = ring_attention(q, k, v, ring, stream_ids=common.stream_ids, score_bound=bound)
+        return self.out_proj(common.share.to_tokens(attended).flatten(-2))
 
 
 class Block(nn.Module):
@@ -89,10 +94,11 @@ class Block(nn.Module):
         h, x = residual.normed(scale, shift, **RMS, quantize=takes(self.attn.qkv_proj))
         q, k, v = self.attn.project(x, common.frame, first_v)
         first_v = v if first_v is None else first_v
+        q, k, v = common.share.to_heads(q, k, v)
         if common.commit and self.last:  # nothing after these keys and values reaches a ring
             common.state._append(self.layer, k, v, common.stream_ids)
             return Residual(h), first_v
-        residual = Residual(h, self.attn(q, k, v, common.state.rings[self.layer], common.stream_ids), gate)
+        residual = Residual(h, self.attn(q, k, v, common.state.rings[self.layer], common), gate)
         if common.commit:
             common.state._append(self.layer, k, v, common.stream_ids)
 
@@ -147,24 +153,30 @@ class Waypoint(Network):
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         quant: str | None = None,
+        mesh: DeviceMesh | None = None,
+        split: str = "weights",
         **overrides: Any,
     ) -> Self:
-        """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config."""
-        device, dtype = placement(device, dtype, quant)
+        """Load a hub repository or a folder. `overrides`, such as `exact_constants=True`, change its config.
+
+        With a `mesh`, `split` must be "tokens", as in `shard`.
+        """
+        device, dtype = rank_placement(device, dtype, mesh, quant)
         checkpoint = Checkpoint(hub_name_or_folder, revision)
         model = cls(config_of(checkpoint, **overrides), device="meta", dtype=dtype, quant=quant)
-        load_into(model, PublishedWeights(checkpoint.tensors(), model.config).fetch, device=device, dtype=None)
+        weights = PublishedWeights(checkpoint.tensors(), model.config)
+        load_share(model, lambda name, _: weights.fetch(name), mesh, device, split)
         return model
 
     def new_state(self, streams: int = 1, *, storage: torch.dtype | None = None) -> WaypointState:
         """With a `storage`, as for `RingKV`, the past is held in 8 bits."""
         config = self.config
-        sizes = (config.tokens_per_frame, config.n_kv_heads, config.head_dim)
+        sizes = (config.tokens_per_frame, config.n_kv_heads // self._ranks, config.head_dim)
         layers = [
             partial(RingKV, window, *sizes, streams=streams, dilation=dilation, storage=storage, dtype=self.dtype)
             for window, dilation in map(config.window, range(config.n_layers))
         ]
-        return WaypointState(config, allocate_rings(f"the rings of {streams} streams", layers, self.device))
+        return WaypointState(config, allocate_rings(f"the rings of {streams} streams", layers, self.device), self.mesh)
 
     def condition(self, controls: Tensor, *, state: WaypointState, stream_ids: Tensor | None = None) -> Conditioning:
         """The rotary table and controller terms of these streams' next frame. They hold until it is committed."""
@@ -172,11 +184,13 @@ class Waypoint(Network):
         check_tensor("controls", controls, FLOATS, "B,n_buttons+3", beside=("the model", self.modulation))
         check_shape("controls", controls, (len(controls), self.config.n_buttons + 3), why="mouse, buttons, scroll")
         # MKL sums in an order that follows a row's alignment, which must not depend on a world's place in the batch.
-        padded = F.pad(controls.to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
+        padded = F.pad(shared(controls, self.mesh).to(self.dtype), (0, -controls.shape[1] % 16))[:, : controls.shape[1]]
         with without_autocast(controls):
             terms = self.ctrl_proj(adaln(self.ctrl_emb(padded[:, None])[:, 0], **RMS))
         terms = terms.unflatten(1, (-1, 1, self.config.d_model)).transpose(0, 1)
-        return Conditioning(*state.rope_table(len(controls), stream_ids), terms)
+        share = TokenShare(self.mesh, self.config.tokens_per_frame)
+        cos, sin = state.rope_table(len(controls), stream_ids)
+        return Conditioning(share.own(cos), share.own(sin), terms)
 
     def forward(
         self,
@@ -204,12 +218,15 @@ class Waypoint(Network):
             frame = self.condition(frame, state=state, stream_ids=stream_ids)
         check_state(state, WaypointState, "Waypoint", self.config)
         self._check_latents("latents", latents, frame)
+        if state.mesh is not self.mesh:
+            raise ValueError("state must come from this model's new_state, after any sharding")
 
+        share, latents = self._share_of(config.tokens_per_frame), shared(latents, self.mesh)
         patches = latents.unflatten(3, (config.width, -1)).unflatten(2, (config.height, -1)).permute(0, 2, 4, 1, 3, 5)
         patches = patches.to(self.dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
-        common = PassInputs(frame, state, stream_ids, commit)
+        common = PassInputs(frame, state, stream_ids, commit, share)
         with without_autocast(latents):  # the rings hold the model's dtype
-            residual, first_v = Residual(self.patchify(patches)), None
+            residual, first_v = Residual(self.patchify(share.own(patches))), None
             for i, (block, table) in enumerate(zip(self.blocks, self.modulation[level], strict=True)):
                 control = frame.controls[i // config.ctrl_conditioning_period]
                 residual, first_v = block(residual, first_v, table, control, common)
@@ -217,7 +234,7 @@ class Waypoint(Network):
                 return None
 
             _, x = residual.normed(*self.head_modulation[level].unbind(), **RMS)
-            patches = self.unpatchify(activation(x, "silu"))
+            patches = share.whole(self.unpatchify(activation(x, "silu")))
         patches = patches.unflatten(2, (-1, *config.patch)).unflatten(1, (config.height, -1))
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(latents.shape)
 
@@ -243,6 +260,10 @@ class Waypoint(Network):
         if commit:
             self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
         return x
+
+    @property
+    def _kv_heads(self) -> int:
+        return self.config.n_kv_heads
 
     def _check_latents(self, name: str, latents: Tensor, frame: Conditioning) -> None:
         check_tensor(name, latents, FLOATS, beside=("the model", self.modulation))

@@ -10,11 +10,10 @@ from typing import Annotated, Any
 import torch
 from msgspec import Meta
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from kinetrope._checks import check_seed
-from kinetrope._files import check_writable, replacing
+from kinetrope._files import check_writable, write_tensors
 from kinetrope.models.configs import validate
 from kinetrope.pipelines.waypoint.pipeline import Pipeline
 
@@ -43,11 +42,7 @@ class Snapshot:
         check_writable(Path(path), overwrite=True)
         world = json.dumps({"seed": self.seed, "clock": self.clock, "decoded": self.decoded, "model": self.model})
         metadata = {"format": FORMAT, "version": VERSION, "world": world, "sha256": _file_checksum(world, self.tensors)}
-        with replacing(Path(path)) as temporary:
-            try:
-                save_file(self.tensors, temporary, metadata)
-            except SafetensorError as error:
-                raise OSError(f"cannot write {path}: {error}") from error
+        write_tensors(Path(path), self.tensors, metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
