@@ -65,7 +65,7 @@ class Frame:
 class Client:
     def __init__(self, link: str, player: str = "", **options: Any) -> None:
         self._opening = connect(f"ws{link[4:]}socket?player={player}", max_size=None, proxy=None, **options)
-        self.status: dict[str, Any] = {}
+        self.link, self.status = link, dict[str, Any]()
 
     def __enter__(self) -> Self:
         self.socket = self._opening.__enter__()

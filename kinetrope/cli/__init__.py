@@ -3,11 +3,13 @@
 import io
 import re
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
 import kinetrope
+from kinetrope.cli import ranks
 from kinetrope.cli.display import printable
 from kinetrope.cli.kernels import bench, compare, info, inspect, profile, tune, verify
 from kinetrope.cli.models import adaln_cache, encode, generate, play, rollout, video
@@ -52,7 +54,9 @@ def run(commands: typer.Typer, name: str, arguments: list[str] | None = None) ->
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that a name which its encoding lacks does not end a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        commands(arguments, prog_name=name)
+        can_split = {"play", "rollout", "video"} & set((arguments or sys.argv[1:])[:1])
+        with ranks.together(_cause) if can_split else nullcontext():
+            commands(arguments, prog_name=name)
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             print("kinetrope: interrupted", file=sys.stderr)

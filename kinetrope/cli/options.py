@@ -61,8 +61,9 @@ RandomWeights = Annotated[bool, flag("--random-weights", "Download nothing. The 
 Window = Annotated[int | None, number("The latent frames in view; by default the model's.")]
 Sink = Annotated[int | None, number("How many of those are the video's first.", min=0)]
 ReplaceSinks = Annotated[bool, flag("--replace-sinks", "At a new prompt, forget the first frames, so more can change.")]
-Variant = Annotated[str | None, option("NAME", "Of Causal-Forcing: chunkwise, framewise, framewise-2step or -1step.")]
+Variant = Annotated[str | None, option("NAME", "Of Causal-Forcing, such as chunkwise or framewise-2step.")]
 Wan = Annotated[str | None, option("MODEL", "The diffusers pipeline that has the text encoder and the VAE.")]
+Lora = Annotated[str | None, option("FILE", "A LoRA to merge: its file, or the folder that PEFT wrote.")]
 Force = Annotated[bool, flag("--force", "Replace output files that exist.")]
 
 Words = Sequence[str] | None  # what a repeatable option gives

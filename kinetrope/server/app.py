@@ -13,10 +13,10 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from kinetrope._checks import check_int, check_number, check_type
+from kinetrope._checks import check_int, check_number
 from kinetrope.pipelines import VideoStream, WorldPool
 from kinetrope.server.connection import Connection
-from kinetrope.server.games import Game, VideoGame, WorldGame
+from kinetrope.server.games import game_of
 from kinetrope.server.lobby import Lobby
 
 _REFUSAL = PlainTextResponse("This link lacks the server's token. Open the whole link that the server printed.", 403)
@@ -48,14 +48,10 @@ class PlayApp(Starlette):
             seed: of the first world or video that is started. Each later one takes the next.
             picture: uint8 `[h,w,3]`, for players who bring none. Without it their worlds start from noise.
         """
-        check_type("model", model, WorldPool | VideoStream | Game, "be a WorldPool or a VideoStream")
         check_int("seed", seed, least=0, most=2**63 - 1)
         if self._lobby.game is not None:
             raise ValueError("this app has a model already")
-        if picture is not None and not isinstance(model, WorldPool):
-            raise ValueError("only a world starts from a picture")
-        game = WorldGame(model, picture) if isinstance(model, WorldPool) else model
-        self._lobby.load(VideoGame(game) if isinstance(game, VideoStream) else game, seed)
+        self._lobby.load(game_of(model, picture), seed)
 
     @property
     def failure(self) -> Exception | None:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kinetrope._checks import check_type
 from kinetrope.media import fit_picture, read_picture
 from kinetrope.models.waypoint.taehv import TIME
 from kinetrope.pipelines import CtrlInput, Snapshot, VideoStream, World, WorldPool
@@ -68,7 +69,7 @@ class Game(ABC):
         self._mark()()
 
     def snapshot(self, place: int) -> Snapshot:
-        raise ValueError("only a world can be saved")
+        raise NotImplementedError
 
     def _mark(self) -> Callable[[], None]:
         """A function that waits for the work queued so far."""
@@ -142,7 +143,7 @@ class VideoGame(Game):
     def prepare(self, kind: str, content: str) -> Tensor:
         if kind != "prompt" or not content.strip():
             raise ValueError("this model needs a prompt: say what the video should show")
-        context = self._encode([content], self._stream.model.config.text_len).to(self.device)
+        context = self._encode([content], self._stream.model.config.text_len).cpu()
         if not context.isfinite().all():
             raise ValueError("the text encoder overflowed on this prompt: word it differently")
         return context
@@ -151,7 +152,7 @@ class VideoGame(Game):
         self._stream.reset([place], seed=seed)
 
     def feed(self, place: int, opening: Tensor) -> None:
-        self._stream.set_prompt(opening, [place])
+        self._stream.set_prompt(opening.to(self.device), [place])
 
     def step(self, places: Sequence[int], controls: Sequence[CtrlInput]) -> Sequence[Tensor]:
         frames = self._stream.next_frames(places)
@@ -168,3 +169,12 @@ class VideoGame(Game):
             while stream.clock < stream.settings.window:
                 stream.step(stream_ids=[0])
             stream.set_prompt("a", [0])
+
+
+def game_of(model: WorldPool | VideoStream | Game, picture: NDArray[np.uint8] | None) -> Game:
+    check_type("model", model, WorldPool | VideoStream | Game, "be a WorldPool or a VideoStream")
+    if isinstance(model, WorldPool):
+        return WorldGame(model, picture)
+    if picture is not None:
+        raise ValueError("only a world starts from a picture")
+    return VideoGame(model) if isinstance(model, VideoStream) else model

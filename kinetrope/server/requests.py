@@ -74,6 +74,8 @@ class Request:
                 raise ValueError(str(error).replace(str(path), "the file")) from None
 
     async def _save(self) -> None:
+        if "world" not in self._game.largest:
+            raise ValueError("only a world can be saved")
         if not self._player.has_started:
             raise ValueError("there is nothing to save yet")
         async with _scratch_file() as path:

@@ -52,10 +52,11 @@ def test_a_world_takes_rollouts_options(cli, loaded, tmp_path, monkeypatch):
     (tmp_path / "start.png").write_bytes(picture_file())
     options = "--players 3 --port 0 --device cpu --random-weights --quant int8 --kv fp8 --seed 5 --idle 9".split()
     ran = cli("play", tiny.write(tmp_path), *options, "--image", tmp_path / "start.png")
-    ((app, pool, given),) = loaded
+    ((app, game, given),) = loaded
+    pool = game._pool
     assert ran.status == 130 and ran.out.endswith("/0123456789abcdef/\n")
     assert (pool.capacity, pool.model.quant, pool.pipeline.state.rings[0].storage.itemsize) == (3, "int8", 1)
-    assert (given["seed"], given["picture"].shape, app._lobby.idle) == (5, (90, 200, 3), 9)
+    assert (given["seed"], game.picture.shape, app._lobby.idle) == (5, (32, 64, 3), 9)
 
 
 @pytest.mark.parametrize("random", [False, True])
@@ -65,7 +66,7 @@ def test_a_video_model_takes_videos_options(cli, loaded, golden_root, tmp_path, 
     )
     weights = ["--random-weights"] if random else ["--wan", folder, "--taehv", folder]
     assert cli("play", folder, *"--players 2 --port 0 --device cpu --window 6 --sink 1".split(), *weights).status == 130
-    ((_, stream, _),) = loaded
+    stream = loaded[0][1]._stream
     stream.set_prompt("a fox")
     assert (stream.settings.window, stream.settings.sink, next(stream).shape) == (6, 1, (2, 9, 32, 48, 3))
 

@@ -50,7 +50,7 @@ def video_stream():
     def make(streams=1, device="cpu"):
         sizes = {"dim": 32, "num_heads": 2, "ffn_dim": 16, "num_layers": 1, "text_len": 3, "text_dim": 4}
         config = replace(WAN_1_3B, frame_seqlen=2, **sizes)
-        model, taehv, encode = random_parts(config, 0, None, device=torch.device(device))
+        model, taehv, encode = random_parts(config, 0, None, None, device=torch.device(device))
 
         def limited(prompts, length):
             if len(prompts[0]) > 60:

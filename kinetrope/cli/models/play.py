@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-from kinetrope.cli import options
+from kinetrope.cli import options, ranks
 from kinetrope.cli.models.writing import exiting_on_sigterm
 from kinetrope.cli.options import hub_model, number, option
 
@@ -37,37 +37,46 @@ def play(
     replace_sinks: options.ReplaceSinks = False,
     variant: options.Variant = None,
     wan: options.Wan = None,
+    lora: options.Lora = None,
 ) -> None:
     """Play a Waypoint world in a browser, or steer a video there with prompts. It prints a link to open."""
     if missing := [name for name in ("av", "starlette", "uvicorn", "websockets") if find_spec(name) is None]:
         raise ImportError(f"play needs the extra of that name: pip install {' '.join(missing)}")
-    if random_weights and (wan or taehv):
-        raise ValueError("--random-weights loads nothing, so it does not go with --wan or --taehv")
+    if random_weights and (wan or taehv or lora):
+        raise ValueError("--random-weights loads nothing, so it does not go with --lora, --wan or --taehv")
     from kinetrope.media import read_picture
     from kinetrope.pipelines.video import clip
     from kinetrope.pipelines.waypoint import rollout
     from kinetrope.server import PlayApp
+    from kinetrope.server.games import game_of
     from kinetrope.server.serving import serving
 
-    app, picture = PlayApp(token=token, idle=idle), None if image is None else read_picture(image)
+    app, picture = PlayApp(token=token, idle=idle), read_picture(image) if image and ranks.is_first() else None
     where = options.choose_placement(device, dtype)
     storage, changes = options.choose_storage(quant, kv, **where), options.choose_settings(window, sink, replace_sinks)
     common = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
+    common["mesh"] = ranks.mesh_for(where["device"])
     load: Callable[[], Any]
     if clip.is_video_model(model, variant):
         if image is not None:
             raise ValueError(f"{model} starts from a prompt, so it takes no --image")
-        load = partial(clip.open_stream, model, players, random_weights, variant, wan, changes, **common)
-    elif changes or wan:
-        raise ValueError("--window, --sink, --replace-sinks and --wan are for text-to-video models")
+        load = partial(clip.open_stream, model, players, random_weights, variant, wan, changes, lora=lora, **common)
+    elif changes or wan or lora:
+        raise ValueError("--window, --sink, --replace-sinks, --wan and --lora are for text-to-video models")
     else:
         config = rollout.choose_config(model, random_weights, revision)
         load = partial(rollout.open_pool, model, config, players, random_weights, **common)
+
+    def open_game() -> Any:
+        return ranks.leading(game_of(load(), picture), "rehearse", "start", "step", "snapshot")
+
+    if not ranks.is_first():
+        open_game()
     with exiting_on_sigterm(), serving(app, host, port) as address:
         print(f"Open {address}/{app.token}/", flush=True)
         if host not in ("127.0.0.1", "::1", "localhost"):
             print("From another machine, browsers play it only through HTTPS or an SSH tunnel.", file=sys.stderr)
-        app.load(load(), seed=seed, picture=picture)
+        app.load(open_game(), seed=seed)
         print("The model is ready. Ctrl-C stops the server.", file=sys.stderr)
         while app.failure is None:
             time.sleep(0.2)

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
-from kinetrope.cli import options
+from kinetrope.cli import options, ranks
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
 from kinetrope.cli.options import hub_model, number, option
@@ -38,17 +38,17 @@ def rollout(
         raise ValueError("--random-weights loads no autoencoder, so it does not go with --taehv")
     from kinetrope.media import VideoWriter, read_picture
 
-    picture = None if image is None else read_picture(image)
+    picture = None if image is None else ranks.from_first(lambda: read_picture(image))
 
     from kinetrope.pipelines.waypoint.controls import ControlsFile, read_controls
     from kinetrope.pipelines.waypoint.rollout import choose_config, open_pool, roll_out
 
-    moves = ControlsFile() if controls is None else read_controls(controls)
+    moves = ControlsFile() if controls is None else ranks.from_first(lambda: read_controls(controls))
     where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)
     config = choose_config(model, random_weights, revision)
     moves.check_buttons(config.n_buttons)
-    video = VideoWriter(out, overwrite=force, fps=config.inference_fps)
+    video = VideoWriter(out, overwrite=force, fps=config.inference_fps) if ranks.is_first() else None
     steps = steps or moves.steps
     if 0 < moves.steps < steps:
         print(f"{controls} ends after step {moves.steps} of {steps}: the rest are idle.", file=sys.stderr)
@@ -56,6 +56,6 @@ def rollout(
     with exiting_on_sigterm(), progress_bar(steps) as update:
         update("loading", 0)
         parts = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
-        pool = open_pool(model, config, 1, random_weights, **parts)
+        pool = open_pool(model, config, 1, random_weights, mesh=ranks.mesh_for(where["device"]), **parts)
         report = write_video(video, roll_out(pool, picture, islice(moves, steps), seed), update)
     print(report)

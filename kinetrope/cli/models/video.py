@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kinetrope.cli import options
+from kinetrope.cli import options, ranks
 from kinetrope.cli.display import progress_bar
 from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
 from kinetrope.cli.options import hub_model, option
@@ -48,6 +48,7 @@ def video(
     replace_sinks: options.ReplaceSinks = False,
     variant: options.Variant = None,
     wan: options.Wan = None,
+    lora: options.Lora = None,
     taehv: Annotated[str | None, option("FILE", "Decode with TAEHV's taew2_1, which is faster than the VAE.")] = None,
     seed: options.NoiseSeed = 0,
     random_weights: options.RandomWeights = False,
@@ -65,8 +66,8 @@ def video(
     times, prompts = [float(time) for time, _ in later], [*prompts, *(prompt for _, prompt in later)]
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f"--seconds must be above 0 and at most {_LONGEST}, got {seconds:g}")
-    if random_weights and (wan or taehv):
-        raise ValueError("--random-weights loads nothing, so it does not go with --wan or --taehv")
+    if random_weights and (wan or taehv or lora):
+        raise ValueError("--random-weights loads nothing, so it does not go with --lora, --wan or --taehv")
 
     from kinetrope.media import VideoWriter
     from kinetrope.models import CausalWan
@@ -78,7 +79,8 @@ def video(
     storage = options.choose_storage(quant, kv, **where)
     changes = options.choose_settings(window, sink, replace_sinks)
     config, settings = clip.choose_release(model, variant, revision, random_weights, **changes)
-    check_cache_fits(config, 1, storage, **where)
+    mesh = ranks.mesh_for(where["device"])
+    check_cache_fits(config, 1, storage, mesh, **where)
     frames = max(round(seconds * FPS), 1)
     starts = clip.chunk_starts(settings, frames)
     switches = [0, *(bisect_left(starts, time * FPS) for time in times)]
@@ -88,18 +90,21 @@ def video(
             f"with at most one in each chunk of {4 * settings.chunk_frames / FPS:g} s, "
             f"got {', '.join(f'{time:g}' for time in times)}"
         )
-    writer = VideoWriter(out, overwrite=force, fps=FPS)
+    writer = VideoWriter(out, overwrite=force, fps=FPS) if ranks.is_first() else None
 
     with exiting_on_sigterm(), progress_bar(len(starts)) as update:
         update("loading", 0)
         if random_weights:
-            network, decoder, encode = clip.random_parts(config, seed, quant, **where)
+            network, decoder, encode = clip.random_parts(config, seed, quant, mesh, **where)
             contexts = encode(prompts, config.text_len).split(1)
         else:
             decoder = load_decoder(wan or WAN, taehv, **where)
             # The encoder is the largest of the three, so it is gone before the transformer comes.
-            contexts = TextEncoder.from_pretrained(wan or WAN, **where)(prompts, config.text_len).split(1)
-            network = CausalWan.from_pretrained(model, revision=revision, quant=quant, variant=variant, **where)
+            contexts = ranks.from_first(
+                lambda: TextEncoder.from_pretrained(wan or WAN, **where)(prompts, config.text_len).cpu()
+            ).split(1)
+            chosen: dict[str, Any] = {"revision": revision, "variant": variant, "lora": lora, "quant": quant, **where}
+            network = CausalWan.from_pretrained(model, mesh=mesh, split="tokens", **chosen)
         stream = VideoStream(network, settings, decoder=decoder, seed=seed, storage=storage)
         timed = {starts[chunk]: context for chunk, context in zip(switches, contexts, strict=True)}
         report = write_video(writer, clip.play(stream, timed, frames), update)

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,11 @@ if TYPE_CHECKING:
     from kinetrope.media import VideoWriter
 
 
-def write_video(video: "VideoWriter", steps: Iterable[Any], update: Callable[[str, int], None]) -> str:
+def write_video(video: "VideoWriter | None", steps: Iterable[Any], update: Callable[[str, int], None]) -> str:
     """Writes each step's frames, and returns what to tell the user. The video plays however this ends."""
+    if video is None:  # on a rank that only helps to make them
+        deque(steps, maxlen=0)
+        return ""
     update("first step", 0)
     speed = _Speed()
     with _reporting_a_stop(video), video:

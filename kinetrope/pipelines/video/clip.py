@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kinetrope.models import TAEHV, CausalWan, CausalWanConfig
+from kinetrope.models import TAEHV, CausalWan, CausalWanConfig, shard
 from kinetrope.models.building import seeded
 from kinetrope.models.causal_wan.config import VideoSettings
 from kinetrope.models.causal_wan.releases import find_release
@@ -41,12 +41,13 @@ def choose_release(
 
 
 def random_parts(
-    config: CausalWanConfig, seed: int, quant: str | None, **where: Any
+    config: CausalWanConfig, seed: int, quant: str | None, mesh: Any, **where: Any
 ) -> tuple[CausalWan, TAEHV, Encode]:
     """A model, a decoder, and a text encoder whose context for a prompt depends on its text alone."""
     with seeded(seed, where["device"]):
         taehv = TAEHV(latent_channels=config.out_dim, patch_size=1, **where)
         model = CausalWan(config, quant=quant, **where)
+    model = model if mesh is None else shard(model, mesh, "tokens")
 
     def encode(prompts: Sequence[str], length: int) -> Tensor:
         seeds = [zlib.crc32(os.fsencode(text)) for text in prompts]
@@ -66,11 +67,12 @@ def open_stream(
 ) -> VideoStream:
     """One that keeps its text encoder. `options` are those of `VideoStream.from_pretrained`."""
     if not random_weights:
-        return VideoStream.from_pretrained(name, streams=streams, variant=variant, wan=wan or WAN, **options, **changes)
+        options |= {"streams": streams, "variant": variant, "wan": wan or WAN, "split": "tokens"}
+        return VideoStream.from_pretrained(name, **options, **changes)
     config, settings = choose_release(name, variant, options["revision"], random_weights, **changes)
     where, storage = {"device": options["device"], "dtype": options["dtype"]}, options["storage"]
-    check_cache_fits(config, streams, storage, **where)
-    model, taehv, encode = random_parts(config, options["seed"], options["quant"], **where)
+    check_cache_fits(config, streams, storage, options["mesh"], **where)
+    model, taehv, encode = random_parts(config, options["seed"], options["quant"], options["mesh"], **where)
     return VideoStream(model, settings, text_encoder=encode, decoder=taehv, streams=streams, storage=storage)
 
 

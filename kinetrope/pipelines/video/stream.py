@@ -7,16 +7,18 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_seed, check_type
-from kinetrope.models.building import Device, check_fits, placement
+from kinetrope.models.building import Device, check_fits
 from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
 from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.releases import RELEASES, find_release, read_release
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import MAX_SIZE
+from kinetrope.models.parallel import rank_placement
 from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.pipelines.graphs import Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
@@ -67,7 +69,6 @@ class VideoStream:
         cuda_graphs: bool = True,
     ) -> None:
         check_type("model", _torch.uncompiled(model), CausalWan)
-        check_type("settings", settings, VideoSettings | None, "be a VideoSettings")
         check_int("streams", streams, least=1, most=MAX_SIZE)
         check_seed(seed)
         config = model.config
@@ -103,6 +104,9 @@ class VideoStream:
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         quant: str | None = None,
+        lora: Source | None = None,
+        mesh: DeviceMesh | None = None,
+        split: str = "weights",
         streams: int = 1,
         seed: int = 0,
         storage: torch.dtype | None = None,
@@ -112,17 +116,22 @@ class VideoStream:
         """Load Self-Forcing, LongLive or Causal-Forcing with its own settings, which `settings` change.
 
         Args:
-            variant: which of Causal-Forcing's models: "chunkwise", "framewise", "framewise-2step" or "framewise-1step".
+            variant: which of Causal-Forcing's models, such as "chunkwise" or "framewise-2step".
             wan: the diffusers pipeline that has the text encoder and the VAE.
             taehv: where `taew2_1` is, to decode with that instead.
+            lora, mesh, split: as in `CausalWan.from_pretrained`.
         """
         config, chosen = find_published(Checkpoint(hub_name_or_folder, revision), variant, **settings)
-        where: dict[str, Any] = {"device": device, "dtype": dtype}
-        check_cache_fits(config, streams, storage, *placement(device, dtype))
+        where: dict[str, Any] = dict(zip(("device", "dtype"), rank_placement(device, dtype, mesh), strict=True))
+        check_cache_fits(config, streams, storage, mesh, **where)
         decoder = load_decoder(wan, taehv, **where)  # the small one first, to fail early
-        model = CausalWan.from_pretrained(
-            hub_name_or_folder, revision=revision, quant=quant, variant=variant, latent_size=chosen.latent_size, **where
-        )
+        which: dict[str, Any] = {
+            "revision": revision,
+            "variant": variant,
+            "latent_size": chosen.latent_size,
+            "lora": lora,
+        }
+        model = CausalWan.from_pretrained(hub_name_or_folder, quant=quant, mesh=mesh, split=split, **which, **where)
         options: dict[str, Any] = {"streams": streams, "seed": seed, "storage": storage, "cuda_graphs": cuda_graphs}
         return cls(model, chosen, text_encoder=TextEncoder.from_pretrained(wan, **where), decoder=decoder, **options)
 
@@ -153,6 +162,8 @@ class VideoStream:
         """
         ids = self._choose(stream_ids)
         conditioning = self.model.condition(self._context(prompts, len(ids)))
+        if not conditioning.layers:
+            raise ValueError("a VideoStream cannot run a model under FSDP: save it, and load that")
         if self._conditioning is None:
             if ids != list(range(self.streams)):
                 raise ValueError(f"the first prompts must be for all {self.streams} streams, with no stream_ids")
@@ -296,11 +307,12 @@ def find_published(
 
 
 def check_cache_fits(
-    config: CausalWanConfig, streams: int, storage: torch.dtype | None, device: torch.device, dtype: torch.dtype
+    config: CausalWanConfig, streams: int, storage: torch.dtype | None, mesh: DeviceMesh | None, **where: Any
 ) -> None:
     """Before anything is downloaded or built."""
-    state = CausalWan(config, device="meta", dtype=dtype).new_state(streams, storage=storage)
-    check_fits(f"a window of {config.window} latent frames for each stream", state.nbytes, device)
+    state = CausalWan(config, device="meta", dtype=where["dtype"]).new_state(streams, storage=storage)
+    size = state.nbytes // (1 if mesh is None else mesh.size())
+    check_fits(f"a window of {config.window} latent frames for each stream", size, where["device"])
 
 
 def load_decoder(wan: Source, taehv: Source | None, **where: Any) -> Any:

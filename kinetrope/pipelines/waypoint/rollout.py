@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from kinetrope.media import fit_picture
-from kinetrope.models import TAEHV, Waypoint, WaypointConfig
+from kinetrope.models import TAEHV, Waypoint, WaypointConfig, shard
 from kinetrope.models.building import check_fits, seeded
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import published_config
@@ -34,18 +34,20 @@ def open_pool(
     revision: str | None,
     quant: str | None,
     storage: torch.dtype | None,
+    mesh: Any = None,
     **where: Any,
 ) -> WorldPool:
     """`where` is a device and a dtype. Rings that cannot fit are refused before the weights are downloaded."""
     rings = Waypoint(config, device="meta", dtype=where["dtype"]).new_state(capacity, storage=storage)
-    check_fits("the config's windows", rings.nbytes, where["device"])
+    check_fits("the config's windows", rings.nbytes // (1 if mesh is None else mesh.size()), where["device"])
     if random_weights:
         with seeded(seed, where["device"]):
             autoencoder = TAEHV(latent_channels=config.channels, **where)
             model = Waypoint(config, quant=quant, **where)
+        model = model if mesh is None else shard(model, mesh, "tokens")
     else:
         autoencoder = TAEHV.from_pretrained(taehv or config.ae_uri, **where)  # the small one first, to fail early
-        model = Waypoint.from_pretrained(name, revision=revision, quant=quant, **where)
+        model = Waypoint.from_pretrained(name, revision=revision, quant=quant, mesh=mesh, split="tokens", **where)
     return WorldPool(model, autoencoder, capacity, storage=storage)
 
 
