@@ -51,7 +51,7 @@ def main() -> None:
 
     torch.manual_seed(0)  # the ranks share each sample, so they must draw the same weights, clips and noise
     model = shard(CausalWan(CONFIG), mesh, split="tokens").requires_grad_()
-    model.checkpointing = True
+    model.enable_gradient_checkpointing()
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)

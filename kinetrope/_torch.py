@@ -156,6 +156,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
+def hook_once(x: Any, hook: Any) -> None:
+    """`register_hook` of a `partial`, unless its function is there. Pickling drops hooks, and swapping mutes them."""
+    if not any(getattr(other, "func", None) is hook.func for other in (x._backward_hooks or {}).values()):
+        x.register_hook(hook)
+    x._backward_hooks = x._backward_hooks
+
+
 def function_modes() -> list[object]:
     """Those that see this thread's calls of torch's functions."""
     return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]

@@ -47,7 +47,8 @@ def together(cause_of: Callable[[Exception], str | None]) -> Iterator[None]:
     _end = partial(_exit, store, cause_of)
     if rank:
         sys.stdout = sys.stderr = open(os.devnull, "w")
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     # Python runs no handler while this thread waits in C, but writes the signal's number here at once.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -75,7 +76,7 @@ def _end_if_stuck(signals: int, end: Callable[[BaseException], NoReturn]) -> Non
 def _exit(store: Any, cause_of: Callable[[Exception], str | None], error: BaseException) -> NoReturn:
     """The first cause that any rank has met is the one that is told, since the others follow from it."""
     status = error.code if isinstance(error, SystemExit) else 2 if isinstance(error, Exception) else 130
-    cause = "interrupted" if status in (130, 143) else ""
+    cause = "interrupted" if status in (129, 130, 143) else ""
     if isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error)):
         cause = f"lost contact with another rank: {str(error).splitlines()[0]}"
     elif isinstance(error, Exception):

@@ -90,10 +90,10 @@ def average_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     """Of the weights for which FSDP does not. Asked before each pass, since an adapter may have come since the last."""
     left_to_fsdp = vars(model).setdefault("_left_to_fsdp", set())  # by name, as it swaps their tensors
     for name, weight in model.named_parameters():
-        if not weight.requires_grad or name in left_to_fsdp or hasattr(weight, "is_averaged"):
+        if not weight.requires_grad or name in left_to_fsdp:
             continue
         if (theirs := getattr(weight, "device_mesh", None)) is None:
-            vars(weight)["is_averaged"] = weight.register_hook(partial(_mean, mesh)) is not None
+            _torch.hook_once(weight, partial(_mean, mesh))
         elif torch.isin(mesh.mesh, theirs.mesh).all():
             left_to_fsdp.add(name)
         else:

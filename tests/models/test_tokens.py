@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 RESULTS = ["dreamzero", "video", "worlds", "snapshots", "trained", "trained_policy_and_world", "fsdp_with_split_tokens"]
 ONLY_ON_TWO = ["in_graphs", "compiled", "trained_on_the_kernels", "trained_with_a_lora", "fsdp", "fsdp_saves"]
-ONLY_ON_TWO += ["diffusers_context_parallelism"]
+ONLY_ON_TWO += ["diffusers_context_parallelism", "trained_after_its_tensors_were_replaced"]
 ROUNDED = ["video_in_8_bits", "fsdp_in_bfloat16"]
 
 

@@ -3,6 +3,7 @@
 There are 6 heads of keys, and no pass has a number of tokens that 2 or 3 divides, but for two frames.
 """
 
+import pickle
 from collections import Counter
 
 import pytest
@@ -109,9 +110,9 @@ def snapshots(folder, mesh):
 
 def train(model, state=None):
     """Gradients of a rollout in which each chunk is made from the last, and of a whole clip."""
-    model.checkpointing = True
+    model.enable_gradient_checkpointing()
     latents, context = torch.randn(2, 3, 7, *FRAME).requires_grad_(), torch.randn(2, 5, 7).requires_grad_()
-    conditioning, timestep, x = model.condition(context), 1000 * torch.rand(2, 7), latents[:, :, :1]
+    conditioning, timestep, x = model.condition(context), (1000 * torch.rand(2, 7)).requires_grad_(), latents[:, :, :1]
     state = model.new_state(2, move_sinks=True, spare=5, **state or {})
     for frame in range(5):
         x = model(x, timestep[:, frame, None], conditioning, state=state, commit=True)[0]
@@ -119,11 +120,20 @@ def train(model, state=None):
     (x.float().square().mean() + whole.float().square().mean()).backward()
     grads = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     grads = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in grads.items()}
-    return x.detach(), whole.detach(), latents.grad, context.grad, grads
+    return x.detach(), whole.detach(), latents.grad, context.grad, 100 * timestep.grad, grads
 
 
 def trained(folder, mesh):
     return train(CausalWan.from_pretrained(folder / "video", mesh=mesh, split="tokens").requires_grad_())
+
+
+def trained_after_its_tensors_were_replaced(folder, mesh):
+    model = CausalWan.from_pretrained(folder / "video", mesh=mesh, split="tokens").requires_grad_()
+    train(model)
+    torch.utils.swap_tensors(model.head.head.weight, torch.nn.Parameter(model.head.head.weight.detach().clone()))
+    model.blocks[0] = pickle.loads(pickle.dumps(model.blocks[0]))
+    model.zero_grad()
+    return train(model)
 
 
 def trained_on_the_kernels(folder, mesh):

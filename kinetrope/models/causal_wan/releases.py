@@ -68,6 +68,7 @@ RELEASES = {
 }
 FORMAT, VERSION = "kinetrope-causal-wan", 1
 _SAVED, _TRAINED = "model.safetensors", "model.pt"
+_KEYS = ("generator_ema", "generator", "model")
 # A config.json beside the weights may give other sizes. These keys of it describe how a video is made.
 _SAMPLER_KEYS = {
     "num_frame_per_block": "chunk_frames",
@@ -147,21 +148,21 @@ def open_model(
 
 
 def _release_weights(checkpoint: Checkpoint, release: Release, alpha: float | None) -> Weights:
-    keys = release.key, "generator_ema", "generator", "model"
-    if _is_saved(checkpoint):  # perhaps into the folder that it was loaded from
+    if _is_saved(checkpoint):
         return Weights(checkpoint.tensors(_SAVED))
     try:
         checkpoint.path(release.file)
     except FileNotFoundError:
-        return Weights(checkpoint.first_tensors(release.file, _SAVED, _TRAINED, keys=keys), alpha=alpha)
-    base = Weights(checkpoint.tensors(release.file, keys))
+        return Weights(checkpoint.first_tensors(release.file, _SAVED, _TRAINED, keys=_KEYS), alpha=alpha)
+    base = Weights(checkpoint.tensors(release.file, (release.key, *_KEYS)))
     return base if release.lora is None else Weights(checkpoint.tensors(release.lora, ("generator_lora",)), base, alpha)
 
 
 def save(folder: Path, config: CausalWanConfig, tensors: Mapping[str, Any]) -> None:
     """Tensors that FSDP has spread are gathered one at a time, and then written by the first rank."""
-    if any((folder / name).exists() for name in ("config.json", _SAVED)) and not _is_saved(Checkpoint(folder)):
-        raise ValueError(f"{folder} holds another model's config.json or {_SAVED}: save to a new folder")
+    others = ["config.json", _SAVED, _TRAINED, *(release.file for release in RELEASES.values())]
+    if (found := [name for name in others if (folder / name).exists()]) and not _is_saved(Checkpoint(folder)):
+        raise ValueError(f"{folder} holds another model's {found[0]}: save to a new folder")
     is_spread = any(hasattr(x, "full_tensor") for x in tensors.values())
     writes, whole = not is_spread or torch.distributed.get_rank() == 0, {}
     for name, x in tensors.items():
@@ -169,9 +170,9 @@ def save(folder: Path, config: CausalWanConfig, tensors: Mapping[str, Any]) -> N
         whole[name] = x.cpu().contiguous() if writes else None
     if writes:
         folder.mkdir(parents=True, exist_ok=True)
+        # The config comes first, since it marks the folder as ours, for other ranks and for a save after a crash.
+        marked = {"format": FORMAT, "version": VERSION, "config": asdict(config)}
+        write_atomically(folder / "config.json", to_json(marked).encode())
         write_tensors(folder / _SAVED, whole)
-        write_atomically(
-            folder / "config.json", to_json({"format": FORMAT, "version": VERSION, "config": asdict(config)}).encode()
-        )
     if is_spread:
         torch.distributed.barrier()

@@ -62,7 +62,7 @@ class CausalWan(Network):
     `quant`, "int8" or "fp8", the blocks' linear layers are held and multiplied in 8 bits, for inference.
     """
 
-    checkpointing = False  # whether a backward runs each block again, instead of keeping its activations
+    _checkpoints = False
 
     def __init__(
         self,
@@ -136,24 +136,30 @@ class CausalWan(Network):
             raise ValueError("this model's layers have been changed: merge any adapter first, or let PEFT save that")
         save(Path(folder).expanduser(), self.config, tensors)
 
+    def enable_gradient_checkpointing(self, enabled: bool = True) -> None:
+        """Make a backward run each block again, instead of keeping its activations."""
+        self._checkpoints = enabled
+
     def new_state(
         self,
         streams: int = 1,
         *,
         sink: int | None = None,
-        move_sinks: bool = False,
+        move_sinks: bool | None = None,
         storage: torch.dtype | None = None,
         window: int | None = None,
         spare: int = 0,
         dtype: torch.dtype | None = None,
     ) -> CausalWanState:
-        """With `sink`, that many first frames never leave the window. By default only LongLive has any.
+        """With `sink`, that many first frames never leave the window. By default it has the model's own.
 
         `move_sinks` keeps their positions just before the window's other frames, however long the rollout. With a
         `storage`, as for `RingKV`, the past is held in 8 bits. `window` replaces the config's. `spare` frames more
         are held for a backward, and `dtype` is what FSDP's mixed precision makes the model compute in.
         """
         config, own = self.config, video_settings(self.config)
+        if move_sinks is None:
+            move_sinks = sink is None and own.sink > 0 and own.move_sinks
         sink = own.sink if sink is None else sink
         window, room = (config.window, own.chunk_frames) if window is None else (window, 1)
         check_int("streams", streams, least=1)
@@ -284,20 +290,21 @@ class CausalWan(Network):
             time = self.time_embedding(torch.cat(embeddings.sinusoid(times, config.freq_dim), -1).to(self.dtype))
             table = self.time_projection(time).unflatten(1, (6, -1))
             common = PassInputs(table, share.own(row), registers=share.tokens - video_tokens, share=share, **placed)
-            has_backward = self._is_trained or needs_gradients(h, *conditioning.tensors)
+            has_backward = self._is_trained or needs_gradients(h, table, *conditioning.tensors)
             at = common.at if has_backward else None  # more routes serve a call without it
             common = common._replace(cos=share.own(common.cos), sin=share.own(common.sin), at=at)
             prompts: Any = [self._embed(*conditioning.given)] * layers if conditioning.given else conditioning.layers
 
             residual, rings = Residual(h), [None] * layers if state is None else state.rings
             for block, ring, sources in zip(self.blocks, rings, prompts, strict=True):
-                if self.checkpointing and has_backward:
+                if self._checkpoints and has_backward:
                     block = partial(recomputing.checkpoint, block, use_reentrant=False)
                 residual = block(residual, ring, sources, common)
 
             shift, scale = (self.head.modulation + time[:, None]).unbind(1)
             h, x = residual.normed(scale, shift, index=common.row, eps=config.eps)
             velocity = embeddings.unpatchify(share.whole(self.head.head(x))[:, :video_tokens], grid, config.patch_size)
+            velocity = velocity.clone() if has_backward else velocity  # FSDP loses track of a view that is written to
             if robot is None:
                 return velocity, None
             actions = slice(video_tokens, video_tokens + config.num_action_per_block)
@@ -318,13 +325,13 @@ class CausalWan(Network):
         h = self.patch_embedding(embeddings.patchify(shared(video, mesh), self.config.patch_size))
         if robot is None:
             return h
-        actions = self.action_encoder(shared(robot.action, mesh).to(dtype), robot.timestep)
+        actions = self.action_encoder(shared(robot.action, mesh).to(dtype), shared(robot.timestep, mesh))
         return torch.cat([h, actions, self.state_encoder(shared(robot.state, mesh).to(dtype))], 1)
 
     def _time_rows(self, timestep: Tensor, robot: Robot | None, batch: int, frames: int) -> tuple[Tensor, Tensor]:
         """The timesteps given, in one list, and `[B, tokens]`, each token's place in it."""
         config, given = self.config, [timestep] if robot is None else [timestep, robot.timestep]
-        times = torch.cat([steps.flatten().double() for steps in given])
+        times = shared(torch.cat([steps.flatten().double() for steps in given]), self.token_mesh)
         rows = torch.arange(len(times), device=times.device)
         of_frames = rows[: timestep.numel()].view(timestep.shape)
         index = of_frames[..., None].expand(batch, frames, config.frame_seqlen).flatten(1)

@@ -16,6 +16,7 @@ PREFIX = "action_head.model."
 
 # What trainers and PEFT put around Wan's own names.
 _WRAPPING = re.compile(r"^(action_head\.|base_model\.|model\.)+|\.base_layer(?=\.)|\.default(?=\.)")
+_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 # Stored `[embodiments, inputs, outputs]`, of which the first is always used.
 _PER_EMBODIMENT = ("action_encoder.", "state_encoder.", "action_decoder.")
 
@@ -28,7 +29,7 @@ class Weights:
         # A whole policy holds its encoders too.
         self._prefix = PREFIX if any(name.startswith("action_head.") for name in tensors) else ""
         ours = [name for name in tensors if name.startswith(self._prefix)]
-        self._stored = {_WRAPPING.sub("", name.replace("_fsdp_wrapped_module.", "")): name for name in ours}
+        self._stored = {_WRAPPING.sub("", _WRAPPERS.sub("", name)): name for name in ours}
         self._unused = set(ours)
 
     def __contains__(self, name: str) -> bool:
@@ -110,7 +111,10 @@ def with_lora(base: Weights, source: Source) -> Weights:
     path = Path(source).expanduser()
     folder = Checkpoint(path.parent if path.is_file() else source)
     names = [path.name] if path.is_file() else ["adapter_model.safetensors", "lora.pt", "model.pt"]
-    tensors, alpha = folder.first_tensors(*names, keys=["generator_lora"]), None
+    try:
+        tensors, alpha = folder.first_tensors(*names), None
+    except ValueError:  # LongLive's trainer nests it. That one trains on the base, without the published LoRA.
+        tensors, alpha, base = folder.first_tensors(*names, keys=["generator_lora"]), None, base._base or base
     if not any(".lora_A." in name for name in tensors):
         raise ValueError(f"{source} holds no LoRA: no tensor's name has lora_A in it")
     with suppress(FileNotFoundError):

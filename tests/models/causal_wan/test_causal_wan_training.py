@@ -1,8 +1,10 @@
 """Gradients through a rollout and a whole clip, and the way from a trained model to a file and back."""
 
+import re
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -50,7 +52,7 @@ def test_one_backward_after_a_rollout_on_the_kernels(checkpointing, move_sinks, 
     with kinetrope.backend("torch"):
         exact = deepcopy(model).double()
         expected = gradients(exact, rollout(exact, *inputs, move_sinks=move_sinks))
-    model.checkpointing = checkpointing
+    model.enable_gradient_checkpointing(checkpointing)
     model.blocks[0].register_forward_pre_hook(lambda *_: passes.append(1))
     found = gradients(model, rollout(model, *inputs, move_sinks=move_sinks, spare=8))
     assert_close(found, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
@@ -59,7 +61,7 @@ def test_one_backward_after_a_rollout_on_the_kernels(checkpointing, move_sinks, 
 
 def test_a_backward_that_needs_evicted_frames_says_so():
     model = video_model().requires_grad_()
-    model.checkpointing = True
+    model.enable_gradient_checkpointing()
     with pytest.raises((RuntimeError, ValueError), match="spare"):
         rollout(model, *clip(model, 8)).sum().backward()
 
@@ -75,6 +77,13 @@ def test_a_whole_clip_equals_its_rollout(chunk, window, sink, move_sinks):
     whole, _ = model(latents, timestep, model.condition(context), settings=settings)
     state = {"window": window, "sink": sink, "move_sinks": move_sinks and sink > 0}
     assert_close(whole, rollout(model, latents, timestep, context, chunk, **state), rtol=0, atol=1e-6)
+
+
+def test_and_it_does_with_the_models_own_settings():
+    model = video_model(torch.float64)
+    latents, timestep, context = clip(model, 12)
+    whole, _ = model(latents, timestep, model.condition(context))
+    assert_close(whole, rollout(model, latents, timestep, context), rtol=0, atol=1e-6)
 
 
 def test_a_whole_clips_gradients_on_the_kernels_reach_its_past_and_never_its_future(launches):
@@ -130,7 +139,7 @@ def test_the_stored_sample_opens_and_a_later_version_is_refused(tmp_path):
         CausalWan.from_pretrained(tmp_path)
 
 
-def test_what_cannot_be_saved_is_refused_and_no_other_model_is_lost(golden_root, tmp_path):
+def test_what_cannot_be_saved_is_refused_and_no_other_model_is_lost(golden_root, tmp_path, monkeypatch):
     before = (golden.write(golden_root, tmp_path) / "config.json").read_text()
     with pytest.raises(ValueError, match="another model's config"):
         video_model().save_pretrained(tmp_path)
@@ -139,8 +148,14 @@ def test_what_cannot_be_saved_is_refused_and_no_other_model_is_lost(golden_root,
     assert (tmp_path / "config.json").read_text() == before and not list(tmp_path.rglob("*.safetensors"))
 
     (tmp_path / "config.json").unlink()  # as the published folders have none
-    (model := video_model()).save_pretrained(tmp_path)
-    assert_close(CausalWan.from_pretrained(tmp_path).state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="another model's checkpoints/self_forcing_dmd"):
+        video_model().save_pretrained(tmp_path)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("safetensors.torch.save_file", Mock(side_effect=KeyboardInterrupt))
+        video_model().save_pretrained(tmp_path / "new")
+    (model := video_model()).save_pretrained(tmp_path / "new")
+    assert_close(CausalWan.from_pretrained(tmp_path / "new").state_dict(), model.state_dict())
 
 
 def adapted(model, **options):
@@ -152,8 +167,9 @@ def adapted(model, **options):
 def test_a_peft_lora_trains_and_comes_back(tmp_path):
     video_model().save_pretrained(tmp_path)
     model = CausalWan.from_pretrained(tmp_path)
-    model.checkpointing, inputs = True, clip(model, 6)
+    inputs = clip(model, 6)
     before, wrapped = rollout(model, *inputs), adapted(model)
+    wrapped.enable_gradient_checkpointing()
     optimiser = torch.optim.SGD([weight for weight in wrapped.parameters() if weight.requires_grad], lr=5)
     rollout(wrapped, *inputs, spare=6).square().mean().backward()
     optimiser.step()
@@ -181,16 +197,21 @@ def test_a_trainers_folders(golden_root, tmp_path):
     published, trained, lora = (tmp_path / name for name in ("published", "checkpoint_model_001000", "lora"))
     golden.write(golden_root, published, "longlive")
     base = torch.load(published / RELEASES["longlive"].file)["generator"]
+    wrapped = {
+        re.sub(r"(blocks\.\d+)", r"\1._checkpoint_wrapped_module._orig_mod", name): x for name, x in base.items()
+    }
     trained.mkdir(), lora.mkdir()
     (trained / "config.json").write_text((published / "config.json").read_text())
-    torch.save({"generator": {name: 0 * x for name, x in base.items()}, "generator_ema": base}, trained / "model.pt")
+    torch.save({"generator": {name: 0 * x for name, x in base.items()}, "generator_ema": wrapped}, trained / "model.pt")
     torch.save(torch.load(published / "models/lora.pt") | {"critic_lora": {}, "step": 7}, lora / "model.pt")
 
     alpha = golden.read(golden_root)[0]["adapter"]["alpha"]
     (lora / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
-    found, expected = CausalWan.from_pretrained(trained, lora=lora), CausalWan.from_pretrained(published)
-    assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert (found.config.window, CausalWan.from_pretrained(trained, variant="chunkwise").config.window) == (21, 21)
+    expected = CausalWan.from_pretrained(published).state_dict()
+    for folder, variant, window in ((trained, None, 21), (trained, "longlive", 12), (published, None, 12)):
+        found = CausalWan.from_pretrained(folder, variant=variant, lora=lora)
+        assert_close(found.state_dict(), expected, rtol=0, atol=0)
+        assert found.config.window == window
     torch.save(base, lora / "whole.pt")
     for message, source in {"holds no LoRA": lora / "whole.pt", "no folder": tmp_path / "absent"}.items():
         with pytest.raises((ValueError, FileNotFoundError), match=message):
