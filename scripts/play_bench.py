@@ -24,7 +24,7 @@ import typer
 from websockets import ConnectionClosed
 
 from kinetrope.server import PlayApp
-from kinetrope.server.serving import serving
+from kinetrope.server.app import serving
 from scripts.play_client import Client, Frame, Stub
 
 STEP = 0.025

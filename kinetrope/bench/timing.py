@@ -18,7 +18,7 @@ import torch
 
 import kinetrope
 from kinetrope.bench.results import Ceilings, Timing
-from kinetrope.pipelines.capture import Capturer
+from kinetrope.pipelines.graphs import Capturer
 from kinetrope.runtime import TARGETS, offline, targeting, watching
 from kinetrope.runtime.launch import CompiledRunner, Launch
 from kinetrope.verify.problem import Filler, Workload

@@ -1,7 +1,6 @@
 """Picture and video files, as uint8 RGB arrays `[height, width, 3]`."""
 
-from kinetrope.media.frames import VIDEO_SUFFIXES, read_video
-from kinetrope.media.picture import MAX_PIXELS, fit_picture, read_picture
-from kinetrope.media.video import VideoWriter
+from kinetrope.media.h264 import VideoWriter
+from kinetrope.media.reading import MAX_PIXELS, VIDEO_SUFFIXES, fit_picture, read_picture, read_video
 
 __all__ = ["MAX_PIXELS", "VIDEO_SUFFIXES", "VideoWriter", "fit_picture", "read_picture", "read_video"]

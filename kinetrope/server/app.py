@@ -1,7 +1,12 @@
-"""The routes, and who may use them."""
+"""The app: its routes, who may use them, and running it on uvicorn."""
 
 import re
 import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.routing import Mount, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from kinetrope._checks import check_int, check_number
@@ -18,8 +23,11 @@ from kinetrope.pipelines import VideoStream, WorldPool
 from kinetrope.server.connection import Connection
 from kinetrope.server.games import game_of
 from kinetrope.server.lobby import Lobby
+from kinetrope.server.messages import CHUNK
 
 _REFUSAL = PlainTextResponse("This link lacks the server's token. Open the whole link that the server printed.", 403)
+# Video does not deflate, and an access log would hold the token.
+_SETTINGS: dict[str, Any] = {"ws_max_size": CHUNK, "ws_per_message_deflate": False, "access_log": False}
 
 
 class PlayApp(Starlette):
@@ -71,12 +79,36 @@ class PlayApp(Starlette):
             return await WebSocket(scope, receive, send).close()
         await (self._page if self._has_token(scope) else _REFUSAL)(scope, receive, send)
 
-    async def _play(self, socket: WebSocket) -> None:
+    async def _play(self, websocket: WebSocket) -> None:
         # A browser always says which site opens a WebSocket. Other programs need not.
-        origin, host = socket.headers.get("origin"), socket.headers.get("host")
-        if not self._has_token(socket.scope) or origin not in (None, f"http://{host}", f"https://{host}"):
-            return await socket.close()  # before the handshake, which makes it a 403
-        await Connection(self._lobby, socket).serve()
+        origin, host = websocket.headers.get("origin"), websocket.headers.get("host")
+        if not self._has_token(websocket.scope) or origin not in (None, f"http://{host}", f"https://{host}"):
+            return await websocket.close()  # before the handshake, which makes it a 403
+        await Connection(self._lobby, websocket).serve()
 
     def _has_token(self, scope: Scope) -> bool:
         return secrets.compare_digest(scope["path_params"]["token"].encode(errors="replace"), self.token.encode())
+
+
+@contextmanager
+def serving(app: ASGIApp, host: str, port: int) -> Iterator[str]:
+    """Yields its address. It has a thread of its own, so the page answers while the caller loads a model."""
+    import uvicorn  # here, since the app may be mounted under another server
+
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}. Try another --port or --host") from None
+    # Connections inherit it. Otherwise a frame's last bytes wait for an acknowledgement, which can take 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2, **_SETTINGS))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    name = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    with listener:
+        thread.start()
+        try:
+            yield f"http://{name}:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

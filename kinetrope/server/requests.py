@@ -12,9 +12,8 @@ from typing import Any
 from starlette.websockets import WebSocket
 
 from kinetrope.server.games import Game
-from kinetrope.server.lobby import Lobby
+from kinetrope.server.lobby import Lobby, Player
 from kinetrope.server.messages import CHUNK, PART, Message, Prompt, Save, Upload
-from kinetrope.server.players import Player
 
 
 class Request:

@@ -31,7 +31,7 @@ class PretendGPU:
             "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=50_000_000),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr("kinetrope.pipelines.capture._new_stream", object)
+        monkeypatch.setattr("kinetrope.pipelines.graphs._new_stream", object)
 
     def work(self, label, milliseconds):
         if self.capturing is not None:

@@ -77,7 +77,7 @@ def test_other_files_are_refused(tmp_path):
 
 
 def test_large_frames_are_refused_before_decoding(tmp_path, monkeypatch):
-    monkeypatch.setattr("kinetrope.media.frames.MAX_PIXELS", 32 * 64 - 1)
-    monkeypatch.setattr("kinetrope.media.frames._time_frames", lambda *_: pytest.fail("decoded"))
+    monkeypatch.setattr("kinetrope.media.reading.MAX_PIXELS", 32 * 64 - 1)
+    monkeypatch.setattr("kinetrope.media.reading._time_frames", lambda *_: pytest.fail("decoded"))
     with pytest.raises(ValueError, match=r"a\.mp4 has frames of more than the limit of 2,047 pixels"):
         next(read_video(write(tmp_path / "a.mp4")))

@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines import NaViTPreprocessor
-from kinetrope.pipelines.video.text import part_of
+from kinetrope.pipelines.video.parts import part_of
 
 NAME = "owner/model"
 

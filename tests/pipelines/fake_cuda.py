@@ -89,7 +89,7 @@ def install(monkeypatch):
     fakes |= {"current_device": lambda: "fake", "device": nullcontext}
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr("kinetrope.pipelines.capture._new_stream", object)
+    monkeypatch.setattr("kinetrope.pipelines.graphs._new_stream", object)
     # The ops look at CPU tensors to save work. Make them behave as they do on a GPU.
     for name, module in list(sys.modules.items()):
         if name.startswith("kinetrope.") and "is_readable" in vars(module):

@@ -6,8 +6,7 @@ import weakref
 import pytest
 import torch
 
-from kinetrope.pipelines.capture import Capturer
-from kinetrope.pipelines.graphs import Graphs
+from kinetrope.pipelines.graphs import Capturer, Graphs
 from tests.pipelines import fake_cuda
 
 

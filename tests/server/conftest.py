@@ -19,7 +19,7 @@ def stack():
 def serve(stack):
     """Starts a server on loopback. Returns its app, which has its `link`."""
     from kinetrope.server import PlayApp  # here, so that without its extra only this folder is skipped
-    from kinetrope.server.serving import serving
+    from kinetrope.server.app import serving
 
     def start(model=None, picture=None, **options):
         app = PlayApp(**options)

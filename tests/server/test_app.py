@@ -7,7 +7,7 @@ import pytest
 from websockets import InvalidStatus
 
 from kinetrope.server import PlayApp
-from kinetrope.server.serving import serving
+from kinetrope.server.app import serving
 from scripts.play_client import Client
 from tests.models.waypoint import tiny
 from tests.server.talk import Listener, ask, get

@@ -9,8 +9,8 @@ from websockets import ConnectionClosed
 
 from kinetrope.media.h264 import LiveEncoder
 from kinetrope.server import lobby
+from kinetrope.server.lobby import Controller
 from kinetrope.server.messages import CHUNK, Control
-from kinetrope.server.players import Controller
 from scripts.play_client import Client, Frame
 from tests.server.talk import Listener, answer, ask, decode, eventually
 

@@ -48,8 +48,8 @@ def play(
     from kinetrope.pipelines.video import clip
     from kinetrope.pipelines.waypoint import rollout
     from kinetrope.server import PlayApp
+    from kinetrope.server.app import serving
     from kinetrope.server.games import game_of
-    from kinetrope.server.serving import serving
 
     app, picture = PlayApp(token=token, idle=idle), read_picture(image) if image and ranks.is_first() else None
     where = options.choose_placement(device, dtype)

@@ -72,8 +72,8 @@ def video(
     from kinetrope.media import VideoWriter
     from kinetrope.models import CausalWan
     from kinetrope.pipelines.video import clip
+    from kinetrope.pipelines.video.parts import WAN, TextEncoder
     from kinetrope.pipelines.video.stream import FPS, VideoStream, check_cache_fits, load_decoder
-    from kinetrope.pipelines.video.text import WAN, TextEncoder
 
     where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)

@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope.models.streams import RingState
 from kinetrope.models.tokens import Gather
-from kinetrope.models.waypoint.config import WaypointConfig, time_stride
-from kinetrope.models.waypoint.constants import rotary_freqs
+from kinetrope.models.waypoint.config import WaypointConfig, rotary_freqs, time_stride
 from kinetrope.ops import RingKV
 
 

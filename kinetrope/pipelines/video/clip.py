@@ -17,8 +17,8 @@ from kinetrope.models.causal_wan.config import VideoSettings
 from kinetrope.models.causal_wan.releases import find_release
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines.noise import draw_noise
+from kinetrope.pipelines.video.parts import WAN
 from kinetrope.pipelines.video.stream import Encode, VideoStream, check_cache_fits, find_published
-from kinetrope.pipelines.video.text import WAN
 
 
 def is_video_model(name: str, variant: str | None) -> bool:

@@ -15,9 +15,8 @@ from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.pipelines.graphs import Capturable, Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
-from kinetrope.pipelines.waypoint.inputs import CtrlInput
-from kinetrope.pipelines.waypoint.pipeline import Pipeline
-from kinetrope.pipelines.waypoint.snapshot import Snapshot, check_belongs, take_snapshot
+from kinetrope.pipelines.waypoint.controls import CtrlInput
+from kinetrope.pipelines.waypoint.pipeline import Pipeline, Snapshot, check_belongs, take_snapshot
 
 # The published models squeeze 16:9 frames into 2:1.
 _FRAME_SIZES = {(512, 1024): (720, 1280), (256, 512): (360, 640)}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.pipelines import CausalWanLoop
-from kinetrope.pipelines.causal_wan.solver import UniPC, noise_levels, timesteps
+from kinetrope.pipelines.causal_wan import UniPC, noise_levels, timesteps
 from tests.models.causal_wan import tiny
 from tests.test_docs import blocks
 

@@ -16,9 +16,8 @@ from kinetrope.models.causal_wan.releases import RELEASES, WAN_1_3B
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines import CausalWanLoop, VideoSettings, VideoStream
 from kinetrope.pipelines.graphs import Graphs
-from kinetrope.pipelines.video.decoding import load_wan_vae
+from kinetrope.pipelines.video.parts import TextEncoder, load_wan_vae
 from kinetrope.pipelines.video.stream import find_published
-from kinetrope.pipelines.video.text import TextEncoder
 from kinetrope.verify.problem import Filler
 from tests.pipelines import fake_cuda
 from tests.pipelines.video import golden, tiny

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from kinetrope.models import TAEHV, Waypoint
 from kinetrope.pipelines import Snapshot, WorldPool
-from kinetrope.pipelines.waypoint import snapshot as snapshots
 from tests.models.waypoint import tiny
 from tests.models.waypoint.tiny import assert_equal
 
@@ -133,7 +132,7 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
     pool, path = tiny.pool(), tmp_path / "world.safetensors"
     saved = pool.snapshot(pool.open(5))
     saved.save(path)
-    monkeypatch.setattr(snapshots, "save_file", half_write)
+    monkeypatch.setattr("safetensors.torch.save_file", half_write)
     with pytest.raises(KeyboardInterrupt):
         replace(saved, seed=6).save(path)
     assert Snapshot.load(path).seed == 5 and os.listdir(tmp_path) == [path.name]

@@ -1,18 +1,22 @@
-"""From prompts to the context that Wan attends to, through transformers' UMT5."""
+"""The networks around Wan's transformer: UMT5, from prompts to context, and the decoders, from latents to pixels."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from kinetrope import _torch
 from kinetrope.models.building import Device, placement
 from kinetrope.models.checkpoint import Checkpoint, Source, check_names, hub_errors
+from kinetrope.models.waypoint.taehv import TAEHV, TIME
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 MOST_CHARACTERS = 100_000
+
+Decode = Callable[[Tensor], Tensor]  # `[1,C,n,h,w]` to RGB in [0, 1], `[1,frames,3,H,W]`
 
 
 def require(*libraries: str) -> None:
@@ -75,3 +79,56 @@ def _clean(prompt: str) -> str:
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise ValueError("the prompt is not valid UTF-8")
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+
+
+def load_wan_vae(source: Source = WAN, *, device: Device = None, dtype: torch.dtype | None = None) -> nn.Module:
+    require("diffusers")
+    from diffusers import AutoencoderKLWan
+
+    return network_of(source, "vae", AutoencoderKLWan, *placement(device, dtype))
+
+
+def check_decoder(decoder: Any, channels: int) -> None:
+    if isinstance(decoder, TAEHV):
+        found = decoder.latent_channels, decoder.patch_size
+    elif any(cls.__name__ == "AutoencoderKLWan" for cls in type(_torch.uncompiled(decoder)).__mro__):
+        found = decoder.config.z_dim, decoder.config.patch_size or 1
+    else:
+        raise TypeError(f"decoder must be a TAEHV or diffusers' AutoencoderKLWan, got {type(decoder).__name__}")
+    if found != (channels, 1):
+        raise ValueError(
+            f"decoder must be for Wan 2.1's latents, as taew2_1 is, with {channels} channels and 8× in space, "
+            f"got {found[0]} channels and {8 * found[1]}×"
+        )
+
+
+def start_decoding(decoder: Any, latent_size: tuple[int, int]) -> Decode:
+    """For one video, whose chunks join as one clip would. Its first latent gives 1 frame, and each later one 4."""
+    return _TinyDecoding(decoder, latent_size) if isinstance(decoder, TAEHV) else _WanDecoding(decoder)
+
+
+class _TinyDecoding:
+    def __init__(self, taehv: TAEHV, latent_size: tuple[int, int]) -> None:
+        self._taehv, self._state, self._dropped = taehv, taehv.new_state(latent_size), TIME - 1
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        dropped, self._dropped = self._dropped, 0
+        return self._taehv.decode(latents.transpose(1, 2).to(self._taehv.device), state=self._state)[:, dropped:]
+
+
+class _WanDecoding:
+    """The VAE's own `decode` forgets its history at every call."""
+
+    def __init__(self, vae: Any) -> None:
+        self._vae, self._is_first = vae, True
+        self._history = [None for layer in vae.decoder.modules() if isinstance(layer, nn.Conv3d)]
+        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
+        self._mean, self._deviation = statistics[..., None, None, None]
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        vae, frames = self._vae, []
+        latents = (latents.to(vae.device) * self._deviation + self._mean).to(vae.dtype)
+        for latent in vae.post_quant_conv(latents).split(1, 2):
+            frames.append(vae.decoder(latent, feat_cache=self._history, feat_idx=[0], first_chunk=self._is_first))
+            self._is_first = False
+        return (torch.cat(frames, 2).transpose(1, 2).float().clamp(-1, 1) + 1) / 2

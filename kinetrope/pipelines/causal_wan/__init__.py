@@ -1,1 +1,0 @@
-"""DreamZero's closed loop, and its solver."""
