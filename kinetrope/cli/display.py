@@ -9,7 +9,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_CONTROLS = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 _PLAIN_CELL = re.compile(r"([A-Za-z0-9 ,'%±×→µ+/()-]|(?<=\w)_(?=\w)|(?<=\d)\.)*")
 _MARKDOWN = ContextVar("markdown", default=False)
 
@@ -38,11 +38,8 @@ def _markdown_cell(text: str) -> str:
 
 def printable(text: object, lines: bool = False) -> str:
     """With what would steer a terminal spelled out, as `\\x1b`. With `lines`, line ends and tabs are left alone."""
-
-    def spelled(found: re.Match[str]) -> str:
-        return found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1]
-
-    return _CONTROLS.sub(spelled, str(text))
+    controls = rf"(?![\n\t]){_CONTROLS}" if lines else _CONTROLS
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:

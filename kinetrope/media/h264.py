@@ -1,12 +1,13 @@
 """RGB frames to H.264: a file that plays however the writing ends, or a live stream that holds no frame back."""
 
 import os
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,8 @@ from numpy.typing import NDArray
 from kinetrope._files import check_writable
 
 if TYPE_CHECKING:
-    from av import VideoCodecContext, VideoFrame
+    from av import VideoCodecContext, VideoFrame, VideoStream
     from av.video.reformatter import VideoReformatter
-    from av.video.stream import VideoStream
 
 _BT709 = 1
 _BITS_A_PIXEL = 0.2  # at most: 11 Mbit/s at 720p and 60 frames a second
@@ -83,7 +83,7 @@ class LiveEncoder:
         return codec
 
 
-class VideoWriter:
+class VideoWriter(AbstractContextManager["VideoWriter"]):
     """A context manager that writes H.264 in an MP4. A killed process or a full disk leaves a file that plays.
 
     No file is made until the first frame. A file that exists is replaced only with `overwrite`, and only when the
@@ -119,24 +119,17 @@ class VideoWriter:
                 raise OSError(error.errno, os.strerror(error.errno or 0), str(self.path)) from None
             self.frames, self._whole_bytes = self.frames + 1, self.path.stat().st_size
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         if self._stream is None:
             return
         failure = self._close(self._stream)
         if self.frames == 0:
             self.path.unlink()
-        if failure is not None and kind is None:
+        if kind is not None:
+            return
+        if failure is not None:
             raise OSError(failure.errno, os.strerror(failure.errno or 0), str(self.path))
-        if (
-            self.frames
-            and not self._failed
-            and kind is None
-            and self._overwrite
-            and self.path.resolve() != self._target
-        ):
+        if self.frames and not self._failed and self._overwrite and self.path.resolve() != self._target:
             self.path = self.path.replace(self._target)
 
     def _close(self, stream: "VideoStream") -> OSError | None:

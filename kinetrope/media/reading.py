@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
     from av.container import InputContainer
-    from av.video.frame import VideoFrame
-    from av.video.stream import VideoStream
 
 VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .flv .ogv .wmv".split())
 MAX_PIXELS = 160_000_000  # under the 179 million at which Pillow refuses
@@ -167,10 +166,9 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple["InputContainer", "V
     import av
 
     open(path, "rb").close()  # for the system's own words, if it is missing or a folder
+    url = f"file:{os.fspath(path)}"
     try:
-        with av.open(
-            f"file:{os.fspath(path)}", "r", container_options=_OPENING, metadata_errors="replace"
-        ) as container:
+        with av.open(url, "r", container_options=_OPENING, metadata_errors="replace") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise ValueError(f"{path} holds no video that can be decoded")
             stream = container.streams.video[0]

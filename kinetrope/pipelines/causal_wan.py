@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -37,6 +38,10 @@ class _Episode:
     y: Tensor | None  # for both branches
     size: tuple[int, ...]  # a latent frame's height and width
     frame: int = 0  # the first that has not been predicted
+
+    def frames_of_y(self, start: int, count: int) -> Tensor | None:
+        """Past its end, its last frames stand in."""
+        return None if self.y is None else self.y.narrow(2, min(start, self.y.shape[2] - count), count).contiguous()
 
 
 class CausalWanLoop:
@@ -98,7 +103,7 @@ class CausalWanLoop:
 
         final = config.video_inference_final_noise if config.decouple_inference_noise else 0.0
         self._levels = noise_levels(steps, shift, final), noise_levels(steps, shift)  # the video's, and the actions'
-        self._timesteps = torch.tensor([timesteps(levels) for levels in self._levels], device=model.device)
+        self._timesteps = (1000 * torch.tensor(self._levels, dtype=torch.float64, device=model.device)[:, :-1]).long()
         streams = batch if self._negative is None else 2 * batch
         self._state = model.new_state(streams, sink=sink, move_sinks=move_sinks, storage=storage)
         self._episode: _Episode | None = None
@@ -142,7 +147,8 @@ class CausalWanLoop:
         model, block = self._model, self._model.config.num_frame_per_block
         episode = None if self.starts_episode(context) else self._episode
         y = y if model.config.concat_first_frame_latent else None
-        self._check(episode, latents, robot_state, clip_feature, y)
+        self._check(episode, latents, clip_feature, y)
+        self._checks.robot_state(robot_state, self._batch)
         noise = self._noise(noise, latents.shape[3:])
         # One NaN would reach the robot in every action, and stay in the cache.
         check_finite(context=context, latents=latents, robot_state=robot_state, clip_feature=clip_feature, y=y)
@@ -153,11 +159,11 @@ class CausalWanLoop:
                 episode = self._start(context, clip_feature, y, latents)
             observed = latents[:, :, -block:]
             frame = episode.frame or 1
-            y = self._frames_of_y(episode, frame - observed.shape[2], observed.shape[2])
+            y = episode.frames_of_y(frame - observed.shape[2], observed.shape[2])
             clean = self._timesteps.new_zeros(1, 1)
             model(self._branches(observed), clean, episode.conditioning, state=self._state, y=y, commit=True)
 
-            video, actions = self._denoise(episode, self._frames_of_y(episode, frame, block), robot_state, noise)
+            video, actions = self._denoise(episode, episode.frames_of_y(frame, block), robot_state, noise)
             self._episode = replace(episode, frame=frame + block)
             return video if episode.frame else torch.cat([observed.to(video.dtype), video], 2), actions
 
@@ -204,13 +210,6 @@ class CausalWanLoop:
         """A copy for the prompt's streams and then one for the negative prompt's."""
         return torch.cat([x.to(self._model.dtype)] * (1 if self._negative is None else 2))
 
-    @staticmethod
-    def _frames_of_y(episode: _Episode, start: int, count: int) -> Tensor | None:
-        """Past its end, its last frames stand in."""
-        if episode.y is None:
-            return None
-        return episode.y.narrow(2, min(start, episode.y.shape[2] - count), count).contiguous()
-
     def _noise(self, given: tuple[Tensor, Tensor] | None, size: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         model, config = self._model, self._model.config
         dtype = torch.promote_types(model.dtype, torch.float32)
@@ -229,18 +228,10 @@ class CausalWanLoop:
         check_finite(**{"noise[0]": given[0], "noise[1]": given[1]})
         return given[0].to(dtype), given[1].to(dtype)
 
-    def _check(
-        self,
-        episode: _Episode | None,
-        latents: Tensor,
-        robot_state: Tensor,
-        clip_feature: Tensor | None,
-        y: Tensor | None,
-    ) -> None:
+    def _check(self, episode: _Episode | None, latents: Tensor, clip_feature: Tensor | None, y: Tensor | None) -> None:
         config, checks = self._model.config, self._checks
         frames, block = checks.grid("latents", latents)[0], config.num_frame_per_block
         size = tuple(latents.shape[3:]) if episode is None else episode.size
-        checks.robot_state(robot_state, self._batch)
         if episode is not None:
             if clip_feature is not None or y is not None:
                 raise ValueError("clip_feature and y belong to an episode's first step: leave them out, or reset()")
@@ -285,11 +276,6 @@ def noise_levels(steps: int, shift: float, final: float = 0.0) -> list[float]:
     return [level * (levels[0] - final) / levels[0] + final for level in levels] if final else levels
 
 
-def timesteps(levels: Sequence[float]) -> list[int]:
-    """What the model is told at each step."""
-    return [int(1000 * level) for level in levels[:-1]]
-
-
 class UniPC:
     """Second-order UniPC for flow matching (Zhao et al., 2023), in its data-prediction form.
 
@@ -299,7 +285,10 @@ class UniPC:
     def __init__(self, levels: Sequence[float], sample: Tensor) -> None:
         self.sample = sample
         self._levels = levels
-        self._log_snr = [math.log((1 - level) / level) if level else math.inf for level in levels]
+        log_snr = [math.log((1 - level) / level) if level else math.inf for level in levels]
+        self._lengths = [after - before for before, after in pairwise(log_snr)]  # of each move
+        # The weight of the clean estimate in each first-order move.
+        self._gains = [(end - 1) * math.expm1(-length) for end, length in zip(levels[1:], self._lengths, strict=True)]
         self._step = 0
         self._clean: list[Tensor] = []  # the last two estimates of the clean sample
         self._first_order = sample  # the last move, before its second-order term
@@ -311,7 +300,7 @@ class UniPC:
         corrected = self._corrected(clean) if step else self.sample
         self._clean = [*self._clean[-1:], clean]
 
-        gain = self._gain(step)
+        gain = self._gains[step]
         self.sample = self._first_order = (corrected * (levels[step + 1] / levels[step])).add_(clean, alpha=gain)
         if 0 < step < len(levels) - 2:
             self.sample = self._first_order.add(self._slope(step), alpha=gain / 2)
@@ -319,24 +308,17 @@ class UniPC:
 
     def _corrected(self, clean: Tensor) -> Tensor:
         move = self._step - 1
-        gain, surprise = self._gain(move), clean - self._clean[-1]
+        gain, surprise = self._gains[move], clean - self._clean[-1]
         if move == 0:
             return self._first_order.add(surprise, alpha=gain / 2)
-        h = self._length(move)
+        h = self._lengths[move]
         decay = math.expm1(-h)
         g1 = -decay / h - 1
         g2 = -g1 / h - 0.5
-        rho1 = (g1 - 2 * g2) / (decay * (1 + self._length(move - 1) / h))
+        rho1 = (g1 - 2 * g2) / (decay * (1 + self._lengths[move - 1] / h))
         rho2 = g1 / decay - rho1
         return self._first_order.add(self._slope(move), alpha=gain * rho1).add_(surprise, alpha=gain * rho2)
 
-    def _length(self, move: int) -> float:
-        return self._log_snr[move + 1] - self._log_snr[move]
-
-    def _gain(self, move: int) -> float:
-        """The weight of the clean estimate in a first-order move."""
-        return (self._levels[move + 1] - 1) * math.expm1(-self._length(move))
-
     def _slope(self, move: int) -> Tensor:
         """How much the clean estimate would change over this move, at the rate of the one before."""
-        return (self._clean[1] - self._clean[0]) * (self._length(move) / self._length(move - 1))
+        return (self._clean[1] - self._clean[0]) * (self._lengths[move] / self._lengths[move - 1])

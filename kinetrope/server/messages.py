@@ -12,7 +12,6 @@ import msgspec
 from msgspec import Meta
 
 MAX_TEXT = 16_000  # characters of one message
-MAX_PROMPT = 2_000
 CHUNK = 2**18  # a file crosses in parts of this many bytes, so that none holds up the others' frames
 MAX_MOUSE = 100.0  # in one step
 
@@ -58,7 +57,7 @@ class Start(Message):
 
 
 class Prompt(Message):
-    text: Annotated[str, Meta(max_length=MAX_PROMPT)]
+    text: Annotated[str, Meta(max_length=2_000)]  # the page has the same limit
     serial: Serial = 0
 
 

@@ -37,7 +37,7 @@ def test_baseline_equals_ours_from_the_first_frame_through_every_wrap(exact):
     sizes = {"n_layers": 4, "d_model": 128, "n_heads": 4, "n_kv_heads": 2, "height": 2, "width": 3, "base_fps": 30}
     config = WaypointConfig(**sizes, local_window=3, global_window=4, global_pinned_dilation=2, exact_constants=exact)
     model, taehv = Waypoint(config), TAEHV(width=4)
-    ours, plain = Pipeline(model, taehv, 2, (45, 80)), PlainWaypoint(model, taehv, (45, 80))
+    ours, plain = Pipeline(model, taehv, 2, (45, 80), None), PlainWaypoint(model, taehv, (45, 80))
     histories = [torch.zeros_like(layer[:2]).permute(0, 3, 1, 2) for layer in ours.histories.decoder.layers]
     past = Past(0, [(torch.zeros(2, 2, 0, 32),) * 2] * 4, histories)
     for _ in range(9):

@@ -13,7 +13,6 @@ from kinetrope._checks import (
     WIDEST_ROW,
     check_choice,
     check_int,
-    check_shape,
     check_tensor,
     check_type,
 )
@@ -215,8 +214,7 @@ class InputChecks:
         self._config, self._beside = config, ("the model", weight)
 
     def shaped(self, name: str, value: Any, *shape: int, why: str) -> None:
-        check_tensor(name, value, FLOATS, beside=self._beside)
-        check_shape(name, value, shape, why=why)
+        check_tensor(name, value, FLOATS, shape, why=why, beside=self._beside)
 
     def context(self, name: str, context: Any, batch: int | None = None) -> None:
         check_tensor(name, context, FLOATS, "B,text_len,text_dim")
@@ -250,9 +248,9 @@ class InputChecks:
             raise ValueError("y must be None, as the config's in_dim leaves it no channels, got a value")
 
     def timesteps(self, name: str, timesteps: Any, batch: int, count: int, of: str) -> None:
-        check_tensor(name, timesteps, (*INDICES, *FLOATS), beside=self._beside)
         shapes = [(rows, columns) for rows in (batch, 1) for columns in (count, 1)]
-        check_shape(name, timesteps, *shapes, why=f"one for each {of}, or shared")
+        why = f"one for each {of}, or shared"
+        check_tensor(name, timesteps, (*INDICES, *FLOATS), *shapes, why=why, beside=self._beside)
 
     def action(self, name: str, action: Any, batch: int) -> None:
         config = self._config

@@ -18,14 +18,12 @@ def sinusoid(timesteps: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return rope_table(timesteps[..., None], [frequencies(width, timesteps.device)])
 
 
-class TwoLayers(nn.Module):
+class TwoLayers(nn.Sequential):
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.layer1 = nn.Linear(inputs, hidden)
+        self.relu = nn.ReLU()
         self.layer2 = nn.Linear(hidden, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layer2(F.relu(self.layer1(x)))
 
 
 class ActionEncoder(nn.Module):
@@ -41,7 +39,7 @@ class ActionEncoder(nn.Module):
         return self.W3(F.silu(self.W2(torch.cat([x, sin, cos], -1))))
 
 
-class ImageEmbedding(nn.Module):
+class ImageEmbedding(nn.Sequential):
     def __init__(self, config: CausalWanConfig) -> None:
         super().__init__()
         self.proj = nn.Sequential(
@@ -51,9 +49,6 @@ class ImageEmbedding(nn.Module):
             nn.Linear(CLIP_WIDTH, config.dim),
             AdaLN(config.dim, affine=True, eps=1e-5),
         )
-
-    def forward(self, clip_feature: Tensor) -> Tensor:
-        return self.proj(clip_feature)
 
 
 def patchify(video: Tensor, patch: tuple[int, int, int]) -> Tensor:

@@ -194,7 +194,9 @@ class PublishedWeights:
     def __init__(self, tensors: Tensors, config: WaypointConfig) -> None:
         self._tensors, self._config = tensors, config
         layout = _layout(config)
-        self._sources = {role: _stored_as(tensors, spellings) for role, spellings in layout.items()}
+        self._sources: dict[str, str] = {}
+        for role, spellings in layout.items():
+            self._sources[role] = next((name for name, _ in spellings if name in tensors), spellings[-1][0])
         known = {name for spellings in layout.values() for name, _ in spellings}
         extra = [name for name in tensors if name not in known and ".cond_heads." not in name]
         check_names("Waypoint", set(self._sources.values()) - set(tensors), extra)
@@ -210,7 +212,9 @@ class PublishedWeights:
         """The value of one entry of `Waypoint.state_dict()`."""
         config, width = self._config, self._config.d_model
         if name == "modulation":
-            levels = F.silu(self._noise_embedding[:, None] + self._biases())
+            # Upstream gives all six projections of a layer one bias, though the file holds two.
+            biases = torch.stack([self._read(f"blocks.{layer}.bias") for layer in range(config.n_layers)]).float()
+            levels = F.silu(self._noise_embedding[:, None] + biases)
             return torch.stack([_linear(levels, self._read(f"projection.{j}")) for j in range(6)], 2)
         if name == "head_modulation":
             return _linear(F.silu(self._noise_embedding), self._read("out_norm")).unflatten(1, (2, width))
@@ -236,10 +240,6 @@ class PublishedWeights:
     def _noise_embedding(self) -> Tensor:
         hidden = F.silu(_linear(noise_features(self._config), self._read("noise.fc1")))
         return _linear(hidden, self._read("noise.fc2"))
-
-    def _biases(self) -> Tensor:
-        """[layers, D]. Upstream gives all six projections of a layer one bias, though the file holds two."""
-        return torch.stack([self._read(f"blocks.{layer}.bias") for layer in range(self._config.n_layers)]).float()
 
 
 def _layout(config: WaypointConfig) -> dict[str, Spellings]:
@@ -283,10 +283,6 @@ def _layout(config: WaypointConfig) -> dict[str, Spellings]:
         copies = product(reversed(range(config.n_layers)), heads)
         layout[f"projection.{j}"] = [(f"transformer.blocks.{i}.{head}.weight", square) for i, head in copies]
     return layout
-
-
-def _stored_as(tensors: Tensors, spellings: Spellings) -> str:
-    return next((name for name, _ in spellings if name in tensors), spellings[-1][0])
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -27,28 +27,23 @@ VARIANTS = ("taehv1_5", "taew2_1")
 class Histories:
     """One tensor `[streams + 1, H, W, C]` for each layer. The last row takes the writes of padding, whose id is −1."""
 
-    def __init__(
-        self, shapes: Sequence[tuple[int, int, int]], streams: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, int, int]], streams: int, weight: Tensor) -> None:
         # Side by side, so that a call takes one launch to read them all, and two to write them.
         self._shapes, self._sizes = list(shapes), [prod(shape) for shape in shapes]
-        self._joined = torch.zeros(streams + 1, sum(self._sizes), device=device, dtype=dtype)
+        self._joined = weight.new_zeros(streams + 1, sum(self._sizes))
 
     @property
     def layers(self) -> list[Tensor]:
-        return self._parted(self._joined)
+        return self.of_rows(slice(None))
 
-    def of_rows(self, rows: Tensor) -> list[Tensor]:
-        """A copy, `[B, H, W, C]` for each layer."""
-        return self._parted(self._joined[rows])
+    def of_rows(self, rows: Tensor | slice) -> list[Tensor]:
+        """`[B, H, W, C]` for each layer. A tensor of rows gives a copy."""
+        parts = self._joined[rows].split(self._sizes, 1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def keep(self, rows: Tensor, steps: Sequence[Tensor]) -> None:
         """The opposite, in place."""
         self._joined[rows] = torch.cat([step.detach().flatten(1) for step in steps], 1).to(self._joined.dtype)
-
-    def _parted(self, joined: Tensor) -> list[Tensor]:
-        parts = joined.split(self._sizes, 1)
-        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -238,7 +233,7 @@ class TAEHV(Network):
             check_int(name, size, least=1)
         encoder = [(zoom * height, zoom * width, self.width) for zoom in (4, 2, 1) for _ in range(3)]
         decoder = [(zoom * height, zoom * width, 4 * self.width // zoom) for zoom in (1, 2, 4) for _ in range(3)]
-        return TAEHVState(*(Histories(shapes, streams, self.device, self.dtype) for shapes in (encoder, decoder)))
+        return TAEHVState(*(Histories(shapes, streams, self._first_weight) for shapes in (encoder, decoder)))
 
     def encode(self, frames: Tensor, *, state: TAEHVState | None = None, stream_ids: Tensor | None = None) -> Tensor:
         """RGB in [0, 1], `[B, 4n, 3, 16h, 16w]`, to latents `[B, n, latent_channels, h, w]`.

@@ -87,7 +87,7 @@ def key_code(key: str) -> int:
     if name not in _KEYS:
         guess = "".join(f' Did you mean "{guess}"?' for guess in get_close_matches(name[:40], _KEYS, n=1, cutoff=0.7))
         raise ValueError(
-            f"unknown key {json.dumps(key, ensure_ascii=False):.40}.{guess} "
+            f"unknown key {_quote(key)}.{guess} "
             'List keys one by one, by name or by their number without quotes, as ["W", "space", 16]'
         )
     return _KEYS[name]
@@ -171,11 +171,10 @@ def _move(number: int, line: str) -> Move:
     buttons, mouse = fields.get("button", []), fields.get("mouse", [0, 0])
     if not (isinstance(mouse, list) and len(mouse) == 2 and all(_within(x, -MAX_MOUSE, MAX_MOUSE) for x in mouse)):
         raise ValueError(f"mouse must be [dx, dy], two numbers within ±{MAX_MOUSE}, got {_quote(mouse)}")
-    control = CtrlInput(
-        button={_button(button) for button in (buttons if isinstance(buttons, list) else [buttons])},
-        mouse=(float(mouse[0]), float(mouse[1])),
-        scroll_wheel=_whole("scroll_wheel", fields.get("scroll_wheel", 0), -1, 1),
-    )
+    keys = buttons if isinstance(buttons, list) else [buttons]
+    codes = {key_code(key) if isinstance(key, str) else _whole("a button's number", key, 0, 65535) for key in keys}
+    scroll = _whole("scroll_wheel", fields.get("scroll_wheel", 0), -1, 1)
+    control = CtrlInput(codes, (float(mouse[0]), float(mouse[1])), scroll)
     return Move(number, control, _whole("steps", fields.get("steps", 1), 1, MAX_STEPS))
 
 
@@ -190,10 +189,6 @@ def _by_field(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{name} is given twice")
         fields[name] = value
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _button(button: Any) -> int:
-    return key_code(button) if isinstance(button, str) else _whole("a button's number", button, 0, 65535)
 
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,12 +16,14 @@ from torch import Tensor, nn
 
 from kinetrope._checks import check_seed
 from kinetrope._files import check_writable, write_tensors
-from kinetrope.models.configs import validate
+from kinetrope.models.configs import Limit, checked, validate
 from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
 
 FORMAT, VERSION = "kinetrope-waypoint-world", "3"
 
+# The published models squeeze 16:9 frames into 2:1.
+_FRAME_SIZES = {(512, 1024): (720, 1280), (256, 512): (360, 640)}
 _IGNORED_SETTINGS = ("ae_uri", "n_frames", "auto_aspect_ratio")  # they do not change what rings and histories mean
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,16 +38,13 @@ class Pipeline:
     identity: dict[str, Any] | None = None  # for snapshots; kept here by an owner who never changes the weights
 
     def __init__(
-        self,
-        model: Waypoint,
-        taehv: TAEHV,
-        streams: int,
-        frame_size: tuple[int, int],
-        storage: torch.dtype | None = None,
+        self, model: Waypoint, taehv: TAEHV, streams: int, frame_size: Sequence[int] | None, storage: torch.dtype | None
     ) -> None:
-        self.model, self.taehv, self.frame_size = model, taehv, frame_size
+        self.model, self.taehv = model, taehv
         _, height, width = model.config.latent_shape
-        self.inner_size = (SPACE * height, SPACE * width)
+        self.inner_size = inner = (SPACE * height, SPACE * width)
+        usual = _FRAME_SIZES.get(inner, inner) if model.config.auto_aspect_ratio else inner
+        self.frame_size = usual if frame_size is None else checked("frame_size", frame_size, tuple[Limit, Limit])
         self.state = model.new_state(streams, storage=storage)
         self.histories = taehv.new_state((height, width), streams)
 
@@ -140,10 +140,8 @@ def _file_checksum(world: str, tensors: dict[str, Tensor]) -> str:
 
 
 def take_snapshot(pipeline: Pipeline, stream: int, seed: int, clock: int, decoded: bool) -> Snapshot:
-    tensors = {**pipeline.state.read(stream), **pipeline.histories.read(stream)}
-    return Snapshot(
-        seed, clock, decoded, identity_of(pipeline), {**tensors, "modulation": _modulation_sample(pipeline)}
-    )
+    tensors = pipeline.state.read(stream) | pipeline.histories.read(stream)
+    return Snapshot(seed, clock, decoded, identity_of(pipeline), tensors | {"modulation": _modulation_sample(pipeline)})
 
 
 def check_belongs(snapshot: Snapshot, pipeline: Pipeline) -> None:

@@ -9,17 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kinetrope._checks import FLOATS, check_int, check_seed, check_shape, check_tensor, check_type
-from kinetrope.models.configs import Limit, checked
-from kinetrope.models.waypoint.taehv import SPACE, TAEHV, TIME
+from kinetrope._checks import FLOATS, check_int, check_seed, check_tensor, check_type
+from kinetrope.models.waypoint.taehv import TAEHV, TIME
 from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.pipelines.graphs import Capturable, Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.waypoint.controls import CtrlInput
 from kinetrope.pipelines.waypoint.pipeline import Pipeline, Snapshot, check_belongs, take_snapshot
-
-# The published models squeeze 16:9 frames into 2:1.
-_FRAME_SIZES = {(512, 1024): (720, 1280), (256, 512): (360, 640)}
 
 Controls = Sequence[CtrlInput | None] | None
 OnFrames = Callable[[Tensor], object] | None
@@ -76,10 +72,18 @@ class WorldPool:
         cuda_graphs: bool = True,
         storage: torch.dtype | None = None,
     ) -> None:
-        _check_models(model, taehv)
+        check_type("model", model, Waypoint)
+        check_type("taehv", taehv, TAEHV)
+        channels = model.config.channels
+        if taehv.latent_channels != channels:
+            raise ValueError(f"taehv must have the model's {channels} latent channels, got {taehv.latent_channels}")
+        if taehv.patch_size != 2:
+            raise ValueError("taehv must be taehv1_5, which is 16× in space, got one that is 8×, such as taew2_1")
+        if taehv.device != model.device:
+            raise ValueError(f"taehv must be on {model.device}, as the model is, got {taehv.device}")
         check_int("capacity", capacity, least=1)
         self.model, self.taehv, self.capacity = model, taehv, capacity
-        self.pipeline = Pipeline(model, taehv, capacity, _choose_frame_size(model, frame_size), storage)
+        self.pipeline = Pipeline(model, taehv, capacity, frame_size, storage)
         self._worlds: dict[int, World] = {}  # by slot
         self._is_showing = False
         self._graphs = Graphs(model.device, cuda_graphs and model.device.type == "cuda")
@@ -117,9 +121,8 @@ class WorldPool:
         They are tensors or arrays, of any size that is 16:9 or has `frame_size`'s shape. Returns them as the
         autoencoder reproduces them, like `step`.
         """
-        self._check_batch(worlds)
-        _check_one_each("images", images, worlds)
         vectors = self._control_vectors(controls, worlds)
+        _check_one_each("images", images, worlds)
         clips = torch.stack([self.pipeline.shrink(self._read_image(image)) for image in images])
         return self._advance(self.pipeline.prime, worlds, vectors, clips)
 
@@ -140,7 +143,6 @@ class WorldPool:
             on_frames: is given the frames one pass sooner, before they are committed to the worlds' past. It may not
                 use the pool. If it raises, the step is still completed.
         """
-        self._check_batch(worlds)
         vectors = self._control_vectors(controls, worlds)
         if on_frames is None:
             return self._advance(self.pipeline.step, worlds, vectors, self._noise(noise, worlds))
@@ -152,7 +154,6 @@ class WorldPool:
         self, worlds: Sequence[World], controls: Controls = None, *, noise: Tensor | None = None
     ) -> Tensor:
         """`step` without the decoder, which never sees these frames. Returns `[B, *config.latent_shape]`."""
-        self._check_batch(worlds)
         vectors = self._control_vectors(controls, worlds)
         return self._advance(self.pipeline.generate, worlds, vectors, self._noise(noise, worlds))
 
@@ -183,7 +184,7 @@ class WorldPool:
         self, function: Capturable, worlds: Sequence[World], *inputs: Tensor, on_frames: OnFrames = None
     ) -> Tensor:
         """Run one of the pipeline's functions. Returns its frames, or its latents if it makes none."""
-        slots = self._upload(torch.tensor([world._slot for world in worlds], device="cpu"))
+        slots = torch.tensor([world._slot for world in worlds], device="cpu").to(self.model.device, non_blocking=True)
         run = self._graphs.get(function, slots, *inputs)
         decodes = function != self.pipeline.generate
         starting = [row for row, world in enumerate(worlds) if decodes and not world._decoded]
@@ -218,23 +219,21 @@ class WorldPool:
     def _blank_latents(self, batch: int) -> Tensor:
         return torch.zeros(batch, *self.model.config.latent_shape, dtype=self.model.dtype, device=self.model.device)
 
-    def _upload(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.model.device, non_blocking=True)
-
     def _control_vectors(self, controls: Controls, worlds: Sequence[World]) -> Tensor:
+        """Checks the worlds too, so it comes first in each call that advances them."""
+        self._check_batch(worlds)
         controls = [None] * len(worlds) if controls is None else controls
         _check_one_each("controls", controls, worlds)
         for control in controls:
             check_type("controls", control, CtrlInput | None, "be CtrlInput or None")
-        buttons = self.model.config.n_buttons
-        return self._upload(torch.stack([(control or CtrlInput()).vector(buttons) for control in controls]))
+        vectors = [(control or CtrlInput()).vector(self.model.config.n_buttons) for control in controls]
+        return torch.stack(vectors).to(self.model.device, non_blocking=True)
 
     def _noise(self, noise: Tensor | None, worlds: Sequence[World]) -> Tensor:
         shape, device = self.model.config.latent_shape, self.model.device
         if noise is None:
             return torch.stack([draw_noise(world.seed, world.clock, shape, device) for world in worlds])
-        check_tensor("noise", noise, FLOATS)
-        check_shape("noise", noise, (len(worlds), *shape), why="a latent for each world")
+        check_tensor("noise", noise, FLOATS, (len(worlds), *shape), why="a latent for each world")
         return noise.to(device, torch.float32).contiguous()
 
     def _read_image(self, image: Any) -> Tensor:
@@ -284,27 +283,6 @@ class WorldPool:
                 )
             if world in worlds[:row]:
                 raise ValueError(f"{world} is named twice in one batch")
-
-
-def _check_models(model: Waypoint, taehv: TAEHV) -> None:
-    check_type("model", model, Waypoint)
-    check_type("taehv", taehv, TAEHV)
-    if taehv.latent_channels != model.config.channels:
-        raise ValueError(
-            f"taehv must have the model's {model.config.channels} latent channels, got {taehv.latent_channels}"
-        )
-    if taehv.patch_size != 2:
-        raise ValueError("taehv must be taehv1_5, which is 16× in space, got one that is 8×, such as taew2_1")
-    if taehv.device != model.device:
-        raise ValueError(f"taehv must be on {model.device}, as the model is, got {taehv.device}")
-
-
-def _choose_frame_size(model: Waypoint, size: Sequence[int] | None) -> tuple[int, int]:
-    if size is not None:
-        return checked("frame_size", size, tuple[Limit, Limit])
-    _, height, width = model.config.latent_shape
-    inner = (SPACE * height, SPACE * width)
-    return _FRAME_SIZES.get(inner, inner) if model.config.auto_aspect_ratio else inner
 
 
 def _check_one_each(name: str, values: Any, worlds: Sequence[World]) -> None:

@@ -31,30 +31,19 @@ def choose_config(name: str, random_weights: bool, revision: str | None = None) 
     return config_of(Checkpoint(name, revision))
 
 
-def open_pool(
-    name: str,
-    config: WaypointConfig,
-    capacity: int,
-    random_weights: bool,
-    *,
-    seed: int,
-    taehv: str | None,
-    revision: str | None,
-    quant: str | None,
-    storage: torch.dtype | None,
-    mesh: Any = None,
-    **where: Any,
-) -> WorldPool:
-    """`where` is a device and a dtype. Rings that cannot fit are refused before the weights are downloaded."""
+def open_pool(name: str, config: WaypointConfig, capacity: int, random_weights: bool, **options: Any) -> WorldPool:
+    """`options` are named as in `VideoStream.from_pretrained`. Rings that cannot fit are refused before a download."""
+    where, storage, mesh = {"device": options["device"], "dtype": options["dtype"]}, options["storage"], options["mesh"]
     rings = Waypoint(config, device="meta", dtype=where["dtype"]).new_state(capacity, storage=storage)
     check_fits("the config's windows", rings.nbytes // (1 if mesh is None else mesh.size()), where["device"])
     if random_weights:
-        with seeded(seed, where["device"]):
+        with seeded(options["seed"], where["device"]):
             autoencoder = TAEHV(latent_channels=config.channels, **where)
-            model = Waypoint(config, quant=quant, **where)
+            model = Waypoint(config, quant=options["quant"], **where)
         model = model if mesh is None else shard(model, mesh, "tokens")
     else:
-        autoencoder = TAEHV.from_pretrained(taehv or config.ae_uri, **where)  # the small one first, to fail early
+        autoencoder = TAEHV.from_pretrained(options["taehv"] or config.ae_uri, **where)  # small, so it fails early
+        revision, quant = options["revision"], options["quant"]
         model = Waypoint.from_pretrained(name, revision=revision, quant=quant, mesh=mesh, split="tokens", **where)
     return WorldPool(model, autoencoder, capacity, storage=storage)
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import kinetrope
 from kinetrope.models import CausalWan, CausalWanConfig
 from kinetrope.pipelines import CausalWanLoop
-from kinetrope.pipelines.causal_wan import UniPC, noise_levels, timesteps
+from kinetrope.pipelines.causal_wan import UniPC, noise_levels
 from tests.models.causal_wan import tiny
 from tests.test_docs import blocks
 
@@ -35,7 +35,7 @@ def watch(model):
 
 def test_the_default_timesteps():
     expected = [999, 986, 972, 955, 937, 916, 892, 865, 833, 795, 749, 694, 624, 535, 416, 249]
-    assert timesteps(noise_levels(16, 5.0)) == expected
+    assert CausalWanLoop(tiny.model(), guidance=1)._timesteps[0].tolist() == expected
 
 
 def solve(levels, velocity):
