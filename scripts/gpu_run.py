@@ -29,12 +29,11 @@ import typer
 from kinetrope._checks import choose_device
 from kinetrope._files import check_writable, write_atomically
 from kinetrope.bench import results as stored
+from kinetrope.bench.isolation import Crew, JobLost, Worker
 from kinetrope.bench.measure import blank_result, measure, warm
 from kinetrope.bench.peers import choose_peers
 from kinetrope.bench.plot import plot
-from kinetrope.bench.tune.isolation import Crew, JobLost, Worker
-from kinetrope.bench.tune.routes import rank_routes
-from kinetrope.bench.tune.tiles import prepare
+from kinetrope.bench.tune import prepare, rank_routes
 from kinetrope.cli import options, run
 from kinetrope.cli.kernels.bench_report import print_results
 from kinetrope.cli.kernels.tune import print_contests

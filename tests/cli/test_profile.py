@@ -10,7 +10,7 @@ import torch
 from kinetrope import ops
 from kinetrope.bench import profile
 from kinetrope.bench.results import Timing
-from kinetrope.bench.tune.tiles import plan_sweeps
+from kinetrope.bench.tune import plan_sweeps
 from kinetrope.runtime.targets import TARGETS
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.recording import Calls, load_cases, record

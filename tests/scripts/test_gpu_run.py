@@ -11,8 +11,8 @@ import pytest
 import typer
 
 from kinetrope.bench import results
+from kinetrope.bench.isolation import JobLost, Worker
 from kinetrope.bench.models import MODEL_CASES
-from kinetrope.bench.tune.isolation import JobLost, Worker
 from kinetrope.verify import machine
 from kinetrope.verify.cases import CASES
 from scripts import gpu_journal, gpu_run

@@ -10,7 +10,7 @@ from kinetrope.cli import options
 from kinetrope.cli.display import print_table, progress_bar, say
 
 if TYPE_CHECKING:
-    from kinetrope.bench.tune.routes import Contest
+    from kinetrope.bench.tune import Contest
 
 
 def tune(
@@ -26,8 +26,7 @@ def tune(
     options.require_triton("tune")
     workloads = [case.real for case in options.choose_cases(ops, shapes, settings, file=file)]
     from kinetrope._checks import choose_device
-    from kinetrope.bench.tune.routes import rank_routes
-    from kinetrope.bench.tune.tiles import prepare, run_sweeps, sweeps_to_run
+    from kinetrope.bench.tune import prepare, rank_routes, run_sweeps, sweeps_to_run
     from kinetrope.verify.machine import describe
 
     where = choose_device(device)

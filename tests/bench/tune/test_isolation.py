@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from kinetrope.bench.tune.isolation import JobLost, Worker
+from kinetrope.bench.isolation import JobLost, Worker
 
 
 @pytest.mark.slow

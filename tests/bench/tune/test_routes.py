@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kinetrope.bench.tune import routes as ranking, tiles as tune
-from kinetrope.bench.tune.isolation import JobHung, JobLost, JobOutOfMemory, Worker
+from kinetrope.bench import tune
+from kinetrope.bench.isolation import JobHung, JobLost, JobOutOfMemory, Worker
 from kinetrope.cli import main
 from kinetrope.runtime import tuning_file
 from kinetrope.runtime.context import context, targeting
@@ -55,7 +55,7 @@ def tuned(monkeypatch, capsys):
 
         run.jobs = []
         monkeypatch.setattr(Worker, "run", in_process)
-        monkeypatch.setattr(ranking, "stopwatch", stopwatch)
+        monkeypatch.setattr(tune, "stopwatch", stopwatch)
         with pytest.raises(SystemExit, match=f"^{status}$"):
             main(["tune", "attention", "--routes", "--device", "cpu", *SIZES, *flags])
         run.printed = capsys.readouterr().out
@@ -115,7 +115,7 @@ def test_in_decoding_the_hosts_time_counts_where_it_is_the_longer(tuned):
 def test_past_a_deadline_nothing_is_tried_rejected_or_saved(tuned):
     tuned({"sdpa": 3.0, "triton": 2.0})
     before, tuned.jobs[:] = tuning_file.saved(CARD.gpu), []
-    contests = ranking.rank_routes([Dense(5, 7, 1, 1, 16)], CPU, CARD.gpu, force=True, deadline=0)
+    contests = tune.rank_routes([Dense(5, 7, 1, 1, 16)], CPU, CARD.gpu, force=True, deadline=0)
     assert [(each.unmeasured, each.rejected) for each in contests] == [("time ran out", {})] * 2
     assert (tuning_file.saved(CARD.gpu), tuned.jobs) == (before, ["find_contests"])
 
@@ -153,6 +153,6 @@ def test_a_real_hang_costs_only_its_route(monkeypatch, request):
         return run(worker, function, *arguments, seconds=2 if "triton" in arguments else seconds)
 
     monkeypatch.setattr(Worker, "run", impatient)
-    contests = ranking.rank_routes([Hanging(5, 7, 1, 1, 16)], CPU, CARD.gpu)
+    contests = tune.rank_routes([Hanging(5, 7, 1, 1, 16)], CPU, CARD.gpu)
     assert [each.ranking.fastest_first for each in contests] == [("sdpa",)] * 2
     assert tuning_file.saved(CARD.gpu).routes[KEY].rejected == {"triton": "no answer in 2 s"}

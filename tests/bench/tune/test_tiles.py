@@ -9,7 +9,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.bench.tune import tiles as tune
+from kinetrope.bench import tune
 from kinetrope.cli import main
 from kinetrope.runtime.context import targeting
 from kinetrope.runtime.launch import recording

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from kinetrope.bench.tune.tiles import plan_sweeps
+from kinetrope.bench.tune import plan_sweeps
 from kinetrope.runtime.context import watching
 from kinetrope.runtime.targets import TARGETS
 from kinetrope.runtime.tiles import TileChoice

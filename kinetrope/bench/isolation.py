@@ -3,7 +3,6 @@ a process can never use its GPU again."""
 
 import multiprocessing
 import os
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -95,21 +94,18 @@ class Crew(AbstractContextManager):
 
     def work(self, jobs: Iterable[Callable[[Worker], object]]) -> None:
         """Give each job, in order, the next worker that is free."""
-        waiting = deque(jobs)
+        listed = list(jobs)
+        waiting = iter(listed)  # threads can share a list's iterator, but not a generator
 
         def serve(worker: Worker) -> None:
-            while True:
-                try:
-                    job = waiting.popleft()
-                except IndexError:
-                    return
+            for job in waiting:
                 job(worker)
 
         with ThreadPoolExecutor(len(self.workers)) as threads:
             try:
                 list(threads.map(serve, self.workers))
             except BaseException:
-                waiting.clear()
+                listed.clear()
                 for worker in self.workers:
                     worker.dismiss()
                 raise

@@ -1,1 +1,0 @@
-"""`kinetrope tune`: finding the fastest routes and tiles on the GPU at hand."""
