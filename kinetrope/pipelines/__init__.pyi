@@ -1,14 +1,14 @@
 from .causal_wan import CausalWanLoop as CausalWanLoop
 from .llada2.loop import (
+    BlockDenoiseConfig as BlockDenoiseConfig,
     BlockDenoiseLoop as BlockDenoiseLoop,
     BlockDenoiseStepStats as BlockDenoiseStepStats,
     BlockForward as BlockForward,
 )
 from .llada2.model import LLaDA2 as LLaDA2
 from .llada2.offload import TideOffloadStats as TideOffloadStats
-from .llada2.settings import BlockDenoiseConfig as BlockDenoiseConfig
-from .navit.preprocessing import NaViTPreprocessor as NaViTPreprocessor
 from .video.parts import TextEncoder as TextEncoder
+from .navit import NaViTPreprocessor as NaViTPreprocessor
 from .video.stream import VideoSettings as VideoSettings, VideoStream as VideoStream
 from .waypoint.controls import CtrlInput as CtrlInput
 from .waypoint.pipeline import Snapshot as Snapshot

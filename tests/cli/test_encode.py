@@ -13,8 +13,7 @@ from torch.testing import assert_close
 
 from kinetrope.media import VideoWriter
 from kinetrope.models import NaViT
-from kinetrope.pipelines import NaViTPreprocessor
-from kinetrope.pipelines.navit import encoding
+from kinetrope.pipelines import NaViTPreprocessor, navit
 
 TINY = Path(__file__).parents[1] / "golden" / "navit"
 OUT = Path("tokens.safetensors")
@@ -35,7 +34,7 @@ def test_pictures_and_videos(encode, monkeypatch, budget, batches):
         video.write(np.random.default_rng(1).integers(0, 256, (5, 24, 24, 3), np.uint8))
     files, forward, seen = ["a.png", "b.mp4", "a.png"], NaViT.forward, []
     expected = NaViT.from_pretrained(TINY)([NaViTPreprocessor.from_pretrained(TINY)(file) for file in files])
-    monkeypatch.setattr(encoding, "BATCH_TOKENS", budget)
+    monkeypatch.setattr(navit, "BATCH_TOKENS", budget)
     monkeypatch.setattr(NaViT, "forward", lambda model, batch: seen.append(len(batch)) or forward(model, batch))
 
     ran = encode(*files)
@@ -66,8 +65,8 @@ def test_random_weights_need_only_a_config_and_follow_the_seed(encode):
 
 def test_random_weights_know_the_published_models(encode, monkeypatch):
     name = "meta-models/Muse-Glimmer-30B"
-    small = replace(encoding._PUBLISHED[name], hidden_size=128, num_hidden_layers=1, projector_hidden_size=8)
-    monkeypatch.setitem(encoding._PUBLISHED, name, small)
+    small = replace(navit._PUBLISHED[name], hidden_size=128, num_hidden_layers=1, projector_hidden_size=8)
+    monkeypatch.setitem(navit._PUBLISHED, name, small)
     assert "of width 6656" in encode("a.png", "--random-weights", "--project", model=name.lower()).out
     assert name in encode("a.png", "--random-weights", "--force", model="owner/other").err
 

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from kinetrope.cli import main
-from kinetrope.pipelines.navit import encoding
+from kinetrope.pipelines import navit
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_a_home_that_does_not_exist(cli, command):
 
 def test_encode_holds_no_more_for_more_files(cli, monkeypatch):
     Image.new("RGB", (24, 24)).save("a.png")
-    seen, most, encode = [], [], encoding.encode_pixels
+    seen, most, encode = [], [], navit.encode_pixels
 
     def watched(tensors):
         for x in tensors:
@@ -54,8 +54,8 @@ def test_encode_holds_no_more_for_more_files(cli, monkeypatch):
             most.append(sum(alive() is not None for alive in seen))
             yield x
 
-    monkeypatch.setattr(encoding, "BATCH_TOKENS", 8)
-    monkeypatch.setattr(encoding, "encode_pixels", lambda model, pixels: watched(encode(model, watched(pixels))))
+    monkeypatch.setattr(navit, "BATCH_TOKENS", 8)
+    monkeypatch.setattr(navit, "encode_pixels", lambda model, pixels: watched(encode(model, watched(pixels))))
     assert cli("encode", "model", *["a.png"] * 30, "--out", "a.safetensors").status == 0
     assert len(seen) == 60 and max(most) <= 10
     assert len(load_file("a.safetensors")["tokens"]) == 30 * 4

@@ -36,16 +36,16 @@ def encode(
 
     from kinetrope.models import NaViT
     from kinetrope.models.building import seeded
-    from kinetrope.pipelines.navit import encoding
+    from kinetrope.pipelines import navit
 
     where = options.choose_placement(device, dtype)
-    preprocessor = encoding.read_preprocessor(model, random_weights, revision)
+    preprocessor = navit.read_preprocessor(model, random_weights, revision)
     preprocessor = replace(preprocessor, max_image_tokens=max_tokens or preprocessor.max_image_tokens)
     changes: dict[str, Any] = {"position_order": position_order, "projection": project}
     config = replace(preprocessor.config, **changes)
     with TemporaryFile(dir=out.resolve().parent) as waiting:
         # All are read first, so that a bad file costs no download of weights.
-        pixels = encoding.PixelSpool(waiting, preprocessor, track(files, str))
+        pixels = navit.PixelSpool(waiting, preprocessor, track(files, str))
         with progress_bar(1) as update:
             update("loading", 0)
             if random_weights:
@@ -53,8 +53,8 @@ def encode(
                     encoder = NaViT(config, **where)
             else:
                 encoder = NaViT.from_pretrained(model, revision=revision, **changes, **where)
-        tokens = (part for _, part in zip(track(files, str), encoding.encode_pixels(encoder, pixels), strict=True))
-        width = encoding.save_tokens(out, pixels, tokens, force)
+        tokens = (part for _, part in zip(track(files, str), navit.encode_pixels(encoder, pixels), strict=True))
+        width = navit.save_tokens(out, pixels, tokens, force)
 
     counts = [config.count_tokens(shape) for _, shape in pixels.shapes]
     rows = [

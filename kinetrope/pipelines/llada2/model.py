@@ -17,9 +17,8 @@ from kinetrope.models.llada2.config import LLaDA2Config, check_block_length, exp
 from kinetrope.models.llada2.transformer import LLaDA2Transformer
 from kinetrope.models.quantized import eight_bits_of, fill, named_weights
 from kinetrope.pipelines.graphs import Graphs
-from kinetrope.pipelines.llada2.loop import Pass
+from kinetrope.pipelines.llada2.loop import BlockDenoiseConfig, Pass
 from kinetrope.pipelines.llada2.offload import TideOffload, budget_offload, empty_experts
-from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
 
 # A prompt is read this many tokens at a time, which bounds the activations and still fills a GPU.
 PREFILL_TOKENS = 2048

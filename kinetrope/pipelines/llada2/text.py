@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.pipelines.llada2.settings import BlockDenoiseConfig
+from kinetrope.pipelines.llada2.loop import BlockDenoiseConfig
 
 
 class Tokenizer:

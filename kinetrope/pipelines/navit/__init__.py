@@ -1,1 +1,0 @@
-"""From picture and video files to NaViT's tokens."""
