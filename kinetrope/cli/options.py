@@ -124,8 +124,7 @@ def choose_settings(window: int | None, sink: int | None, replace_sinks: bool) -
 def choose_cases(
     ops: Words, shapes: Words, settings: Words, models: bool = False, file: Path | None = None
 ) -> "list[Case]":
-    from kinetrope.verify.cases import CASES, first_of_each_op, select
-    from kinetrope.verify.custom import customise
+    from kinetrope.verify.cases import CASES, customise, first_of_each_op, select
 
     if any(op.endswith(".json") for op in words(ops)):
         raise ValueError("--json takes no file name: it prints to standard output, which you can redirect with >")

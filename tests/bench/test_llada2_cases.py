@@ -11,7 +11,7 @@ from kinetrope.bench.peers import EAGER
 from kinetrope.bench.results import OURS
 from kinetrope.models import LLaDA2Config
 from kinetrope.pipelines import LLaDA2
-from kinetrope.verify.custom import customise
+from kinetrope.verify.cases import customise
 from kinetrope.verify.problem import Filler
 
 CPU = torch.device("cpu")

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from kinetrope.bench.models import MODEL_CASES
-from kinetrope.verify.cases import CASES, select
-from kinetrope.verify.custom import customise
+from kinetrope.verify.cases import CASES, customise, select
 
 WORKLOADS = {type(case.real) for case in (*CASES, *MODEL_CASES)}
 
