@@ -20,7 +20,7 @@ from kinetrope._files import check_writable, read_versioned, to_json, write_atom
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.ops.quantize.op import Quantized
 from kinetrope.ops.ring.cache import RingKV, latest_clock
-from kinetrope.ops.shuffle.grids import PackedGrids
+from kinetrope.ops.shuffle.op import PackedGrids
 from kinetrope.runtime import watching
 from kinetrope.runtime.dispatch import OPS, PublicOp
 from kinetrope.verify.builder import INFOS, Arguments, New, OpWorkload, without_defaults

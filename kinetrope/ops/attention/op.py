@@ -15,7 +15,7 @@ from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL, PACKE
 from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import Keys, attend, concatenated
-from kinetrope.ops.shuffle.grids import runs_of
+from kinetrope.ops.shuffle.op import runs_of
 from kinetrope.runtime import library_route, public, twin_route, uses_tf32
 
 

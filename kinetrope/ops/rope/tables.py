@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_number, check_tensor, check_type
 from kinetrope.ops.rope.op import OptionalKeys, rope
-from kinetrope.ops.shuffle.grids import PackedGrids, read_sizes, runs_of
+from kinetrope.ops.shuffle.op import PackedGrids, read_sizes, runs_of
 
 _REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)
 
