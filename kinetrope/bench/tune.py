@@ -30,7 +30,6 @@ from kinetrope.runtime import (
     TRITON,
     Target,
     UnsupportedError,
-    rankings,
     target_of,
     targeting,
     tuning_file,
@@ -169,13 +168,14 @@ def verify_route(contest: Contest, route: str, device: torch.device) -> None:
 def time_route(contest: Contest, route: str, device: torch.device) -> float:
     """Its speed over that of the first route in `speeds`, as a geometric mean of the workloads. That one is timed alone
     first, so that a fault of its own is not laid at another's door."""
+    # Decoding's calls are short and often eager, so the host may set their pace.
+    host = any(part.endswith("few") for part in contest.key.split("/"))
     gains, pair = [], (next(iter(contest.speeds), route), route)
     for workload in _in_turn_on(device, contest.workloads):
         timed = Training(workload) if contest.training else workload
         with torch.no_grad(), kinetrope.backend(pair[0]):
             calls = rotating_calls(timed, Filler(device, DTYPE))
             timings = race({name: stopwatch(list(map(kinetrope.backend(name), calls)), device) for name in pair})
-        host = rankings.is_decoding(contest.key)
         reference, measured = (max(timings[name].median_us, host * (timings[name].host_us or 0)) for name in pair)
         gains.append(reference / measured)
     return geometric_mean(gains)

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._tensors import without_autocast
-from kinetrope.runtime import rankings
+from kinetrope.runtime import tuning_file
 from kinetrope.runtime.context import CPU, CPU_DECODE, TRITON, TRITON_LOCK, TWIN, context
 from kinetrope.runtime.launch import Plan
 
@@ -105,11 +105,11 @@ def choose(routes: Sequence[Route], request: Request, key: RankingKey | None = N
             return Chosen(twin_of(routes), f"the call {watcher.value}")
     # An exported graph may run on another card.
     device = request.x.device
-    if key is None or _torch.is_exporting() or not (processors := rankings.ranked_processors(device)):
+    if key is None or _torch.is_exporting() or not (processors := tuning_file.ranked_processors(device)):
         return default(routes, request)
     kind = key(request, processors)
-    rejected = rankings.rejected(device, kind)
-    for name in rankings.fastest_first(device, kind):
+    rejected = tuning_file.rejected(device, kind)
+    for name in tuning_file.fastest_first(device, kind):
         if name not in rejected and (route := find(routes, name)) is not None and route.obstacle(request) is None:
             return Chosen(route, "it was measured to be the fastest that serves such calls")
     return default(routes, request, rejected)

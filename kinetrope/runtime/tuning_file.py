@@ -1,4 +1,7 @@
-"""The file in which `kinetrope tune` saves what it measured on one kind of card."""
+"""The file of what `kinetrope tune` measured on one kind of card, and the order of routes that it gives.
+
+A *key* names a kind of call.
+"""
 
 import json
 import os
@@ -9,10 +12,18 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from kinetrope import _torch
 from kinetrope._files import to_json, write_atomically
+from kinetrope.runtime.context import current_target
+from kinetrope.runtime.targets import Target
 
 _FORMAT, _VERSION = "kinetrope-tuning", 2
 _LARGEST_FILE = 2**20
+# By architecture and key, for cards that have no tuning file. An entry is copied from the file that
+# `kinetrope tune --routes` wrote on a real card, which is kept in `results/`. No card has given one yet.
+SHIPPED: dict[str, dict[str, tuple[str, ...]]] = {}
 
 
 class Ranking(NamedTuple):
@@ -98,3 +109,35 @@ def _from_version_1(tiles: dict[str, Any]) -> Tuning:
 def _machine(gpu: str) -> dict[str, str]:
     # Another compiler gives the same tile other registers and other shared memory.
     return {"gpu": gpu, "triton": ".".join(import_module("triton").__version__.split(".")[:2])}
+
+
+def _rankings(target: Target) -> dict[str, tuple[str, ...]]:
+    if target.gpu is None:
+        return {}
+    measured = saved(target.gpu).routes
+    return SHIPPED.get(target.name, {}) | {key: ranking.fastest_first for key, ranking in measured.items()}
+
+
+@_torch.untraced
+def ranked_processors(device: torch.device) -> int:
+    """The card's processors, or 0 if it has no rankings. Then no key is made, and torch.compile guards on none."""
+    target = current_target(device)
+    return target.processors if _rankings(target) else 0
+
+
+@_torch.untraced
+def fastest_first(device: torch.device, key: str) -> tuple[str, ...]:
+    return _rankings(current_target(device)).get(key, ())
+
+
+def rejections(device: torch.device, key: str) -> dict[str, str]:
+    """The routes that failed any kind of call of this key's op, and why. A race can pass one check by luck."""
+    gpu, op = current_target(device).gpu, key.partition("/")[0]
+    measured = {} if gpu is None else saved(gpu).routes
+    of_this_op = [ranking for other, ranking in measured.items() if other.partition("/")[0] == op]
+    return {route: why for ranking in of_this_op for route, why in ranking.rejected.items()}
+
+
+@_torch.untraced
+def rejected(device: torch.device, key: str) -> tuple[str, ...]:
+    return tuple(rejections(device, key))

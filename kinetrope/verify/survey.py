@@ -16,7 +16,6 @@ from kinetrope.runtime import (
     Plan,
     Routing,
     current_target,
-    rankings,
     target_of,
     tuning_file,
     watching,
@@ -50,7 +49,7 @@ def survey(problem: Problem, *, run: bool = False, gradients: bool = False) -> l
         op, request, chosen = routing
         obstacles = {route.name: obstacle.why if (obstacle := route.obstacle(request)) else None for route in op.routes}
         key = op.ranking_key and op.ranking_key(request, current_target(request.x.device).processors)
-        rejections = rankings.rejections(request.x.device, key) if key else {}
+        rejections = tuning_file.rejections(request.x.device, key) if key else {}
         found.append(Survey(chosen, default(op.routes, request).route.name, obstacles, key, rejections))
         return plan if run else op.fake
 

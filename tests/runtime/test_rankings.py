@@ -9,7 +9,7 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.ops.attention import kernels
-from kinetrope.runtime import rankings, tuning_file
+from kinetrope.runtime import tuning_file
 from kinetrope.runtime.context import targeting
 from kinetrope.runtime.launch import recording
 from kinetrope.runtime.tuning_file import Ranking, Tuning
@@ -35,12 +35,12 @@ def route_of(*shape, dtype=torch.bfloat16, gradients=False, expanded=False, **op
 
 def test_no_route_is_shipped_as_a_default_without_a_cards_measurement(request):
     measured = [file.read_text() for file in (request.config.rootpath / "results").rglob("tuning.json")]
-    assert all(any(key in text for text in measured) for table in rankings.SHIPPED.values() for key in table)
-    assert rankings.SHIPPED or route_of() == "sdpa"
+    assert all(any(key in text for text in measured) for table in tuning_file.SHIPPED.values() for key in table)
+    assert tuning_file.SHIPPED or route_of() == "sdpa"
 
 
 def test_the_users_file_comes_before_the_shipped_table(rank, monkeypatch):
-    monkeypatch.setitem(rankings.SHIPPED, "sm_90", {KEY: ("hopper", "sdpa")})
+    monkeypatch.setitem(tuning_file.SHIPPED, "sm_90", {KEY: ("hopper", "sdpa")})
     assert route_of() == "hopper"
     rank(KEY, "triton", "hopper")
     assert route_of() == "triton"
@@ -58,7 +58,7 @@ def test_a_route_that_failed_one_kind_of_call_is_taken_for_no_other_of_that_op(r
     tuning_file.save(CARD.gpu, Tuning({}, {"dense-attention/16-bit/96-many": failed}))
     assert route_of() == "triton" and route_of(1, 9, 2, 128) == "torch"
     with targeting(CARD):
-        assert rankings.rejected(torch.device("meta"), "ring-attention/16-bit/64-few") == ()
+        assert tuning_file.rejected(torch.device("meta"), "ring-attention/16-bit/64-few") == ()
 
 
 @pytest.mark.parametrize(
