@@ -16,7 +16,7 @@ from kinetrope._checks import check_int
 from kinetrope.bench.results import Timing
 from kinetrope.bench.timing import race, stopwatch
 from kinetrope.integrations.patching import patch, unpatch
-from kinetrope.integrations.patching.samples import SampleSizes, sample_of
+from kinetrope.integrations.patching.known import sample_of
 from kinetrope.models.building import check_fits
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.configs import MAX_LAYERS
@@ -168,7 +168,7 @@ def arguments_for(block: nn.Module, tokens: int, words: int, fill: Filler) -> di
         heads = sizes.get("heads") or sizes.get("num_heads") or sizes["num_attention_heads"]
         width = sizes.get("inner_dim") or next(attention.children()).out_features
         with torch.device("meta"):
-            return sample(SampleSizes(heads, width // heads, tokens, words, fill.normal, block))[1]
+            return sample(heads, width // heads, tokens, words, fill.normal, block)[1]
 
     # transformers' layers all use the same few names.
     names = inspect.signature(block.forward).parameters

@@ -19,7 +19,7 @@ from kinetrope.bench.problem import Benchmark
 from kinetrope.bench.profile import arguments_for, share_weights
 from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.integrations.patching import patch
-from kinetrope.integrations.patching.samples import SampleSizes, sample_of
+from kinetrope.integrations.patching.known import sample_of
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.builder import EightBits
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
@@ -159,9 +159,8 @@ class SampleBlock(_Patched):
     def _blocks(self, fill: Filler) -> BlockPair:
         module, _, name = self.block.rpartition(".")
         cls = _class_in(f"diffusers.models.{module}", name)
-        make: Any = sample_of(cls)
         with torch.device("meta"):
-            patched, arguments = make(SampleSizes(self.heads, self.head_dim, self.tokens, self.words, fill.normal))
+            patched, arguments = sample_of(cls)(self.heads, self.head_dim, self.tokens, self.words, fill.normal)
         stock = copy.deepcopy(patched.eval())
         patch(patched)
         share_weights((stock, patched), fill)

@@ -1,6 +1,6 @@
 """Send one instance of another library's model through the ops, and undo that.
 
-`_known.py` lists the classes. Models of one design share a file of *recipes*, which alone imports their library.
+`known.py` lists the classes. Models of one design share a file of *recipes*, which alone imports their library.
 """
 
 from kinetrope.integrations.patching._patch import Fallback, PatchSummary, patch, unpatch

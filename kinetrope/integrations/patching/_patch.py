@@ -11,8 +11,8 @@ from torch import nn
 from kinetrope import backend
 from kinetrope._checks import check_choice
 from kinetrope.integrations.patching import _eight_bits
-from kinetrope.integrations.patching._known import known_as, recipe_of, upgrade_for
 from kinetrope.integrations.patching._step import PATCH, PatchedMethod, PatchError, PreHook, Recipe, Step, install
+from kinetrope.integrations.patching.known import known_as, recipe_of, upgrade_for
 
 # Libraries take some steps in float32 even for a float64 model; a changed formula errs far more.
 MOST_DISAGREEMENT = 1e-4

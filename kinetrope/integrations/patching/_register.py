@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from kinetrope._checks import check_type
 from kinetrope.integrations._methods import StockCode, is_hooked
-from kinetrope.integrations.patching._known import REGISTERED
 from kinetrope.integrations.patching._patch import MOST_DISAGREEMENT, find_sites, unpatch
 from kinetrope.integrations.patching._step import Decline, PatchError, Recipe, Step, install
+from kinetrope.integrations.patching.known import REGISTERED
 from kinetrope.ops import RingKV
 
 Trial = Callable[[nn.Module, "partial[Any]"], dict[str, Any]]  # runs a block, and gives what to compare

@@ -243,12 +243,12 @@ class Recipe:
         steps: the model must hold at least one module for each that is required.
         miniature: builds a tiny model of the class, and a function that runs all the steps on it. Signatures cannot
             show that a library has changed a formula; comparing this model before and after patching can.
-        sample: for a block, gives one of the `SampleSizes` asked for, and its arguments.
+        sample: for a block, takes the fields of `SampleSizes`, and gives one of that size with its arguments.
     """
 
     steps: tuple[Step, ...]
     miniature: Callable[[], Miniature] | None = None
-    sample: Callable[[Any], tuple[nn.Module, dict[str, Any]]] | None = None
+    sample: Callable[..., tuple[nn.Module, dict[str, Any]]] | None = None
 
 
 def library_of(cls: type) -> Any:

@@ -16,7 +16,7 @@ from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
 import kinetrope
 from kinetrope.integrations.patching import PatchError
-from kinetrope.integrations.patching._known import OLDEST
+from kinetrope.integrations.patching.known import OLDEST
 from tests.integrations.patching import tiny
 from tests.integrations.patching.library import rewrite
 from tests.integrations.patching.tiny import assert_same_generation, generate, gradients, infer

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -21,7 +21,8 @@ from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._layers import normalise
 from kinetrope.integrations._methods import CALLED_BY_NAME, is_hooked
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, runs_its_step, takes, taking
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
+
+Sample = tuple[nn.Module, dict[str, Any]]  # a block and its arguments
 
 STREAMS = "hidden_states encoder_hidden_states"  # how most blocks' parameters begin
 
@@ -206,6 +207,39 @@ def adaln_step(cls: type[nn.Module], run: Callable[..., Any], others: str = "sil
     return step(cls, run, "norm", others, name=name, required=name != "AdaLN")
 
 
+def _normal(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.randn(shape, dtype=dtype or torch.float64)
+
+
+@dataclass(frozen=True)
+class SampleSizes:
+    """Of a block with random inputs. The defaults are a miniature's."""
+
+    heads: int = 2
+    head_dim: int = 8
+    tokens: int = 6
+    words: int = 3
+    normal: Callable[..., Tensor] = _normal
+    block: Any = None  # one that the inputs must suit, where a sample's own settings would not
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    def streams(self) -> dict[str, Any]:
+        image, text = (self.normal(1, length, self.width) for length in (self.tokens, self.words))
+        return {"hidden_states": image, "encoder_hidden_states": text}
+
+    def vectors(self, *shape: int, count: int = 1) -> Tensor:
+        """Conditioning, with `count` vectors side by side."""
+        return 0.3 * self.normal(*shape, count * self.width)
+
+    def tables(self, *shape: int, twice: bool = True) -> tuple[Tensor, Tensor]:
+        """cos and sin `[*shape, head_dim]` with each angle `twice` in a row, or else half as wide."""
+        angles = self.normal(*shape, self.head_dim // 2, dtype=torch.float32).repeat_interleave(1 + twice, -1)
+        return angles.cos(), angles.sin()
+
+
 def _on_native_attention(miniature: Callable[[], Miniature]) -> Miniature:
     """The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
     model, run = miniature()
@@ -224,8 +258,8 @@ def _on_native_attention(miniature: Callable[[], Miniature]) -> Miniature:
     return model, run_natively
 
 
-def _miniature_of(sample: Callable[[SampleSizes], Sample]) -> Miniature:
-    block, arguments = sample(SampleSizes())
+def _miniature_of(sample: Callable[[], Sample]) -> Miniature:
+    block, arguments = sample()
 
     def run() -> Tensor:
         outputs = block(**arguments)
@@ -239,12 +273,12 @@ def recipe(
     cls: type, sample: Callable[..., Sample], *steps: Step, miniature: Callable[[], Miniature] | None = None
 ) -> Recipe:
     """For a whole model, which needs a miniature, or for a block, whose sample will do for one."""
-    steps, sample = (*steps, MLP), partial(sample, cls)
-    miniature = partial(_on_native_attention, miniature or partial(_miniature_of, sample))
+    steps, of_sizes = (*steps, MLP), lambda *sizes: sample(cls, SampleSizes(*sizes))
+    miniature = partial(_on_native_attention, miniature or partial(_miniature_of, of_sizes))
     if issubclass(cls, ModelMixin):
         return Recipe(steps, miniature)
     # A block holds only some of what its model does.
-    return Recipe(tuple(replace(step, required=False) for step in steps), miniature, sample)
+    return Recipe(tuple(replace(step, required=False) for step in steps), miniature, of_sizes)
 
 
 MLP = Step("MLP", FeedForward, _feed_forward, required=False, inlets=("net.0.proj",), obstacle=_activation_obstacle)

@@ -9,7 +9,6 @@ from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _ADDED = "extra_pos_emb attention_mask controlnet_residual latents block_idx"
 
@@ -44,7 +43,7 @@ def _sees_no_picture(attn: nn.Module) -> bool:
     return not hasattr(attn, "q_img")
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block = sizes.block or cls(sizes.heads, sizes.head_dim, sizes.width, adaln_lora_dim=min(sizes.width, 256))
     text = sizes.normal(1, sizes.words, block.attn2.to_k.in_features)
     given = {"encoder_hidden_states": (text, None) if block.img_context else text, "temb": sizes.vectors(1, count=3)}
@@ -85,7 +84,7 @@ def _is_gated(mlp: Any) -> bool:
     return mlp.hidden_act == "silu"
 
 
-def _cosmos3_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _cosmos3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     heads = sizes.head_dim, sizes.heads, max(sizes.heads // 4, 1)
     block = sizes.block or cls(sizes.width, *heads, 3 * sizes.width, False, 1e-6)
     text, media = (sizes.normal(length, block.hidden_size) for length in (sizes.words, sizes.tokens))

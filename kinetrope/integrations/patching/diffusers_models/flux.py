@@ -13,7 +13,6 @@ from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _PARAMETERS = f"{blocks.STREAMS} temb image_rotary_emb joint_attention_kwargs"
 _CHROMAS = "temb image_rotary_emb attention_mask joint_attention_kwargs"
@@ -72,7 +71,7 @@ def _miniature() -> Miniature:
     return model, lambda: model(*inputs)[0]
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     given = {"temb": sizes.normal(1, sizes.width), "image_rotary_emb": sizes.tables(sizes.words + sizes.tokens)}
     return cls(sizes.width, sizes.heads, sizes.head_dim), sizes.streams() | given
 
@@ -98,7 +97,7 @@ def _chroma_single(block: Any, x: Tensor, temb: Tensor, *others: Any) -> Tensor:
     return _run_single(block, x, temb, **_for_attention(*others))
 
 
-def _chroma_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _chroma_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     single, tables = "Single" in cls.__name__, sizes.tables(sizes.words + sizes.tokens)
     given = {"hidden_states": sizes.normal(1, len(tables[0]), sizes.width)} if single else sizes.streams()
     given |= {"temb": sizes.vectors(1, 3 if single else 12), "image_rotary_emb": tables}
@@ -149,7 +148,7 @@ def _swiglu(layer: Any, x: Tensor) -> Tensor:
     return ops.activation(gate, "silu", up=up)
 
 
-def _flux2_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _flux2_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     names = {"temb_mod": 3} if "Single" in cls.__name__ else {"temb_mod_img": 6, "temb_mod_txt": 6}
     given = sizes.streams() | {name: sizes.vectors(1, count=count) for name, count in names.items()}
     given["image_rotary_emb"] = sizes.tables(sizes.words + sizes.tokens)
@@ -196,7 +195,7 @@ def _flux3_attention(attn: Any, x: Any, mask: Tensor | None, tables: CosSin | No
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
-def _flux3_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _flux3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     given, words = {"hidden_states": sizes.normal(1, sizes.tokens, sizes.width)}, 0
     if "Single" in cls.__name__:
         given, words = sizes.streams() | {"temb_mod_context": sizes.vectors(1, 1, count=3)}, sizes.words

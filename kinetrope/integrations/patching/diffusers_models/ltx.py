@@ -10,7 +10,6 @@ from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
 def _vectors(table: Tensor, temb: Tensor) -> Sequence[Tensor]:
@@ -111,13 +110,13 @@ def _ltx2_attention(attn: Any, *arguments: Any) -> Tensor | Decline:
     return _attention(attn, *usual)
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     tables = [table.flatten(2) for table in sizes.tables(1, sizes.tokens, sizes.heads)]
     given = sizes.streams() | {"temb": sizes.vectors(1, 1, count=6), "image_rotary_emb": tables}
     return cls(sizes.width, sizes.heads, sizes.head_dim, sizes.width), given
 
 
-def _ltx2_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _ltx2_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     """The audio has as many tokens as the text. The two streams meet in heads of the audio's size."""
     block = sizes.block or cls(*(sizes.width, sizes.heads, sizes.head_dim, sizes.width) * 2, rope_type="split")
     audio = replace(sizes, heads=block.audio_attn1.heads, head_dim=block.audio_attn1.head_dim, tokens=sizes.words)

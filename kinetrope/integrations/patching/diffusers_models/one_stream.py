@@ -12,7 +12,6 @@ from kinetrope import ops
 from kinetrope.integrations._layers import CosSin
 from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
 @taking("hidden_states temb image_rotary_emb attention_mask")
@@ -30,7 +29,7 @@ def _krea2_attention(attn: Any, x: Any, mask: Tensor | None, tables: CosSin | No
     return attn.to_out[0](attention.attend(attn, q, k, v, mask) * attn.to_gate(x).sigmoid())
 
 
-def _krea2_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _krea2_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     given = {"hidden_states": sizes.normal(1, sizes.tokens, sizes.width), "temb": sizes.vectors(1, 1, count=6)}
     block = cls(sizes.width, sizes.width * 8 // 3, sizes.heads, max(sizes.heads // 4, 1), 1e-5)
     return block, given | {"image_rotary_emb": sizes.tables(sizes.tokens)}
@@ -68,7 +67,7 @@ def _z_attention(attn: Any, x: Any, unused: Any, mask: Tensor | None, turns: Ten
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
-def _z_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _z_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block = cls(0, sizes.width, sizes.heads, sizes.heads, 1e-5, True)
     x, embedding = sizes.normal(1, sizes.tokens, sizes.width), sizes.normal(1, block.adaLN_modulation[0].in_features)
     turns = torch.complex(*sizes.tables(1, sizes.tokens, twice=False))
@@ -115,7 +114,7 @@ def _h3_miniature(cls: Any) -> Miniature:
     return model, lambda: torch.cat(model(*inputs, return_dict=False))
 
 
-def _h3_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _h3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     """For a block that is given, since its widths do not follow from its heads."""
     block, tokens = sizes.block, sizes.tokens
     x = sizes.normal(1, tokens, block.attn.to_q.in_features)

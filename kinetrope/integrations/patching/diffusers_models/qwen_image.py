@@ -10,7 +10,6 @@ from torch import Tensor
 from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _CACHING = "layer_cache kv_cache_mode cache_write_slice segments key_valid"
 
@@ -51,7 +50,7 @@ def _miniature() -> Miniature:
     return model, lambda: model(*inputs)[0]
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim)
     turns = [torch.complex(*sizes.tables(length, twice=False)) for length in (sizes.tokens, sizes.words)]
     given = {"encoder_hidden_states_mask": None, "temb": sizes.normal(1, sizes.width), "image_rotary_emb": turns}
@@ -104,7 +103,7 @@ def _v21_attention(attn: Any, x: Any, mask: Any, turns: Tensor | None, *caching:
     return attention.project_out(attn, torch.cat(outs, 1))
 
 
-def _v21_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _v21_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     x, turns = sizes.normal(1, sizes.tokens, sizes.width), torch.complex(*sizes.tables(sizes.tokens, twice=False))
     given = {"hidden_states": x, "modulation": sizes.vectors(2, count=4), "rotary_emb": turns}
     given["target_token_mask"] = torch.arange(sizes.tokens, device=x.device) >= sizes.tokens // 8 + 1

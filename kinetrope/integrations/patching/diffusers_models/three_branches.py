@@ -11,7 +11,6 @@ from kinetrope.integrations._layers import in_heads, normalise
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 
 @taking("hidden_states attention_mask encoder_hidden_states encoder_attention_mask timestep height width")
@@ -25,7 +24,7 @@ def _sana_block(block: Any, x: Tensor, unused: Any, text: Any, mask: Any, temb: 
     return ops.gated_residual(x, y.flatten(2).transpose(1, 2), mlp_gate)
 
 
-def _sana_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sana_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     height = math.gcd(sizes.tokens, 32)
     given = {"timestep": sizes.vectors(1, count=6), "height": height, "width": sizes.tokens // height}
     heads = sizes.heads, sizes.head_dim
@@ -64,7 +63,7 @@ def _k5_attention(attn: Any, x: Any, text: Tensor | None, sparse: Any, matrices:
     return attn.out_layer(attention.attend(attn, q, k, v))
 
 
-def _k5_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _k5_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block, (x, text) = sizes.block or cls(sizes.width, 512, 4 * sizes.width, sizes.head_dim), sizes.streams().values()
     cos, sin = sizes.tables(1, sizes.tokens, 1, twice=False)
     matrices = torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))

@@ -13,7 +13,6 @@ from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._layers import CosSin, leave_unturned
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, patch_on, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _FIRST_FRAME = "token_replace_emb num_tokens"  # which Hunyuan's plain blocks are given too, and ignore
 
@@ -49,7 +48,7 @@ def _sd3_attention(attn: Any, image: Any, text: Any, mask: Any) -> Any:
     return attention.attend_jointly(attn, (own, attention.project(attn, text, None, added=True)), None)
 
 
-def _sd3_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sd3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block = cls(sizes.width, sizes.heads, sizes.head_dim, qk_norm="rms_norm", use_dual_attention=True)
     return block, sizes.streams() | {"temb": sizes.normal(1, sizes.width)}
 
@@ -90,7 +89,7 @@ def _cog_attention(attn: Any, video: Any, text: Any, mask: Any, tables: CosSin |
     return out[:, words:], out[:, :words]
 
 
-def _cog_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _cog_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim, 512)
     temb = 0.1 * sizes.normal(1, block.norm1.linear.in_features)
     return block, sizes.streams() | {"temb": temb, "image_rotary_emb": sizes.tables(sizes.tokens)}
@@ -147,7 +146,7 @@ def _hunyuan_attention(attn: Any, video: Any, text: Any, mask: Any, tables: CosS
     return attention.attend_jointly(attn, streams, kept[:, None, None, :] & kept[:, None, :, None])
 
 
-def _hunyuan_sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _hunyuan_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     given = sizes.streams() | {"temb": sizes.normal(1, sizes.width)}
     given["image_rotary_emb" if "Single" in cls.__name__ else "freqs_cis"] = sizes.tables(sizes.tokens)
     if "15" in cls.__name__:

@@ -12,7 +12,6 @@ from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
 from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
-from kinetrope.integrations.patching.samples import Sample, SampleSizes
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
 
@@ -104,7 +103,7 @@ def _miniature(cls: Any) -> Miniature:
     return model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps])
 
 
-def _sample(cls: Any, sizes: SampleSizes) -> Sample:
+def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     options: dict[str, Any] = {"cross_attn_norm": True}
     cos, sin = sizes.tables(1, sizes.tokens, 1)
     given = sizes.streams() | {"temb": sizes.vectors(1, 6), "rotary_emb": (cos, sin)}

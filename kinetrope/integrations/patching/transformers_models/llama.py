@@ -11,15 +11,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationMixin
 from kinetrope import ops
 from kinetrope._torch import child_slots
 from kinetrope.integrations._methods import stock_code
-from kinetrope.integrations.patching._step import (
-    Decline,
-    Miniature,
-    Recipe,
-    Step,
-    library_of,
-    patch_on,
-    taking,
-)
+from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, patch_on, taking
 from kinetrope.integrations.patching.transformers_models import _shared as shared
 from kinetrope.integrations.ring_cache import RingCache, RingLayer
 from kinetrope.integrations.transformers_internals import PREPARE_CACHE

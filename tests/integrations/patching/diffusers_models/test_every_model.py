@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kinetrope
-from kinetrope.integrations.patching._known import known_as
+from kinetrope.integrations.patching.known import known_as
 from kinetrope.runtime.launch import recording
 from tests.integrations.patching import every_diffusers as every, tiny_diffusers as tiny
 from tests.integrations.patching.library import quick_patch

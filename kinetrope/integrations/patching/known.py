@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from pkgutil import resolve_name
+from typing import Any
 
 from torch.torch_version import TorchVersion
 
@@ -71,6 +72,12 @@ def recipe_of(cls: type, maker: str | None) -> Recipe:
         return resolve_name(f"{__package__}.{library}_models.{maker}")(cls)
     except (ImportError, AttributeError, KeyError) as error:
         raise PatchError(f"cannot patch {cls.__name__} from this version of {library}: {error}") from error
+
+
+def sample_of(cls: type) -> Any:
+    """The `sample` of its recipe, or None if there is none."""
+    known = known_as(cls)
+    return known and recipe_of(*known).sample
 
 
 def upgrade_for(cls: type) -> str | None:
