@@ -14,5 +14,7 @@ globals().update(_PUBLIC)
 __all__ = sorted(_PUBLIC)
 
 # Stored pickles of our classes name these modules.
-for _name in "_ring _modules _grids _quantize adaln.module rope.module shuffle.module shuffle.grids".split():
+for (
+    _name
+) in "_ring _modules _grids _quantize adaln.module rope.module rope.tables shuffle.module shuffle.grids".split():
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
