@@ -24,17 +24,8 @@ import kinetrope
 from kinetrope.bench.isolation import Crew, JobHung, JobLost, JobOutOfMemory, Worker
 from kinetrope.bench.problem import Training
 from kinetrope.bench.timing import LEAST_GAIN, race, rotating_calls, stopwatch
-from kinetrope.runtime import (
-    HOPPER,
-    TARGETS,
-    TRITON,
-    Target,
-    UnsupportedError,
-    target_of,
-    targeting,
-    tuning_file,
-    watching,
-)
+from kinetrope.runtime import HOPPER, TRITON, targeting, tuning_file, watching
+from kinetrope.runtime.targets import TARGETS, Target, UnsupportedError, target_of
 from kinetrope.runtime.tiles import Tile, TileChoice
 from kinetrope.runtime.tuning_file import Ranking, Tuning
 from kinetrope.verify.check import check

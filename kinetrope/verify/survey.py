@@ -7,19 +7,8 @@ from typing import Any
 import torch
 
 import kinetrope
-from kinetrope.runtime import (
-    CPU,
-    CPU_DECODE,
-    HOPPER,
-    TRITON,
-    TWIN,
-    Plan,
-    Routing,
-    current_target,
-    target_of,
-    tuning_file,
-    watching,
-)
+from kinetrope.runtime import Plan, Routing, target_of, tuning_file
+from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, TWIN, current_target, watching
 from kinetrope.runtime.routes import Chosen, default
 from kinetrope.verify.cases import CASES, first_of_each_op
 from kinetrope.verify.problem import Filler, Problem

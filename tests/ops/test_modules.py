@@ -88,6 +88,11 @@ def test_a_pickle_that_names_a_modules_earlier_file_still_loads(family):
     assert pickle.loads(f"ckinetrope.ops.{family}.module\n{kind.__name__}\n.".encode()) is kind
 
 
+@pytest.mark.parametrize(("module", "name"), [("rope.tables", "RotaryEmbedding"), ("shuffle.grids", "PackedGrids")])
+def test_a_pickle_that_names_a_file_since_joined_with_its_op_still_loads(module, name):
+    assert pickle.loads(f"ckinetrope.ops.{module}\n{name}\n.".encode()) is getattr(ops, name)
+
+
 def test_frequencies_follow_the_models_device():
     assert all(buffer.is_meta for buffer in ops.RotaryEmbedding(FREQS).to("meta").buffers())
 

@@ -7,24 +7,15 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kinetrope._checks import (
-    FLOATS,
-    INDICES,
-    WIDEST_ROW,
-    check_choice,
-    check_int,
-    check_number,
-    check_shape,
-    check_tensor,
-    check_type,
-)
+from kinetrope import _checks
+from kinetrope._checks import FLOATS, WIDEST_ROW, check_choice, check_number, check_shape, check_tensor, check_type
 from kinetrope._tensors import may_overwrite, widened
 from kinetrope.kernels.rope.call import RopeBackwardCall, RopeCall
 from kinetrope.ops.shuffle.op import PackedGrids, read_sizes, runs_of
 from kinetrope.runtime import TRITON, Gradients, Op, fresh_like, named, own_routes, public, triton_route
 
 OptionalKeys = TypeVar("OptionalKeys", Tensor, None)
-_REALS = (*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8)
+_REALS = (*FLOATS, *_checks.INDICES, torch.int16, torch.int8, torch.uint8)
 
 
 @public
@@ -275,13 +266,13 @@ def rope_table_2d(
         device: by default that of `grids` if it is a `PackedGrids`, else torch's.
     """
     sizes = read_sizes(grids)
-    check_int("head_dim", head_dim, least=4)
+    _checks.check_int("head_dim", head_dim, least=4)
     if head_dim % 4:
         raise ValueError(f"head_dim must be a multiple of 4, got {head_dim}")
     check_number("theta", theta)
     if theta <= 0:
         raise ValueError(f"theta must be positive, got {theta}")
-    check_int("start", start, least=-(2**53), most=2**53)
+    _checks.check_int("start", start, least=-(2**53), most=2**53)
     check_choice("axes", axes, ("yx", "xy"))
     if device is None and isinstance(grids, PackedGrids):
         device = grids.device
