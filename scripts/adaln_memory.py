@@ -92,7 +92,7 @@ def build(folder: Path) -> float:
 def release(folder: Path) -> tuple[float, float, list[float], list[float]]:
     model = empty_model(RELEASED_LAYERS)
     start = baseline()
-    load_into(model, Checkpoint(folder).tensors(WEIGHTS).__getitem__, device="cpu", dtype=None)
+    load_into(model, Checkpoint(folder).tensors(WEIGHTS).__getitem__, device="cpu")
     stock, before = forwards(model), resident()
     AdaLNCache.attach(model, sidecar=folder / "sidecar", release=True)
     return before - start, resident() - start, stock, forwards(model)

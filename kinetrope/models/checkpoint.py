@@ -215,14 +215,11 @@ def check_names(model: str, missing: Collection[str], extra: Collection[str]) ->
 
 
 @torch.no_grad()
-def load_into(
-    module: nn.Module, fetch: Callable[[str], Tensor], *, device: torch.device | str | None, dtype: torch.dtype | None
-) -> None:
+def load_into(module: nn.Module, fetch: Callable[[str], Tensor], *, device: torch.device | str | None) -> None:
     """Fill a module built on the meta device with copies of `fetch(name)`, one `state_dict` entry at a time.
 
-    Floating-point entries take `dtype`; the others, and all of them if it is None, keep the dtype they were built
-    with. Memory formats and `requires_grad` are kept. Tied entries are fetched once, by their first name. A
-    `QuantizedWeight` is fetched by its own name, and quantised.
+    Dtypes, memory formats and `requires_grad` stay as they were built. Tied entries are fetched once, by their first
+    name. A `QuantizedWeight` is fetched by its own name, and quantised.
     """
     device = torch.get_default_device() if device is None else device
     filled: dict[Tensor, Tensor] = {}
@@ -235,8 +232,7 @@ def load_into(
             continue
         if empty not in filled:
             stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
-            value = torch.empty_like(empty, device=device, dtype=dtype if empty.is_floating_point() else None)
-            value.copy_(stored)
+            value = torch.empty_like(empty, device=device).copy_(stored)
             del stored
             filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
         path, _, attribute = name.rpartition(".")

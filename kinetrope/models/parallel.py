@@ -72,7 +72,7 @@ def load_share(
     """Fill a model that is on the meta device with this rank's share of each tensor: without a mesh, all of it."""
     shares = {} if mesh is None else _cut(model, mesh, split)
     check_fits("the weights", sum(weight.nbytes for weight in model.parameters()), device)
-    load_into(model, lambda name: fetch(name, shares.get(name)), device=device, dtype=None)
+    load_into(model, lambda name: fetch(name, shares.get(name)), device=device)
     if mesh is not None:
         _join(model, mesh, shares, split)
 

@@ -230,9 +230,9 @@ def test_load_into_fills_every_entry_with_a_copy(dtype):
     source = small_model()
     stored = source.state_dict()
     del stored["3.weight"]
-    model = small_model().to("meta")
+    model = small_model().to("meta", dtype)
     model[3].weight = model[2].weight
-    load_into(model, lambda name: stored[name].contiguous(), device="cpu", dtype=dtype)
+    load_into(model, lambda name: stored[name].contiguous(), device="cpu")
     assert not {t.data_ptr() for t in stored.values()} & {t.data_ptr() for t in model.state_dict().values()}
     torch.testing.assert_close(model.state_dict(), source.to(dtype).state_dict(), rtol=0, atol=0, check_stride=True)
     assert model[3].weight is model[2].weight
@@ -247,7 +247,7 @@ def test_load_into_lets_go_of_each_tensor_before_the_next():
         fetched.append(weakref.ref(tensor := stored[name].clone()))
         return tensor
 
-    load_into(small_model().to("meta"), fetch, device=None, dtype=None)
+    load_into(small_model().to("meta"), fetch, device=None)
     assert len(fetched) > 1
 
 
@@ -261,4 +261,4 @@ def test_load_into_lets_go_of_each_tensor_before_the_next():
 )
 def test_load_into_refuses_another_model(stored, message):
     with pytest.raises(ValueError, match=message):
-        load_into(nn.Linear(2, 3, bias=False, device="meta"), stored.__getitem__, device="cpu", dtype=None)
+        load_into(nn.Linear(2, 3, bias=False, device="meta"), stored.__getitem__, device="cpu")

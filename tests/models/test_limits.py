@@ -45,7 +45,7 @@ def test_rings_larger_than_memory(monkeypatch):
 def test_a_size_that_the_checkpoint_contradicts_is_never_allocated():
     absurd = nn.Linear(2**25, 2**25, bias=False, device="meta")
     with pytest.raises(ValueError, match=r"weight is \[2, 2\] in the checkpoint"):
-        load_into(absurd, lambda name: torch.ones(2, 2), device="cpu", dtype=None)
+        load_into(absurd, lambda name: torch.ones(2, 2), device="cpu")
 
 
 def test_a_device_that_torch_does_not_know():

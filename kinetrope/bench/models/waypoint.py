@@ -69,7 +69,7 @@ class WaypointStep(Workload):
         plain = PlainWaypoint(model, taehv, self.frame_size)
         if storage is not None:
             model = Waypoint(config, device="meta", dtype=fill.dtype, quant=bits_of(storage))
-            load_into(model, weights.__getitem__, device=fill.device, dtype=None)
+            load_into(model, weights.__getitem__, device=fill.device)
         ours = Pipeline(model, taehv, self.worlds, self.frame_size, storage)
 
         histories = [layer[: self.worlds] for layer in ours.histories.decoder.layers]

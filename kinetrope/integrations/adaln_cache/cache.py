@@ -148,14 +148,14 @@ class AdaLNCache(Memo):
             return tensors[f"{stored_as[name]}.weight"].to(dtype), tensors[f"{stored_as[name]}.bias"].to(dtype)
 
         # The tables come first, so that a sidecar that does not fit is refused before the model is read.
-        load_into(model.time_embedder, lambda key: tensors[f"time_embedder.{key}"], device=device, dtype=None)
+        load_into(model.time_embedder, lambda key: tensors[f"time_embedder.{key}"], device=device)
         if file is None:
             results = _build_tables(model, fetch, run, dtype, device)
         else:
             results = _checked_tables(file.load(source, device=device, adapter=adapter), model, run, sample={})
         cache._attachment = Attachment(model, cache)
         cache._attachment.release(results, run)
-        load_into(model, tensors.__getitem__, device=device, dtype=None)
+        load_into(model, tensors.__getitem__, device=device)
         return model.eval()
 
     def detach(self) -> None:

@@ -223,7 +223,7 @@ class TAEHV(Network):
         model = cls(latent_channels=latent_channels, width=width, device="meta", dtype=dtype, patch_size=patch_size)
         # A file made for more steps than a Grow takes has extra rows in front.
         rows = {f"{n}.conv.weight": m.conv.out_channels for n, m in model.named_modules() if isinstance(m, Grow)}
-        load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device, dtype=dtype)
+        load_into(model, lambda entry: tensors[entry][-rows.get(entry, 0) :], device=device)
         return model
 
     def new_state(self, latent_size: tuple[int, int], streams: int = 1) -> TAEHVState:

@@ -79,7 +79,7 @@ class LLaDA2(LLaDA2Transformer, ChecksConversions):
         tensors = checkpoint.tensors()
         layout.check_complete(tensors, model.config, named_weights(model))
         fetch = partial(layout.fetch, tensors)
-        load_into(model, fetch, device=device, dtype=None)
+        load_into(model, fetch, device=device)
         model._place_experts(gpu_experts, reserve_vram_gb)
         for layer, expert in layout.every_expert(model.config):
             matrices = model.layers[layer].mlp.experts.weights_of(expert)
