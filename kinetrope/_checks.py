@@ -81,8 +81,12 @@ def check_number(name: str, value: Any, least: float | None = None) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
+def is_head_dim(size: int) -> bool:
+    return size % 8 == 0 and 8 <= size <= 256
+
+
 def check_head_dim(name: str, head_dim: int) -> None:
-    if head_dim % 8 or not 8 <= head_dim <= 256:
+    if not is_head_dim(head_dim):
         raise ValueError(f"{name} must be a multiple of 8 up to 256, got {head_dim}")
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kinetrope import _torch, ops
-from kinetrope._checks import check_head_dim
+from kinetrope._checks import is_head_dim
 from kinetrope._tensors import product_dtype
 from kinetrope._torch import write_count
 
@@ -40,14 +40,6 @@ def normalise(x: Tensor, norm: str, weight: Tensor | None, bias: Tensor | None, 
     rows = x if x.dim() in (2, 3) else x.reshape(-1, x.shape[-1])
     y = ops.adaln(rows, norm=norm, weight=weight, bias=bias, eps=eps)
     return y if rows is x else y.view(x.shape)
-
-
-def takes_head_size(head_dim: int) -> bool:
-    try:
-        check_head_dim("head_dim", head_dim)
-    except ValueError:
-        return False
-    return True
 
 
 def options_for(
@@ -98,7 +90,7 @@ def _read_mask(mask: Tensor, batch: int, window: int | None) -> dict[str, Any] |
 
 def on_the_op(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Tensor | str:
     """Of `[B,S,H,D]`, with SDPA's mask and `attention`'s options. Gives the result, or else why it cannot."""
-    if not takes_head_size(q.shape[-1]) or k.shape != v.shape or k.shape[0] != q.shape[0] or q.shape[2] % k.shape[2]:
+    if not is_head_dim(q.shape[-1]) or k.shape != v.shape or k.shape[0] != q.shape[0] or q.shape[2] % k.shape[2]:
         return "the op takes no such heads"
     if q.numel() == 0 or (causal and q.shape[1] != k.shape[1]):
         return "it has no queries, or a causal mask that starts at the first key"

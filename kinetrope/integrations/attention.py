@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from kinetrope import ops
+from kinetrope._checks import is_head_dim
 from kinetrope._tensors import product_dtype
 from kinetrope.integrations import transformers_internals
-from kinetrope.integrations._layers import options_for, takes_head_size
+from kinetrope.integrations._layers import options_for
 
 NAME = "kinetrope"
 
@@ -82,7 +83,7 @@ def _attention(
     causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     understood = all(name in _UNDERSTOOD or given is None for name, given in kwargs.items())
     plain = understood and not dropout and not kwargs.get("output_attentions")
-    fits = takes_head_size(head_dim) and value.shape[-1] == head_dim and len(key) == batch
+    fits = is_head_dim(head_dim) and value.shape[-1] == head_dim and len(key) == batch
     options: dict[str, Any] | None = None
     if plain and fits and attention_mask is None:
         options = {"causal_block": 1} if causal else {}

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kinetrope.integrations._layers import CosSin, in_heads, normalise, options_for, tables_obstacle, takes_head_size
+from kinetrope._checks import is_head_dim
+from kinetrope.integrations._layers import CosSin, in_heads, normalise, options_for, tables_obstacle
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.attention import NAME
 from kinetrope.integrations.patching._step import Decline, Miniature, PatchedMethod, Step
@@ -31,7 +32,7 @@ def attention_obstacle(
     for name, value in options.items():
         if value is not None and name != "is_causal" and name not in IDLE_ARGUMENTS:
             return f"argument {name}"
-    if not takes_head_size(layer.head_dim):
+    if not is_head_dim(layer.head_dim):
         return f"head size {layer.head_dim}"
     return tables_obstacle(tables)
 
