@@ -11,8 +11,6 @@ from kinetrope.integrations.patching._step import PatchError, Recipe
 # For each library, what each maker of a recipe takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "cosmos:recipe": "CosmosTransformerBlock",
-        "cosmos:cosmos3_recipe": "Cosmos3VLTextMoTDecoderLayer",
         "flux:recipe": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
         "flux:chroma_recipe": "ChromaTransformerBlock ChromaSingleTransformerBlock",
         "flux:flux2_recipe": "Flux2TransformerBlock Flux2SingleTransformerBlock",
@@ -25,6 +23,8 @@ _CLASSES = {
         "qwen_image:v21_recipe": "QwenImage21TransformerBlock",
         "three_branches:sana_recipe": "SanaTransformerBlock",
         "three_branches:kandinsky5_recipe": "Kandinsky5TransformerDecoderBlock",
+        "three_branches:cosmos_recipe": "CosmosTransformerBlock",
+        "two_streams:cosmos3_recipe": "Cosmos3VLTextMoTDecoderLayer",
         "two_streams:sd3_recipe": "JointTransformerBlock",
         "two_streams:cog_recipe": "CogVideoXBlock",
         "two_streams:hunyuan_recipe": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "

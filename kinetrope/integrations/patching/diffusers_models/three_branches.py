@@ -1,4 +1,4 @@
-"""diffusers' Sana and Kandinsky 5, whose blocks attend to their own tokens, then to the text, and then run an MLP."""
+"""diffusers' Sana, Kandinsky 5 and Cosmos: blocks attend to their own tokens, then to the text, and run an MLP."""
 
 import math
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import ops
-from kinetrope.integrations._layers import in_heads, normalise
+from kinetrope.integrations._layers import CosSin, in_heads, normalise
 from kinetrope.integrations._methods import is_hooked
 from kinetrope.integrations.patching._step import Decline, Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
+
+_COSMOS_ADDED = "extra_pos_emb attention_mask controlnet_residual latents block_idx"
 
 
 @taking("hidden_states attention_mask encoder_hidden_states encoder_attention_mask timestep height width")
@@ -79,3 +81,51 @@ def kandinsky5_recipe(cls: type) -> Recipe:
     fields: Any = {"inlets": "to_query to_key to_value", "reads": ("processor", "num_heads"), "children": children}
     attend = attention.step(kandinsky.Kandinsky5Attention, _k5_attention, kandinsky.Kandinsky5AttnProcessor, **fields)
     return blocks.recipe(cls, _k5_sample, block, attend)
+
+
+@taking(f"{blocks.STREAMS} embedded_timestep temb image_rotary_emb {_COSMOS_ADDED}")
+def _cosmos_block(block: Any, x: Tensor, text: Any, time: Tensor, temb: Tensor | None, tables: Any, *added: Any) -> Any:
+    positions, mask, control, latents, _ = added
+    if control is not None and block.after_proj is not None:
+        return Decline("a ControlNet's residual in a ControlNet")
+    x = x if block.before_proj is None else block.before_proj(x) + latents
+    x = x if positions is None else x + positions
+    rows = (norm.linear_2(norm.linear_1(norm.activation(time))) for norm in (block.norm1, block.norm2, block.norm3))
+    own, cross, mlp = ((each if temb is None else each + temb).chunk(3, -1) for each in rows)
+    y, gate = blocks.modulate(x, own, block.norm1.norm, block.attn1)
+    x, y = blocks.join(x, block.attn1(y, image_rotary_emb=tables), (gate, *cross[:2]), block.norm2.norm, block.attn2)
+    y = block.attn2(y, encoder_hidden_states=text, attention_mask=mask)
+    x = blocks.finish(x, y, (cross[2], *mlp), block.norm3.norm, block.ff)
+    x = x if control is None else x.add_(control)
+    return x if block.after_proj is None else (x, block.after_proj(x))
+
+
+@taking(attention.USUAL, "image_rotary_emb")
+def _cosmos_attention(attn: Any, x: Any, text: Any, mask: Tensor | None, tables: CosSin | None) -> Tensor:
+    source = x if text is None else text
+    q, k, v = in_heads([attn.to_q(x), attn.to_k(source), attn.to_v(source)], attn.inner_dim // attn.heads)
+    tables = tables and [table.chunk(2, -1)[0].to(q.device) for table in tables]
+    q, k = blocks.norm_and_rotate(q, k, (attn.norm_q, attn.norm_k), tables, interleaved=False)
+    return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
+
+
+def _sees_no_picture(attn: nn.Module) -> bool:
+    return not hasattr(attn, "q_img")
+
+
+def _cosmos_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
+    block = sizes.block or cls(sizes.heads, sizes.head_dim, sizes.width, adaln_lora_dim=min(sizes.width, 256))
+    text = sizes.normal(1, sizes.words, block.attn2.to_k.in_features)
+    given = {"encoder_hidden_states": (text, None) if block.img_context else text, "temb": sizes.vectors(1, count=3)}
+    tables = [table.repeat(1, 2) for table in sizes.tables(sizes.tokens, twice=False)]
+    return block, sizes.streams() | given | {"embedded_timestep": sizes.vectors(1), "image_rotary_emb": tables}
+
+
+def cosmos_recipe(cls: type) -> Recipe:
+    """Each branch has low-rank modulation of its own, and RoPE is half-split."""
+    cosmos, ends, norms = library_of(cls), ("before_proj", "after_proj"), "norm1.norm norm2.norm norm3.norm"
+    block = blocks.step(cls, _cosmos_block, norms, "attn1 attn2 ff", *ends, optional_children=ends)
+    attend = attention.step(
+        cosmos.Attention, _cosmos_attention, cosmos.CosmosAttnProcessor2_0, applies=_sees_no_picture
+    )
+    return blocks.recipe(cls, _cosmos_sample, block, attend)
