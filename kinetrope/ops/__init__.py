@@ -14,7 +14,6 @@ globals().update(_PUBLIC)
 __all__ = sorted(_PUBLIC)
 
 # Stored pickles of our classes name these modules.
-for (
-    _name
-) in "_ring _modules _grids _quantize adaln.module rope.module rope.tables shuffle.module shuffle.grids".split():
+_EARLIER = "_ring _modules _grids _quantize adaln.module rope.module rope.tables shuffle.module shuffle.grids"
+for _name in _EARLIER.split():
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

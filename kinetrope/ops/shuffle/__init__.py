@@ -1,11 +1,5 @@
 """Pixel shuffles."""
 
-from kinetrope.ops.shuffle.op import (
-    PackedGrids,
-    PixelShuffleDownsample,
-    pixel_shuffle,
-    pixel_shuffle_downsample,
-    pixel_unshuffle,
-)
+from .op import PackedGrids, PixelShuffleDownsample, pixel_shuffle, pixel_shuffle_downsample, pixel_unshuffle
 
 __all__ = ["PackedGrids", "PixelShuffleDownsample", "pixel_shuffle", "pixel_shuffle_downsample", "pixel_unshuffle"]

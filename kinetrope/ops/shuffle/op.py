@@ -169,8 +169,7 @@ def _check_packed(call: PackedShuffleCall) -> None:
     check_tensor("x", x, _MOVABLE, "T,C")
     check_int("factor", factor, least=1, most=LARGEST_FACTOR)
     check_choice("order", call.order, ORDERS)
-    if images is not None:
-        check_tensor("grids", images, INDICES, beside=("x", x))
+    check_optional("grids", images, INDICES, beside=("x", x))
     tokens = x.shape[0] if call.down else x.shape[0] * factor**2
     check_optional("rows", rows, INDICES, (tokens,), why="one for each token", beside=("x", x))
 
