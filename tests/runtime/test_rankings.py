@@ -8,7 +8,7 @@ import torch
 
 import kinetrope
 from kinetrope import ops
-from kinetrope.ops.attention import kernels
+from kinetrope.ops.attention import shared
 from kinetrope.runtime import tuning_file
 from kinetrope.runtime.context import targeting
 from kinetrope.runtime.launch import recording
@@ -128,7 +128,7 @@ def test_the_8_bit_products_are_ranked(rank):
 
 
 def test_without_gluon_the_hopper_kernel_says_so_and_steps_aside(rank, monkeypatch):
-    monkeypatch.setattr(kernels, "gluon_obstacle", kernels.gluon_obstacle.__wrapped__)
+    monkeypatch.setattr(shared, "gluon_obstacle", shared.gluon_obstacle.__wrapped__)
     monkeypatch.delitem(sys.modules, "kinetrope.kernels.attention.hopper.forward", raising=False)
     monkeypatch.setitem(sys.modules, "triton.experimental.gluon.language.nvidia.hopper", None)
     rank(KEY, "hopper", "triton")
@@ -143,7 +143,7 @@ def test_a_gluon_that_imports_but_no_longer_compiles_it(monkeypatch):
         raise TypeError("warp_specialize() takes other arguments now")
 
     monkeypatch.setattr("kinetrope.runtime.launch.Launch.compile", changed)
-    why = kernels.gluon_obstacle.__wrapped__(torch.device("cuda", 0))
+    why = shared.gluon_obstacle.__wrapped__(torch.device("cuda", 0))
     assert "has changed" in why and "takes other arguments now" in why
 
 

@@ -10,8 +10,8 @@ from kinetrope import _checks
 from kinetrope._checks import FLOATS, INDICES, check_int, check_tensor, check_type
 from kinetrope._tensors import is_readable, without_autocast
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, VarlenCall
+from kinetrope.ops.attention import shared
 from kinetrope.ops.attention.formula import weights_dtype
-from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL, PACKED_LIBRARIES
 from kinetrope.ops.attention.sdpa import cudnn_obstacle, sdpa
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import Keys, attend, concatenated
@@ -234,7 +234,7 @@ def _on_cudnn(call: AttentionCall) -> list[Tensor]:
 
 _SDPA = library_route("sdpa", "torch's SDPA", _dense_twin, _beyond_sdpa, _masked_on_a_gpu, differentiable=True)
 _CUDNN = library_route("cudnn", "cuDNN's attention", _on_cudnn, _beyond_cudnn, differentiable=True)
-_DENSE_ROUTES = [_SDPA, GENERAL_KERNEL, twin_route(_dense_twin), HOPPER_KERNEL, _CUDNN]
+_DENSE_ROUTES = [_SDPA, shared.GENERAL_KERNEL, twin_route(_dense_twin), shared.HOPPER_KERNEL, _CUDNN]
 _DENSE = attention_op("attention", DenseCall, _DENSE_ROUTES, check_attention)
-_VARLEN_ROUTES = [GENERAL_KERNEL, twin_route(_varlen_twin), HOPPER_KERNEL, *PACKED_LIBRARIES]
+_VARLEN_ROUTES = [shared.GENERAL_KERNEL, twin_route(_varlen_twin), shared.HOPPER_KERNEL, *shared.PACKED_LIBRARIES]
 _VARLEN = attention_op("varlen_attention", VarlenCall, _VARLEN_ROUTES, _check_varlen, check_values=_check_spans)

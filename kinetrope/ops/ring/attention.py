@@ -12,7 +12,7 @@ from kinetrope._checks import check_int, check_optional, check_stream_values, ch
 from kinetrope._tensors import is_readable, needs_gradients
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
 from kinetrope.kernels.rope.call import RopeCall
-from kinetrope.ops.attention.kernels import GENERAL_KERNEL, HOPPER_KERNEL
+from kinetrope.ops.attention import shared
 from kinetrope.ops.attention.sdpa import sdpa_over_parts
 from kinetrope.ops.attention.shared import NO_8_BITS, attention_op, check_attention, in_8_bits, results
 from kinetrope.ops.attention.twin import MOST_SCORES, Keys, Rule, attend, concatenated
@@ -291,5 +291,5 @@ def _check_values(call: Any) -> None:
 
 _DECODE = cpu_decode_route("cpu:plan_decode", _beyond_decoding)
 _SDPA = library_route("sdpa", "torch's SDPA, on the ring in place", _in_place, _beyond_sdpa)
-_ROUTES = [_DECODE, _SDPA, GENERAL_KERNEL, twin_route(_twin), HOPPER_KERNEL, *RING_LIBRARIES]
+_ROUTES = [_DECODE, _SDPA, shared.GENERAL_KERNEL, twin_route(_twin), shared.HOPPER_KERNEL, *RING_LIBRARIES]
 _RING_ATTENTION = attention_op("ring_attention", RingCall, _ROUTES, _check, _check_values, if_changed=USE_AT)

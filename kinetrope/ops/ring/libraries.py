@@ -13,8 +13,8 @@ from torch import Tensor
 
 from kinetrope._tensors import realigned
 from kinetrope.kernels.attention.call import RingCall
-from kinetrope.ops.attention.kernels import library_routes, torchs_varlen
 from kinetrope.ops.attention.op import merge_attention
+from kinetrope.ops.attention.shared import library_routes, torchs_varlen
 from kinetrope.ops.ring.slots import FLOOR, locate_streams, turns_before
 
 # Each batch row's stream, first key and count of keys, all int32.

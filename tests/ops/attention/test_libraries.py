@@ -16,7 +16,7 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.ops import compat
-from kinetrope.ops.attention import kernels
+from kinetrope.ops.attention import shared
 from kinetrope.runtime.context import replanning
 from kinetrope.verify.accuracy import compare
 from kinetrope.verify.cases.attention import Dense, VarlenWithLse
@@ -51,13 +51,13 @@ def without_a_gpu(monkeypatch):
                 out[rows], lse[rows] = formulas.attention(*wide, scale=scale, return_lse=True)
         return out, lse.T.contiguous(), *(q.new_empty(0) for _ in range(3))
 
-    monkeypatch.setattr(kernels, "_is_on_a_gpu", lambda x: True)
+    monkeypatch.setattr(shared, "_is_on_a_gpu", lambda x: True)
     with torch.library._scoped_library("aten", "IMPL") as aten, replanning(backend="varlen"):
         aten.impl("_flash_attention_forward", kernel, "CPU")
         yield storages
 
 
-reads_rings = pytest.mark.skipif(not kernels._varlen_takes("seqused_k"), reason="this torch's varlen_attn cannot")
+reads_rings = pytest.mark.skipif(not shared._varlen_takes("seqused_k"), reason="this torch's varlen_attn cannot")
 
 
 @reads_rings
