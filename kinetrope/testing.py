@@ -14,8 +14,8 @@ import torch
 
 from kinetrope._checks import check_choice, check_type, choose_device
 from kinetrope.verify.cases import CASES, Case, select
+from kinetrope.verify.check import UserFunction, verify_user_function
 from kinetrope.verify.recording import load_cases
-from kinetrope.verify.user_functions import UserFunction, verify_user_function
 
 __all__ = ["cases", "check"]
 

@@ -14,9 +14,8 @@ from torch import Tensor
 from kinetrope.bench import peers
 from kinetrope.bench.peers import COMPILE, EAGER, Absent, SetUps
 from kinetrope.verify.accuracy import Function, outputs_of
-from kinetrope.verify.check import check
+from kinetrope.verify.check import UserFunction, check, on_any_device, standing_in, why_not
 from kinetrope.verify.problem import Case, Filler, Problem, Workload, bytes_of
-from kinetrope.verify.user_functions import UserFunction, on_any_device, standing_in, why_not
 
 _PEER_MODULES = [import_module(f"{peers.__name__}.{each.name}") for each in iter_modules(peers.__path__)]
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
     from kinetrope.verify.cases import Case
-    from kinetrope.verify.user_functions import UserFunction
+    from kinetrope.verify.check import UserFunction
 
 
 def option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
@@ -157,7 +157,7 @@ def choose_user_functions(names: Words, cases: "Sequence[Case]") -> "list[UserFu
         return []
     if len({case.op for case in cases}) > 1:
         raise ValueError(f"--with needs the one op that the function stands for, as in: adaln --with {names[0]}")
-    from kinetrope.verify.user_functions import load_user_function
+    from kinetrope.verify.check import load_user_function
 
     return [load_user_function(name) for name in dict.fromkeys(names)]
 

@@ -1,21 +1,30 @@
-"""Checking a case's kernels against float64."""
+"""Checking a case against float64: with our kernels, or with a user's function in the op's place."""
 
+import inspect
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import kinetrope
 from kinetrope.ops import Quantized
-from kinetrope.runtime import TARGETS, UnsupportedError, poisoning, recording, target_of
+from kinetrope.runtime import TARGETS, UnsupportedError, poisoning, recording, target_of, watching
 from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, targeting
-from kinetrope.verify.accuracy import Accuracy, compare, outputs_of, worst
+from kinetrope.runtime.dispatch import OPS, PublicOp
+from kinetrope.runtime.offline.tracer import tracing_others
+from kinetrope.verify.accuracy import Accuracy, Function, compare, outputs_of, worst
+from kinetrope.verify.builder import without_defaults
 from kinetrope.verify.cases import Case
 from kinetrope.verify.machine import Machine
-from kinetrope.verify.problem import Filler, Problem, Workload
+from kinetrope.verify.problem import Filler, Problem, Workload, tensors_in
 from kinetrope.verify.survey import survey, why_rejected
 
 TOO_LARGE = "does not fit in the GPU's free memory"
@@ -163,3 +172,140 @@ def _without_tf32() -> Iterator[None]:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         yield
+
+
+class UserFunction(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+
+
+class Misbehaviour(Exception):
+    """A function changed its inputs, or did not repeat its result."""
+
+
+def load_user_function(name: str) -> UserFunction:
+    """From `MODULE:FUNCTION`, where the module may be in the current folder, or the path of a file."""
+    place, _, attribute = name.strip().rpartition(":")
+    if not place or not attribute.isidentifier():
+        raise ValueError(f"--with takes MODULE:FUNCTION, such as my_kernels.py:rms_norm, got {name!r}")
+    try:
+        module = _import(place)
+    except (Exception, SystemExit) as error:
+        raise ImportError(f"cannot import {place}: {describe_failure(error)}") from None
+    if not callable(function := getattr(module, attribute, None)):
+        raise ImportError(f"{place} has no function {attribute}")
+    return UserFunction(name.strip(), function)
+
+
+def _import(place: str) -> Any:
+    if not place.endswith(".py") and not os.path.dirname(place):
+        sys.path.insert(0, os.getcwd())
+        return import_module(place)
+    path = Path(os.path.expanduser(place)).resolve()
+    path = path if path.suffix == ".py" else path.with_name(f"{path.name}.py")
+    spec: Any = util.spec_from_file_location(f"user_{path.stem}", path)
+    sys.path.append(str(path.parent))  # for what it imports from beside itself
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _as_it_takes_them(
+    op: str, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call with no argument that has its default, so that a function need take only those that it handles."""
+    signature = inspect.signature(OPS[op])
+    named = without_defaults(op, signature.bind(*args, **kwargs).arguments)
+    positional = [named.pop(name) for name, each in signature.parameters.items() if each.default is each.empty]
+    try:
+        theirs = inspect.signature(function)
+    except ValueError:  # it is built in
+        return positional, named
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in theirs.parameters.values()):
+        if lacking := [name for name in named if name not in theirs.parameters]:
+            raise NotImplementedError(f"takes no {', '.join(lacking)}")
+    # The case means the op's defaults, whatever the function's own are.
+    for name in list(theirs.parameters)[len(positional) :]:
+        if name in signature.parameters and signature.parameters[name].default is not inspect.Parameter.empty:
+            named.setdefault(name, signature.parameters[name].default)
+    return positional, named
+
+
+def _watched(op: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    names = dict(zip(inspect.signature(OPS[op]).parameters, args, strict=False)) | kwargs
+    inputs = [(name, x) for name, value in names.items() for x in tensors_in(value)]
+    before = [x.detach().clone() for _, x in inputs]
+    result = function(*args, **kwargs)
+    for (name, x), original in zip(inputs, before, strict=True):
+        if not _same(x, original):
+            raise Misbehaviour(f"it changed its input {name}")
+    if op == "ring_append":
+        return ()
+    if not isinstance(result, Tensor | tuple | list):
+        raise Misbehaviour(f"it returned {type(result).__name__}, where the op returns tensors")
+    first = [x.detach().clone() for x in outputs_of(result)]
+    if not all(map(_same, first, outputs_of(function(*args, **kwargs)))):
+        raise Misbehaviour("two calls with the same inputs gave different results")
+    return result
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def standing_in(problem: Problem, op: str, function: Callable[..., Any]) -> Problem:
+    def through(run: Function) -> Function:
+        def substituted(*inputs: Tensor) -> Any:
+            calls = []
+
+            def theirs(*args: Any, **kwargs: Any) -> Any:
+                calls.append(op)
+                return _watched(op, function, *_as_it_takes_them(op, function, args, kwargs))
+
+            with watching(PublicOp, lambda called, ours: theirs if called.name == op else ours):
+                result = run(*inputs)
+            if not calls:
+                raise NotImplementedError(f"is not called, as this case runs another form of {op}")
+            if any(x.requires_grad for x in inputs) and not any(y.requires_grad for y in outputs_of(result)):
+                raise NotImplementedError("gives no gradient")
+            return result
+
+        return substituted
+
+    return replace(problem, op=through(problem.op), checked=problem.checked and through(problem.checked))
+
+
+def on_any_device(device: torch.device) -> AbstractContextManager[list[str]]:
+    """Yields the names of the kernels that had to be interpreted."""
+    return tracing_others() if device.type == "cpu" and util.find_spec("triton") else nullcontext([])
+
+
+def verify_user_function(
+    user: UserFunction, case: Case, dtype: torch.dtype, device: torch.device, real: bool = False
+) -> list[Row]:
+    """As `verify_case`. Without a GPU its Triton kernels are interpreted, and every access is checked."""
+    workload = case.real if real else case.small
+    problem = standing_in(workload.build(Filler(device, dtype)), case.op, user.function)
+    rows = []
+    for direction in ("forward", "backward")[: 1 + problem.backward_kernel]:
+        row = replace(blank_row(case, workload, dtype, device), direction=direction, function=user.name, route=None)
+        with on_any_device(device) as interpreted:
+            try:
+                found = check(problem, direction == "backward")
+                accuracy = found.accuracy
+                row = replace(row_of(row, found), passed=accuracy.passed, failure=accuracy.misfit)
+            except NotImplementedError as error:
+                row = replace(row, absent=why_not(error))
+            except Exception as error:
+                row = replace(row, failure=str(error) if isinstance(error, Misbehaviour) else describe_failure(error))
+        ran_on = row.ran_on if interpreted or device.type != "cpu" else "pytorch"
+        rows.append(replace(row, ran_on=ran_on, kernels=tuple(dict.fromkeys(interpreted))))
+        if not row.passed:
+            break
+    return rows
+
+
+def why_not(error: NotImplementedError) -> str:
+    text = str(error).partition("\n")[0][:200]
+    is_ours = text.startswith(("takes no", "is not called", "gives no"))
+    return text if is_ours else f"is not implemented{f' ({text})' * bool(text)}"

@@ -38,7 +38,7 @@ def verify(
     jobs, users = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_user_functions(functions, cases)
     from kinetrope._checks import choose_device
     from kinetrope.runtime.routes import numba_obstacle
-    from kinetrope.verify import check, machine, user_functions
+    from kinetrope.verify import check, machine
 
     where = choose_device(device)
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
@@ -49,7 +49,7 @@ def verify(
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
     for case, dtype in track(jobs, lambda job: job[0].id):
-        rows += [row for each in users for row in user_functions.verify_user_function(each, case, dtype, where, real)]
+        rows += [row for each in users for row in check.verify_user_function(each, case, dtype, where, real)]
         for backend in [] if users else backends:
             rows += check.verify_case(case, dtype, where, real, backend)
     for name, _ in users:
