@@ -44,15 +44,7 @@ class Blocks:
 def build_without_weights(name: str, revision: str | None) -> nn.Module:
     """A pipeline's transformer, or a model of diffusers or transformers. None of the checkpoint's code runs."""
     checkpoint = Checkpoint(name, revision)
-    missing = []
-    for folder in ("", "transformer/", "high_noise_model/"):
-        try:
-            config = checkpoint.config(f"{folder}config.json")
-            break
-        except FileNotFoundError as error:
-            missing.append(error)
-    else:
-        raise missing[0]
+    config = checkpoint.config(checkpoint.first_folder("", "transformer/", "high_noise_model/") + "config.json")
     if config.get("_class_name") in ("WanModel", "VaceWanModel"):
         release = next((x for x in Path(name).parts[::-1] if x.startswith("Wan2")), "Wan2.1-T2V-1.3B")
         raise ValueError(

@@ -80,6 +80,14 @@ class Checkpoint:
             raise FileNotFoundError(f"{errors[0]}, nor {' or '.join(filenames[1:])}")
         raise errors[0]
 
+    def first_folder(self, *folders: str) -> str:
+        """The first of these that has a `config.json`, or else the top, which is "". The others end in a slash."""
+        for folder in folders:
+            with suppress(FileNotFoundError):
+                self.path(f"{folder}config.json")
+                return folder
+        return ""
+
     def path(self, filename: str) -> Path:
         """Where one of the files is on disk, after downloading it if need be."""
         # Judged by name, since the hub's cache is made of links that do lead elsewhere. Windows' rules cover POSIX's.

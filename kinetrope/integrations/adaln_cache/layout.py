@@ -138,18 +138,14 @@ class StoredTransformer:
         checkpoint = Checkpoint(name, revision)
         if (named := _variant_by_name(checkpoint)) not in (None, variant):
             raise ValueError(f"{checkpoint.name} holds the {named} variant of the model, but {variant} is needed")
-        for folder in (*_FOLDERS[variant], *(["transformer/"] if named else []), ""):
-            try:
-                checkpoint.path(f"{folder}config.json")
-                break
-            except FileNotFoundError as error:
-                cause = error
-        else:
-            places = " or ".join(_FOLDERS[variant])
-            raise FileNotFoundError(f"found no {variant} transformer, in {places} or at the top: {cause}")
+        folder = checkpoint.first_folder(*_FOLDERS[variant], *(["transformer/"] if named else []))
         self.name = checkpoint.name
         self.config = partial(read_config, checkpoint, filename=f"{folder}config.json")  # takes a parser
-        self.architecture: Architecture = self.config(Architecture.from_config)
+        try:
+            self.architecture: Architecture = self.config(Architecture.from_config)
+        except FileNotFoundError as error:
+            places = " or ".join(_FOLDERS[variant])
+            raise FileNotFoundError(f"found no {variant} transformer, in {places} or at the top: {error}") from None
         self.tensors = checkpoint.first_tensors(*(folder + filename for filename in _FILES))
 
         stored, expected = _stored_names(self.tensors), self.architecture.inputs()
