@@ -11,7 +11,7 @@ from torch import Tensor
 from kinetrope import _torch
 from kinetrope._checks import FLOATS, check_int, check_number, check_seed, check_tensor, check_type
 from kinetrope._tensors import without_autocast
-from kinetrope.models.causal_wan.config import InputChecks, check_finite
+from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.configs import MAX_SIZE
 

@@ -1,13 +1,9 @@
-"""Noise: drawing it from a seed and a frame's number alone, and the few steps that take it out of a chunk of video."""
+"""Noise that depends on a seed and a frame's number alone."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
-
-from kinetrope.models.causal_wan.state import CausalWanState
-from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 
 _MASK = 2**64 - 1
 
@@ -23,24 +19,3 @@ def _splitmix64(x: int) -> int:
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
     return x ^ (x >> 31)
-
-
-class Schedule:
-    """A chunk's noise `levels`, and their `timesteps` and then the commit's, `[K + 1, 1, 1]`."""
-
-    def __init__(self, steps: Sequence[float], shift: float, device: torch.device) -> None:
-        even = torch.tensor([*steps, 0], dtype=torch.float32, device="cpu") / 1000  # upstream's are float32 too
-        levels = shift * even / (1 + (shift - 1) * even)
-        self.levels, self.timesteps = levels[:-1].tolist(), (1000 * levels)[:, None, None].to(device)
-
-    def denoise(
-        self, model: CausalWan, noise: Tensor, prompts: Conditioning, state: CausalWanState, stream_ids: Tensor
-    ) -> Tensor:
-        """Each step estimates the clean chunk, which the next one buries in fresh noise. The last is committed."""
-        run, clean = partial(model, conditioning=prompts, state=state, stream_ids=stream_ids), None
-        for level, timestep, fresh in zip(self.levels, self.timesteps, noise, strict=False):
-            noisy = fresh if clean is None else clean.lerp(fresh, level)
-            clean = noisy.sub(run(noisy, timestep)[0], alpha=level)
-        assert clean is not None
-        run(clean, self.timesteps[-1], commit=True)
-        return clean.to(model.dtype)

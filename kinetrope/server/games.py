@@ -16,7 +16,7 @@ from kinetrope.media import fit_picture, read_picture
 from kinetrope.models.waypoint.taehv import TIME
 from kinetrope.pipelines import CtrlInput, Snapshot, VideoStream, World, WorldPool
 from kinetrope.pipelines.video.stream import FPS
-from kinetrope.pipelines.waypoint.pipeline import check_belongs, identity_of
+from kinetrope.pipelines.waypoint.snapshot import check_belongs, identity_of
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # not EPS, which Pillow hands to Ghostscript
 _PICTURE_BYTES, _PICTURE_PIXELS = 32 * 2**20, 65_000_000

@@ -91,7 +91,7 @@ def test_a_bad_file_is_named_and_costs_no_world_and_no_turn_of_the_model(serve, 
     world, clock = path.read_bytes(), Snapshot.load(path).clock
     with monkeypatch.context() as patch:
         patch.setattr(app._lobby, "between_steps", None)
-        patch.setattr("kinetrope.pipelines.waypoint.pipeline._checksum", None)
+        patch.setattr("kinetrope.pipelines.waypoint.snapshot._checksum", None)
         for error, kind, content in [
             ("the file is not a picture that can be read", "picture", b""),
             ("the file is not a picture that can be read", "picture", picture_file(format="EPS")),

@@ -22,7 +22,7 @@ from kinetrope.models.causal_wan.state import Positions
 from kinetrope.models.residual import Residual
 from kinetrope.ops import RingKV, gated_residual
 from kinetrope.ops.adaln.formula import rms
-from kinetrope.pipelines.noise import Schedule
+from kinetrope.pipelines.video.schedule import Schedule
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
 CLOCK = 7  # frames in the cache at an episode's last step, where they and the block fill the window

@@ -15,7 +15,8 @@ from kinetrope._tensors import needs_gradients, without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.causal_wan import embeddings
 from kinetrope.models.causal_wan.block import Block, PassInputs, Prompt, PromptKV, refuse_rounded
-from kinetrope.models.causal_wan.config import CausalWanConfig, InputChecks, Robot, VideoSettings, video_settings
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
+from kinetrope.models.causal_wan.inputs import InputChecks, Robot
 from kinetrope.models.causal_wan.releases import open_model, save
 from kinetrope.models.causal_wan.state import CausalWanState, Grid, Placement, Positions
 from kinetrope.models.causal_wan.weights import with_lora

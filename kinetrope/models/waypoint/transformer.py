@@ -18,8 +18,9 @@ from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import allocate_rings, check_state
 from kinetrope.models.tokens import TokenShare, shared
-from kinetrope.models.waypoint.config import PublishedWeights, WaypointConfig, config_of, noise_levels
+from kinetrope.models.waypoint.config import WaypointConfig, config_of, noise_levels
 from kinetrope.models.waypoint.state import WaypointState
+from kinetrope.models.waypoint.weights import PublishedWeights
 from kinetrope.ops import RingKV, activation, adaln, ring_attention, rope, rope_with_value_residual
 
 EPS = 2.0**-23  # float32's machine epsilon, in every dtype

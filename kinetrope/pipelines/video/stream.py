@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_seed, check_type
 from kinetrope.models.building import Device, check_fits
-from kinetrope.models.causal_wan.config import CausalWanConfig, InputChecks, VideoSettings, check_finite, video_settings
+from kinetrope.models.causal_wan.config import CausalWanConfig, VideoSettings, video_settings
+from kinetrope.models.causal_wan.inputs import InputChecks, check_finite
 from kinetrope.models.causal_wan.releases import RELEASES, find_release, read_release
 from kinetrope.models.causal_wan.transformer import CausalWan, Conditioning
 from kinetrope.models.checkpoint import Checkpoint, Source
@@ -20,8 +21,9 @@ from kinetrope.models.configs import MAX_SIZE
 from kinetrope.models.parallel import rank_placement
 from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.pipelines.graphs import Graphs, outside_callers_modes
-from kinetrope.pipelines.noise import Schedule, draw_noise
+from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.video.parts import WAN, Decode, TextEncoder, check_decoder, load_wan_vae, start_decoding
+from kinetrope.pipelines.video.schedule import Schedule
 
 FPS = 16
 

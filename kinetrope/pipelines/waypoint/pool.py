@@ -15,7 +15,8 @@ from kinetrope.models.waypoint.transformer import Waypoint
 from kinetrope.pipelines.graphs import Capturable, Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
 from kinetrope.pipelines.waypoint.controls import CtrlInput
-from kinetrope.pipelines.waypoint.pipeline import Pipeline, Snapshot, check_belongs, take_snapshot
+from kinetrope.pipelines.waypoint.pipeline import Pipeline
+from kinetrope.pipelines.waypoint.snapshot import Snapshot, check_belongs, take_snapshot
 
 Controls = Sequence[CtrlInput | None] | None
 OnFrames = Callable[[Tensor], object] | None

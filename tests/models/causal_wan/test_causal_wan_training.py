@@ -101,6 +101,31 @@ def test_a_whole_clips_gradients_on_the_kernels_reach_its_past_and_never_its_fut
     assert expected[0].abs().sum((0, 1, 3, 4)).bool().tolist() == [True, False, True, True, True, True, False, False]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("whole", [False, True], ids=["rollout", "clip"])
+def test_gradients_on_a_gpu_with_the_layouts_of_split_tokens(whole, monkeypatch, launches):
+    """One rank, whose collectives are copies. An all-to-all leaves the batch axis inside the tokens'."""
+    for name in ("all_to_all", "all_gather", "all_reduce_sum"):
+        monkeypatch.setattr(f"kinetrope._torch.{name}", lambda x, mesh: x.clone())
+    model = video_model(num_layers=1, dim=128).requires_grad_()
+    model.enable_gradient_checkpointing()
+    inputs = clip(model, 8)
+
+    def found(model):
+        latents, timestep, context = (x.to(model.device) for x in inputs)
+        if whole:
+            output = model(latents, timestep, model.condition(context))[0]
+        else:
+            output = rollout(model, latents, timestep, context, spare=8)
+        return torch.cat([x.flatten().cpu().double() for x in gradients(model, output.float()).values()])
+
+    with kinetrope.backend("torch"):
+        exact, plain = found(deepcopy(model).double()), found(deepcopy(model).bfloat16())
+    model = model.to("cuda", torch.bfloat16)
+    model.mesh = model.token_mesh = Mock(size=lambda: 1, get_local_rank=lambda: 0)
+    assert (found(model) - exact).norm() < 2 * (plain - exact).norm()
+
+
 def test_what_a_whole_clip_cannot_be_is_named():
     model, policy = video_model(), tiny.model()
     latents, timestep, context = clip(model, 4)

@@ -13,7 +13,8 @@ import yaml
 
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import Checkpoint
-from kinetrope.models.waypoint.config import PublishedWeights, time_stride
+from kinetrope.models.waypoint.config import time_stride
+from kinetrope.models.waypoint.weights import PublishedWeights
 from tests.models.waypoint import published, tiny
 from tests.models.waypoint.tiny import assert_equal
 
