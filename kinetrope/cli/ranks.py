@@ -59,7 +59,7 @@ def together(cause_of: Callable[[Exception], str | None]) -> Iterator[None]:
             yield
         except SystemExit as stop:  # as typer ends every command
             if not stop.code:
-                dist.barrier()
+                dist.all_reduce(torch.zeros(1, device="cpu"))  # a barrier that needs no GPU
             raise
     except BaseException as error:
         for number in (signal.SIGINT, signal.SIGTERM):

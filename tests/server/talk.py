@@ -1,14 +1,19 @@
-"""What the tests of the server say to it."""
+"""What the tests of the server say to it, and the models that they put behind it."""
 
 import io
 import time
+from dataclasses import replace
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import av
 import numpy as np
+import torch
 from PIL import Image
 
+from kinetrope.models.causal_wan.releases import WAN_1_3B
+from kinetrope.pipelines import VideoSettings, VideoStream
+from kinetrope.pipelines.video.clip import random_parts
 from scripts.play_client import Frame, Stub
 
 
@@ -77,3 +82,18 @@ def decode(frames):
     pictures = [picture for frame in frames for picture in codec.decode(av.Packet(frame.data))]
     assert len(pictures) == len(frames) and not any(picture.is_corrupt for picture in pictures)
     return np.stack([picture.to_ndarray(format="rgb24") for picture in pictures])
+
+
+def video_stream(streams=1, device="cpu"):
+    """Of 32×16 frames. Its text encoder refuses prompts of more than 60 characters."""
+    sizes = {"dim": 32, "num_heads": 2, "ffn_dim": 16, "num_layers": 1, "text_len": 3, "text_dim": 4}
+    config = replace(WAN_1_3B, frame_seqlen=2, **sizes)
+    model, taehv, encode = random_parts(config, 0, None, None, device=torch.device(device))
+
+    def limited(prompts, length):
+        if len(prompts[0]) > 60:
+            raise ValueError(f"{prompts[0]} is too long")
+        return encode(prompts, length)
+
+    settings = VideoSettings(chunk_frames=1, window=3, sink=1, steps=(1000,), latent_size=(2, 4))
+    return VideoStream(model, settings, text_encoder=limited, decoder=taehv, streams=streams)

@@ -10,7 +10,7 @@ from kinetrope.server import PlayApp
 from kinetrope.server.app import serving
 from scripts.play_client import Client
 from tests.models.waypoint import tiny
-from tests.server.talk import Listener, ask, get
+from tests.server.talk import Listener, ask, get, video_stream
 from tests.test_docs import blocks
 
 
@@ -78,7 +78,7 @@ def test_the_manuals_mounted_app(stack):
         assert client.frame().step == 1
 
 
-def test_bad_arguments_are_named(video_stream):
+def test_bad_arguments_are_named():
     odd, mute = tiny.pool(), video_stream()
     odd.pipeline.frame_size, mute.text_encoder = (9, 16), None
     (loaded := PlayApp()).load(Listener())

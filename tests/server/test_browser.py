@@ -17,7 +17,7 @@ from kinetrope.media import read_video
 from kinetrope.pipelines import Snapshot, WorldPool
 from kinetrope.server import lobby
 from tests.models.waypoint import tiny
-from tests.server.talk import Listener, eventually, picture_file
+from tests.server.talk import Listener, eventually, picture_file, video_stream
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -308,7 +308,7 @@ def test_a_short_drop_or_a_reload_resumes_the_same_world(serve, visit, monkeypat
     expect(page.locator("#detail")).to_contain_text("This link is out of date")
 
 
-def test_a_video_is_steered_by_a_prompt(serve, visit, video_stream):
+def test_a_video_is_steered_by_a_prompt(serve, visit):
     page = visit(serve(stream := video_stream()).link)
     says(page, "Start a video", "video-ready")
     expect(page.get_by_role("button", name="Save world")).to_be_hidden()

@@ -19,7 +19,7 @@ from kinetrope.server.messages import CHUNK
 from scripts.play_client import Client
 from tests.models.waypoint import tiny
 from tests.pipelines import fake_cuda
-from tests.server.talk import answer, ask, decode, eventually, picture_file, upload
+from tests.server.talk import answer, ask, decode, eventually, picture_file, upload, video_stream
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_nothing_of_a_world_reaches_the_next_in_its_place():
         tiny.assert_equal(used.step([1], idle[:1]), fresh.step([1], idle[:1]))
 
 
-def test_a_video_is_started_steered_and_restarted_for_one_player(serve, join, encoded, video_stream):
+def test_a_video_is_started_steered_and_restarted_for_one_player(serve, join, encoded):
     app, alone = serve(stream := video_stream(2)), video_stream()
     first, second = join(app), join(app)
     assert first.status["kind"] == "video"
@@ -161,7 +161,7 @@ def test_a_video_is_started_steered_and_restarted_for_one_player(serve, join, en
 
 
 @pytest.mark.parametrize("kind", ["world", "video"])
-def test_a_change_that_fails_half_way_spoils_no_batch(kind, video_stream, monkeypatch):
+def test_a_change_that_fails_half_way_spoils_no_batch(kind, monkeypatch):
     model, idle = tiny.pool(2) if kind == "world" else video_stream(2), [CtrlInput()] * 2
     game = WorldGame(model) if kind == "world" else VideoGame(model)
     opening = tiny.image().numpy() if kind == "world" else game.prepare("prompt", "a fox")
@@ -173,7 +173,7 @@ def test_a_change_that_fails_half_way_spoils_no_batch(kind, video_stream, monkey
 
 
 @pytest.mark.parametrize("kind", ["world", "video"])
-def test_every_graph_is_captured_before_anyone_joins(kind, video_stream, monkeypatch):
+def test_every_graph_is_captured_before_anyone_joins(kind, monkeypatch):
     captured, app = fake_cuda.install(monkeypatch), PlayApp()
     model = tiny.pool(3) if kind == "world" else video_stream(3)
     model._graphs = Graphs(torch.device("cpu"))
@@ -188,7 +188,7 @@ def test_every_graph_is_captured_before_anyone_joins(kind, video_stream, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["world", "video"])
-def test_on_a_gpu(serve, encoded, kind, video_stream):
+def test_on_a_gpu(serve, encoded, kind):
     model = tiny.pool(2, "cuda", torch.bfloat16) if kind == "world" else video_stream(2, "cuda")
     app, graphs = serve(model), len(model._graphs._replays)
     with Client(app.link) as client:

@@ -128,9 +128,7 @@ class CausalWan(Network):
     def save_pretrained(self, folder: Source) -> None:
         """Write the config and the weights, for `from_pretrained`. Under FSDP every rank must call it."""
         if self.quant is not None or self.mesh is not self.token_mesh:
-            raise ValueError(
-                "a model in 8 bits, or with split weights, cannot be saved: save the one that it came from"
-            )
+            raise ValueError("a model in 8 bits, or with split weights, cannot be saved: save it before that")
         tensors = {name.replace("._orig_mod", ""): x for name, x in self.state_dict().items()}
         if tensors.keys() != CausalWan(self.config, device="meta").state_dict().keys():
             raise ValueError("this model's layers have been changed: merge any adapter first, or let PEFT save that")
@@ -169,9 +167,8 @@ class CausalWan(Network):
         if move_sinks and not sink:
             raise ValueError("move_sinks needs a sink of at least 1 frame, got 0")
         sizes = (window, config.frame_seqlen, config.num_heads // self._ranks, config.head_dim)
-        ring = partial(
-            RingKV, *sizes, streams=streams, sink=sink, spare=spare, storage=storage, dtype=dtype or self.dtype
-        )
+        dtype = dtype or self.dtype
+        ring = partial(RingKV, *sizes, streams=streams, sink=sink, spare=spare, storage=storage, dtype=dtype)
         rings = allocate_rings(f"the cache of {streams} streams", [ring] * config.num_layers, self.device)
         return CausalWanState(config, rings, move_sinks)
 
@@ -225,9 +222,8 @@ class CausalWan(Network):
         if state is None:
             if commit or stream_ids is not None or self.config.num_action_per_block:
                 raise ValueError("commit, stream_ids and a model with layers for actions need a state")
-            common = Positions(self.config, self.device).of_clip(
-                len(latents), grid, video_settings(self.config, settings)
-            )
+            clip = video_settings(self.config, settings)
+            common = Positions(self.config, self.device).of_clip(len(latents), grid, clip)
         elif settings is not None:
             raise ValueError("settings are for a whole clip: a state has its own")
         elif grid[0] > (room := state.rings[0].window - state.rings[0].sink):

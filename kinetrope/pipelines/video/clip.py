@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,9 @@ from kinetrope.pipelines.video.stream import Encode, VideoStream, check_cache_fi
 
 def is_video_model(name: str, variant: str | None) -> bool:
     """Rather than Waypoint, whose config is a config.yaml."""
-    has_json = Path(name, "config.json").is_file() and not Path(name, "config.yaml").is_file()
-    return has_json or find_release(Checkpoint(name), variant) is not None
+    checkpoint = Checkpoint(name)
+    has_json = checkpoint.holds("config.json") and not checkpoint.holds("config.yaml")
+    return has_json or find_release(checkpoint, variant) is not None
 
 
 def choose_release(
