@@ -14,6 +14,7 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from kinetrope.media import read_video
+from kinetrope.models.waypoint.taehv import Grow
 from kinetrope.pipelines import Snapshot, WorldPool
 from kinetrope.server import lobby
 from tests.models.waypoint import tiny
@@ -130,9 +131,13 @@ def test_the_decoded_picture_answers_a_key(serve, visit, monkeypatch):
     """Without noise the world settles on one picture, so that a change can only come from the key."""
     monkeypatch.setattr("kinetrope.pipelines.waypoint.pool.draw_noise", lambda _, __, shape, ___: torch.zeros(shape))
     small = tiny.pool()
-    small.model.get_parameter("unpatchify.weight").mul_(10)
+    small.model.get_parameter("unpatchify.weight").mul_(30)
     small.model.get_parameter("ctrl_proj.weight").mul_(30)
-    app = serve(WorldPool(small.model, small.taehv, frame_size=(36, 64)))
+    for grow in (module.conv for module in small.taehv.modules() if isinstance(module, Grow)):
+        first, *later = grow.weight.split(grow.in_channels)
+        for rows in later:  # so that a step's four frames are alike, and it does not matter which are seen
+            rows.copy_(first)
+    app = serve(WorldPool(small.model, small.taehv, frame_size=(144, 256)))
     page = visit(app.link)
     click(page, "Start without one")
     plays(page)
@@ -140,19 +145,15 @@ def test_the_decoded_picture_answers_a_key(serve, visit, monkeypatch):
     def settled():
         clock = world(app).clock
         eventually(lambda: world(app).clock > clock + 20)
-        pictures = np.stack([picture(page) for _ in range(16)])
-        return pictures.reshape(-1, 3, 12, 4, 16, 3).mean((2, 4))  # in patches, which compression hardly changes
-
-    def distance(pictures, others):
-        """A step has four different frames, so each picture is held against the nearest of the others."""
-        return np.median(np.abs(pictures[:, None] - others).mean((2, 3, 4)).min(1))
+        pictures = np.stack([picture(page) for _ in range(4)])
+        return pictures.reshape(4, 18, 8, 32, 8, 3).mean((0, 2, 4))  # in patches, which compression hardly changes
 
     page.locator("canvas").click()
     idle = settled()
     page.keyboard.down("w")
     held = settled()
     page.keyboard.up("w")
-    assert distance(held, idle) > max(3 * distance(settled(), idle), 2)
+    assert np.abs(held - idle).mean() > max(3 * np.abs(settled() - idle).mean(), 2)
     expect(page.locator("#latency")).to_have_text(re.compile(r"\d+ ms"))
     expect(page.locator("#fps")).to_have_text(re.compile(r"[1-9]\d*"))
 
