@@ -138,22 +138,27 @@ def costs(folder, mesh):
     }
 
 
+def messages_of(*calls):
+    messages = []
+    for call in calls:
+        try:
+            call()
+        except (TypeError, ValueError) as error:
+            messages.append(str(error))
+    return messages
+
+
 def refusals(folder, mesh):
-    messages, whole = [], tiny.model(dim=48, num_heads=6)
+    whole = tiny.model(dim=48, num_heads=6)
     early = {"state": whole.new_state(), "conditioning": whole.condition(**tiny.prompt(whole.config))}
-    for call in (
+    return messages_of(
         lambda: CausalWan.from_pretrained(folder / "five-heads", mesh=mesh),
         lambda: shard(NaViT(NaViTConfig(hidden_size=40, num_attention_heads=5), device="meta"), mesh),
         lambda: shard(shard(whole, mesh), mesh),
         lambda: whole(**tiny.inputs(whole.config), **early),
         lambda: whole(**tiny.inputs(whole.config), **early | {"state": whole.new_state()}),
         lambda: shard(torch.nn.Linear(2, 2), mesh),
-    ):
-        try:
-            call()
-        except (TypeError, ValueError) as error:
-            messages.append(str(error))
-    return messages
+    )
 
 
 def run(name, folder, mesh):

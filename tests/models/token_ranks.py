@@ -235,13 +235,13 @@ def costs(folder, mesh):
 
 
 def refusals(folder, mesh):
-    world, messages = tiny_world.waypoint(**{key: WORLD[key] for key in list(WORLD)[:-1]}), []
+    world = tiny_world.waypoint(**{key: WORLD[key] for key in list(WORLD)[:-1]})
     early, frame = world.new_state(), (torch.zeros(1, *world.config.latent_shape), 1.0, torch.zeros(1, 259))
     alone = init_device_mesh("cpu", (mesh.size(), 1), mesh_dim_names=("tokens", "weights"))["weights"]
     apart = CausalWan.from_pretrained(folder / "video", mesh=mesh, split="tokens").requires_grad_()
     fully_shard(apart.blocks[0], mesh=alone)
     casting = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
-    for call in (
+    return parallel_ranks.messages_of(
         lambda: shard(tiny_world.waypoint(), mesh, split="tokens"),
         lambda: shard(world, mesh),
         lambda: shard(NaViT(NaViTConfig(), device="meta"), mesh, split="tokens"),
@@ -252,12 +252,7 @@ def refusals(folder, mesh):
         lambda: train(spread(folder, mesh, True, **casting), {"dtype": torch.bfloat16}),
         lambda: train(spread(folder, mesh, True, root=False, **casting)),
         lambda: VideoStream(spread(folder, mesh, True, root=False)).set_prompt(torch.zeros(1, 5, 7)),
-    ):
-        try:
-            call()
-        except (TypeError, ValueError) as error:
-            messages.append(str(error))
-    return messages
+    )
 
 
 def run(name, folder, mesh):

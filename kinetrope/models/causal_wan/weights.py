@@ -61,10 +61,11 @@ class Weights:
             self._base.check_all_used()
 
     def _unmerged(self, name: str, share: Share | None) -> Tensor:
-        if self._base is not None and self._own_name(name) not in self._stored:
+        own = self._own_name(name)
+        if self._base is not None and own not in self._stored:
             return self._base.fetch(name, share)
-        stored = self._read(self._own_name(name), share)
-        if self._own_name(name) != name:
+        stored = self._read(own, share)
+        if own != name:
             return stored[0].t() if stored.dim() in (2, 3) and len(stored) else stored
         # A convolution whose stride is its kernel is a linear layer on patches.
         return stored.flatten(1) if name == "patch_embedding.weight" and stored.dim() == 5 else stored

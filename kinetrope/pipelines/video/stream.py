@@ -219,7 +219,8 @@ class VideoStream:
         """`next_frames`, stacked. A stream that begins later than the others repeats its first frame to fill up."""
         clips = self.next_frames()
         longest = max(map(len, clips))
-        return torch.stack([torch.cat([clip[:1]] * (longest - len(clip)) + [clip]) for clip in clips])
+        parts = [part for clip in clips for part in [clip[:1]] * (longest - len(clip)) + [clip]]
+        return torch.cat(parts).unflatten(0, (len(clips), longest))
 
     def _advance(self, ids: list[int], noise: Tensor | None, is_first: bool) -> Tensor:
         model, settings, videos = self.model, self.settings, [self._videos[stream] for stream in ids]
