@@ -7,14 +7,16 @@ def test_my_norm(case):
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
 import torch
 
 from kinetrope._checks import check_choice, check_type, choose_device
-from kinetrope.verify.cases import CASES, Case, select
-from kinetrope.verify.check import UserFunction, verify_user_function
+from kinetrope.verify.cases import CASES, inputs_of, select
+from kinetrope.verify.check import verify_case
+from kinetrope.verify.problem import Case, UserFunction
 from kinetrope.verify.recording import load_cases
 
 __all__ = ["cases", "check"]
@@ -31,6 +33,8 @@ def check(
 ) -> None:
     """Hold `function`, which takes the op's arguments, to our rule against float64, with any gradients that it has.
 
+    It gets the case's usual input, and then each hard one.
+
     Args:
         dtype: by default a recorded case's own, or else each of float32, float16 and bfloat16.
         device: by default a GPU if there is one. On a CPU, Triton kernels are interpreted and every access is checked.
@@ -44,14 +48,15 @@ def check(
     check_type("function", function, Callable, "be a function")
     check_type("case", case, Case, "come from kinetrope.testing.cases")
     check_choice("dtype", dtype, (None, *every))
-    user = UserFunction(getattr(function, "__name__", "the function"), function)
-    where = choose_device(None if device is None else str(device))
-    chosen = dtype or case.dtype
-    rows = [row for each in ([chosen] if chosen else every) for row in verify_user_function(user, case, each, where)]
-    for row in rows:
-        if row.failed:
-            error = "not finite" if row.error is None else f"{row.error:.2e}"
-            why = row.failure or f"its error is {error}, and {row.allowed or 0:.2e} is allowed"
-            raise AssertionError(f"{user.name} fails {row.id}, {row.dtype}, {row.direction}: {why}")
+    name = f"{getattr(function, '__module__', 'MODULE')}:{getattr(function, '__name__', 'FUNCTION')}"
+    case, where = (
+        replace(case, user=UserFunction(name, function)),
+        choose_device(None if device is None else str(device)),
+    )
+    rows, chosen = [], dtype or case.dtype
+    for each in [chosen] if chosen else every:
+        rows += verify_case(case, each, where, inputs=inputs_of(case))
+        if row := next((row for row in rows if row.failed), None):
+            raise AssertionError(f"{name} fails {row.id}, {row.dtype}, {row.why}")
     if not any(row.passed for row in rows):
-        raise SkipTest(f"{user.name} {rows[0].absent}")
+        raise SkipTest(f"{name} {rows[0].absent}")

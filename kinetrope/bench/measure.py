@@ -13,16 +13,17 @@ import kinetrope
 from kinetrope import _torch
 from kinetrope.bench.account import replays
 from kinetrope.bench.peers import COPY, EAGER, PEERS, ROUTE_PREFIX, ROUTES, Absent, SetUps
-from kinetrope.bench.problem import Benchmark, benchmark_of
+from kinetrope.bench.problem import Benchmark, Training, benchmark_of
 from kinetrope.bench.results import NOT_ASKED, OURS, CaseResult
 from kinetrope.bench.timing import Stopwatch, ceilings, input_sets, race, single_run, stopwatch
 from kinetrope.models.building import check_fits
 from kinetrope.runtime import UnsupportedError
 from kinetrope.verify.accuracy import Function, outputs_of
-from kinetrope.verify.cases import Case
-from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name
+from kinetrope.verify.cases import Case, inputs_of
+from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name, verify_case
 from kinetrope.verify.problem import Filler, Workload, bytes_of
 from kinetrope.verify.survey import Survey, other_routes, survey, why_rejected
+from kinetrope.verify.user_functions import why_not
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -37,20 +38,22 @@ def workload_for(case: Case, device: torch.device) -> Workload:
 
 def blank_result(case: Case, dtype: torch.dtype, device: torch.device) -> CaseResult:
     workload = workload_for(case, device)
-    return CaseResult(case.id, dtype_name(dtype), workload.shape, repr(workload))
+    return CaseResult(case.id, dtype_name(dtype), workload.shape, repr(workload), function=case.user and case.user.name)
 
 
 def measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collection[str]) -> CaseResult:
-    """Ours is what `auto` takes. An error becomes the result's `failure`."""
+    """Ours is what `auto` takes: the subject, or a peer of a user's function. An error becomes a `failure`."""
     result = blank_result(case, dtype, device)
     try:
         with _benchmarking(device):
             return _measure(case, dtype, device, peers)
     except (Absent, UnsupportedError) as error:
-        return replace(result, absent={OURS: str(error)})
+        return replace(result, absent={result.subject: str(error)})
     except torch.OutOfMemoryError:
-        return replace(result, absent={OURS: TOO_LARGE})
+        return replace(result, absent={result.subject: TOO_LARGE})
     except Exception as error:
+        if case.user and isinstance(error, NotImplementedError):
+            return replace(result, absent={result.subject: why_not(error)})
         return replace(result, failure=describe_failure(error))
 
 
@@ -85,6 +88,8 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
             check_fits("its check", 24 * moved // dtype.itemsize, device)
         except ValueError as error:
             raise Absent(f"as {error}") from None
+    if case.user and (failure := _verify_users(case, dtype, device, isinstance(workload, Training))):
+        return replace(result, failure=failure)
     first = benchmark_of(workload.build(Filler(device, dtype)))
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     judged, backward = first.forward or first, first.forward is not None
@@ -100,7 +105,7 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
     stopwatches: dict[str, Stopwatch] = {}
     absent = {}
     for name in _implementations(first, with_routes):
-        if name not in (OURS, EAGER, *peers) and not name.startswith(ROUTE_PREFIX):
+        if name not in (OURS, EAGER, result.subject, *peers) and not name.startswith(ROUTE_PREFIX):
             absent[name] = NOT_ASKED
             continue
         try:
@@ -111,12 +116,13 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
                 _check_agreement(outputs_of(outputs), expected, first.exact)
                 stopwatches[name] = run
             else:
-                _check_agreement(outputs_of(calls[0]()), expected, first.exact)
+                if name != result.function:  # which has been held to float64
+                    _check_agreement(outputs_of(calls[0]()), expected, first.exact)
                 stopwatches[name] = stopwatch(calls, device, first.capturable)
                 if backward and device.type == "cpu":
                     stopwatches[name].peak_bytes = _torch.cpu_peak_bytes(calls[0])
         except Exception as error:
-            if name == OURS or (name == EAGER and isinstance(error, Disagreement)):
+            if name in (OURS, result.subject) or (name == EAGER and isinstance(error, Disagreement)):
                 raise
             why = str(error) if isinstance(error, Absent) else f"failed: {describe_failure(error)}"
             absent[name] = TOO_LARGE if isinstance(error, torch.OutOfMemoryError) else why
@@ -129,6 +135,18 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
     timings = race(stopwatches | {part: stopwatch([call], device, first.capturable) for part, call in parts.items()})
     of_parts = {part: timings.pop(part) for part in parts}
     return replace(result, timings=timings, absent=absent, parts=of_parts or None)
+
+
+def _verify_users(case: Case, dtype: torch.dtype, device: torch.device, backward: bool) -> str | None:
+    """Why a user's function is wrong, on any input. It raises `Absent` if the function cannot be timed."""
+    rows = verify_case(replace(case, name=case.name.removesuffix("+backward")), dtype, device, inputs=inputs_of(case))
+    if row := next((row for row in rows if row.failed), None):
+        return f"{row.function} is wrong: {row.why}"
+    if why := rows[0].absent or (backward and rows[1].absent):
+        raise Absent(why)
+    if rows[0].ran_on == "interpreter":
+        raise Absent("needs a GPU for its Triton kernel, and an interpreter's time means nothing")
+    return None
 
 
 def _survey(problem: Benchmark, device: torch.device) -> list[Survey]:

@@ -42,7 +42,7 @@ def _as_speed_ups(axes: Axes) -> None:
     axes.xaxis.set_major_locator(LogLocator(base=2))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}×"))
-    axes.set_xlabel("speed-up over each peer (right of the line, Kinetrope is faster)")
+    axes.set_xlabel("speed-up over each peer (right of the line, the peer is slower)")
 
 
 def _each_op(results: Results) -> Figure:
@@ -69,8 +69,8 @@ def _each_case(results: Results) -> Figure:
     figure = Figure(figsize=(12, 1.9 + 0.24 * len(cases)), layout="constrained")
     speed, share = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     several_dtypes = len({case.dtype for case in cases}) > 1
-    labels = [f"{case.op}  {case.name}{f'  {case.dtype}' * several_dtypes}" for case in cases]
-    speed.set_yticks(range(len(cases)), labels, fontsize=8)
+    labels = [f"{case.function or case.op}  {case.name}{f'  {case.dtype}' * several_dtypes}" for case in cases]
+    speed.set_yticks(range(len(cases)), labels, fontsize=8, parse_math=False)
     speed.set_ylim(len(cases) - 0.4, -0.6)
 
     for number, name in enumerate(results.peers):

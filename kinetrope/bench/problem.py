@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from kinetrope.bench import peers
-from kinetrope.bench.peers import COMPILE, EAGER, Absent, SetUps
+from kinetrope.bench.peers import COMPILE, EAGER, SetUps
 from kinetrope.verify.accuracy import Function, outputs_of
-from kinetrope.verify.check import UserFunction, check, on_any_device, standing_in, why_not
-from kinetrope.verify.problem import Case, Filler, Problem, Workload, bytes_of
+from kinetrope.verify.check import check
+from kinetrope.verify.problem import Case, Filler, Problem, UserFunction, Workload, bytes_of
+from kinetrope.verify.user_functions import standing_in
 
 _PEER_MODULES = [import_module(f"{peers.__name__}.{each.name}") for each in iter_modules(peers.__path__)]
 
@@ -75,11 +76,11 @@ class Training(Workload):
         )
 
 
-class WithUserFunctions(Workload):
-    """The same workload, with these functions among its peers."""
+class WithUserFunction(Workload):
+    """The same workload, with a user's function among its peers."""
 
     op: str
-    users: tuple[UserFunction, ...]
+    user: UserFunction
     workload: Workload
 
     pattern = "{workload.shape}"
@@ -89,27 +90,20 @@ class WithUserFunctions(Workload):
 
     def build(self, fill: Filler) -> Benchmark:
         problem = benchmark_of(self.workload.build(fill))
-        theirs = {each.name: lambda function=each.function: self._peer(problem, function, fill) for each in self.users}
-        return replace(problem, peers={**problem.peers, **theirs})
+        theirs = partial(self._peer, problem, self.user.function)
+        return replace(problem, peers={**problem.peers, self.user.name: theirs})
 
-    def _peer(self, problem: Problem, function: Callable[..., Any], fill: Filler) -> Function:
+    def _peer(self, problem: Problem, function: Callable[..., Any]) -> Function:
         calls: list[tuple[list[Any], dict[str, Any]]] = []
 
         def note(*args: Any, **kwargs: Any) -> Any:
             calls.append((list(args), kwargs))
-            result = function(*args, **kwargs)
-            if interpreted:
-                raise Absent("needs a GPU for its Triton kernel, and an interpreter's time means nothing")
-            return result
+            return function(*args, **kwargs)
 
         note.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        try:
-            with on_any_device(fill.device) as interpreted:
-                accuracy = check(standing_in(problem, self.op, note)).accuracy
-        except NotImplementedError as error:
-            raise Absent(why_not(error)) from None
+        accuracy = check(standing_in(problem, self.op, note)).accuracy
         if not accuracy.passed:
-            raise Absent(f"gives a wrong result: {accuracy}")
+            raise ArithmeticError(f"a wrong result at this size: {accuracy}")
 
         # Its arguments are laid out once, so that only the function is timed.
         (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}
@@ -130,3 +124,7 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
     if not found:
         raise ValueError(f"{', '.join(dict.fromkeys(case.op for case in cases))} has no backward kernel to time")
     return [replace(case.with_workloads(Training), name=f"{case.name}+backward") for case in found]
+
+
+def with_user_function(case: Case) -> Case:
+    return case if case.user is None else case.with_workloads(partial(WithUserFunction, case.op, case.user))

@@ -55,10 +55,19 @@ class CaseResult:
     failure: str | None = None
     parts: dict[str, Timing] | None = None  # of a whole model's step, each timed by itself
     route: str | None = None  # that `auto` took, for one op on a GPU
+    function: str | None = None  # a user's, which is then the subject
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.id, self.dtype, self.sizes
+    def subject(self) -> str:
+        return self.function or OURS
+
+    @property
+    def timing(self) -> Timing:
+        return self.timings[self.subject]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.id, self.dtype, self.sizes, self.subject
 
     @property
     def op(self) -> str:
@@ -70,11 +79,11 @@ class CaseResult:
 
     @property
     def gb_per_s(self) -> float:
-        return self.least_bytes / self.timings[OURS].median_us / 1e3
+        return self.least_bytes / self.timing.median_us / 1e3
 
     @property
     def tflop_per_s(self) -> float:
-        return self.flops / self.timings[OURS].median_us / 1e6
+        return self.flops / self.timing.median_us / 1e6
 
     @property
     def bound_by_compute(self) -> bool:
@@ -92,10 +101,10 @@ class CaseResult:
     def tried(self, peer: str) -> bool:
         return self.absent.get(peer) != NOT_ASKED and peer in (*PEERS, *self.timings, *self.absent)
 
-    def speed_up(self, peer: str, ours: str = OURS) -> float | None:
-        if ours not in self.timings or peer not in self.timings:
+    def speed_up(self, peer: str) -> float | None:
+        if self.subject not in self.timings or peer not in self.timings:
             return None
-        return self.timings[peer].median_us / self.timings[ours].median_us
+        return self.timings[peer].median_us / self.timing.median_us
 
 
 @dataclass(frozen=True)
@@ -105,19 +114,19 @@ class Results:
 
     @property
     def timed(self) -> list[CaseResult]:
-        return [case for case in self.cases if OURS in case.timings]
+        return [case for case in self.cases if case.subject in case.timings]
 
     @property
     def peers(self) -> list[str]:
-        """Those that were timed: the known ones, and then other routes and users' own."""
-        timed = [name for case in self.cases for name in case.timings if name != OURS]
+        """Those that were timed: the known ones, and then ours beside a user's, and other routes."""
+        timed = [name for case in self.cases for name in case.timings if name != case.subject]
         return list(dict.fromkeys([*(name for name in PEERS if name in timed), *timed]))
 
     def add(self, result: CaseResult) -> None:
         """In place of an earlier try at the same case."""
         self.cases[:] = [*(case for case in self.cases if case.key != result.key), result]
 
-    def has(self, key: tuple[str, str, str], peers: Collection[str] = ()) -> bool:
+    def has(self, key: tuple[str, ...], peers: Collection[str] = ()) -> bool:
         """Whether it was timed, and each of these peers that it could have was tried."""
         return any(case.key == key and all(map(case.tried, peers)) for case in self.timed)
 
@@ -177,21 +186,23 @@ class Change:
     old: CaseResult
     new: CaseResult
 
-    def ratio(self, implementation: str = OURS) -> float | None:
-        """New time ÷ old time. Plain PyTorch's shows how much the machine itself changed."""
-        if implementation not in self.old.timings or implementation not in self.new.timings:
-            return None
-        return self.new.timings[implementation].median_us / self.old.timings[implementation].median_us
+    def ratio(self, peer: str | None = None) -> float | None:
+        """New time ÷ old time, of the subject or a peer. Plain PyTorch's shows how much the machine itself changed."""
+        old, new = (case.timings.get(peer or case.subject) for case in (self.old, self.new))
+        return new.median_us / old.median_us if old and new else None
 
     @property
     def noise(self) -> float:
-        return max(LEAST_NOISE, sum(case.timings[OURS].spread for case in (self.old, self.new) if OURS in case.timings))
+        return max(
+            LEAST_NOISE, sum(case.timing.spread for case in (self.old, self.new) if case.subject in case.timings)
+        )
 
     @property
     def verdict(self) -> str:
         ratio = self.ratio()
         if ratio is None:
-            return "fixed" if OURS in self.new.timings else "fails"
+            was_timed, is_timed = (case.subject in case.timings for case in (self.old, self.new))
+            return "fixed" if is_timed else "fails" if was_timed or self.new.failure else "absent"
         return "slower" if ratio > 1 + self.noise else "faster" if ratio < 1 / (1 + self.noise) else "same"
 
     @property
@@ -205,7 +216,9 @@ def compare_runs(old: Results, new: Results) -> tuple[list[Change], list[CaseRes
         raise ValueError(
             f"times from different devices cannot be compared: {old.machine.device} and {new.machine.device}"
         )
-    before, after = ({case.key: case for case in run.cases} for run in (old, new))
+    # If each run has one subject, it may have been renamed, or be a user's in place of ours.
+    by_name = any(len({case.subject for case in run.cases}) > 1 for run in (old, new))
+    before, after = ({case.key[: 3 + by_name]: case for case in run.cases} for run in (old, new))
     changes = [Change(before[key], case) for key, case in after.items() if key in before]
     if not changes:
         raise ValueError("the two runs have no case with the same name, dtype and sizes")

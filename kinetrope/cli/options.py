@@ -1,6 +1,7 @@
 """The kinds of option, and the options that several commands share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     import torch
 
     from kinetrope.verify.cases import Case
-    from kinetrope.verify.check import UserFunction
 
 
 def option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
@@ -61,6 +61,10 @@ RandomWeights = Annotated[bool, flag("--random-weights", "Download nothing. The 
 Window = Annotated[int | None, number("The latent frames in view; by default the model's.")]
 Sink = Annotated[int | None, number("How many of those are the video's first.", min=0)]
 ReplaceSinks = Annotated[bool, flag("--replace-sinks", "At a new prompt, forget the first frames, so more can change.")]
+MoveSinks = Annotated[
+    bool | None,
+    flag("--move-sinks/--no-move-sinks", "Keep those just before the window, as by default, or where they were."),
+]
 Variant = Annotated[str | None, option("NAME", "Of Causal-Forcing, such as chunkwise or framewise-2step.")]
 Wan = Annotated[str | None, option("MODEL", "The diffusers pipeline that has the text encoder and the VAE.")]
 Lora = Annotated[str | None, option("FILE", "A LoRA to merge: its file, or the folder that PEFT wrote.")]
@@ -115,51 +119,44 @@ def choose_storage(
     return eight_bits_of(kv, device, dtype)
 
 
-def choose_settings(window: int | None, sink: int | None, replace_sinks: bool) -> dict[str, Any]:
+def choose_settings(
+    window: int | None, sink: int | None, replace_sinks: bool, move_sinks: bool | None
+) -> dict[str, Any]:
     """The `VideoSettings` that were given."""
-    given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None}
+    given = {"window": window, "sink": sink, "keep_sinks": False if replace_sinks else None, "move_sinks": move_sinks}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def choose_cases(
-    ops: Words, shapes: Words, settings: Words, models: bool = False, file: Path | None = None
+    ops: Words, shapes: Words, settings: Words, models: bool = False, file: Path | None = None, functions: Words = None
 ) -> "list[Case]":
+    """With `functions`, each case comes once for each."""
     from kinetrope.verify.cases import CASES, customise, first_of_each_op, select
+    from kinetrope.verify.recording import load_cases
+    from kinetrope.verify.user_functions import load_user_function
 
     if any(op.endswith(".json") for op in words(ops)):
         raise ValueError("--json takes no file name: it prints to standard output, which you can redirect with >")
-    if file is not None:
-        if shapes or settings or models:
-            raise ValueError("--cases brings its own sizes: it does not go with --shapes, --set or --models")
-        from kinetrope.verify.recording import load_cases
-
-        return select(words(ops), among=load_cases(file))
-    among = CASES
+    if file is not None and (settings or models):
+        raise ValueError("--cases brings its own sizes: it does not go with --set or --models")
+    if settings and not ops:
+        raise ValueError("--set needs an op, as in: rope --set tokens=4096")
+    among: Sequence[Case] = CASES if file is None else load_cases(file)
     if models:
         from kinetrope.bench.models import MODEL_CASES as among
     cases = select(words(ops), words(shapes), among)
-    if not settings:
-        return cases
-    if not ops:
-        raise ValueError("--set needs an op, as in: rope --set tokens=4096")
-    # With no model named, each op's first case is the starting point.
-    return [customise(case, settings) for case in (cases if shapes else first_of_each_op(cases))]
+    if settings:  # with no model named, each op's first case is the starting point
+        cases = [customise(case, settings) for case in (cases if shapes else first_of_each_op(cases))]
+    if functions and (models or len({case.op for case in cases}) > 1):
+        raise ValueError(f"--with needs the one op that the function stands for, as in: adaln --with {functions[0]}")
+    users = list(map(load_user_function, dict.fromkeys(functions or ())))
+    return [replace(case, user=user) for user in users for case in cases] or cases
 
 
 def choose_jobs(cases: "Sequence[Case]", names: Words, default: Sequence[str]) -> "list[tuple[Case, torch.dtype]]":
     """Each case in each dtype. A recorded one keeps its own, unless others are named."""
     dtypes = choose_dtypes(names, default)
     return [(case, dtype) for case in cases for dtype in ([case.dtype] if case.dtype and not names else dtypes)]
-
-
-def choose_user_functions(names: Words, cases: "Sequence[Case]") -> "list[UserFunction]":
-    if not names:
-        return []
-    if len({case.op for case in cases}) > 1:
-        raise ValueError(f"--with needs the one op that the function stands for, as in: adaln --with {names[0]}")
-    from kinetrope.verify.check import load_user_function
-
-    return [load_user_function(name) for name in dict.fromkeys(names)]
 
 
 def require_triton(command: str) -> None:

@@ -18,12 +18,12 @@ class Target:
     gpu: str | None = None  # the card's name, where there is a real one
     most_warps: int = 64  # on one processor
     has_fp8: bool = True
+    arch: str | None = None  # to compile for, if it only takes the tiles of `name`
 
     def require(self, dtype: torch.dtype | None) -> None:
         if dtype is torch.float8_e4m3fn and not self.has_fp8:
-            raise UnsupportedError(
-                f"FP8 needs an NVIDIA GPU of sm_89 (an RTX 4090) or later, got {self.gpu or self.name}. Use INT8."
-            )
+            card = self.gpu or self.arch or self.name
+            raise UnsupportedError(f"FP8 needs an NVIDIA GPU of sm_89 (an RTX 4090) or later, got {card}. Use INT8.")
 
     def resident(self, warps: int, registers: int, shared_bytes: int) -> int:
         """How many programs fit an NVIDIA SM. Registers come in eights, and each program takes 1 KiB more memory."""

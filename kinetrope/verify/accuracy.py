@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kinetrope.ops.quantize.op import Quantized
+from kinetrope.verify.hard import USUAL, laid_out
 
 Function = Callable[..., Tensor | Sequence[Tensor | None]]
 
@@ -20,7 +21,7 @@ _PIECE_ELEMENTS = 2**25  # 256 MiB of float64
 
 @dataclass(frozen=True)
 class Accuracy:
-    error: float  # the largest, against float64; infinite for a NaN or a wrong shape
+    error: float  # against float64, in the row nearest to its limit; infinite for a NaN or a wrong shape
     allowed: float
     misfit: str | None = None  # how its dtype or shape is wrong
 
@@ -43,29 +44,40 @@ class Tokenwise:
 def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False) -> Accuracy:
     """A result may err twice as much as the plain formula does in its dtype, plus four units in the last place of
     the largest output. An `exact` or integer one may not err at all."""
-    return _rule(result, plain, _distances(result, plain, oracle), exact)
+    return _rule(result, plain, _distances(result, plain, oracle, None), exact)
 
 
-def _distances(result: Tensor, plain: Tensor, oracle: Tensor) -> Tensor:
-    """How far the result, the plain formula and 0 are from the oracle, at most."""
+def _distances(result: Tensor, plain: Tensor, oracle: Tensor, width: int | None) -> Tensor:
+    """How far the result, the plain formula and 0 are from the oracle, at most: in each row of this width, or in all.
+
+    Where a row of the oracle is spoilt by a NaN or an overflow, the result's need only be spoilt too.
+    """
     if result.shape != oracle.shape or oracle.numel() == 0:
-        return torch.tensor([0.0 if result.shape == oracle.shape else math.inf, 0.0, 0.0], dtype=torch.float64)
-    far = [(x.detach().double() - oracle.detach()).abs().max() for x in (result, plain, oracle.new_zeros(()))]
-    return torch.stack(far).cpu()
+        return torch.zeros(3, 1, dtype=torch.float64)
+    result, plain, oracle = (x.detach().reshape(-1, width or x.numel()) for x in (result, plain, oracle))
+    far = [(x.double() - oracle).where(x != oracle, 0).abs().amax(1) for x in (result, plain)]
+    if width:
+        swallowed = far[0].new_zeros(()).where(~result.isfinite().all(1), math.inf)
+        far[0] = far[0].where((oracle < math.inf).all(1), swallowed)
+    return torch.stack([*far, oracle.double().nan_to_num(0, 0, 0).abs().amax(1)]).cpu()
 
 
-def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool) -> Accuracy:
+def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool, backward: bool = False) -> Accuracy:
+    """Each row gets the plain formula's worst error relative to a row's size, since its error in that very row may be
+    small by luck. A row of a gradient may be nothing but cancellation, and so counts as no smaller than the median."""
     if result.shape != plain.shape or result.dtype != plain.dtype:
         found, expected = (f"{x.dtype} {list(x.shape)}" for x in (result, plain))
         return Accuracy(math.inf, 0.0, f"it returned {found}, where the op returns {expected}")
-    error, plain_error, largest = distances.tolist()
-    if not result.is_floating_point() or result.numel() == 0:
-        return Accuracy(error, 0.0)
-    limits = torch.finfo(result.dtype)
-    last_place = limits.eps * 2.0 ** math.floor(math.log2(max(largest, limits.smallest_normal)))
     # Where the plain formula overflows, it earns the result no room.
-    allowed = 0.0 if exact else 2 * (plain_error if math.isfinite(plain_error) else 0.0) + 4 * last_place
-    return Accuracy(math.inf if math.isnan(error) else error, allowed)
+    errors, plain_errors, sizes = distances[0].nan_to_num(math.inf, math.inf), *distances[1:].nan_to_num(0, 0)
+    if exact or not result.is_floating_point():
+        return Accuracy(float(errors.max()), 0.0)
+    limits = torch.finfo(result.dtype)
+    sizes = sizes.clamp(min=max(float(sizes.median()) * backward, limits.smallest_normal))
+    shared = (plain_errors / sizes).where(distances[2] > 0, 0).max() * sizes
+    allowed = 2 * shared.clamp(plain_errors, plain_errors.max()) + 4 * limits.eps * sizes.log2().floor().exp2()
+    row = (errors / allowed).argmax()
+    return Accuracy(float(errors[row]), float(allowed[row]))
 
 
 def compare(
@@ -76,10 +88,17 @@ def compare(
     backward: bool = False,
     exact: bool = False,
     tokenwise: Tokenwise | None = None,
+    by_row: bool = False,
+    input: str = USUAL,
+    nudge: float = 0.0,
 ) -> list[Accuracy]:
     """Judge each output of `op(*inputs)` or, with `backward`, each input's gradient.
 
-    `formula` is the plain one. It computes in its inputs' dtype, so given them in float64 it is the oracle.
+    Args:
+        formula: the plain one. It computes in its inputs' dtype, so given them in float64 it is the oracle.
+        by_row: judge each row of the last axis by its own size, so that a large one hides nothing.
+        input: the outputs' gradients take this hard input's layout.
+        nudge: an error also passes if a relative change of this size in the inputs would make it.
     """
     directions: list[Tensor] = []  # the outputs' gradients
 
@@ -89,35 +108,46 @@ def compare(
             return outputs_of(function(*arguments))
         leaves = [x.detach().requires_grad_() for x in arguments]
         outputs = outputs_of(function(*leaves))
-        if not directions:
-            generator = torch.Generator(outputs[0].device).manual_seed(0)
-            directions.extend(torch.randn(y.shape, generator=generator, device=y.device).to(y.dtype) for y in outputs)
+        directions[:] = directions or [x.to(y.dtype) for x, y in zip(_noise(outputs), outputs, strict=True)]
         # Copies, since a user's backward may work in place on them.
         cast = [direction[tokens].to(y.dtype, copy=True) for direction, y in zip(directions, outputs, strict=True)]
-        return list(torch.autograd.grad(outputs, leaves, cast))
+        return list(torch.autograd.grad(outputs, leaves, [laid_out(x, input) for x in cast]))
 
     results, plains = run(op, inputs), run(formula, inputs)
     if len(results) != len(plains):
         raise ValueError(f"the result must have {len(plains)} tensors, got {len(results)}")
-    if tokenwise is None or inputs[0].numel() <= _PIECE_ELEMENTS:
+    # A result with one axis has a number for each token, and a gradient with one axis is one row.
+    widths = [(y.shape[-1:].numel() if y.dim() > 1 or backward else 1) if by_row else None for y in plains]
+    if tokenwise is None or inputs[0].numel() <= _PIECE_ELEMENTS or nudge:
         oracles = run(formula, [x.double() for x in inputs])
-        return [judge(*three, exact=exact) for three in zip(results, plains, oracles, strict=True)]
+        found = list(map(_distances, results, plains, oracles, widths))
+        if nudge:
+            moved = run(formula, [x * (1 + nudge * by.double()) for x, by in zip(inputs, _noise(inputs), strict=True)])
+            for rows, other in zip(found, map(_distances, results, moved, oracles, widths), strict=True):
+                rows[1] = rows[1].nan_to_num(0, 0).fmax(other[1])
+        if by_row and any(y.isnan().any() for y in oracles):  # no choice among NaNs is right
+            found = [rows if y.is_floating_point() else rows.zero_() for rows, y in zip(found, plains, strict=True)]
+        return [_rule(*three, exact, backward) for three in zip(results, plains, found, strict=True)]
 
-    found = torch.zeros(len(results), 3, dtype=torch.float64)
+    pieces: list[list[Tensor]] = [[] for _ in results]
     summed: dict[int, Tensor] = {}  # the gradients of inputs that all tokens share
     step = max(_PIECE_ELEMENTS * inputs[0].shape[1] // inputs[0].numel(), 1)
     for start in range(0, inputs[0].shape[1], step):
         tokens = slice(None), slice(start, start + step)
         arguments = [(x[tokens] if place < tokenwise.inputs else x).double() for place, x in enumerate(inputs)]
-        oracles = run(tokenwise.formula(tokens[1]), arguments, tokens)
-        for place, (result, plain, oracle) in enumerate(zip(results, plains, oracles, strict=True)):
+        for place, oracle in enumerate(run(tokenwise.formula(tokens[1]), arguments, tokens)):
             if backward and place >= tokenwise.inputs:
                 summed[place] = summed.get(place, 0) + oracle
+                pieces[place] = [_distances(results[place], plains[place], summed[place], widths[place])]
             else:
-                found[place] = found[place].maximum(_distances(result[tokens], plain[tokens], oracle))
-    for place, oracle in summed.items():
-        found[place] = _distances(results[place], plains[place], oracle)
-    return [_rule(*three, exact) for three in zip(results, plains, found, strict=True)]
+                pieces[place].append(_distances(results[place][tokens], plains[place][tokens], oracle, widths[place]))
+    found = [torch.cat(each, 1) if by_row else torch.stack(each).amax(0) for each in pieces]
+    return [_rule(*three, exact, backward) for three in zip(results, plains, found, strict=True)]
+
+
+def _noise(like: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator(like[0].device).manual_seed(2**31)  # not the inputs' own seed
+    return [torch.randn(x.shape, generator=generator, device=x.device) for x in like]
 
 
 def outputs_of(result: Any) -> list[Tensor]:

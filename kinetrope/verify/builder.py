@@ -21,6 +21,7 @@ from kinetrope.runtime import TWIN, Plan, Routing
 from kinetrope.runtime.context import replanning
 from kinetrope.runtime.dispatch import OPS
 from kinetrope.verify.accuracy import Function, Tokenwise, nearest_source, outputs_of
+from kinetrope.verify.hard import NOT_FINITE, UNREAD, VALUES, laid_out
 from kinetrope.verify.problem import Filler, Problem, Workload, bytes_of
 
 Arguments = dict[str, Any]
@@ -44,6 +45,11 @@ class OpInfo:
     formula: Function
     draws: Mapping[str, Draw] = field(default_factory=dict)  # for the arguments that a standard normal does not suit
     constants: tuple[str, ...] = ()  # the tensors that get no gradient, and stay as they are for the oracle
+    activations: tuple[str, ...] = ("x",)  # which get the hard values
+    # Hard inputs of its own: sizes at a tile's edges, samples that differ, and options. Each changes some fields of the
+    # workload, and then some arguments, where a function gives one from the call.
+    variations: Mapping[str, Arguments] = field(default_factory=dict)
+    unread: Callable[[Arguments], Mapping[str, Tensor]] | None = None  # masks of what that variation fills with NaN
     flops: Callable[[Arguments], int] = lambda call: 0
     extra_bytes: Callable[[Arguments], int] = lambda call: 0  # moved besides its tensors and results; may be negative
     token_axes: Callable[[Arguments], Mapping[str, int]] = lambda call: {"x": -2}
@@ -81,10 +87,17 @@ class OpWorkload(Workload):
 
     def build(self, fill: Filler) -> Problem:
         info, fill = INFOS[self.op], replace(fill)  # from its seed again, so that the call can be made twice
-        call = self.call(partial(torch.empty, dtype=fill.dtype, device="meta"))
+        changes = dict(info.variations.get(fill.input, {}))
+        varied = replace(self, **{name: changes.pop(name) for name in vars(self) if name in changes})
+        call = varied.call(partial(torch.empty, dtype=fill.dtype, device="meta"))
+        call |= {name: change(call) if callable(change) else change for name, change in changes.items()}
+        if fill.input in VALUES:
+            call.pop("score_bound", None)  # a promise that they would break
         ours, plain = {}, without_defaults(self.op, call)
         for name, like in plain.items():
             ours[name], plain[name] = _drawn(info, name, like, plain, fill)
+        for name, mask in info.unread(plain).items() if info.unread and fill.input == UNREAD else ():
+            (ours[name].scales if isinstance(ours[name], Quantized) else ours[name])[mask] = torch.nan
         tensors = {name: x for name, x in ours.items() if isinstance(x, Tensor) and name not in info.constants}
         names = [name for name, x in tensors.items() if x.is_floating_point() or info.exact]
         inputs = tuple(tensors[name] for name in names) or (fill.normal(1),)  # whose dtype the formula takes
@@ -95,20 +108,23 @@ class OpWorkload(Workload):
             return Problem(inputs, op, formula, 0, workload=self, arguments=plain)
         outputs, is_8bit = _dry_run(op, inputs)
         counted = {name: x.values if isinstance(x, Quantized) else x for name, x in plain.items()}
+        # Hard values saturate a softmax, whose gradients are then rounding errors.
+        has_gradients = fill.input not in (VALUES if info.flops(counted) else NOT_FINITE)
         problem = Problem(
             inputs,
             op,
             formula,
             least_bytes=bytes_of(*ours.values(), outputs) + info.extra_bytes(counted),
             flops=info.flops(counted),
-            workload=self,
+            workload=varied,
             arguments=plain,
             checked=info.checked and _taking(names, partial(info.checked, plain), ours),
             without_8_bits=cache(partial(self.build, replace(fill, rounds=False))) if is_8bit else None,
             tokenwise=_tokenwise(info, names, given) if info.is_tokenwise(plain) and not is_8bit else None,
-            backward_kernel=info.backward_kernel and not is_8bit and inputs[0].is_floating_point(),
+            backward_kernel=info.backward_kernel and has_gradients and not is_8bit and inputs[0].is_floating_point(),
             exact=info.exact and not is_8bit,
             capturable=info.capturable,
+            input=fill.input,
         )
         return _quantizing(problem) if is_8bit and any(x.itemsize == 1 for x in outputs) else problem
 
@@ -151,9 +167,12 @@ def _drawn(info: OpInfo, name: str, like: Any, call: Arguments, fill: Filler) ->
     if not isinstance(like, Tensor):
         value = info.draws[name](like, call, fill) if name in info.draws else like
         return value if isinstance(value, Pair) else Pair(value, value)
+    # A NaN among attention's values would spoil every row.
+    is_hard = fill.input in VALUES and name in info.activations[: 1 if fill.input in NOT_FINITE else None]
+    harden = VALUES[fill.input] if is_hard and (like.is_floating_point() or not info.exact) else lambda x: x
     if like.dtype in EIGHT_BITS and not info.exact:
-        values = info.draws.get(name, normal())(torch.empty_like(like, dtype=fill.dtype), call, fill)
-        rounded = quantize(values, like.dtype) if fill.rounds else values
+        values = harden(info.draws.get(name, normal())(torch.empty_like(like, dtype=fill.dtype), call, fill))
+        rounded = Quantized(*(laid_out(x, fill.input) for x in quantize(values, like.dtype))) if fill.rounds else values
         return Pair(rounded, rounded)
     # An axis that was expanded has one entry in memory.
     own = like[tuple(slice(1 if step == 0 else None) for step in like.stride())]
@@ -164,7 +183,8 @@ def _drawn(info: OpInfo, name: str, like: Any, call: Arguments, fill: Filler) ->
     if not isinstance(values, Tensor):
         return Pair(values, values)
     dtype = values.dtype if values.is_floating_point() else like.dtype
-    laid = torch.empty_strided(own.shape, own.stride(), dtype=dtype, device=fill.device).copy_(values)
+    laid = torch.empty_strided(own.shape, own.stride(), dtype=dtype, device=fill.device).copy_(harden(values))
+    laid = laid_out(laid, fill.input)
     laid = laid if laid.shape == like.shape else laid.expand(like.shape)
     return Pair(laid, laid if values.device.type == fill.device.type else values.expand(like.shape))
 

@@ -1,20 +1,23 @@
 """What a case's kernels compile to, and how many bytes they ask for. Neither needs a GPU."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 import kinetrope
 from kinetrope.runtime import HOPPER, TARGETS, TRITON, Target, targeting
 from kinetrope.runtime.offline.binary import Report, compiling, read
-from kinetrope.runtime.offline.tracer import Traffic, tracing
+from kinetrope.runtime.offline.tracer import Traffic, tracing, tracing_others
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import dtype_name
 from kinetrope.verify.problem import Filler, Problem, Workload
 from kinetrope.verify.survey import serves
+from kinetrope.verify.user_functions import standing_in
 
+_TARGETS = TARGETS | {"sm_86": replace(TARGETS["sm_89"], arch="sm_86", processors=82, has_fp8=False)}  # RTX 3090
 _H100_SLOTS_PER_SECOND = 132 * 4 * 1.755e9  # SMs, the schedulers of each, and their clock
 _H100_BYTES_PER_SECOND = 3e12
 
@@ -35,22 +38,37 @@ class Inspection:
     traced_shape: str
     bytes: Bytes
     issue_share: float | None = None
+    function: str | None = None  # a user's, which stood in the op's place
+
+
+class _StoodIn(Workload):
+    workload: Workload
+    case: Any
+
+    def build(self, fill: Filler) -> Problem:
+        return standing_in(self.workload.build(fill), self.case.op, self.case.user.function, watched=False)
 
 
 def choose_target(name: str) -> Target:
     spelled = re.sub(r"^(sm_?)?(\d+)a?$", r"sm_\2", name.strip().lower())
-    if spelled not in TARGETS:
-        raise ValueError(f"unknown architecture {name!r}. The architectures are {', '.join(TARGETS)}")
-    return TARGETS[spelled]
+    if spelled not in _TARGETS:
+        raise ValueError(f"unknown architecture {name!r}. The architectures are {', '.join(_TARGETS)}")
+    return _TARGETS[spelled]
 
 
 def inspect_case(case: Case, dtype: torch.dtype, target: Target, backward: bool) -> Inspection:
-    problem, forward = case.real.build(Filler(torch.device("meta"), dtype)), compile_reports(case.real, dtype, target)
-    launches = forward + (compile_reports(case.real, dtype, target, backward=True) if backward else [])
+    real, small = (_StoodIn(each, case) if case.user else each for each in (case.real, case.small))
+    problem, forward = real.build(Filler(torch.device("meta"), dtype)), compile_reports(real, dtype, target)
+    if not forward:
+        raise NotImplementedError("launches no Triton kernel")
+    launches = forward + (compile_reports(real, dtype, target, backward=True) if backward else [])
     with targeting(target):
-        launches += compile_reports(case.real, dtype, target, route=HOPPER) if serves(HOPPER, problem) else []
-    traced, share = trace_bytes(case.small, dtype, target), issue_share(problem, forward, target)
-    return Inspection(case.id, dtype_name(dtype), launches, case.small.shape, traced, share)
+        if case.user is None and serves(HOPPER, problem):
+            launches += compile_reports(real, dtype, target, route=HOPPER)
+    traced, share = trace_bytes(small, dtype, target), issue_share(problem, forward, target)
+    return Inspection(
+        case.id, dtype_name(dtype), launches, case.small.shape, traced, share, case.user and case.user.name
+    )
 
 
 def issue_share(problem: Problem, reports: list[Report], target: Target) -> float | None:
@@ -83,8 +101,9 @@ def compile_reports(
 def trace_bytes(workload: Workload, dtype: torch.dtype, target: Target) -> Bytes:
     """Interpret the op with `target`'s tiles, counting every access."""
     problem = workload.build(Filler(torch.device("cpu"), dtype))
-    with kinetrope.backend("triton"), targeting(target), tracing() as traffic:
+    with kinetrope.backend("triton"), targeting(target), tracing() as traffic, tracing_others() as others:
         problem.op(*problem.inputs)
+    traffic += others
     requested = sum(each.read + each.written for each in traffic)
     distinct = sum(each.distinct_read + each.distinct_written for each in traffic)
     return Bytes(problem.least_bytes, requested, distinct, traffic)

@@ -4,13 +4,14 @@ model's workload at three scales.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import torch
 from torch import Tensor
 
 from kinetrope.runtime.context import backend
 from kinetrope.verify.accuracy import Function, Tokenwise
+from kinetrope.verify.hard import USUAL
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Problem:
     backward_kernel: bool = False
     exact: bool = False
     capturable: bool = True  # by a CUDA graph; if its formula or a peer is not, nothing is timed in one
+    input: str = USUAL
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Filler:
     dtype: torch.dtype
     seed: int = 0
     rounds: bool = True  # to 8 bits, where a call asks for that
+    input: str = USUAL  # or the name of a hard one
 
     def __post_init__(self) -> None:
         self._generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(self.seed)
@@ -87,6 +90,11 @@ class Workload:
         return problem.least_bytes
 
 
+class UserFunction(NamedTuple):
+    name: str  # as `--with` takes it
+    function: Callable[..., Any]
+
+
 @dataclass(frozen=True)
 class Case:
     op: str
@@ -96,6 +104,8 @@ class Case:
     small: Workload  # for the interpreter: real widths, few and awkward lengths
     dtype: torch.dtype | None = None  # of a recorded call, as is the count
     count: int = 1
+    chosen_by: tuple[str, ...] = ()  # the options that a command needs to find it, besides its op and name
+    user: UserFunction | None = None  # which runs in the op's place
 
     def __str__(self) -> str:
         return self.id
@@ -109,7 +119,8 @@ class Case:
         return f"{self.op}:{self.name}"
 
     def with_workloads(self, wrap: Callable[[Workload], Workload]) -> "Case":
-        return replace(self, real=wrap(self.real), medium=wrap(self.medium), small=wrap(self.small))
+        """Those that are timed."""
+        return replace(self, real=wrap(self.real), medium=wrap(self.medium))
 
 
 def make_case(op: str, name: str, real: Workload, medium: dict[str, Any], small: dict[str, Any]) -> Case:

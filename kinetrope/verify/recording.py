@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,7 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
     if not isinstance(calls, list) or not 0 < len(calls) <= MOST_CALLS:
         raise ValueError(f"{path} is damaged: it must list 1 to {MOST_CALLS} calls")
     try:
-        return cases_of(calls)
+        return [replace(case, chosen_by=(f"--cases={path}",)) for case in cases_of(calls)]
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 

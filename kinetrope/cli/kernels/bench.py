@@ -1,6 +1,5 @@
 """`kinetrope bench`."""
 
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +46,7 @@ def bench(
     if backward and (models or host):
         raise ValueError("--backward times ops: it does not go with --models or --host")
     if functions and (models or host):
-        raise ValueError("--with times an op beside your function: it does not go with --models or --host")
+        raise ValueError("--with times your function in an op's place: it does not go with --models or --host")
     if markdown and (json or host):
         raise ValueError("--markdown does not go with --json or --host")
     if resume and out is None:
@@ -56,8 +55,7 @@ def bench(
         raise ValueError(f"--out and --plot both name {out}")
     for path in filter(None, (out, plot)):
         check_writable(path, overwrite=force or (resume and path is out))
-    cases = options.choose_cases(ops, shapes, settings, models, file)
-    users = options.choose_user_functions(functions, cases)
+    cases = options.choose_cases(ops, shapes, settings, models, file, functions)
 
     import torch
 
@@ -71,8 +69,7 @@ def bench(
         options.require_triton("bench --host")
         times = [timing.host_microseconds(case.real, dtype) for case, dtype in track(jobs, lambda job: job[0].id)]
         return print_host_times(jobs, times)
-    if users:
-        cases = [case.with_workloads(partial(problem.WithUserFunctions, case.op, tuple(users))) for case in cases]
+    cases = list(map(problem.with_user_function, cases))
     cases = problem.with_backward(cases) if backward else cases
     if plot is not None:
         from kinetrope.bench import plot as plotting
@@ -84,7 +81,7 @@ def bench(
     machine = describe(where)
     if machine.gpu:
         options.require_triton("bench on a GPU")
-    asked = [*choose_peers(options.words(peers)), *(user.name for user in users)]
+    asked = choose_peers(options.words(peers))
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
     saved = out.read_bytes() if out and resume and out.exists() else None
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])

@@ -7,7 +7,7 @@ import torch
 
 from kinetrope.bench.account import ATTENTION, PRODUCTS, REST, UNTIL_FRAMES
 from kinetrope.bench.peers import COMPILE, EAGER, PEERS
-from kinetrope.bench.results import OURS, CaseResult, Results
+from kinetrope.bench.results import CaseResult, Results
 from kinetrope.cli.display import duration, print_records, print_table, say, size
 from kinetrope.runtime.routes import numba_obstacle
 from kinetrope.verify.cases import Case
@@ -33,12 +33,12 @@ def print_totals(results: Results, cases: Sequence[Case]) -> float:
     """For recorded calls, each as often as it was made. Returns the microseconds saved."""
     counts = {case.id: case.count for case in cases}
     timed = [case for case in results.timed if case.id in counts and EAGER in case.timings]
-    if len({case.id for case in timed}) < len(timed):  # each was timed in several dtypes
-        timed = [case for case in timed if case.dtype == timed[0].dtype]
-        say(f"In {timed[0].dtype}:")
+    if len({case.id for case in timed}) < len(timed):  # each was timed in several dtypes, or with several functions
+        timed = [case for case in timed if (case.dtype, case.subject) == (timed[0].dtype, timed[0].subject)]
+        say(f"In {timed[0].dtype}" + f", with {timed[0].function}" * bool(timed[0].function) + ":")
     rows, ours, plain = [], 0.0, 0.0
     for case in timed:
-        our_us, plain_us = (counts[case.id] * case.timings[name].median_us for name in (OURS, EAGER))
+        our_us, plain_us = (counts[case.id] * case.timings[name].median_us for name in (case.subject, EAGER))
         ours, plain = ours + our_us, plain + plain_us
         rows.append([case.op, case.shape, str(counts[case.id]), duration(our_us), duration(plain_us)])
     print_table(("op", "shape", "calls", "ours", "plain PyTorch"), rows, text_columns=2)
@@ -49,11 +49,11 @@ def print_totals(results: Results, cases: Sequence[Case]) -> float:
 
 
 def _print_summary(results: Results) -> None:
-    say("Our speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
+    say("The speed-up over each peer, as a geometric mean of the op's cases. --long shows every case.\n")
     peers = [peer for peer in results.peers if peer in (EAGER, COMPILE) or peer not in PEERS]
     rows = []
-    for op in dict.fromkeys(case.op for case in results.timed):
-        cases = [case for case in results.timed if case.op == op]
+    for op in dict.fromkeys(case.function or case.op for case in results.timed):
+        cases = [case for case in results.timed if (case.function or case.op) == op]
         ratios = [[ratio for case in cases if (ratio := case.speed_up(peer))] for peer in peers]
         rows.append([op, str(len(cases)), *(f"{geometric_mean(found):.2f}×" if found else "" for found in ratios)])
     print_table(("op", "cases", *peers), rows, text_columns=1)
@@ -65,10 +65,15 @@ def _print_cases(results: Results) -> None:
         say("Timing what auto takes: device time from CUDA graphs over rotating inputs, with host time apart.")
     else:
         say("No GPU in use: timing the CPU's routes, on smaller shapes. This says nothing about a GPU's speed.")
-    say("Medians, ± half the range between the quartiles. Under each peer is our speed-up over it.\n")
+    say("Medians, ± half the range between the quartiles. Under each peer is the speed-up over it.\n")
 
-    with_peaks = gpu or any(case.timings[OURS].peak_bytes for case in results.timed)
-    print_records([_row(case, gpu, with_peaks, results.peers) for case in results.timed], text_columns=4 + gpu)
+    with_peaks = gpu or any(case.timing.peak_bytes for case in results.timed)
+    theirs = any(case.function for case in results.timed)
+    rows = [
+        ({"function": case.subject} if theirs else {}) | _row(case, gpu, with_peaks, results.peers)
+        for case in results.timed
+    ]
+    print_records(rows, text_columns=4 + gpu + theirs)
     say()
     _print_parts([case for case in results.timed if case.parts])
     for dtype, ceilings in {case.dtype: case.ceilings for case in results.timed}.items():
@@ -78,7 +83,7 @@ def _print_cases(results: Results) -> None:
     if not gpu and any(case.ceiling_share > 1 for case in results.timed):
         say("A case that fits in the CPU's cache can pass the copy, which does not.")
     for case in results.timed:
-        if gpu and case.timings[OURS].host_us is None:
+        if gpu and case.timing.host_us is None:
             say(f"{case.id} has a peer that no CUDA graph can hold: all its times are wall time, host included.")
 
     absences: dict[tuple[str, str], list[str]] = {}
@@ -90,7 +95,7 @@ def _print_cases(results: Results) -> None:
 
 
 def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> dict[str, str]:
-    ours = case.timings[OURS]
+    ours = case.timing
     row = {"op": case.op, "case": case.name, "dtype": case.dtype, "shape": case.shape}
     if gpu:
         row["route"] = case.route or ""
@@ -100,7 +105,7 @@ def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> dic
     row["ceiling"] = f"{case.ceiling_share:.0%}"
     if gpu:
         row["host"] = "" if ours.host_us is None else duration(ours.host_us)
-    for heading, name in (("memory", OURS), ("eager's", EAGER)) if with_peaks else ():
+    for heading, name in (("memory", case.subject), ("eager's", EAGER)) if with_peaks else ():
         peak = case.timings[name].peak_bytes if name in case.timings else None
         row[heading] = "" if peak is None else size(peak)
     for peer in peers:
@@ -111,7 +116,7 @@ def _row(case: CaseResult, gpu: bool, with_peaks: bool, peers: list[str]) -> dic
 def _print_parts(cases: list[CaseResult]) -> None:
     rows = []
     for case in cases:
-        whole, parts = case.timings[OURS].median_us, {name: t.median_us for name, t in (case.parts or {}).items()}
+        whole, parts = case.timing.median_us, {name: t.median_us for name, t in (case.parts or {}).items()}
         times = [parts.get(part, 0.0) for part in (PRODUCTS, ATTENTION)]
         times.append(max(whole - sum(times), 0.0))
         shares = [f"{duration(time)} ({time / whole:.0%})" for time in times]

@@ -7,7 +7,7 @@ import typer
 
 from kinetrope.bench.peers import EAGER
 from kinetrope.cli import options
-from kinetrope.cli.display import as_markdown, duration, print_table, printable, say
+from kinetrope.cli.display import as_markdown, duration, print_records, printable, say
 
 
 def compare(
@@ -17,20 +17,25 @@ def compare(
     markdown: options.Markdown = False,
 ) -> None:
     """Compare two saved runs of bench. Exits with 1 if a case is slower beyond the noise, or fails."""
-    from kinetrope.bench.results import OURS, compare_runs, load
+    from kinetrope.bench.results import compare_runs, load
 
     context.with_resource(as_markdown(markdown))
     before, after = load(old), load(new)
     changes, dropped, added = compare_runs(before, after)
     say(f"old: {printable(before.machine)}\nnew: {printable(after.machine)}\n")
-    rows = []
+    rows, theirs = [], any(case.function for case in (*before.cases, *after.cases))
     for change in changes:
-        timings = (case.timings.get(OURS) for case in (change.old, change.new))
-        times = ["failed" if timing is None else duration(timing.median_us) for timing in timings]
-        ratios = ["" if ratio is None else f"{ratio - 1:+.0%}" for ratio in map(change.ratio, (OURS, EAGER))]
+        both = {"old": change.old, "new": change.new}
+        row = {"function": " → ".join(dict.fromkeys(case.subject for case in both.values()))} if theirs else {}
+        row |= {"op": change.new.op, "case": change.new.name, "dtype": change.new.dtype}
+        for heading, case in both.items():
+            untimed = "failed" if case.failure else "absent"
+            row[heading] = duration(case.timing.median_us) if case.subject in case.timings else untimed
+        for heading, ratio in (("change", change.ratio()), ("eager's change", change.ratio(EAGER))):
+            row[heading] = "" if ratio is None else f"{ratio - 1:+.0%}"
         verdict = change.verdict.upper() if change.is_regression else change.verdict
-        rows.append([change.new.op, change.new.name, change.new.dtype, *times, *ratios, f"{change.noise:.0%}", verdict])
-    print_table(("op", "case", "dtype", "old", "new", "change", "eager's change", "noise", ""), rows, text_columns=3)
+        rows.append(row | {"noise": f"{change.noise:.0%}", "": verdict})
+    print_records(rows, text_columns=3 + theirs)
     say()
     for path, cases in ((old, dropped), (new, added)):
         if cases:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kinetrope.cli import options
-from kinetrope.cli.display import print_records, print_table, size, track
+from kinetrope.cli.display import print_records, print_table, say, size, track
 from kinetrope.cli.options import flag, option
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def inspect(
     ops: options.Ops = None,
-    arch: Annotated[str, option("ARCH", "sm_80, sm_89, sm_90, sm_100, sm_120 or gfx942.")] = "sm_90",
+    arch: Annotated[str, option("ARCH", "sm_80, sm_86, sm_89, sm_90, sm_100, sm_120 or gfx942.")] = "sm_90",
     shapes: options.Shapes = None,
     settings: options.Settings = None,
     dtypes: options.Dtypes = None,
@@ -26,14 +26,18 @@ def inspect(
     models: Annotated[bool, flag("--models", "Count the launches, bytes and FLOPs of whole models instead.")] = False,
     json: options.Json = False,
     file: options.Cases = None,
+    functions: options.With = None,
 ) -> None:
     """Report what the kernels compile to. The GPU need not be here."""
     options.require_triton("inspect")
+    from kinetrope.verify.check import describe_failure
     from kinetrope.verify.inspection import choose_target, inspect_case
     from kinetrope.verify.machine import describe
+    from kinetrope.verify.user_functions import why_not
 
     target, machine = choose_target(arch), describe()
-    cases = options.choose_cases(ops, shapes, settings, models, file)
+    arch = target.arch or target.name
+    cases = options.choose_cases(ops, shapes, settings, models, file, functions)
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16"])
     if models and backward:
         raise ValueError("--backward reports kernels: it does not go with --models")
@@ -41,18 +45,30 @@ def inspect(
         return _count_models(jobs, target, machine, json)
     if not target.has_fp8 and (lacking := [job for job in jobs if job[0].id.endswith("fp8")]):
         jobs = [job for job in jobs if job not in lacking] or lacking  # which then says what it needs
-    found = [inspect_case(case, dtype, target, backward) for case, dtype in track(jobs, lambda job: job[0].id)]
+    found, notes, failed = [], [], False
+    for case, dtype in track(jobs, lambda job: job[0].id):
+        try:
+            found.append(inspect_case(case, dtype, target, backward))
+        except Exception as error:
+            if case.user is None:
+                raise
+            failed |= not isinstance(error, NotImplementedError)
+            why = why_not(error) if isinstance(error, NotImplementedError) else f"FAILED: {describe_failure(error)}"
+            notes.append(f"In {case.id}, {case.user.name} {why}")
+    if not found and not failed:
+        raise ValueError(f"there is nothing to report. {notes[0]}")
     if json:
-        print(machine.report("inspect", arch=target.name, cases=[asdict(each) for each in found]), end="")
+        print(machine.report("inspect", arch=arch, cases=[asdict(each) for each in found], notes=notes), end="")
     else:
-        card = f"{target.name} ({target.processors} processors, {size(target.shared_bytes)} of shared memory)"
+        card = f"{arch} ({target.processors} processors, {size(target.shared_bytes)} of shared memory)"
         print(f"{machine}\nCompiled for {card} at the real shapes. Nothing was timed.\n")
         rows = [_launch_row(each, report) for each in found for report in each.launches]
-        print_records(rows, text_columns=4)
+        print_records(rows, text_columns=4 + bool(functions))
         print("\nBytes, from an interpreted run at real widths and few tokens, so tables and weights weigh more.\n")
-        print_records([_bytes_row(each) for each in found], text_columns=4)
+        print_records([_bytes_row(each) for each in found], text_columns=4 + bool(functions))
+        say("\n".join(notes))
     too_large = any(report.shared_bytes > target.shared_bytes for each in found for report in each.launches)
-    raise typer.Exit(1 if too_large else 0)
+    raise typer.Exit(1 if too_large or failed else 0)
 
 
 def _count_models(jobs: list[Any], target: "Target", machine: "Machine", json: bool) -> None:
@@ -61,6 +77,7 @@ def _count_models(jobs: list[Any], target: "Target", machine: "Machine", json: b
     from kinetrope.runtime.targets import UnsupportedError
     from kinetrope.verify.check import NO_FP8, dtype_name
 
+    arch = target.arch or target.name
     records: list[dict[str, Any]] = []
     rows, notes = [], []
     for case, dtype in track(jobs, lambda job: job[0].id):
@@ -76,8 +93,8 @@ def _count_models(jobs: list[Any], target: "Target", machine: "Machine", json: b
             names = ["", ""] if i else [case.id, dtype_name(dtype)]
             rows.append([*names, part, str(count.launches), size(count.bytes), f"{count.flops / 1e12:.3f}"])
     if json:
-        return print(machine.report("inspect-models", arch=target.name, cases=records), end="")
-    print(f"{machine}\nThese are counts and not times: what one step asks of {target.name}. Nothing ran.")
+        return print(machine.report("inspect-models", arch=arch, cases=records), end="")
+    print(f"{machine}\nThese are counts and not times: what one step asks of {arch}. Nothing ran.")
     print("Bytes and FLOPs are upper bounds, which ignore caches and masks, and take every ring as full.\n")
     print_table(("case", "dtype", "part", "launches", "bytes", "TFLOP"), rows, text_columns=3)
     print(*notes, sep="\n")
@@ -85,7 +102,7 @@ def _count_models(jobs: list[Any], target: "Target", machine: "Machine", json: b
 
 def _case_cells(each: "Inspection") -> dict[str, str]:
     op, name = each.id.split(":")
-    return {"op": op, "case": name, "dtype": each.dtype}
+    return ({"function": each.function} if each.function else {}) | {"op": op, "case": name, "dtype": each.dtype}
 
 
 def _launch_row(each: "Inspection", report: "Report") -> dict[str, str]:

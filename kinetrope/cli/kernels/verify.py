@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kinetrope.verify.check import Row
     from kinetrope.verify.machine import Machine
 
+_INPUTS_HELP = "Give each case these inputs: usual, a hard one such as large or strided, or all. Repeatable."
 _PLACES = {
     "gpu": "The kernels ran on the GPU.",
     "interpreter": "The Triton kernels ran in Triton's interpreter, not on a GPU.",
@@ -32,47 +33,51 @@ def verify(
     summary: options.Summary = False,
     file: options.Cases = None,
     functions: options.With = None,
+    inputs: Annotated[list[str] | None, options.option("INPUT", _INPUTS_HELP, "--inputs")] = None,
 ) -> None:
     """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
-    cases = options.choose_cases(ops, shapes, settings, file=file)
-    jobs, users = options.choose_jobs(cases, dtypes, options.DTYPES), options.choose_user_functions(functions, cases)
+    cases = options.choose_cases(ops, shapes, settings, file=file, functions=functions)
+    jobs = options.choose_jobs(cases, dtypes, options.DTYPES)
     from kinetrope._checks import choose_device
     from kinetrope.runtime.routes import numba_obstacle
     from kinetrope.verify import check, machine
+    from kinetrope.verify.cases import deal_inputs
 
-    where = choose_device(device)
+    where, dealt = choose_device(device), list(zip(jobs, deal_inputs(jobs, options.words(inputs)), strict=True))
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
-    if not users and (find_spec("triton") or not backends):
+    if not functions and (find_spec("triton") or not backends):
         options.require_triton("verify")
         backends = check.kernel_routes(where) + backends
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
-    for case, dtype in track(jobs, lambda job: job[0].id):
-        rows += [row for each in users for row in check.verify_user_function(each, case, dtype, where, real)]
-        for backend in [] if users else backends:
-            rows += check.verify_case(case, dtype, where, real, backend)
-    for name, _ in users:
-        if all(row.absent for row in rows if row.function == name):
-            why = next(row for row in rows if row.function == name)
-            raise ValueError(f"{name} was absent from every case, so nothing was checked: in {why.id} it {why.absent}")
+    for (case, dtype), names in track(dealt, lambda job: job[0][0].id):
+        for backend in ["auto"] if functions else backends:
+            rows += check.verify_case(case, dtype, where, real, backend, names)
     if not rows:
         options.require_triton("verify of these ops")
     if json:
         print(check.report_json(machine.describe(where), rows), end="")
-    else:
-        print_rows(machine.describe(where), rows, summary)
-    raise typer.Exit(1 if any(row.failed for row in rows) else 0)
+    elif not all(row.absent and row.function for row in rows):
+        print_rows(machine.describe(where), rows, summary, every_input=bool(inputs))
+    if any(row.failed for row in rows):
+        raise typer.Exit(1)
+    checked = {row.function for row in rows if not row.absent}
+    if row := next((row for row in rows if row.function and row.function not in checked), None):
+        raise ValueError(
+            f"{row.function} was absent from every case, so nothing was checked: in {row.id} it {row.absent}"
+        )
 
 
 def _place(row: "Row") -> str:
     return f"{row.ran_on} (hopper)" if row.route == "hopper" else row.ran_on
 
 
-def _cells(row: "Row", with_loss: bool) -> dict[str, str]:
+def _cells(row: "Row", with_input: bool, with_loss: bool) -> dict[str, str]:
     op, case = row.id.split(":")
     cells = {"function": row.function} if row.function else {}
     cells |= {"op": op, "case": case, "dtype": row.dtype, "pass": row.direction, "ran on": _place(row)}
+    cells |= {"input": row.input} if with_input else {}
     for heading, value in (("error", row.error), ("allowed", row.allowed)):
         cells[heading] = "-" if row.failure else "NaN" if value is None else f"{value:.1e}"
     if with_loss:
@@ -80,26 +85,33 @@ def _cells(row: "Row", with_loss: bool) -> dict[str, str]:
     return cells | {"": "ok" if row.passed else "FAILED"}
 
 
-def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False) -> None:
+def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False, every_input: bool = False) -> None:
+    """Unless asked for `every_input`, the table has a hard one only where it failed."""
     say(machine)
     absent, rows = [row for row in rows if row.absent], [row for row in rows if not row.absent]
     say(" ".join(text for place, text in _PLACES.items() if any(row.ran_on == place for row in rows)))
-    theirs = any(row.function for row in rows)
-    lossy = any(row.loss is not None for row in rows)
+    theirs, lossy = any(row.function for row in rows), any(row.loss is not None for row in rows)
+    hard, failed = sum(row.input != "usual" for row in rows), [row for row in rows if not row.passed]
     if not summary:
+        with_input = every_input or any(row.input != "usual" for row in failed)
+        shown = [_cells(row, with_input, lossy) for row in rows if every_input or row.input == "usual" or row.failed]
         say()
-        print_records([_cells(row, lossy) for row in rows], text_columns=5 + theirs)
+        print_records(shown, text_columns=5 + theirs + with_input)
         say()
         if lossy:
             say("In 8 bits the error is against a formula that rounds alike, and the loss against one that does not.")
-    for row in absent:
-        if row.function is None:
-            say(f"Absent: {row.id}, {row.dtype}, which {row.absent}.")
-    for function, why in dict.fromkeys((row.function, row.absent) for row in absent if row.function):
-        ids = dict.fromkeys(row.id for row in absent if (row.function, row.absent) == (function, why))
-        say(f"Not checked: {function} {why}, in {', '.join(ids)}.")
-    failed, total = [row for row in rows if not row.passed], len(rows)
-    for row in failed:
-        why = row.failure or "the error is larger than allowed"
-        say(f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {row.direction}, {_place(row)}: {why}")
-    say(f"{len(failed)} of {total} checks FAILED." if failed else f"All {total} checks are within their limits.")
+    for function, why in dict.fromkeys((row.function, row.absent) for row in absent):
+        same = [row for row in absent if (row.function, row.absent) == (function, why)]
+        usual = [row.id if function else f"{row.id} {row.dtype}" for row in same if row.input == "usual"]
+        places = ", ".join(dict.fromkeys(usual or (f"the input {row.input!r}" for row in same)))
+        say(f"Not checked: {function} {why}, in {places}." if function else f"Absent: {places}, which {why}.")
+    # A fault on a hard input tends to show in every case, and one is enough to start from.
+    causes = {
+        (row.function, row.id if row.input == "usual" else row.id.split(":")[0], row.input): row for row in failed
+    }
+    for row in causes.values():
+        say(f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {_place(row)}, {row.why}")
+    say(f"{hard} of the checks were on hard inputs." * bool(hard))
+    say(
+        f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
+    )

@@ -35,6 +35,7 @@ def play(
     window: options.Window = None,
     sink: options.Sink = None,
     replace_sinks: options.ReplaceSinks = False,
+    move_sinks: options.MoveSinks = None,
     variant: options.Variant = None,
     wan: options.Wan = None,
     lora: options.Lora = None,
@@ -53,7 +54,8 @@ def play(
 
     app, picture = PlayApp(token=token, idle=idle), read_picture(image) if image and ranks.is_first() else None
     where = options.choose_placement(device, dtype)
-    storage, changes = options.choose_storage(quant, kv, **where), options.choose_settings(window, sink, replace_sinks)
+    storage = options.choose_storage(quant, kv, **where)
+    changes = options.choose_settings(window, sink, replace_sinks, move_sinks)
     common = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
     common["mesh"] = ranks.mesh_for(where["device"])
     load: Callable[[], Any]
@@ -62,7 +64,7 @@ def play(
             raise ValueError(f"{model} starts from a prompt, so it takes no --image")
         load = partial(clip.open_stream, model, players, random_weights, variant, wan, changes, lora=lora, **common)
     elif changes or wan or lora:
-        raise ValueError("--window, --sink, --replace-sinks, --wan and --lora are for text-to-video models")
+        raise ValueError("--window, --wan, --lora and the options for sinks are for text-to-video models")
     else:
         config = rollout.choose_config(model, random_weights, revision)
         load = partial(rollout.open_pool, model, config, players, random_weights, **common)

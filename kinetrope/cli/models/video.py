@@ -46,6 +46,7 @@ def video(
     window: options.Window = None,
     sink: options.Sink = None,
     replace_sinks: options.ReplaceSinks = False,
+    move_sinks: options.MoveSinks = None,
     variant: options.Variant = None,
     wan: options.Wan = None,
     lora: options.Lora = None,
@@ -77,7 +78,7 @@ def video(
 
     where = options.choose_placement(device, dtype)
     storage = options.choose_storage(quant, kv, **where)
-    changes = options.choose_settings(window, sink, replace_sinks)
+    changes = options.choose_settings(window, sink, replace_sinks, move_sinks)
     config, settings = clip.choose_release(model, variant, revision, random_weights, **changes)
     mesh = ranks.mesh_for(where["device"])
     check_cache_fits(config, 1, storage, mesh, **where)

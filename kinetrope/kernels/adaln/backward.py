@@ -228,7 +228,8 @@ def _conditioning_grads(
         if scale is None:
             return values
         values, scale_rows = by_row(values, scale)
-        return (values * (1 + scale_rows.float())).flatten(1, 2)
+        # A row that no token names may hold anything.
+        return (values * (1 + scale_rows.float())).where(values != 0, 0).flatten(1, 2)
 
     affine_sum = scale_sum if weight is None else scale_sum * weight
     affine_sum = affine_sum if bias is None else affine_sum + shift_sum * bias

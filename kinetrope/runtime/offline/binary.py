@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -71,7 +72,7 @@ class Report:
 
 @contextmanager
 def compiling(target: Target) -> Iterator[list[Compiled]]:
-    """Compile this thread's launches for `target` instead of running them. Meta tensors serve."""
+    """Compile this thread's launches, ours or not, for `target` instead of running them. Meta tensors serve."""
     compiled: list[Compiled] = []
 
     def compile_instead(launch: Launch, run: Runner) -> Runner:
@@ -82,7 +83,11 @@ def compiling(target: Target) -> Iterator[list[Compiled]]:
 
         return compile_launch
 
-    with targeting(target), watching(Launch, compile_instead):
+    def compile_anothers(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], compile_for: Any) -> None:
+        dtypes = {name: x.dtype for name, x in arguments.items() if isinstance(x, Tensor)}
+        compiled.append(Compiled(Launch(kernel, prod(grid), {}), compile_for(target), dtypes, target))
+
+    with targeting(target), watching(Launch, compile_instead), harness.catching_launches(compile_anothers):
         yield compiled
 
 
@@ -122,12 +127,12 @@ def _read_nvidia(compiled: Compiled) -> dict[str, Any]:
         "store_bits": tuple(sorted(widths("st"))),
         "tensor_core": "+".join(sorted(set(re.findall(_PRODUCT, sass)))) or None,
         "pipelined": "LDGSTS" in sass or "UTMALDG" in sass,
-        "main_loop": _main_loop(code, launch) if launch.name in _PRODUCTS else None,
+        "main_loop": _main_loop(code, launch) if launch.arguments and launch.name in _PRODUCTS else None,
     }
 
 
 def _wave_fill(launch: Launch, packed: bool, places: int) -> float | None:
-    if launch.name not in _FORWARD or not places:
+    if launch.name not in _FORWARD or not launch.arguments or not places:
         return None
     samples = 1 if packed else launch.arguments["samples"]
     whole, splits = (launch.arguments["whole"] or 0) * samples, launch.arguments["splits"]

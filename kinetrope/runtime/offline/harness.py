@@ -4,6 +4,9 @@ This is the only module that touches Triton's private names. Each patch lasts fo
 """
 
 import inspect
+import re
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,6 +21,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import Autotuner, JITFunction, driver, interpreter
 
 from kinetrope.runtime.context import TRITON_LOCK
@@ -35,13 +40,25 @@ def interpret(launch: Any, tensors: tuple[Tensor | None, ...], observer: Observe
 
 
 @contextmanager
-def catching_launches(launch: Callable[[Any, tuple[int, ...], dict[str, Any]], None]) -> Iterator[None]:
-    """Hand anyone's `kernel[grid](...)` to `launch`, with its arguments by name. Autotuning takes its first config."""
+def catching_launches(
+    launch: Callable[[Any, tuple[int, ...], dict[str, Any], Callable[[Target], Any]], None],
+) -> Iterator[None]:
+    """Hand anyone's `kernel[grid](...)` to `launch`, with its arguments by name and a function that compiles it.
 
-    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+    Autotuning takes its first config.
+    """
+    stock = JITFunction.run
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        def compile_for(target: Target) -> Any:
+            with absent_gpu(target):
+                return stock(kernel, *args, grid=grid, warmup=True, **kwargs)
+
+        if warmup:
+            return stock(kernel, *args, grid=grid, warmup=True, **kwargs)
         bound = inspect.signature(kernel.fn).bind(*args, **{k: v for k, v in kwargs.items() if k in kernel.arg_names})
         bound.apply_defaults()
-        launch(kernel, tuple(grid(bound.arguments) if callable(grid) else grid), bound.arguments)
+        launch(kernel, tuple(grid(bound.arguments) if callable(grid) else grid), bound.arguments, compile_for)
 
     def run_untuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
         config = tuner.configs[0]
@@ -55,9 +72,41 @@ def catching_launches(launch: Callable[[Any, tuple[int, ...], dict[str, Any]], N
         yield
 
 
+@contextmanager
+def with_libdevice(kernel: Any) -> Iterator[None]:
+    """Let an interpreted kernel call NVIDIA's maths library, however it or its helpers have imported it."""
+    helpers = [each for each in kernel.fn.__globals__.values() if isinstance(each, JITFunction)]
+    with ExitStack() as undo:
+        for module in {
+            libdevice,
+            cuda_libdevice,
+            *(sys.modules.get(each.fn.__module__) for each in (kernel, *helpers)),
+        }:
+            for name, value in list(vars(module).items()) if module else ():
+                if inspect.isfunction(value) and value.__module__.endswith(".libdevice"):
+                    _set(undo, module, **{name: partial(_call_libdevice, value.__name__)})
+        yield
+
+
+def _call_libdevice(name: str, *operands: Any) -> Any:
+    """torch has most of its functions, under the same names."""
+    plain = re.sub(r"^fast_(\w+)f$|_rn$", r"\1", name)
+    plain = {"rint": "round", "nearbyint": "round", "rcp": "reciprocal", "normcdf": "ndtr", "round": ""}.get(
+        plain, plain
+    )
+    if not (function := getattr(torch, plain, None) or getattr(torch.special, plain, None)):
+        raise NotImplementedError(f"libdevice.{name} needs a GPU")
+    semantic = interpreter.interpreter_semantic
+    result = function(*(torch.from_numpy(semantic.to_tensor(x).handle.data.copy()) for x in operands)).numpy()
+    kind = getattr(tl, "int1" if result.dtype == bool else result.dtype.name)
+    is_block = any(getattr(x, "shape", None) for x in operands)
+    return tl.tensor(interpreter.TensorHandle(result, kind), tl.block_type(kind, result.shape) if is_block else kind)
+
+
 def interpret_grid(kernel: Any, grid: tuple[int, ...], given: dict[str, Any], observer: Observer | None) -> None:
     builder, grid = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
     with TRITON_LOCK, ExitStack() as undo, np.errstate(all="ignore"):
+        undo.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))  # numpy's, at a NaN
         # Kernels see the language as `tl`, Triton's own library (tl.sum, tl.zeros) as `tl.core`.
         for function in (tl.zeros, kernel):
             undo.callback(interpreter._patch_lang(function.fn).restore)
@@ -96,7 +145,7 @@ class _AbsentDriver:
 
     def __init__(self, target: Target) -> None:
         amd = target.name.startswith("gfx")
-        arch = target.name if amd else int(target.name.removeprefix("sm_"))
+        arch = target.name if amd else int((target.arch or target.name).removeprefix("sm_"))
         self._target = GPUTarget("hip" if amd else "cuda", arch, target.warp_size)
         self.latest: list[Any] = []
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from kinetrope.runtime import offline
 from kinetrope.runtime.context import watching
 from kinetrope.runtime.launch import Launch, Runner
+from kinetrope.runtime.targets import Target
 
 _NOBODY, _SEVERAL = -1, -2
 
@@ -58,17 +59,25 @@ def tracing() -> Iterator[list[Traffic]]:
 
 
 @contextmanager
-def tracing_others() -> Iterator[list[str]]:
-    """Interpret and trace the Triton kernels that other code launches. Yields their names."""
-    names: list[str] = []
+def tracing_others(target: Target | None = None) -> Iterator[list[Traffic]]:
+    """Interpret and trace the Triton kernels that other code launches.
 
-    def trace(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-        names.append(kernel.__name__)
+    Each is first compiled for any `target`, since the interpreter runs much that the compiler refuses.
+    """
+    traffic: list[Traffic] = []
+
+    def trace(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], compile_for: Any) -> None:
         memory = _Memory(kernel.__name__, {name: x for name, x in arguments.items() if isinstance(x, Tensor)})
-        offline.harness.interpret_grid(kernel, grid, arguments, memory.access)
+        try:
+            if target is not None:
+                compile_for(target)
+            with offline.harness.with_libdevice(kernel):
+                offline.harness.interpret_grid(kernel, grid, arguments, memory.access)
+        finally:
+            traffic.extend(memory.traffic())
 
     with offline.harness.catching_launches(trace):
-        yield names
+        yield traffic
 
 
 class _Memory:

@@ -4,6 +4,7 @@ Each family has a module here, which adds its ops to `INFOS` and lists its cases
 workload at its real size, and the sizes that differ for timing on a CPU and for the interpreter.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 
+from kinetrope.verify.builder import INFOS
+from kinetrope.verify.hard import LAYOUTS, USUAL, VALUES
 from kinetrope.verify.problem import Case, Workload, make_case
 
 _ROWS = [row for family in iter_modules(__path__) for row in import_module(f"{__name__}.{family.name}").ROWS]
@@ -39,6 +42,28 @@ def select(ops: Sequence[str] = (), shapes: Sequence[str] = (), among: Sequence[
 
 def first_of_each_op(cases: Sequence[Case]) -> list[Case]:
     return [next(case for case in cases if case.op == op) for op in dict.fromkeys(case.op for case in cases)]
+
+
+def inputs_of(case: Case, names: Sequence[str] = ("all",)) -> list[str]:
+    """Those of these inputs that it has. A recorded call keeps its own sizes and options."""
+    every = [USUAL, *VALUES, *LAYOUTS, *(() if case.model == "recorded" else INFOS[case.op].variations)]
+    if case.op.endswith("attention"):
+        every.remove("inf")  # on which kernels differ: PyTorch's own may give zeros
+    return every if "all" in names else [name for name in every if name in names]
+
+
+def deal_inputs(jobs: Sequence[tuple[Case, torch.dtype]], names: Sequence[str] = ()) -> list[list[str]]:
+    """For each job the inputs that are named. Otherwise a user's function gets all, since it may cover only one case,
+    and our kernels get each hard input once for each op, in the time that the interpreter can spare."""
+    known = list(dict.fromkeys(name for case, _ in jobs for name in inputs_of(case)))
+    names, dealt, done = [_known("input", name, ["all", *known], known) for name in names], [], Counter[str]()
+    turns = Counter(case.op for case, _ in jobs)
+    for case, _ in jobs:
+        usual, *hard = inputs_of(case)
+        share = [usual, *hard[done[case.op] :: turns[case.op]]]
+        dealt.append(inputs_of(case, names or ["all"]) if names or case.user else share)
+        done[case.op] += 1
+    return dealt
 
 
 def _known(kind: str, name: str, accepted: Sequence[str], listed: Sequence[str]) -> str:
@@ -74,7 +99,8 @@ def customise(case: Case, settings: Sequence[str]) -> Case:
         return real
 
     medium, small = shrunk(case.medium, LARGEST_BYTES), shrunk(case.small, _LARGEST_INTERPRETED)
-    return Case(case.op, f"{case.name}+custom", real, medium, small)
+    chosen_by = tuple(f"--set={setting}" for setting in settings)
+    return Case(case.op, f"{case.name}+custom", real, medium, small, chosen_by=chosen_by)
 
 
 def _parse(name: str, kind: Any, text: str, least: int) -> Any:

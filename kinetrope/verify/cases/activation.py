@@ -1,11 +1,21 @@
 """An MLP's activation."""
 
+from operator import itemgetter
+
 from kinetrope.ops.activation import formula
 from kinetrope.verify.builder import INFOS, Arguments, EightBits, New, OpInfo, OpWorkload, dtype_of_bits, normal
+from kinetrope.verify.hard import ROW_EDGES
+
+_like_x = itemgetter("x")
 
 INFOS["activation"] = OpInfo(
     formula.activation,
     draws=dict.fromkeys(("x", "up"), normal(std=2)),
+    variations={
+        "samples": {"batch": 3, "bias": lambda call: call["x"][:, 0]},
+        "all-options": {"up": _like_x, "residual": _like_x, "bias": lambda call: call["x"][0, 0]},
+        **ROW_EDGES,
+    },
     token_axes=lambda call: dict.fromkeys(("x", "up", "residual"), -2),
 )
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kinetrope.ops.adaln import formula
 from kinetrope.verify.builder import INFOS, Arguments, EightBits, New, OpInfo, OpWorkload, dtype_of_bits, normal
+from kinetrope.verify.hard import ROW_EDGES, UNREAD
 from kinetrope.verify.problem import Filler
 
 _TABLES = ("gate", "scale", "shift")
@@ -17,7 +18,8 @@ def _tables(call: Arguments) -> dict[str, Tensor]:
 
 
 def _index(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
-    return fill.integers(next(map(len, _tables(call).values()), 1), *like.shape).sort().values
+    index = fill.integers(next(map(len, _tables(call).values()), 1), *like.shape)
+    return index if fill.input == UNREAD else index.sort().values  # as in a model, whose frames come in order
 
 
 def _token_axes(call: Arguments) -> dict[str, int]:
@@ -27,11 +29,27 @@ def _token_axes(call: Arguments) -> dict[str, int]:
     return {"x": -2, "branch": -2, "index": -1} | dict.fromkeys(each, axis)
 
 
+def _unread(call: Arguments) -> dict[str, Tensor]:
+    rows = torch.arange(_VARIATIONS[UNREAD]["rows"], device=call["index"].device)
+    return dict.fromkeys(_tables(call), ~torch.isin(rows, call["index"]))
+
+
+_VARIATIONS: dict[str, Arguments] = {
+    "samples": {"batch": 3, "conditioning": "sample"},
+    "frames": {"tokens": 4, "conditioning": "frame", "rows": 2},
+    "each-token": {"tokens": 3, "conditioning": "frame", "rows": 3},
+    UNREAD: {"tokens": 3, "conditioning": "index", "rows": 9, "index": lambda call: call["x"][..., 0].long()},
+    **{name: {"batch": 1, "rows": 1, **sizes} for name, sizes in ROW_EDGES.items()},
+}
+_OF_A_NORM: dict[str, Arguments] = {"eps": {"eps": 0.1}, "affine": {"weight": True, "bias": True}}
 for _formula in (formula.adaln, formula.gated_residual, formula.residual_adaln):
     INFOS[_formula.__name__] = OpInfo(
         _formula,
         draws={"x": normal(mean=0.5), "weight": normal(1, 0.3), "bias": normal(1, 0.3), "index": _index}
         | dict.fromkeys(_TABLES, normal(std=0.5)),
+        activations=("x", "branch"),
+        variations=_VARIATIONS if _formula is formula.gated_residual else _VARIATIONS | _OF_A_NORM,
+        unread=_unread,
         token_axes=_token_axes,
         is_tokenwise=lambda call: call["x"].dim() == 3 and all(x.dim() < 3 for x in _tables(call).values()),
         backward_kernel=True,

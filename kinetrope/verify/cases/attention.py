@@ -11,6 +11,7 @@ from torch import Tensor
 from kinetrope._checks import check_int
 from kinetrope.ops.attention import formula
 from kinetrope.verify.builder import INFOS, Arguments, Int8Scores, New, OpInfo, OpWorkload, quant_if_rounding
+from kinetrope.verify.hard import UNREAD
 from kinetrope.verify.problem import Filler, Workload
 
 _MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on the host.
@@ -60,9 +61,29 @@ def _few_spans(call: Arguments) -> Iterator[Arguments]:
     yield call | two | {"q": call["q"][:5], "k": call["k"][:keys], "v": call["v"][:keys]}
 
 
+_OPTIONS: dict[str, Arguments] = {
+    "scale": {"scale": 0.03},
+    "causal": {"causal_block": 1},
+    "window": {"causal_block": 4, "window": 24, "sink": 3},
+    "lookahead": {"causal_block": 4, "lookahead": 5},
+    "softcap": {"softcap": 1.5},
+    "score-bound": {"score_bound": 8.0},
+    "lse": {"return_lse": True},
+}
+_FEW = {"queries": 9, "keys": 70}
 INFOS["attention"] = OpInfo(
     formula.attention,
     draws={"key_mask": _key_mask, "quant": quant_if_rounding},
+    activations=("q", "v"),
+    variations={
+        "samples": {"batch": 2, "heads": 4, "kv_heads": 2, **_FEW},
+        "past-a-tile": {"queries": 129, "keys": 257},
+        "one-token": {"queries": 1, "keys": 127, "head_dim": 40},
+        "no-keys": {"queries": 40, "keys": 33, "causal_block": 1},  # for the first queries
+        UNREAD: {"batch": 2, **_FEW, "key_mask": lambda call: call["k"][..., 0, 0].bool()},
+        **{name: {"queries": 35, "keys": 70, **options} for name, options in _OPTIONS.items()},
+    },
+    unread=lambda call: dict.fromkeys("kv", ~call["key_mask"]),
     flops=_dense_flops,
     token_axes=lambda call: {"q": 1, "k": 1, "v": 1, "key_mask": 1},
     backward_kernel=True,
@@ -74,6 +95,12 @@ INFOS["varlen_attention"] = OpInfo(
         "cu_seqlens_k": partial(_boundaries, "cu_seqlens_k", "k"),
         "max_seqlen": lambda like, call, fill: int(_lengths(call).max()),
         "max_seqlen_k": lambda like, call, fill: int(_lengths(call, "_k").max()),
+    },
+    activations=("q", "v"),
+    variations={
+        "past-a-tile": {"lengths": (1, 129, 0, 63)},
+        "other-keys": {"lengths": (5, 40), "cu_seqlens_k": torch.tensor([0, 33, 45], device="cpu"), "max_seqlen_k": 33},
+        **{name: {"lengths": (5, 40), **options} for name, options in _OPTIONS.items()},
     },
     flops=_varlen_flops,
     shortened=_few_spans,
@@ -167,6 +194,12 @@ ROWS = [
     ("dreamzero/text", Dense(1785, 512, 40, 40, 128), *_TEXT),
     ("flux", Dense(4608, 4608, 24, 24, 128), *_SHORTER),
     ("wan", Dense(32760, 32760, 12, 12, 128), *_SHORTER),
+    (
+        "wan/text",
+        Dense(32760, 512, 12, 12, 128),
+        {"queries": 2048, **_TWO_HEADS},
+        {"queries": 70, "keys": 40, **_ONE_HEAD},
+    ),
     ("flux/int8", Int8Dense(4608, 4608, 24, 24, 128), *_SHORTER),
     ("wan/int8", Int8Dense(32760, 32760, 12, 12, 128), _SHORTER[0], {"queries": 70, "keys": 530, **_ONE_HEAD}),
     ("qwen-image/int8-padded", Int8Padded(7017, 7017, 24, 24, 128, batch=2), *_SHORTER),

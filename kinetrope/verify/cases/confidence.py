@@ -2,11 +2,27 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kinetrope.ops.confidence import formula
-from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload, normal
+from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload
+from kinetrope.verify.problem import Filler
+
+
+def _logits(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
+    logits = fill.normal(*like.shape, std=3, dtype=like.dtype)
+    if fill.input == "masked":  # whole tiles of tokens that a sampler forbids
+        logits[..., : like.shape[-1] // 2] = -torch.inf
+    return logits
+
 
 INFOS["token_confidence"] = OpInfo(
-    formula.token_confidence, draws={"logits": normal(std=3)}, token_axes=lambda call: {"logits": -2}
+    formula.token_confidence,
+    draws={"logits": _logits},
+    activations=("logits",),
+    variations={"masked": {}, "temperature": {"temperature": 0.6}, "past-a-tile": {"tokens": 5, "vocabulary": 1025}},
+    token_axes=lambda call: {"logits": -2},
 )
 
 
@@ -21,4 +37,4 @@ class Confidence(OpWorkload):
         return {"logits": new(self.tokens, self.vocabulary), "temperature": self.temperature}
 
 
-ROWS: list[Any] = [("llada2", Confidence(32, 157184), {}, {"tokens": 2})]
+ROWS: list[Any] = [("llada2", Confidence(32, 157184), {}, {"tokens": 4})]

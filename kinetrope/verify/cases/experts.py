@@ -9,6 +9,7 @@ from kinetrope.ops.experts import formula
 from kinetrope.verify import builder
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.builder import INFOS, Arguments, EightBits, New, OpInfo, OpWorkload, dtype_of_bits, normal
+from kinetrope.verify.hard import UNREAD, VALUES
 from kinetrope.verify.problem import Filler
 
 
@@ -22,36 +23,55 @@ def _ends(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
     return _routed(len(like), rows).bincount(minlength=len(like)).cumsum(0)
 
 
-def _unread(used: int, *weights: Tensor) -> int:
+def _unread_bytes(used: int, *weights: Tensor) -> int:
     """The bytes of the matrices that no row meets, with their scales."""
     row_bytes = [weight.shape[2] * weight.itemsize + 4 * (weight.itemsize == 1) for weight in weights]
     return sum((len(weight) - used) * weight.shape[1] * size for weight, size in zip(weights, row_bytes, strict=True))
 
 
 INFOS["route_experts"] = OpInfo(
-    formula.route_experts, draws={"weight": builder.linear_weight, "bias": normal(std=0.1)}, flops=builder.product_flops
+    formula.route_experts,
+    draws={"weight": builder.linear_weight, "bias": normal(std=0.1)},
+    variations={
+        "past-a-tile": {"tokens": 17, "width": 129, "experts": 24, "count": 3, "groups": 3, "kept_groups": 2},
+        "raw-shares": {"normalise": False},
+    },
+    flops=builder.product_flops,
 )
 INFOS["expert_mlp"] = OpInfo(
     formula.expert_mlp,
     draws={
         "chosen": lambda like, call, fill: _routed(len(call["down"]), *like.shape),
-        **dict.fromkeys(("gate_up", "down"), builder.linear_weight),
+        # Hard values would overflow the product of gate and up in float16, in any implementation.
+        "gate_up": lambda like, call, fill: (
+            builder.linear_weight(like, call, fill) / (8 if fill.input in VALUES else 1)
+        ),
+        "down": builder.linear_weight,
     },
+    variations={"one-token": {"tokens": 1, "hidden": 48}, UNREAD: {"tokens": 3, "experts": 9}},
+    unread=lambda call: dict.fromkeys(("gate_up", "down"), ~torch.isin(torch.arange(9), call["chosen"])),
     flops=lambda call: 6 * call["chosen"].numel() * call["down"].shape[1:].numel(),
-    extra_bytes=lambda call: -_unread(len(call["chosen"].unique()), call["gate_up"], call["down"]),
+    extra_bytes=lambda call: -_unread_bytes(len(call["chosen"].unique()), call["gate_up"], call["down"]),
     token_axes=lambda call: {"x": 0, "chosen": 0},
     capturable=False,  # the plain loop uploads each expert's tokens
 )
 INFOS["weighted_sum"] = OpInfo(
     formula.weighted_sum,
     draws={"shares": lambda like, call, fill: normal()(like, call, fill).softmax(1)},
+    activations=("values", "base"),
+    variations={"past-a-tile": {"tokens": 17, "width": 129, "count": 3}},
     token_axes=lambda call: {"values": 0, "shares": 0, "base": 0},
 )
 INFOS["grouped_linear"] = OpInfo(
     formula.grouped_linear,
     draws={"weight": builder.linear_weight, "ends": _ends},
+    variations={
+        "past-a-tile": {"rows": 129, "groups": 1, "inputs": 129, "outputs": 65},
+        UNREAD: {"rows": 5, "groups": 9},
+    },
+    unread=lambda call: {"weight": call["ends"].diff(prepend=call["ends"].new_zeros(1)) == 0},
     flops=builder.product_flops,
-    extra_bytes=lambda call: -_unread(int(call["ends"].unique().count_nonzero()), call["weight"]),
+    extra_bytes=lambda call: -_unread_bytes(int(call["ends"].unique().count_nonzero()), call["weight"]),
 )
 
 

@@ -6,11 +6,15 @@ from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 from kinetrope.ops.quantize import formula
 from kinetrope.verify import builder
 from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload, dtype_of_bits, linear_weight
+from kinetrope.verify.hard import ROW_EDGES
 
 # As for any op that quantises, it is judged by what it rounds.
-INFOS["quantize"] = OpInfo(lambda x: x)
+INFOS["quantize"] = OpInfo(lambda x: x, variations=ROW_EDGES)
 INFOS["quantized_linear"] = OpInfo(
-    formula.quantized_linear, draws={"weight": linear_weight}, flops=builder.product_flops
+    formula.quantized_linear,
+    draws={"weight": linear_weight},
+    variations={"past-a-tile": {"tokens": 129, "inputs": 257, "outputs": 129}, "one-token": {"tokens": 1}},
+    flops=builder.product_flops,
 )
 
 

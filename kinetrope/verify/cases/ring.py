@@ -110,13 +110,27 @@ def _ring(sizes: _Rollout, call: Arguments, fill: Filler) -> Pair:
     check_int("the bytes of the ring and its past", (sizes.window + sizes.clock) * frame_bytes, 0, 2**36)
     history = fill.normal(2, sizes.streams, sizes.clock, *frame)
     rule: dict[str, Any] = {"sink": sizes.sink, "dilation": sizes.dilation, "storage": storage}
-    ring = ops.RingKV(sizes.window, *frame, streams=sizes.streams, **rule, dtype=fill.dtype, device=fill.device)
+    room: Arguments = {"streams": sizes.streams, "spare": sizes.clock if fill.input in ("streams", "at") else 0}
+    ring = ops.RingKV(sizes.window, *frame, **room, **rule, dtype=fill.dtype, device=fill.device)
     stale = history.new_full((), torch.nan).expand(sizes.streams, sizes.window * frame[0], *frame[1:])
     with kinetrope.backend("torch"):
         ring.append(stale, stale)
         ring.reset()
         ring.append(*history.flatten(2, 3))
+        if fill.input == "streams":
+            ring.rewind(sizes.clock // 2, stream_ids=torch.tensor([0], device=fill.device))
     return Pair(ring, Frames(history, sizes.window, **rule))
+
+
+def _attend(ring: Frames, stream_ids: Tensor | None = None, at: int | None = None, **call: Any) -> Any:
+    """With `stream_ids`, stream 0 is behind the others."""
+    if stream_ids is None:
+        return ring_attention(ring=ring._replace(history=ring.history[:, :, :at]), **call)
+    rows, behind = [], ring.history.shape[2] - ring.history.shape[2] // 2
+    for row, stream in enumerate(stream_ids.tolist()):
+        own = {name: x[[row]] if isinstance(x, Tensor) else x for name, x in call.items()}
+        rows.append(_attend(ring._replace(history=ring.history[:, [stream]]), at=None if stream else behind, **own))
+    return torch.cat(rows)
 
 
 def _half_turn(like: Tensor, call: Arguments, fill: Filler) -> Function:
@@ -134,10 +148,10 @@ def _held_bytes(ring: Frames, k: Tensor, tokens: int) -> int:
     return 2 * streams * tokens * heads * (head_dim * k.itemsize if ring.storage is None else head_dim + 4)
 
 
-def _append_and_read(call: Arguments, /, self: ops.RingKV, k: Tensor, v: Tensor) -> list[Tensor]:
+def _append_and_read(call: Arguments, /, self: ops.RingKV, k: Tensor, v: Tensor, **ids: Tensor) -> list[Tensor]:
     """Whatever the next frame could see must be held."""
     scratch, tokens = copy.deepcopy(self), self.frame_tokens
-    scratch.append(k, v)
+    scratch.append(k, v, **ids)
     held = [scratch.read(stream) for stream in range(self.streams)]
     needed = torch.tensor(call["self"].visible(tokens, k.shape[1] // tokens), device=k.device)
     chosen = torch.isin(held[0][2], needed).repeat_interleave(tokens)
@@ -163,17 +177,39 @@ def _recorded_as(stated: Arguments) -> list[Workload]:
     return [real, replace(real, **{name: min(getattr(real, name), most) for name, most in few.items()})]
 
 
+_SWAPPED = torch.tensor([1, 0], device="cpu")
 INFOS["ring_attention"] = OpInfo(
-    ring_attention,
-    draws={"ring": _ring, "sink_q": _half_turn, "quant": builder.quant_if_rounding},
+    _attend,
+    draws={
+        "ring": _ring,
+        "sink_q": _half_turn,
+        "quant": builder.quant_if_rounding,
+        "stream_ids": lambda like, call, fill: like,
+    },
+    activations=("q", "v"),
+    variations={
+        "streams": {"streams": 2, "stream_ids": _SWAPPED},
+        "at": {"at": lambda call: call["ring"].clock // 2, "quant": None},  # which no 8-bit kernel serves
+        "first-frame": {"clock": 0, "frame_tokens": 16},
+        "beside-stale-slots": {"clock": 1},
+        "scale": {"scale": 0.03},
+        "lse": {"return_lse": True},
+    },
     flops=lambda call: 4 * call["q"].numel() * (_past_tokens(call) + call["k"].shape[1]),
     extra_bytes=lambda call: _held_bytes(call["ring"], call["k"], _past_tokens(call)),
     recorded_as=_recorded_as,
     backward_kernel=True,
 )
 INFOS["ring_append"] = OpInfo(
-    Frames.append,
-    draws={"self": _ring},
+    lambda self, k, v, stream_ids=slice(None): self.append(k[stream_ids], v[stream_ids]),  # a swap undoes itself
+    draws={"self": _ring, "stream_ids": lambda like, call, fill: like},
+    constants=("stream_ids",),
+    activations=("k", "v"),
+    variations={
+        "swapped": {"streams": 2, "stream_ids": _SWAPPED},
+        "first-frame": {"clock": 0},
+        "past-the-window": {"window": 4, "sink": 1, "frames": 6},
+    },
     extra_bytes=lambda call: _held_bytes(call["self"], call["k"], call["k"].shape[1]),
     recorded_as=_recorded_as,
     checked=_append_and_read,

@@ -19,16 +19,32 @@ def _sines(cos: Tensor, signs: Tensor) -> Tensor:
     return (1 - cos[tuple(map(slice, signs.shape))].square()).sqrt().to(signs.dtype).copysign(signs)
 
 
+def _by_head(call: Arguments) -> Tensor:
+    return torch.stack([call["cos"]] * 2, 2)
+
+
 def _token_axes(call: Arguments) -> dict[str, int]:
     tables = dict.fromkeys(("cos", "sin"), -3 if call["cos"].dim() == 4 else -2)
     return dict.fromkeys(("q", "k", "v", "first_v"), -3) | tables | dict.fromkeys(_MEAN_SQUARES, -1)
 
 
+_VARIATIONS: dict[str, Arguments] = {
+    "samples": {"batch": 3},
+    "shared-table": {"batch": 2, "cos": lambda call: call["cos"][0], "sin": lambda call: call["sin"][0]},
+    "tables-by-head": {"heads": 2, "kv_heads": 2} | dict.fromkeys(("cos", "sin"), _by_head),
+    "past-a-tile": {"tokens": 33, "batch": 1, "heads": 3, "kv_heads": 1},
+    "few-pairs": {"pairs": 3},
+    "halves": {"interleaved": False},
+    "eps": {"norm": "head", "weights": True, "eps": 0.1},
+}
+_SPLIT = {"mean-squares": {"norm": "token"} | dict.fromkeys(_MEAN_SQUARES, lambda call: call["q"][..., 0, 0].float())}
 for _formula in (formula.rope, formula.rope_with_value_residual):
     INFOS[_formula.__name__] = OpInfo(
         _formula,
         _DRAWS,
         constants=("cos", "sin", "share"),
+        activations=("q", "k", "v"),
+        variations=_VARIATIONS | _SPLIT if _formula is formula.rope else _VARIATIONS,
         token_axes=_token_axes,
         is_tokenwise=lambda call: call["q"].dim() == 4 and "q_mean_square" not in call,
         backward_kernel=True,
@@ -79,6 +95,8 @@ _MODELS = {
     "h3": Rope(59008, 56, 56, 128, 48, norm="head", weights=True, fused_qkv=False),
     "llada2": Rope(32, 16, 4, 128, 32, norm="head", weights=True),
     "qwen2.5-vl": Rope(10764, 16, 16, 80, 40),
+    "wan": Rope(32760, 12, 12, 128, 64, interleaved=True, norm="token", weights=True, fused_qkv=False),
+    "flux": Rope(4608, 24, 24, 128, 64, interleaved=True, norm="head", weights=True, fused_qkv=False),
     "qwen3-vl": Rope(10764, 16, 16, 72, 36),
 }
 ROWS = [

@@ -27,12 +27,14 @@ INFOS["pixel_shuffle_downsample"] = OpInfo(
         "rows": lambda like, call, fill: fill.permutation(len(like)),
     },
     constants=("rows",),
+    variations={"odd-sizes": {"grids": ((3, 9), (6, 3)), "factor": 3, "width": 129}},
     shortened=_one_small_grid,
     backward_kernel=True,
     exact=True,
 )
+_ODD = {"odd-sizes": {"factor": 3, "channels": 18, "height": 3, "width": 129}}
 for _formula in (formula.pixel_shuffle, formula.pixel_unshuffle):
-    INFOS[_formula.__name__] = OpInfo(_formula, shortened=_a_corner, backward_kernel=True, exact=True)
+    INFOS[_formula.__name__] = OpInfo(_formula, variations=_ODD, shortened=_a_corner, backward_kernel=True, exact=True)
 
 
 class Downsample(OpWorkload):
