@@ -1,5 +1,6 @@
 """flash-attn's attention: on separate or packed q, k and v, and over a cache that the caller holds."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope._checks import FLOATS, INDICES, check_head_dim, check_number, check_shape, check_tensor
 from kinetrope._tensors import needs_gradients
+from kinetrope._torch import Function
 from kinetrope.ops.compat._arguments import attend_within, check_packed, lengths_of, longest_span, refuse, sight
 from kinetrope.ops.compat._rotary import apply_rotary_emb
 
@@ -78,63 +80,42 @@ def flash_attn_varlen_func(
     return (*found, q.new_empty(0)) if return_attn_probs else found
 
 
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] | Tensor = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
+def _with_the_usual_options(function: Function) -> Function:
+    """Spells `*args, **kwargs` out, for `help` and `inspect`, as what `flash_attn_func` takes after q, k and v."""
+    signature = inspect.signature(function)
+    *own, _, _ = signature.parameters.values()
+    _, _, _, *options = inspect.signature(flash_attn_func).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=own + options)
+    return function
+
+
+@_with_the_usual_options
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` with q, k and v in one tensor, `[B,S,3,H,D]`."""
     check_packed("qkv", qkv, "B,S,3,H,D")
     q, k, v = qkv.unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_func(q, k, v, *options)
+    return flash_attn_func(q, k, v, *args, **kwargs)
 
 
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] | Tensor = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
+@_with_the_usual_options
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` with k and v in one tensor, `[B,S,2,H,D]`."""
     check_packed("kv", kv, "B,S,2,H,D")
     k, v = kv.unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_func(q, k, v, *options)
+    return flash_attn_func(q, k, v, *args, **kwargs)
 
 
+@_with_the_usual_options
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int | Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] | Tensor = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """`flash_attn_varlen_func` with q, k and v in one tensor, `[T,3,H,D]`."""
     check_packed("qkv", qkv, "T,3,H,D")
     q, k, v = qkv.unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
 
 
+@_with_the_usual_options
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -142,20 +123,13 @@ def flash_attn_varlen_kvpacked_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int | Tensor,
     max_seqlen_k: int | Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] | Tensor = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v in one tensor, `[T,2,H,D]`."""
     check_packed("kv", kv, "T,2,H,D")
     k, v = kv.unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *args, **kwargs)
 
 
 @torch.no_grad()
