@@ -205,9 +205,11 @@ def all_reduce_sum(x: Tensor, mesh: Any) -> Tensor:
 
 
 def all_to_all(x: Tensor, mesh: Any) -> Tensor:
-    """Rank r gets `x[r]` from each rank. Like `all_gather`, it can be compiled and captured."""
-    operators, ones = torch.ops._c10d_functional, [1] * mesh.size()
-    return operators.wait_tensor(operators.all_to_all_single(x, ones, ones, mesh.get_group().group_name))
+    """Rank r gets `x[r]` from each rank. It has a gradient, and like `all_gather` can be compiled and captured."""
+    from torch.distributed import _functional_collectives as collectives  # which registers that gradient
+
+    ones, group = [1] * mesh.size(), mesh.get_group().group_name
+    return collectives.wait_tensor(torch.ops._c10d_functional.all_to_all_single(x.contiguous(), ones, ones, group))
 
 
 def all_gather(x: Tensor, mesh: Any) -> Tensor:

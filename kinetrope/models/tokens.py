@@ -36,31 +36,20 @@ class TokenShare(NamedTuple):
         if self.mesh is None:
             return tensors
         parts = [x.unflatten(2, (self.mesh.size(), -1)).transpose(0, 2) for x in tensors]
-        joined = _AllToAll.apply(torch.cat(parts, 3), self.mesh).flatten(0, 1)[: self.tokens].transpose(0, 1)
+        joined = _torch.all_to_all(torch.cat(parts, 3), self.mesh).flatten(0, 1)[: self.tokens].transpose(0, 1)
         return joined.split([part.shape[3] for part in parts], 2)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """The opposite of `to_heads`."""
         if self.mesh is None:
             return x
-        return _AllToAll.apply(self._by_rank(x).movedim(0, 2), self.mesh).transpose(0, 2).flatten(2, 3)
+        return _torch.all_to_all(self._by_rank(x).movedim(0, 2), self.mesh).transpose(0, 2).flatten(2, 3)
 
     def _by_rank(self, x: Tensor) -> Tensor:
         assert self.mesh is not None
         if lacking := -self.tokens % self.mesh.size():
             x = F.pad(x, (0, 0) * (x.dim() - 2) + (0, lacking))
         return x.unflatten(1, (self.mesh.size(), -1))
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        return _torch.all_to_all(x.contiguous(), mesh)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.mesh), None
 
 
 class Gather(torch.autograd.Function):

@@ -106,7 +106,7 @@ def test_a_whole_clips_gradients_on_the_kernels_reach_its_past_and_never_its_fut
 def test_gradients_on_a_gpu_with_the_layouts_of_split_tokens(whole, monkeypatch, launches):
     """One rank, whose collectives are copies. An all-to-all leaves the batch axis inside the tokens'."""
     for name in ("all_to_all", "all_gather", "all_reduce_sum"):
-        monkeypatch.setattr(f"kinetrope._torch.{name}", lambda x, mesh: x.clone())
+        monkeypatch.setattr(f"kinetrope._torch.{name}", lambda x, mesh: x.contiguous().clone())
     model = video_model(num_layers=1, dim=128).requires_grad_()
     model.enable_gradient_checkpointing()
     inputs = clip(model, 8)
