@@ -279,7 +279,7 @@ def signature(module: nn.Module) -> Signature | None:
     if is_hooked(module) or any(hasattr(part, "merged_adapters") for part in parts.values()):
         return None
     try:
-        return tuple((path, _Identity(part), _describe(_attributes(part))) for path, part in parts.items())
+        return tuple((path, _identity(part), _describe(_attributes(part))) for path, part in parts.items())
     except (_Untrackable, RecursionError):
         return None
 
@@ -288,17 +288,12 @@ class _Untrackable(Exception):
     pass
 
 
-class _Identity:
-    """Equal only for the same living object. An `id` or an address passes to another once the first is freed."""
-
-    def __init__(self, thing: object) -> None:
-        try:
-            self._get: Callable[[], object] = weakref.ref(thing)
-        except TypeError:
-            self._get = lambda: thing
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self._get() is other._get() is not None
+def _identity(thing: object) -> tuple[int, object]:
+    """Equal only for the same living object. An `id` alone passes to another once the first is freed."""
+    try:
+        return id(thing), weakref.ref(thing)
+    except TypeError:
+        return id(thing), thing
 
 
 def _describe(value: Any) -> Any:
@@ -307,7 +302,7 @@ def _describe(value: Any) -> Any:
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
         if not plain or value.is_meta or value.is_inference():
             raise _Untrackable
-        storage = _Identity(value.untyped_storage())
+        storage = _identity(value.untyped_storage())
         if value not in _SAMPLES:
             _SAMPLES[value] = _sample(value)
         writes = write_count(value), _OPTIMISER_STEPS.setdefault(value, 0), _SAMPLES[value]
@@ -318,7 +313,7 @@ def _describe(value: Any) -> Any:
         return [(key, _describe(item)) for key, item in value.items()]
     if isinstance(value, list | tuple | set | frozenset):
         return [_describe(item) for item in value]
-    return _Identity(value)
+    return _identity(value)
 
 
 def _sample(weight: Tensor) -> str | None:
