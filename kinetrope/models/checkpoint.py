@@ -49,32 +49,20 @@ class Checkpoint:
         """The mapping in a JSON or YAML file of at most `MAX_CONFIG_BYTES`."""
         return _read_mapping(self.path(filename), MAX_CONFIG_BYTES)
 
-    def tensors(self, filename: str = "model.safetensors", keys: Sequence[str] = ()) -> "Tensors":
-        """The tensors of a safetensors file, of the shards that its `.index.json` lists, or of a file of `torch.save`.
+    def tensors(self, *filenames: str, keys: Sequence[str] = ()) -> "Tensors":
+        """The tensors of the first of these files that exists, by default `model.safetensors`.
 
-        A shard is downloaded and opened when one of its tensors is first asked for. If a saved dict has any of `keys`,
-        the tensors are those under the first. An FP8 weight comes multiplied by its scale, which is not listed.
+        That is a safetensors file, the shards that its `.index.json` lists, or a file of `torch.save`. A shard is
+        downloaded and opened when one of its tensors is first asked for. If a saved dict has any of `keys`, the tensors
+        are those under the first. An FP8 weight comes multiplied by its scale, which is not listed.
         """
-        if filename.endswith(".index.json"):
-            return self._shards(filename)
-        try:
-            path = self.path(filename)
-        except (FileNotFoundError, ConnectionError) as no_single_file:  # the shards may be in the hub's cache
-            if not filename.endswith(_PICKLES):
-                with suppress(FileNotFoundError, type(no_single_file)):
-                    return self._shards(f"{filename}.index.json")
-            raise
-        file = _Pickle(path, keys) if filename.endswith(_PICKLES) else _Safetensors(path)
-        return Tensors(file.shapes, lambda name: file)
-
-    def first_tensors(self, *filenames: str, keys: Sequence[str] = ()) -> "Tensors":
-        """Of the first of these files that exists."""
         errors = []
-        for filename in filenames:
-            try:
-                return self.tensors(filename, keys)
-            except (FileNotFoundError, ConnectionError) as error:  # a later one may be in the hub's cache
-                errors.append(error)
+        for filename in filenames or ["model.safetensors"]:
+            for stored in [filename] if filename.endswith(_PICKLES) else [filename, f"{filename}.index.json"]:
+                try:
+                    return self._open(stored, keys)
+                except (FileNotFoundError, ConnectionError) as error:  # a later one may be in the hub's cache
+                    errors.append(error)
         errors.sort(key=lambda error: isinstance(error, FileNotFoundError))
         if filenames[1:] and str(errors[0]).endswith(f"has no {filenames[0]}"):
             raise FileNotFoundError(f"{errors[0]}, nor {' or '.join(filenames[1:])}")
@@ -100,12 +88,15 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name} has no {filename}")
         return self._folder / filename
 
-    def _shards(self, index: str) -> "Tensors":
-        path = self.path(index)
+    def _open(self, filename: str, keys: Sequence[str]) -> "Tensors":
+        path = self.path(filename)
+        if not filename.endswith(".index.json"):
+            file = _Pickle(path, keys) if filename.endswith(_PICKLES) else _Safetensors(path)
+            return Tensors(file.shapes, lambda name: file)
         shard_of = _read_mapping(path, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
             raise ValueError(f"{path} has no weight_map from tensor names to file names")
-        opened = cache(lambda shard: _Safetensors(self.path((Path(index).parent / shard).as_posix())))
+        opened = cache(lambda shard: _Safetensors(self.path((Path(filename).parent / shard).as_posix())))
 
         def file_of(name: str) -> _Safetensors:
             file = opened(shard_of[name])
@@ -223,28 +214,23 @@ def check_names(model: str, missing: Collection[str], extra: Collection[str]) ->
 
 
 @torch.no_grad()
-def load_into(module: nn.Module, fetch: Callable[[str], Tensor], *, device: torch.device | str | None) -> None:
+def load_into(module: nn.Module, fetch: Callable[[str], Tensor], *, device: torch.device | str) -> None:
     """Fill a module built on the meta device with copies of `fetch(name)`, one `state_dict` entry at a time.
 
-    Dtypes, memory formats and `requires_grad` stay as they were built. Tied entries are fetched once, by their first
-    name. A `QuantizedWeight` is fetched by its own name, and quantised.
+    Dtypes, memory formats and `requires_grad` stay as they were built. A `QuantizedWeight` is fetched by its own name,
+    and quantised.
     """
-    device = torch.get_default_device() if device is None else device
-    filled: dict[Tensor, Tensor] = {}
     for name, empty in named_weights(module).items():
+        stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
         if isinstance(empty, Quantized):
-            stored = fetch_like(empty, name, fetch)
             owner: Any = module.get_submodule(name)
             fill(owner.to_empty(device=device).rows, stored)
-            del stored
-            continue
-        if empty not in filled:
-            stored = fetch_like(empty, name, fetch)  # first, so that a config's wrong size is never allocated
+        else:
             value = torch.empty_like(empty, device=device).copy_(stored)
-            del stored
-            filled[empty] = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
-        path, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(path), attribute, filled[empty])
+            value = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, value)
+        del stored
 
 
 def fetch_like(empty: Tensor | Quantized, name: str, fetch: Callable[[str], Tensor]) -> Tensor:

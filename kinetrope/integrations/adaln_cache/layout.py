@@ -146,7 +146,7 @@ class StoredTransformer:
         except FileNotFoundError as error:
             places = " or ".join(_FOLDERS[variant])
             raise FileNotFoundError(f"found no {variant} transformer, in {places} or at the top: {error}") from None
-        self.tensors = checkpoint.first_tensors(*(folder + filename for filename in _FILES))
+        self.tensors = checkpoint.tensors(*(folder + filename for filename in _FILES))
 
         stored, expected = _stored_names(self.tensors), self.architecture.inputs()
         if missing := [key for key in expected if key not in stored]:

@@ -153,9 +153,11 @@ def _release_weights(checkpoint: Checkpoint, release: Release, alpha: float | No
     try:
         checkpoint.path(release.file)
     except FileNotFoundError:
-        return Weights(checkpoint.first_tensors(release.file, _SAVED, _TRAINED, keys=_KEYS), alpha=alpha)
-    base = Weights(checkpoint.tensors(release.file, (release.key, *_KEYS)))
-    return base if release.lora is None else Weights(checkpoint.tensors(release.lora, ("generator_lora",)), base, alpha)
+        return Weights(checkpoint.tensors(release.file, _SAVED, _TRAINED, keys=_KEYS), alpha=alpha)
+    base = Weights(checkpoint.tensors(release.file, keys=(release.key, *_KEYS)))
+    if release.lora is None:
+        return base
+    return Weights(checkpoint.tensors(release.lora, keys=["generator_lora"]), base, alpha)
 
 
 def save(folder: Path, config: CausalWanConfig, tensors: Mapping[str, Any]) -> None:

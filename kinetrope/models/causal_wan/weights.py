@@ -96,7 +96,7 @@ def policy_weights(checkpoint: Checkpoint, base: Checkpoint | None, has_images: 
             f"{checkpoint.name} holds only a LoRA. Pass the model that it was trained on as base=, such as "
             "'Wan-AI/Wan2.1-I2V-14B-480P', or the pretrained_model_path of its experiment_cfg/conf.yaml"
         )
-    below = base.first_tensors("model.safetensors", "diffusion_pytorch_model.safetensors")
+    below = base.tensors("model.safetensors", "diffusion_pytorch_model.safetensors")
     has_lora = any(".lora_A." in name for name in below)
     weights = Weights(tensors, Weights(below, alpha=read_config(base, _lora_alpha) if has_lora else None), alpha)
     if has_images and "img_emb.proj.1.weight" not in weights:
@@ -113,9 +113,9 @@ def with_lora(base: Weights, source: Source) -> Weights:
     folder = Checkpoint(path.parent if path.is_file() else source)
     names = [path.name] if path.is_file() else ["adapter_model.safetensors", "lora.pt", "model.pt"]
     try:
-        tensors, alpha = folder.first_tensors(*names), None
+        tensors, alpha = folder.tensors(*names), None
     except ValueError:  # LongLive's trainer nests it. That one trains on the base, without the published LoRA.
-        tensors, alpha, base = folder.first_tensors(*names, keys=["generator_lora"]), None, base._base or base
+        tensors, alpha, base = folder.tensors(*names, keys=["generator_lora"]), None, base._base or base
     if not any(".lora_A." in name for name in tensors):
         raise ValueError(f"{source} holds no LoRA: no tensor's name has lora_A in it")
     with suppress(FileNotFoundError):

@@ -215,7 +215,7 @@ class TAEHV(Network):
         else:
             forms = ("{}.pth", "{}.safetensors", "safetensors/{}.safetensors")
             files = [form.format(name) for name in ([variant] if variant else VARIANTS) for form in forms]
-            tensors = Checkpoint(hub_name_or_folder, revision).first_tensors(*files)
+            tensors = Checkpoint(hub_name_or_folder, revision).tensors(*files)
         names = cls(device="meta").state_dict().keys()
         check_names("TAEHV", names - set(tensors), set(tensors) - names)
         latent_channels, width = tensors.shape("encoder.17.weight")[:2]
