@@ -11,27 +11,28 @@ from kinetrope.integrations.patching._step import PatchError, Recipe
 # For each library, what each maker of a recipe takes: blocks, and models that have steps outside their blocks.
 _CLASSES = {
     "diffusers": {
-        "flux:recipe": "FluxTransformer2DModel FluxTransformerBlock FluxSingleTransformerBlock",
+        "_blocks:final_recipe": "FluxTransformer2DModel QwenImageTransformer2DModel",
+        "flux:recipe": "FluxTransformerBlock FluxSingleTransformerBlock",
         "flux:chroma_recipe": "ChromaTransformerBlock ChromaSingleTransformerBlock",
         "flux:flux2_recipe": "Flux2TransformerBlock Flux2SingleTransformerBlock",
         "flux:flux3_recipe": "Flux3ModeTransformerBlock Flux3SingleTransformerBlock",
         "ltx:recipe": "LTXVideoTransformerBlock LTX2VideoTransformerBlock",
         "one_stream:krea2_recipe": "Krea2TransformerBlock",
         "one_stream:z_image_recipe": "ZImageTransformerBlock",
-        "one_stream:h3_recipe": "MiniMaxH3Transformer3DModel MiniMaxH3TransformerBlock",
+        "one_stream:h3_recipe": "MiniMaxH3TransformerBlock",
+        "one_stream:h3_model_recipe": "MiniMaxH3Transformer3DModel",
         "one_stream:qwen21_recipe": "QwenImage21TransformerBlock",
         "three_branches:sana_recipe": "SanaTransformerBlock",
         "three_branches:kandinsky5_recipe": "Kandinsky5TransformerDecoderBlock",
         "three_branches:cosmos_recipe": "CosmosTransformerBlock",
         "two_streams:cosmos3_recipe": "Cosmos3VLTextMoTDecoderLayer",
-        "two_streams:qwen_recipe": "QwenImageTransformer2DModel QwenImageTransformerBlock",
+        "two_streams:qwen_recipe": "QwenImageTransformerBlock",
         "two_streams:sd3_recipe": "JointTransformerBlock",
         "two_streams:cog_recipe": "CogVideoXBlock",
         "two_streams:hunyuan_recipe": "HunyuanVideoTransformerBlock HunyuanVideoSingleTransformerBlock "
         "HunyuanVideo15TransformerBlock HunyuanVideoTokenReplaceTransformerBlock "
         "HunyuanVideoTokenReplaceSingleTransformerBlock",
-        "wan:recipe": "WanTransformer3DModel WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock "
-        "HeliosTransformerBlock",
+        "wan:recipe": "WanTransformerBlock WanVACETransformerBlock SkyReelsV2TransformerBlock HeliosTransformerBlock",
     },
     "transformers": {
         "llama:recipe": "LlamaForCausalLM LlamaModel LlamaDecoderLayer Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer "

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models import ModelMixin, activations, normalization
+from diffusers.models import activations, normalization
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor, nn
@@ -204,7 +204,7 @@ def step(cls: type[nn.Module], run: Callable[..., Any], norms: str, others: str,
 
 
 def adaln_step(cls: type[nn.Module], run: Callable[..., Any], others: str = "silu linear", name: str = "AdaLN") -> Step:
-    return step(cls, run, "norm", others, name=name, required=name != "AdaLN")
+    return step(cls, run, "norm", others, name=name)
 
 
 def _normal(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -240,10 +240,10 @@ class SampleSizes:
         return angles.cos(), angles.sin()
 
 
-def _on_native_attention(miniature: Callable[[], Miniature]) -> Miniature:
+def _miniature_of(sample: Callable[[], Sample]) -> Miniature:
     """The process's default back end, or a function that a tool has swapped in, may not run on a CPU."""
-    model, run = miniature()
-    processors = [module.processor for module in model.modules() if hasattr(module, "processor")]
+    block, arguments = sample()
+    processors = [module.processor for module in block.modules() if hasattr(module, "processor")]
     for processor in processors:
         diffusers_internals.set_attention_backend(processor, AttentionBackendName.NATIVE)
 
@@ -253,35 +253,30 @@ def _on_native_attention(miniature: Callable[[], Miniature]) -> Miniature:
                 if names.get(CALLED_BY_NAME, dispatch_attention_fn) is not dispatch_attention_fn:
                     undo.callback(names.__setitem__, CALLED_BY_NAME, names[CALLED_BY_NAME])
                     names[CALLED_BY_NAME] = dispatch_attention_fn
-            return run()
-
-    return model, run_natively
-
-
-def _miniature_of(sample: Callable[[], Sample]) -> Miniature:
-    block, arguments = sample()
-
-    def run() -> Tensor:
-        outputs = block(**arguments)
+            outputs = block(**arguments)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         return torch.cat([x.flatten() for x in outputs if x is not None])
 
-    return block, run
+    return block, run_natively
 
 
-def recipe(
-    cls: type, sample: Callable[..., Sample], *steps: Step, miniature: Callable[[], Miniature] | None = None
-) -> Recipe:
-    """For a whole model, which needs a miniature, or for a block, whose sample will do for one."""
+def recipe(cls: type, sample: Callable[..., Sample], *steps: Step) -> Recipe:
+    """Its miniature is a sample of `cls`. Which of the steps' modules a block holds depends on its settings."""
     steps, of_sizes = (*steps, MLP), lambda *sizes: sample(cls, SampleSizes(*sizes))
-    miniature = partial(_on_native_attention, miniature or partial(_miniature_of, of_sizes))
-    if issubclass(cls, ModelMixin):
-        return Recipe(steps, miniature)
-    # A block holds only some of what its model does.
-    return Recipe(tuple(replace(step, required=False) for step in steps), miniature, of_sizes)
+    return Recipe(tuple(replace(step, required=False) for step in steps), partial(_miniature_of, of_sizes), of_sizes)
 
 
-MLP = Step("MLP", FeedForward, _feed_forward, required=False, inlets=("net.0.proj",), obstacle=_activation_obstacle)
+def _final_sample(cls: Any, sizes: SampleSizes) -> Sample:
+    x, embedding = sizes.normal(1, sizes.tokens, sizes.width), sizes.normal(1, sizes.width)
+    return cls(sizes.width, sizes.width), {"x": x, "conditioning_embedding": embedding}
+
+
+def final_recipe(model: type) -> Recipe:
+    """The norm that follows a model's blocks, which have recipes of their own."""
+    return recipe(FINAL_ADALN.cls, _final_sample, FINAL_ADALN)
+
+
+MLP = Step("MLP", FeedForward, _feed_forward, inlets=("net.0.proj",), obstacle=_activation_obstacle)
 _DOUBLE_ADALN = adaln_step(normalization.AdaLayerNormZero, double_adaln)
 ADALN_ZERO = _DOUBLE_ADALN, adaln_step(normalization.AdaLayerNormZeroSingle, single_adaln)
 FINAL_ADALN = adaln_step(normalization.AdaLayerNormContinuous, _final_adaln, name="final AdaLN")

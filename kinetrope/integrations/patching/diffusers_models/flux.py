@@ -1,5 +1,6 @@
 """diffusers' Flux and its heirs Chroma, Flux2 and Flux 3: QK-norm by head, interleaved RoPE, and the text first."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
-from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, Step, library_of, taking
+from kinetrope.integrations.patching._step import Decline, Recipe, Step, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 
 _PARAMETERS = f"{blocks.STREAMS} temb image_rotary_emb joint_attention_kwargs"
 _CHROMAS = "temb image_rotary_emb attention_mask joint_attention_kwargs"
+_VECTORS = {"temb": 1, "temb_mod": 3, "temb_mod_context": 3, "temb_mod_img": 6, "temb_mod_txt": 6}  # in each parameter
 
 
 def _run_double(block: Any, image: Tensor, text: Tensor, tembs: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:
@@ -56,30 +58,24 @@ def _flux_attention(attn: Any, x: Any, text: Any, mask: Tensor | None, tables: C
 
 
 def _steps(double: Any, run_double: Any, single: Any, run_single: Any) -> tuple[Step, ...]:
-    """A pruned model may have only one kind of block."""
-    mlps, children = "norm1 norm1_context attn ff ff_context", ("norm", "proj_mlp", "act_mlp", "attn", "proj_out")
-    first = blocks.step(double, run_double, "norm2 norm2_context", mlps, required=False)
-    second = Step("gated residual", single, run_single, children=children, required=False)
+    first = blocks.step(double, run_double, "norm2 norm2_context", "norm1 norm1_context attn ff ff_context")
+    second = Step("gated residual", single, run_single, children=("norm", "proj_mlp", "act_mlp", "attn", "proj_out"))
     return first, second, attention.step(flux.FluxAttention, _flux_attention, flux.FluxAttnProcessor)
 
 
-def _miniature() -> Miniature:
-    sizes = {"in_channels": 4, "joint_attention_dim": 4, "pooled_projection_dim": 4, "axes_dims_rope": (2, 2, 4)}
-    sizes |= {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
-    model = flux.FluxTransformer2DModel(**sizes)
-    inputs = [torch.randn(shape).double() for shape in ((1, 5, 4), (1, 3, 4), (1, 4), (1,), (5, 3), (3, 3))]
-    return model, lambda: model(*inputs)[0]
-
-
 def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
-    given = {"temb": sizes.normal(1, sizes.width), "image_rotary_emb": sizes.tables(sizes.words + sizes.tokens)}
-    return cls(sizes.width, sizes.heads, sizes.head_dim), sizes.streams() | given
+    """For a block of Flux, Flux2 or Flux 3, whose parameters say which streams and conditioning it takes."""
+    taken, rows = inspect.signature(cls.forward).parameters, (1, 1) if "Flux3" in cls.__name__ else (1,)
+    given = {name: x for name, x in sizes.streams().items() if name in taken}
+    given["image_rotary_emb"] = sizes.tables(sum(x.shape[1] for x in given.values()))
+    given |= {name: sizes.vectors(*rows, count=count) for name, count in _VECTORS.items() if name in taken}
+    return cls(sizes.width, sizes.heads, sizes.head_dim), given
 
 
 def recipe(cls: type) -> Recipe:
     """Blocks with a text and an image stream, then blocks with one."""
     own = _steps(flux.FluxTransformerBlock, _double_block, flux.FluxSingleTransformerBlock, _single_block)
-    return blocks.recipe(cls, _sample, *blocks.ADALN_ZERO, *own, blocks.FINAL_ADALN, miniature=_miniature)
+    return blocks.recipe(cls, _sample, *blocks.ADALN_ZERO, *own)
 
 
 def _for_attention(tables: CosSin | None, mask: Tensor | None, options: Any) -> dict[str, Any]:
@@ -148,13 +144,6 @@ def _swiglu(layer: Any, x: Tensor) -> Tensor:
     return ops.activation(gate, "silu", up=up)
 
 
-def _flux2_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
-    names = {"temb_mod": 3} if "Single" in cls.__name__ else {"temb_mod_img": 6, "temb_mod_txt": 6}
-    given = sizes.streams() | {name: sizes.vectors(1, count=count) for name, count in names.items()}
-    given["image_rotary_emb"] = sizes.tables(sizes.words + sizes.tokens)
-    return cls(sizes.width, sizes.heads, sizes.head_dim), given
-
-
 def flux2_recipe(cls: type) -> Recipe:
     """Modulation that all blocks share, SwiGLU, and single blocks with one projection for everything."""
     flux2 = library_of(cls)
@@ -166,12 +155,12 @@ def flux2_recipe(cls: type) -> Recipe:
         attend = attention.step(kinds, _attention_beside_mlp, flux2.Flux2ParallelSelfAttnProcessor, **fields)
         gate = partial(blocks.gate_obstacle, "gate_fn")
         swiglu = Step("SwiGLU", flux2.Flux2SwiGLU, _swiglu, children=("gate_fn",), obstacle=gate)
-        return blocks.recipe(cls, _flux2_sample, block, attend, swiglu)
+        return blocks.recipe(cls, _sample, block, attend, swiglu)
     block = blocks.step(cls, _flux2_double, "norm1 norm1_context norm2 norm2_context", "attn ff ff_context")
     attend = attention.step(flux2.Flux2Attention, _flux_attention, flux2.Flux2AttnProcessor)
     attend = replace(attend, reads=(*attend.reads, "add_q_proj"))  # only with text is it Flux's
     mlp = blocks.swiglu_step(flux2.Flux2FeedForward, "linear_in linear_out", "act_fn")
-    return blocks.recipe(cls, _flux2_sample, block, attend, mlp)
+    return blocks.recipe(cls, _sample, block, attend, mlp)
 
 
 @taking("hidden_states temb_mod image_rotary_emb")
@@ -195,18 +184,10 @@ def _flux3_attention(attn: Any, x: Any, mask: Tensor | None, tables: CosSin | No
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
-def _flux3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
-    given, words = {"hidden_states": sizes.normal(1, sizes.tokens, sizes.width)}, 0
-    if "Single" in cls.__name__:
-        given, words = sizes.streams() | {"temb_mod_context": sizes.vectors(1, 1, count=3)}, sizes.words
-    others = {"temb_mod": sizes.vectors(1, 1, count=3), "image_rotary_emb": sizes.tables(words + sizes.tokens)}
-    return cls(sizes.width, sizes.heads, sizes.head_dim), given | others
-
-
 def flux3_recipe(cls: type) -> Recipe:
     """Attention and an MLP side by side, on one stream or on two that share their weights."""
     flux3 = library_of(cls)
     block = blocks.step(cls, _flux3_single if "Single" in cls.__name__ else _flux3_mode, "norm", "attn ff")
     attend = attention.step(flux3.Flux3Attention, _flux3_attention, flux3.Flux3AttnProcessor)
     mlp = blocks.swiglu_step(flux3.Flux3FeedForward, "linear_in linear_out", "act_fn")
-    return blocks.recipe(cls, _flux3_sample, block, attend, mlp)
+    return blocks.recipe(cls, _sample, block, attend, mlp)

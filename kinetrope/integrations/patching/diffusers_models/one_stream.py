@@ -1,6 +1,5 @@
 """diffusers' Krea 2, Z-Image, MiniMax H3 and Qwen-Image 2.1: all tokens in one stream, and no cross-attention."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from kinetrope import ops
 from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._layers import CosSin
-from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, library_of, taking
+from kinetrope.integrations.patching._step import Decline, Recipe, Step, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 
 _CACHING = "layer_cache kv_cache_mode cache_write_slice segments key_valid"
@@ -101,25 +100,9 @@ def _h3_attention(attn: Any, x: Any, tables: CosSin | None, mask: Tensor | None)
     return attention.project_out(attn, attention.attend(attn, q, k, v, mask))
 
 
-def _h3_final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
-    vectors = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
-    return blocks.modulate(hidden_states, vectors, layer.norm, index=timestep_indices)[0]
-
-
-def _h3_miniature(cls: Any) -> Miniature:
-    heads = {"num_attention_heads": 2, "attention_head_dim": 8, "rope_freq_dim": 1, "hidden_size": 12, "ffn_dim": 8}
-    time = {"freq_dim": 4, "time_embed_hidden_dim": 4, "time_embed_dim": 4}
-    widths = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4}
-    model = cls(num_layers=1, num_refiner_layers=1, **widths, **heads, **time)
-    tokens = torch.arange(6)  # two each of video, text and audio, at two timesteps
-    video, text, audio = tokens.chunk(3)
-    inputs = *torch.randn(3, 1, 2, 4), torch.rand(2), tokens % 2, tokens // 2, torch.randn(6, 3), video, audio, text
-    return model, lambda: torch.cat(model(*inputs, return_dict=False))
-
-
 def _h3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
-    """For a block that is given, since its widths do not follow from its heads."""
-    block, tokens = sizes.block, sizes.tokens
+    block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim, 3 * sizes.width, sizes.width, 1e-5, 1e-5)
+    tokens = sizes.tokens
     x = sizes.normal(1, tokens, block.attn.to_q.in_features)
     return block, {
         "hidden_states": x,
@@ -130,14 +113,31 @@ def _h3_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     }
 
 
+def _h3_attention_step(h3: Any) -> Step:
+    return attention.step(h3.MiniMaxH3Attention, _h3_attention, h3.MiniMaxH3AttnProcessor)
+
+
 def h3_recipe(cls: type) -> Recipe:
     """Modulation by a table row for each token, and half-split RoPE on part of each head."""
+    block = blocks.step(cls, _h3_block, "norm1 norm2", "adaln_proj attn ff")
+    return blocks.recipe(cls, _h3_sample, block, _h3_attention_step(library_of(cls)))
+
+
+def _h3_final_adaln(layer: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
+    vectors = layer.linear(F.silu(temb).to(get_parameter_dtype(layer.linear))).chunk(2, -1)
+    return blocks.modulate(hidden_states, vectors, layer.norm, index=timestep_indices)[0]
+
+
+def _h3_final_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
+    given = {"hidden_states": sizes.normal(1, sizes.tokens, sizes.width), "temb": sizes.normal(2, sizes.width)}
+    return cls(sizes.width, sizes.width, 1e-5), given | {"timestep_indices": torch.arange(sizes.tokens) % 2}
+
+
+def h3_model_recipe(cls: type) -> Recipe:
+    """Outside the blocks: the final norm, and the text refiner's attention and MLP."""
     h3 = library_of(cls)
-    block = blocks.step(h3.MiniMaxH3TransformerBlock, _h3_block, "norm1 norm2", "adaln_proj attn ff")
-    attend = attention.step(h3.MiniMaxH3Attention, _h3_attention, h3.MiniMaxH3AttnProcessor)
     final = blocks.adaln_step(h3.MiniMaxH3AdaLayerNormOut, _h3_final_adaln, "linear", "final AdaLN")
-    miniature = partial(_h3_miniature, h3.MiniMaxH3Transformer3DModel)
-    return blocks.recipe(cls, _h3_sample, block, attend, final, miniature=miniature)
+    return blocks.recipe(final.cls, _h3_final_sample, final, _h3_attention_step(h3))
 
 
 @taking(f"hidden_states modulation rotary_emb attention_mask target_token_mask {_CACHING}")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kinetrope import ops
 from kinetrope.integrations import diffusers_internals
 from kinetrope.integrations._layers import CosSin, leave_unturned
-from kinetrope.integrations.patching._step import Decline, Miniature, Recipe, library_of, patch_on, taking
+from kinetrope.integrations.patching._step import Decline, Recipe, library_of, patch_on, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 
 _FIRST_FRAME = "token_replace_emb num_tokens"  # which Hunyuan's plain blocks are given too, and ignore
@@ -240,31 +240,20 @@ def _qwen_attention(attn: Any, image: Any, text: Any, other_mask: Any, mask: Ten
     return attention.attend_jointly(attn, streams, mask, -1)
 
 
-def _qwen_miniature(cls: Any) -> Miniature:
-    sizes = {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 4, "axes_dims_rope": (2, 2, 4)}
-    # The second block shows what the first did to the text.
-    sizes |= {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "zero_cond_t": True}
-    model = cls(**sizes)
-    image, text, mask = torch.randn(1, 6, 4).double(), torch.randn(1, 3, 4).double(), torch.tensor([[1, 1, 0]])
-    inputs = image, text, mask, torch.rand(1), [[(1, 2, 2), (1, 1, 2)]]
-    return model, lambda: model(*inputs)[0]
-
-
 def _qwen_sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
-    block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim)
+    """A miniature edits, and has a padded text."""
+    block = sizes.block or cls(sizes.width, sizes.heads, sizes.head_dim, zero_cond_t=True)
     turns = [torch.complex(*sizes.tables(length, twice=False)) for length in (sizes.tokens, sizes.words)]
-    given = {"encoder_hidden_states_mask": None, "temb": sizes.normal(1, sizes.width), "image_rotary_emb": turns}
+    mask = None if sizes.block else torch.arange(sizes.words)[None] < sizes.words - 1
+    given = {"encoder_hidden_states_mask": mask, "temb": sizes.normal(1 + block.zero_cond_t, sizes.width)}
     if block.zero_cond_t:
-        given["temb"] = sizes.normal(2, sizes.width)
-        given["modulate_index"] = turns[0].new_zeros(1, sizes.tokens, dtype=torch.int64)
-    return block, sizes.streams() | given
+        given["modulate_index"] = torch.arange(sizes.tokens, device=turns[0].device)[None] * 2 // sizes.tokens
+    return block, sizes.streams() | given | {"image_rotary_emb": turns}
 
 
 def qwen_recipe(cls: type) -> Recipe:
     """Qwen-Image: each stream has complex RoPE tables, and editing has two timesteps."""
-    qwen = library_of(cls)
-    norms, others = "img_norm1 img_norm2 txt_norm1 txt_norm2", "attn img_mod img_mlp txt_mod txt_mlp"
-    block = blocks.step(qwen.QwenImageTransformerBlock, _qwen_block, norms, others, "zero_cond_t")
+    qwen, norms = library_of(cls), "img_norm1 img_norm2 txt_norm1 txt_norm2"
+    block = blocks.step(cls, _qwen_block, norms, "attn img_mod img_mlp txt_mod txt_mlp", "zero_cond_t")
     attend = attention.step(qwen.Attention, _qwen_attention, qwen.QwenDoubleStreamAttnProcessor2_0)
-    miniature = partial(_qwen_miniature, qwen.QwenImageTransformer2DModel)
-    return blocks.recipe(cls, _qwen_sample, block, attend, blocks.FINAL_ADALN, miniature=miniature)
+    return blocks.recipe(cls, _qwen_sample, block, attend)

@@ -1,7 +1,6 @@
 """Wan, VACE, Animate, SkyReels-V2 and Helios: modulation in float32, QK-norm across heads, interleaved RoPE."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from kinetrope import ops
 from kinetrope.integrations._layers import CosSin, in_heads
-from kinetrope.integrations.patching._step import Miniature, Recipe, library_of, taking
+from kinetrope.integrations.patching._step import Recipe, library_of, taking
 from kinetrope.integrations.patching.diffusers_models import _attention as attention, _blocks as blocks
 
 _TEXT_TOKENS = 512  # in image-to-video, whatever comes before them in the context is the picture
@@ -94,21 +93,10 @@ def _project_heads(attn: Any, x: Tensor, context: Tensor | None, tables: CosSin 
     return *blocks.norm_and_rotate(q, k, (attn.norm_q, attn.norm_k), tables, over="token"), v
 
 
-def _miniature(cls: Any) -> Miniature:
-    sizes = {"in_channels": 2, "out_channels": 2, "text_dim": 4, "freq_dim": 4, "ffn_dim": 8, "image_dim": 4}
-    sizes |= {"num_attention_heads": 2, "attention_head_dim": 12, "added_kv_proj_dim": 24, "rope_max_seq_len": 4}
-    model = cls(num_layers=1, **sizes)
-    video, text, picture = (torch.randn(shape).double() for shape in ((1, 2, 2, 4, 4), (1, _TEXT_TOKENS, 4), (1, 3, 4)))
-    timesteps = torch.rand(1), torch.rand(1, 8)  # for the sample, and for each token
-    return model, lambda: torch.cat([model(video, t, text, picture)[0] for t in timesteps])
-
-
 def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     options: dict[str, Any] = {"cross_attn_norm": True}
     cos, sin = sizes.tables(1, sizes.tokens, 1)
     given = sizes.streams() | {"temb": sizes.vectors(1, 6), "rotary_emb": (cos, sin)}
-    if sizes.block is not None and sizes.block.attn2.add_k_proj is not None:
-        given["encoder_hidden_states"] = sizes.normal(1, 257 + _TEXT_TOKENS, sizes.width)  # CLIP's tokens come first
     if "VACE" in cls.__name__:
         options |= {"apply_input_projection": True, "apply_output_projection": True}
         given["control_hidden_states"] = sizes.normal(1, sizes.tokens, sizes.width)
@@ -117,7 +105,12 @@ def _sample(cls: Any, sizes: blocks.SampleSizes) -> blocks.Sample:
     elif "Helios" in cls.__name__:
         options |= {"guidance_cross_attn": True, "is_amplify_history": True}
         given |= {"rotary_emb": torch.cat([cos, sin], -1)[:, :, 0], "original_context_length": sizes.tokens * 2 // 3}
-    return cls(sizes.width, sizes.width * 27 // 10, sizes.heads, **options), given
+    elif sizes == blocks.SampleSizes():  # a miniature sees a picture too
+        options["added_kv_proj_dim"] = sizes.width
+    block = sizes.block or cls(sizes.width, sizes.width * 27 // 10, sizes.heads, **options)
+    if block.attn2.add_k_proj is not None:
+        given["encoder_hidden_states"] = sizes.normal(1, 257 + _TEXT_TOKENS, sizes.width)  # CLIP's tokens come first
+    return block, given
 
 
 # For each block: its step, its further children, how its attention's classes are named, and their step.
@@ -130,10 +123,7 @@ _KINDS: dict[str, tuple[Callable[..., Any], str, str, Callable[..., Any]]] = {
 
 
 def recipe(cls: type) -> Recipe:
-    library = library_of(cls)
-    block = library.WanTransformerBlock if cls.__name__.endswith("Model") else cls
-    run, more, prefix, attend = _KINDS[block.__name__]
-    layer, processor = getattr(library, f"{prefix}Attention"), getattr(library, f"{prefix}AttnProcessor")
-    own = blocks.step(block, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table")
-    steps = own, attention.step(layer, attend, processor, others="to_kv to_added_kv")
-    return blocks.recipe(cls, _sample, *steps, miniature=None if block is cls else partial(_miniature, cls))
+    run, more, prefix, attend = _KINDS[cls.__name__]
+    layer, processor = (getattr(library_of(cls), prefix + part) for part in ("Attention", "AttnProcessor"))
+    block = blocks.step(cls, run, "norm1 norm2 norm3", f"attn1 attn2 ffn {more}", "scale_shift_table")
+    return blocks.recipe(cls, _sample, block, attention.step(layer, attend, processor, others="to_kv to_added_kv"))
