@@ -25,6 +25,7 @@ class RingCache(Cache):
         self._rings: dict[int, ops.RingKV] = {}
         self._lengths: dict[int, int] = {}  # the rings' clocks, without a wait for the device
         self._tables: tuple[Any, Any] = None, None
+        self._rotary: Any = None  # the model's rotary embedding, which its patch hands over
 
     @property
     def nbytes(self) -> int:
@@ -64,7 +65,7 @@ class RingCache(Cache):
 
     batch_select_indices = batch_repeat_interleave
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: Any, **norm: Any) -> Tensor:
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, **norm: Any) -> Tensor:
         """For q and k that are not yet rotated, with `rope`'s options for their `norm`. All are `[B,S,H,D]`."""
         start, tokens = self.get_seq_length(layer), q.shape[1]
         if q.requires_grad or k.requires_grad or v.requires_grad:
@@ -77,7 +78,7 @@ class RingCache(Cache):
         ring = self._rings[layer]
         if ring.streams != len(k):
             self.batch_repeat_interleave()
-        far, near = self._tables_at(start, tokens, rotary, q.device)
+        far, near = self._tables_at(start, tokens, q.device)
         moved = self.sink > 0 and start + tokens > self.window
         q_norm: dict[str, Any] = norm | {"k_weight": None}
         sink_q = ops.rope(q, None, *near, **q_norm)[0] if moved else None
@@ -110,7 +111,7 @@ class RingCache(Cache):
             ring.append(k[:, room:], v[:, room:])
         return torch.cat(outs, 1)
 
-    def _tables_at(self, start: int, tokens: int, rotary: Any, device: torch.device) -> Any:
+    def _tables_at(self, start: int, tokens: int, device: torch.device) -> Any:
         """For the tokens' own positions, and for those from which they see the sinks.
 
         The model's own tables take their angles in float32, which blurs positions beyond some 100,000.
@@ -118,8 +119,8 @@ class RingCache(Cache):
         if self._tables[0] != (start, tokens, device):
             positions = torch.arange(start, start + tokens, device=device)
             both = torch.stack([positions, positions.clamp(max=self.window - 1)])[..., None]
-            frequencies = rotary.inv_freq.to(device).double()
-            cos, sin = (x * rotary.attention_scaling for x in ops.rope_table(both, [frequencies]))
+            frequencies = self._rotary.inv_freq.to(device).double()
+            cos, sin = (x * self._rotary.attention_scaling for x in ops.rope_table(both, [frequencies]))
             self._tables = (start, tokens, device), list(zip(cos, sin, strict=True))
         return self._tables[1]
 

@@ -115,7 +115,7 @@ def check_quant(quant: str, denoisers: list[nn.Module], modules: dict[str, Any])
 def quantize_products(quant: str, denoisers: list[Any], modules: dict[str, Any]) -> dict[str, PatchedMethod | None]:
     """A tensor at a time, where it lies."""
     layers: dict[str, Any] = {path: layer for path, layer in modules.items() if type(layer) is nn.Linear}
-    methods, eight_bits = {path: install(x, _PRODUCT, x) for path, x in layers.items()}, EIGHT_BITS_BY_NAME[quant]
+    methods, eight_bits = {path: install(x, _PRODUCT) for path, x in layers.items()}, EIGHT_BITS_BY_NAME[quant]
     for layer in layers.values():
         if PATCH in vars(layer) and isinstance(plain := layer.weight, Tensor):
             held = HeldWeight(plain, eight_bits)
@@ -137,7 +137,7 @@ def quantize_attention(quant: str, modules: dict[str, Any]) -> dict[str, Patched
     for path, module in modules.items():
         if _attends(module) and not any(map(_attends, list(module.modules())[1:])):
             step = Step("8-bit attention", type(module), _as_it_was, always=True)
-            if method := install(module, patch_on(module).step if PATCH in vars(module) else step, module):
+            if method := install(module, patch_on(module).step if PATCH in vars(module) else step):
                 method.quant = quant
             methods[path] = method
     return methods

@@ -20,7 +20,7 @@ MOST_DISAGREEMENT = 1e-4
 _PIPELINES = ("DiffusionPipeline", "ModularPipeline")
 _DENOISERS = "transformer", "unconditional_transformer", "unet"  # how their names begin in a pipeline
 
-Sites = dict[str, tuple[nn.Module, Step, nn.Module]]  # by path: a module, its step, and the root that it is in
+Sites = dict[str, tuple[nn.Module, Step]]  # by path
 
 
 class Fallback(NamedTuple):
@@ -204,7 +204,7 @@ def find_sites(root: nn.Module, recipe: Recipe, prefix: str = "") -> Sites:
         for path, module in modules.items():
             if mismatch := step.mismatch(module):
                 raise PatchError(f"{refusal}: {path or 'the model'} is not the {step.name} expected, as {mismatch}")
-            sites[path] = module, step, root
+            sites[path] = module, step
     return sites
 
 

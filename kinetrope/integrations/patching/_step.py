@@ -43,7 +43,6 @@ class Step:
         applies: says which modules of the class it is for, if not all.
         inlets: the paths of the linear layers that alone may read its input, if `run` can take that in 8 bits.
         obstacle: says why a module, as it is now, must run its original code, whatever the arguments.
-        context: finds in the whole model what `run` needs beyond its module.
         processors: diffusers' stock attention processors, whose code it also replaces. They keep their settings.
         always: whether it runs even where a tool has replaced the library's code, as one that calls that code may.
         is_pre_hook: whether `run` is only a forward pre-hook.
@@ -61,7 +60,6 @@ class Step:
     applies: Callable[[Any], bool] | None = None
     inlets: tuple[str, ...] | None = None
     obstacle: Callable[[Any], str | None] | None = None
-    context: Callable[[nn.Module], Any] | None = None
     processors: tuple[type, ...] = ()
     always: bool = False
     is_pre_hook: bool = False
@@ -116,7 +114,6 @@ class Decline(NamedTuple):
 class PatchedMethod(Replacement):
     """A step in its place on one module, with a count of the calls that it left to the original code."""
 
-    context: Any = None
     eight_bits: torch.dtype | None = None  # of the linear layers in its block
     quant: str | None = None  # of its attention
 
@@ -187,7 +184,7 @@ class PatchedMethod(Replacement):
 
 
 def patch_on(module: nn.Module) -> PatchedMethod:
-    """For a step that needs its context, its count or the original code."""
+    """For a step that needs its count or the original code."""
     return getattr(module, PATCH)
 
 
@@ -219,7 +216,7 @@ class PreHook(PatchedMethod):
         self._hook.remove()
 
 
-def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | None:
+def install(module: nn.Module, step: Step) -> PatchedMethod | None:
     """New, or from an earlier `patch`. None if a wrapper keeps the method out of reach."""
     own = vars(module)
     if PATCH in own and own[PATCH].step.checked_against is not step.checked_against:
@@ -228,8 +225,6 @@ def install(module: nn.Module, step: Step, root: nn.Module) -> PatchedMethod | N
         if not (method := (PreHook if step.is_pre_hook else PatchedMethod)(module, step)).install():
             return None
         own[PATCH] = method
-    if step.context is not None and (context := step.context(root)) is not None:
-        own[PATCH].context = context
     for child in module.children():  # those that an op replaces, before a tool or torch.compile comes
         stock_code(type(child))
     return own[PATCH]

@@ -1,11 +1,10 @@
 """transformers' Llama, Qwen2 and Qwen3, alone or as a VLM's text half: RMS norms, and causal attention with RoPE."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from kinetrope import ops
@@ -48,7 +47,7 @@ def _attention(
         else:
             q, k = layer.q_norm(q).to(v.dtype), layer.k_norm(k).to(v.dtype)
     if endless:
-        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, patch_on(layer).context, **norm)
+        out = cache._attend(layer.layer_idx, q, k, v, layer.scaling, **norm)
     elif (past := _decoding_layer(cache, layer.layer_idx, q, k, v, attention_mask)) is not None:
         out = past.decode(q, k, v, *shared.halves(position_embeddings, layer.head_dim), scale=layer.scaling, **norm)
     else:
@@ -103,7 +102,7 @@ def _cache_obstacle(cache: Any, index: int, tokens: int, mask: Tensor | None) ->
 
 
 def _ring_obstacle(layer: Any, cache: RingCache, mask: Tensor | None, positions: Tensor | None) -> str | None:
-    if (rotary := patch_on(layer).context) is None:
+    if (rotary := cache._rotary) is None:
         return "it needs a whole Llama, Qwen2 or Qwen3, whose positions count its tokens"
     if rotary.rope_type in ("dynamic", "longrope"):
         return f"the angles of rope_type {rotary.rope_type} change as the text grows"
@@ -117,11 +116,13 @@ def _ring_obstacle(layer: Any, cache: RingCache, mask: Tensor | None, positions:
     return None
 
 
-def _check_ring_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A layer's mask covers only the new tokens, lest it grow with the text. Only the model's own shows the others."""
+def _meet_ring_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Only the model has RoPE's frequencies, and a mask of all the text. A layer's covers just the new tokens."""
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-    if isinstance(mask, Tensor) and any(isinstance(x, RingCache) for x in (*args, *kwargs.values())) and not mask.all():
-        raise ValueError(f"a RingCache cannot serve this call: {_MASKED}")
+    for cache in (x for x in (*args, *kwargs.values()) if isinstance(x, RingCache)):
+        if isinstance(mask, Tensor) and not mask.all():
+            raise ValueError(f"a RingCache cannot serve this call: {_MASKED}")
+        cache._rotary = getattr(model, "rotary_emb", None)
 
 
 def _only_grows(cache: Any, layers: slice = slice(None)) -> bool:
@@ -154,10 +155,6 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, A
 DECODE_CACHE = Step("decode cache", GenerationMixin, _prepare_cache, PREPARE_CACHE, always=True)
 
 
-def _rotary_of(model: nn.Module) -> nn.Module | None:
-    return next((module for module in model.modules() if hasattr(module, "inv_freq")), None)
-
-
 def _miniature(cls: Any) -> Miniature:
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 16}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
@@ -178,9 +175,8 @@ def recipe(cls: type) -> Recipe:
     children = "q_proj k_proj v_proj o_proj" + " q_norm k_norm" * prefix.startswith("Qwen3")
     reads = "layer_idx", "scaling", "attention_dropout"
     attention = shared.attention_step("text attention with RoPE", layer, run, children, *reads)
-    if "VL" not in prefix:
-        attention = replace(attention, context=_rotary_of)
     base = getattr(library, f"{prefix}{'Text' * is_qwen2_vl}Model")
-    hook = Step("RingCache's mask", base, _check_ring_mask, required=False, is_pre_hook=True)
-    steps = shared.rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, hook, *[DECODE_CACHE] * generates
-    return Recipe(steps, partial(_miniature, cls if generates else base))
+    steps = [shared.rms_norm(getattr(library, f"{prefix}RMSNorm")), attention, *[DECODE_CACHE] * generates]
+    if "VL" not in prefix:  # a VL model's positions do not count its tokens
+        steps.append(Step("RingCache", base, _meet_ring_cache, required=False, is_pre_hook=True))
+    return Recipe(tuple(steps), partial(_miniature, cls if generates else base))
