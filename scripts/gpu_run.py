@@ -106,7 +106,7 @@ class Run:
         except JobLost as lost:
             if not self.seconds_left():
                 return
-            rows = [replace(blank_row(case, case.small, dtype, self.device), failure=str(lost), route=route)]
+            rows = [replace(blank_row(case, dtype, self.device, route), failure=str(lost))]
         if any(row.failure for row in rows):
             worker.stop()
         with self.lock:

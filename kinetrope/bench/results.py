@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -219,7 +219,10 @@ def compare_runs(old: Results, new: Results) -> tuple[list[Change], list[CaseRes
     # If each run has one subject, it may have been renamed, or be a user's in place of ours.
     by_name = any(len({case.subject for case in run.cases}) > 1 for run in (old, new))
     before, after = ({case.key[: 3 + by_name]: case for case in run.cases} for run in (old, new))
-    changes = [Change(before[key], case) for key, case in after.items() if key in before]
+    changes = []
+    for key, case in after.items():
+        if was := before.get(key):  # where a user's function was timed as a peer, that is its old time
+            changes.append(Change(replace(was, function=case.function) if case.function in was.timings else was, case))
     if not changes:
         raise ValueError("the two runs have no case with the same name, dtype and sizes")
     dropped = [case for key, case in before.items() if key not in after]

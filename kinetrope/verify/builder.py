@@ -105,7 +105,7 @@ class OpWorkload(Workload):
         given = {name: _for_the_formula(x, fill) for name, x in plain.items() if not isinstance(x, torch.dtype)}
         op, formula = _taking(names, OPS[self.op], ours), _taking(names, info.formula, given)
         if not fill.rounds:
-            return Problem(inputs, op, formula, 0, workload=self, arguments=plain)
+            return Problem(inputs, op, formula, 0)
         outputs, is_8bit = _dry_run(op, inputs)
         counted = {name: x.values if isinstance(x, Quantized) else x for name, x in plain.items()}
         # Hard values saturate a softmax, whose gradients are then rounding errors.

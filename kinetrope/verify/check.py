@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ import kinetrope
 from kinetrope.ops import Quantized
 from kinetrope.runtime import TARGETS, UnsupportedError, poisoning, recording, target_of
 from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, targeting
+from kinetrope.runtime.offline.tracer import Traffic
 from kinetrope.verify.accuracy import Accuracy, compare, outputs_of, worst
 from kinetrope.verify.hard import USUAL, VALUES
 from kinetrope.verify.machine import Machine
-from kinetrope.verify.problem import Case, Filler, Problem, UserFunction, Workload
+from kinetrope.verify.problem import Case, Filler, Problem, Workload
 from kinetrope.verify.survey import survey, why_rejected
 from kinetrope.verify.user_functions import Misbehaviour, on_any_device, standing_in, why_not
 
@@ -26,10 +27,8 @@ NO_FP8 = "needs FP8, and so sm_89 or later"
 
 @dataclass(frozen=True)
 class Check:
-    direction: str  # "forward" or "backward"
     accuracy: Accuracy  # of the output or gradient that came closest to its limit
     kernels: tuple[str, ...]
-    shape: str
     loss: float | None = None
 
     @property
@@ -83,12 +82,9 @@ def verify_case(
     rows: list[Row] = []
     for name in inputs:
         workload, fill = case.real if real and name == USUAL else case.small, Filler(device, dtype, input=name)
-        blank = replace(blank_row(case, workload, dtype, device), input=name)
-        found = (
-            _theirs(case.user, case.op, blank, workload, fill) if case.user else _ours(backend, blank, workload, fill)
-        )
+        found = list(_judged(case, blank_row(case, dtype, device, backend, name), workload, fill, backend))
         words = ["kinetrope", "verify", case.op, f"--shapes={case.name.removesuffix('+custom')}", *case.chosen_by]
-        words += [f"--dtype={blank.dtype}", f"--inputs={name}", f"--device={device}", *["--real"] * real]
+        words += [f"--dtype={dtype_name(dtype)}", f"--inputs={name}", f"--device={device}", *["--real"] * real]
         words += [f"--with={case.user.name}"] if case.user else []
         rows += [replace(row, command=shlex.join(words)) if row.failed else row for row in found]
         if name == USUAL and (any(row.failed for row in found) or not any(row.passed for row in found)):
@@ -96,44 +92,61 @@ def verify_case(
     return rows
 
 
-def _ours(backend: str, blank: Row, workload: Workload, fill: Filler) -> list[Row]:
-    """An error becomes a row that has failed, and a lack of memory one that is absent."""
-    blank = replace(blank, ran_on="cpu" if backend == CPU else blank.ran_on, route=backend)
+def _judged(case: Case, row: Row, workload: Workload, fill: Filler, backend: str) -> Iterator[Row]:
+    """Forward, and then any backward. An error becomes a row that has failed, and a lack of memory one that is absent.
+
+    Without a GPU, a user's kernels are interpreted with every access checked, and compiled for the usual input.
+    """
     try:
-        if fill.device.type == "cuda":
-            with kinetrope.backend("auto"):
-                calls = survey(workload.build(fill))
-            if backend == HOPPER and HOPPER not in calls[0].gpu_routes:
-                return []
-            if why := why_rejected(backend, calls):
-                return [replace(blank, failure=why)]
-        return [row_of(blank, each) for each in verify(workload, fill.dtype, fill.device, backend, fill.input)]
-    except torch.OutOfMemoryError:
-        return [replace(blank, absent=TOO_LARGE)]
-    except UnsupportedError:
-        return [replace(blank, absent=NO_FP8)]
-    except Exception as error:
-        return [replace(blank, failure=describe_failure(error))]
-
-
-def _theirs(user: UserFunction, op: str, blank: Row, workload: Workload, fill: Filler) -> list[Row]:
-    """Without a GPU its Triton kernels are interpreted, with every access checked, and compiled for the usual input."""
-    problem, rows = standing_in(workload.build(fill), op, user.function), []
-    for direction in ("forward", "backward")[: 1 + problem.backward_kernel]:
-        row = replace(blank, direction=direction, function=user.name, route=None)
-        with on_any_device(fill.device, compiled=fill.input == USUAL) as traffic:
-            try:
+        problem = workload.build(fill)
+        if case.user:
+            problem = standing_in(problem, case.op, case.user.function)
+        elif not _is_served(problem, backend, fill.device):
+            return
+        for direction in ("forward", "backward")[: 1 + (problem.backward_kernel and backend != CPU)]:
+            row = replace(row, direction=direction, shape=problem.workload.shape)
+            running = on_any_device(fill.device, fill.input == USUAL) if case.user else _on_route(backend, fill.device)
+            with running as traffic:
                 found = check(problem, direction == "backward")
-                row = replace(row_of(row, found), passed=found.accuracy.passed, failure=found.accuracy.misfit)
-            except NotImplementedError as error:
-                row = replace(row, absent=why_not(error))
-            except Exception as error:
-                row = replace(row, failure=str(error) if isinstance(error, Misbehaviour) else describe_failure(error))
-        ran_on = row.ran_on if traffic or fill.device.type != "cpu" else "pytorch"
-        rows.append(replace(row, ran_on=ran_on, kernels=tuple(dict.fromkeys(each.kernel for each in traffic))))
-        if not row.passed:
-            break
-    return rows
+            error, allowed, misfit = astuple(found.accuracy)
+            kernels = tuple(dict.fromkeys(each.kernel for each in traffic)) if case.user else found.kernels
+            if case.user and not kernels and fill.device.type == "cpu":
+                row = replace(row, ran_on="pytorch")
+            failure = misfit if kernels or case.user else "no kernel ran"
+            numbers: dict[str, Any] = {"error": _if_finite(error), "allowed": _if_finite(allowed), "loss": found.loss}
+            yield replace(row, passed=error <= allowed and not failure, kernels=kernels, failure=failure, **numbers)
+            if not found.accuracy.passed:
+                return
+    except (torch.OutOfMemoryError, UnsupportedError) as error:
+        yield replace(row, absent=NO_FP8 if isinstance(error, UnsupportedError) else TOO_LARGE)
+    except Exception as error:
+        if case.user and isinstance(error, NotImplementedError):
+            yield replace(row, absent=why_not(error))
+        else:
+            yield replace(row, failure=str(error) if isinstance(error, Misbehaviour) else describe_failure(error))
+
+
+def _is_served(problem: Problem, backend: str, device: torch.device) -> bool:
+    if backend == TRITON and device.type == "cpu":
+        return True
+    with kinetrope.backend(CPU if backend == CPU else "auto"):
+        calls = survey(problem)
+    if backend == CPU:
+        return calls[0].chosen.route.name in (CPU, CPU_DECODE)
+    if why := why_rejected(backend, calls):
+        raise Misbehaviour(why)
+    return backend != HOPPER or HOPPER in calls[0].gpu_routes
+
+
+@contextmanager
+def _on_route(backend: str, device: torch.device) -> Iterator[list[Traffic]]:
+    """Interpreted, our kernels take an H100's tiles."""
+    with kinetrope.backend(backend), targeting(TARGETS["sm_90"] if device.type == "cpu" else None):
+        yield []
+
+
+def _if_finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
 
 
 def kernel_routes(device: torch.device) -> list[str]:
@@ -141,22 +154,10 @@ def kernel_routes(device: torch.device) -> list[str]:
     return [TRITON, HOPPER] if target_of(device).name == "sm_90" else [TRITON]
 
 
-def row_of(blank: Row, found: Check) -> Row:
-    return replace(
-        blank,
-        direction=found.direction,
-        shape=found.shape,
-        passed=found.passed,
-        error=found.accuracy.error if math.isfinite(found.accuracy.error) else None,
-        allowed=found.accuracy.allowed if math.isfinite(found.accuracy.allowed) else None,
-        kernels=found.kernels,
-        loss=found.loss,
-        failure=found.accuracy.misfit if found.kernels else "no kernel ran",
-    )
-
-
-def blank_row(case: Case, workload: Workload, dtype: torch.dtype, device: torch.device) -> Row:
-    return Row(case.id, dtype_name(dtype), "forward", workload.shape, "gpu" if device.type == "cuda" else "interpreter")
+def blank_row(case: Case, dtype: torch.dtype, device: torch.device, backend: str, name: str = USUAL) -> Row:
+    ran_on = "gpu" if device.type == "cuda" else "cpu" if backend == CPU else "interpreter"
+    row = Row(case.id, dtype_name(dtype), "forward", case.small.shape, ran_on, route=backend, input=name)
+    return replace(row, function=case.user.name, route=None) if case.user else row
 
 
 def report_json(machine: Machine, rows: Sequence[Row]) -> str:
@@ -168,21 +169,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def describe_failure(error: BaseException) -> str:
+    in_compiler = hasattr(error, "error_message")  # whose own text begins with lines of the source
     while error.__cause__ is not None:  # Triton wraps an error once for each function it passes through
         error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:200]}"
-
-
-def verify(
-    workload: Workload, dtype: torch.dtype, device: torch.device, backend: str = TRITON, input: str = USUAL
-) -> list[Check]:
-    """Run a workload's kernels, and its backward ones if any. Interpreted, they take an H100's tiles."""
-    problem = workload.build(Filler(device, dtype, input=input))
-    with kinetrope.backend(backend), targeting(TARGETS["sm_90"] if device.type == "cpu" else None):
-        if backend == "cpu":
-            return [check(problem)] if survey(problem)[0].chosen.route.name in (CPU, CPU_DECODE) else []
-        return [check(problem, backward) for backward in (False, True)[: 1 + problem.backward_kernel]]
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines() or [""]
+    return "Triton cannot compile it: " * in_compiler + f"{type(error).__name__}: {lines[0][:200]}"
 
 
 def check(problem: Problem, backward: bool = False) -> Check:
@@ -193,9 +184,7 @@ def check(problem: Problem, backward: bool = False) -> Check:
     with _without_tf32(), poisoning(), recording() as launches:
         accuracies = compare(problem.checked or problem.op, problem.formula, problem.inputs, **options)
     kernels = tuple(dict.fromkeys(launch.name for launch in launches))
-    return Check(
-        "backward" if backward else "forward", worst(accuracies), kernels, problem.workload.shape, _loss(problem)
-    )
+    return Check(worst(accuracies), kernels, _loss(problem))
 
 
 def _nudge(problem: Problem) -> float:
@@ -208,13 +197,12 @@ def _nudge(problem: Problem) -> float:
 def _loss(problem: Problem) -> float | None:
     if problem.without_8_bits is None or problem.input != USUAL:
         return None
-    seen = outputs_of(problem.checked(*problem.inputs)) if problem.checked else []  # before the op changes a ring
-    result = outputs_of(problem.op(*problem.inputs)) or seen
+    is_append = "self" in problem.arguments  # which returns nothing, and would change its ring
+    result = outputs_of((problem.checked if problem.checked and is_append else problem.op)(*problem.inputs))
     found = Quantized(*result[-2:]).dequantize() if any(x.itemsize == 1 for x in result) else result[-1]
     wide = problem.without_8_bits()
     exact = outputs_of(wide.formula(*(x.double() for x in wide.inputs)))[-1]
-    loss = float((found - exact).norm() / exact.norm())
-    return loss if math.isfinite(loss) else None
+    return _if_finite(float((found - exact).norm() / exact.norm()))
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from kinetrope.verify.problem import Problem, UserFunction, tensors_in
 
 
 class Misbehaviour(Exception):
-    """A function changed its inputs, or did not repeat its result."""
+    """A fault besides a wrong result, such as a changed input."""
 
 
 def load_user_function(name: str) -> UserFunction:

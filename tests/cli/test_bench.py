@@ -144,12 +144,11 @@ def test_a_file_that_appears_meanwhile_is_replaced_only_with_force(cli, tmp_path
     assert cli(*SMALL, *flags, file, "--force").status == 0 and file.read_bytes() != b"theirs"
 
 
-def test_resuming_times_a_peer_that_the_file_lacks(cli, tmp_path):
+def test_resuming_times_a_function_that_the_file_lacks(cli, tmp_path):
     arguments = ("bench", "adaln", "--shapes", "llada2", "--device", "cpu", "--out", tmp_path / "run.json", "--resume")
     cli(*arguments)
     assert cli(*arguments, "--with", "kinetrope.ops:adaln").status == 0
-    (case,) = results.load(tmp_path / "run.json").cases
-    assert any("adaln" in name for name in case.timings)
+    assert [case.subject for case in results.load(tmp_path / "run.json").timed] == ["kinetrope", "kinetrope.ops:adaln"]
 
 
 def test_the_help_and_the_manual_name_every_peer(cli):

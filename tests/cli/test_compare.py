@@ -28,7 +28,9 @@ def timed(factor, spread=0.0):
 
 def test_the_stored_format_opens_whole():
     stored = json.loads(SAMPLE.read_text(encoding="utf-8"))
-    stored["cases"] = [{"parts": None, "route": None, **case} for case in stored["cases"]]  # which a file may leave out
+    stored["cases"] = [
+        dict.fromkeys(("parts", "route", "function")) | case for case in stored["cases"]
+    ]  # which a file may omit
     assert json.loads(results.load(SAMPLE).to_json()) == stored
 
 

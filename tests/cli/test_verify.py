@@ -30,8 +30,9 @@ def test_json_names_the_kernels_and_takes_names_as_people_type_them(cli):
     report = json.loads(
         cli("verify", "Ring-Append", "--shapes", "Waypoint", "--dtype", "BF16,fp16", "--json", *ON_CPU).out
     )
+    usual = [row for row in report["checks"] if row["input"] == "usual"]
     assert report["passed"]
-    assert [(row["dtype"], row["kernels"]) for row in report["checks"] if row["id"] == "ring_append:waypoint"] == [
+    assert [(row["dtype"], row["kernels"]) for row in usual if row["id"] == "ring_append:waypoint"] == [
         (dtype, kernels)
         for dtype in ("bfloat16", "float16")
         for kernels in (["ring_append_kernel", "ring_advance_kernel"], ["ring_append_streams"])
@@ -85,6 +86,7 @@ def test_reading_an_unused_ring_slot_fails(cli):
             ("verify", "ring_append", "--shapes", "navit"),
             "navit has no case for ring_append; these do: waypoint, dreamzero",
         ),
+        (("verify", "rope", "--inputs", "stride"), "unknown input 'stride'. Did you mean strided?"),
         (("verify", "--dtype", "float64"), "unknown dtype 'float64'"),
         (("verify", "--device", "cuda:99"), "there is no device 'cuda:99'"),
         (("verify", "--real", *ON_CPU), "--real needs a GPU"),

@@ -8,7 +8,7 @@ from kinetrope import ops
 from kinetrope.runtime.launch import recording
 from kinetrope.verify.accuracy import compare, judge, worst
 from kinetrope.verify.cases import CASES, select
-from kinetrope.verify.check import check, verify
+from kinetrope.verify.check import check, verify_case
 from kinetrope.verify.problem import Filler
 from tests import formulas
 from tests.ops import oracles
@@ -111,10 +111,9 @@ def test_one_plan_serves_aligned_and_misaligned_pointers(name, device, launches)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_real_shapes(case):
-    try:
-        checks = verify(case.real, torch.bfloat16, torch.device("cuda"))
-    except torch.OutOfMemoryError:
-        pytest.skip("it does not fit on this GPU")
+    checks = verify_case(case, torch.bfloat16, torch.device("cuda"), real=True)
+    if checks[-1].absent:
+        pytest.skip(f"it {checks[-1].absent}")
     assert all(each.passed for each in checks), checks
 
 

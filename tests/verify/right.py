@@ -161,8 +161,9 @@ def quantize(x, dtype, *, least=1e-30, rounding=torch.round):
     return (rounding(values) if dtype is torch.int8 else values).to(dtype), scales
 
 
-def quantized_linear(x, weight, bias, dtype=None):
-    return (x.values.float() @ weight.values.float().T * x.scales * weight.scales.T + bias).to(bias.dtype)
+def quantized_linear(x, weight, bias=None, dtype=None):
+    y = x.values.float() @ weight.values.float().T * x.scales * weight.scales.T
+    return (y if bias is None else y + bias).to(dtype or bias.dtype)
 
 
 def pixel_shuffle(x, factor):

@@ -32,6 +32,29 @@ def test_an_overflowing_formula_earns_no_room_and_exact_means_exact():
     assert not judge(off_by(2**-7), off_by(0), ORACLE, exact=True).passed
 
 
+def test_a_large_row_hides_no_error_of_a_small_one():
+    x = [torch.tensor([[1e6, -2e6], [1.0, 2.0]])]
+
+    def op(x):
+        return x + torch.tensor([[0.0], [1e-3]])
+
+    assert compare(op, torch.clone, x)[0].passed
+    assert not compare(op, torch.clone, x, by_row=True)[0].passed
+
+
+@pytest.mark.parametrize(
+    ("op", "passes"),
+    [
+        (torch.clone, True),
+        (lambda x: x + 0 * x.sum(1, True), True),
+        (lambda x: x + 0 * x.sum(), False),
+        (torch.nan_to_num, False),
+    ],
+)
+def test_a_nan_must_show_in_its_own_row_and_in_no_other(op, passes):
+    assert compare(op, torch.clone, [torch.tensor([[torch.nan, 1.0], [1.0, 2.0]])], by_row=True)[0].passed == passes
+
+
 def test_a_wrong_gradient_behind_a_right_value_is_caught():
     x = [torch.randn(8)]
 
@@ -42,9 +65,10 @@ def test_a_wrong_gradient_behind_a_right_value_is_caught():
     assert not compare(op, torch.square, x, backward=True)[0].passed
 
 
+@pytest.mark.parametrize("by_row", [False, True])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("case", select(["rope", "residual_adaln"], ["h3", "dreamzero"]), ids=lambda case: case.id)
-def test_an_oracle_in_pieces_gives_the_same_verdict(case, backward, monkeypatch):
+def test_an_oracle_in_pieces_gives_the_same_verdict(case, backward, by_row, monkeypatch):
     problem = replace(case.small, tokens=7).build(Filler(torch.device("cpu"), torch.bfloat16))
     lengths = []
 
@@ -54,7 +78,7 @@ def test_an_oracle_in_pieces_gives_the_same_verdict(case, backward, monkeypatch)
 
     def judged(op):
         pieces = replace(problem.tokenwise, formula=formula)
-        return compare(op, problem.formula, problem.inputs, backward=backward, tokenwise=pieces)
+        return compare(op, problem.formula, problem.inputs, backward=backward, tokenwise=pieces, by_row=by_row)
 
     whole = judged(problem.op)
     monkeypatch.setattr(accuracy, "_PIECE_ELEMENTS", problem.inputs[0][:, :3].numel())

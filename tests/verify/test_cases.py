@@ -7,10 +7,11 @@ import triton
 import kinetrope
 from kinetrope.runtime.context import targeting
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.verify.cases import CASES
-from kinetrope.verify.check import check, verify
+from kinetrope.verify.cases import CASES, deal_inputs, inputs_of
+from kinetrope.verify.check import check, verify_case
 from kinetrope.verify.problem import Filler
 from tests.kernels.families import EXPECTED, in_8_bits
+from tests.ops.support import DTYPES
 
 CPU = torch.device("cpu")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
@@ -18,9 +19,32 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
 @each_case
 def test_kernels(case):
-    checks = verify(case.small, torch.bfloat16, CPU)
+    checks = verify_case(case, torch.bfloat16, CPU)
     assert all(each.passed for each in checks), checks
     assert len(checks) == 1 + (EXPECTED[case.op].backward and not in_8_bits(case))
+
+
+@pytest.mark.parametrize("op", dict.fromkeys(case.op for case in CASES))
+@pytest.mark.slow
+def test_kernels_on_the_hard_inputs_that_verify_deals_them(op):
+    jobs = [(case, dtype) for case in CASES for dtype in DTYPES if case.op == op]
+    hard = [(*job, name) for job, names in zip(jobs, deal_inputs(jobs), strict=True) for name in names[1:]]
+    assert sorted(name for *_, name in hard) == sorted(inputs_of(jobs[0][0])[1:])
+    for case, dtype, name in hard:
+        rows = [row for route in ("triton", "cpu") for row in verify_case(case, dtype, CPU, False, route, [name])]
+        assert rows and all(row.passed for row in rows), rows
+
+
+@each_case
+@pytest.mark.thorough
+def test_kernels_on_every_input(case):
+    for number, name in enumerate(inputs_of(case), CASES.index(case)):
+        rows = [
+            row
+            for route in ("triton", "cpu")
+            for row in verify_case(case, DTYPES[number % 3], CPU, False, route, [name])
+        ]
+        assert rows and all(row.passed for row in rows), rows
 
 
 @each_case

@@ -13,7 +13,7 @@ from kinetrope.bench.problem import benchmark_of
 from kinetrope.models import Waypoint
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.cases import CASES, first_of_each_op
-from kinetrope.verify.check import check, verify, verify_case
+from kinetrope.verify.check import check, verify_case
 from kinetrope.verify.problem import Filler
 from kinetrope.verify.recording import cases_of, load_cases
 from tests.ops.calls import build, every_call
@@ -63,7 +63,7 @@ def test_a_call_comes_back_with_its_layout_and_verifies(name, tmp_path):
         problem = case.real.build(Filler(CPU, case.dtype))
         again, _ = replayed(lambda: problem.op(*problem.inputs), tmp_path)
         assert list(again) == list(calls)
-    assert all(each.passed for each in verify(case.small, torch.bfloat16, CPU))
+    assert {row.passed for row in verify_case(case, torch.bfloat16, CPU)} == {True}
     timed = benchmark_of(case.small.build(Filler(CPU, torch.float32)))
     found = outputs_of(timed.peers["eager"]()(*timed.inputs))
     torch.testing.assert_close(found, outputs_of(timed.op(*timed.inputs)), atol=1e-4, rtol=1e-4)

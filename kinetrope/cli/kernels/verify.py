@@ -105,13 +105,12 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False,
         usual = [row.id if function else f"{row.id} {row.dtype}" for row in same if row.input == "usual"]
         places = ", ".join(dict.fromkeys(usual or (f"the input {row.input!r}" for row in same)))
         say(f"Not checked: {function} {why}, in {places}." if function else f"Absent: {places}, which {why}.")
-    # A fault on a hard input tends to show in every case, and one is enough to start from.
-    causes = {
-        (row.function, row.id if row.input == "usual" else row.id.split(":")[0], row.input): row for row in failed
-    }
+    # A fault on a hard input tends to show in every case of its op, and one is enough to start from.
+    causes = {row if row.input == "usual" else (row.function, row.id.split(":")[0], row.input): row for row in failed}
     for row in causes.values():
         say(f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {_place(row)}, {row.why}")
-    say(f"{hard} of the checks were on hard inputs." * bool(hard))
+    if hard:
+        say(f"{hard} of the checks were on hard inputs, which --inputs names and lists.")
     say(
         f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
     )

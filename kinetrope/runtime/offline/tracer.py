@@ -68,13 +68,11 @@ def tracing_others(target: Target | None = None) -> Iterator[list[Traffic]]:
 
     def trace(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], compile_for: Any) -> None:
         memory = _Memory(kernel.__name__, {name: x for name, x in arguments.items() if isinstance(x, Tensor)})
-        try:
-            if target is not None:
-                compile_for(target)
-            with offline.harness.with_libdevice(kernel):
-                offline.harness.interpret_grid(kernel, grid, arguments, memory.access)
-        finally:
-            traffic.extend(memory.traffic())
+        if target is not None:
+            compile_for(target)
+        with offline.harness.with_libdevice(kernel):
+            offline.harness.interpret_grid(kernel, grid, arguments, memory.access)
+        traffic.extend(memory.traffic())
 
     with offline.harness.catching_launches(trace):
         yield traffic

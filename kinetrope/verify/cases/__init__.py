@@ -45,8 +45,8 @@ def first_of_each_op(cases: Sequence[Case]) -> list[Case]:
 
 
 def inputs_of(case: Case, names: Sequence[str] = ("all",)) -> list[str]:
-    """Those of these inputs that it has. A recorded call keeps its own sizes and options."""
-    every = [USUAL, *VALUES, *LAYOUTS, *(() if case.model == "recorded" else INFOS[case.op].variations)]
+    """Those of these inputs that it has. One that a user has recorded or set keeps its sizes and options."""
+    every = [USUAL, *VALUES, *LAYOUTS, *(() if case.chosen_by else INFOS[case.op].variations)]
     if case.op.endswith("attention"):
         every.remove("inf")  # on which kernels differ: PyTorch's own may give zeros
     return every if "all" in names else [name for name in every if name in names]

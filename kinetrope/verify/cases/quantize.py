@@ -10,10 +10,15 @@ from kinetrope.verify.hard import ROW_EDGES
 
 # As for any op that quantises, it is judged by what it rounds.
 INFOS["quantize"] = OpInfo(lambda x: x, variations=ROW_EDGES)
+_NO_BIAS = {"dtype": lambda call: call["bias"].dtype, "bias": None}
 INFOS["quantized_linear"] = OpInfo(
     formula.quantized_linear,
     draws={"weight": linear_weight},
-    variations={"past-a-tile": {"tokens": 129, "inputs": 257, "outputs": 129}, "one-token": {"tokens": 1}},
+    variations={
+        "past-a-tile": {"tokens": 129, "inputs": 257, "outputs": 129},
+        "one-token": {"tokens": 1},
+        "no-bias": _NO_BIAS,
+    },
     flops=builder.product_flops,
 )
 
