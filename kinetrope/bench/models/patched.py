@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 import torch
@@ -17,24 +18,40 @@ from kinetrope.bench.peers import COMPILE, OURS_COMPILED, UNQUANTISED, Absent, S
 from kinetrope.bench.peers.ops import with_torchao
 from kinetrope.bench.problem import Benchmark
 from kinetrope.bench.profile import arguments_for, share_weights
-from kinetrope.integrations.diffusers_internals import float32_modules
 from kinetrope.integrations.patching import patch
 from kinetrope.integrations.patching.known import sample_of
 from kinetrope.verify.accuracy import Function
 from kinetrope.verify.builder import EightBits
 from kinetrope.verify.problem import Case, Filler, Workload, bytes_of, make_case
 
-HEAD_DIM = 128
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 BlockPair = tuple[nn.Module, nn.Module, dict[str, Any]]  # stock, patched, and their arguments, the tokens first
 
 
 class _Patched(Workload):
-    length_fields = ("tokens",)
+    """A block that its patch can build at any size. Each kind has the attributes of `SampleBlock`."""
 
-    def _blocks(self, fill: Filler) -> BlockPair:
-        raise NotImplementedError
+    length_fields = ("tokens",)
+    in_float32: ClassVar[tuple[str, ...]] = ()  # the weights that `from_pretrained` leaves so
+
+    @property
+    def shape(self: Any) -> str:
+        return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
+
+    def _lay_out(self: Any, cls: Any) -> nn.Module:
+        return sample_of(cls)(self.heads, self.head_dim)[0]
+
+    def _blocks(self: Any, fill: Filler) -> BlockPair:
+        try:
+            cls = resolve_name(f"diffusers.models.{self.block}")
+        except (ImportError, AttributeError):
+            raise Absent("needs diffusers 0.43 or later") from None
+        with torch.device("meta"):
+            stock = self._lay_out(cls).eval()
+        patch(patched := copy.deepcopy(stock))
+        share_weights((stock, patched), fill, self.in_float32)
+        return stock, patched, arguments_for(stock, self.tokens, self.words, fill)
 
     def build(self, fill: Filler) -> Benchmark:
         from torch.utils.flop_counter import FlopCounterMode
@@ -57,48 +74,31 @@ class _Patched(Workload):
         )
 
 
-class _Block(_Patched):
-    """The first block of a whole model, which builds it."""
-
+class SampleBlock(_Patched):
+    block: str  # its module in `diffusers.models`, and its class
     tokens: int
     heads: int  # the other widths keep their proportions
-    words: int = 0  # text tokens, where they are a stream of their own
+    head_dim: int
+    words: int  # text tokens, where they are a stream of their own
 
-    model: ClassVar[str]
 
-    def config(self) -> dict[str, int]:
-        """What differs from the model's defaults, besides the heads and the depth."""
-        return {}
+class _Block(_Patched):
+    """One that has a class of its own, which stored results name."""
 
-    @property
-    def shape(self) -> str:
-        width = self.config().get("hidden_size", HEAD_DIM * self.heads)
-        return f"{self.tokens}×{width}" + (f", {self.words} text tokens" if self.words else "")
+    tokens: int
+    heads: int
+    words: int = 0
 
-    def _blocks(self, fill: Filler) -> BlockPair:
-        cls = _class_in("diffusers", self.model)
-        with torch.device("meta"):
-            model = cls(num_layers=1, num_attention_heads=self.heads, **self.config()).eval()
-        patched = (model.blocks if hasattr(model, "blocks") else model.transformer_blocks)[0]
-        stock = copy.deepcopy(patched)
-        patch(model)
-
-        share_weights((stock, patched), fill, float32_modules(cls))  # as `from_pretrained` leaves them
-        return stock, patched, arguments_for(stock, self.tokens, self.words, fill)
+    head_dim = 128
 
 
 class WanBlock(_Block):
-    model = "WanTransformer3DModel"
-
-    def config(self) -> dict[str, int]:
-        return {"ffn_dim": 13824 * self.heads // 40}
+    block = "transformers.transformer_wan.WanTransformerBlock"
+    in_float32 = ("scale_shift_table", "norm2")
 
 
 class FluxBlock(_Block):
-    model = "FluxTransformer2DModel"
-
-    def config(self) -> dict[str, int]:
-        return {"num_single_layers": 0}
+    block = "transformers.transformer_flux.FluxTransformerBlock"
 
 
 class _In8Bits(EightBits, _Block):
@@ -132,46 +132,21 @@ class QuantizedFluxBlock(_In8Bits, FluxBlock):
 
 
 class QwenImageBlock(_Block):
-    model = "QwenImageTransformer2DModel"
+    block = "transformers.transformer_qwenimage.QwenImageTransformerBlock"
 
 
 class H3Block(_Block):
-    model = "MiniMaxH3Transformer3DModel"
-
-    def config(self) -> dict[str, int]:
-        widths = {"hidden_size": 96 * self.heads, "ffn_dim": 256 * self.heads, "time_embed_dim": 48 * self.heads}
-        return {"num_refiner_layers": 0, **widths}
-
-
-class SampleBlock(_Patched):
-    """A block that its patch can build at any size."""
-
-    block: str  # its module in `diffusers.models`, and its class
-    tokens: int
-    heads: int
-    head_dim: int
-    words: int
+    block = "transformers.transformer_minimax_h3.MiniMaxH3TransformerBlock"
 
     @property
     def shape(self) -> str:
-        return f"{self.tokens}×{self.heads * self.head_dim}, {self.words} text tokens"
+        return f"{self.tokens}×{96 * self.heads}"
 
-    def _blocks(self, fill: Filler) -> BlockPair:
-        module, _, name = self.block.rpartition(".")
-        cls = _class_in(f"diffusers.models.{module}", name)
-        with torch.device("meta"):
-            patched, arguments = sample_of(cls)(self.heads, self.head_dim, self.tokens, self.words, fill.normal)
-        stock = copy.deepcopy(patched.eval())
-        patch(patched)
-        share_weights((stock, patched), fill)
-        return stock, patched, arguments
-
-
-def _class_in(module: str, name: str) -> Any:
-    try:
-        return getattr(import_module(module), name)
-    except (ImportError, AttributeError):
-        raise Absent("needs diffusers 0.43 or later") from None
+    def _lay_out(self, cls: Any) -> nn.Module:
+        """Its heads are together wider than its tokens."""
+        widths = {"hidden_size": 96 * self.heads, "ffn_dim": 256 * self.heads, "time_embed_dim": 48 * self.heads}
+        heads = {"num_attention_heads": self.heads, "attention_head_dim": self.head_dim}
+        return cls(**widths, **heads, norm_eps=1e-5, qk_norm_eps=1e-5)
 
 
 # The video or image tokens of a usual request, the heads and their size, and the text tokens.

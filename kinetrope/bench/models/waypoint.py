@@ -1,7 +1,6 @@
 """One whole step of Waypoint with full rings: four denoising passes, the commit pass and decoding to uint8."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,7 +16,7 @@ from kinetrope.bench.problem import Benchmark
 from kinetrope.kernels.quantize.call import bits_of
 from kinetrope.models import TAEHV, Waypoint, WaypointConfig
 from kinetrope.models.checkpoint import load_into
-from kinetrope.models.waypoint.config import time_stride
+from kinetrope.models.waypoint.config import rotary_freqs, time_stride
 from kinetrope.models.waypoint.taehv import TIME, Grow
 from kinetrope.ops import RingKV
 from kinetrope.ops.ring.formula import visible_frames
@@ -163,27 +162,19 @@ class _Frame(NamedTuple):
 class PlainWaypoint:
     """The baseline: the step in plain PyTorch, with SDPA and a concatenating cache.
 
-    It borrows our models' weights and none of their code. With them come the savings that need no kernel: modulation
-    tables, one QKV product, controller terms once a frame, and channels-last convolutions.
+    It borrows our models' weights and constants, and none of their passes. With them come the savings that need no
+    kernel: modulation tables, one QKV product, controller terms once a frame, and channels-last convolutions.
     """
 
     def __init__(self, model: Waypoint, taehv: TAEHV, frame_size: tuple[int, int]) -> None:
         self.config, self.frame_size = model.config, frame_size
         self.weights = {**model.state_dict(), **taehv.state_dict()}
-        config = self.config
-
-        def served(values: Tensor) -> Tensor:
-            return values if config.exact_constants else values.bfloat16().float()
-
-        self.sigmas = served(torch.tensor(config.scheduler_sigmas)).tolist()
-        pairs = config.head_dim // 8
-        top = config.rope_nyquist_frac * min(config.height, config.width) / 2
-        space = served(math.pi * torch.linspace(1, top, math.ceil(pairs / 2)))[torch.arange(pairs) // 2]
-        time = served(config.rope_theta ** (-torch.arange(pairs) / pairs)).repeat_interleave(2)
+        config, self.step_sizes = self.config, model.step_sizes
+        across, down, time = (freqs.float() for freqs in rotary_freqs(config))
         token = torch.arange(config.tokens_per_frame)[:, None]
         x = (2 * (token % config.width) + 1) / config.width - 1
         y = (2 * (token // config.width) + 1) / config.height - 1
-        self.space_angles = torch.cat([x * space, y * space], 1).to(model.device)
+        self.space_angles = torch.cat([x * across, y * down], 1).to(model.device)
         self.time_freqs = time.expand(len(token), -1).to(model.device)
 
     def compiled(self) -> "PlainWaypoint":
@@ -200,9 +191,9 @@ class PlainWaypoint:
         control = self._linear("ctrl_proj", _rms(self._mlp("ctrl_emb", controls.to(tables.dtype))))[:, None]
         frame = _Frame(control, angles.cos(), angles.sin(), past.cache)
         x = noise.to(tables.dtype)
-        for level, (sigma, next_sigma) in enumerate(zip(self.sigmas, self.sigmas[1:], strict=False)):
+        for level, step_size in enumerate(self.step_sizes):
             velocity = self.velocity(x, tables[level], heads[level], frame)
-            x = (x.float() + (next_sigma - sigma) * velocity.float()).to(x.dtype)
+            x = (x.float() + step_size * velocity.float()).to(x.dtype)
         joined = self.commit(x, tables[-1], frame)
         cache = [self._evict(layer, past.clock, *pair) for layer, pair in enumerate(joined)]
         frames, histories = self.decode(x, past.histories)
