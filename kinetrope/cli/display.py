@@ -67,8 +67,8 @@ def print_records(rows: Sequence[dict[str, str]], text_columns: int) -> None:
 
 
 @contextmanager
-def progress_bar(total: int | None) -> Iterator[Callable[[str, int], None]]:
-    """Yields a function that takes what is being worked on, and how many steps have just been finished."""
+def progress_bar(total: int | None = None, label: str = "") -> Iterator[Callable[..., None]]:
+    """Yields a function of what is being worked on, the total if it was not known, and the `steps` just finished."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -77,14 +77,16 @@ def progress_bar(total: int | None) -> Iterator[Callable[[str, int], None]]:
     with Progress(
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False, disable=not sys.stderr.isatty()
     ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda label, steps: bar.update(task, description=printable(label), advance=steps, refresh=True)
+        task = bar.add_task(label, total=total)
+        yield lambda label, total=None, steps=1: bar.update(
+            task, description=printable(label), advance=steps, total=total, refresh=True
+        )
 
 
 def track(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:
     with progress_bar(len(items)) as update:
         for number, item in enumerate(items):
-            update(label(item), number > 0)
+            update(label(item), steps=number > 0)
             yield item
 
 

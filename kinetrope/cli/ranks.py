@@ -29,10 +29,17 @@ def is_first() -> bool:
 
 @contextmanager
 def together(cause_of: Callable[[Exception], str | None]) -> Iterator[None]:
-    """Joins torchrun's other processes, if it has any. The block then ends the process, and torchrun the others."""
+    """Joins torchrun's other processes, if it has any. The block then ends the process, and torchrun the others.
+
+    Either way SIGTERM ends it by an exception, as Ctrl-C does, so that a video is closed.
+    """
     global _end
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        yield
+        earlier = signal.signal(signal.SIGTERM, _raise_exit)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
         return
     import torch
     import torch.distributed as dist
@@ -48,7 +55,7 @@ def together(cause_of: Callable[[Exception], str | None]) -> Iterator[None]:
     if rank:
         sys.stdout = sys.stderr = open(os.devnull, "w")
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        signal.signal(number, _raise_exit)
     # Python runs no handler while this thread waits in C, but writes the signal's number here at once.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -65,6 +72,10 @@ def together(cause_of: Callable[[Exception], str | None]) -> Iterator[None]:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         _end(error)
+
+
+def _raise_exit(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)
 
 
 def _end_if_stuck(signals: int, end: Callable[[BaseException], NoReturn]) -> None:

@@ -60,8 +60,8 @@ def test_the_bar_counts_projections(build, monkeypatch):
     shown = []
 
     @contextmanager
-    def progress_bar(total):
-        yield lambda label, steps: shown.append((label, steps, total))
+    def progress_bar():
+        yield lambda label, total, steps=1: shown.append((label, steps, total))
 
     monkeypatch.setattr(adaln_cache, "progress_bar", progress_bar)
     build("--steps", 2)

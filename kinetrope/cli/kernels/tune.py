@@ -35,15 +35,15 @@ def tune(
     print(f"{describe(where)}\n")
 
     def rank(force: bool) -> "list[Contest]":
-        with progress_bar(None) as update:
-            return rank_routes(workloads, where, str(target.gpu), force, lambda doing: update(doing, 1))
+        with progress_bar() as update:
+            return rank_routes(workloads, where, str(target.gpu), force, update)
 
     # Routes come first, since only there can a kernel that hangs be stopped. Better tiles may then change the order.
     contests = rank(force)
     sweeps = [] if routes else sweeps_to_run(workloads, target, force)
     if sweeps:
         with progress_bar(sum((len(sweep.tiles) - 1) * len(sweep.workloads) for sweep in sweeps)) as update:
-            run_sweeps(sweeps, where, str(target.gpu), lambda key: update(key, 1))
+            run_sweeps(sweeps, where, str(target.gpu), update)
         rows = []
         for sweep in sweeps:
             sizes = " ".join(f"{name}={value}" for name, value in sweep.winner._asdict().items())

@@ -1,8 +1,5 @@
 """`kinetrope adaln-cache build` and `kinetrope adaln-cache check`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,7 +57,7 @@ def build(
 
     schedule = AdaLNSchedule(mode.lower(), steps, levels, flow_shift, audio_flow_shift)
     where = choose_device(device)
-    with _counting() as progress:
+    with progress_bar() as progress:
         sidecar = AdaLNSidecar.build(
             checkpoint, out, schedule, device=where, adapter=adapter, revision=revision, progress=progress
         )
@@ -84,7 +81,7 @@ def check(
     where, sidecar = choose_device(device), AdaLNSidecar(file)
     if not json:
         _print(_purpose(sidecar) | {"file": "whole: every tensor matches its digest"})
-    with _counting() as progress:
+    with progress_bar() as progress:
         found = misfits(sidecar, where, checkpoint, adapter, revision, progress)
     if json:
         heading = {"format": "kinetrope-adaln-cache-check", "version": 1, "manifest": sidecar.manifest}
@@ -95,14 +92,6 @@ def check(
         _print(verdicts | ({} if checkpoint is not None else {"weights": "not checked: name a CHECKPOINT"}))
     if any(found.values()):
         raise typer.Exit(1)
-
-
-@contextmanager
-def _counting() -> Iterator[Callable[[str, int], None]]:
-    """A progress bar that appears once its length is known."""
-    with ExitStack() as stack:
-        bar_of = cache(lambda total: stack.enter_context(progress_bar(total)))
-        yield lambda label, total: bar_of(total)(label, 1)
 
 
 def _purpose(sidecar: "AdaLNSidecar") -> dict[str, str]:

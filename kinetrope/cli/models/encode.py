@@ -46,8 +46,7 @@ def encode(
     with TemporaryFile(dir=out.resolve().parent) as waiting:
         # All are read first, so that a bad file costs no download of weights.
         pixels = navit.PixelSpool(waiting, preprocessor, track(files, str))
-        with progress_bar(1) as update:
-            update("loading", 0)
+        with progress_bar(1, "loading"):
             if random_weights:
                 with seeded(seed, where["device"]):
                     encoder = NaViT(config, **where)

@@ -90,8 +90,7 @@ def generate(
     )
     check_generation(sizes, config, prompt_ids)  # so that a bad setting costs no download of weights
 
-    with progress_bar(1) as update:
-        update("loading", 0)
+    with progress_bar(1, "loading"):
         network = LLaDA2.from_pretrained(model, revision=revision, gpu_experts=gpu_experts, quant=quant, **where)
     offload = network.offload
     if gpu_experts is not None:

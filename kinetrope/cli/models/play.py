@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from kinetrope.cli import options, ranks
-from kinetrope.cli.models.writing import exiting_on_sigterm
 from kinetrope.cli.options import hub_model, number, option
 
 
@@ -74,7 +73,7 @@ def play(
 
     if not ranks.is_first():
         open_game()
-    with exiting_on_sigterm(), serving(app, host, port) as address:
+    with serving(app, host, port) as address:
         print(f"Open {address}/{app.token}/", flush=True)
         if host not in ("127.0.0.1", "::1", "localhost"):
             print("From another machine, browsers play it only through HTTPS or an SSH tunnel.", file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from kinetrope.cli import options, ranks
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
+from kinetrope.cli.models.writing import write_video
 from kinetrope.cli.options import hub_model, number, option
 
 
@@ -53,8 +53,7 @@ def rollout(
     if 0 < moves.steps < steps:
         print(f"{controls} ends after step {moves.steps} of {steps}: the rest are idle.", file=sys.stderr)
 
-    with exiting_on_sigterm(), progress_bar(steps) as update:
-        update("loading", 0)
+    with progress_bar(steps, "loading") as update:
         parts = {"seed": seed, "taehv": taehv, "revision": revision, "quant": quant, "storage": storage, **where}
         pool = open_pool(model, config, 1, random_weights, mesh=ranks.mesh_for(where["device"]), **parts)
         report = write_video(video, roll_out(pool, picture, islice(moves, steps), seed), update)

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from kinetrope.cli import options, ranks
 from kinetrope.cli.display import progress_bar
-from kinetrope.cli.models.writing import exiting_on_sigterm, write_video
+from kinetrope.cli.models.writing import write_video
 from kinetrope.cli.options import hub_model, option
 
 _LONGEST = 24 * 3600  # seconds
@@ -93,8 +93,7 @@ def video(
         )
     writer = VideoWriter(out, overwrite=force, fps=FPS) if ranks.is_first() else None
 
-    with exiting_on_sigterm(), progress_bar(len(starts)) as update:
-        update("loading", 0)
+    with progress_bar(len(starts), "loading") as update:
         if random_weights:
             network, decoder, encode = clip.random_parts(config, seed, quant, mesh, **where)
             contexts = encode(prompts, config.text_len).split(1)
