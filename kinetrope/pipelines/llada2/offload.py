@@ -44,15 +44,11 @@ class TideOffloadStats:
 
 @dataclass(frozen=True)
 class TideOffload:
-    """How a model's experts were placed, and its counters. The sizes of memory are None where none was measured."""
+    """How a model's experts were placed, and its counters."""
 
     enabled: bool
     gpu_expert_budget_per_layer: int
-    num_sparse_moe_layers: int
     expert_param_bytes: int
-    cuda_free_bytes: int | None = None
-    cuda_total_bytes: int | None = None
-    reserve_bytes: int | None = None
     _counts: Any = field(default_factory=Counter, repr=False, compare=False)
 
     def take_stats(self) -> TideOffloadStats:
@@ -68,7 +64,6 @@ def budget_offload(
     """The budget, from the memory that is free once all other weights are placed."""
     expert_bytes, layers = expert_size(config) * dtype.itemsize, len(sparse_layers(config))
     budget = config.num_experts if gpu_experts is None or not layers else min(gpu_experts, config.num_experts)
-    free = total = reserve = None
     if gpu_experts is not None and layers and device.type == "cuda":
         torch.cuda.empty_cache()  # or what torch holds but does not use would count as taken
         free, total = torch.cuda.mem_get_info(device)
@@ -76,7 +71,7 @@ def budget_offload(
         budget = min(budget, max(0, free - reserve) // (expert_bytes * layers))
     if budget < config.num_experts:
         check_fits("the offloaded experts", (config.num_experts - budget + 1) * expert_bytes * layers, CPU)
-    return TideOffload(budget < config.num_experts, budget, layers, expert_bytes, free, total, reserve)
+    return TideOffload(budget < config.num_experts, budget, expert_bytes)
 
 
 def empty_experts(

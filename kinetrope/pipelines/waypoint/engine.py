@@ -14,7 +14,7 @@ from kinetrope.models.building import Device
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.models.waypoint.config import config_of
 from kinetrope.pipelines.waypoint.controls import CtrlInput
-from kinetrope.pipelines.waypoint.pool import OnFrames, WorldPool
+from kinetrope.pipelines.waypoint.pool import WorldPool
 from kinetrope.pipelines.waypoint.snapshot import Snapshot
 
 _OUR_QUANTS = {None: None, "intw8a8": "int8", "fp8w8a8": "fp8"}
@@ -76,20 +76,12 @@ class WorldEngine:
         self._pool = WorldPool(self.model, self.vae, storage=storage)
         self._world = self._pool.open(seed or 0)
 
-    def gen_frame(
-        self, ctrl: CtrlInput | None = None, return_img: bool = True, *, on_frames: OnFrames = None
-    ) -> Tensor:
-        """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees.
-
-        `on_frames` is given those frames one pass sooner, as in `WorldPool.step`.
-        """
-        if on_frames is not None and not (return_img and callable(on_frames)):
-            raise ValueError("on_frames must be a function, and needs return_img=True")
+    def gen_frame(self, ctrl: CtrlInput | None = None, return_img: bool = True) -> Tensor:
+        """The next 4 frames, uint8 `[4,H,W,3]`; or their latent `[1,C,h,w]`, which the decoder then never sees."""
         self._pool._control_vectors([ctrl], [self._world])  # so that a refused call draws no noise
         noise = None if self._seed is not None else torch.randn(self.frm_shape, device=self.device, dtype=self.dtype)[0]
         if return_img:
-            show = None if on_frames is None else lambda frames: on_frames(frames[0])
-            return self._pool.step([self._world], [ctrl], noise=noise, on_frames=show)[0]
+            return self._pool.step([self._world], [ctrl], noise=noise)[0]
         return self._pool.step_latents([self._world], [ctrl], noise=noise)
 
     def append_frame(self, img: Tensor, ctrl: CtrlInput | None = None) -> Tensor:

@@ -84,20 +84,14 @@ def test_an_interrupted_refresh_loses_no_weight(monkeypatch, copies):
 
 
 @pytest.mark.parametrize(
-    ("most", "free", "total", "reserve", "budget"),
-    [
-        (128, 22, 24, 24 * GIB // 10, 128),
-        (256, 22, 24, 24 * GIB // 10, 176),
-        (256, 6, 8, 3 * GIB // 2, 40),
-        (256, 1, 8, 3 * GIB // 2, 0),
-        (999, 75, 80, 8 * GIB, 256),
-    ],
+    ("most", "free", "total", "budget"),
+    [(128, 22, 24, 128), (256, 22, 24, 176), (256, 6, 8, 40), (256, 1, 8, 0), (999, 75, 80, 256)],
 )
-def test_the_budget_for_mini(monkeypatch, most, free, total, reserve, budget):
+def test_the_budget_for_mini(monkeypatch, most, free, total, budget):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, total * GIB))
     monkeypatch.setattr(offload, "check_fits", Mock())
     plan = offload.budget_offload(LLaDA2Config(), torch.device("cuda"), torch.bfloat16, most, 1.5)
-    assert astuple(plan)[:7] == (budget < 256, budget, 19, 6 << 20, free * GIB, total * GIB, reserve)
+    assert astuple(plan)[:3] == (budget < 256, budget, 6 << 20)
 
 
 def test_experts_too_large_for_the_host_are_refused():
