@@ -13,6 +13,7 @@ from kinetrope.cli import ranks
 from kinetrope.cli.display import printable
 from kinetrope.cli.kernels import bench, compare, info, inspect, profile, tune, verify
 from kinetrope.cli.models import adaln_cache, encode, generate, play, rollout, video
+from kinetrope.cli.options import flag
 
 _INTERRUPTED = 130  # the status that typer turns Ctrl-C into
 
@@ -30,19 +31,11 @@ for _module in (info, verify, bench, compare, profile, inspect, tune, play, roll
 app.add_typer(adaln_cache.app, name="adaln-cache")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, flag("--version", "Show the version and exit.")] = False) -> None:
+    if version:
         print(f"kinetrope {kinetrope.__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main(arguments: list[str] | None = None) -> None:
