@@ -46,6 +46,7 @@ def play(
         raise ValueError("--random-weights loads nothing, so it does not go with --lora, --wan or --taehv")
     from kinetrope.media import read_picture
     from kinetrope.pipelines.video import clip
+    from kinetrope.pipelines.video.parts import WAN
     from kinetrope.pipelines.waypoint import rollout
     from kinetrope.server import PlayApp
     from kinetrope.server.app import serving
@@ -61,7 +62,8 @@ def play(
     if clip.is_video_model(model, variant):
         if image is not None:
             raise ValueError(f"{model} starts from a prompt, so it takes no --image")
-        load = partial(clip.open_stream, model, players, random_weights, variant, wan, changes, lora=lora, **common)
+        common |= {"streams": players, "variant": variant, "wan": wan or WAN, "lora": lora}
+        load = partial(clip.open_stream, model, random_weights, changes, **common)
     elif changes or wan or lora:
         raise ValueError("--window, --wan, --lora and the options for sinks are for text-to-video models")
     else:

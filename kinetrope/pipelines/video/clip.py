@@ -16,7 +16,6 @@ from kinetrope.models.causal_wan.config import VideoSettings
 from kinetrope.models.causal_wan.releases import find_release
 from kinetrope.models.checkpoint import Checkpoint
 from kinetrope.pipelines.noise import draw_noise
-from kinetrope.pipelines.video.parts import WAN
 from kinetrope.pipelines.video.stream import Encode, VideoStream, check_cache_fits, find_published
 
 
@@ -56,21 +55,12 @@ def random_parts(
     return model, taehv, encode
 
 
-def open_stream(
-    name: str,
-    streams: int,
-    random_weights: bool,
-    variant: str | None,
-    wan: str | None,
-    changes: dict[str, Any],
-    **options: Any,
-) -> VideoStream:
+def open_stream(name: str, random_weights: bool, changes: dict[str, Any], **options: Any) -> VideoStream:
     """One that keeps its text encoder. `options` are those of `VideoStream.from_pretrained`."""
     if not random_weights:
-        options |= {"streams": streams, "variant": variant, "wan": wan or WAN, "split": "tokens"}
-        return VideoStream.from_pretrained(name, **options, **changes)
-    config, settings = choose_release(name, variant, options["revision"], random_weights, **changes)
-    where, storage = {"device": options["device"], "dtype": options["dtype"]}, options["storage"]
+        return VideoStream.from_pretrained(name, split="tokens", **options, **changes)
+    config, settings = choose_release(name, options["variant"], options["revision"], random_weights, **changes)
+    where, streams, storage = {key: options[key] for key in ("device", "dtype")}, options["streams"], options["storage"]
     check_cache_fits(config, streams, storage, options["mesh"], **where)
     model, taehv, encode = random_parts(config, options["seed"], options["quant"], options["mesh"], **where)
     return VideoStream(model, settings, text_encoder=encode, decoder=taehv, streams=streams, storage=storage)

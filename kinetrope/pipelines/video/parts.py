@@ -1,7 +1,7 @@
 """The networks around Wan's transformer: UMT5, from prompts to context, and the decoders, from latents to pixels."""
 
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -15,8 +15,6 @@ from kinetrope.models.waypoint.taehv import TAEHV, TIME
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 MOST_CHARACTERS = 100_000
-
-Decode = Callable[[Tensor], Tensor]  # `[1,C,n,h,w]` to RGB in [0, 1], `[1,frames,3,H,W]`
 
 
 def require(*libraries: str) -> None:
@@ -102,33 +100,23 @@ def check_decoder(decoder: Any, channels: int) -> None:
         )
 
 
-def start_decoding(decoder: Any, latent_size: tuple[int, int]) -> Decode:
-    """For one video, whose chunks join as one clip would. Its first latent gives 1 frame, and each later one 4."""
-    return _TinyDecoding(decoder, latent_size) if isinstance(decoder, TAEHV) else _WanDecoding(decoder)
+def decode_chunk(decoder: Any, latents: Tensor, history: Any) -> tuple[Tensor, Any]:
+    """`[1,C,n,h,w]` to RGB in [0, 1], `[1,frames,3,H,W]`, and the history with which the next chunk joins on.
+
+    Without a history a video begins. Its first latent gives 1 frame, and each later one 4.
+    """
+    if not isinstance(decoder, TAEHV):
+        return _decode_with_vae(decoder, latents, history)
+    state = history or decoder.new_state((latents.shape[3], latents.shape[4]))
+    rgb = decoder.decode(latents.transpose(1, 2).to(decoder.device), state=state)
+    return rgb if history else rgb[:, TIME - 1 :], state
 
 
-class _TinyDecoding:
-    def __init__(self, taehv: TAEHV, latent_size: tuple[int, int]) -> None:
-        self._taehv, self._state, self._dropped = taehv, taehv.new_state(latent_size), TIME - 1
-
-    def __call__(self, latents: Tensor) -> Tensor:
-        dropped, self._dropped = self._dropped, 0
-        return self._taehv.decode(latents.transpose(1, 2).to(self._taehv.device), state=self._state)[:, dropped:]
-
-
-class _WanDecoding:
+def _decode_with_vae(vae: Any, latents: Tensor, history: list[Any] | None) -> tuple[Tensor, list[Any]]:
     """The VAE's own `decode` forgets its history at every call."""
-
-    def __init__(self, vae: Any) -> None:
-        self._vae, self._is_first = vae, True
-        self._history = [None for layer in vae.decoder.modules() if isinstance(layer, nn.Conv3d)]
-        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
-        self._mean, self._deviation = statistics[..., None, None, None]
-
-    def __call__(self, latents: Tensor) -> Tensor:
-        vae, frames = self._vae, []
-        latents = (latents.to(vae.device) * self._deviation + self._mean).to(vae.dtype)
-        for latent in vae.post_quant_conv(latents).split(1, 2):
-            frames.append(vae.decoder(latent, feat_cache=self._history, feat_idx=[0], first_chunk=self._is_first))
-            self._is_first = False
-        return (torch.cat(frames, 2).transpose(1, 2).float().clamp(-1, 1) + 1) / 2
+    history, frames = history or [None for layer in vae.decoder.modules() if isinstance(layer, nn.Conv3d)], []
+    statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device="cpu")
+    mean, deviation = statistics.to(vae.device, non_blocking=True)[..., None, None, None]
+    for latent in vae.post_quant_conv((latents.to(vae.device) * deviation + mean).to(vae.dtype)).split(1, 2):
+        frames.append(vae.decoder(latent, feat_cache=history, feat_idx=[0], first_chunk=history[0] is None))
+    return (torch.cat(frames, 2).transpose(1, 2).float().clamp(-1, 1) + 1) / 2, history

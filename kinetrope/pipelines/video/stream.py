@@ -22,7 +22,7 @@ from kinetrope.models.parallel import rank_placement
 from kinetrope.models.waypoint.taehv import TAEHV
 from kinetrope.pipelines.graphs import Graphs, outside_callers_modes
 from kinetrope.pipelines.noise import draw_noise
-from kinetrope.pipelines.video.parts import WAN, Decode, TextEncoder, check_decoder, load_wan_vae, start_decoding
+from kinetrope.pipelines.video.parts import WAN, TextEncoder, check_decoder, decode_chunk, load_wan_vae
 from kinetrope.pipelines.video.schedule import Schedule
 
 FPS = 16
@@ -38,7 +38,7 @@ class _Video:
     seed: int
     recent: Tensor  # the window's latents, `[1,C,n,h,w]`, for a new prompt's pass
     clock: int = 0
-    decode: Decode | None = None
+    history: Any = None  # the decoder's
     is_torn: bool = False  # while it is being changed, and after that if the change was cut short
 
 
@@ -207,9 +207,8 @@ class VideoStream:
         with self._changing(ids):
             for stream, latents in zip(ids, chunks, strict=True):
                 video = self._videos[stream]
-                video.decode = video.decode or start_decoding(self.decoder, self.settings.latent_size)
-                rgb = video.decode(latents)[0].float().mul(255).round_().to(torch.uint8)
-                clips.append(rgb.permute(0, 2, 3, 1).contiguous())
+                rgb, video.history = decode_chunk(self.decoder, latents, video.history)
+                clips.append(rgb[0].float().mul(255).round_().to(torch.uint8).permute(0, 2, 3, 1).contiguous())
         return clips
 
     def __iter__(self) -> Self:
