@@ -182,28 +182,25 @@ class CausalWanLoop:
         computed: list[Tensor] = []  # the video's last two velocities
         resume, action_velocity = 0, actions.sample
         for step, (video_time, action_time) in enumerate(self._timesteps.T[..., None, None]):
-            if step < resume or (self._model_steps is not None and step not in self._model_steps):
-                video.step(computed[-1])
-                actions.step(action_velocity[:batch])
-                continue
-            video_velocity, action_velocity = self._model(
-                self._branches(video.sample),
-                video_time,
-                episode.conditioning,
-                state=self._state,
-                y=y,
-                action=self._branches(actions.sample),
-                timestep_action=action_time,
-                robot_state=robot_state,
-            )
-            velocity = video_velocity.to(video.sample.dtype)
-            guided = velocity if self._negative is None else velocity[batch:].lerp(velocity[:batch], self._guidance)
-            computed = [*computed[-1:], guided]
-            video.step(guided)
+            if step >= resume and (self._model_steps is None or step in self._model_steps):
+                video_velocity, action_velocity = self._model(
+                    self._branches(video.sample),
+                    video_time,
+                    episode.conditioning,
+                    state=self._state,
+                    y=y,
+                    action=self._branches(actions.sample),
+                    timestep_action=action_time,
+                    robot_state=robot_state,
+                )
+                velocity = video_velocity.to(video.sample.dtype)
+                guided = velocity if self._negative is None else velocity[batch:].lerp(velocity[:batch], self._guidance)
+                computed = [*computed[-1:], guided]
+                if self._model_steps is None and step:
+                    cosine = torch.cosine_similarity(computed[0].flatten(1), guided.flatten(1)).mean().item()
+                    resume = step + 1 + next((count for least, count in _REUSE if cosine > least), 0)
+            video.step(computed[-1])
             actions.step(action_velocity[:batch])
-            if self._model_steps is None and step:
-                cosine = torch.cosine_similarity(computed[0].flatten(1), guided.flatten(1)).mean().item()
-                resume = step + 1 + next((count for least, count in _REUSE if cosine > least), 0)
         return video.sample, actions.sample
 
     def _branches(self, x: Tensor) -> Tensor:

@@ -197,15 +197,14 @@ class WorldPool:
         for world in worlds:
             world._torn = True
         latents, *decoded = run(slots, *inputs)
-        for row, world in enumerate(worlds):
-            world._clock += 1
-            world._torn = row in starting or on_frames is not None
         # A world's first latent is decoded four times, to fill the histories. It is decoded alone, so that its bits
         # do not depend on how many others start with it.
         for row in starting:
             for _ in range(TIME - 1):
                 decoded[0][row] = decode(slots[row, None], latents[row, None])[0][0]
-            worlds[row]._decoded, worlds[row]._torn = True, on_frames is not None
+            worlds[row]._decoded = True
+        for world in worlds:
+            world._clock, world._torn = world._clock + 1, on_frames is not None
         if on_frames is not None:
             try:
                 self._is_showing = True

@@ -43,15 +43,12 @@ def open_pool(name: str, config: WaypointConfig, capacity: int, random_weights: 
 def roll_out(
     pool: WorldPool, picture: NDArray[np.uint8] | None, controls: Iterable[CtrlInput], seed: int
 ) -> Iterator[NDArray[np.uint8]]:
-    """The frames `[4, H, W, 3]` that follow a picture of any shape, for each control."""
+    """The frames `[4, H, W, 3]` that follow a picture of any shape, for each control. The world stays open."""
     world = pool.open(seed)
     shown: list[Tensor] = []
-    try:
-        if picture is not None:
-            pool.prime([world], [fit_picture(picture, pool.frame_size)])
-        for control in controls:
-            # Fetched before the commit pass is queued, so that a GPU runs that while the caller writes them.
-            pool.step([world], [control], on_frames=lambda frames: shown.append(frames[0].cpu()))
-            yield shown.pop().numpy()
-    finally:
-        pool.close(world)
+    if picture is not None:
+        pool.prime([world], [fit_picture(picture, pool.frame_size)])
+    for control in controls:
+        # Fetched before the commit pass is queued, so that a GPU runs that while the caller writes them.
+        pool.step([world], [control], on_frames=lambda frames: shown.append(frames[0].cpu()))
+        yield shown.pop().numpy()
