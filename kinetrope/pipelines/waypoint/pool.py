@@ -27,24 +27,11 @@ class World:
     """A handle from `WorldPool.open`. The host keeps its own count of frames, so that it never asks the device."""
 
     _slot: int
-    _seed: int
-    _clock: int = 0
+    seed: int
+    clock: int = 0  # the latent frames so far, primed and generated
+    closed: bool = False
     _decoded: bool = False
     _torn: bool = False  # while its tensors are being changed, and after that if the change was cut short
-    _closed: bool = False
-
-    @property
-    def seed(self) -> int:
-        return self._seed
-
-    @property
-    def clock(self) -> int:
-        """The latent frames so far, primed and generated."""
-        return self._clock
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
 
     def __repr__(self) -> str:
         return f"World(seed={self.seed}, clock={self.clock}{', closed' if self.closed else ''})"
@@ -113,7 +100,7 @@ class WorldPool:
         """Give a world's memory back to the pool."""
         self._check_open(world)
         del self._worlds[world._slot]
-        world._closed = True
+        world.closed = True
 
     @outside_callers_modes()
     def prime(self, worlds: Sequence[World], images: Sequence[Any], controls: Controls = None) -> Tensor:
@@ -177,7 +164,7 @@ class WorldPool:
         world._torn = True
         self.pipeline.state.write(world._slot, snapshot.tensors, snapshot.clock)
         self.pipeline.histories.write(world._slot, snapshot.tensors)
-        world._seed, world._clock, world._decoded, world._torn = snapshot.seed, snapshot.clock, snapshot.decoded, False
+        world.seed, world.clock, world._decoded, world._torn = snapshot.seed, snapshot.clock, snapshot.decoded, False
         self._worlds[world._slot] = world
         return world
 
@@ -204,7 +191,7 @@ class WorldPool:
                 decoded[0][row] = decode(slots[row, None], latents[row, None])[0][0]
             worlds[row]._decoded = True
         for world in worlds:
-            world._clock, world._torn = world._clock + 1, on_frames is not None
+            world.clock, world._torn = world.clock + 1, on_frames is not None
         if on_frames is not None:
             try:
                 self._is_showing = True
