@@ -24,11 +24,12 @@ pytestmark = pytest.mark.slow
 
 # The command, but its second rank does something else in its third step.
 FAULTY = """
-import os, signal, time
+import os, signal, time, torch
 from kinetrope.cli import main
 from kinetrope.pipelines import WorldPool
 step = WorldPool.step
 def faulty(pool, worlds, *rest, **options):
+    torch.distributed.all_reduce(torch.zeros(1))  # so that the first rank has written the frames so far
     if os.environ["RANK"] == "1" and worlds[0].clock == 3:
         {}
     return step(pool, worlds, *rest, **options)
