@@ -23,7 +23,7 @@ from kinetrope.verify.cases import Case, inputs_of
 from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name, verify_case
 from kinetrope.verify.problem import Filler, Workload, bytes_of
 from kinetrope.verify.survey import Survey, other_routes, survey, why_rejected
-from kinetrope.verify.user_functions import why_not
+from kinetrope.verify.user_functions import standing_in, why_not
 
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
@@ -93,8 +93,9 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
     first = benchmark_of(workload.build(Filler(device, dtype)))
     result = replace(result, least_bytes=first.least_bytes, flops=first.flops, ceilings=ceilings(device, dtype))
     judged, backward = first.forward or first, first.forward is not None
-    if first.judged and not (accuracy := check(judged, backward).accuracy).passed:
-        return replace(result, failure=f"wrong result: {accuracy}")
+    for each in [judged] * first.judged + ([standing_in(judged, case.op, case.user.function)] if case.user else []):
+        if not (accuracy := check(each, backward).accuracy).passed:
+            return replace(result, failure=f"wrong result: {accuracy}")
     others = range(1, 1 if first.once else input_sets(first.least_bytes, device))
     problems = [first, *(benchmark_of(workload.build(Filler(device, dtype, seed))) for seed in others)]
     expected = [] if first.once else outputs_of(first.op(*first.inputs))

@@ -1,9 +1,8 @@
 """A problem as it is timed: beside its peers, with its backward, or with a user's function among the peers."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -14,7 +13,6 @@ from torch import Tensor
 from kinetrope.bench import peers
 from kinetrope.bench.peers import COMPILE, EAGER, SetUps
 from kinetrope.verify.accuracy import Function, outputs_of
-from kinetrope.verify.check import check
 from kinetrope.verify.problem import Case, Filler, Problem, UserFunction, Workload, bytes_of
 from kinetrope.verify.user_functions import standing_in
 
@@ -79,7 +77,6 @@ class Training(Workload):
 class WithUserFunction(Workload):
     """The same workload, with a user's function among its peers."""
 
-    op: str
     user: UserFunction
     workload: Workload
 
@@ -90,22 +87,13 @@ class WithUserFunction(Workload):
 
     def build(self, fill: Filler) -> Benchmark:
         problem = benchmark_of(self.workload.build(fill))
-        theirs = partial(self._peer, problem, self.user.function)
-        return replace(problem, peers={**problem.peers, self.user.name: theirs})
+        return replace(problem, peers={**problem.peers, self.user.name: partial(self._peer, problem)})
 
-    def _peer(self, problem: Problem, function: Callable[..., Any]) -> Function:
-        calls: list[tuple[list[Any], dict[str, Any]]] = []
-
-        def note(*args: Any, **kwargs: Any) -> Any:
-            calls.append((list(args), kwargs))
-            return function(*args, **kwargs)
-
-        note.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        accuracy = check(standing_in(problem, self.op, note)).accuracy
-        if not accuracy.passed:
-            raise ArithmeticError(f"a wrong result at this size: {accuracy}")
-
-        # Its arguments are laid out once, so that only the function is timed.
+    def _peer(self, problem: Problem) -> Function:
+        """Its arguments are laid out once, so that only the function is timed."""
+        function, calls = self.user.function, []
+        note = wraps(function)(lambda *args, **kwargs: calls.append((args, kwargs)))
+        standing_in(problem, self.workload.op, note, watched=False).op(*problem.inputs)
         (args, kwargs), places = calls[0], {id(x): place for place, x in enumerate(problem.inputs)}
 
         def peer(*inputs: Tensor) -> Any:
@@ -127,4 +115,4 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
 
 
 def with_user_function(case: Case) -> Case:
-    return case if case.user is None else case.with_workloads(partial(WithUserFunction, case.op, case.user))
+    return case if case.user is None else case.with_workloads(partial(WithUserFunction, case.user))

@@ -17,6 +17,7 @@ from math import inf
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 
@@ -28,13 +29,16 @@ from kinetrope.runtime import HOPPER, TRITON, targeting, tuning_file, watching
 from kinetrope.runtime.targets import TARGETS, Target, UnsupportedError, target_of
 from kinetrope.runtime.tiles import Tile, TileChoice
 from kinetrope.runtime.tuning_file import Ranking, Tuning
+from kinetrope.verify.builder import INFOS
 from kinetrope.verify.check import check
+from kinetrope.verify.hard import USUAL
 from kinetrope.verify.problem import Filler, Workload
 from kinetrope.verify.survey import serves, survey
 
 DTYPE = torch.bfloat16  # float16 runs as fast, and shares its rankings and tiles
 _HUNG_SECONDS = 120  # a job compiles a few kernels at most
 _OUT_OF_TIME = "time ran out"
+_CORNERS = "past-a-tile", "lse", "first-frame", "beside-stale-slots"  # a few hard inputs, since each is compiled
 _MOST_CHECKED_FLOPS = 1e12  # a GeForce takes a second for as many in float64
 
 
@@ -146,14 +150,15 @@ def verify_route(contest: Contest, route: str, device: torch.device) -> None:
     meta = Filler(torch.device("meta"), DTYPE)
     smallest, *others = sorted(contest.workloads, key=lambda workload: workload.build(meta).flops)
     quick = [workload for workload in others if workload.build(meta).flops <= _MOST_CHECKED_FLOPS]
-    corners = [] if route == contest.routes[0] or contest.training else smallest.corner_cases()
-    for workload in _in_turn_on(device, [smallest, *quick, *corners]):
-        problem = workload.build(Filler(device, DTYPE))
-        if workload not in corners or serves(route, problem):
+    is_new = route != contest.routes[0] and not contest.training
+    corners = [name for name in _CORNERS if is_new and name in INFOS[smallest.op].variations]
+    for workload, name in _in_turn_on(device, [*product([smallest, *quick], [USUAL]), *product([smallest], corners)]):
+        problem = workload.build(Filler(device, DTYPE, input=name))
+        if name == USUAL or serves(route, problem):
             with kinetrope.backend(route), torch.no_grad():
                 accuracy = check(problem, contest.training).accuracy
             if not accuracy.passed:
-                raise ArithmeticError(f"a wrong result at {workload.shape}: {accuracy}")
+                raise ArithmeticError(f"a wrong result at {problem.workload.shape}, on the input {name!r}: {accuracy}")
 
 
 def time_route(contest: Contest, route: str, device: torch.device) -> float:
@@ -172,7 +177,7 @@ def time_route(contest: Contest, route: str, device: torch.device) -> float:
     return geometric_mean(gains)
 
 
-def _in_turn_on(device: torch.device, workloads: list[Workload]) -> Iterator[Workload]:
+def _in_turn_on(device: torch.device, workloads: list[Any]) -> Iterator[Any]:
     """Graphs and events are the current device's, and other workers need the memory that each workload leaves."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -41,12 +41,6 @@ class Tokenwise:
     formula: Callable[[slice], Function]  # for those tokens
 
 
-def judge(result: Tensor, plain: Tensor, oracle: Tensor, *, exact: bool = False) -> Accuracy:
-    """A result may err twice as much as the plain formula does in its dtype, plus four units in the last place of
-    the largest output. An `exact` or integer one may not err at all."""
-    return _rule(result, plain, _distances(result, plain, oracle, None), exact)
-
-
 def _distances(result: Tensor, plain: Tensor, oracle: Tensor, width: int | None) -> Tensor:
     """How far the result, the plain formula and 0 are from the oracle, at most: in each row of this width, or in all.
 
@@ -62,9 +56,13 @@ def _distances(result: Tensor, plain: Tensor, oracle: Tensor, width: int | None)
     return torch.stack([*far, oracle.double().nan_to_num(0, 0, 0).abs().amax(1)]).cpu()
 
 
-def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool, backward: bool = False) -> Accuracy:
-    """Each row gets the plain formula's worst error relative to a row's size, since its error in that very row may be
-    small by luck. A row of a gradient may be nothing but cancellation, and so counts as no smaller than the median."""
+def _rule(result: Tensor, plain: Tensor, distances: Tensor, exact: bool, backward: bool) -> Accuracy:
+    """A result may err twice as much as the plain formula does in its dtype, plus four units in the last place of
+    the row's largest output. An `exact` or integer one may not err at all.
+
+    Each row gets the plain formula's worst error relative to a row's size, since its error in that very row may be
+    small by luck. A row of a gradient may be nothing but cancellation, and so counts as no smaller than the median.
+    """
     if result.shape != plain.shape or result.dtype != plain.dtype:
         found, expected = (f"{x.dtype} {list(x.shape)}" for x in (result, plain))
         return Accuracy(math.inf, 0.0, f"it returned {found}, where the op returns {expected}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from inspect import signature
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,8 +80,6 @@ def product_flops(call: Arguments) -> int:
 
 
 class OpWorkload(Workload):
-    op: ClassVar[Any]  # its name
-
     def call(self, new: New) -> Arguments:
         raise NotImplementedError
 

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from kinetrope.runtime.offline.tracer import Traffic, tracing, tracing_others
 from kinetrope.verify.accuracy import outputs_of
 from kinetrope.verify.cases import Case
 from kinetrope.verify.check import dtype_name
-from kinetrope.verify.problem import Filler, Problem, Workload
+from kinetrope.verify.problem import Filler, Problem, UserFunction, Workload
 from kinetrope.verify.survey import serves
 from kinetrope.verify.user_functions import standing_in
 
@@ -43,10 +42,10 @@ class Inspection:
 
 class _StoodIn(Workload):
     workload: Workload
-    case: Any
+    user: UserFunction
 
     def build(self, fill: Filler) -> Problem:
-        return standing_in(self.workload.build(fill), self.case.op, self.case.user.function, watched=False)
+        return standing_in(self.workload.build(fill), self.workload.op, self.user.function, watched=False)
 
 
 def choose_target(name: str) -> Target:
@@ -57,7 +56,7 @@ def choose_target(name: str) -> Target:
 
 
 def inspect_case(case: Case, dtype: torch.dtype, target: Target, backward: bool) -> Inspection:
-    real, small = (_StoodIn(each, case) if case.user else each for each in (case.real, case.small))
+    real, small = (_StoodIn(each, case.user) if case.user else each for each in (case.real, case.small))
     problem, forward = real.build(Filler(torch.device("meta"), dtype)), compile_reports(real, dtype, target)
     if not forward:
         raise NotImplementedError("launches no Triton kernel")

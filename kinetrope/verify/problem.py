@@ -63,6 +63,7 @@ class Filler:
 class Workload:
     """Each kind is a frozen dataclass. Its `repr` names it in stored results, so its fields must stay as they are."""
 
+    op: ClassVar[Any]  # its name, if it is one op's
     pattern: ClassVar[str]  # of its shape, with the fields' names in braces
     length_fields: ClassVar[tuple[str, ...]] = ()  # which stay short in a shrunk form, if `--set` makes it too large
     may_be_zero: ClassVar[tuple[str, ...]] = ()  # the fields that `--set` takes from 0, not 1
@@ -77,10 +78,6 @@ class Workload:
 
     def build(self, fill: Filler) -> Problem:
         raise NotImplementedError
-
-    def corner_cases(self) -> list["Workload"]:
-        """Calls of the same kind that an untried route might get wrong."""
-        return []
 
     def least_bytes(self, dtype: torch.dtype) -> int:
         """From a call without memory, so that sizes which the op refuses are refused at once, in its own words."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kinetrope.media import read_video
+from kinetrope.models import CausalWan
 from kinetrope.pipelines import VideoStream
 from kinetrope.pipelines.video import clip
 from tests.pipelines.video import golden, tiny
@@ -48,6 +49,18 @@ def test_taehv_and_8_bits(video, folder):
     options = "--quant", "int8", "--kv", "fp8", "--window", 6, "--sink", 1, "--replace-sinks"
     assert video("a", "--seconds", 1, "--wan", folder, "--taehv", folder / "taew2_1.safetensors", *options).status == 0
     assert len(list(read_video("clip.mp4"))) == 16
+
+
+def test_sinks_move_unless_a_flag_says_not(video, monkeypatch):
+    states, new_state = [], CausalWan.new_state
+    monkeypatch.setattr(
+        CausalWan, "new_state", lambda *args, **options: states.append(new_state(*args, **options)) or states[-1]
+    )
+    moved = []
+    for flags in ([], ["--no-move-sinks"], ["--move-sinks"]):
+        assert video("a", "--random-weights", "--seconds", 0.5, "--window", 6, "--sink", 1, *flags).status == 0
+        moved.append(states[-1].move_sinks)
+    assert moved == [True, False, True]
 
 
 def test_random_weights_follow_the_seed_and_the_prompt(video):

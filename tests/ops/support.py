@@ -17,7 +17,7 @@ from kinetrope.runtime.dispatch import PublicOp, Routing
 from kinetrope.runtime.launch import poisoning, recording
 from kinetrope.runtime.offline.tracer import tracing
 from kinetrope.runtime.targets import TARGETS
-from kinetrope.verify.accuracy import compare, outputs_of
+from kinetrope.verify.accuracy import _distances, _rule, compare, outputs_of
 
 UNREADABLE_IN = ("kinetrope.ops.", "kinetrope._checks")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -136,6 +136,11 @@ def noting_routes():
     routes = []
     with watching(Routing, lambda routing, plan: routes.append(routing.chosen.route.name) or plan):
         yield routes
+
+
+def judge(result, plain, oracle, *, exact=False):
+    """By the one rule, with the whole tensor as one row."""
+    return _rule(result, plain, _distances(result, plain, oracle, None), exact, backward=False)
 
 
 def assert_accurate(op, formula, inputs, *, backward=False, exact=False, traced=False):

@@ -6,14 +6,14 @@ import torch
 import kinetrope
 from kinetrope import ops
 from kinetrope.runtime.launch import recording
-from kinetrope.verify.accuracy import compare, judge, worst
+from kinetrope.verify.accuracy import compare, worst
 from kinetrope.verify.cases import CASES, select
 from kinetrope.verify.check import check, verify_case
 from kinetrope.verify.problem import Filler
 from tests import formulas
 from tests.ops import oracles
 from tests.ops.calls import build, every_call
-from tests.ops.support import DTYPES, Maker, assert_accurate, assert_same, matmul_precision
+from tests.ops.support import DTYPES, Maker, assert_accurate, assert_same, judge, matmul_precision
 
 gpu = pytest.mark.gpu
 devices = pytest.mark.parametrize(

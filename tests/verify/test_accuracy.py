@@ -5,9 +5,10 @@ import torch
 
 from kinetrope.bench import measure
 from kinetrope.verify import accuracy, check as verify
-from kinetrope.verify.accuracy import compare, judge
+from kinetrope.verify.accuracy import compare
 from kinetrope.verify.cases import select
 from kinetrope.verify.problem import Filler
+from tests.ops.support import judge
 
 ORACLE = torch.tensor([1.0, -3.0], dtype=torch.float64)
 LAST_PLACE = 2**-6  # of 3 in bfloat16

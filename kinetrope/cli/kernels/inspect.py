@@ -56,7 +56,7 @@ def inspect(
             why = why_not(error) if isinstance(error, NotImplementedError) else f"FAILED: {describe_failure(error)}"
             notes.append(f"In {case.id}, {case.user.name} {why}")
     if not found and not failed:
-        raise ValueError(f"there is nothing to report. {notes[0]}")
+        raise ValueError("\n".join(["there is nothing to report:", *notes]))
     if json:
         print(machine.report("inspect", arch=arch, cases=[asdict(each) for each in found], notes=notes), end="")
     else:

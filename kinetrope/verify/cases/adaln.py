@@ -105,7 +105,8 @@ _NORMS = {
     "flux": AdaLN(4608, 3072, batch=2, conditioning="sample"),
     "self-forcing": AdaLN(4680, 1536, conditioning="frame", rows=3),
 }
-_GATES = {name: replace(_NORMS[name], norm=None, residual=True) for name in ("waypoint", "dreamzero", "h3")}
+_GATED = "waypoint", "dreamzero", "h3", "flux", "self-forcing"
+_GATES = {name: replace(_NORMS[name], norm=None, residual=True) for name in _GATED}
 _BOTH = {name: replace(real, residual=True) for name, real in _NORMS.items() if name != "qwen3"}
 _QUANTIZING = QuantizingAdaLN(512, 2048, norm="rms", residual=True, conditioning="shared")
 ROWS = [

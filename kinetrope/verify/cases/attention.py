@@ -1,7 +1,6 @@
 """Dense and variable-length attention."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -12,7 +11,7 @@ from kinetrope._checks import check_int
 from kinetrope.ops.attention import formula
 from kinetrope.verify.builder import INFOS, Arguments, Int8Scores, New, OpInfo, OpWorkload, quant_if_rounding
 from kinetrope.verify.hard import UNREAD
-from kinetrope.verify.problem import Filler, Workload
+from kinetrope.verify.problem import Filler
 
 _MOST_EMPTY_SPANS = 1024  # which pad a batch. Each span is a step of a loop on the host.
 
@@ -77,7 +76,7 @@ INFOS["attention"] = OpInfo(
     activations=("q", "v"),
     variations={
         "samples": {"batch": 2, "heads": 4, "kv_heads": 2, **_FEW},
-        "past-a-tile": {"queries": 129, "keys": 257},
+        "past-a-tile": {"batch": 2, "queries": 129, "keys": 257},
         "one-token": {"queries": 1, "keys": 127, "head_dim": 40},
         "no-keys": {"queries": 40, "keys": 33, "causal_block": 1},  # for the first queries
         UNREAD: {"batch": 2, **_FEW, "key_mask": lambda call: call["k"][..., 0, 0].bool()},
@@ -125,10 +124,6 @@ class Dense(OpWorkload):
         q = new(self.batch, self.queries, self.heads, self.head_dim)
         return {"q": q, "k": k, "v": v, "causal_block": self.causal_block}
 
-    def corner_cases(self) -> list[Workload]:
-        """Lengths that end inside a tile, in several samples."""
-        return [replace(self, batch=2, queries=131, keys=259)]
-
 
 class SlidingWindow(Dense):
     window: int = 1
@@ -170,16 +165,6 @@ class Varlen(OpWorkload):
         q, k, v = new(sum(self.lengths), 3, self.heads, self.head_dim).unbind(1)
         cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device="cpu")
         return {"q": q, "k": k, "v": v, "cu_seqlens": cu_seqlens, "max_seqlen": max(self.lengths)}
-
-    def corner_cases(self) -> list[Workload]:
-        return [VarlenWithLse((1, 0, *self.lengths), self.heads, self.head_dim)]
-
-
-class VarlenWithLse(Varlen):
-    """The backward relies on the log-sum-exp, whichever route gave it."""
-
-    def call(self, new: New) -> Arguments:
-        return super().call(new) | {"return_lse": True}
 
 
 _TWO_HEADS, _ONE_HEAD = {"heads": 2, "kv_heads": 2}, {"heads": 1, "kv_heads": 1}

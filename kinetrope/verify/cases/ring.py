@@ -64,10 +64,6 @@ class RingAttention(_Rollout):
         options = {"extra": self.extra, "causal_block": self.causal_block, "score_bound": bound}
         return {"q": q, "k": k, "v": v, "ring": self} | options
 
-    def corner_cases(self) -> list[Workload]:
-        """No past, and one that ends beside stale rows."""
-        return [replace(self, clock=0), replace(self, clock=1, streams=self.streams + 1)]
-
 
 class MovedSinks(RingAttention):
     def call(self, new: New) -> Arguments:
@@ -191,7 +187,7 @@ INFOS["ring_attention"] = OpInfo(
         "streams": {"streams": 2, "stream_ids": _SWAPPED},
         "at": {"at": lambda call: call["ring"].clock // 2, "quant": None},  # which no 8-bit kernel serves
         "first-frame": {"clock": 0, "frame_tokens": 16},
-        "beside-stale-slots": {"clock": 1},
+        "beside-stale-slots": {"clock": 1, "streams": 2},
         "scale": {"scale": 0.03},
         "lse": {"return_lse": True},
     },

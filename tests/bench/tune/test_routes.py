@@ -91,7 +91,7 @@ def test_a_fast_route_that_is_wrong_only_in_a_corner_is_rejected(tuned, monkeypa
 
     monkeypatch.setattr(harness, "interpret", for_one_sample)
     found = tuned({"sdpa": 3.0, "triton": 1.0}, status=1)[KEY]
-    assert found.fastest_first == ("sdpa",) and "a wrong result at 2×131" in found.rejected["triton"]
+    assert found.fastest_first == ("sdpa",) and "a wrong result at 2×129" in found.rejected["triton"]
     assert "REJECTED: triton" in tuned.printed
     with targeting(CARD):
         calls = survey(Dense(300, 300, 1, 1, 64).build(Filler(CPU, torch.bfloat16)))

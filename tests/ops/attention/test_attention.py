@@ -7,7 +7,6 @@ from hypothesis import given, strategies as st
 
 from kinetrope import ops
 from kinetrope.runtime.context import targeting
-from kinetrope.verify.accuracy import judge
 from tests import formulas
 from tests.ops.oracles import over_spans
 from tests.ops.support import (
@@ -21,6 +20,7 @@ from tests.ops.support import (
     assert_same,
     dtypes,
     examples,
+    judge,
     matmul_precision,
     names_of,
     route,

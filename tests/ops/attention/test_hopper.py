@@ -13,10 +13,19 @@ from kinetrope.kernels.attention.tiles import HOPPER_TILES, HopperTile
 from kinetrope.runtime.context import targeting, watching
 from kinetrope.runtime.launch import poisoning, recording
 from kinetrope.runtime.tiles import TileChoice
-from kinetrope.verify.accuracy import judge
 from tests import formulas
 from tests.ops.oracles import History, finite, over_spans, stale_ring
-from tests.ops.support import H100, NEVER_SPLITTING, SPLITTING, Maker, assert_accurate, assert_same, lay_out, names_of
+from tests.ops.support import (
+    H100,
+    NEVER_SPLITTING,
+    SPLITTING,
+    Maker,
+    assert_accurate,
+    assert_same,
+    judge,
+    lay_out,
+    names_of,
+)
 
 pytestmark = pytest.mark.gpu
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -19,7 +19,7 @@ from kinetrope.ops import compat
 from kinetrope.ops.attention import shared
 from kinetrope.runtime.context import replanning
 from kinetrope.verify.accuracy import compare
-from kinetrope.verify.cases.attention import Dense, VarlenWithLse
+from kinetrope.verify.cases.attention import Dense, Varlen
 from kinetrope.verify.cases.ring import MovedSinks, RingAttention
 from kinetrope.verify.check import check
 from kinetrope.verify.problem import Filler
@@ -33,6 +33,11 @@ RINGS = [
     RingAttention(8, 3, 1, 16, 13, dilation=2),
     MovedSinks(6, 3, 2, 16, 9, frames=2, sink=2),
 ]
+
+
+class VarlenWithLse(Varlen):
+    def call(self, new):
+        return super().call(new) | {"return_lse": True}
 
 
 @pytest.fixture

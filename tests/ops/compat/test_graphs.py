@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 import kinetrope
 from kinetrope.ops import compat
-from kinetrope.verify.accuracy import judge
 from tests.ops.compat import plain
 from tests.ops.compat.plain import int32
+from tests.ops.support import judge
 
 
 def everything(x, cos, sin, offsets, spans, grids, freqs, start):

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from kinetrope.ops import compat
-from kinetrope.verify.accuracy import compare, judge
+from kinetrope.verify.accuracy import compare
 from tests.ops.compat import plain
 from tests.ops.compat.plain import ROTARY_CASES, int32
+from tests.ops.support import judge
 
 
 @pytest.fixture

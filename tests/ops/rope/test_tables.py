@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from kinetrope import ops
-from kinetrope.verify.accuracy import judge
-from tests.ops.support import assert_same
+from tests.ops.support import assert_same, judge
 
 FREQS = [torch.tensor([1.0, 0.1], dtype=torch.float64), torch.tensor([0.3, 0.02, 0.001], dtype=torch.float64)]
 
