@@ -49,13 +49,11 @@ def check(
     check_type("case", case, Case, "come from kinetrope.testing.cases")
     check_choice("dtype", dtype, (None, *every))
     name = f"{getattr(function, '__module__', 'MODULE')}:{getattr(function, '__name__', 'FUNCTION')}"
-    case, where = (
-        replace(case, user=UserFunction(name, function)),
-        choose_device(None if device is None else str(device)),
-    )
+    case = replace(case, user=UserFunction(name, function), inputs=inputs_of(case))
+    where = choose_device(None if device is None else str(device))
     rows, chosen = [], dtype or case.dtype
     for each in [chosen] if chosen else every:
-        rows += verify_case(case, each, where, inputs=inputs_of(case))
+        rows += verify_case(case, each, where)
         if row := next((row for row in rows if row.failed), None):
             raise AssertionError(f"{name} fails {row.id}, {row.dtype}, {row.why}")
     if not any(row.passed for row in rows):

@@ -19,12 +19,13 @@ from kinetrope.bench.timing import Stopwatch, ceilings, input_sets, race, single
 from kinetrope.models.building import check_fits
 from kinetrope.runtime import UnsupportedError
 from kinetrope.verify.accuracy import Function, outputs_of
-from kinetrope.verify.cases import Case, inputs_of
+from kinetrope.verify.cases import Case
 from kinetrope.verify.check import TOO_LARGE, check, describe_failure, dtype_name, verify_case
 from kinetrope.verify.problem import Filler, Workload, bytes_of
 from kinetrope.verify.survey import Survey, other_routes, survey, why_rejected
 from kinetrope.verify.user_functions import standing_in, why_not
 
+INTERPRETED = "needs a GPU for its Triton kernel, and an interpreter's time means nothing"
 _ANOTHER_FUNCTION = 0.1  # relative error from which a peer is not rounding, but computing something else
 
 
@@ -140,13 +141,14 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device, peers: Collec
 
 def _verify_users(case: Case, dtype: torch.dtype, device: torch.device, backward: bool) -> str | None:
     """Why a user's function is wrong, on any input. It raises `Absent` if the function cannot be timed."""
-    rows = verify_case(replace(case, name=case.name.removesuffix("+backward")), dtype, device, inputs=inputs_of(case))
+    rows = verify_case(replace(case, name=case.name.removesuffix("+backward")), dtype, device)
+    torch.compiler.reset()  # so that a compiled function is specialised for the shape that is timed
     if row := next((row for row in rows if row.failed), None):
         return f"{row.function} is wrong: {row.why}"
     if why := rows[0].absent or (backward and rows[1].absent):
         raise Absent(why)
     if rows[0].ran_on == "interpreter":
-        raise Absent("needs a GPU for its Triton kernel, and an interpreter's time means nothing")
+        raise Absent(INTERPRETED)
     return None
 
 

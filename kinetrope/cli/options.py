@@ -53,6 +53,9 @@ Cases = Annotated[Path | None, option("FILE", "Your model's calls, as kinetrope.
 With = Annotated[
     list[str] | None, option("MODULE:FUNCTION", "Your own function, with the op's arguments. Repeatable.", "--with")
 ]
+Inputs = Annotated[
+    list[str] | None, option("INPUT", "Check on these: usual, hard ones such as large, or all.", "--inputs")
+]
 Markdown = Annotated[bool, flag("--markdown", "Print Markdown, to paste into a pull request.")]
 Json = Annotated[bool, flag("--json", "Print JSON instead of a table.")]
 Summary = Annotated[bool, flag("--summary/--long", "Print a few lines, or a row for each case.")]

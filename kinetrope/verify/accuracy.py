@@ -144,7 +144,7 @@ def compare(
 
 
 def _noise(like: Sequence[Tensor]) -> list[Tensor]:
-    generator = torch.Generator(like[0].device).manual_seed(2**31)  # not the inputs' own seed
+    generator = torch.Generator(like[0].device).manual_seed(1)  # not the inputs' own seed
     return [torch.randn(x.shape, generator=generator, device=x.device) for x in like]
 
 

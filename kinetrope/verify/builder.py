@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kinetrope._checks import check_choice
+from kinetrope._tensors import widened
 from kinetrope.kernels.quantize.call import EIGHT_BITS
 from kinetrope.models.quantized import EIGHT_BITS_BY_NAME
 from kinetrope.ops import Quantized
@@ -235,12 +236,12 @@ def _quantizing(plain: Problem) -> Problem:
 
     def formula(*inputs: Tensor) -> list[Tensor]:
         *others, y = outputs_of(plain.formula(*inputs))
-        return [*others, y, y.abs().amax(-1, keepdim=True)]
+        return [*others, widened(y), y.abs().amax(-1, keepdim=True)]  # a step of INT8 is within bfloat16's rounding
 
     def checked(*inputs: Tensor) -> list[Tensor]:
         *others, values, scales = outputs_of(plain.op(*inputs))
         exact = outputs_of(plain.formula(*(x.double() for x in inputs)))[-1]
-        found = nearest_source(Quantized(values, scales), exact), scales * EIGHT_BITS[values.dtype]
-        return [*others, *(x.to(inputs[0].dtype) for x in found)]
+        largest = (scales * EIGHT_BITS[values.dtype]).where(exact.any(-1, keepdim=True), 0)  # zeros take any scale
+        return [*others, nearest_source(Quantized(values, scales), exact).float(), largest.to(inputs[0].dtype)]
 
     return replace(plain, formula=formula, checked=checked)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
+from traceback import extract_tb
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from kinetrope.runtime import TARGETS, UnsupportedError, poisoning, recording, t
 from kinetrope.runtime.context import CPU, CPU_DECODE, HOPPER, TRITON, targeting
 from kinetrope.runtime.offline.tracer import Traffic
 from kinetrope.verify.accuracy import Accuracy, compare, outputs_of, worst
-from kinetrope.verify.hard import USUAL, VALUES
+from kinetrope.verify.hard import NOT_FINITE, USUAL, VALUES
 from kinetrope.verify.machine import Machine
 from kinetrope.verify.problem import Case, Filler, Problem, Workload
 from kinetrope.verify.survey import survey, why_rejected
@@ -64,23 +65,19 @@ class Row:
     @property
     def why(self) -> str:
         """Of a failure."""
-        why = self.failure or "it has a NaN or an infinity that the formula has not, or hides one"
+        spoilt = "it hides that value, or spreads it to another row"
+        why = self.failure or (spoilt if self.input in NOT_FINITE else "its result has a NaN or an infinity")
         if self.failure is None and self.error is not None:
             why = f"its error is {self.error:.2e}, and {self.allowed or 0:.2e} is allowed"
         return f"{self.direction}: {why}, on the input {self.input!r}. To repeat it:\n    {self.command}"
 
 
 def verify_case(
-    case: Case,
-    dtype: torch.dtype,
-    device: torch.device,
-    real: bool = False,
-    backend: str = TRITON,
-    inputs: Sequence[str] = (USUAL,),
+    case: Case, dtype: torch.dtype, device: torch.device, real: bool = False, backend: str = TRITON
 ) -> list[Row]:
     """Hard inputs are small even if `real`, and tell nothing more where the usual one fails."""
     rows: list[Row] = []
-    for name in inputs:
+    for name in case.inputs:
         workload, fill = case.real if real and name == USUAL else case.small, Filler(device, dtype, input=name)
         found = list(_judged(case, blank_row(case, dtype, device, backend, name), workload, fill, backend))
         words = ["kinetrope", "verify", case.op, f"--shapes={case.name.removesuffix('+custom')}", *case.chosen_by]
@@ -100,6 +97,7 @@ def _judged(case: Case, row: Row, workload: Workload, fill: Filler, backend: str
     try:
         problem = workload.build(fill)
         if case.user:
+            torch.compiler.reset()  # or a compiled function would reach its limit of shapes, and then run eagerly
             problem = standing_in(problem, case.op, case.user.function)
         elif not _is_served(problem, backend, fill.device):
             return
@@ -172,7 +170,8 @@ def describe_failure(error: BaseException) -> str:
     in_compiler = hasattr(error, "error_message")  # whose own text begins with lines of the source
     while error.__cause__ is not None:  # Triton wraps an error once for each function it passes through
         error = error.__cause__
-    lines = str(getattr(error, "error_message", None) or error).strip().splitlines() or [""]
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
+    lines += [frame.line or "" for frame in extract_tb(error.__traceback__)[-1:]] + [""]  # for a bare assert
     return "Triton cannot compile it: " * in_compiler + f"{type(error).__name__}: {lines[0][:200]}"
 
 

@@ -26,8 +26,8 @@ def _large(x: Tensor) -> Tensor:
 
 
 def _spoilt(value: float, x: Tensor) -> Tensor:
-    """In the second row, which must show it, as no other may."""
-    x[..., :1].masked_fill_(_row_numbers(x) == 1, value)
+    """In the middle row, which must show it, as no other may."""
+    x[..., :1].masked_fill_(_row_numbers(x) == x.shape[:-1].numel() // 2, value)
     return x
 
 
@@ -36,7 +36,8 @@ VALUES: dict[str, Callable[[Tensor], Tensor]] = {
     "tiny": lambda x: x * 2**-12,  # whose mean square is far below a norm's eps
     "large": _large,
     "uneven": lambda x: x * 2.0 ** (4 - 4 * (_row_numbers(x) % 5)),
-    "offset": lambda x: x + 256,  # which cancels in a variance of one pass, and overflows a bare exponential
+    # ±256 cancels in a variance of one pass, and is beyond an exponential's range either way.
+    "offset": lambda x: x + (256 - 512 * (_row_numbers(x) % 2)),
     **{name: partial(_spoilt, float(name)) for name in NOT_FINITE},
     "constant": lambda x: x[..., :1].where(_row_numbers(x) > 0, 0).expand_as(x),  # along each row; the first is zeros
 }

@@ -103,6 +103,7 @@ class Case:
     count: int = 1
     chosen_by: tuple[str, ...] = ()  # the options that a command needs to find it, besides its op and name
     user: UserFunction | None = None  # which runs in the op's place
+    inputs: tuple[str, ...] = (USUAL,)  # on which it is verified
 
     def __str__(self) -> str:
         return self.id

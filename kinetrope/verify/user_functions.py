@@ -85,9 +85,14 @@ def _watched(op: str, function: Callable[..., Any], args: list[Any], kwargs: dic
         return ()
     if not isinstance(result, Tensor | tuple | list):
         raise Misbehaviour(f"it returned {type(result).__name__}, where the op returns tensors")
-    first = [x.detach().clone() for x in outputs_of(result)]
-    if not all(map(_same, first, outputs_of(function(*args, **kwargs)))):
+    first, second = [x.detach().clone() for x in outputs_of(result)], outputs_of(function(*args, **kwargs))
+    if not all(map(_same, first, second)):
         raise Misbehaviour("two calls with the same inputs gave different results")
+    if {x.data_ptr() for x in outputs_of(result)} & {y.data_ptr() for y in second} - {
+        0,
+        *(x.data_ptr() for _, x in inputs),
+    }:
+        raise Misbehaviour("a second call overwrites the first one's result")
     return result
 
 

@@ -94,6 +94,10 @@ class WrongGradient(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: 1.1 * grad)
 
 
+def needs_a_gpu(x, **options):
+    raise AssertionError  # assert x.is_cuda
+
+
 def drifting(x, **options):
     return formulas.adaln(x, **options) * (1 + 2e-7 * torch.randn(x.shape))
 
@@ -108,6 +112,7 @@ def drifting(x, **options):
         (lambda x, **options: None, "returned NoneType"),
         (lambda x, **options: (x, x), "must have 1 tensors, got 2"),
         (lambda x, **options: formulas.adaln(x, **options).double(), "returned torch.float64 .* returns torch.float32"),
+        (needs_a_gpu, "AssertionError: .*is_cuda"),
         (lambda x, **options: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -172,6 +177,21 @@ def test_bench_makes_each_function_the_subject(cli, options):
     assert duration(theirs) in row and row.split()[-1] == f"{ours / theirs:.2f}×"
     if options:  # the result and the input's gradient, at the least
         assert all(timing["peak_bytes"] >= 2 * 32 * 2048 * 4 for timing in right["timings"].values())
+
+
+def test_bench_says_when_it_timed_nothing_and_can_leave_out_hard_inputs(cli):
+    assert bench(cli, "plain.py:nothing").status == 2
+    assert bench(cli, "plain.py:hides_nan", options=["--inputs", "usual", "--out", "run.json"]).status == 0
+    Path("plain.py").write_text(PLAIN.replace(".nan_to_num()", " * 2"))
+    assert bench(cli, "plain.py:hides_nan", options=["--inputs", "usual", "--out", "run.json", "--resume"]).status == 1
+
+
+def test_a_compiled_function_stays_compiled_however_many_inputs_it_meets():
+    def norm(x, norm, weight):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+    compiled = torch.compile(norm, fullgraph=True, dynamic=False, backend="eager")
+    assert kinetrope.testing.check(compiled, QWEN3, torch.float32, "cpu") is None
 
 
 def test_compare_judges_the_function_and_not_ours(cli):

@@ -108,6 +108,14 @@ def shifted_by_the_largest_of_all(scores):
     return bare_softmax(scores - scores.detach().nan_to_num(0, 0).amax())[0], right.softmax(scores)[1]
 
 
+def maximum_starts_at_0(scores):
+    return bare_softmax(scores - scores.detach().amax(-1, keepdim=True).clamp(min=0))[0], right.softmax(scores)[1]
+
+
+def into_one_buffer(y, buffers={}):  # noqa: B006
+    return buffers.setdefault((y.shape, y.dtype), torch.empty_like(y)).copy_(y.detach())
+
+
 class TrustsItsGradientsLayout(torch.autograd.Function):
     forward = staticmethod(lambda ctx, y: y.clone())
     backward = staticmethod(lambda ctx, grad: as_if_contiguous(grad, None))
@@ -129,6 +137,7 @@ for fault in (
     statistics_without_gradient,
 ):  # fmt: skip
     using("adaln", fault.__name__.replace("_", " "), normed=fault)
+then("adaln", "reuses its output", into_one_buffer)
 then("adaln", "hides NaN", torch.nan_to_num)
 then("adaln", "drops the last columns", only_first(lambda width: width // 8 * 8, -1))
 then("adaln", "one tile of tokens", only_first(lambda tokens: 64, -2))
@@ -160,6 +169,7 @@ given("rope", "ignores the table's strides", cos=as_if_contiguous)
 using("rope", "squares in own dtype", normed=squares_in_own_dtype)
 
 using("attention", "never subtracts its maximum", softmax=bare_softmax)
+using("attention", "maximum starts at 0", softmax=maximum_starts_at_0)
 using("attention", "one maximum for all rows", softmax=shifted_by_the_largest_of_all)
 using("attention", "NaN where there are no keys", softmax=lambda scores: (scores.softmax(-1), scores.logsumexp(-1)))
 using("attention", "masks with -1e4", softmax=lambda scores: right.softmax(scores.nan_to_num(math.nan, math.inf, -1e4)))
@@ -191,6 +201,10 @@ MUTANTS["token_confidence: never subtracts its maximum"] = lambda logits: (
     logits.argmax(-1),
     logits.float().amax(-1).exp() / logits.float().exp().sum(-1),
 )
+MUTANTS["token_confidence: maximum starts at 0"] = lambda logits: (
+    logits.argmax(-1),
+    maximum_starts_at_0(logits.float())[0].amax(-1),
+)
 MUTANTS["token_confidence: the last of a tie"] = lambda logits: (
     logits.shape[-1] - 1 - logits.float().flip(-1).argmax(-1),
     right.token_confidence(logits)[1],
@@ -212,7 +226,9 @@ given(
     weight=lambda x, call: as_if_contiguous(right.only_floats(x), call),
 )
 
-using("quantize", "truncates", rounding=torch.trunc)
+MUTANTS["quantize: truncates bfloat16"] = lambda x, dtype: right.quantize(
+    x, dtype, rounding=torch.trunc if x.dtype is torch.bfloat16 else torch.round
+)
 using("quantize", "divides by a scale of 0", least=0)
 using("quantize", "a large least scale", least=1e-5)
 given("quantized_linear", "first row's scale", x=lambda x, call: x._replace(scales=first_sample(x.scales, call)))

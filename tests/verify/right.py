@@ -161,6 +161,11 @@ def quantize(x, dtype, *, least=1e-30, rounding=torch.round):
     return (rounding(values) if dtype is torch.int8 else values).to(dtype), scales
 
 
+def quantize_with_a_least_scale(x, dtype):
+    values, scales = quantize(x, dtype)
+    return values, scales.clamp(min=1e-12)
+
+
 def quantized_linear(x, weight, bias=None, dtype=None):
     y = x.values.float() @ weight.values.float().T * x.scales * weight.scales.T
     return (y if bias is None else y + bias).to(dtype or bias.dtype)
@@ -186,4 +191,5 @@ FUNCTIONS = [
         pixel_shuffle, pixel_unshuffle,
     )),
     ("attention", sdpa),
+    ("quantize", quantize_with_a_least_scale),
 ]  # fmt: skip

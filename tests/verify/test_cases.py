@@ -1,5 +1,7 @@
 """The one list of cases, through the kernels with each architecture's tiles, and through the twins."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -24,27 +26,27 @@ def test_kernels(case):
     assert len(checks) == 1 + (EXPECTED[case.op].backward and not in_8_bits(case))
 
 
+def assert_passes(case, dtype, name):
+    case = replace(case, inputs=(name,))
+    rows = [row for route in ("triton", "cpu") for row in verify_case(case, dtype, CPU, backend=route)]
+    assert rows and all(row.passed for row in rows), rows
+
+
 @pytest.mark.parametrize("op", dict.fromkeys(case.op for case in CASES))
 @pytest.mark.slow
 def test_kernels_on_the_hard_inputs_that_verify_deals_them(op):
     jobs = [(case, dtype) for case in CASES for dtype in DTYPES if case.op == op]
-    hard = [(*job, name) for job, names in zip(jobs, deal_inputs(jobs), strict=True) for name in names[1:]]
+    hard = [(case, dtype, name) for case, dtype in deal_inputs(jobs) for name in case.inputs[1:]]
     assert sorted(name for *_, name in hard) == sorted(inputs_of(jobs[0][0])[1:])
-    for case, dtype, name in hard:
-        rows = [row for route in ("triton", "cpu") for row in verify_case(case, dtype, CPU, False, route, [name])]
-        assert rows and all(row.passed for row in rows), rows
+    for job in hard:
+        assert_passes(*job)
 
 
 @each_case
 @pytest.mark.thorough
 def test_kernels_on_every_input(case):
     for number, name in enumerate(inputs_of(case), CASES.index(case)):
-        rows = [
-            row
-            for route in ("triton", "cpu")
-            for row in verify_case(case, DTYPES[number % 3], CPU, False, route, [name])
-        ]
-        assert rows and all(row.passed for row in rows), rows
+        assert_passes(case, DTYPES[number % 3], name)
 
 
 @each_case

@@ -35,7 +35,7 @@ def first_failure(op, function, dtypes):
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_wrong_function_is_caught_by_its_result(name):
     failure = first_failure(name.partition(":")[0], MUTANTS[name], lambda number: DTYPES)
-    assert failure and re.search("its error is|it has a NaN|it returned", failure)
+    assert failure and re.search("its error is|has a NaN|it hides|it returned|overwrites", failure)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def bench(
     force: options.Force = False,
     file: options.Cases = None,
     functions: options.With = None,
+    inputs: options.Inputs = None,
     markdown: options.Markdown = False,
 ) -> None:
     """Time the ops beside plain PyTorch and other peers. Each case is checked first."""
@@ -47,6 +48,8 @@ def bench(
         raise ValueError("--backward times ops: it does not go with --models or --host")
     if functions and (models or host):
         raise ValueError("--with times your function in an op's place: it does not go with --models or --host")
+    if inputs and not functions:
+        raise ValueError("--inputs chooses the checks of your own function, so it needs --with")
     if markdown and (json or host):
         raise ValueError("--markdown does not go with --json or --host")
     if resume and out is None:
@@ -62,6 +65,7 @@ def bench(
     from kinetrope._checks import choose_device
     from kinetrope.bench import measure, problem, results as stored, timing
     from kinetrope.cli.kernels.bench_report import print_host_times, print_results, print_totals
+    from kinetrope.verify.cases import deal_inputs
     from kinetrope.verify.machine import describe
 
     if host:
@@ -85,8 +89,9 @@ def bench(
     results = stored.resume(out, machine) if out and resume else stored.Results(machine)
     saved = out.read_bytes() if out and resume and out.exists() else None
     jobs = options.choose_jobs(cases, dtypes, ["bfloat16" if machine.gpu else "float32"])
+    jobs = deal_inputs(jobs, ["usual", *options.words(inputs)] if inputs else ()) if functions else jobs
     keys = [measure.blank_result(*job, where).key for job in jobs]
-    remaining = [job for job, key in zip(jobs, keys, strict=True) if not results.has(key, asked)]
+    remaining = [job for job, key in zip(jobs, keys, strict=True) if functions or not results.has(key, asked)]
     for case, dtype in track(remaining, lambda job: job[0].id):
         results.add(measure.measure(case, dtype, where, asked))
         if out is not None:
@@ -102,4 +107,8 @@ def bench(
                 print_totals(stored.Results(machine, [case for case in results.cases if case.key in keys]), cases)
     if plot is not None and results.timed:
         plotting.plot(results, plot, summary, overwrite=force)
-    raise typer.Exit(1 if any(case.failure for case in results.cases) else 0)
+    if any(case.failure for case in results.cases):
+        raise typer.Exit(1)
+    checked = {x.subject for x in results.cases if x.absent.get(x.subject) in (None, measure.INTERPRETED)}
+    if unchecked := [case.user.name for case in cases if case.user and case.user.name not in checked]:
+        raise ValueError(f"{unchecked[0]} was absent from every case, so it was not timed")

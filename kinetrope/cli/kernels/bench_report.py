@@ -41,7 +41,11 @@ def print_totals(results: Results, cases: Sequence[Case]) -> float:
         our_us, plain_us = (counts[case.id] * case.timings[name].median_us for name in (case.subject, EAGER))
         ours, plain = ours + our_us, plain + plain_us
         rows.append([case.op, case.shape, str(counts[case.id]), duration(our_us), duration(plain_us)])
-    print_table(("op", "shape", "calls", "ours", "plain PyTorch"), rows, text_columns=2)
+    print_table(
+        ("op", "shape", "calls", next((case.function for case in timed), None) or "ours", "plain PyTorch"),
+        rows,
+        text_columns=2,
+    )
     change = f"{duration(plain - ours)} less" if ours <= plain else f"{duration(ours - plain)} more"
     left_out = f" This leaves out {len(counts) - len(timed)} cases that were not timed." * (len(timed) < len(counts))
     say(f"\nIn each forward the ops take {duration(ours)}, and the plain code {duration(plain)}: {change}.{left_out}")
@@ -56,7 +60,9 @@ def _print_summary(results: Results) -> None:
         cases = [case for case in results.timed if (case.function or case.op) == op]
         ratios = [[ratio for case in cases if (ratio := case.speed_up(peer))] for peer in peers]
         rows.append([op, str(len(cases)), *(f"{geometric_mean(found):.2f}×" if found else "" for found in ratios)])
-    print_table(("op", "cases", *peers), rows, text_columns=1)
+    print_table(
+        ("function" if any(case.function for case in results.timed) else "op", "cases", *peers), rows, text_columns=1
+    )
 
 
 def _print_cases(results: Results) -> None:

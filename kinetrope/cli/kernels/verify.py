@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from kinetrope.verify.check import Row
     from kinetrope.verify.machine import Machine
 
-_INPUTS_HELP = "Give each case these inputs: usual, a hard one such as large or strided, or all. Repeatable."
 _PLACES = {
     "gpu": "The kernels ran on the GPU.",
     "interpreter": "The Triton kernels ran in Triton's interpreter, not on a GPU.",
@@ -33,7 +32,7 @@ def verify(
     summary: options.Summary = False,
     file: options.Cases = None,
     functions: options.With = None,
-    inputs: Annotated[list[str] | None, options.option("INPUT", _INPUTS_HELP, "--inputs")] = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Check the kernels against float64. Without a GPU, the CPU kernels run and the Triton ones are interpreted."""
     cases = options.choose_cases(ops, shapes, settings, file=file, functions=functions)
@@ -43,7 +42,7 @@ def verify(
     from kinetrope.verify import check, machine
     from kinetrope.verify.cases import deal_inputs
 
-    where, dealt = choose_device(device), list(zip(jobs, deal_inputs(jobs, options.words(inputs)), strict=True))
+    where, jobs = choose_device(device), deal_inputs(jobs, options.words(inputs))
     backends = ["cpu"] if where.type == "cpu" and numba_obstacle() is None else []
     if not functions and (find_spec("triton") or not backends):
         options.require_triton("verify")
@@ -51,9 +50,9 @@ def verify(
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
     rows: list[Row] = []
-    for (case, dtype), names in track(dealt, lambda job: job[0][0].id):
+    for case, dtype in track(jobs, lambda job: job[0].id):
         for backend in ["auto"] if functions else backends:
-            rows += check.verify_case(case, dtype, where, real, backend, names)
+            rows += check.verify_case(case, dtype, where, real, backend)
     if not rows:
         options.require_triton("verify of these ops")
     if json:

@@ -32,6 +32,15 @@ from kinetrope.runtime.targets import Target
 # a store. For an atomic, that is None.
 Observer = Callable[[int, np.ndarray, bool | None], None]
 
+# libdevice's functions that torch names or defines otherwise.
+_NOT_AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("rint", "nearbyint"), torch.round),
+    "llrint": lambda x: x.round().long(),
+    "round": lambda x: (x.double() + x.sign() / 2).trunc().to(x.dtype),
+    "remainder": lambda x, y: x - y * (x / y).round(),
+    "fma": lambda a, b, c: (a.double() * b + c).to(c.dtype),
+}
+
 
 def interpret(launch: Any, tensors: tuple[Tensor | None, ...], observer: Observer | None = None) -> None:
     """Run a launch on CPU tensors, one program after another."""
@@ -89,12 +98,8 @@ def with_libdevice(kernel: Any) -> Iterator[None]:
 
 
 def _call_libdevice(name: str, *operands: Any) -> Any:
-    """torch has most of its functions, under the same names."""
     plain = re.sub(r"^fast_(\w+)f$|_rn$", r"\1", name)
-    plain = {"rint": "round", "nearbyint": "round", "rcp": "reciprocal", "normcdf": "ndtr", "round": ""}.get(
-        plain, plain
-    )
-    if not (function := getattr(torch, plain, None) or getattr(torch.special, plain, None)):
+    if not (function := _NOT_AS_IN_TORCH.get(plain) or getattr(torch, plain, getattr(torch.special, plain, None))):
         raise NotImplementedError(f"libdevice.{name} needs a GPU")
     semantic = interpreter.interpreter_semantic
     result = function(*(torch.from_numpy(semantic.to_tensor(x).handle.data.copy()) for x in operands)).numpy()

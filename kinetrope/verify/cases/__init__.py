@@ -4,7 +4,6 @@ Each family has a module here, which adds its ops to `INFOS` and lists its cases
 workload at its real size, and the sizes that differ for timing on a CPU and for the interpreter.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -18,6 +17,8 @@ import torch
 from kinetrope.verify.builder import INFOS
 from kinetrope.verify.hard import LAYOUTS, USUAL, VALUES
 from kinetrope.verify.problem import Case, Workload, make_case
+
+Job = tuple[Case, torch.dtype]
 
 _ROWS = [row for family in iter_modules(__path__) for row in import_module(f"{__name__}.{family.name}").ROWS]
 CASES = tuple(make_case(real.op, name, real, medium, small) for name, real, medium, small in _ROWS)
@@ -44,25 +45,23 @@ def first_of_each_op(cases: Sequence[Case]) -> list[Case]:
     return [next(case for case in cases if case.op == op) for op in dict.fromkeys(case.op for case in cases)]
 
 
-def inputs_of(case: Case, names: Sequence[str] = ("all",)) -> list[str]:
+def inputs_of(case: Case, names: Sequence[str] = ("all",)) -> tuple[str, ...]:
     """Those of these inputs that it has. One that a user has recorded or set keeps its sizes and options."""
     every = [USUAL, *VALUES, *LAYOUTS, *(() if case.chosen_by else INFOS[case.op].variations)]
     if case.op.endswith("attention"):
         every.remove("inf")  # on which kernels differ: PyTorch's own may give zeros
-    return every if "all" in names else [name for name in every if name in names]
+    return tuple(name for name in every if {name, "all"} & set(names))
 
 
-def deal_inputs(jobs: Sequence[tuple[Case, torch.dtype]], names: Sequence[str] = ()) -> list[list[str]]:
-    """For each job the inputs that are named. Otherwise a user's function gets all, since it may cover only one case,
+def deal_inputs(jobs: Sequence[Job], names: Sequence[str] = ()) -> list[Job]:
+    """Give each job the inputs that are named. Otherwise a user's function gets all, since it may cover only one case,
     and our kernels get each hard input once for each op, in the time that the interpreter can spare."""
     known = list(dict.fromkeys(name for case, _ in jobs for name in inputs_of(case)))
-    names, dealt, done = [_known("input", name, ["all", *known], known) for name in names], [], Counter[str]()
-    turns = Counter(case.op for case, _ in jobs)
-    for case, _ in jobs:
-        usual, *hard = inputs_of(case)
-        share = [usual, *hard[done[case.op] :: turns[case.op]]]
-        dealt.append(inputs_of(case, names or ["all"]) if names or case.user else share)
-        done[case.op] += 1
+    names, dealt = [_known("input", name, ["all", *known], known) for name in names], []
+    for number, (case, dtype) in enumerate(jobs):
+        turns, (usual, *hard) = [place for place, job in enumerate(jobs) if job[0].op == case.op], inputs_of(case)
+        share = usual, *hard[turns.index(number) :: len(turns)]
+        dealt.append((replace(case, inputs=inputs_of(case, names or ["all"]) if names or case.user else share), dtype))
     return dealt
 
 

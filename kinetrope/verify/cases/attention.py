@@ -28,6 +28,11 @@ def _key_mask(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
     return torch.arange(like.shape[1], device=fill.device) >= _padding(like).to(fill.device)
 
 
+def _keys(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
+    """With a bias, an offset in a query moves all its scores one way."""
+    return fill.normal(*like.shape, mean=0.5 * (fill.input == "offset"), dtype=like.dtype)
+
+
 def _dense_flops(call: Arguments) -> int:
     """Of the scores that the result depends on."""
     (batch, queries, heads, head_dim), keys = call["q"].shape, call["k"].shape[1]
@@ -69,10 +74,11 @@ _OPTIONS: dict[str, Arguments] = {
     "score-bound": {"score_bound": 8.0},
     "lse": {"return_lse": True},
 }
+_OTHER_SPANS = torch.tensor([0, 33, 45], dtype=torch.int32, device="cpu")
 _FEW = {"queries": 9, "keys": 70}
 INFOS["attention"] = OpInfo(
     formula.attention,
-    draws={"key_mask": _key_mask, "quant": quant_if_rounding},
+    draws={"k": _keys, "key_mask": _key_mask, "quant": quant_if_rounding},
     activations=("q", "v"),
     variations={
         "samples": {"batch": 2, "heads": 4, "kv_heads": 2, **_FEW},
@@ -90,6 +96,7 @@ INFOS["attention"] = OpInfo(
 INFOS["varlen_attention"] = OpInfo(
     formula.varlen_attention,
     draws={
+        "k": _keys,
         "cu_seqlens": partial(_boundaries, "cu_seqlens", "q"),
         "cu_seqlens_k": partial(_boundaries, "cu_seqlens_k", "k"),
         "max_seqlen": lambda like, call, fill: int(_lengths(call).max()),
@@ -98,7 +105,7 @@ INFOS["varlen_attention"] = OpInfo(
     activations=("q", "v"),
     variations={
         "past-a-tile": {"lengths": (1, 129, 0, 63)},
-        "other-keys": {"lengths": (5, 40), "cu_seqlens_k": torch.tensor([0, 33, 45], device="cpu"), "max_seqlen_k": 33},
+        "other-keys": {"lengths": (5, 40), "cu_seqlens_k": _OTHER_SPANS, "max_seqlen_k": 33},
         **{name: {"lengths": (5, 40), **options} for name, options in _OPTIONS.items()},
     },
     flops=_varlen_flops,
