@@ -1,8 +1,8 @@
 """The ring-buffer KV cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Final, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,13 @@ from kinetrope.runtime import current_target, is_intercepted, public
 
 _MOST_TOKENS = 2**30  # of one stream; the kernels count keys in 32 bits
 
+Value = TypeVar("Value")
+
+
+def _read_only(read: Callable[["RingKV"], Value]) -> Value:
+    """A property, which keeps the type of what it gives."""
+    return cast(Value, property(read))
+
 
 class RingKV:
     """The past keys and values of `streams` independent rollouts, allocated once and never shifted.
@@ -37,6 +44,19 @@ class RingKV:
     and head, for inference. Inputs, outputs and `read` keep the ring's `dtype`. A large bias in a stream's first keys
     is held apart, and taken off all its keys.
     """
+
+    window: Final[int] = _read_only(lambda ring: ring._geometry[0])
+    frame_tokens: Final[int] = _read_only(lambda ring: ring._geometry[1])
+    sink: Final[int] = _read_only(lambda ring: ring._geometry[2])
+    dilation: Final[int] = _read_only(lambda ring: ring._geometry[3])
+    spare: Final[int] = _read_only(lambda ring: ring._spare)
+    streams: Final[int] = _read_only(lambda ring: ring._keys.shape[0])
+    kv_heads: Final[int] = _read_only(lambda ring: ring._keys.shape[1])
+    head_dim: Final[int] = _read_only(lambda ring: ring._keys.shape[3])
+    dtype: Final[torch.dtype] = _read_only(lambda ring: ring._dtype)
+    storage: Final[torch.dtype | None] = _read_only(lambda ring: ring._storage)
+    device: Final[torch.device] = _read_only(lambda ring: ring._keys.device)
+    _slots: Final[int] = _read_only(lambda ring: ring._keys.shape[2] // ring.frame_tokens)
 
     def __init__(
         self,
@@ -65,8 +85,9 @@ class RingKV:
         if tokens > _MOST_TOKENS:
             raise ValueError(f"window and frame_tokens must give a stream at most {_MOST_TOKENS} tokens, got {tokens}")
         self._geometry: tuple[int, int, int, int] = (window, frame_tokens, sink, dilation)
-        self._spare = spare
-        self._storage, self._dtype = storage, dtype or torch.get_default_dtype()
+        self._spare: int = spare
+        self._storage: torch.dtype | None = storage
+        self._dtype: torch.dtype = dtype or torch.get_default_dtype()
         with torch.inference_mode(False):  # or a ring made in inference mode could never be changed outside it
             self._clock = torch.zeros(streams, dtype=torch.int64, device=device)
             self._marks = self._clock.new_zeros(streams, 3)
@@ -76,7 +97,7 @@ class RingKV:
             if storage is not None and not torch.compiler.is_compiling():
                 current_target(self._clock.device).require(storage)
             held = dtype if storage is None else torch.int8  # as plain bytes, since torch can do little with float8
-            self._keys = torch.empty((streams, kv_heads, tokens, head_dim), dtype=held, device=device)
+            self._keys: Tensor = torch.empty((streams, kv_heads, tokens, head_dim), dtype=held, device=device)
             self._values = torch.empty_like(self._keys)
             scales = None if storage is None else self._keys.new_empty(*self._keys.shape[:3], 1, dtype=torch.float32)
             self._key_scales, self._value_scales = scales, None if scales is None else torch.empty_like(scales)
@@ -102,50 +123,6 @@ class RingKV:
         """
         self._check_read()
         return self._clock
-
-    @property
-    def window(self) -> int:
-        return self._geometry[0]
-
-    @property
-    def frame_tokens(self) -> int:
-        return self._geometry[1]
-
-    @property
-    def sink(self) -> int:
-        return self._geometry[2]
-
-    @property
-    def dilation(self) -> int:
-        return self._geometry[3]
-
-    @property
-    def spare(self) -> int:
-        return self._spare
-
-    @property
-    def streams(self) -> int:
-        return self._keys.shape[0]
-
-    @property
-    def kv_heads(self) -> int:
-        return self._keys.shape[1]
-
-    @property
-    def head_dim(self) -> int:
-        return self._keys.shape[3]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._dtype
-
-    @property
-    def storage(self) -> torch.dtype | None:
-        return self._storage
-
-    @property
-    def device(self) -> torch.device:
-        return self._keys.device
 
     @property
     def nbytes(self) -> int:
@@ -219,14 +196,10 @@ class RingKV:
 
     def reset(self, stream_ids: StreamIds = None) -> None:
         """Make these streams, by default all, as good as new. No memory is cleared."""
-        chosen = None if stream_ids is None else self._among(self._stream_tensor(stream_ids, padding=True))
-        self._admits(begins=chosen is None)
-        if chosen is None:
-            self._clock.zero_()
-            self._marks.zero_()
-        else:
-            self._clock.masked_fill_(chosen, 0)
-            self._marks.masked_fill_(chosen[:, None], 0)
+        chosen = self._among(self._stream_tensor(stream_ids, padding=True))
+        self._admits(begins=stream_ids is None)
+        self._clock.masked_fill_(chosen, 0)
+        self._marks.masked_fill_(chosen[:, None], 0)
 
     def read(self, stream: int) -> tuple[Tensor, Tensor, Tensor]:
         """A copy of what a stream holds, oldest first: k and v `[n·frame_tokens, kv_heads, head_dim]`, and the
@@ -323,10 +296,6 @@ class RingKV:
         """Each tensor that has a row for every token and head, by its name in a state."""
         parts = self._keys, self._values, self._key_scales, self._value_scales
         return {name: part for name, part in zip(ROWS + SCALES, parts, strict=True) if part is not None}
-
-    @property
-    def _slots(self) -> int:
-        return self._keys.shape[2] // self.frame_tokens
 
     def _for_each_row(self, name: str, value: Any, rows: int) -> Tensor:
         """An int or an integer tensor `[rows]`, as the latter."""
