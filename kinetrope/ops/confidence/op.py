@@ -1,14 +1,12 @@
 """The most likely token of each row, and how likely it is."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from kinetrope._checks import FLOATS, check_number, check_tensor
-from kinetrope._tensors import widened
+from kinetrope._tensors import needs_gradients, widened
 from kinetrope.kernels.confidence.call import ConfidenceCall
-from kinetrope.runtime import Gradients, Op, own_routes, public
+from kinetrope.runtime import Op, own_routes, public
 
 LARGEST_VOCABULARY = 1 << 24
 
@@ -34,6 +32,8 @@ def token_confidence(logits: Tensor, *, temperature: float = 1.0) -> tuple[Tenso
 
 def _twin(call: ConfidenceCall) -> list[Tensor]:
     logits, temperature = call.logits, call.temperature
+    if needs_gradients(logits):
+        logits = widened(logits)  # the best logit's gradient has two terms that nearly cancel
     best, tokens = logits.max(-1)
     below = logits - widened(best)[..., None]
     return [(below if temperature == 1 else below.div_(temperature)).exp_().sum(-1).reciprocal(), tokens]
@@ -50,19 +50,5 @@ def _fake(call: ConfidenceCall) -> list[Tensor]:
     return [call.logits.new_empty(call.logits.shape[:-1], dtype=dtype) for dtype in (torch.float32, torch.int64)]
 
 
-def _backward(call: ConfidenceCall, outputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: set[str]) -> Gradients:
-    probabilities, tokens = outputs
-    weight = (grads[0] * probabilities / call.temperature)[..., None]
-    spread = -weight * (call.logits.float() / call.temperature).softmax(-1)
-    return {"logits": spread.scatter_add(-1, tokens[..., None], weight).to(call.logits.dtype)}
-
-
-_CONFIDENCE = Op(
-    "token_confidence",
-    ConfidenceCall,
-    own_routes(_twin, "forward:plan_confidence", "cpu:plan_confidence"),
-    fake=_fake,
-    check=_check,
-    keep=lambda call, outputs: (call, outputs),
-    backward=_backward,
-)
+_ROUTES = own_routes(_twin, "forward:plan_confidence", "cpu:plan_confidence")
+_CONFIDENCE = Op("token_confidence", ConfidenceCall, _ROUTES, fake=_fake, check=_check)
