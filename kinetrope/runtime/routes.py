@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from importlib import import_module
 from importlib.util import find_spec
@@ -49,9 +49,6 @@ class Refusal(ValueError):
 class Obstacle(NamedTuple):
     why: str
     error: type[Exception] = Refusal  # if the route is forced
-
-
-_NO_BACKWARD = Obstacle("it has no backward, and the call needs gradients")
 
 
 class Request(NamedTuple):
@@ -133,10 +130,7 @@ def require(route: Route, request: Request) -> None:
 
 
 def find(routes: Sequence[Route], name: str) -> Route | None:
-    for route in routes:
-        if route.name == name:
-            return route
-    return None
+    return {route.name: route for route in routes}.get(name)
 
 
 def twin_of(routes: Sequence[Route]) -> Route:
@@ -169,16 +163,7 @@ def cpu_route(planner: str) -> Route:
 
 def cpu_decode_route(planner: str, obstacle: Reason = no_reason, drawback: Reason = no_reason) -> Route:
     """A CPU kernel that beats torch's only on few rows, so that `backend("cpu")` must not force it."""
-
-    def all_obstacles(request: Request) -> Obstacle | None:
-        if Watcher.AUTOGRAD in request.watchers:
-            return _NO_BACKWARD
-        return _cpu_obstacle(request) if (why := obstacle(request.call)) is None else Obstacle(why)
-
-    def all_drawbacks(request: Request) -> str | None:
-        return _cpu_drawback(request) or drawback(request.call)
-
-    return Route(CPU_DECODE, "CPU kernel", kernel_planner(planner), all_obstacles, all_drawbacks, opaque=True)
+    return _limited(replace(cpu_route(planner), name=CPU_DECODE), obstacle, drawback, differentiable=False)
 
 
 def twin_route(twin: Plan) -> Route:
@@ -196,15 +181,24 @@ def library_route(
     opaque: bool = False,
 ) -> Route:
     """Another library's kernel. One that is `opaque` has our backward."""
+    route = Route(name, description, _in_pytorch(run), opaque=opaque)
+    return _limited(route, obstacle, drawback, differentiable or opaque)
+
+
+def _limited(route: Route, obstacle: Reason, drawback: Reason, differentiable: bool) -> Route:
+    """The route, for some calls only. Its own obstacle comes last, since that may import a compiler."""
 
     def all_obstacles(request: Request) -> Obstacle | None:
-        if opaque and (found := _operator_obstacle(request)) is not None:
+        if Watcher.AUTOGRAD in request.watchers and not differentiable:
+            return Obstacle("it has no backward, and the call needs gradients")
+        if route.opaque and (found := _operator_obstacle(request)) is not None:
             return found
-        if Watcher.AUTOGRAD in request.watchers and not (differentiable or opaque):
-            return _NO_BACKWARD
-        return None if (why := obstacle(request.call)) is None else Obstacle(why)
+        return route.obstacle(request) if (why := obstacle(request.call)) is None else Obstacle(why)
 
-    return Route(name, description, _in_pytorch(run), all_obstacles, lambda request: drawback(request.call), opaque)
+    def all_drawbacks(request: Request) -> str | None:
+        return route.drawback(request) or drawback(request.call)
+
+    return replace(route, obstacle=all_obstacles, drawback=all_drawbacks)
 
 
 def _in_pytorch(function: Plan) -> Callable[[Any], Plan]:
