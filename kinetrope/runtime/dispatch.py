@@ -1,9 +1,10 @@
 """From a public function to its route: checking a call, planning it once, and showing it to torch where needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import wraps
-from typing import Any, Generic, NamedTuple, TypeVar, cast, get_args
+from inspect import Parameter, Signature
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from kinetrope.runtime.routes import Chosen, RankingKey, Request, Route, Watcher
 
 _MOST_REMEMBERED, _MOST_RECENT = 4096, 8
 _REMEMBERED = (), (Watcher.AUTOGRAD,)  # under other watchers, sizes may be symbols
-_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 # These hand any operator on to the tensors that they stand for, so they keep the kernels.
 _TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
@@ -64,6 +64,7 @@ class Routing(NamedTuple):
     chosen: Chosen
 
 
+@dataclass(eq=False, repr=False)
 class Op(Generic[Call]):
     """An op whose arguments are the fields of `kind`, and whose result is a list of tensors.
 
@@ -79,46 +80,41 @@ class Op(Generic[Call]):
         ranking_key: for an op whose routes `kinetrope tune` times.
     """
 
-    def __init__(
-        self,
-        name: str,
-        kind: type[Call],
-        routes: Sequence[Route],
-        *,
-        fake: Callable[[Call], list[Tensor]],
-        check: Callable[[Call], None] = lambda call: None,
-        check_values: Callable[[Call], None] | None = None,
-        recorded: Callable[[Call], Call] | None = None,
-        keep: Callable[[Call, list[Tensor]], tuple[Call, list[Tensor]]] = lambda call, outputs: (call, []),
-        backward: Backward[Call] | None = None,
-        if_changed: str = "",
-        mutates: Sequence[str] = (),
-        is_8bit: Callable[[Call], bool] = lambda call: False,
-        any_layout: bool = False,
-        ranking_key: RankingKey | None = None,
-    ) -> None:
-        self.name, self.routes, self.fake, self._if_changed = name, routes, fake, if_changed
-        self.ranking_key, self._mutates = ranking_key, mutates
-        self._kind, self._check, self._check_values, self.is_8bit = kind, check, check_values, is_8bit
-        self._recorded, self._keep, self._backward, self._any_layout = recorded, keep, backward, any_layout
+    name: str
+    kind: type[Call]
+    routes: Sequence[Route]
+    _: KW_ONLY
+    fake: Callable[[Call], list[Tensor]]
+    check: Callable[[Call], None] = lambda call: None
+    check_values: Callable[[Call], None] | None = None
+    recorded: Callable[[Call], Call] | None = None
+    keep: Callable[[Call, list[Tensor]], tuple[Call, list[Tensor]]] = lambda call, outputs: (call, [])
+    backward: Backward[Call] | None = None
+    if_changed: str = ""
+    mutates: Sequence[str] = ()
+    is_8bit: Callable[[Call], bool] = lambda call: False
+    any_layout: bool = False
+    ranking_key: RankingKey | None = None
+
+    def __post_init__(self) -> None:
+        kind, mutates = self.kind, self.mutates
         hints = {field.name: field.type for field in fields(cast(Any, kind))}
         self._names, self._tensor_names = tuple(hints), tensor_names(kind)
         self._tensors = getter(self._tensor_names)
         self._options = getter(tuple(name for name in hints if name not in self._tensor_names))
-        if not any(route.opaque for route in routes):
+        if not any(route.opaque for route in self.routes):
             return
 
         def implementation(*arguments: Any) -> list[Tensor] | None:
             outputs = self._remembered(kind(*arguments[:-1]), arguments[-1])
             return None if mutates else outputs
 
-        declared = ", ".join(_declare(name, hint, name in mutates) for name, hint in hints.items())
-        schema = f"({declared}, str route) -> {'()' if mutates else 'Tensor[]'}"
-        self.operator = torch.library.custom_op(
-            f"kinetrope::{name}", implementation, mutates_args=mutates, schema=schema
-        )
-        self.operator.register_fake(lambda *arguments: None if mutates else fake(kind(*arguments[:-1])))
-        if not mutates and find(routes, TWIN):
+        typed = [*hints.items(), ("route", str)]  # from which torch infers the schema
+        taken = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=hint) for name, hint in typed]
+        vars(implementation)["__signature__"] = Signature(taken, return_annotation=None if mutates else list[Tensor])
+        self.operator = torch.library.custom_op(f"kinetrope::{self.name}", implementation, mutates_args=mutates)
+        self.operator.register_fake(lambda *arguments: None if mutates else self.fake(kind(*arguments[:-1])))
+        if not mutates and find(self.routes, TWIN):
             self.operator.register_autograd(self._differentiate, setup_context=self._save)
 
     def __call__(self, call: Call, route: str | None = None) -> list[Tensor]:
@@ -126,7 +122,7 @@ class Op(Generic[Call]):
         if not is_compiling():
             return self._remembered(call, route, watched=True)
         tensors = tuple(getattr(call, name) for name in self._tensor_names)
-        self._check(call)
+        self.check(call)
         return self._prepare(call, tensors, route, _watchers(tensors, compiling=True))(call)
 
     @_torch.eager_only
@@ -146,8 +142,8 @@ class Op(Generic[Call]):
                 break
         else:
             plan = self._plan_once(call, route, watched, key)
-        if self._check_values is not None and tensors[0].is_cpu:
-            self._check_values(call)
+        if self.check_values is not None and tensors[0].is_cpu:
+            self.check_values(call)
         return plan(call)
 
     def _plan_once(self, call: Call, route: str | None, watched: bool, key: tuple[Any, ...] | None) -> Plan:
@@ -155,11 +151,11 @@ class Op(Generic[Call]):
         tensors, plans = self._tensors(call), context.plans
         watchers = _watchers(tensors) if watched else ()
         if key is None or watchers not in _REMEMBERED or not all(x is None or isinstance(x, Tensor) for x in tensors):
-            self._check(call)
+            self.check(call)
             return self._prepare(call, tensors, route, watchers)
         described = *key, watchers, *(x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors)
         if (plan := plans.get(described)) is None:
-            self._check(call)
+            self.check(call)
             plan = self._prepare(call, tensors, route, watchers)
             if len(plans) >= _MOST_REMEMBERED:
                 plans.clear()
@@ -173,7 +169,7 @@ class Op(Generic[Call]):
         return None if _watchers(tensors) else self._prepare(call, tensors, None, ())
 
     def _prepare(self, call: Call, tensors: tuple[Any, ...], route: str | None, watchers: Sequence[Watcher]) -> Plan:
-        is_lossy = watchers and self.is_8bit(call) and not self._mutates  # what is stored has no gradient to lose
+        is_lossy = watchers and self.is_8bit(call) and not self.mutates  # what is stored has no gradient to lose
         if is_lossy and (Watcher.AUTOGRAD in watchers or _torch.has_tangent(tensors)):
             raise RuntimeError(
                 f"{self.name} in 8 bits is for inference only, but an input needs a gradient: "
@@ -196,7 +192,7 @@ class Op(Generic[Call]):
             return route.planner(call)
         if request.watchers:  # the dispatcher takes longer than a small kernel, so it is entered only now
             return self._through_torch(route.name, request.watchers)
-        gapped = [] if self._any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
+        gapped = [] if self.any_layout else [name for name in self._tensor_names if _has_gaps(getattr(call, name))]
         if gapped:
             return lambda call: self._remembered(
                 replace(call, **{name: getattr(call, name).contiguous() for name in gapped}), route.name
@@ -205,15 +201,15 @@ class Op(Generic[Call]):
 
     def _through_torch(self, route: str, watchers: Sequence[Watcher]) -> Plan:
         def run(call: Call) -> list[Tensor]:
-            if self._recorded is not None and Watcher.AUTOGRAD in watchers:
-                call = self._recorded(call)
+            if self.recorded is not None and Watcher.AUTOGRAD in watchers:
+                call = self.recorded(call)
             return self.operator(*[getattr(call, name) for name in self._names], route)
 
         return run
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        call: Any = self._kind(*inputs[:-1])
-        call, outputs = self._keep(call, output)
+        call: Any = self.kind(*inputs[:-1])
+        call, outputs = self.keep(call, output)
         ctx.save_for_backward(*self._tensors(call), *outputs)
         ctx.options = {name: value for name, value in vars(call).items() if name not in self._tensor_names}
 
@@ -221,12 +217,12 @@ class Op(Generic[Call]):
         try:
             saved, count = ctx.saved_tensors, len(self._tensor_names)
         except RuntimeError as error:
-            if self._if_changed and "inplace" in str(error):
-                error.add_note(self._if_changed)
+            if self.if_changed and "inplace" in str(error):
+                error.add_note(self.if_changed)
             raise
-        call = self._kind(**dict(zip(self._tensor_names, saved[:count], strict=True)), **ctx.options)
+        call = self.kind(**dict(zip(self._tensor_names, saved[:count], strict=True)), **ctx.options)
         wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
-        found = None if self._backward is None else self._backward(call, saved[count:], grads, wanted)
+        found = None if self.backward is None else self.backward(call, saved[count:], grads, wanted)
         if found is None:
             found = self._recompute(call, grads, sorted(wanted))
         return *(found.get(name) for name in self._names), None
@@ -248,11 +244,6 @@ def note_recent(key: tuple[Any, ...], entry: object) -> None:
     """Put it first among the few that are kept under this key, and tried in turn."""
     plans = context.plans
     plans[key] = entry, *plans.get(key, ())[: _MOST_RECENT - 1]
-
-
-def _declare(name: str, hint: Any, mutated: bool) -> str:
-    kind, *optional = get_args(hint) or (hint,)
-    return f"{_SCHEMA_TYPES[kind]}{f'({name}!)' * mutated}{'?' * len(optional)} {name}"
 
 
 def _has_gaps(tensor: Tensor | None) -> bool:
