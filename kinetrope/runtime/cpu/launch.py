@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
+from threading import Event
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -39,7 +40,9 @@ WORD = ir.IntType(64)
 _LEAST_ELEMENTS_PER_THREAD = 32_768  # below it, waking a thread takes longer than its share; torch's own figure
 _HUGE_PAGE = 2**21
 
-_forked = False
+_FORKED = Event()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_FORKED.set)
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ def prepare(function: Callable[..., None], names: Sequence[str], x: Tensor, rows
                     raise ValueError(f"{name} has no memory: its storage was freed")
         block = layout.pack(*pointers, packed_sizes)
         # GNU OpenMP hangs in a forked child once the parent has used it.
-        parallel_for(0, rows, rows if _forked else least_rows, address, block)
+        parallel_for(0, rows, rows if _FORKED.is_set() else least_rows, address, block)
 
     return hooked(launch, run)
 
@@ -213,12 +216,3 @@ def _parallel_for() -> Any:
     function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
     function.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
     return function
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
