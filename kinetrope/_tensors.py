@@ -16,6 +16,11 @@ def is_readable(tensor: Tensor) -> bool:
     return not (_torch.dispatch_modes() or _torch.is_jit_tracing() or _torch.in_func_transform())
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph records what runs there. Its replay runs no Python, and keeps nothing alive."""
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def widened(x: Tensor) -> Tensor:
     """x in the dtype that ops compute in."""
     return x.float() if x.dtype.itemsize == 2 else x

@@ -1,6 +1,6 @@
 """Splitting a model over a `torch.distributed` device mesh: its weights, by heads and hidden channels, or its tokens.
 
-For the former a model names its split layers in `_splits()`, and for the latter it has `_kv_heads` (see `tokens.py`).
+A model has `_kv_heads`, and in `_splits` the layers that it cuts for each split that it takes (see also `tokens.py`).
 Splitting sends nothing between ranks, so a rank that refuses leaves no other waiting.
 """
 
@@ -28,12 +28,10 @@ class Split(NamedTuple):
 
 
 OUTPUTS, INPUTS = Split(0), Split(1)
-_SPLITS = {"weights": ("_splits", "NaViT"), "tokens": ("_kv_heads", "Waypoint")}
-
-
-class Splits(NamedTuple):
-    heads: int
-    layers: Mapping[str, Split]  # a linear layer, or a norm across heads, which is given the `mesh`
+# By the name of a split: how layers are cut, and the ends of their names. They are linear layers, or norms across
+# heads, which are given the `mesh`.
+Splits = Mapping[str, Mapping[Split, tuple[str, ...]]]
+_MODELS = {"weights": "a CausalWan or a NaViT", "tokens": "a CausalWan or a Waypoint"}
 
 
 def shard(model: Model, mesh: DeviceMesh, split: str = "weights") -> Model:
@@ -91,25 +89,28 @@ def _check_mesh(mesh: DeviceMesh) -> None:
         raise ValueError(f"mesh must have one dimension, such as mesh['tp'] of a larger one, got {list(mesh.shape)}")
 
 
+def _split_layers(model: Any, split: str) -> dict[str, Split]:
+    cuts = model._splits[split].items()
+    return {path: cut for path, _ in model.named_modules() for cut, ends in cuts if path.endswith(ends)}
+
+
 def _cut(model: Any, mesh: DeviceMesh, split: str) -> dict[str, Share]:
     """Replace each split parameter by this rank's share, and say which that is."""
-    check_choice("split", split, list(_SPLITS))
-    needed, kinds = _SPLITS[split]
-    if not hasattr(model, needed):
-        raise TypeError(f"for split={split!r}, model must be a CausalWan or a {kinds}, got {type(model).__name__}")
+    check_choice("split", split, list(_MODELS))
+    if split not in getattr(model, "_splits", ()):
+        raise TypeError(f"for split={split!r}, model must be {_MODELS[split]}, got {type(model).__name__}")
     if split == "weights" and model.quant is not None:
         raise ValueError(f"a model with quant={model.quant!r} cannot be sharded by its weights: pass split='tokens'")
     _check_mesh(mesh)
     if model.mesh is not None:
         raise ValueError("model must be whole, got one that is already sharded")
-    heads, layers = model._splits() if split == "weights" else (model._kv_heads, {})
-    ranks, rank = mesh.size(), mesh.get_local_rank()
+    heads, ranks, rank = model._kv_heads, mesh.size(), mesh.get_local_rank()
     if heads % ranks:
         counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
         raise ValueError(f"the number of ranks must divide the model's {heads} heads ({counts}), got {ranks}")
 
     shares = {}
-    for path, (dim, blocks) in layers.items():
+    for path, (dim, blocks) in _split_layers(model, split).items():
         layer = model.get_submodule(path)
         for name, whole in list(layer.named_parameters()):
             if dim < whole.dim():  # a layer split by inputs keeps its whole bias
@@ -131,7 +132,7 @@ def _join(model: Any, mesh: DeviceMesh, shares: Mapping[str, Share], split: str)
     from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    for path, cut in model._splits().layers.items():
+    for path, cut in _split_layers(model, split).items():
         layer = model.get_submodule(path)
         if not isinstance(layer, nn.Linear):
             layer.mesh = mesh

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from kinetrope import _torch
+from kinetrope._tensors import is_capturing
 from kinetrope._torch import write_count
 from kinetrope.integrations._methods import OURS, Replacement, is_hooked
 from kinetrope.integrations.adaln_cache.layout import Architecture
 from kinetrope.integrations.adaln_cache.memo import Memo
 from kinetrope.integrations.adaln_cache.schedule import Run
-from kinetrope.integrations.adaln_cache.tables import Tables, is_capturing, tensor_digest
+from kinetrope.integrations.adaln_cache.tables import Tables, tensor_digest
 
 ATTACHMENT = f"{OURS}_adaln_cache"
 _RELEASED = "the AdaLN projections were released"
@@ -43,8 +44,8 @@ class Attachment:
         self.released: tuple[Tables, Run] | None = None
         self._timesteps: Tensor | None = None
         self.selected: tuple[Tensor, int | None] | None = None
+        self.hooks = [model.time_embedder.register_forward_hook(self._after_embedding)]
         self._layers = [_CachedLayer(self, name, owner) for name, owner in owners(model).items()]
-        self._hooks = [model.time_embedder.register_forward_hook(self._after_embedding)]
         vars(model)[ATTACHMENT] = self
 
     def release(self, tables: Tables, run: Run) -> None:
@@ -52,7 +53,7 @@ class Attachment:
             layer.remove()
             layer.owner.linear = ReleasedProjection(layer, tables)
         self.model.time_embedder.requires_grad_(False)  # no gradient can reach it now
-        self._hooks.append(self.model.time_proj.register_forward_pre_hook(self._before_embedding))
+        self.hooks.append(self.model.time_proj.register_forward_pre_hook(self._before_embedding))
         self.released = tables, run
 
     def remove(self) -> None:
@@ -60,8 +61,7 @@ class Attachment:
             raise ValueError(f"cannot detach: {_RELEASED}, so the model needs its cache. Load it again instead")
         for layer in self._layers:
             layer.remove()
-            layer.hook.remove()
-        for hook in self._hooks:
+        for hook in self.hooks:
             hook.remove()
         del vars(self.model)[ATTACHMENT]
 
@@ -114,7 +114,7 @@ class _CachedLayer(Replacement):
         super().__init__(getattr(owner.linear, "base_layer", owner.linear))
         self.attachment, self.name, self.owner = attachment, name, owner
         self._embedding: Tensor | None = None
-        self.hook = owner.register_forward_pre_hook(self._note_embedding, with_kwargs=True)
+        attachment.hooks.append(owner.register_forward_pre_hook(self._note_embedding, with_kwargs=True))
         self.install()  # a layer that is out of reach is hooked, so its results could not be reused anyway
 
     def run(self, input: Tensor) -> Tensor:

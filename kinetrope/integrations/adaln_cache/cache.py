@@ -44,8 +44,6 @@ class AdaLNCache(Memo):
         nbytes: what the stored results take.
     """
 
-    _attachment: Attachment | None = None
-
     @classmethod
     def attach(
         cls,
@@ -83,7 +81,7 @@ class AdaLNCache(Memo):
         if not (file or steps or release):
             if earlier:
                 return earlier.cache
-            cache._attachment = Attachment(model, cache)
+            Attachment(model, cache)
             return cache
         run = _covered_run(modes, steps, schedulers, pipeline, file)
         if earlier and earlier.released:
@@ -104,9 +102,9 @@ class AdaLNCache(Memo):
         # Everything has been checked and computed, and only now is the model changed.
         if earlier:
             earlier.cache.detach()
-        cache._attachment = Attachment(model, cache)
+        attachment = Attachment(model, cache)
         if release:
-            cache._attachment.release(results, run)
+            attachment.release(results, run)
         else:
             cache._use(results, model, file)
         return cache
@@ -153,16 +151,14 @@ class AdaLNCache(Memo):
             results = _build_tables(model, fetch, run, dtype, device)
         else:
             results = _checked_tables(file.load(source, device=device, adapter=adapter), model, run, sample={})
-        cache._attachment = Attachment(model, cache)
-        cache._attachment.release(results, run)
+        Attachment(model, cache).release(results, run)
         load_into(model, tensors.__getitem__, device=device)
         return model.eval()
 
     def detach(self) -> None:
         """Undo `attach` or `watch`, and clear. A model whose projections were released cannot do without its cache."""
-        if self._attachment is not None:
-            self._attachment.remove()
-            self._attachment = None
+        if self._model_hooks is not None and ATTACHMENT in vars(self._model_hooks.module):
+            vars(self._model_hooks.module)[ATTACHMENT].remove()
         super().detach()
 
 

@@ -15,12 +15,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_type
+from kinetrope._tensors import is_capturing
 from kinetrope._torch import write_count
 from kinetrope.integrations._methods import OURS, Replacement, is_hooked
 from kinetrope.integrations.adaln_cache.layout import EMBEDDER, FilePath, native_module
 from kinetrope.integrations.adaln_cache.schedule import AdaLNSchedule
 from kinetrope.integrations.adaln_cache.sidecar import AdaLNSidecar
-from kinetrope.integrations.adaln_cache.tables import Tables, is_capturing, settings, tensor_digest
+from kinetrope.integrations.adaln_cache.tables import Tables, settings, tensor_digest
 
 Signature = tuple[Any, ...]
 
@@ -195,7 +196,7 @@ class Memo:
     def _is_bypassed(self, embedding: Tensor) -> bool:
         if torch.is_grad_enabled() or not self._max_bytes or type(embedding) is not Tensor or embedding.is_meta:
             return True
-        return is_capturing(embedding.device)
+        return is_capturing(embedding.device)  # a graph would replay one step's result for all
 
     def _read_tables(self, prepared: _Prepared, name: str, current: Signature) -> Tensor | None:
         if self._precomputed is None or self._precomputed.signatures.get(name) != current:

@@ -217,11 +217,6 @@ def settings(device: torch.device) -> Hashable:
     )
 
 
-def is_capturing(device: torch.device) -> bool:
-    """A CUDA graph would keep one step's result, and replay it for all."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: str) -> str:
     """Empty if they are equal."""
     return "; ".join(

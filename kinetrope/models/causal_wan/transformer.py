@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ from kinetrope.models.residual import Residual
 from kinetrope.models.streams import allocate_rings, check_state
 from kinetrope.models.tokens import shared
 from kinetrope.ops import RingKV
+
+_BY_OUTPUTS = (".q", ".k", ".v", ".k_img", ".v_img", ".norm_q", ".norm_k", ".norm_k_img", ".ffn.0", ".proj.1")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +65,7 @@ class CausalWan(Network):
     """
 
     _checkpoints = False
+    _splits: ClassVar[Splits] = {"weights": {OUTPUTS: _BY_OUTPUTS, INPUTS: (".o", ".ffn.2", ".proj.3")}, "tokens": {}}
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class CausalWan(Network):
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, CausalWanConfig)
+        self._kv_heads = config.num_heads
         width, cell = config.dim, config.patch_size[1] * config.patch_size[2]
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.in_dim * cell, width)
@@ -160,7 +164,6 @@ class CausalWan(Network):
             move_sinks = sink is None and own.sink > 0 and own.move_sinks
         sink = own.sink if sink is None else sink
         window, room = (config.window, own.chunk_frames) if window is None else (window, 1)
-        check_int("streams", streams, least=1)
         check_int("window", window, least=1, most=MAX_SIZE)
         check_int("sink", sink, least=0, most=window - room)
         check_type("move_sinks", move_sinks, bool)
@@ -340,16 +343,6 @@ class CausalWan(Network):
     @property
     def _checks(self) -> InputChecks:
         return InputChecks(self.config, self.patch_embedding.weight)
-
-    @property
-    def _kv_heads(self) -> int:
-        return self.config.num_heads
-
-    def _splits(self) -> Splits:
-        by_outputs = (".q", ".k", ".v", ".k_img", ".v_img", ".norm_q", ".norm_k", ".norm_k_img", ".ffn.0", ".proj.1")
-        by_inputs = (".o", ".ffn.2", ".proj.3")
-        names = [name for name, _ in self.named_modules() if name.endswith(by_outputs + by_inputs)]
-        return Splits(self.config.num_heads, {name: INPUTS if name.endswith(by_inputs) else OUTPUTS for name in names})
 
     def _check(
         self, latents: Tensor, timestep: Tensor, conditioning: Conditioning, state: Any, y: Tensor | None

@@ -176,7 +176,6 @@ class LLaDA2Transformer(Network):
         """
         config = self.config
         length = config.max_position_embeddings if length is None else length
-        check_int("streams", streams, least=1)
         check_int("block_length", block_length, 1, config.max_position_embeddings)
         check_int("length", length, 1, config.max_position_embeddings)
         sizes = (-(-length // block_length), block_length, config.num_key_value_heads, config.head_dim)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from kinetrope._checks import FLOATS, check_shape, check_tensor, check_type
-from kinetrope._tensors import widened
+from kinetrope._tensors import is_capturing, widened
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.configs import read_config
@@ -22,6 +22,7 @@ from kinetrope.models.residual import Residual
 from kinetrope.ops import PackedGrids, adaln, pixel_shuffle_downsample, rope, rope_table_2d, varlen_attention
 
 Grids = tuple[tuple[int, int, int], ...]  # each input's segments, and their height and width in patches
+_QKV = Split(0, blocks=3)
 
 
 class Spans(NamedTuple):
@@ -149,11 +150,14 @@ class NaViT(Network):
     `dtype` defaults to bfloat16 on a GPU and to torch's default elsewhere.
     """
 
+    _splits: ClassVar[Splits] = {"weights": {_QKV: (".qkv_proj",), OUTPUTS: (".fc1",), INPUTS: (".proj", ".fc2")}}
+
     def __init__(
         self, config: NaViTConfig | None = None, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, NaViTConfig)
+        self._kv_heads = config.num_attention_heads
         width, outputs = config.hidden_size, config.projector_hidden_size
         with torch.device("meta"):
             self.patch_embedding = nn.Linear(config.patch_temporal * 3 * config.patch_size**2, width, bias=False)
@@ -192,9 +196,8 @@ class NaViT(Network):
 
     def plan(self, visions: Sequence[Tensor]) -> Packing:
         """How inputs of these sizes are packed. The plans of the last few sets of sizes are kept."""
-        if self.device.type == "cuda" and not torch.compiler.is_compiling():
-            if torch.cuda.is_current_stream_capturing():
-                raise ValueError("a CUDA graph needs its plan to stay alive: make it first, keep it, and pass plan=")
+        if is_capturing(self.device):
+            raise ValueError("a CUDA graph needs its plan to stay alive: make it first, keep it, and pass plan=")
         return make_packing(self.config, self._grids(visions), self.device)
 
     def forward(self, visions: Sequence[Tensor], *, plan: Packing | None = None) -> Tensor:
@@ -232,11 +235,6 @@ class NaViT(Network):
         check_tensor("tokens", tokens, FLOATS, "T,C", beside=("the model", self.position_table))
         check_shape("tokens", tokens, (len(tokens), self.config.projector_hidden_size), why="as the model gives them")
         return adaln(self.projection(tokens.to(self.dtype)), norm="rms", eps=self.config.rms_norm_eps)
-
-    def _splits(self) -> Splits:
-        kinds = {"qkv_proj": Split(0, blocks=3), "proj": INPUTS, "fc1": OUTPUTS, "fc2": INPUTS}
-        layers = {name: kinds[kind] for name, _ in self.named_modules() if (kind := name.rpartition(".")[2]) in kinds}
-        return Splits(self.config.num_attention_heads, layers)
 
     def _embed(self, visions: Sequence[Tensor], plan: Packing) -> Tensor:
         patches = torch.cat([cut_patches(self.config, vision.to(self.device, self.dtype)) for vision in visions])

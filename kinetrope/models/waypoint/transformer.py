@@ -1,7 +1,7 @@
 """Waypoint's diffusion transformer: one latent frame from noise, a controller state and the frames before it."""
 
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from kinetrope._tensors import without_autocast
 from kinetrope.models.building import Device, randomise
 from kinetrope.models.checkpoint import Checkpoint, Source
 from kinetrope.models.network import Network
-from kinetrope.models.parallel import load_share, rank_placement
+from kinetrope.models.parallel import Splits, load_share, rank_placement
 from kinetrope.models.quantized import takes
 from kinetrope.models.residual import Residual
 from kinetrope.models.streams import allocate_rings, check_state
@@ -118,6 +118,7 @@ class Waypoint(Network):
     # Scales, shifts and gates depend on the noise level alone, so tables stand in for the layers that make them.
     modulation: Tensor  # [levels, layers, 6, D]
     head_modulation: Tensor  # [levels, 2, D]
+    _splits: ClassVar[Splits] = {"tokens": {}}
 
     def __init__(
         self,
@@ -129,6 +130,7 @@ class Waypoint(Network):
     ) -> None:
         super().__init__()
         self.config = config = self._config_or_default(config, WaypointConfig)
+        self._kv_heads = config.n_kv_heads
         self.step_sizes: list[float] = noise_levels(config).diff().tolist()
         width, levels = config.d_model, len(config.scheduler_sigmas)
         patch_values = config.channels * config.patch[0] * config.patch[1]
@@ -259,10 +261,6 @@ class Waypoint(Network):
         if commit:
             self(x, 0.0, frame, state=state, stream_ids=stream_ids, commit=True)
         return x
-
-    @property
-    def _kv_heads(self) -> int:
-        return self.config.n_kv_heads
 
     def _check_latents(self, name: str, latents: Tensor, frame: Conditioning) -> None:
         check_tensor(name, latents, FLOATS, beside=("the model", self.modulation))

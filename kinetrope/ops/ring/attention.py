@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kinetrope import _torch
 from kinetrope._checks import check_int, check_optional, check_stream_values, check_tensor, check_type
-from kinetrope._tensors import is_readable, needs_gradients
+from kinetrope._tensors import is_capturing, is_readable, needs_gradients
 from kinetrope.kernels.attention.call import MOST_DECODED_HEADS, RingCall
 from kinetrope.kernels.rope.call import RopeCall
 from kinetrope.ops.attention import shared
@@ -71,9 +71,8 @@ def ring_attention(
         if not torch.compiler.is_compiling():
             # Autograd need not refuse an append, since the backward looks at the clock. It still watches the marks.
             call.ring_k, call.ring_v, call.clock = ring._keys.data, ring._values.data, ring._clock.data
-    elif needs_gradients(q, k, v) and not torch.compiler.is_compiling() and ring._keys.is_cuda:
-        if torch.cuda.is_current_stream_capturing():  # a replay runs no Python, which could notice a change of the ring
-            raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
+    elif needs_gradients(q, k, v) and is_capturing(ring.device):  # no replay could notice a change of the ring
+        raise RuntimeError("a CUDA graph's backward would read the ring as it is by then: pass ring_attention `at`")
     return results(_RING_ATTENTION(call if quant is None else in_8_bits(call, quant)), return_lse)
 
 

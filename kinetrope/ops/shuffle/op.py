@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from kinetrope import _torch
 from kinetrope._checks import FLOATS, INDICES, check_choice, check_int, check_optional, check_range, check_tensor
-from kinetrope._tensors import is_readable
+from kinetrope._tensors import is_capturing, is_readable
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.runtime import TRITON, Gradients, Op, own_routes, public
 
@@ -34,15 +35,9 @@ class PackedGrids:
     def __init__(self, grids: Sequence[Sequence[int]] | Tensor, device: torch.device | str | None = None) -> None:
         self.sizes = read_sizes(grids)
         self.device = torch.empty(0, device=device).device
-        self.tokens = 0
-        self._common_side = 0  # divides every height and width
-        starts, widths = [], []
-        for height, width in self.sizes:
-            if height * width:
-                starts.append(self.tokens)
-                widths.append(width)
-            self.tokens += height * width
-            self._common_side = math.gcd(self._common_side, height, width)
+        self._common_side = math.gcd(*[side for size in self.sizes for side in size])
+        widths = [width for height, width in self.sizes if height * width]
+        *starts, self.tokens = accumulate([0, *(height * width for height, width in self.sizes if height * width)])
         self._width = widths[0] if widths else 1
         mixed = any(width != self._width for width in widths)
         self._images = _to_device(list(zip(starts, widths, strict=True)), self.device) if mixed else None
@@ -78,7 +73,7 @@ def runs_of(sizes: Sizes) -> list[tuple[int, int, int]]:
 
 
 def _to_device(rows: list[tuple[int, int]], device: torch.device) -> Tensor:
-    if device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         # A graph cannot hold a copy from host memory that is about to be freed. It can hold fills.
         return torch.stack([torch.full((), value, device=device) for row in rows for value in row]).view(-1, 2)
     return torch.tensor(rows, device="cpu").to(device, non_blocking=True)

@@ -224,7 +224,8 @@ def test_what_a_released_model_cannot_do_is_a_clear_error(model, use, message):
 
 
 def test_a_released_model_on_another_device_is_told_to_name_it(model):
-    tables, _ = attach(model, release=True)._attachment.released
+    attach(model, release=True)
+    tables, _ = vars(model)[attachment.ATTACHMENT].released
     tables.device = torch.device("cuda")
     with pytest.raises(ValueError, match=r"released for cuda, and the model is on cpu.*pass device='cpu'"):
         denoise(model)
