@@ -107,27 +107,21 @@ _HUB = {
     "projection.": "model.vision_projection.",
     "": "model.vision_tower.",
 }
-_VLLM = {
-    "patch_embedding.": "vision_model.conv1_linear.",
-    "position_table": "vision_model.positional_embedding_vlm",
-    "projection.": "vision_projection.",
-    "layers.": "vision_model.encoder.layers.",
-    "": "vision_model.",
-}
-_VLLM_PARTS = {"norm1": "ln_1", "norm2": "ln_2", "proj": "out_proj", "fc1": "c_fc", "fc2": "c_proj"}
-_VLLM_GLIMMER = {
-    "patch_embedding.": "vision_encoder.conv1_linear.",
-    "position_table": "vision_encoder.positional_embedding_vlm",
-    "adapter.": "vision_adapter.",
-    "projection.": "vision_projection.",
-    "layers.": "vision_encoder.transformer.",
-    "": "vision_encoder.",
-}
-_VLLM_GLIMMER_PARTS = {**_VLLM_PARTS, "proj": "o_proj"}
+_SPARK_PARTS = {"norm1": "ln_1", "norm2": "ln_2", "proj": "out_proj", "fc1": "c_fc", "fc2": "c_proj"}
+_GLIMMER_PARTS = {**_SPARK_PARTS, "proj": "o_proj"}
+
+
+def _in_vllm(tower: str, layers: str, adapter: str) -> dict[str, str]:
+    inside = {"patch_embedding.": "conv1_linear.", "position_table": "positional_embedding_vlm", "layers.": layers}
+    starts = {ours: tower + theirs for ours, theirs in inside.items()}
+    return starts | {"adapter.": adapter, "projection.": "vision_projection.", "": tower}
+
+
 _VLLM_NAMINGS = (
-    (_VLLM, _VLLM_PARTS),
-    (_VLLM_GLIMMER, _VLLM_GLIMMER_PARTS),
-    ({**_VLLM, "layers.": "vision_model.transformer."}, _VLLM_GLIMMER_PARTS),  # Glimmer's layers under Spark's prefix
+    (_in_vllm("vision_model.", "encoder.layers.", "vision_model.adapter."), _SPARK_PARTS),
+    (_in_vllm("vision_encoder.", "transformer.", "vision_adapter."), _GLIMMER_PARTS),
+    # Glimmer's layers under Spark's prefix.
+    (_in_vllm("vision_model.", "transformer.", "vision_model.adapter."), _GLIMMER_PARTS),
 )
 
 
@@ -139,7 +133,7 @@ def hub_names(name: str) -> list[str]:
 
 def check_all_used(tensors: Tensors, names: Sequence[str]) -> None:
     """That a model with these `names` reads all of the tower. The language model's tensors are none of its business."""
-    parts = [(ours, theirs) for starts in (_HUB, _VLLM, _VLLM_GLIMMER) for ours, theirs in starts.items()]
+    parts = [pair for starts, _ in ((_HUB, {}), *_VLLM_NAMINGS) for pair in starts.items()]
     tower = tuple(theirs for ours, theirs in parts if any(name.startswith(ours) for name in names))
     used = {stored for name in names for stored in _stored_as(tensors, name)}
     check_names("NaViT with this config", (), {name for name in tensors if name.startswith(tower)} - used)
