@@ -173,9 +173,7 @@ def sdpa_over_parts(
         # A CPU multiplies a few tall matrices faster than many short ones, so grouped heads become more queries.
         x = x if queries == 1 else x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
         x = x.reshape(batch, kv_heads, count, head_dim)
-        if scale is not None and scale <= 0:
-            x = x * (-1 if scale else 0)
-        return x
+        return x if scale is None or scale > 0 else x * (-1 if scale else 0)
 
     def from_rows(x: Tensor) -> Tensor:
         x = x if queries == 1 else x.unflatten(2, (queries, -1)).transpose(1, 2)
@@ -183,13 +181,11 @@ def sdpa_over_parts(
 
     def attend(rows: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         qkv = [x if x.stride(-1) == 1 else x.contiguous() for x in (rows, k, v)]
-        positive = None if scale is None else abs(scale) or 1.0
-        if mask is None:
-            out, lse = _torch.cpu_flash_attention(*qkv, scale=positive)
-        else:
+        bias = None
+        if mask is not None:
             hidden = ~mask.repeat_interleave(heads // kv_heads, 0)
             bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-            out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=positive)
+        out, lse = _torch.cpu_flash_attention(*qkv, attn_mask=bias, scale=None if scale is None else abs(scale) or 1.0)
         if (spoiled := _wrongly_zeroed(out, rows, k)) is not None:
             out, lse = out.masked_fill(spoiled, torch.nan), lse.masked_fill(spoiled[..., 0], torch.nan)
         return out, lse if mask is None else lse.masked_fill(hidden.all(-1), -torch.inf)

@@ -121,16 +121,12 @@ def check_attention(call: AttentionCall, layout: str = "B,S,H,D") -> None:
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"k must have a head count that divides q's {q.shape[-2]}, got {k.shape[-2]}")
     _checks.check_type("return_lse", call.return_lse, bool)
-    if call.scale is not None:
-        check_number("scale", call.scale)
-    if call.softcap is not None:
-        check_number("softcap", call.softcap, least=1e-6)
-    if call.score_bound is not None:
-        check_number("score_bound", call.score_bound, least=0)
-    if call.causal_block is not None:
-        check_int("causal_block", call.causal_block, least=1)
-    if call.window is not None:
-        check_int("window", call.window, least=1)
+    for name, least in (("scale", None), ("softcap", 1e-6), ("score_bound", 0)):
+        if getattr(call, name) is not None:
+            check_number(name, getattr(call, name), least)
+    for name in ("causal_block", "window"):
+        if getattr(call, name) is not None:
+            check_int(name, getattr(call, name), least=1)
     check_int("sink", call.sink, least=0, most=(call.window or 2**31) - 1)
     check_int("lookahead", call.lookahead, least=0)
     if call.causal_block is None and (call.window is not None or call.sink or call.lookahead):

@@ -3,11 +3,13 @@
 Results are float64, as upstream's are. The product is too only for a float64 x, and is otherwise in float32.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from kinetrope import ops
-from kinetrope._checks import FLOATS, check_int, check_shape, check_tensor
+from kinetrope._checks import FLOATS, check_int, check_tensor
 from kinetrope._tensors import widened
 
 __all__ = ["causal_rope_action_apply", "rope_action_apply", "rope_apply", "rope_params"]
@@ -28,7 +30,7 @@ def rope_params(max_seq_len: int, dim: int) -> Tensor:
 
 def rope_apply(x: Tensor, freqs: Tensor) -> Tensor:
     """Rotate adjacent channels of x, `[B,S,H,D]`, by `freqs`, complex `[S,1,D/2]`."""
-    return _rotate(x, freqs, [])
+    return _rotate(x, freqs)
 
 
 def rope_action_apply(
@@ -50,8 +52,7 @@ def rope_action_apply(
     if action_register_length is None:
         return rope_apply(x, freqs)
     counts = _check_counts(action_register_length, num_action_per_block, num_state_per_block)
-    blocks = action_register_length // sum(counts)
-    return _rotate(x, freqs, _register_rows(x, (freqs_action, freqs_state), counts, 0, blocks))
+    return _rotate(x, freqs, (freqs_action, freqs_state), counts, 0, action_register_length // sum(counts))
 
 
 def causal_rope_action_apply(
@@ -73,7 +74,7 @@ def causal_rope_action_apply(
             f"action_register_length must be one block's {counts[0]} + {counts[1]} tokens, got {action_register_length}"
         )
     check_int("action_state_index", action_state_index, least=0)
-    return _rotate(x, freqs, _register_rows(x, (freqs_action, freqs_state), counts, action_state_index, 1))
+    return _rotate(x, freqs, (freqs_action, freqs_state), counts, action_state_index)
 
 
 def _check_counts(action_register_length: int, actions: int, states: int) -> tuple[int, int]:
@@ -83,12 +84,13 @@ def _check_counts(action_register_length: int, actions: int, states: int) -> tup
     return actions, states
 
 
-def _register_rows(
-    x: Tensor, tables: tuple[Tensor, Tensor], counts: tuple[int, int], first: int, blocks: int
-) -> list[Tensor]:
+def _rotate(
+    x: Tensor, freqs: Tensor, tables: Sequence[Tensor] = (), counts: Sequence[int] = (), first: int = 0, blocks: int = 1
+) -> Tensor:
+    """By `freqs`, and then by each table's rows for so many `blocks` from the `first`, with `counts` rows in each."""
     check_tensor("x", x, FLOATS, "B,S,H,D")
-    rows = []
-    for name, table, count in zip(("freqs_action", "freqs_state"), tables, counts, strict=True):
+    registers = []
+    for name, table, count in zip(("freqs_action", "freqs_state"), tables, counts, strict=False):
         check_tensor(name, table, _COMPLEX, "positions,D/2", beside=("x", x))
         end = (first + blocks) * count
         if len(table) < end or 2 * table.shape[1] != x.shape[-1]:
@@ -96,20 +98,15 @@ def _register_rows(
                 f"{name} must have at least {end} rows, and a column for each pair of x's {x.shape[-1]} channels, "
                 f"got {list(table.shape)}"
             )
-        rows.append(table[first * count : end])
-    return rows
-
-
-def _rotate(x: Tensor, freqs: Tensor, registers: list[Tensor]) -> Tensor:
-    check_tensor("x", x, FLOATS, "B,S,H,D")
-    check_tensor("freqs", freqs, _COMPLEX, beside=("x", x))
+        registers.append(table[first * count : end])
     video = x.shape[1] - sum([len(rows) for rows in registers])
     if x.shape[-1] % 2 or video < 0:
         raise ValueError(
             f"x must have an even head size and at least the {x.shape[1] - video} action and state tokens, "
             f"got {list(x.shape)}"
         )
-    check_shape("freqs", freqs, (video, 1, x.shape[-1] // 2), why="a row for each of x's video tokens")
+    shape = video, 1, x.shape[-1] // 2
+    check_tensor("freqs", freqs, _COMPLEX, shape, why="a row for each of x's video tokens", beside=("x", x))
     x = widened(x)
     turns = torch.cat([torch.view_as_real(rows.resolve_conj()).to(x.dtype) for rows in (freqs[:, 0], *registers)])
     return ops.rope(x, None, *turns.unbind(-1), interleaved=True)[0].double()
