@@ -50,11 +50,12 @@ def adaln_rows(first: int, end: int, call: Any) -> None:
         level = vec.lane(mean * mean, 0)
         variance = vec.total(squares) / width - level
         if call.centred and not level < variance < inf:  # the difference has lost more than a bit
-            squares = vec.spread(0)
+            sums, squares = vec.spread(0), vec.spread(0)
             for i in range(0, width, LANES):
                 x = vec.load_or(source, source_row + i, width - i, mean) - mean
-                squares = vec.fma(x, x, squares)
-            variance = vec.total(squares) / width
+                sums, squares = sums + x, vec.fma(x, x, squares)
+            drift = vec.total(sums) / width  # of the first sum, which a flat row's small variance would magnify
+            mean, variance = mean + vec.spread(drift), max(vec.total(squares) / width - drift * drift, 0.0)
         inverse_deviation = vec.rsqrt(variance + call.eps)
 
         scale_row, shift_row = _table_row(call.scale_layout, sample, key), _table_row(call.shift_layout, sample, key)

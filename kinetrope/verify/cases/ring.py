@@ -106,8 +106,10 @@ def _ring(sizes: _Rollout, call: Arguments, fill: Filler) -> Pair:
     check_int("the bytes of the ring and its past", (sizes.window + sizes.clock) * frame_bytes, 0, 2**36)
     history = fill.normal(2, sizes.streams, sizes.clock, *frame)
     rule: dict[str, Any] = {"sink": sizes.sink, "dilation": sizes.dilation, "storage": storage}
-    room: Arguments = {"streams": sizes.streams, "spare": sizes.clock if fill.input in ("streams", "at") else 0}
-    ring = ops.RingKV(sizes.window, *frame, **room, **rule, dtype=fill.dtype, device=fill.device)
+    spare = sizes.clock if fill.input in ("streams", "at") else 0
+    ring = ops.RingKV(
+        sizes.window, *frame, streams=sizes.streams, spare=spare, **rule, dtype=fill.dtype, device=fill.device
+    )
     stale = history.new_full((), torch.nan).expand(sizes.streams, sizes.window * frame[0], *frame[1:])
     with kinetrope.backend("torch"):
         ring.append(stale, stale)
