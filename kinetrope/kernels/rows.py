@@ -2,13 +2,15 @@
 
 Triton's blocks are powers of two, and widths such as 96 or 5120 are not. Cutting a row into pieces (64 + 32,
 5 × 1024) wastes no lanes. Widths are compile-time constants, or masking them would cost the 128-bit accesses.
+
+A kernel's FORM is a named tuple of what it is compiled for, and Triton sees only its fields. The loads and stores
+here take any that has `pieces`.
 """
 
 from collections import namedtuple
 from functools import cache
-from itertools import chain
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,6 +20,21 @@ from kinetrope.runtime import VECTOR, RowTile, Target, ceil_div, fit, power_of_2
 
 Pieces = tuple[tuple[int, int, int], ...]  # (first channel, channels, block size) of each piece
 _tuple_type = cache(namedtuple)
+
+
+class RowForm(NamedTuple):
+    """For a kernel over rows that are cut into blocks. A program takes all of those, as `pieces`, or only one."""
+
+    width: int
+    block: int
+    rows: int  # of a program
+    align: int = 1
+    pieces: Pieces | None = None
+    rounding: str | None = None  # of a result in 8 bits
+
+    def count_blocks(self, rows: int) -> int:
+        """The programs for so many rows, if each takes one block."""
+        return ceil_div(rows, self.rows) * ceil_div(self.width, self.block)
 
 
 def whole(width: int) -> Pieces:
@@ -34,19 +51,16 @@ def alignment(*strides: int, vector: int = VECTOR) -> int:
     return common if common >= 4 else 1
 
 
-def stride_tuple(**strides: tuple[int, ...]) -> Any:
-    """A kernel's `strides`, which has a field for each of its tensors."""
-    return _tuple_type("Strides", tuple(strides))(**strides)
+def stride_tuple(axes: int, **given: Tensor | tuple[int, ...] | None) -> Any:
+    """A kernel's `strides`, with a field for each of its tensors: the strides of so many `axes`, or those given."""
+    strides = (x if isinstance(x, tuple) else strides_of(x, axes) for x in given.values())
+    return _tuple_type("Strides", tuple(given))(*strides)
 
 
-def stride_arguments(axes: int, *others: int, **tensors: Tensor | None) -> dict[str, Any]:
-    """Those `strides`, and the ALIGN that they share with some others."""
-    strides = stride_tuple(**{name: strides_of(x, axes) for name, x in tensors.items()})
-    return {"strides": strides, "ALIGN": alignment(*others, *chain(*strides))}
-
-
-def row_arguments(x: Tensor, tile: RowTile, target: Target) -> dict[str, Any]:
-    """The grid and the cut of a row, for a kernel that takes whole rows of x `[B,S,C]` or `[T,C]`."""
+def row_arguments(x: Tensor, tile: RowTile, target: Target, rounding: str | None, **others: Any) -> dict[str, Any]:
+    """For a kernel that takes whole rows of x `[B,S,C]` or `[T,C]`. The `others` are as for `stride_tuple`."""
+    strides = stride_tuple(2, x=x, **others)
+    align = alignment(*(step for each in strides for step in each[:2]))
     length, width = x.shape[-2], max(x.shape[-1], 1)
     warp_span = target.warp_size * VECTOR
     chunk = max(power_of_2_above(ceil_div(width, tile.vectors)), min(power_of_2_above(width), warp_span))
@@ -59,20 +73,24 @@ def row_arguments(x: Tensor, tile: RowTile, target: Target) -> dict[str, Any]:
     return {
         "programs": samples * ceil_div(length, rows) if x.numel() else 0,
         "warps": max(tile.warps, min(chunk // warp_span, 16)),
+        "strides": strides,
         "length": length,
-        "WIDTH": width,
-        "PIECES": pieces,
-        "ROWS": rows,
+        "FORM": RowForm(width, chunk, rows, align, pieces, rounding),
     }
 
 
 @triton.jit
-def locate_rows(length: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def locate_rows(length: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """A program's sample and tokens in that grid, and which of those exist."""
-    tiles = tl.cdiv(length, ROWS)
+    tiles = tl.cdiv(length, FORM.rows)
     sample = (tl.program_id(0) // tiles).to(tl.int64)
-    token = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token = (tl.program_id(0) % tiles).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
     return sample, token, token < length
+
+
+@triton.jit
+def clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, 0), most)
 
 
 @triton.jit
@@ -94,8 +112,9 @@ def head_offsets(
 
 
 @triton.jit
-def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+def load_pieces(rows: tl.tensor, valid: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """`rows` points at each row's first channel and, like `valid`, has a last axis of 1. Padding reads as 0."""
+    PIECES: tl.constexpr = FORM.pieces
     pieces: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         channel = tl.arange(0, PIECES[i][2])
@@ -107,23 +126,27 @@ def load_pieces(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def load_shared_row(row: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    return load_floats(row + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), PIECES)
+def load_shared_row(row: tl.tensor, FORM: tl.constexpr, valid: tl.tensor = None) -> tl.tuple:
+    """Given `valid`, each of those rows reads it for itself, from L1. Sharing a copy would go through shared memory."""
+    if valid is None:
+        valid = tl.full((1, 1), True, tl.int1)
+    return load_floats(row + tl.zeros(valid.shape, tl.int32), valid, FORM)
 
 
 @triton.jit
-def load_floats(rows: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    return cast_pieces(load_pieces(rows, valid, PIECES), tl.float32)
+def load_floats(rows: tl.tensor, valid: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    return cast_pieces(load_pieces(rows, valid, FORM), tl.float32)
 
 
 @triton.jit
-def load_rows(x: tl.tensor, strides: tl.tuple, place: tl.tuple, PIECES: tl.constexpr, ALIGN: tl.constexpr) -> tl.tuple:
+def load_rows(x: tl.tensor, strides: tl.tuple, place: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """`place` is a sample, its rows and which of those exist, as from `locate_rows`."""
-    return load_floats(x + row_offsets(strides, place[0], place[1], ALIGN), place[2], PIECES)
+    return load_floats(x + row_offsets(strides, place[0], place[1], FORM.align), place[2], FORM)
 
 
 @triton.jit
-def store_pieces(rows: tl.tensor, pieces: tl.tuple, valid: tl.tensor, PIECES: tl.constexpr) -> None:
+def store_pieces(rows: tl.tensor, pieces: tl.tuple, valid: tl.tensor, FORM: tl.constexpr) -> None:
+    PIECES: tl.constexpr = FORM.pieces
     for i in tl.static_range(len(PIECES)):
         channel = tl.arange(0, PIECES[i][2])
         mask = valid
@@ -159,15 +182,15 @@ def scale_pieces(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def sum_channels(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
+def sum_channels(pieces: tl.tuple) -> tl.tensor:
     """Each row's sum, keeping the axis. Pieces of one size are added first: a reduction may cost a barrier."""
     alike = pieces[0]
-    for i in tl.static_range(1, len(PIECES)):
-        if PIECES[i][2] == PIECES[0][2]:
+    for i in tl.static_range(1, len(pieces)):
+        if pieces[i].shape[-1] == alike.shape[-1]:
             alike += pieces[i]
     total = tl.sum(alike, axis=-1, keep_dims=True)
-    for i in tl.static_range(1, len(PIECES)):
-        if PIECES[i][2] != PIECES[0][2]:
+    for i in tl.static_range(1, len(pieces)):
+        if pieces[i].shape[-1] != alike.shape[-1]:
             total += tl.sum(pieces[i], axis=-1, keep_dims=True)
     return total
 

@@ -29,38 +29,29 @@ def activation_kernel(
     strides: tl.tuple,
     length: tl.tensor,
     EXPONENT: tl.constexpr,
-    ROUNDING: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PIECES: tl.constexpr,
-    ROWS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    place = rows.locate_rows(length, ROWS)
+    place = rows.locate_rows(length, FORM)
     sample, token, valid = place
-    x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
+    x = rows.load_rows(source, strides.x, place, FORM)
     if bias is not None:
-        x = rows.add_pieces(x, rows.load_rows(bias, strides.bias, place, PIECES, ALIGN))
+        x = rows.add_pieces(x, rows.load_rows(bias, strides.bias, place, FORM))
     if residual is not None:
-        x = rows.add_pieces(x, rows.load_rows(residual, strides.residual, place, PIECES, ALIGN))
+        x = rows.add_pieces(x, rows.load_rows(residual, strides.residual, place, FORM))
     y: tl.tuple = [activate(piece, EXPONENT) for piece in x]
     if up is not None:
-        y = rows.multiply_pieces(y, rows.load_rows(up, strides.up, place, PIECES, ALIGN))
+        y = rows.multiply_pieces(y, rows.load_rows(up, strides.up, place, FORM))
     row = sample * length + token
-    if ROUNDING is None:
-        rows.store_pieces(out + row * WIDTH, y, valid, PIECES)
+    if FORM.rounding is None:
+        rows.store_pieces(out + row * FORM.width, y, valid, FORM)
     else:
-        store_quantized(out + row * WIDTH, out_scales + row, y, valid, PIECES, ROUNDING)
+        store_quantized(out + row * FORM.width, out_scales + row, y, valid, FORM)
 
 
 def plan_activation(call: ActivationCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
     bias = None if call.bias is None else call.bias.unsqueeze(-2)  # a sample's tokens share it
-    launch = prepare(
-        activation_kernel,
-        x.device,
-        **rows.row_arguments(x, row_tile("activation", target, x.dtype, str(x.shape[-1])), target),
-        **rows.stride_arguments(2, x=x, up=call.up, bias=bias, residual=call.residual),
-        EXPONENT=EXPONENTS.get(call.function),
-        ROUNDING=rounding(call.quantize, target),
-    )
+    tile, bits = row_tile("activation", target, x.dtype, str(x.shape[-1])), rounding(call.quantize, target)
+    arguments = rows.row_arguments(x, tile, target, bits, up=call.up, bias=bias, residual=call.residual)
+    launch = prepare(activation_kernel, x.device, **arguments, EXPONENT=EXPONENTS.get(call.function))
     return filling(launch, call, *allocators(x, call.quantize))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kinetrope.kernels import rows
 from kinetrope.kernels.adaln.call import AdaLNBackwardCall
-from kinetrope.kernels.adaln.forward import load_shared, load_table, locate, normalise
+from kinetrope.kernels.adaln.forward import load_table, locate, normalise
 from kinetrope.runtime import Plan, current_target, prepare
 from kinetrope.runtime.tiles import builtin_row_tile, ceil_div, power_of_2_above
 
@@ -32,48 +32,43 @@ def adaln_backward_kernel(
     out_branch_grad: tl.tensor,
     out_statistics: tl.tensor,
     strides: tl.tuple,
-    gate_layout: tl.tuple,
-    scale_layout: tl.tuple,
     index_stride: tl.tensor,
     length: tl.tensor,
     table_rows: tl.tensor,
     eps: tl.float32,
     NORM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PIECES: tl.constexpr,
-    ROWS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    sample, token, valid, key = locate(index, index_stride, length, table_rows, ROWS)
+    sample, token, valid, key = locate(index, index_stride, length, table_rows, FORM)
     place, keys, row = (sample, token, valid), (sample, key, valid), sample * length + token
 
     if NORM is None:
-        g = rows.load_rows(x_grad, strides.x_grad, place, PIECES, ALIGN)
+        g = rows.load_rows(x_grad, strides.x_grad, place, FORM)
     else:
-        x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
-        normalised, mean, inverse_deviation = normalise(x, eps, NORM, WIDTH, PIECES)
+        x = rows.load_rows(source, strides.x, place, FORM)
+        normalised, mean, inverse_deviation = normalise(x, eps, NORM, FORM)
         tl.store(out_statistics + 2 * row, mean, mask=valid)
         tl.store(out_statistics + 2 * row + 1, inverse_deviation, mask=valid)
 
-        g = rows.load_rows(y_grad, strides.y_grad, place, PIECES, ALIGN)
+        g = rows.load_rows(y_grad, strides.y_grad, place, FORM)
         if scale is not None:
-            g = rows.multiply_pieces(g, [1.0 + piece for piece in load_table(scale, scale_layout, keys, PIECES, ALIGN)])
+            g = rows.multiply_pieces(g, [1.0 + piece for piece in load_table(scale, strides.scale_layout, keys, FORM)])
         if weight is not None:
-            g = rows.multiply_pieces(g, load_shared(weight, valid, PIECES))
-        along = rows.sum_channels(rows.multiply_pieces(g, normalised), PIECES) / WIDTH
-        level = rows.sum_channels(g, PIECES) / WIDTH if NORM == "layer" else 0.0
+            g = rows.multiply_pieces(g, rows.load_shared_row(weight, FORM, valid))
+        along = rows.sum_channels(rows.multiply_pieces(g, normalised)) / FORM.width
+        level = rows.sum_channels(g) / FORM.width if NORM == "layer" else 0.0
         projected: tl.tuple = ()
-        for i in tl.static_range(len(PIECES)):
+        for i in tl.static_range(len(g)):
             projected += (g[i] - level - normalised[i] * along,)
         g = rows.scale_pieces(projected, inverse_deviation)
         if x_grad is not None:
-            g = rows.add_pieces(g, rows.load_rows(x_grad, strides.x_grad, place, PIECES, ALIGN))
+            g = rows.add_pieces(g, rows.load_rows(x_grad, strides.x_grad, place, FORM))
 
-    rows.store_pieces(out_x_grad + row * WIDTH, g, valid, PIECES)
+    rows.store_pieces(out_x_grad + row * FORM.width, g, valid, FORM)
     if out_branch_grad is not None:
         if gate is not None:
-            g = rows.multiply_pieces(g, load_table(gate, gate_layout, keys, PIECES, ALIGN))
-        rows.store_pieces(out_branch_grad + row * WIDTH, g, valid, PIECES)
+            g = rows.multiply_pieces(g, load_table(gate, strides.gate_layout, keys, FORM))
+        rows.store_pieces(out_branch_grad + row * FORM.width, g, valid, FORM)
 
 
 @triton.jit(do_not_specialize=["length", "group_tokens", "splits"])
@@ -90,14 +85,12 @@ def adaln_sums_kernel(
     length: tl.tensor,
     group_tokens: tl.tensor,
     splits: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """Σ dy, Σ dy · N(x) and Σ dx · branch over part of a group: consecutive tokens, or those `order` lists."""
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    ALIGN: tl.constexpr = FORM.align
+    COLUMN_TILES: tl.constexpr = (FORM.width + FORM.block - 1) // FORM.block
+    column = tl.program_id(0) % COLUMN_TILES * FORM.block + tl.arange(0, FORM.block)
     part = (tl.program_id(0) // COLUMN_TILES).to(tl.int64)
     group = part // splits
     if order is not None:
@@ -108,17 +101,17 @@ def adaln_sums_kernel(
         count = group_tokens
     end = first + count * (part % splits + 1) // splits
 
-    shift_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    scale_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    gate_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(first + count * (part % splits) // splits, end, ROWS):
-        row = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
+    shift_sum = tl.full((FORM.rows, FORM.block), 0, tl.float32)
+    scale_sum = tl.full((FORM.rows, FORM.block), 0, tl.float32)
+    gate_sum = tl.full((FORM.rows, FORM.block), 0, tl.float32)
+    for start in range(first + count * (part % splits) // splits, end, FORM.rows):
+        row = start + tl.arange(0, FORM.rows).to(tl.int64)[:, None]
         valid = row < end
         if order is not None:
             row = tl.load(order + row, mask=valid, other=0)
         sample = row // length
         token = row % length
-        mask = valid & (column < WIDTH)
+        mask = valid & (column < FORM.width)
         if y_grad is not None:
             dy = tl.load(y_grad + rows.row_offsets(strides.y_grad, sample, token, ALIGN) + column, mask=mask, other=0.0)
             x = tl.load(source + rows.row_offsets(strides.x, sample, token, ALIGN) + column, mask=mask, other=0.0)
@@ -127,30 +120,24 @@ def adaln_sums_kernel(
             shift_sum += dy.to(tl.float32)
             scale_sum += dy.to(tl.float32) * ((x.to(tl.float32) - mean) * inverse_deviation)
         if branch is not None:
-            dx = tl.load(x_grad + row * WIDTH + column, mask=mask, other=0.0)
+            dx = tl.load(x_grad + row * FORM.width + column, mask=mask, other=0.0)
             branch_rows = branch + rows.row_offsets(strides.branch, sample, token, ALIGN)
             update = tl.load(branch_rows + column, mask=mask, other=0.0)
             gate_sum += dx.to(tl.float32) * update.to(tl.float32)
 
-    out_sums += part * 3 * WIDTH + column
-    tl.store(out_sums, tl.sum(shift_sum, axis=0), mask=column < WIDTH)
-    tl.store(out_sums + WIDTH, tl.sum(scale_sum, axis=0), mask=column < WIDTH)
-    tl.store(out_sums + 2 * WIDTH, tl.sum(gate_sum, axis=0), mask=column < WIDTH)
+    out_sums += part * 3 * FORM.width + column
+    tl.store(out_sums, tl.sum(shift_sum, axis=0), mask=column < FORM.width)
+    tl.store(out_sums + FORM.width, tl.sum(scale_sum, axis=0), mask=column < FORM.width)
+    tl.store(out_sums + 2 * FORM.width, tl.sum(gate_sum, axis=0), mask=column < FORM.width)
 
 
 def plan_adaln_backward(call: AdaLNBackwardCall) -> Plan:
     """The plan returns the gradients of x, of the branch if there is one and, with `conditioning_grads`, of those
     of gate, scale, shift, weight and bias that are given."""
     x, target = call.x, current_target(call.x.device)
-    table_strides = *call.layout_of(call.gate)[:2], *call.layout_of(call.scale)[:2]
-    launch = prepare(
-        adaln_backward_kernel,
-        x.device,
-        **rows.row_arguments(x, builtin_row_tile(target, vectors=3), target),
-        **rows.stride_arguments(2, *table_strides, x_grad=call.x_grad, y_grad=call.y_grad, x=x),
-        **call.kernel_arguments("gate", "scale"),
-        NORM=call.norm,
-    )
+    tile, layouts = builtin_row_tile(target, vectors=3), call.layouts("gate", "scale")
+    arguments = rows.row_arguments(x, tile, target, None, x_grad=call.x_grad, y_grad=call.y_grad, **layouts)
+    launch = prepare(adaln_backward_kernel, x.device, **arguments, **call.kernel_arguments(), NORM=call.norm)
     group_sums = _plan_sums(call) if call.conditioning_grads else None
 
     def run(call: AdaLNBackwardCall) -> list[Tensor]:
@@ -182,19 +169,10 @@ def _plan_sums(call: AdaLNBackwardCall) -> Callable[..., list[Tensor]]:
     groups, tokens = max(samples * frames, 1), x.shape[:-1].numel()
     # Enough programs to fill the GPU, each with a few tiles to sum.
     splits = max(1, min(8 * target.processors // max(groups * column_tiles, 1), tokens // (4 * groups * tile_rows)))
-    launch = prepare(
-        adaln_sums_kernel,
-        x.device,
-        samples * frames * splits * column_tiles,
-        warps=4,
-        **rows.stride_arguments(2, y_grad=call.y_grad, x=x, branch=call.branch),
-        length=length,
-        group_tokens=length // max(frames, 1),
-        splits=splits,
-        WIDTH=width,
-        ROWS=tile_rows,
-        COLUMNS=columns,
-    )
+    strides = rows.stride_tuple(2, y_grad=call.y_grad, x=x, branch=call.branch)
+    sizes = {"strides": strides, "length": length, "group_tokens": length // max(frames, 1), "splits": splits}
+    form = rows.RowForm(width, columns, tile_rows, rows.alignment(*strides.y_grad, *strides.x, *strides.branch))
+    launch = prepare(adaln_sums_kernel, x.device, samples * frames * splits * column_tiles, warps=4, **sizes, FORM=form)
 
     def run(call: AdaLNBackwardCall, dx: Tensor, statistics: Tensor | None) -> list[Tensor]:
         index = call.index

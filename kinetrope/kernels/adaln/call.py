@@ -54,11 +54,13 @@ class AdaLNCall:
         """How many rows the index chooses from."""
         return next((len(table) for table in self.tables if table is not None and self.index is not None), 1)
 
-    def kernel_arguments(self, *tables: str) -> dict[str, Any]:
-        """What every kernel along rows takes, with the layouts of the tables that it reads."""
-        layouts = {f"{name}_layout": self.layout_of(getattr(self, name)) for name in tables}
+    def layouts(self, *tables: str) -> dict[str, Any]:
+        return {f"{name}_layout": self.layout_of(getattr(self, name)) for name in tables}
+
+    def kernel_arguments(self) -> dict[str, Any]:
+        """What every kernel along rows takes."""
         index_stride = strides_of(self.index, 1)[0]
-        return {**layouts, "index_stride": index_stride, "table_rows": self.table_rows, "eps": float(self.eps)}
+        return {"index_stride": index_stride, "table_rows": self.table_rows, "eps": float(self.eps)}
 
 
 @dataclass

@@ -79,6 +79,7 @@ def adaln_rows(first: int, end: int, call: Any) -> None:
 def plan_adaln(call: AdaLNCall) -> Plan:
     x, dtype = call.x, call.x.dtype if call.quantize is None else torch.float32
     new_x, new_y = None if call.branch is None else fresh(x), None if call.norm is None else fresh(x, dtype=dtype)
-    layouts = named_strides(2, x=x, branch=call.branch) | call.kernel_arguments("gate", "scale", "shift")
+    layouts = named_strides(2, x=x, branch=call.branch) | call.layouts("gate", "scale", "shift")
+    layouts |= call.kernel_arguments()
     kernel = plan_rows(adaln_rows, call, {"out_x": new_x, "out_y": new_y}, **layouts, centred=call.norm == "layer")
     return then_quantizing(kernel, call)

@@ -11,47 +11,40 @@ from kinetrope.runtime import Plan, allocator, current_target, filling, prepare,
 
 @triton.jit
 def locate(
-    index: tl.tensor, index_stride: tl.tensor, length: tl.tensor, table_rows: tl.tensor, ROWS: tl.constexpr
+    index: tl.tensor, index_stride: tl.tensor, length: tl.tensor, table_rows: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
     """A program's sample and tokens, which of those exist, and the key by which each finds its conditioning."""
-    sample, token, valid = rows.locate_rows(length, ROWS)
+    sample, token, valid = rows.locate_rows(length, FORM)
     key = token
     if index is not None:
         key = tl.load(index + sample * index_stride + token, mask=valid, other=0).to(tl.int64)
-        key = tl.minimum(tl.maximum(key, 0), table_rows - 1)  # nobody has checked it on a GPU
+        key = rows.clamp(key, table_rows - 1)  # nobody has checked it on a GPU
     return sample, token, valid, key
 
 
 @triton.jit
-def load_table(
-    table: tl.tensor, layout: tl.tuple, keys: tl.tuple, PIECES: tl.constexpr, ALIGN: tl.constexpr
-) -> tl.tuple:
+def load_table(table: tl.tensor, layout: tl.tuple, keys: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """`layout` is the stride between samples, the stride between rows, and the keys that share a row."""
     sample, key, valid = keys
     row = tl.maximum(key, 0) // tl.maximum(layout[2], 1)  # a division that has no signs to mind is shorter
-    return rows.load_rows(table, layout, (sample, row, valid), PIECES, ALIGN)
+    return rows.load_rows(table, layout, (sample, row, valid), FORM)
 
 
 @triton.jit
-def load_shared(vector: tl.tensor, valid: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    # Every row reads it for itself, from L1. Sharing one copy would go through shared memory.
-    return rows.load_floats(vector + tl.zeros(valid.shape, tl.int32), valid, PIECES)
-
-
-@triton.jit
-def normalise(x: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
+def normalise(x: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """The normalised rows, their means and their inverse deviations."""
+    PIECES: tl.constexpr = FORM.pieces
     if NORM == "layer":
         # Two passes over registers: E[x²] − E[x]² would cancel when the mean is large.
-        mean = rows.sum_channels(x, PIECES) / WIDTH
+        mean = rows.sum_channels(x) / FORM.width
         centred: tl.tuple = ()
         for i in tl.static_range(len(PIECES)):
             centred += (tl.where(tl.arange(0, PIECES[i][2]) < PIECES[i][1], x[i] - mean, 0.0),)
     else:
         mean = tl.zeros((x[0].shape[0], 1), tl.float32)
         centred = x
-    squares = rows.sum_channels(rows.multiply_pieces(centred, centred), PIECES)
-    inverse_deviation = tl.rsqrt(squares * (1.0 / WIDTH) + eps)
+    squares = rows.sum_channels(rows.multiply_pieces(centred, centred))
+    inverse_deviation = tl.rsqrt(squares * (1.0 / FORM.width) + eps)
     return rows.scale_pieces(centred, inverse_deviation), mean, inverse_deviation
 
 
@@ -69,68 +62,53 @@ def adaln_kernel(
     out_y: tl.tensor,
     out_scales: tl.tensor,
     strides: tl.tuple,
-    gate_layout: tl.tuple,
-    scale_layout: tl.tuple,
-    shift_layout: tl.tuple,
     index_stride: tl.tensor,
     length: tl.tensor,
     table_rows: tl.tensor,
     eps: tl.float32,
     NORM: tl.constexpr,
-    ROUNDING: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PIECES: tl.constexpr,
-    ROWS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    SHIFT_AS_SCALE: tl.constexpr,  # in its layout, so that their row is worked out once
+    FORM: tl.constexpr,
 ) -> None:
-    sample, token, exists, key = locate(index, index_stride, length, table_rows, ROWS)
+    sample, token, exists, key = locate(index, index_stride, length, table_rows, FORM)
     # Rows past the end read the last one again: a masked load would first have its registers cleared.
     token, valid = tl.minimum(token, length - 1), tl.full(exists.shape, True, tl.int1)
     key = token.to(length.dtype) if index is None else key  # it is divided, which takes far longer in 64 bits
-    place, keys, out_rows = (sample, token, valid), (sample, key, valid), (sample * length + token) * WIDTH
-    x = rows.load_rows(source, strides.x, place, PIECES, ALIGN)
+    place, keys, out_rows = (sample, token, valid), (sample, key, valid), (sample * length + token) * FORM.width
+    x = rows.load_rows(source, strides.x, place, FORM)
 
     if branch is not None:
-        update = rows.load_rows(branch, strides.branch, place, PIECES, ALIGN)
+        update = rows.load_rows(branch, strides.branch, place, FORM)
         if gate is not None:
-            update = rows.multiply_pieces(update, load_table(gate, gate_layout, keys, PIECES, ALIGN))
+            update = rows.multiply_pieces(update, load_table(gate, strides.gate_layout, keys, FORM))
         rounded = rows.cast_pieces(rows.add_pieces(x, update), out_x.dtype.element_ty)
-        rows.store_pieces(out_x + out_rows, rounded, exists, PIECES)
+        rows.store_pieces(out_x + out_rows, rounded, exists, FORM)
         x = rows.cast_pieces(rounded, tl.float32)  # as the two ops would see it, were they called apart
 
     if NORM is not None:
-        y, _, _ = normalise(x, eps, NORM, WIDTH, PIECES)
+        y, _, _ = normalise(x, eps, NORM, FORM)
         if weight is not None:
-            y = rows.multiply_pieces(y, load_shared(weight, valid, PIECES))
+            y = rows.multiply_pieces(y, rows.load_shared_row(weight, FORM, valid))
         if bias is not None:
-            y = rows.add_pieces(y, load_shared(bias, valid, PIECES))
+            y = rows.add_pieces(y, rows.load_shared_row(bias, FORM, valid))
         if scale is not None:
-            y = rows.multiply_pieces(y, [1.0 + piece for piece in load_table(scale, scale_layout, keys, PIECES, ALIGN)])
+            y = rows.multiply_pieces(y, [1.0 + piece for piece in load_table(scale, strides.scale_layout, keys, FORM)])
         if shift is not None:
-            layout = scale_layout if shift_layout is None else shift_layout
-            y = rows.add_pieces(y, load_table(shift, layout, keys, PIECES, ALIGN))
-        if ROUNDING is None:
-            rows.store_pieces(out_y + out_rows, y, exists, PIECES)
+            layout = strides.scale_layout if SHIFT_AS_SCALE else strides.shift_layout
+            y = rows.add_pieces(y, load_table(shift, layout, keys, FORM))
+        if FORM.rounding is None:
+            rows.store_pieces(out_y + out_rows, y, exists, FORM)
         else:
-            store_quantized(out_y + out_rows, out_scales + sample * length + token, y, exists, PIECES, ROUNDING)
+            store_quantized(out_y + out_rows, out_scales + sample * length + token, y, exists, FORM)
 
 
 def plan_adaln(call: AdaLNCall) -> Plan:
     x, branch, norm = call.x, call.branch, call.norm
     target = current_target(x.device)
-    arguments = call.kernel_arguments("gate", "scale", "shift")
-    if arguments["shift_layout"] == arguments["scale_layout"]:
-        arguments["shift_layout"] = None  # then their row is worked out once
-    table_strides = [stride for table in call.tables for stride in call.layout_of(table)[:2]]
+    layouts = call.layouts("gate", "scale", "shift")
     tile = row_tile("adaln", target, x.dtype, f"{x.shape[-1]}-{norm}{'' if branch is None else '-residual'}")
-    launch = prepare(
-        adaln_kernel,
-        x.device,
-        **rows.row_arguments(x, tile, target),
-        **rows.stride_arguments(2, *table_strides, x=x, branch=branch),
-        **arguments,
-        NORM=norm,
-        ROUNDING=rounding(call.quantize, target),
-    )
+    arguments = rows.row_arguments(x, tile, target, rounding(call.quantize, target), branch=branch, **layouts)
+    alike = layouts["shift_layout"] == layouts["scale_layout"]
+    launch = prepare(adaln_kernel, x.device, **arguments, **call.kernel_arguments(), NORM=norm, SHIFT_AS_SCALE=alike)
     normalised = (None, None) if norm is None else allocators(x, call.quantize)
     return filling(launch, call, None if branch is None else allocator(x), *normalised)

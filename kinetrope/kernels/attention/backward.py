@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels import rows as row_ops
-from kinetrope.kernels.attention import forward, keys as walk
-from kinetrope.kernels.attention.forward import INDICES, LENGTHS, NO_WINDOW, count_tiles, shared_arguments
+from kinetrope.kernels.attention import keys as walk
+from kinetrope.kernels.attention.forward import NO_WINDOW, count_tiles, find_work, scale_of, shared_arguments
 from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Sequence, Storage, Window, load_rows, with_sign
-from kinetrope.kernels.attention.loop import LOG2_E, Scale, add_products, capped, row_products, zero_pieces
+from kinetrope.kernels.attention.loop import LOG2_E, Query, Scale, add_products, capped, row_products, zero_pieces
 from kinetrope.kernels.attention.tiles import backward_tiles
 from kinetrope.kernels.ring.call import Slots
-from kinetrope.kernels.rows import cast_pieces, head_offsets, load_pieces, scale_pieces, store_pieces
-from kinetrope.runtime import Plan, allocator, current_target, prepare, strides_of
+from kinetrope.kernels.rows import cast_pieces, clamp, head_offsets, load_pieces, scale_pieces, store_pieces
+from kinetrope.runtime import Plan, allocator, current_target, prepare
 
 
 @triton.jit
@@ -46,15 +46,14 @@ def _load_log_total(lse: tl.tensor, valid: tl.tensor) -> tl.tensor:
 def _q_gradient_step(
     state: tl.tuple, scores: tl.tensor, tile: tl.tuple, scale: Scale, FORM: tl.constexpr, MAY_BE_BLIND: tl.constexpr
 ) -> tl.tuple:
-    PIECES: tl.constexpr = FORM.pieces
     q_grad, grad, log_total, delta = state
     keys, v_rows, present = tile
-    weight_grads = row_products(grad, load_pieces(v_rows, present, PIECES), FORM)
+    weight_grads = row_products(grad, load_pieces(v_rows, present, FORM), FORM)
     _, grads = _score_gradients(scores, weight_grads, log_total[:, None], delta[:, None], scale)
     return add_products(q_grad, grads, keys, FORM), grad, log_total, delta
 
 
-@triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=INDICES)
+@triton.jit(**walk.UNSPECIALISED)
 def attention_q_gradient_kernel(
     inputs: Inputs,
     storage: Storage,
@@ -70,8 +69,7 @@ def attention_q_gradient_kernel(
     out_q_grad: tl.tensor,
     out_sink_q_grad: tl.tensor,
     out_delta: tl.tensor,
-    strides: Inputs,
-    grad_strides: tl.tuple,
+    strides: tl.tuple,
     mask_stride: tl.tensor,
     slots: Slots,
     samples: tl.tensor,
@@ -87,17 +85,16 @@ def attention_q_gradient_kernel(
     PIECES: tl.constexpr,
 ) -> None:
     """It also stores delta: what the softmax takes from the gradient of each of a row's probabilities."""
-    tile, head_of_batch = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    spans, lengths = (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens)
-    sequence, first_row = walk.find_queries(spans, lengths, tile, head_of_batch, FORM)
+    batch = cu_seqlens_q, cu_seqlens_k, samples, q_tokens, k_tokens
+    sequence, first_row, _, whole = find_work(batch, (tiles, None, None), False, FORM)
     rows = walk.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     row, valid = walk.output_rows(sequence, rows, q_tokens, FORM), rows[2]
     place = row[:, None] * FORM.head_dim
 
-    grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM)
-    results = cast_pieces(load_pieces(result + place, valid[:, None], PIECES), tl.float32)
+    grad_tile = load_rows(grad, strides.grad, sequence, rows, FORM)
+    results = cast_pieces(load_pieces(result + place, valid[:, None], FORM), tl.float32)
     products = row_ops.multiply_pieces(cast_pieces(grad_tile, tl.float32), results)
-    delta = tl.sum(row_ops.sum_channels(products, PIECES), axis=1)
+    delta = tl.sum(row_ops.sum_channels(products), axis=1)
     delta -= tl.load(lse_grad + row, mask=valid, other=0.0)
     tl.store(out_delta + row, delta, mask=valid)
     state = zero_pieces(FORM.queries, PIECES), grad_tile, _load_log_total(lse + row, valid), delta
@@ -107,16 +104,15 @@ def attention_q_gradient_kernel(
         past = walk.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         gain = tl.where(past.lost, float("nan"), gain)
         if inputs.sink_q is not None:
-            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM)
+            q = Query(with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM), first_row, scale)
             zero = tl.zeros((), tl.int32)
             sinks, sink_tiles = (zero, past.apart), (zero, tl.cdiv(past.apart, FORM.keys))
-            found = walk.attend_past(state, q_tile, past, sinks, sink_tiles, scale, _q_gradient_step, FORM)
-            store_pieces(out_sink_q_grad + place, scale_pieces(found[0], gain), valid[:, None], PIECES)
-    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM)
-    own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
-    whole = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
-    state = walk.attend_all(state, q_tile, sequence, first_row, own, past, whole, scale, _q_gradient_step, FORM)
-    store_pieces(out_q_grad + place, scale_pieces(state[0], gain), valid[:, None], PIECES)
+            found = walk.attend_past(state, q, past, sinks, sink_tiles, _q_gradient_step, FORM)
+            store_pieces(out_sink_q_grad + place, scale_pieces(found[0], gain), valid[:, None], FORM)
+    q = Query(with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM), first_row, scale)
+    own = Own(inputs, strides, sequence, causal_block, window, key_mask, mask_stride)
+    state = walk.attend_all(state, q, own, past, whole, _q_gradient_step, FORM)
+    store_pieces(out_q_grad + place, scale_pieces(state[0], gain), valid[:, None], FORM)
 
 
 @triton.jit
@@ -125,13 +121,10 @@ def _seen_by(key: tl.tensor, sequence: Sequence, causal_block: tl.tensor, window
     key, shift = key.to(tl.int64), sequence.keys - sequence.queries
     first = walk.round_down(key - window.lookahead, causal_block) - shift
     end = tl.where(key < window.sink, sequence.queries, walk.round_down(key + window.recent, causal_block) - shift)
-    return walk.clamp(first, sequence.queries), walk.clamp(end, sequence.queries)
+    return clamp(first, sequence.queries).to(tl.int32), clamp(end, sequence.queries).to(tl.int32)
 
 
-@triton.jit(
-    do_not_specialize=[name for name in LENGTHS if name != "lookback"],
-    do_not_specialize_on_alignment=["cu_seqlens_q", "cu_seqlens_k", "key_mask"],
-)
+@triton.jit(**walk.UNSPECIALISED)
 def attention_kv_gradient_kernel(
     inputs: Inputs,
     key_mask: tl.tensor,
@@ -142,8 +135,7 @@ def attention_kv_gradient_kernel(
     delta: tl.tensor,
     out_k_grad: tl.tensor,
     out_v_grad: tl.tensor,
-    strides: Inputs,
-    grad_strides: tl.tuple,
+    strides: tl.tuple,
     mask_stride: tl.tensor,
     samples: tl.tensor,
     q_tokens: tl.tensor,
@@ -154,27 +146,23 @@ def attention_kv_gradient_kernel(
     scale: Scale,
     gain: tl.float32,
     FORM: tl.constexpr,
+    SWAPPED: tl.constexpr,  # FORM with keys in the place of queries, so that it finds its tile as the others do
     PIECES: tl.constexpr,
 ) -> None:
     """A ring's past is constant, so this kernel knows only the call's own keys. A group's heads sum in float32."""
-    tile, head_of_batch = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    kv_head, sample = head_of_batch % FORM.kv_heads, (head_of_batch // FORM.kv_heads).to(tl.int64)
-    first_query, queries, first_key, keys = tl.zeros((), tl.int32), q_tokens, tl.zeros((), tl.int32), k_tokens
-    if cu_seqlens_k is not None:
-        span, tile = walk.find_span(cu_seqlens_k, tile, samples, 1, FORM.keys)
-        first_query, queries = walk.span_bounds(cu_seqlens_q, span, samples, q_tokens)
-        first_key, keys = walk.span_bounds(cu_seqlens_k, span, samples, k_tokens)
-        queries = tl.where((span < samples) & (tile * FORM.keys < keys), queries, 0)
+    batch = cu_seqlens_k, cu_seqlens_q, samples, k_tokens, q_tokens
+    swapped, first_in_tile, _, _ = find_work(batch, (tiles, None, None), False, SWAPPED)
+    sample, kv_head, first_key, keys, first_query, queries = swapped
     sequence = Sequence(sample, kv_head, first_query, queries, first_key, keys)
 
-    key = tile * FORM.keys + tl.arange(0, FORM.keys)
+    key = first_in_tile + tl.arange(0, FORM.keys)
     exists = key < keys
     counts = exists
     if key_mask is not None:
         counts = tl.load(key_mask + sample * mask_stride + key, mask=exists, other=0) != 0
     k = inputs.k + head_offsets(strides.k, sample, (first_key + key)[:, None], kv_head, FORM.align)
     v = inputs.v + head_offsets(strides.v, sample, (first_key + key)[:, None], kv_head, FORM.align)
-    k_tile, v_tile = with_sign(load_pieces(k, counts[:, None], PIECES), FORM), load_pieces(v, counts[:, None], PIECES)
+    k_tile, v_tile = with_sign(load_pieces(k, counts[:, None], FORM), FORM), load_pieces(v, counts[:, None], FORM)
 
     start, end = tl.zeros((), tl.int32), queries
     if FORM.causal:
@@ -186,7 +174,7 @@ def attention_kv_gradient_kernel(
         token, head, valid = rows
         row = (sample * q_tokens + first_query + token) * (FORM.kv_heads * FORM.group) + head
         q_tile = load_rows(inputs.q, strides.q, sequence, rows, FORM)
-        grad_tile = load_rows(grad, grad_strides, sequence, rows, FORM)
+        grad_tile = load_rows(grad, strides.grad, sequence, rows, FORM)
         # Keys by queries, so that both sums take their left operand from registers.
         scores = capped(row_products(k_tile, q_tile, FORM), scale)
         if FORM.causal:
@@ -200,24 +188,25 @@ def attention_kv_gradient_kernel(
 
     place = ((sample * k_tokens + first_key + key) * FORM.kv_heads + kv_head)[:, None] * FORM.head_dim
     k_grad = [tl.where(counts[:, None], piece, 0.0) for piece in scale_pieces(k_grad, gain)]
-    store_pieces(out_k_grad + place, k_grad, exists[:, None], PIECES)
-    store_pieces(out_v_grad + place, [tl.where(counts[:, None], x, 0.0) for x in v_grad], exists[:, None], PIECES)
+    store_pieces(out_k_grad + place, k_grad, exists[:, None], FORM)
+    store_pieces(out_v_grad + place, [tl.where(counts[:, None], x, 0.0) for x in v_grad], exists[:, None], FORM)
 
 
 def plan_attention_backward(call: Any) -> Plan:
     q, k, target = call.q, call.k, current_target(call.q.device)
     q_tile, kv_tile = backward_tiles(target, q.dtype, q.shape[-1])
-    both: dict[str, Any] = {"grad_strides": strides_of(call.grad, 3), "gain": forward.scale_of(call)}
+    gain: dict[str, Any] = {"gain": scale_of(call)}
 
     kv_heads, tiles = count_tiles(call, q.shape[-3] * q.shape[-2] // k.shape[-2], q_tile.queries)
-    arguments = shared_arguments(call, q_tile, target, call.grad) | both
+    arguments = shared_arguments(call, q_tile, target, grad=call.grad) | gain
     programs = kv_heads * tiles if q.numel() else 0
     launch_q = prepare(attention_q_gradient_kernel, q.device, programs, **arguments, tiles=tiles)
 
     kv_heads, tiles = count_tiles(call, k.shape[-3], kv_tile.keys)
-    arguments = shared_arguments(call, kv_tile, target, call.grad) | both
+    arguments = shared_arguments(call, kv_tile, target, grad=call.grad) | gain
     del arguments["slots"], arguments["lookback"]
     arguments["window"] = arguments["window"] or NO_WINDOW
+    arguments["SWAPPED"] = arguments["FORM"]._replace(group=1, queries=kv_tile.keys)
     programs = kv_heads * tiles if k.numel() else 0
     launch_kv = prepare(attention_kv_gradient_kernel, q.device, programs, **arguments, tiles=tiles)
 

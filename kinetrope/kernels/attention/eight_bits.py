@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from kinetrope.kernels.attention.call import KEYS_OF_A_SCALE
-from kinetrope.kernels.attention.loop import Scale, add_products, decayed, row_products, weigh
+from kinetrope.kernels.attention.loop import Query, add_products, decayed, row_products, weigh
 from kinetrope.kernels.quantize.forward import quantize_rows
 from kinetrope.kernels.rows import cast_pieces, load_pieces, load_shared_row, multiply_pieces, sum_channels
 
@@ -31,21 +31,19 @@ class QuantizedRun(NamedTuple):
 
 
 @triton.jit
-def attend_8bit(
-    state: tl.tuple, q: tl.tuple, run: QuantizedRun, tiles: tl.tuple, scale: Scale, FORM: tl.constexpr
-) -> tl.tuple:
-    PIECES: tl.constexpr = FORM.pieces
+def attend_8bit(state: tl.tuple, query: Query, run: QuantizedRun, tiles: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, run.length)
     middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
-    q_scales, bias, unit = None, None, 1.0
+    q, q_scales, bias, unit = query.pieces, None, None, 1.0
     if run.k_offsets is not None:  # before q is rounded, or they would multiply its error
-        bias = tl.sum(sum_channels(multiply_pieces(q, load_shared_row(run.k_offsets, PIECES)), PIECES), 1)
+        bias = tl.sum(sum_channels(multiply_pieces(q, load_shared_row(run.k_offsets, FORM))), 1)
     if FORM.past == "int8-scores" or FORM.past == "packed":
         q, q_scales = quantize_rows(cast_pieces(q, tl.float32), "int8")
     if FORM.past == "int8-scores":
         unit = _largest(run.v_scales, start, end)
-    state = _fold(state, q, (q_scales, bias, unit), run, start, middle, scale, FORM, False)
-    return _fold(state, q, (q_scales, bias, unit), run, middle, end, scale, FORM, True)
+    operands = q, q_scales, bias, unit, query.scale
+    state = _fold(state, operands, run, (start, middle), FORM, False)
+    return _fold(state, operands, run, (middle, end), FORM, True)
 
 
 @triton.jit
@@ -60,43 +58,35 @@ def _largest(scales: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fold(
-    state: tl.tuple,
-    q: tl.tuple,
-    factors: tl.tuple,
-    run: QuantizedRun,
-    start: tl.tensor,
-    end: tl.tensor,
-    scale: Scale,
-    FORM: tl.constexpr,
-    MASKED: tl.constexpr,
+    state: tl.tuple, operands: tl.tuple, run: QuantizedRun, span: tl.tuple, FORM: tl.constexpr, MASKED: tl.constexpr
 ) -> tl.tuple:
-    PIECES: tl.constexpr = FORM.pieces
     weighted, highest, total = state
+    q, q_scales, bias, unit, scale = operands
     MAY_BE_BLIND: tl.constexpr = MASKED and run.limit is not None
-    key, unit = tl.arange(0, FORM.keys), factors[2]
-    for first in tl.range(start, end, FORM.keys, num_stages=1 if MASKED else None):
+    key, end = tl.arange(0, FORM.keys), span[1]
+    for first in tl.range(span[0], end, FORM.keys, num_stages=1 if MASKED else None):
         present = key < end - first if MASKED else tl.full((FORM.keys,), True, tl.int1)
         place = tl.cast(first, tl.int64) * FORM.head_dim + key[:, None] * FORM.head_dim
-        keys = load_pieces(run.k + place, present[:, None], PIECES)
+        keys = load_pieces(run.k + place, present[:, None], FORM)
         if FORM.past != "packed":
             k_scales = tl.load(run.k_scales + first + key, mask=present, other=0.0)
-        if factors[0] is None:
+        if q_scales is None:
             scores = row_products(q, widened(keys, k_scales, q[0].dtype, FORM), FORM)
         else:
             products = tl.full((FORM.queries, FORM.keys), 0, tl.int32)
             for i in tl.static_range(len(q)):
                 products = tl.dot(q[i], tl.trans(keys[i]), products, out_dtype=tl.int32)
             if FORM.past == "packed":
-                scores = products.to(tl.float32) * (tl.load(run.k_scales + first // PACKED_TILE) * factors[0])
+                scores = products.to(tl.float32) * (tl.load(run.k_scales + first // PACKED_TILE) * q_scales)
             else:
-                scores = products.to(tl.float32) * k_scales[None, :] * factors[0]
+                scores = products.to(tl.float32) * k_scales[None, :] * q_scales
         if MASKED:
             seen = present[None, :] if run.limit is None else key[None, :] < (run.limit - first)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND, factors[1])
+        weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND, bias)
         weighted = decayed(weighted, decay, FORM)
 
-        values = load_pieces(run.v + place, present[:, None], PIECES)
+        values = load_pieces(run.v + place, present[:, None], FORM)
         if FORM.past != "packed":
             v_scales = tl.load(run.v_scales + first + key, mask=present, other=0.0)
             values = widened(values, v_scales * (1.0 / unit), tl.float16 if FORM.half_sums else q[0].dtype, FORM)

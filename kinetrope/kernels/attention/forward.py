@@ -7,6 +7,7 @@ float32, and then the log of each row's total weight, which is -inf if it had no
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from kinetrope.kernels.attention import keys
 from kinetrope.kernels.attention.call import GEFORCE, AttentionCall, PackedCall, RingCall
 from kinetrope.kernels.attention.eight_bits import PACKED_TILE, QuantizedRun, attend_8bit
 from kinetrope.kernels.attention.keys import Inputs, Own, Ring, Window, kernel_tensors, load_rows, with_sign
-from kinetrope.kernels.attention.loop import Form, Scale, log_sum_exp, softmax_step, zero_pieces
+from kinetrope.kernels.attention.loop import Form, Query, Scale, log_sum_exp, softmax_step, zero_pieces
 from kinetrope.kernels.attention.packing import find_packed, packing
 from kinetrope.kernels.attention.tiles import AttentionTile, attention_tile
 from kinetrope.kernels.ring.call import Slots
@@ -28,27 +29,23 @@ from kinetrope.runtime import VECTOR, Target, ceil_div, current_target, power_of
 from kinetrope.runtime.launch import Plan, Runner, allocator, prepare, strides_of
 from kinetrope.runtime.tiles import KeySplit, choose_split
 
-LENGTHS = ["samples", "q_tokens", "k_tokens", "tiles", "lookback", "causal_block", "mask_stride"]
-INDICES = ["cu_seqlens_q", "cu_seqlens_k", "stream_ids", "at", "key_mask"]
-
 _LEAST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16
 NO_WINDOW = Window(recent=2**62, sink=0, lookahead=0)
 
 
 @triton.jit
-def find_work(
-    cu_seqlens: tl.tuple, lengths: tl.tuple, grid: tl.tuple, SPLIT: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """A forward program's sequence, its first row there, its part, and which split it is of how many.
+def find_work(batch: tl.tuple, grid: tl.tuple, SPLIT: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """A program's sequence, its first row there, its part, and which split it is of how many.
 
     The whole tiles of all samples come first, and their part is negative. `whole` counts one sample's.
+    `batch` is as for `find_queries`.
     """
     # Programs that run together read the same keys, so L2 serves all but the first.
     tiles, whole, splits = grid
     tile, part, split = tl.program_id(0), tl.cast(-1, tl.int32), (tl.cast(0, tl.int32), tl.cast(1, tl.int32))
     if SPLIT:
-        samples, of_a_sample = lengths[0] if cu_seqlens[0] is None else 1, tiles * FORM.kv_heads
+        samples, of_a_sample = batch[2] if batch[0] is None else 1, tiles * FORM.kv_heads
         first = 0 if whole is None else whole
         part, others = tl.program_id(0) - samples * first, of_a_sample - first
         later = tl.maximum(part, 0)
@@ -57,12 +54,11 @@ def find_work(
             tile = tl.where(part < 0, tl.program_id(0) // whole * of_a_sample + tl.program_id(0) % whole, tile)
             splits = tl.where(part < 0, 1, splits)
         split = number, splits
-    sequence, first_row = keys.find_queries(cu_seqlens, lengths, tile % tiles, tile // tiles, FORM)
+    sequence, first_row = keys.find_queries(batch, tile % tiles, tile // tiles, FORM)
     return sequence, first_row, part, split
 
 
-# Triton specialises on every number in a tuple, so lengths come one by one, and are grouped inside.
-@triton.jit(do_not_specialize=[*LENGTHS, "whole", "splits"], do_not_specialize_on_alignment=INDICES)
+@triton.jit(**keys.UNSPECIALISED)
 def attention_kernel(
     inputs: Inputs,
     storage: tl.tuple,  # a ring's `Storage`, what is `Packed` with k and v, or None
@@ -74,7 +70,7 @@ def attention_kernel(
     out: tl.tensor,
     out_lse: tl.tensor,
     parts: tl.tensor,
-    strides: Inputs,
+    strides: tl.tuple,
     mask_stride: tl.tensor,
     slots: Slots,
     samples: tl.tensor,
@@ -90,9 +86,8 @@ def attention_kernel(
     FORM: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    sequence, first_row, part, split = find_work(
-        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
-    )
+    batch = cu_seqlens_q, cu_seqlens_k, samples, q_tokens, k_tokens
+    sequence, first_row, part, split = find_work(batch, (tiles, whole, splits), parts is not None, FORM)
     rows = keys.query_rows(sequence, first_row + tl.arange(0, FORM.queries), FORM)
     highest = tl.full((FORM.queries,), 0 if FORM.bounded else float("-inf"), tl.float32)
     state = zero_pieces(FORM.queries, PIECES), highest, tl.full((FORM.queries,), 0, tl.float32)
@@ -101,12 +96,12 @@ def attention_kernel(
     if slots is not None:
         past = keys.find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
         if inputs.sink_q is not None:
-            q_tile = with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM)
+            q = Query(with_sign(load_rows(inputs.sink_q, strides.sink_q, sequence, rows, FORM), FORM), first_row, scale)
             sinks = tl.zeros((), tl.int32), past.apart
             # Shared out in reverse, which evens the load.
             sink_tiles = keys.share(tl.cdiv(past.apart, FORM.keys), (split[1] - 1 - split[0], split[1]))
-            state = keys.attend_past(state, q_tile, past, sinks, sink_tiles, scale, softmax_step, FORM)
-    q_tile = with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM)
+            state = keys.attend_past(state, q, past, sinks, sink_tiles, softmax_step, FORM)
+    q = Query(with_sign(load_rows(inputs.q, strides.q, sequence, rows, FORM), FORM), first_row, scale)
     if FORM.past == "packed":
         tile, units, count = find_packed(storage, sequence, FORM)
         unmasked, seen, limit = count, count, None
@@ -116,11 +111,11 @@ def attention_kernel(
         k, v = inputs.k + tile * (PACKED_TILE * FORM.head_dim), inputs.v + tile * (PACKED_TILE * FORM.head_dim)
         run = QuantizedRun(k, v, storage.k_scales + tile, None, None, unmasked, seen, limit)
         mine = keys.share(tl.cdiv(seen, FORM.keys), split)
-        weighted, highest, total = attend_8bit(state, q_tile, run, mine, scale, FORM)
-        weighted = multiply_pieces(weighted, load_shared_row(units, PIECES))
+        weighted, highest, total = attend_8bit(state, q, run, mine, FORM)
+        weighted = multiply_pieces(weighted, load_shared_row(units, FORM))
     else:
-        own = Own(inputs, strides, causal_block, window, key_mask, mask_stride)
-        state = keys.attend_all(state, q_tile, sequence, first_row, own, past, split, scale, softmax_step, FORM)
+        own = Own(inputs, strides, sequence, causal_block, window, key_mask, mask_stride)
+        state = keys.attend_all(state, q, own, past, split, softmax_step, FORM)
         weighted, highest, total = state
     if past is not None and at is not None:
         total = tl.where(past.lost, float("nan"), total)
@@ -129,23 +124,20 @@ def attention_kernel(
     if parts is not None:
         row, is_part = tl.arange(0, FORM.queries), valid & (part >= 0)
         parts += part.to(tl.int64) * (FORM.queries * (FORM.head_dim + 1))
-        store_pieces(parts + row[:, None] * FORM.head_dim, result, is_part[:, None], PIECES)
+        store_pieces(parts + row[:, None] * FORM.head_dim, result, is_part[:, None], FORM)
         tl.store(parts + FORM.queries * FORM.head_dim + row, highest + tl.log2(total), mask=is_part)
         valid &= part < 0
     if out is not None:
         row = keys.output_rows(sequence, rows, q_tokens, FORM)
-        store_pieces(out + row[:, None] * FORM.head_dim, result, valid[:, None], PIECES)
+        store_pieces(out + row[:, None] * FORM.head_dim, result, valid[:, None], FORM)
         if out_lse is not None:
             tl.store(out_lse + row, log_sum_exp(highest, total, scale), mask=valid)
 
 
-@triton.jit(
-    do_not_specialize=["samples", "q_tokens", "tiles", "others", "splits", "blocks"],
-    do_not_specialize_on_alignment=["cu_seqlens"],
-)
+@triton.jit(**keys.UNSPECIALISED)
 def attention_merge_kernel(
     parts: tl.tensor,
-    cu_seqlens: tl.tensor,
+    cu_seqlens_q: tl.tensor,
     out: tl.tensor,
     out_lse: tl.tensor,
     samples: tl.tensor,
@@ -160,16 +152,15 @@ def attention_merge_kernel(
     SPLITS: tl.constexpr,
 ) -> None:
     """Average the parts of one of a tile's `blocks` of rows, each weighted by its share of the softmax."""
-    PIECES: tl.constexpr = FORM.pieces
     block, other = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     sample, other = other // others, other % others
     tile = (sample + 1) * tiles * FORM.kv_heads - others + other
-    spans, lengths = (cu_seqlens, cu_seqlens), (samples, q_tokens, q_tokens)
-    sequence, first_row = keys.find_queries(spans, lengths, tile % tiles, tile // tiles, FORM)
+    batch = cu_seqlens_q, cu_seqlens_q, samples, q_tokens, q_tokens
+    sequence, first_row = keys.find_queries(batch, tile % tiles, tile // tiles, FORM)
     rows = keys.query_rows(sequence, first_row + block * ROWS + tl.arange(0, ROWS), FORM)
     row, exists = block * ROWS + tl.arange(0, ROWS)[:, None], rows[2][:, None]
 
-    weighted = tl.full((ROWS, PIECES[0][2]), 0, tl.float32)
+    weighted = tl.full((ROWS, triton.next_power_of_2(FORM.head_dim)), 0, tl.float32)
     highest = tl.full((ROWS, 1), float("-inf"), tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
     for first in range(0, splits, SPLITS):
@@ -182,12 +173,12 @@ def attention_merge_kernel(
         base = tl.where(new_highest == float("-inf"), 0.0, new_highest)
         weights = tl.exp2(log_total - base)
         decay = tl.exp2(highest - base)
-        outputs = row_ops.load_pieces(part + row * FORM.head_dim, valid, PIECES)[0]
+        outputs = row_ops.load_pieces(part + row * FORM.head_dim, valid, FORM)[0]
         weighted = weighted * decay + tl.sum(outputs * weights, axis=0)
         total = total * decay + tl.sum(weights, axis=0)
         highest = new_highest
     place = keys.output_rows(sequence, rows, q_tokens, FORM)[:, None]
-    store_pieces(out + place * FORM.head_dim, (weighted / tl.where(total == 0, 1.0, total),), exists, PIECES)
+    store_pieces(out + place * FORM.head_dim, (weighted / tl.where(total == 0, 1.0, total),), exists, FORM)
     if out_lse is not None:
         tl.store(out_lse + place, log_sum_exp(highest, total, scale), mask=exists)
 
@@ -205,7 +196,7 @@ def scale_of(call: AttentionCall) -> float:
     return call.q.shape[-1] ** -0.5 if call.scale is None else float(call.scale)
 
 
-def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *others: Tensor) -> dict[str, Any]:
+def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, **others: Tensor) -> dict[str, Any]:
     """What the forward and backward kernels take alike. `others` are further tensors of q's shape that they read."""
     q, k, causal_block, scale = call.q, call.k, call.causal_block, scale_of(call)
     window = None
@@ -218,14 +209,15 @@ def shared_arguments(call: AttentionCall, tile: AttentionTile, target: Target, *
     pieces = cut_head(q.shape[-1], 32 if k.dtype is torch.int8 else _LEAST_DOT_SIZE)
     # Masked tiles pass through registers, so they are halved, as far as that leaves each thread 128 bits to load.
     full_width_keys = tile.warps * target.warp_size * VECTOR // pieces[-1][2]
-    strides = [None if x is None else strides_of(x, 3) for x in (q, k, call.v, call.sink_q, *others)]
+    sink_q = {} if call.sink_q is None else {"sink_q": call.sink_q}
+    strides = row_ops.stride_tuple(3, q=q, k=k, v=call.v, **sink_q, **others)
     heads, sides = (k.shape[-2], q.shape[-2] // k.shape[-2], q.shape[-1], pieces), (tile.queries, tile.keys)
     masked_keys = min(tile.keys, max(tile.keys // 2, full_width_keys, _LEAST_DOT_SIZE))
-    align, precision = alignment(*(step for each in strides for step in each or ())), "tf32" if call.tf32 else "ieee"
+    align, precision = alignment(*chain(*strides)), "tf32" if call.tf32 else "ieee"
     return {
         "warps": tile.warps,
         "stages": tile.stages,
-        "strides": Inputs(*strides[:4]),
+        "strides": strides,
         "mask_stride": None if call.key_mask is None else strides_of(call.key_mask, 1)[0],
         "slots": Slots.of(call) if isinstance(call, RingCall) else None,
         "lookback": call.lookback if isinstance(call, RingCall) else 0,

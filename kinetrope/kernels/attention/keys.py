@@ -13,10 +13,17 @@ import triton.language as tl
 
 from kinetrope.kernels.attention.call import AttentionCall, PackedCall, RingCall
 from kinetrope.kernels.attention.eight_bits import QuantizedRun, attend_8bit
-from kinetrope.kernels.attention.loop import KeyRun, Scale, attend
+from kinetrope.kernels.attention.loop import KeyRun, Query, attend
 from kinetrope.kernels.ring.call import Slots
 from kinetrope.kernels.ring.slots import find_stream, head_start, is_lost, visible_rows
-from kinetrope.kernels.rows import aligned, cast_pieces, head_offsets, load_pieces, scale_pieces
+from kinetrope.kernels.rows import aligned, cast_pieces, clamp, head_offsets, load_pieces, scale_pieces
+
+# Every attention kernel's options. Triton specialises on all that is in a tuple, so these arguments come one by one.
+_LENGTHS = ["samples", "q_tokens", "k_tokens", "lookback", "causal_block", "mask_stride"]
+UNSPECIALISED: dict[str, Any] = {
+    "do_not_specialize": [*_LENGTHS, "tiles", "whole", "others", "splits", "blocks"],
+    "do_not_specialize_on_alignment": ["key_mask", "cu_seqlens_q", "cu_seqlens_k", "stream_ids", "at"],
+}
 
 
 class Sequence(NamedTuple):
@@ -39,7 +46,7 @@ class Window(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """These tensors of a call, or their strides."""
+    """These tensors of a call. A kernel's `strides` has the same names."""
 
     q: tl.tensor
     k: tl.tensor
@@ -63,7 +70,8 @@ class Own(NamedTuple):
     """A call's own keys and values, and what hides some of them."""
 
     inputs: Inputs
-    strides: Inputs
+    strides: tl.tuple
+    sequence: Sequence
     causal_block: tl.tensor
     window: Window  # or None
     key_mask: tl.tensor  # or None
@@ -105,18 +113,16 @@ def kernel_tensors(call: AttentionCall) -> tuple[Any, ...]:
 
 
 @triton.jit
-def find_span(
-    cu_seqlens: tl.tensor, tile: tl.tensor, spans: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
-) -> tl.tuple:
+def find_span(cu_seqlens: tl.tensor, tile: tl.tensor, spans: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """The span that a tile belongs to, and its number there.
 
-    Span i begins at tile `rows before it // QUERIES + i`, which leaves each enough tiles and wastes at most one.
+    Span i begins at tile `rows before it // FORM.queries + i`, which leaves each enough tiles and wastes at most one.
     The tokens after the last span count as one more, which has no keys.
     """
     span, first_tile, last = tl.cast(0, tl.int32), tl.cast(0, tl.int64), spans
     while span < last:
         middle = (span + last + 1) // 2
-        middle_tile = tl.maximum(tl.load(cu_seqlens + middle), 0).to(tl.int64) * GROUP // QUERIES + middle
+        middle_tile = tl.maximum(tl.load(cu_seqlens + middle), 0).to(tl.int64) * FORM.group // FORM.queries + middle
         reached = middle_tile <= tile
         span = tl.where(reached, middle, span)
         first_tile = tl.where(reached, middle_tile, first_tile)
@@ -127,23 +133,21 @@ def find_span(
 @triton.jit
 def span_bounds(cu_seqlens: tl.tensor, span: tl.tensor, spans: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """A span's first token and length, clamped, since nobody has checked them on a GPU."""
-    first = tl.minimum(tl.maximum(tl.load(cu_seqlens + span), 0), tokens)
+    first = clamp(tl.load(cu_seqlens + span), tokens)
     end = tl.minimum(tl.maximum(tl.load(cu_seqlens + span + 1, mask=span < spans, other=tokens), first), tokens)
     return first.to(tl.int64), (end - first).to(tl.int32)
 
 
 @triton.jit
-def find_queries(
-    cu_seqlens: tl.tuple, lengths: tl.tuple, tile: tl.tensor, head_of_batch: tl.tensor, FORM: tl.constexpr
-) -> tl.tuple:
+def find_queries(batch: tl.tuple, tile: tl.tensor, head_of_batch: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """A tile's sequence, and its first row there. Rows are a token's grouped heads, token after token."""
-    samples, q_tokens, k_tokens = lengths
+    cu_seqlens_q, cu_seqlens_k, samples, q_tokens, k_tokens = batch
     kv_head, sample = head_of_batch % FORM.kv_heads, (head_of_batch // FORM.kv_heads).to(tl.int64)
     first_query, queries, first_key, keys = tl.cast(0, tl.int32), q_tokens, tl.cast(0, tl.int32), k_tokens
-    if cu_seqlens[0] is not None:
-        span, tile = find_span(cu_seqlens[0], tile, samples, FORM.group, FORM.queries)
-        first_query, queries = span_bounds(cu_seqlens[0], span, samples, q_tokens)
-        first_key, keys = span_bounds(cu_seqlens[1], span, samples, k_tokens)
+    if cu_seqlens_q is not None:
+        span, tile = find_span(cu_seqlens_q, tile, samples, FORM)
+        first_query, queries = span_bounds(cu_seqlens_q, span, samples, q_tokens)
+        first_key, keys = span_bounds(cu_seqlens_k, span, samples, k_tokens)
         keys = tl.where((span < samples) & (tile * FORM.queries // FORM.group < queries), keys, 0)
     return Sequence(sample, kv_head, first_query, queries, first_key, keys), tile * FORM.queries
 
@@ -164,10 +168,9 @@ def output_rows(sequence: Sequence, rows: tl.tuple, q_tokens: tl.tensor, FORM: t
 @triton.jit
 def load_rows(x: tl.tensor, strides: tl.tuple, sequence: Sequence, rows: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """Of q, or of any tensor of its shape."""
-    PIECES: tl.constexpr = FORM.pieces
     token, head, valid = rows
     x += head_offsets(strides, sequence.sample, (sequence.first_query + token)[:, None], head[:, None], FORM.align)
-    return load_pieces(x, valid[:, None], PIECES)
+    return load_pieces(x, valid[:, None], FORM)
 
 
 @triton.jit
@@ -186,7 +189,7 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
     if ring.at is not None:
         at = tl.load(ring.at + sequence.sample).to(tl.int64)
         lost = exists & is_lost(at, ring.lookback, now, marks, slots)
-        now = tl.minimum(tl.maximum(at, 0), now)
+        now = clamp(at, now)
     low, high_start, high = visible_rows(now, tl.maximum(now - ring.lookback, tl.load(marks)), slots)
     apart = tl.cast(0, tl.int32)
     if SINKS_APART:
@@ -202,41 +205,26 @@ def find_past(ring: Ring, sequence: Sequence, SINKS_APART: tl.constexpr, FORM: t
 
 @triton.jit
 def attend_past(
-    state: tl.tuple,
-    q: tl.tuple,
-    past: Past,
-    rows: tl.tuple,
-    tiles: tl.tuple,
-    scale: Scale,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
+    state: tl.tuple, q: Query, past: Past, rows: tl.tuple, tiles: tl.tuple, STEP: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """Over `rows`, a first one and a count, from the first of `tiles` up to the second."""
     place, count = rows[0].to(tl.int64) * FORM.head_dim, rows[1]
     if FORM.past is None:
         stride, limit = tl.full((), FORM.head_dim, tl.int64), tl.full((FORM.queries,), count, tl.int32)
         run = KeyRun(past.k + place, past.v + place, stride, stride, count, count, limit, None, None)
-        return attend(state, q, run, tiles, scale, STEP, FORM)
+        return attend(state, q, run, tiles, STEP, FORM)
     else:
         k_scales, v_scales = past.k_scales + rows[0], past.v_scales + rows[0]
         held = QuantizedRun(past.k + place, past.v + place, k_scales, v_scales, past.k_offsets, count, count, None)
-        return attend_8bit(state, q, held, tiles, scale, FORM)
+        return attend_8bit(state, q, held, tiles, FORM)
 
 
 @triton.jit
 def attend_all(
-    state: tl.tuple,
-    q: tl.tuple,
-    sequence: Sequence,
-    first_row: tl.tensor,
-    own: Own,
-    past: Past,
-    split: tl.tuple,
-    scale: Scale,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
+    state: tl.tuple, q: Query, own: Own, past: Past, split: tl.tuple, STEP: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """Over one split's share of all the keys that a tile sees, but for sinks that are apart."""
+    sequence, first_row = own.sequence, q.first_row
     k = own.inputs.k + head_offsets(own.strides.k, sequence.sample, sequence.first_key, sequence.kv_head, FORM.align)
     v = own.inputs.v + head_offsets(own.strides.v, sequence.sample, sequence.first_key, sequence.kv_head, FORM.align)
     k_stride, v_stride = aligned(own.strides.k[1], FORM.align), aligned(own.strides.v[1], FORM.align)
@@ -260,10 +248,10 @@ def attend_all(
             start = tl.where(part == 0, 0, tl.where(part == 1, edge, rest))
             length = tl.where(part == 0, sinks, tl.where(part == 1, rest, seen)) - start
             k_run, v_run, lowest = k + start * k_stride, v + start * v_stride, tl.where(part == 0, 0, floor - start)
-            open_to_all = tl.where(part == 1, 0, tl.minimum(tl.maximum(unmasked - start, 0), length))
+            open_to_all = tl.where(part == 1, 0, clamp(unmasked - start, length))
             counts = None if key_mask is None else key_mask + start
             run = KeyRun(k_run, v_run, k_stride, v_stride, open_to_all, length, limit - start, lowest, counts)
-            state = attend(state, q, run, (first_tile, end_tile), scale, STEP, FORM)
+            state = attend(state, q, run, (first_tile, end_tile), STEP, FORM)
             first_tile -= tl.cdiv(length, FORM.keys)
             end_tile -= tl.cdiv(length, FORM.keys)
     else:
@@ -283,11 +271,11 @@ def attend_all(
             # Addresses hoisted out of this loop would stay in registers, which the loops within it need.
             for part in tl.range(0, 2, disable_licm=True):
                 rows = tl.where(part == 0, past.apart, past.high_start), tl.where(part == 0, low, past.high)
-                state = attend_past(state, q, past, rows, (first_tile, end_tile), scale, STEP, FORM)
+                state = attend_past(state, q, past, rows, (first_tile, end_tile), STEP, FORM)
                 first_tile -= tl.cdiv(rows[1], FORM.keys)
                 end_tile -= tl.cdiv(rows[1], FORM.keys)
         run = KeyRun(k, v, k_stride, v_stride, unmasked, seen, limit, None, key_mask)
-        state = attend(state, q, run, (first_tile, end_tile), scale, STEP, FORM)
+        state = attend(state, q, run, (first_tile, end_tile), STEP, FORM)
     return state
 
 
@@ -312,15 +300,10 @@ def _window_bounds(token: tl.tensor, sequence: Sequence, own: Own) -> tl.tuple:
     """The first key past the sinks that a query sees, and the key before which it stops."""
     block_end = round_down(token.to(tl.int64) + (sequence.keys - sequence.queries), own.causal_block) + own.causal_block
     floor = tl.maximum(block_end - own.window.recent, own.window.sink)
-    return clamp(floor, sequence.keys), clamp(block_end + own.window.lookahead, sequence.keys)
+    return clamp(floor, sequence.keys).to(tl.int32), clamp(block_end + own.window.lookahead, sequence.keys).to(tl.int32)
 
 
 @triton.jit
 def round_down(x: tl.tensor, step: tl.tensor) -> tl.tensor:
     """To a multiple of `step`, on either side of 0."""
     return tl.where(x < 0, -tl.cdiv(tl.maximum(-x, 0), step), tl.maximum(x, 0) // step) * step
-
-
-@triton.jit
-def clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, 0), most).to(tl.int32)

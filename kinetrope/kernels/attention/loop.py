@@ -69,35 +69,33 @@ class Scale(NamedTuple):
         return cls(exact, 2.0 ** ceil(log2(exact)), None if softcap is None else abs(scale) / softcap)
 
 
+class Query(NamedTuple):
+    """A tile of queries."""
+
+    pieces: tl.tuple
+    first_row: tl.tensor  # in its sequence
+    scale: Scale
+
+
 @triton.jit
-def attend(
-    state: tl.tuple, q: tl.tuple, run: KeyRun, tiles: tl.tuple, scale: Scale, STEP: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
+def attend(state: tl.tuple, q: Query, run: KeyRun, tiles: tl.tuple, STEP: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """Fold these tiles of a run into the state: with no mask as far as all queries see, and then with one."""
     start, end = tl.maximum(tiles[0], 0) * FORM.keys, tl.minimum(tiles[1] * FORM.keys, run.length)
     middle = tl.maximum(start, tl.minimum(tiles[1], run.unmasked // FORM.keys) * FORM.keys)
     if FORM.overlapped:
-        state = _fold_overlapped(state, q, run, start, middle, scale, FORM)
+        state = _fold_overlapped(state, q, run, (start, middle), FORM)
     else:
-        state = _fold(state, q, run, start, middle, scale, STEP, FORM, False)
-    return _fold(state, q, run, middle, end, scale, STEP, FORM, True)
+        state = _fold(state, q, run, (start, middle), STEP, FORM, False)
+    return _fold(state, q, run, (middle, end), STEP, FORM, True)
 
 
 @triton.jit
 def _fold(
-    state: tl.tuple,
-    q: tl.tuple,
-    run: KeyRun,
-    start: tl.tensor,
-    end: tl.tensor,
-    scale: Scale,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
-    MASKED: tl.constexpr,
+    state: tl.tuple, q: Query, run: KeyRun, span: tl.tuple, STEP: tl.constexpr, FORM: tl.constexpr, MASKED: tl.constexpr
 ) -> tl.tuple:
-    PIECES: tl.constexpr = FORM.pieces
     KEYS: tl.constexpr = FORM.masked_keys if MASKED else FORM.keys
     MAY_BE_BLIND: tl.constexpr = MASKED or run.key_mask is not None
+    start, end = span
     key = tl.arange(0, KEYS)
     k_rows = run.k + key[:, None] * run.k_stride
     v_rows = run.v + key[:, None] * run.v_stride
@@ -108,28 +106,27 @@ def _fold(
         if run.key_mask is not None:
             counts = tl.load(run.key_mask + first + key, mask=key < end - first, other=0) != 0
             present = counts[:, None]
-        keys = load_pieces(k_rows + first * run.k_stride, present, PIECES)
-        scores = capped(row_products(q, keys, FORM), scale)
+        keys = load_pieces(k_rows + first * run.k_stride, present, FORM)
+        scores = capped(row_products(q.pieces, keys, FORM), q.scale)
         if MASKED:
             scores = tl.where(key[None, :] < (tl.minimum(run.limit, end) - first)[:, None], scores, float("-inf"))
             if run.floor is not None:
                 scores = tl.where(key[None, :] >= (run.floor - first)[:, None], scores, float("-inf"))
         if run.key_mask is not None:
             scores = tl.where(counts[None, :], scores, float("-inf"))
-        state = STEP(state, scores, (keys, v_rows + first * run.v_stride, present), scale, FORM, MAY_BE_BLIND)
+        state = STEP(state, scores, (keys, v_rows + first * run.v_stride, present), q.scale, FORM, MAY_BE_BLIND)
     return state
 
 
 @triton.jit
-def _fold_overlapped(
-    state: tl.tuple, q: tl.tuple, run: KeyRun, start: tl.tensor, end: tl.tensor, scale: Scale, FORM: tl.constexpr
-) -> tl.tuple:
+def _fold_overlapped(state: tl.tuple, query: Query, run: KeyRun, span: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """The forward over whole tiles, with each tile's product with v issued after the next tile's scores.
 
     A wgmma runs by itself until it is waited for, so the tensor cores then work while the softmax does. The two loops
     issue the same products in the same order, and differ in what they carry round: each form spills with the other's.
     """
     weighted, highest, total = state
+    q, scale, start, end = query.pieces, query.scale, span[0], span[1]
     if start < end:
         scores = row_products(q, _load_tile(run.k, run.k_stride, start, FORM), FORM)
         if FORM.bounded:
@@ -156,9 +153,8 @@ def _fold_overlapped(
 
 @triton.jit
 def _load_tile(rows: tl.tensor, stride: tl.tensor, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    PIECES: tl.constexpr = FORM.pieces
     rows += tl.arange(0, FORM.keys)[:, None] * stride
-    return load_pieces(rows + first * stride, tl.full((FORM.keys, 1), True, tl.int1), PIECES)
+    return load_pieces(rows + first * stride, tl.full((FORM.keys, 1), True, tl.int1), FORM)
 
 
 @triton.jit
@@ -195,11 +191,10 @@ def softmax_step(
     state: tl.tuple, scores: tl.tensor, tile: tl.tuple, scale: Scale, FORM: tl.constexpr, MAY_BE_BLIND: tl.constexpr
 ) -> tl.tuple:
     """The state is each query's weighted values, its highest score and the sum of its weights."""
-    PIECES: tl.constexpr = FORM.pieces
     weighted, highest, total = state
     _, v_rows, present = tile
     weights, decay, highest, total = weigh(scores, highest, total, scale, FORM, MAY_BE_BLIND)
-    values = load_pieces(v_rows, present, PIECES)
+    values = load_pieces(v_rows, present, FORM)
     return add_products(decayed(weighted, decay, FORM), weights, values, FORM), highest, total
 
 

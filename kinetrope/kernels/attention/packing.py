@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     hidden: tl.tensor  # [B,Sq], or None: how many of the last keys each query does not see
 
 
-@triton.jit(do_not_specialize=["k_tokens", "tiles", "lookback"], do_not_specialize_on_alignment=["stream_ids"])
+@triton.jit(**keys.UNSPECIALISED)
 def attention_pack_kernel(
     inputs: keys.Inputs,
     storage: keys.Storage,
@@ -45,7 +45,7 @@ def attention_pack_kernel(
     out_k: tl.tensor,
     out_v: tl.tensor,
     out_scales: tl.tensor,
-    strides: keys.Inputs,
+    strides: tl.tuple,
     slots: Slots,
     k_tokens: tl.tensor,
     tiles: tl.tensor,
@@ -53,7 +53,6 @@ def attention_pack_kernel(
     FORM: tl.constexpr,
 ) -> None:
     """A first launch, with no `totals`, writes instead each tile's share of those, and of `v_units`."""
-    PIECES: tl.constexpr = FORM.pieces
     D: tl.constexpr = FORM.head_dim
     tile, place = tl.program_id(0).to(tl.int64), tl.arange(0, PACKED_TILE)[:, None]
     head, one_row, first = tile // tiles, tl.zeros((1, 1), tl.int32), tile % tiles * PACKED_TILE
@@ -66,22 +65,22 @@ def attention_pack_kernel(
     v_place = place // 16 * 16 + place % 4 // 2 * 8 + place % 16 // 4 * 2 + place % 2 if FP8 else place
     v, _ = _gather((inputs.v, strides.v, order), past, sequence, first + v_place, 1, FORM)
     if totals is None:
-        store_pieces(out_k + tile * (D + 1) + one_row, (tl.sum(k, 0, keep_dims=True),), one_row == 0, PIECES)
+        store_pieces(out_k + tile * (D + 1) + one_row, (tl.sum(k, 0, keep_dims=True),), one_row == 0, FORM)
         tl.store(out_k + tile * (D + 1) + D, tl.sum(present.to(tl.float32)))
         unit = tl.maximum(tl.max(tl.abs(v), 0, keep_dims=True) / 448, 2.0**-120)  # 128 times 448 fits float16 too
-        store_pieces(out_v + tile * D + one_row, (unit,), one_row == 0, PIECES)
+        store_pieces(out_v + tile * D + one_row, (unit,), one_row == 0, FORM)
     else:
         totals += head * (D + 1)
-        mean = load_shared_row(totals, PIECES)[0] / tl.maximum(tl.load(totals + D), 1).to(tl.float32)
+        mean = load_shared_row(totals, FORM)[0] / tl.maximum(tl.load(totals + D), 1).to(tl.float32)
         k = tl.where(present, k - mean.to(tl.bfloat16).to(tl.float32), 0.0)  # so that the order of summing is lost
         rounded, scale = rounded_under((k,), tl.max(largest_bits(k)), "int8")
-        store_pieces(out_k + (tile * PACKED_TILE + place) * D, rounded, place >= 0, PIECES)
+        store_pieces(out_k + (tile * PACKED_TILE + place) * D, rounded, place >= 0, FORM)
         tl.store(out_scales + tile, scale)
-        v = (v / load_shared_row(v_units + head * D, PIECES)[0]).to(out_v.dtype.element_ty)
+        v = (v / load_shared_row(v_units + head * D, FORM)[0]).to(out_v.dtype.element_ty)
         if FP8:
             tl.store(out_v + tile * (PACKED_TILE * D) + tl.arange(0, D)[None, :] * PACKED_TILE + place, v)
         else:
-            store_pieces(out_v + (tile * PACKED_TILE + place) * D, (v,), place >= 0, PIECES)
+            store_pieces(out_v + (tile * PACKED_TILE + place) * D, (v,), place >= 0, FORM)
 
 
 @triton.jit
@@ -89,22 +88,21 @@ def _gather(
     own: tl.tuple, past: keys.Past, sequence: keys.Sequence, key: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """The keys, or for side 1 the values, that go to these places, and whether any do."""
-    PIECES: tl.constexpr = FORM.pieces
     token = key if past is None else key - past.low - past.high
     present = (token >= 0) & (token < sequence.keys)
     if own[2] is not None:
         token = tl.load(own[2] + sequence.sample * sequence.keys + token, mask=present, other=-1)
         present = token >= 0
     rows = own[0] + head_offsets(own[1], sequence.sample, token, sequence.kv_head, FORM.align)
-    x = load_floats(rows, present, PIECES)[0]
+    x = load_floats(rows, present, FORM)[0]
     if past is not None:
         row = tl.where(key - past.apart < past.high, past.high_start + key - past.apart, key - past.high)
         row = tl.where(key < past.apart, key, row)
-        held = load_pieces(past[SIDE] + row * FORM.head_dim, token < 0, PIECES)
+        held = load_pieces(past[SIDE] + row * FORM.head_dim, token < 0, FORM)
         if FORM.past is not None:
             held = widened(held, tl.sum(tl.load(past[2 + SIDE] + row, mask=token < 0, other=0.0), 1), tl.float32, FORM)
             if SIDE == 0:
-                held = (held[0] + tl.where(token < 0, load_shared_row(past.k_offsets, PIECES)[0], 0.0),)
+                held = (held[0] + tl.where(token < 0, load_shared_row(past.k_offsets, FORM)[0], 0.0),)
         x, present = x + held[0].to(tl.float32), present | (token < 0)
     return x, present
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.confidence.call import ConfidenceCall
-from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.rows import RowForm, aligned, alignment
 from kinetrope.runtime import Plan, allocator, ceil_div, current_target, fit, power_of_2_above, prepare, row_tile
 
 _MOST_CHUNKS = 2048  # the merge holds a row's chunks in registers
@@ -37,22 +37,19 @@ def confidence_kernel(
     strides: tl.tuple,
     rows: tl.tensor,
     scale: tl.float32,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """Writes the probabilities to `out_shares` or, given `out_best`, each chunk's sum of exponentials."""
-    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    CHUNKS: tl.constexpr = (FORM.width + FORM.block - 1) // FORM.block
     chunk = tl.program_id(0) % CHUNKS
-    row = (tl.program_id(0) // CHUNKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+    row = (tl.program_id(0) // CHUNKS).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    token = chunk * FORM.block + tl.arange(0, FORM.block)[None, :]
     rest = row
     for axis in tl.static_range(len(strides) - 1):
-        source += rest % sizes[axis] * aligned(strides[axis], ALIGN)
+        source += rest % sizes[axis] * aligned(strides[axis], FORM.align)
         rest = rest // sizes[axis]
-    source += rest * aligned(strides[len(strides) - 1], ALIGN)
-    x = tl.load(source + token, mask=(row < rows) & (token < WIDTH), other=-float("inf")).to(tl.float32)
+    source += rest * aligned(strides[len(strides) - 1], FORM.align)
+    x = tl.load(source + token, mask=(row < rows) & (token < FORM.width), other=-float("inf")).to(tl.float32)
     x = tl.where(x != x, float("inf"), x)  # a GPU's max skips NaN, which would leave the row no token
 
     best, best_token = best_of(x, token)
@@ -76,12 +73,11 @@ def confidence_merge_kernel(
     out_tokens: tl.tensor,
     rows: tl.tensor,
     scale: tl.float32,
-    CHUNKS: tl.constexpr,
-    ROWS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[None, :]
-    place, valid = row * CHUNKS + chunk, (row < rows) & (chunk < CHUNKS)
+    row = tl.program_id(0).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    chunk = tl.arange(0, FORM.block)[None, :]
+    place, valid = row * FORM.width + chunk, (row < rows) & (chunk < FORM.width)
     maxima = tl.load(chunk_best + place, mask=valid, other=-float("inf"))
     best, best_token = best_of(maxima, tl.load(chunk_tokens + place, mask=valid, other=2**31 - 1))
     totals = tl.load(chunk_totals + place, mask=valid, other=0.0) * tl.exp2((maxima - best) * scale)
@@ -98,12 +94,12 @@ def plan_confidence(call: ConfidenceCall) -> Plan:
     chunk = min(power_of_2_above(width), max(tile.elements(target), power_of_2_above(ceil_div(width, _MOST_CHUNKS))))
     chunks, tile_rows = ceil_div(width, chunk), fit(max(tile.elements(target) // chunk, 1), rows, target)
     sizes, strides = call.row_axes
-    merge_rows = max(_MERGE_ELEMENTS // power_of_2_above(chunks), 1)
+    form, block = RowForm(width, chunk, tile_rows, alignment(*strides)), power_of_2_above(chunks)
+    merged = RowForm(chunks, block, max(_MERGE_ELEMENTS // block, 1))
     both: Any = {"device": logits.device, "rows": rows, "scale": scale}
-    layout = both | {"sizes": sizes, "strides": strides, "WIDTH": width, "CHUNK": chunk, "ALIGN": alignment(*strides)}
-    scans, merges = ceil_div(rows, tile_rows) * chunks, ceil_div(rows, merge_rows)
-    scan = prepare(confidence_kernel, programs=scans, warps=tile.warps, **layout, ROWS=tile_rows)
-    merge = prepare(confidence_merge_kernel, programs=merges, warps=4, **both, CHUNKS=chunks, ROWS=merge_rows)
+    layout = both | {"sizes": sizes, "strides": strides}
+    scan = prepare(confidence_kernel, programs=form.count_blocks(rows), warps=tile.warps, **layout, FORM=form)
+    merge = prepare(confidence_merge_kernel, programs=merged.count_blocks(rows), warps=4, **both, FORM=merged)
 
     new_tokens, new_probabilities = (allocator(logits, shape, dtype=dtype) for dtype in (torch.int64, torch.float32))
     new_indices, new_floats = (allocator(logits, [rows * chunks], dtype=each) for each in (torch.int32, torch.float32))

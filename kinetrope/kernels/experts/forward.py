@@ -14,7 +14,8 @@ from torch import Tensor
 from kinetrope.kernels.confidence.forward import best_of
 from kinetrope.kernels.experts.call import ExpertCall, GroupedCall, RouterCall, WeightedSumCall
 from kinetrope.kernels.experts.grouped import prepare_grouped
-from kinetrope.kernels.rows import add_product, aligned, row_offsets, stride_arguments
+from kinetrope.kernels.quantize.linear import ProductForm, add_row_products
+from kinetrope.kernels.rows import RowForm, aligned, alignment, row_offsets, stride_tuple
 from kinetrope.runtime import INTERPRETER, VECTOR, ceil_div, current_target, fit, power_of_2_above
 from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
 
@@ -24,30 +25,22 @@ _SORT_BLOCK = tl.constexpr(512)
 
 @triton.jit(do_not_specialize=["tokens"])
 def router_logits_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    strides: tl.tuple,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ALIGN: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, strides: tl.tuple, tokens: tl.tensor, FORM: tl.constexpr
 ) -> None:
     """A float32 product that widens its inputs as it loads them."""
-    BANDS: tl.constexpr = (EXPERTS + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BANDS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    expert = tl.program_id(0) % BANDS * BLOCK + tl.arange(0, BLOCK)
-    x += token * aligned(strides.x[0], ALIGN)
-    weight += expert[:, None] * aligned(strides.weight[0], ALIGN)
-    total = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for done in range(0, WIDTH, DEPTH):
-        channel = done + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(x + channel, mask=(token < tokens) & (channel < WIDTH), other=0.0)
-        right = tl.load(weight + channel, mask=(expert[:, None] < EXPERTS) & (channel < WIDTH), other=0.0)
-        total = add_product(total, left.to(tl.float32), tl.trans(right.to(tl.float32)), "ieee")
-    tl.store(out + token * EXPERTS + expert[None, :], total, mask=(token < tokens) & (expert[None, :] < EXPERTS))
+    BANDS: tl.constexpr = (FORM.outputs + FORM.band - 1) // FORM.band
+    token = (tl.program_id(0) // BANDS).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    expert = tl.program_id(0) % BANDS * FORM.band + tl.arange(0, FORM.band)
+    x += token * aligned(strides.x[0], FORM.align)
+    weight += expert[:, None] * aligned(strides.weight[0], FORM.align)
+    total = tl.full((FORM.rows, FORM.band), 0, tl.float32)
+    for done in range(0, FORM.inputs, FORM.depth):
+        channel = done + tl.arange(0, FORM.depth)[None, :]
+        left = tl.load(x + channel, mask=(token < tokens) & (channel < FORM.inputs), other=0.0)
+        right = tl.load(weight + channel, mask=(expert[:, None] < FORM.outputs) & (channel < FORM.inputs), other=0.0)
+        total = add_row_products(total, left.to(tl.float32), right.to(tl.float32), FORM)
+    valid = (token < tokens) & (expert[None, :] < FORM.outputs)
+    tl.store(out + token * FORM.outputs + expert[None, :], total, mask=valid)
 
 
 @triton.jit
@@ -107,9 +100,10 @@ def plan_route(call: RouterCall) -> Plan:
     # Few tokens take small tiles, or a handful of SMs would do all the work.
     block, depth = (16, 64) if tokens <= _FEW_TOKENS else (64, 16)
     block, depth = (64, 256) if current_target(x.device) is INTERPRETER else (block, depth)
-    programs, strides = ceil_div(tokens, block) * ceil_div(experts, block), stride_arguments(1, x=x, weight=weight)
-    sizes = {"tokens": tokens, "EXPERTS": experts, "WIDTH": width, "BLOCK": block, "DEPTH": depth}
-    multiply = prepare(router_logits_kernel, x.device, programs, warps=4, stages=2, **strides, **sizes)
+    strides = stride_tuple(1, x=x, weight=weight)
+    form = ProductForm(block, block, depth, width, experts, "ieee", alignment(*strides.x, *strides.weight))
+    programs, sizes = ceil_div(tokens, block) * ceil_div(experts, block), {"strides": strides, "tokens": tokens}
+    multiply = prepare(router_logits_kernel, x.device, programs, warps=4, stages=2, **sizes, FORM=form)
     rule: Any = {"COUNT": call.count, "GROUPS": groups, "KEPT": call.kept_groups, "NORMALISE": call.normalise}
     choose = prepare(route_kernel, x.device, tokens, warps=1, scale=float(call.scale), SIZE=experts // groups, **rule)
     new_logits = allocator(x, [tokens, experts], dtype=torch.float32)
@@ -174,27 +168,22 @@ def weighted_sum_kernel(
     base: tl.tensor,
     out: tl.tensor,
     strides: tl.tuple,
-    share_stride: tl.tensor,
-    base_stride: tl.tensor,
     tokens: tl.tensor,
     COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
-    valid = (token < tokens) & (channel < WIDTH)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    BLOCKS: tl.constexpr = (FORM.width + FORM.block - 1) // FORM.block
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    channel = tl.program_id(0) % BLOCKS * FORM.block + tl.arange(0, FORM.block)[None, :]
+    valid = (token < tokens) & (channel < FORM.width)
+    total = tl.full((FORM.rows, FORM.block), 0, tl.float32)
     if base is not None:
-        total = tl.load(base + token * aligned(base_stride, ALIGN) + channel, mask=valid).to(tl.float32)
+        total = tl.load(base + token * aligned(strides.base[0], FORM.align) + channel, mask=valid).to(tl.float32)
     for i in tl.range(0, COUNT, loop_unroll_factor=8):  # so that the loads are in flight together
-        share = tl.load(shares + token * share_stride + i, mask=token < tokens).to(tl.float32)
-        value = tl.load(values + row_offsets(strides.pairs, token, i, ALIGN) + channel, mask=valid)
+        share = tl.load(shares + token * strides.shares[0] + i, mask=token < tokens).to(tl.float32)
+        value = tl.load(values + row_offsets(strides.pairs, token, i, FORM.align) + channel, mask=valid)
         total += value.to(tl.float32) * share
-    tl.store(out + token * WIDTH + channel, total, mask=valid)
+    tl.store(out + token * FORM.width + channel, total, mask=valid)
 
 
 def plan_weighted_sum(call: WeightedSumCall) -> Plan:
@@ -202,10 +191,8 @@ def plan_weighted_sum(call: WeightedSumCall) -> Plan:
     tokens, count, width = values.shape
     elements = 2**16 if target is INTERPRETER else 4 * target.warp_size * VECTOR
     block = min(power_of_2_above(width), elements)
-    rows, (base_stride,) = fit(elements // block, tokens, target), strides_of(call.base, 1)
-    strides = stride_arguments(2, base_stride, pairs=values)
-    strides |= {"share_stride": strides_of(call.shares, 1)[0], "base_stride": base_stride}
-    sizes = {"tokens": tokens, "COUNT": count, "WIDTH": width, "ROWS": rows, "BLOCK": block}
-    programs = ceil_div(tokens, rows) * ceil_div(width, block)
-    launch = prepare(weighted_sum_kernel, values.device, programs, warps=4, **strides, **sizes)
+    strides = stride_tuple(1, pairs=strides_of(values, 2), shares=call.shares, base=call.base)
+    form = RowForm(width, block, fit(elements // block, tokens, target), alignment(*strides.pairs, *strides.base))
+    sizes = {"strides": strides, "tokens": tokens, "COUNT": count, "FORM": form}
+    launch = prepare(weighted_sum_kernel, values.device, form.count_blocks(tokens), warps=4, **sizes)
     return filling(launch, call, allocator(values, [tokens, width]))

@@ -14,8 +14,8 @@ from kinetrope.kernels.activation.call import EXPONENTS
 from kinetrope.kernels.activation.forward import activate
 from kinetrope.kernels.experts.call import FEW_ROWS, GroupedCall
 from kinetrope.kernels.quantize.call import bits_of
-from kinetrope.kernels.quantize.linear import add_row_products, product_of
-from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.quantize.linear import ProductForm, add_row_products, product_of
+from kinetrope.kernels.rows import aligned, alignment, clamp, stride_tuple
 from kinetrope.runtime import INTERPRETER, VECTOR, ProductTile, Target, ceil_div, choose_tile, current_target
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
 
@@ -33,16 +33,11 @@ def find_rows(ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.cons
     group = 0
     for first in range(0, GROUPS, SEARCH):
         each = first + tl.arange(0, SEARCH)
-        end_of_each = within(tl.load(ends + each, mask=each < GROUPS), rows)
+        end_of_each = clamp(tl.load(ends + each, mask=each < GROUPS).to(tl.int64), rows)
         group += tl.sum(((each < GROUPS) & (end_of_each // ROWS + each < tile)).to(tl.int32))
-    start = within(tl.load(ends + group - 1, mask=group > 0, other=0), rows)
-    end = tl.where(group < GROUPS, within(tl.load(ends + group, mask=group < GROUPS), rows), rows)
+    start = clamp(tl.load(ends + group - 1, mask=group > 0, other=0).to(tl.int64), rows)
+    end = tl.where(group < GROUPS, clamp(tl.load(ends + group, mask=group < GROUPS).to(tl.int64), rows), rows)
     return group, start % ROWS + (tile - group) * ROWS, end
-
-
-@triton.jit
-def within(end: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(end.to(tl.int64), 0), rows)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ends", "x_scales"])
@@ -55,60 +50,56 @@ def grouped_linear_kernel(
     sources: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
-    x_stride: tl.tensor,
-    weight_strides: tl.tuple,
-    scale_strides: tl.tuple,
+    strides: tl.tuple,
     rows: tl.tensor,
     GROUPS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TILE: tl.constexpr,
     REPEATS: tl.constexpr,
     EXPONENT: tl.constexpr,
-    PRODUCT: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """If they are given, row r reads x's row `sources[r] // REPEATS`, and writes row `places[r]`.
 
     With an activation's EXPONENT, a matrix has twice the outputs: gates, and below them what those multiply.
     """
-    BANDS: tl.constexpr = (OUTPUTS + TILE.band - 1) // TILE.band
-    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, TILE.rows)
+    BANDS: tl.constexpr = (FORM.outputs + FORM.band - 1) // FORM.band
+    group, first, end = find_rows(ends, (tl.program_id(0) // BANDS).to(tl.int64), rows, GROUPS, FORM.rows)
     if (first >= 0) & (first < end):  # ends that fall, which nothing checks on a GPU, can make it negative
-        row = first + tl.arange(0, TILE.rows)[:, None]
-        output = tl.program_id(0) % BANDS * TILE.band + tl.arange(0, TILE.band)
-        channel = tl.arange(0, TILE.depth)[None, :]
+        row = first + tl.arange(0, FORM.rows)[:, None]
+        output = tl.program_id(0) % BANDS * FORM.band + tl.arange(0, FORM.band)
+        channel = tl.arange(0, FORM.depth)[None, :]
         source = row if sources is None else tl.load(sources + row, mask=row < end, other=0) // REPEATS
-        inputs = x + source * aligned(x_stride, ALIGN) + channel
-        matrix = weight + group * aligned(weight_strides[0], ALIGN)
-        band = matrix + output[:, None] * aligned(weight_strides[1], ALIGN) + channel
+        inputs = x + source * aligned(strides.x[0], FORM.align) + channel
+        matrix = weight + group * aligned(strides.weight[0], FORM.align)
+        band = matrix + output[:, None] * aligned(strides.weight[1], FORM.align) + channel
         # Transposed, since wgmma needs 64 rows on its left and only 8 columns on its right, and a group has few rows.
-        total = tl.full((TILE.band, TILE.rows), 0, tl.int32 if PRODUCT == "int8" else tl.float32)
-        up = tl.full((TILE.band, TILE.rows), 0, tl.float32)
-        for done in range(0, tl.where(group < GROUPS, INPUTS, 0), TILE.depth):
-            is_output, is_row = output[:, None] < OUTPUTS, row < end
-            if INPUTS % TILE.depth != 0:
-                is_output, is_row = is_output & (done + channel < INPUTS), is_row & (done + channel < INPUTS)
+        total = tl.full((FORM.band, FORM.rows), 0, tl.int32 if FORM.product == "int8" else tl.float32)
+        up = tl.full((FORM.band, FORM.rows), 0, tl.float32)
+        for done in range(0, tl.where(group < GROUPS, FORM.inputs, 0), FORM.depth):
+            is_output, is_row = output[:, None] < FORM.outputs, row < end
+            if FORM.inputs % FORM.depth != 0:
+                is_output, is_row = is_output & (done + channel < FORM.inputs), is_row & (done + channel < FORM.inputs)
             left = tl.load(band + done, mask=is_output, other=0.0)
             right = tl.load(inputs + done, mask=is_row, other=0.0)
-            total = add_row_products(total, left, right, PRODUCT)
+            total = add_row_products(total, left, right, FORM)
             if EXPONENT is not None:
-                left = tl.load(band + OUTPUTS * aligned(weight_strides[1], ALIGN) + done, mask=is_output, other=0.0)
-                up = add_row_products(up, left, right, PRODUCT)
+                up_band = band + FORM.outputs * aligned(strides.weight[1], FORM.align)
+                left = tl.load(up_band + done, mask=is_output, other=0.0)
+                up = add_row_products(up, left, right, FORM)
         y = total.to(tl.float32)
         if x_scales is not None:
-            y *= tl.trans(tl.load(x_scales + source * scale_strides[0], mask=(row < end) & (group < GROUPS), other=0.0))
+            has_row = (row < end) & (group < GROUPS)
+            y *= tl.trans(tl.load(x_scales + source * strides.x_scales[0], mask=has_row, other=0.0))
         if weight_scales is not None:
-            scales = weight_scales + group * scale_strides[1] + output[:, None].to(tl.int64) * scale_strides[2]
-            has_scale = (output[:, None] < OUTPUTS) & (group < GROUPS)
+            scales = weight_scales + group * strides.scales[0] + output[:, None].to(tl.int64) * strides.scales[1]
+            has_scale = (output[:, None] < FORM.outputs) & (group < GROUPS)
             y *= tl.load(scales, mask=has_scale, other=0.0)
             if EXPONENT is not None:
-                up *= tl.load(scales + OUTPUTS * scale_strides[2], mask=has_scale, other=0.0)
+                up *= tl.load(scales + FORM.outputs * strides.scales[1], mask=has_scale, other=0.0)
         if EXPONENT is not None:
             y = activate(y, EXPONENT) * up
         target = row if places is None else tl.load(places + row, mask=row < end, other=0).to(tl.int64)
-        place = out + target * OUTPUTS + output[None, :]
-        tl.store(place, tl.trans(y).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < OUTPUTS))
+        place = out + target * FORM.outputs + output[None, :]
+        tl.store(place, tl.trans(y).to(out.dtype.element_ty), mask=(row < end) & (output[None, :] < FORM.outputs))
 
 
 def plan_grouped_linear(call: GroupedCall) -> Plan:
@@ -121,7 +112,8 @@ def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) ->
     x, weight, target = call.x, call.weight, current_target(call.weight.device)
     target.require(weight.dtype)
     (groups, outputs, inputs), rows = weight.shape, len(x) * repeats
-    (x_stride,), weight_strides = strides_of(x, 1), strides_of(weight, 2)
+    x_stride, x_scales = strides_of(x, 1), strides_of(call.x_scales, 1)
+    strides = stride_tuple(2, x=x_stride, weight=weight, x_scales=x_scales, scales=call.weight_scales)
     tile = _tile(target, x.dtype, weight.dtype, rows // groups)
     product = "tf32" if call.tf32 else "ieee"
     if call.x_scales is not None:
@@ -129,25 +121,12 @@ def prepare_grouped(call: GroupedCall, repeats: int = 1, gated: bool = False) ->
     if gated:  # two bands are loaded, into the shared memory of one
         outputs //= 2
         tile = tile._replace(band=tile.band // 2) if tile.band > 64 else tile._replace(depth=tile.depth // 2)
-    return prepare(
-        grouped_linear_kernel,
-        weight.device,
-        (rows // tile.rows + groups + 1) * ceil_div(outputs, tile.band) if rows else 0,
-        tile.warps,
-        tile.stages,
-        x_stride=x_stride,
-        weight_strides=weight_strides,
-        scale_strides=(*strides_of(call.x_scales, 1), *strides_of(call.weight_scales, 2)),
-        rows=rows,
-        GROUPS=groups,
-        INPUTS=inputs,
-        OUTPUTS=outputs,
-        TILE=tile,
-        REPEATS=repeats,
-        EXPONENT=EXPONENTS["silu"] if gated else None,
-        PRODUCT=product,
-        ALIGN=alignment(x_stride, *weight_strides, vector=16 if weight.dtype.itemsize == 1 else VECTOR),
-    )
+    align = alignment(*strides.x, *strides.weight, vector=16 if weight.dtype.itemsize == 1 else VECTOR)
+    form = ProductForm(*tile[:3], inputs, outputs, product, align)
+    programs = (rows // tile.rows + groups + 1) * ceil_div(outputs, tile.band) if rows else 0
+    sizes = {"strides": strides, "rows": rows, "GROUPS": groups, "REPEATS": repeats, "FORM": form}
+    exponent = EXPONENTS["silu"] if gated else None
+    return prepare(grouped_linear_kernel, weight.device, programs, tile.warps, tile.stages, **sizes, EXPONENT=exponent)
 
 
 def _tile(target: Target, dtype: torch.dtype, weights: torch.dtype, rows: int) -> ProductTile:

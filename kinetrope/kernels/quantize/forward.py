@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kinetrope.kernels.quantize.call import EIGHT_BITS, LEAST_DIVISOR, QuantizeCall
-from kinetrope.kernels.rows import load_rows, locate_rows, row_arguments, store_pieces, stride_arguments
+from kinetrope.kernels.rows import load_rows, locate_rows, row_arguments, store_pieces
 from kinetrope.runtime import Allocator, Plan, Target, allocator, current_target, filling, prepare, row_tile
 
 _LEAST_DIVISOR = tl.constexpr(LEAST_DIVISOR)
@@ -14,7 +14,7 @@ _MOST_INT8, _MOST_FP8 = map(tl.constexpr, EIGHT_BITS.values())
 
 
 def rounding(dtype: torch.dtype | None, target: Target) -> str | None:
-    """The ROUNDING for `store_quantized`."""
+    """The `rounding` of a `RowForm`."""
     target.require(dtype)
     if dtype is not torch.float8_e4m3fn:
         return None if dtype is None else "int8"
@@ -29,17 +29,10 @@ def allocators(x: Tensor, dtype: torch.dtype | None) -> tuple[Allocator, Allocat
 
 
 @triton.jit
-def store_quantized(
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tuple,
-    valid: tl.tensor,
-    PIECES: tl.constexpr,
-    ROUNDING: tl.constexpr,
-) -> None:
+def store_quantized(values: tl.tensor, scales: tl.tensor, rows: tl.tuple, valid: tl.tensor, FORM: tl.constexpr) -> None:
     """`values` may also point at plain bytes."""
-    rounded, scale = quantize_rows(rows, ROUNDING)
-    store_pieces(values, [piece.to(values.dtype.element_ty, bitcast=True) for piece in rounded], valid, PIECES)
+    rounded, scale = quantize_rows(rows, tl.constexpr(FORM.rounding))
+    store_pieces(values, [piece.to(values.dtype.element_ty, bitcast=True) for piece in rounded], valid, FORM)
     tl.store(scales, scale, mask=valid)
 
 
@@ -94,25 +87,15 @@ def _round(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["length"])
 def quantize_kernel(
-    source: tl.tensor,
-    out: tl.tensor,
-    out_scales: tl.tensor,
-    strides: tl.tuple,
-    length: tl.tensor,
-    ROUNDING: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PIECES: tl.constexpr,
-    ROWS: tl.constexpr,
-    ALIGN: tl.constexpr,
+    source: tl.tensor, out: tl.tensor, out_scales: tl.tensor, strides: tl.tuple, length: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    sample, token, valid = locate_rows(length, ROWS)
-    x, row = load_rows(source, strides.source, (sample, token, valid), PIECES, ALIGN), sample * length + token
-    store_quantized(out + row * WIDTH, out_scales + row, x, valid, PIECES, ROUNDING)
+    sample, token, valid = locate_rows(length, FORM)
+    x, row = load_rows(source, strides.x, (sample, token, valid), FORM), sample * length + token
+    store_quantized(out + row * FORM.width, out_scales + row, x, valid, FORM)
 
 
 def plan_quantize(call: QuantizeCall) -> Plan:
     x, target = call.x, current_target(call.x.device)
-    grid = row_arguments(x, row_tile("quantize", target, x.dtype, str(x.shape[-1])), target)
-    arguments = grid | stride_arguments(2, source=x)
-    launch = prepare(quantize_kernel, x.device, **arguments, ROUNDING=rounding(call.quantize, target))
+    tile = row_tile("quantize", target, x.dtype, str(x.shape[-1]))
+    launch = prepare(quantize_kernel, x.device, **row_arguments(x, tile, target, rounding(call.quantize, target)))
     return filling(launch, call, *allocators(x, call.quantize))

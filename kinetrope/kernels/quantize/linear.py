@@ -1,23 +1,35 @@
 """A linear layer on 8-bit tensor cores, with the scales and the bias applied before the store."""
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from kinetrope.kernels.quantize.call import QuantizedLinearCall, bits_of
-from kinetrope.kernels.rows import add_product, aligned, alignment
+from kinetrope.kernels.rows import add_product, aligned, alignment, stride_tuple
 from kinetrope.runtime import INTERPRETER, ProductTile, Target, ceil_div, choose_tile, current_target, fit
-from kinetrope.runtime.launch import Plan, allocator, filling, prepare, strides_of
+from kinetrope.runtime.launch import Plan, allocator, filling, prepare
 
 _STRIPE = tl.constexpr(8)  # tiles of rows that take each band in turn, so that L2 holds both sides
 LONGEST_SUM = tl.constexpr(2**16)  # of INT8 products, with room to spare in int32
 
 
+class ProductForm(NamedTuple):
+    """What a linear layer's kernel is compiled for."""
+
+    rows: int  # of its `ProductTile`, as are the next two
+    band: int
+    depth: int
+    inputs: int
+    outputs: int
+    product: str  # how `add_row_products` multiplies
+    align: int
+
+
 def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> str:
-    """The PRODUCT for `add_row_products` of two operands in 8 bits."""
+    """The `product` of two operands in 8 bits."""
     target.require(operands)
     if operands is torch.int8:
         return "int8"
@@ -27,8 +39,9 @@ def product_of(operands: torch.dtype, result: torch.dtype, target: Target) -> st
 
 
 @triton.jit
-def add_row_products(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+def add_row_products(total: tl.tensor, a: tl.tensor, b: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """`total + a @ bᵀ`. For INT8 the total is int32."""
+    PRODUCT: tl.constexpr = FORM.product
     if PRODUCT == "ieee" or PRODUCT == "tf32":  # b is not quantised, and any 8-bit value of a is exact in its dtype
         return add_product(total, a.to(b.dtype), tl.trans(b), PRODUCT)
     elif PRODUCT == "int8":
@@ -54,45 +67,40 @@ def quantized_linear_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     strides: tl.tuple,
-    scale_strides: tl.tuple,
     rows: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TILE: tl.constexpr,
-    PRODUCT: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    BANDS: tl.constexpr = (OUTPUTS + TILE.band - 1) // TILE.band
+    BANDS: tl.constexpr = (FORM.outputs + FORM.band - 1) // FORM.band
     first_tile, place = tl.program_id(0) // (_STRIPE * BANDS) * _STRIPE, tl.program_id(0) % (_STRIPE * BANDS)
-    height = tl.minimum(tl.cdiv(rows, TILE.rows) - first_tile, _STRIPE)
-    row = (first_tile + place % height).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    output = (place // height * TILE.band + tl.arange(0, TILE.band)).to(tl.int64)
+    height = tl.minimum(tl.cdiv(rows, FORM.rows) - first_tile, _STRIPE)
+    row = (first_tile + place % height).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)
+    output = (place // height * FORM.band + tl.arange(0, FORM.band)).to(tl.int64)
     # Past an end the last row is read again, so that the loop needs no mask.
     read_row, read_output = tl.minimum(row, rows - 1), output
-    if OUTPUTS % TILE.band != 0:
-        read_output = tl.minimum(output, OUTPUTS - 1)
-    channel = tl.arange(0, TILE.depth)[None, :]
-    inputs = x + read_row[:, None] * aligned(strides[0], ALIGN) + channel
-    band = weight + read_output[:, None] * aligned(strides[1], ALIGN) + channel
+    if FORM.outputs % FORM.band != 0:
+        read_output = tl.minimum(output, FORM.outputs - 1)
+    channel = tl.arange(0, FORM.depth)[None, :]
+    inputs = x + read_row[:, None] * aligned(strides.x[0], FORM.align) + channel
+    band = weight + read_output[:, None] * aligned(strides.weight[0], FORM.align) + channel
 
-    y = tl.full((TILE.rows, TILE.band), 0, tl.float32)
-    for start in range(0, INPUTS, LONGEST_SUM):
-        total = tl.full((TILE.rows, TILE.band), 0, tl.int32 if PRODUCT == "int8" else tl.float32)
-        for done in range(start, tl.minimum(start + LONGEST_SUM, INPUTS), TILE.depth):
-            if INPUTS % TILE.depth == 0:
+    y = tl.full((FORM.rows, FORM.band), 0, tl.float32)
+    for start in range(0, FORM.inputs, LONGEST_SUM):
+        total = tl.full((FORM.rows, FORM.band), 0, tl.int32 if FORM.product == "int8" else tl.float32)
+        for done in range(start, tl.minimum(start + LONGEST_SUM, FORM.inputs), FORM.depth):
+            if FORM.inputs % FORM.depth == 0:
                 left, right = tl.load(inputs + done), tl.load(band + done)
             else:
-                left = tl.load(inputs + done, mask=done + channel < INPUTS, other=0.0)
-                right = tl.load(band + done, mask=done + channel < INPUTS, other=0.0)
-            total = add_row_products(total, left, right, PRODUCT)
+                left = tl.load(inputs + done, mask=done + channel < FORM.inputs, other=0.0)
+                right = tl.load(band + done, mask=done + channel < FORM.inputs, other=0.0)
+            total = add_row_products(total, left, right, FORM)
         y += total.to(tl.float32)
 
-    y *= tl.load(x_scales + read_row * scale_strides[0])[:, None]
-    y *= tl.load(weight_scales + read_output * scale_strides[1])[None, :]
+    y *= tl.load(x_scales + read_row * strides.x_scales[0])[:, None]
+    y *= tl.load(weight_scales + read_output * strides.weight_scales[0])[None, :]
     if bias is not None:
         y += tl.load(bias + read_output).to(tl.float32)[None, :]
-    valid = (row < rows)[:, None] & (output < OUTPUTS)[None, :]
-    tl.store(out + row[:, None] * OUTPUTS + output[None, :], y.to(out.dtype.element_ty), mask=valid)
+    valid = (row < rows)[:, None] & (output < FORM.outputs)[None, :]
+    tl.store(out + row[:, None] * FORM.outputs + output[None, :], y.to(out.dtype.element_ty), mask=valid)
 
 
 def plan_quantized_linear(call: QuantizedLinearCall) -> Plan:
@@ -100,11 +108,11 @@ def plan_quantized_linear(call: QuantizedLinearCall) -> Plan:
     (rows, inputs), outputs = x.shape, len(call.weight)
     tile = _tile(target, x.dtype, rows, outputs)
     tile = tile._replace(rows=fit(tile.rows, rows, target, least=16), band=fit(tile.band, outputs, target, least=16))
-    strides = *strides_of(x, 1), *strides_of(call.weight, 1)
-    programs, scales = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.band), (call.x_scales, call.weight_scales)
-    sizes: Any = {"rows": rows, "INPUTS": inputs, "OUTPUTS": outputs, "TILE": tile}
-    sizes |= {"strides": strides, "scale_strides": tuple(strides_of(each, 1)[0] for each in scales)}
-    sizes |= {"ALIGN": alignment(*strides, vector=16), "PRODUCT": product_of(x.dtype, call.dtype, target)}
+    strides = stride_tuple(1, x=x, weight=call.weight, x_scales=call.x_scales, weight_scales=call.weight_scales)
+    align = alignment(*strides.x, *strides.weight, vector=16)
+    form = ProductForm(*tile[:3], inputs, outputs, product_of(x.dtype, call.dtype, target), align)
+    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.band)
+    sizes: Any = {"strides": strides, "rows": rows, "FORM": form}
     launch = prepare(quantized_linear_kernel, x.device, programs, tile.warps, tile.stages, **sizes)
     return filling(launch, call, allocator(x, [rows, outputs], dtype=call.dtype))
 

@@ -30,49 +30,48 @@ def rope_backward_kernel(
     length: tl.tensor,
     eps: tl.float32,
     TILE: tl.constexpr,
-    STEPS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
-    sample, first_token, head = forward.locate(tl.program_id(0), length, TILE, STEPS)
+    sample, first_token, head = forward.locate(tl.program_id(0), length, TILE)
     angles = forward.Angles(cos, sin, strides)
     weight_sums: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         weight_sums += (tl.full((TILE.token_block, TILE.head_block, PIECES[i][2]), 0, tl.float32),)
 
-    for step in range(STEPS):
+    for step in range(TILE.steps):
         token = first_token + step * TILE.token_block + tl.arange(0, TILE.token_block)[:, None, None]
         row = sample * length + token
         valid = (token < length) & (head < TILE.heads)
-        g = rows.load_floats(grad + rows.head_offsets(strides.grad, sample, token, head, FORM.align), valid, PIECES)
+        g = rows.load_floats(grad + rows.head_offsets(strides.grad, sample, token, head, FORM.align), valid, TILE)
         g = forward.rotate(g, angles, (sample, token, head, valid), TILE, FORM, -1.0)
 
         if FORM.norm is not None:
-            x = rows.load_floats(source + rows.head_offsets(strides.x, sample, token, head, FORM.align), valid, PIECES)
+            x = rows.load_floats(source + rows.head_offsets(strides.x, sample, token, head, FORM.align), valid, TILE)
             if mean_square is not None:
                 mean = tl.load(mean_square + row, mask=token < length, other=1.0)
             else:
-                mean = forward.sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
+                mean = forward.sum_normalised(rows.multiply_pieces(x, x), FORM) * (1.0 / COVERED)
             # With eps = 0 a padding row would be 0 × inf, and spoil the sums.
             inverse_rms = tl.where(token < length, tl.rsqrt(mean + eps), 0.0)
             normalised = rows.scale_pieces(x, inverse_rms)
             if weight is not None:
                 weight_sums = rows.add_pieces(weight_sums, rows.multiply_pieces(g, normalised))
-                g = rows.multiply_pieces(g, forward.load_norm_weight(weight, head, valid, FORM, PIECES))
-            along = forward.sum_normalised(rows.multiply_pieces(g, normalised), FORM, PIECES)
+                g = rows.multiply_pieces(g, forward.load_norm_weight(weight, head, valid, TILE, FORM))
+            along = forward.sum_normalised(rows.multiply_pieces(g, normalised), FORM)
             if mean_square is not None:
                 tl.store(out_mean_square_grad + row, -0.5 * inverse_rms * inverse_rms * along, mask=token < length)
             else:
                 g = rows.add_pieces(g, rows.scale_pieces(normalised, along * (-1.0 / COVERED)))
             g = rows.scale_pieces(g, inverse_rms)
-        rows.store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, PIECES)
+        rows.store_pieces(out_grad + (row * TILE.heads + head) * FORM.head_dim, g, valid, TILE)
 
     if weight is not None:
         totals = [tl.sum(sums, axis=0, keep_dims=True) for sums in weight_sums]
-        part = sample * tl.cdiv(length, TILE.token_block * STEPS) + first_token // (TILE.token_block * STEPS)
+        part = sample * tl.cdiv(length, TILE.token_block * TILE.steps) + first_token // (TILE.token_block * TILE.steps)
         out_weight_sums += (part * TILE.heads + head) * FORM.head_dim
-        rows.store_pieces(out_weight_sums, totals, head < TILE.heads, PIECES)
+        rows.store_pieces(out_weight_sums, totals, head < TILE.heads, TILE)
 
 
 def plan_rope_backward(call: RopeBackwardCall) -> Plan:
@@ -82,11 +81,11 @@ def plan_rope_backward(call: RopeBackwardCall) -> Plan:
     pieces, pairing = forward.cut_head(head_dim, call.cos.shape[-1], call.interleaved)
     size, dense = builtin_row_tile(target, vectors=1), forward.has_dense_heads(grad, x)
     (tile,), warps = forward.tile_heads([grad], pieces, norm == "token", dense, size, target)
-    steps = 1 if call.weight is None or target is INTERPRETER else _WEIGHT_STEPS
-    programs = tile.programs(grad, steps)
+    tile = tile._replace(steps=1 if call.weight is None or target is INTERPRETER else _WEIGHT_STEPS)
+    programs = tile.programs(grad)
     parts = programs // tile.head_tiles
     arguments = forward.form_arguments(call, grad, pairing, grad=grad, x=x)
-    launch = prepare(rope_backward_kernel, grad.device, programs, warps, **arguments, TILE=tile, STEPS=steps)
+    launch = prepare(rope_backward_kernel, grad.device, programs, warps, **arguments, TILE=tile)
 
     def run(call: RopeBackwardCall) -> list[Tensor]:
         grad, weight, mean_square = call.grad, call.weight, call.mean_square

@@ -81,9 +81,9 @@ def _rotate_heads(
 
 
 @triton.jit
-def sum_normalised(x: tl.tuple, FORM: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+def sum_normalised(x: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
     """The sum over whatever one norm covers: a head, or all heads of a token."""
-    total = sum_channels(x, PIECES)
+    total = sum_channels(x)
     if FORM.norm == "token":
         total = tl.sum(total, axis=1, keep_dims=True)
     return total
@@ -91,20 +91,20 @@ def sum_normalised(x: tl.tuple, FORM: tl.constexpr, PIECES: tl.constexpr) -> tl.
 
 @triton.jit
 def load_norm_weight(
-    weight: tl.tensor, head: tl.tensor, valid: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
+    weight: tl.tensor, head: tl.tensor, valid: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     STEP: tl.constexpr = FORM.head_dim if FORM.norm == "token" else 0
-    return load_floats(weight + tl.broadcast_to(head, valid.shape) * STEP, valid, PIECES)
+    return load_floats(weight + tl.broadcast_to(head, valid.shape) * STEP, valid, TILE)
 
 
 @triton.jit
-def locate(program: tl.tensor, length: tl.tensor, TILE: tl.constexpr, STEPS: tl.constexpr) -> tl.tuple:
+def locate(program: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """A program's sample, first token and heads. Neighbours take the same tokens, and share table rows."""
     HEADS: tl.constexpr = TILE.head_block * TILE.turns
     HEAD_TILES: tl.constexpr = (TILE.heads // TILE.repeats + HEADS - 1) // HEADS
-    token_tiles = tl.cdiv(length, TILE.token_block * STEPS)
+    token_tiles = tl.cdiv(length, TILE.token_block * TILE.steps)
     head = program % HEAD_TILES * HEADS + tl.arange(0, TILE.head_block)[None, :, None]
-    first_token = (program // HEAD_TILES % token_tiles).to(tl.int64) * (TILE.token_block * STEPS)
+    first_token = (program // HEAD_TILES % token_tiles).to(tl.int64) * (TILE.token_block * TILE.steps)
     return (program // HEAD_TILES // token_tiles).to(tl.int64), first_token, head
 
 
@@ -115,6 +115,7 @@ class HeadTile(NamedTuple):
     repeats: int  # blocks of heads that one program holds, as further pieces: 40 heads are 5 × 8
     pieces: Pieces  # of all the repeats
     turns: int = 1  # blocks of heads that it takes one after another, with one load of the tables
+    steps: int = 1  # blocks of tokens that it takes in a loop
 
     def in_two_turns(self) -> "HeadTile":
         if self.head_block == 1 or self.heads % self.head_block:
@@ -125,11 +126,11 @@ class HeadTile(NamedTuple):
     def head_tiles(self) -> int:
         return ceil_div(self.heads, self.head_block * self.repeats * self.turns)
 
-    def programs(self, x: Tensor, steps: int = 1) -> int:
+    def programs(self, x: Tensor) -> int:
         if x.numel() == 0:
             return 0
         samples = x.shape[0] if x.dim() == 4 else 1
-        return samples * ceil_div(x.shape[-3], self.token_block * steps) * self.head_tiles
+        return samples * ceil_div(x.shape[-3], self.token_block * self.steps) * self.head_tiles
 
 
 def cut_head(head_dim: int, pairs: int, interleaved: bool) -> tuple[Pieces, str]:
@@ -177,7 +178,7 @@ def form_arguments(call: RopeCall | RopeBackwardCall, like: Tensor, pairing: str
     """What the forward and the backward kernel take alike, with the strides of their tensors of `heads`."""
     given = {name: strides_of(tensor, 3) for name, tensor in heads.items() if tensor is not None}
     cos, sin = (strides_of(table, max(table.dim() - 1, 2)) for table in (call.cos, call.sin))
-    align, strides = alignment(*chain(*given.values())), rows.stride_tuple(**given, cos=cos, sin=sin)
+    align, strides = alignment(*chain(*given.values())), rows.stride_tuple(3, **given, cos=cos, sin=sin)
     form = HeadForm(like.shape[-1], call.cos.shape[-1], pairing, call.norm, align, alignment(*cos, *sin))
     return {"strides": strides, "length": like.shape[-3], "eps": float(call.eps), "FORM": form}
 
@@ -201,45 +202,43 @@ class Side(NamedTuple):
 def _rope_tile(
     program: tl.tensor, side: Side, angles: Angles, length: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> None:
-    PIECES: tl.constexpr = TILE.pieces
     COVERED: tl.constexpr = FORM.head_dim * (TILE.heads if FORM.norm == "token" else 1)
-    sample, first_token, head = locate(program, length, TILE, 1)
+    sample, first_token, head = locate(program, length, TILE)
     token = first_token + tl.arange(0, TILE.token_block)[:, None, None]
     valid = (token < length) & (head < TILE.heads)
     source = side.source + rows.head_offsets(side.strides, sample, token, head, FORM.align)
 
     turned: tl.tuple = ()
     for turn in tl.static_range(tl.constexpr(TILE.turns)):
-        x = load_floats(source + turn * TILE.head_block * aligned(side.strides[2], FORM.align), valid, PIECES)
+        x = load_floats(source + turn * TILE.head_block * aligned(side.strides[2], FORM.align), valid, TILE)
         if FORM.norm is not None:
             if side.mean_square is not None:
                 mean = tl.load(side.mean_square + sample * length + token, mask=token < length, other=1.0)
             else:
-                mean = sum_normalised(rows.multiply_pieces(x, x), FORM, PIECES) * (1.0 / COVERED)
+                mean = sum_normalised(rows.multiply_pieces(x, x), FORM) * (1.0 / COVERED)
             x = rows.scale_pieces(x, tl.rsqrt(mean + side.eps))
             if side.weight is not None:
-                x = rows.multiply_pieces(x, load_norm_weight(side.weight, head, valid, FORM, PIECES))
+                x = rows.multiply_pieces(x, load_norm_weight(side.weight, head, valid, TILE, FORM))
         turned += (rotate(x, angles, (sample, token, head, valid), TILE, FORM, 1.0),)
     # The stores come last, so that the compiler may load the tables and the weight once for all turns.
     out = side.out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim
     for turn in tl.static_range(tl.constexpr(TILE.turns)):
-        rows.store_pieces(out + turn * TILE.head_block * FORM.head_dim, turned[turn], valid, PIECES)
+        rows.store_pieces(out + turn * TILE.head_block * FORM.head_dim, turned[turn], valid, TILE)
 
 
 @triton.jit
 def _mix_values(
     program: tl.tensor, tensors: tl.tuple, strides: tl.tuple, length: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> None:
-    HEAD: tl.constexpr = TILE.pieces
     source, first_source, share, out = tensors
-    sample, first_token, head = locate(program, length, TILE, 1)
+    sample, first_token, head = locate(program, length, TILE)
     token = first_token + tl.arange(0, TILE.token_block)[:, None, None]
     valid = (token < length) & (head < TILE.heads)
-    (v,) = load_floats(source + rows.head_offsets(strides.v, sample, token, head, FORM.align), valid, HEAD)
+    (v,) = load_floats(source + rows.head_offsets(strides.v, sample, token, head, FORM.align), valid, TILE)
     first_rows = first_source + rows.head_offsets(strides.first_v, sample, token, head, FORM.align)
-    (first,) = load_floats(first_rows, valid, HEAD)
+    (first,) = load_floats(first_rows, valid, TILE)
     mixed = v + tl.load(share).to(tl.float32) * (first - v)
-    rows.store_pieces(out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim, (mixed,), valid, HEAD)
+    rows.store_pieces(out + ((sample * length + token) * TILE.heads + head) * FORM.head_dim, (mixed,), valid, TILE)
 
 
 @triton.jit(do_not_specialize=["length", "q_programs", "qk_programs"], do_not_specialize_on_alignment=["share"])

@@ -4,52 +4,57 @@ Each kernel goes either way, so each is its own backward. All load and store who
 chip, since a strided access would move 16 bits at a time.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from kinetrope.kernels.rows import aligned, alignment
+from kinetrope.kernels.rows import aligned, alignment, clamp
 from kinetrope.kernels.shuffle.call import ImageShuffleCall, PackedShuffleCall
 from kinetrope.runtime import VECTOR, ceil_div, current_target, fit, power_of_2_above, power_of_2_below, row_tile
 from kinetrope.runtime.launch import Plan, Runner, allocator, filling, prepare, strides_of
 
 _NARROW_PIXEL = 256  # channels of a coarse pixel up to which a tile can hold whole pixels
 _NARROW_ROWS = tl.constexpr(2)  # for each program: they share the sums that find each element's place
-_PLANAR_COLUMNS = tl.constexpr(64)  # 128 bytes of each coarse plane
+_PLANAR_COLUMNS = 64  # 128 bytes of each coarse plane
+
+
+class ShuffleForm(NamedTuple):
+    """What a shuffle's kernel is compiled for. It weaves `runs` runs of elements into one, or takes that apart."""
+
+    factor: int
+    channels: int  # of the fine grid, or 0 where they are given at run time
+    runs: int
+    weave: bool
+    rows: int  # of a program: cells, rows or pixels
+    block: int  # the elements of each run that a program moves
+    align: int
 
 
 @triton.jit
 def _interleave(
-    runs: tl.tensor,
-    woven: tl.tensor,
-    valid: tl.tensor,
-    first: tl.tensor,
-    length: tl.tensor,
-    RUNS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WEAVE: tl.constexpr,
+    runs: tl.tensor, woven: tl.tensor, valid: tl.tensor, first: tl.tensor, length: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    """Element x of run k is element `x · RUNS + k` of a woven row. Move BLOCK elements of each, from `first` on.
+    """Element x of run k is element `x · runs + k` of a woven row. Move a block of each, from `first` on.
 
     `runs` is [rows, runs padded to a power of two, 1]; `woven` and `valid` are [rows, 1].
     """
     ROWS: tl.constexpr = runs.shape[0]
     run = tl.arange(0, runs.shape[1])[None, :, None]
-    element = first + tl.arange(0, BLOCK)
-    mask = valid[:, :, None] & (run < RUNS) & (element < length)
-    if runs.shape[1] == RUNS:
-        place = first * RUNS + tl.arange(0, BLOCK * RUNS)
-        woven_mask = valid & (place < length * RUNS)
-        if WEAVE:
+    element = first + tl.arange(0, FORM.block)
+    mask = valid[:, :, None] & (run < FORM.runs) & (element < length)
+    if runs.shape[1] == FORM.runs:
+        place = first * FORM.runs + tl.arange(0, FORM.block * FORM.runs)
+        woven_mask = valid & (place < length * FORM.runs)
+        if FORM.weave:
             tile = tl.permute(tl.load(runs + element, mask=mask), (0, 2, 1))
-            tl.store(woven + place, tl.reshape(tile, (ROWS, BLOCK * RUNS)), mask=woven_mask)
+            tl.store(woven + place, tl.reshape(tile, (ROWS, FORM.block * FORM.runs)), mask=woven_mask)
         else:
-            tile = tl.reshape(tl.load(woven + place, mask=woven_mask), (ROWS, BLOCK, RUNS))
+            tile = tl.reshape(tl.load(woven + place, mask=woven_mask), (ROWS, FORM.block, FORM.runs))
             tl.store(runs + element, tl.permute(tile, (0, 2, 1)), mask=mask)
     else:
-        _copy(runs + element, woven[:, :, None] + element * RUNS + run, mask, WEAVE)
+        _copy(runs + element, woven[:, :, None] + element * FORM.runs + run, mask, FORM.weave)
 
 
 @triton.jit
@@ -81,44 +86,39 @@ def packed_shuffle_kernel(
     cells: tl.tensor,
     image_count: tl.tensor,
     width: tl.tensor,
-    CHANNELS: tl.constexpr,
-    FACTOR: tl.constexpr,
-    CELLS: tl.constexpr,
-    BLOCK: tl.constexpr,
     CHANNEL_MAJOR: tl.constexpr,
-    DOWN: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    """Rows of channels on both sides. A cell is one coarse token, which is FACTOR² fine ones."""
-    AREA: tl.constexpr = FACTOR * FACTOR
-    CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
-    first = tl.program_id(0) % CHANNEL_TILES * BLOCK
-    cell = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64) * CELLS + tl.arange(0, CELLS)[:, None]
+    """Rows of channels on both sides. A cell is one coarse token, which is factor² fine ones."""
+    AREA: tl.constexpr = FORM.runs
+    CHANNEL_TILES: tl.constexpr = (FORM.channels + FORM.block - 1) // FORM.block
+    first = tl.program_id(0) % CHANNEL_TILES * FORM.block
+    cell = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)[:, None]
     valid = cell < cells
     # Images of one width stack into a single tall one, and need no table.
     if images is not None:
         start, columns = _find_image(images, image_count, cell * AREA)
     else:
         start, columns = 0, width
-    within = cell - start // AREA
-    corner = start + within // (columns // FACTOR) * FACTOR * columns + within % (columns // FACTOR) * FACTOR
+    within, across = cell - start // AREA, columns // FORM.factor
+    corner = start + within // across * FORM.factor * columns + within % across * FORM.factor
     spot = tl.arange(0, triton.next_power_of_2(AREA))[None, :]
-    token = corner + spot // FACTOR * columns + spot % FACTOR
+    token = corner + spot // FORM.factor * columns + spot % FORM.factor
     present = valid & (spot < AREA)
     if rows is not None:
         token = tl.load(rows + token, mask=present, other=0).to(tl.int64)
-        token = tl.minimum(tl.maximum(token, 0), cells.to(tl.int64) * AREA - 1)  # nobody has checked it on a GPU
+        token = clamp(token, cells.to(tl.int64) * AREA - 1)  # nobody has checked it on a GPU
 
-    if DOWN:
-        fine, coarse = source + token * aligned(stride, ALIGN), out + cell * (AREA * CHANNELS)
+    if FORM.weave:
+        fine, coarse = source + token * aligned(stride, FORM.align), out + cell * (AREA * FORM.channels)
     else:
-        fine, coarse = out + token * CHANNELS, source + cell * aligned(stride, ALIGN)
+        fine, coarse = out + token * FORM.channels, source + cell * aligned(stride, FORM.align)
     if CHANNEL_MAJOR:
-        _interleave(fine[:, :, None], coarse, valid, first, CHANNELS, AREA, BLOCK, DOWN)
+        _interleave(fine[:, :, None], coarse, valid, first, FORM.channels, FORM)
     else:
-        channel = first + tl.arange(0, BLOCK)
-        mask = present[:, :, None] & (channel < CHANNELS)
-        _copy(fine[:, :, None] + channel, (coarse + spot * CHANNELS)[:, :, None] + channel, mask, DOWN)
+        channel = first + tl.arange(0, FORM.block)
+        mask = present[:, :, None] & (channel < FORM.channels)
+        _copy(fine[:, :, None] + channel, (coarse + spot * FORM.channels)[:, :, None] + channel, mask, FORM.weave)
 
 
 @triton.jit(do_not_specialize=["image_stride", "channel_stride", "row_stride", "channels", "height", "width"])
@@ -131,70 +131,61 @@ def planar_shuffle_kernel(
     channels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    FACTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    DOWN: tl.constexpr,
-    ALIGN: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    """NCHW. A fine row weaves one row of FACTOR coarse planes. `channels` is the fine count, the sizes are coarse."""
-    column_tiles = tl.cdiv(width, _PLANAR_COLUMNS)
-    row_tiles = tl.cdiv(height * FACTOR, ROWS)
-    first = tl.program_id(0) % column_tiles * _PLANAR_COLUMNS
-    y = tl.program_id(0) // column_tiles % row_tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    """NCHW. A fine row weaves one row of `factor` coarse planes. `channels` is the fine count, the sizes coarse."""
+    FACTOR: tl.constexpr = FORM.factor
+    column_tiles = tl.cdiv(width, FORM.block)
+    row_tiles = tl.cdiv(height * FACTOR, FORM.rows)
+    first = tl.program_id(0) % column_tiles * FORM.block
+    y = tl.program_id(0) // column_tiles % row_tiles * FORM.rows + tl.arange(0, FORM.rows)[:, None]
     plane = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
     part = y % FACTOR * FACTOR + tl.arange(0, triton.next_power_of_2(FACTOR))[None, :]
-    columns = aligned(width, ALIGN)
+    columns = aligned(width, FORM.align)
 
-    source += plane // channels * aligned(image_stride, ALIGN)
+    source += plane // channels * aligned(image_stride, FORM.align)
     channel = plane % channels
-    if DOWN:
-        fine = source + channel * aligned(channel_stride, ALIGN) + y * aligned(row_stride, ALIGN)
+    if not FORM.weave:
+        fine = source + channel * aligned(channel_stride, FORM.align) + y * aligned(row_stride, FORM.align)
         coarse = out + ((plane * (FACTOR * FACTOR) + part) * height + y // FACTOR) * columns
     else:
         fine = out + (plane * height * FACTOR + y) * columns * FACTOR
-        coarse = source + (channel * (FACTOR * FACTOR) + part) * aligned(channel_stride, ALIGN)
-        coarse += y // FACTOR * aligned(row_stride, ALIGN)
-    _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FACTOR, _PLANAR_COLUMNS, not DOWN)
+        coarse = source + (channel * (FACTOR * FACTOR) + part) * aligned(channel_stride, FORM.align)
+        coarse += y // FACTOR * aligned(row_stride, FORM.align)
+    _interleave(coarse[:, :, None], fine, y < height * FACTOR, first, columns, FORM)
 
 
 @triton.jit(do_not_specialize=["row_length", "rows"])
 def narrow_shuffle_kernel(
-    source: tl.tensor,
-    out: tl.tensor,
-    row_length: tl.tensor,
-    rows: tl.tensor,
-    CHANNELS: tl.constexpr,
-    FACTOR: tl.constexpr,
-    PIXELS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DOWN: tl.constexpr,
-    ALIGN: tl.constexpr,
+    source: tl.tensor, out: tl.tensor, row_length: tl.tensor, rows: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    """Channels-last with too few channels to fill an access, such as RGB. A tile is PIXELS coarse pixels of one row,
+    """Channels-last with too few channels to fill an access, such as RGB. A tile is some coarse pixels of one row,
     which is FACTOR runs of the fine grid, whose rows hold `row_length` elements."""
-    AREA: tl.constexpr = FACTOR * FACTOR
+    FACTOR: tl.constexpr = FORM.factor
+    CHANNELS: tl.constexpr = FORM.channels
+    BLOCK: tl.constexpr = FORM.block
     FACTOR_BLOCK: tl.constexpr = triton.next_power_of_2(FACTOR)
-    RUN: tl.constexpr = PIXELS * FACTOR * CHANNELS
-    length = aligned(row_length, ALIGN)
+    RUN: tl.constexpr = FORM.rows * FACTOR * CHANNELS
+    length = aligned(row_length, FORM.align)
     tiles = tl.cdiv(length, RUN).to(tl.int32)
     first = (tl.program_id(0) % tiles).to(tl.int64) * RUN
     run = tl.minimum(length - first, RUN).to(tl.int32)
 
     i = tl.arange(0, FACTOR_BLOCK * BLOCK)
     line, along = tl.arange(0, FACTOR_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    if DOWN:
-        origin = i % AREA // FACTOR * BLOCK + (i // (AREA * CHANNELS) * FACTOR + i % FACTOR) * CHANNELS
-        origin += i // AREA % CHANNELS
+    if FORM.weave:
+        origin = i % FORM.runs // FACTOR * BLOCK + (i // (FORM.runs * CHANNELS) * FACTOR + i % FACTOR) * CHANNELS
+        origin += i // FORM.runs % CHANNELS
         origin = tl.where(i < RUN * FACTOR, origin, 0)
     else:
         pixel = i % BLOCK // CHANNELS
-        origin = (pixel // FACTOR * CHANNELS + i % BLOCK % CHANNELS) * AREA + i // BLOCK * FACTOR + pixel % FACTOR
+        origin = (pixel // FACTOR * CHANNELS + i % BLOCK % CHANNELS) * FORM.runs + i // BLOCK * FACTOR + pixel % FACTOR
         origin &= FACTOR_BLOCK * BLOCK - 1  # lanes that are not stored stay in bounds
     for turn in tl.static_range(_NARROW_ROWS):
         row = tl.program_id(0) // tiles * _NARROW_ROWS + turn
         coarse, coarse_mask = (row * length + first) * FACTOR + i, (row < rows) & (i < run * FACTOR)
         fine, fine_mask = (row * FACTOR * length + first) + line * length + along, (row < rows) & (along < run)
-        if DOWN:
+        if FORM.weave:
             tile = tl.reshape(tl.load(source + fine, mask=fine_mask & (line < FACTOR)), (FACTOR_BLOCK * BLOCK,))
             tl.store(out + coarse, tl.gather(tile, origin, axis=0), mask=coarse_mask)
         else:
@@ -213,10 +204,10 @@ def _prepare_packed(call: PackedShuffleCall) -> Runner:
     block = max(1, min(block, tile.elements(target) // area_block))
     cell_block = fit(max(1, tile.elements(target) // (area_block * block)), cells, target)
     programs = ceil_div(cells, cell_block) * ceil_div(channels, block)
-    sizes: Any = {"stride": stride, "cells": cells, "width": call.width, "CHANNELS": channels, "FACTOR": factor}
-    sizes |= {"image_count": 1 if call.images is None else len(call.images), "CELLS": cell_block, "BLOCK": block}
-    sizes |= {"CHANNEL_MAJOR": call.order == "channel", "DOWN": call.down, "ALIGN": alignment(stride)}
-    return prepare(packed_shuffle_kernel, x.device, programs, tile.warps, **sizes)
+    form = ShuffleForm(factor, channels, factor**2, call.down, cell_block, block, alignment(stride))
+    sizes: Any = {"stride": stride, "cells": cells, "width": call.width, "CHANNEL_MAJOR": call.order == "channel"}
+    sizes["image_count"] = 1 if call.images is None else len(call.images)
+    return prepare(packed_shuffle_kernel, x.device, programs, tile.warps, **sizes, FORM=form)
 
 
 def plan_packed(call: PackedShuffleCall) -> Plan:
@@ -233,19 +224,19 @@ def plan_image(call: ImageShuffleCall) -> Plan:
 
     if not channels_last:
         strides = strides_of(x, 3)
-        rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS.value)), height * factor, target)
-        programs = images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS.value)
-        sizes: Any = {"channels": channels, "height": height, "width": width, "FACTOR": factor, "ROWS": rows}
-        align = alignment(*strides, width)
-        sizes |= dict(zip(("image_stride", "channel_stride", "row_stride"), strides, strict=True), DOWN=down)
-        launch = prepare(planar_shuffle_kernel, x.device, programs, tile.warps, **sizes, ALIGN=align)
+        rows = fit(max(1, tile.elements(target) // (factor_block * _PLANAR_COLUMNS)), height * factor, target)
+        programs = images * channels * ceil_div(height * factor, rows) * ceil_div(width, _PLANAR_COLUMNS)
+        form = ShuffleForm(factor, 0, factor, not down, rows, _PLANAR_COLUMNS, alignment(*strides, width))
+        sizes: Any = {"channels": channels, "height": height, "width": width}
+        sizes |= zip(("image_stride", "channel_stride", "row_stride"), strides, strict=True)
+        launch = prepare(planar_shuffle_kernel, x.device, programs, tile.warps, **sizes, FORM=form)
     elif channels % VECTOR and channels * factor**2 <= _NARROW_PIXEL:
         pixels = fit(power_of_2_below(tile.elements(target) // (factor_block * factor * channels)), width, target)
         programs = ceil_div(images * height, _NARROW_ROWS.value) * ceil_div(width, pixels)
         row_length, block = width * factor * channels, power_of_2_above(pixels * factor * channels)
-        sizes = {"rows": images * height, "row_length": row_length, "CHANNELS": channels, "FACTOR": factor}
-        sizes |= {"PIXELS": pixels, "BLOCK": block, "ALIGN": alignment(row_length)}
-        launch = prepare(narrow_shuffle_kernel, x.device, programs, tile.warps, **sizes, DOWN=down)
+        form = ShuffleForm(factor, channels, factor**2, down, pixels, block, alignment(row_length))
+        sizes = {"rows": images * height, "row_length": row_length}
+        launch = prepare(narrow_shuffle_kernel, x.device, programs, tile.warps, **sizes, FORM=form)
     else:
         tokens = x.permute(0, 2, 3, 1).flatten(0, 2)
         packed = _prepare_packed(PackedShuffleCall(tokens, None, None, width * factor, factor, "channel", down))

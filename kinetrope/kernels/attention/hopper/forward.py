@@ -14,12 +14,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kinetrope import _torch
+from kinetrope.kernels.attention import keys
 from kinetrope.kernels.attention.call import AttentionCall, DenseCall, PackedCall, RingCall
-from kinetrope.kernels.attention.forward import INDICES, find_work, plan_forward, plan_packed, shared_arguments
+from kinetrope.kernels.attention.forward import find_work, plan_forward, plan_packed, shared_arguments
 from kinetrope.kernels.attention.hopper import pipes as producer
-from kinetrope.kernels.attention.hopper.loop import ROWS, attend, attend_8bit, scale_rows
+from kinetrope.kernels.attention.hopper.loop import ROWS, Work, attend, attend_8bit, scale_rows
 from kinetrope.kernels.attention.hopper.pipes import CONSUMERS, KEYS, allocate_pieces, index_pieces, open_pipe
-from kinetrope.kernels.attention.hopper.walk import Steps, count_steps, locate, plan_walk
+from kinetrope.kernels.attention.hopper.walk import count_steps, locate, plan_walk
 from kinetrope.kernels.attention.keys import Inputs, Ring, Sequence, Storage, find_past, output_rows, query_rows
 from kinetrope.kernels.attention.loop import Scale, log_sum_exp
 from kinetrope.kernels.attention.packing import find_packed
@@ -40,7 +41,7 @@ _barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Tr
 
 class Queries(NamedTuple):
     inputs: Inputs
-    strides: Inputs
+    strides: tl.tuple
     sequence: Sequence
     first_row: tl.tensor
     tokens: tl.tensor  # of a sample
@@ -58,10 +59,7 @@ class Outputs(NamedTuple):
     staging: tl.tuple  # shared memory for the results, which in 16 bits is that of the queries
 
 
-@gluon.jit(
-    do_not_specialize=["samples", "q_tokens", "k_tokens", "tiles", "whole", "splits", "lookback"],
-    do_not_specialize_on_alignment=INDICES,
-)
+@gluon.jit(**keys.UNSPECIALISED)
 def attention_hopper_kernel(
     inputs: Inputs,
     storage: tl.tuple,
@@ -82,7 +80,7 @@ def attention_hopper_kernel(
     ring_k_1: tl.tensor,
     ring_v_0: tl.tensor,
     ring_v_1: tl.tensor,
-    strides: Inputs,
+    strides: tl.tuple,
     slots: Slots,
     samples: tl.tensor,
     q_tokens: tl.tensor,
@@ -96,9 +94,8 @@ def attention_hopper_kernel(
     PIECES: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
-    sequence, first_row, part, split = find_work(
-        (cu_seqlens_q, cu_seqlens_k), (samples, q_tokens, k_tokens), (tiles, whole, splits), parts is not None, FORM
-    )
+    batch = cu_seqlens_q, cu_seqlens_k, samples, q_tokens, k_tokens
+    sequence, first_row, part, split = find_work(batch, (tiles, whole, splits), parts is not None, FORM)
     past, stream, lost = None, gl.to_tensor(0), gl.to_tensor(False)
     if slots is not None:
         past = find_past(Ring(storage, slots, stream_ids, at, lookback), sequence, inputs.sink_q is not None, FORM)
@@ -122,12 +119,13 @@ def attention_hopper_kernel(
     own = (k_0, k_1), (v_0, v_1), sequence.sample.to(gl.int32)
     held = (ring_k_0, ring_k_1), (ring_v_0, ring_v_1), stream
     queries = Queries(inputs, strides, sequence, first_row, q_tokens, lost, packed)
-    outputs, steps = Outputs(out, out_lse, parts, part, places, staging), count_steps(walk, KEYS)
+    outputs = Outputs(out, out_lse, parts, part, places, staging)
+    work = Work(pipes, q_tiles, queries, outputs, count_steps(walk, KEYS), scale)
     RUNS: gl.constexpr = len(walk.lengths)
     gl.warp_specialize(
         [
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 0, FORM, RUNS)),
-            (_consume, (pipes, q_tiles, queries, outputs, steps, scale, 1, FORM, RUNS)),
+            (_consume, (work, 0, FORM, RUNS)),
+            (_consume, (work, 1, FORM, RUNS)),
             (producer.produce, (pipes, own, held, sequence.kv_head, walk, PIECES)),
         ],
         [4, 1],
@@ -136,17 +134,8 @@ def attention_hopper_kernel(
 
 
 @gluon.jit
-def _consume(
-    pipes: tl.tuple,
-    q_tiles: tl.tuple,
-    queries: Queries,
-    outputs: Outputs,
-    steps: Steps,
-    scale: Scale,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
-    RUNS: gl.constexpr,
-) -> None:
+def _consume(work: Work, ME: gl.constexpr, FORM: gl.constexpr, RUNS: gl.constexpr) -> None:
+    q_tiles, queries, outputs = work.q_tiles, work.queries, work.outputs
     mine, places = index_pieces(q_tiles, ME), outputs.places.index(ME)
     inputs, strides = queries.inputs, queries.strides
     q_scales = _load_queries(mine, inputs.q, strides.q, queries, ME, FORM)
@@ -158,19 +147,19 @@ def _consume(
     _barrier()
 
     if FORM.past is None:
-        weighted, highest, total = attend(pipes, q_tiles, steps, queries.lost, scale, ME, FORM, RUNS)
+        weighted, highest, total = attend(work, queries.lost, ME, FORM, RUNS)
     else:
-        q = mine[0], gl.sum(q_scales, 1) * scale.exact
-        weighted, highest, total = attend_8bit(pipes, q, queries.packed, steps, ME, FORM)
+        q = mine[0], gl.sum(q_scales, 1) * work.scale.exact
+        weighted, highest, total = attend_8bit(work, q, queries.packed, ME, FORM)
 
     result = scale_rows(weighted, 1.0 / gl.where(total == 0, 1.0, total))
     if outputs.parts is not None and outputs.part >= 0:
-        _store_part(outputs.parts, outputs.part, result, highest + gl.log2(total), ME, FORM)
+        _store_part(outputs, result, highest + gl.log2(total), ME, FORM)
     elif outputs.out is not None:
         _store_result(outputs.out, result, index_pieces(outputs.staging, ME), places, FORM)
         if outputs.lse is not None:
             place = places.load(total.type.layout)
-            gl.store(outputs.lse + place, log_sum_exp(highest, total, scale), mask=place >= 0)
+            gl.store(outputs.lse + place, log_sum_exp(highest, total, work.scale), mask=place >= 0)
 
 
 @gluon.constexpr_function
@@ -221,11 +210,9 @@ def _store_result(out: tl.tensor, result: tl.tuple, tiles: tl.tuple, places: tl.
 
 
 @gluon.jit
-def _store_part(
-    parts: tl.tensor, part: tl.tensor, result: tl.tuple, log_total: tl.tensor, ME: gl.constexpr, FORM: gl.constexpr
-) -> None:
+def _store_part(outputs: Outputs, result: tl.tuple, log_total: tl.tensor, ME: gl.constexpr, FORM: gl.constexpr) -> None:
     PIECES: gl.constexpr = FORM.pieces
-    parts += part.to(gl.int64) * (FORM.queries * (FORM.head_dim + 1))
+    parts = outputs.parts + outputs.part.to(gl.int64) * (FORM.queries * (FORM.head_dim + 1))
     for i in gl.static_range(len(PIECES)):
         row = ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, result[i].type.layout))[:, None]
         channel = gl.arange(0, PIECES[i][2], gl.SliceLayout(0, result[i].type.layout))[None, :]

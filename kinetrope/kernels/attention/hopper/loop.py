@@ -3,6 +3,8 @@
 They take turns on the tensor cores, so that one's softmax runs beside the other's products, as in FlashAttention-3.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,24 +19,26 @@ ROWS = gl.constexpr(64)  # of one warpgroup
 _LAYOUT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
 
 
+class Work(NamedTuple):
+    """What the two warpgroups are given."""
+
+    pipes: tl.tuple  # of keys and of values
+    q_tiles: tl.tuple  # each warpgroup's queries, and then any that meet the sinks
+    queries: tl.tuple  # the kernel's `Queries`
+    outputs: tl.tuple  # and its `Outputs`
+    steps: Steps
+    scale: Scale
+
+
 @gluon.constexpr_function
 def product_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 16])
 
 
 @gluon.jit
-def attend(
-    pipes: tl.tuple,
-    q_tiles: tl.tuple,
-    steps: Steps,
-    lost: tl.tensor,
-    scale: Scale,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
-    RUNS: gl.constexpr,
-) -> tl.tuple:
-    """Each query's weighted values, highest score and sum of weights. `q_tiles` has each warpgroup's queries, and
-    then any that meet the sinks."""
+def attend(work: Work, lost: tl.tensor, ME: gl.constexpr, FORM: gl.constexpr, RUNS: gl.constexpr) -> tl.tuple:
+    """Each query's weighted values, highest score and sum of weights."""
+    pipes, q_tiles, steps, scale = work.pipes, work.q_tiles, work.steps, work.scale
     TO_SINK_Q: gl.constexpr = q_tiles[0].shape[0] - CONSUMERS
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
     weighted = [gl.full([ROWS, tile.shape[2]], 0, gl.float32, product_layout(tile.shape[2])) for tile in q_tiles]
@@ -51,11 +55,11 @@ def attend(
         if RUNS > 1:  # only the very first ragged tile can be the sinks'
             empty = steps.empty >> 8
             while empty != 0:
-                state = _step(state, index_pieces(q_tiles, ME), pipes, first_whole, empty & 255, scale, ME, FORM)
+                state = _step(state, index_pieces(q_tiles, ME), work, first_whole, empty & 255, ME, FORM)
                 empty, first_whole = empty >> 8, first_whole + 1
         for step in range(first_whole, steps.count):
             q = index_pieces(q_tiles, ME + (step < steps.sinks_end).to(gl.int32) * TO_SINK_Q)
-            state = _step(state, q, pipes, step, None, scale, ME, FORM)
+            state = _step(state, q, work, step, None, ME, FORM)
 
         weighted, pairs, highest, total = state
         weighted, total = _wait_for_values(_issue_values(weighted, pairs, take(pipes[1], steps.count - 1)), total)
@@ -66,17 +70,11 @@ def attend(
 
 @gluon.jit
 def _step(
-    state: tl.tuple,
-    q: tl.tuple,
-    pipes: tl.tuple,
-    step: tl.tensor,
-    empty: tl.tensor,
-    scale: Scale,
-    ME: gl.constexpr,
-    FORM: gl.constexpr,
+    state: tl.tuple, q: tl.tuple, work: Work, step: tl.tensor, empty: tl.tensor, ME: gl.constexpr, FORM: gl.constexpr
 ) -> tl.tuple:
     """This tile's scores and softmax, beside the last tile's product with v."""
     weighted, pairs, highest, total = state
+    pipes, scale = work.pipes, work.scale
     values, keys = take(pipes[1], step - 1), take(pipes[0], step)
     turn("sync", ME, FORM)
     scores = _issue_scores(q, keys, empty)
@@ -156,14 +154,13 @@ def turn(VERB: gl.constexpr, CONSUMER: gl.constexpr, FORM: gl.constexpr) -> None
 
 
 @gluon.jit
-def attend_8bit(
-    pipes: tl.tuple, q: tl.tuple, packed: tl.tuple, steps: Steps, ME: gl.constexpr, FORM: gl.constexpr
-) -> tl.tuple:
+def attend_8bit(work: Work, q: tl.tuple, packed: tl.tuple, ME: gl.constexpr, FORM: gl.constexpr) -> tl.tuple:
     """As `attend`, over packed keys at head size 128: scores in INT8, and weights and values in FP8.
 
     `q` is the queries and their scales, and `packed` points at the scale of the first tile, at those of the whole
     tiles, by step, and at the values' units.
     """
+    pipes, steps = work.pipes, work.steps
     queries, q_scales = q[0], gl.convert_layout(q[1], gl.SliceLayout(1, _LAYOUT))
     place = gl.arange(0, KEYS, gl.SliceLayout(0, _LAYOUT))[None, :]
     weighted = gl.full([ROWS, KEYS], 0, gl.float32, _LAYOUT)
