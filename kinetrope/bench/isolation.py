@@ -2,9 +2,10 @@
 a process can never use its GPU again."""
 
 import multiprocessing
+import operator
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -109,6 +110,13 @@ class Crew(AbstractContextManager):
                 for worker in self.workers:
                     worker.dismiss()
                 raise
+
+
+def on_each_core(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """Their results, in order."""
+    cores, context = min(torch.get_num_threads(), _MOST_WORKERS // 2), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(cores, context, torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(operator.call, calls)
 
 
 def _serve(connection: Connection) -> None:

@@ -1,7 +1,9 @@
 """`kinetrope verify`."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
+from operator import call
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,6 +40,7 @@ def verify(
     cases = options.choose_cases(ops, shapes, settings, file=file, functions=functions)
     jobs = options.choose_jobs(cases, dtypes, options.DTYPES)
     from kinetrope._checks import choose_device
+    from kinetrope.bench.isolation import on_each_core
     from kinetrope.runtime.routes import numba_obstacle
     from kinetrope.verify import check, machine
     from kinetrope.verify.cases import deal_inputs
@@ -49,10 +52,11 @@ def verify(
         backends = check.kernel_routes(where) + backends
     if real and where.type != "cuda":
         raise ValueError("--real needs a GPU: the interpreter would take hours")
-    rows: list[Row] = []
-    for case, dtype in track(jobs, lambda job: job[0].id):
-        for backend in ["auto"] if functions else backends:
-            rows += check.verify_case(case, dtype, where, real, backend)
+    routes = ["auto"] if functions else backends
+    calls = [partial(check.verify_case, *job, where, real, route) for job in jobs for route in routes]
+    # The interpreter takes one core, and a few ops do not repay starting more processes.
+    found = on_each_core(calls) if where.type == "cpu" and not (ops or shapes or functions) else map(call, calls)
+    rows: list[Row] = [row for _ in track(calls, lambda each: each.args[0].id) for row in next(found)]
     if not rows:
         options.require_triton("verify of these ops")
     if json:

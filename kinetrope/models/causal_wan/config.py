@@ -6,12 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from kinetrope._checks import (
-    WIDEST_ROW,
-    check_choice,
-    check_int,
-    check_type,
-)
+from kinetrope._checks import WIDEST_ROW, check_choice, check_int, check_type
 from kinetrope.models import configs
 from kinetrope.models.configs import MAX_SIZE, Count, Layers, NonNegative, Positive, Size, section
 

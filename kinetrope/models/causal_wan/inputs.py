@@ -4,11 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kinetrope._checks import (
-    FLOATS,
-    INDICES,
-    check_tensor,
-)
+from kinetrope._checks import FLOATS, INDICES, check_tensor
 from kinetrope.models.causal_wan.config import CLIP_TOKENS, CLIP_WIDTH, CausalWanConfig
 
 

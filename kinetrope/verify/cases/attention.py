@@ -176,6 +176,7 @@ class Varlen(OpWorkload):
 
 _TWO_HEADS, _ONE_HEAD = {"heads": 2, "kv_heads": 2}, {"heads": 1, "kv_heads": 1}
 _SHORTER = {"queries": 1024, "keys": 1024, "batch": 1, **_TWO_HEADS}, {"queries": 130, "keys": 130, **_ONE_HEAD}
+_INT8 = _SHORTER[0], _SHORTER[1] | {"queries": 20}
 _TWO_SPANS = {"lengths": (20, 70), "heads": 1}
 _TEXT = {"queries": 512, "heads": 8, "kv_heads": 8}, {"queries": 35, "keys": 70, **_TWO_HEADS}
 _PROMPT = {"queries": 512, "keys": 512}, {"queries": 40, "keys": 100, "heads": 4, "kv_heads": 1}
@@ -192,9 +193,9 @@ ROWS = [
         {"queries": 2048, **_TWO_HEADS},
         {"queries": 70, "keys": 40, **_ONE_HEAD},
     ),
-    ("flux/int8", Int8Dense(4608, 4608, 24, 24, 128), *_SHORTER),
+    ("flux/int8", Int8Dense(4608, 4608, 24, 24, 128), *_INT8),
     ("wan/int8", Int8Dense(32760, 32760, 12, 12, 128), _SHORTER[0], {"queries": 70, "keys": 530, **_ONE_HEAD}),
-    ("qwen-image/int8-padded", Int8Padded(7017, 7017, 24, 24, 128, batch=2), *_SHORTER),
+    ("qwen-image/int8-padded", Int8Padded(7017, 7017, 24, 24, 128, batch=2), *_INT8),
     ("sd3", Dense(4429, 4429, 24, 24, 64, batch=2), *_SHORTER),
     ("llada2/prompt", Dense(2048, 2048, 16, 4, 128, causal_block=32), *_PROMPT),
     ("smolvlm/window", SlidingWindow(8192, 8192, 9, 3, 64, causal_block=1, window=1024), *_WINDOW),

@@ -29,7 +29,7 @@ def _token_axes(call: Arguments) -> dict[str, int]:
 
 
 _VARIATIONS: dict[str, Arguments] = {
-    "samples": {"batch": 3},
+    "samples": {"batch": 3, "heads": 4, "kv_heads": 2},
     "shared-table": {"batch": 2, "cos": lambda call: call["cos"][0], "sin": lambda call: call["sin"][0]},
     "tables-by-head": {"heads": 2, "kv_heads": 2} | dict.fromkeys(("cos", "sin"), _by_head),
     "past-a-tile": {"tokens": 33, "batch": 1, "heads": 3, "kv_heads": 1},
