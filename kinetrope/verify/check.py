@@ -24,6 +24,8 @@ from kinetrope.verify.user_functions import Misbehaviour, on_any_device, standin
 
 TOO_LARGE = "does not fit in the GPU's free memory"
 NO_FP8 = "needs FP8, and so sm_89 or later"
+# An H100's tiles, on so few processors that some small cases fill them, as real ones do, and others are split.
+_INTERPRETED = replace(TARGETS["sm_90"], processors=4)
 
 
 @dataclass(frozen=True)
@@ -138,8 +140,7 @@ def _is_served(problem: Problem, backend: str, device: torch.device) -> bool:
 
 @contextmanager
 def _on_route(backend: str, device: torch.device) -> Iterator[list[Traffic]]:
-    """Interpreted, our kernels take an H100's tiles."""
-    with kinetrope.backend(backend), targeting(TARGETS["sm_90"] if device.type == "cpu" else None):
+    with kinetrope.backend(backend), targeting(_INTERPRETED if device.type == "cpu" else None):
         yield []
 
 
