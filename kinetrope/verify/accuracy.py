@@ -106,7 +106,8 @@ def compare(
             return outputs_of(function(*arguments))
         leaves = [x.detach().requires_grad_() for x in arguments]
         outputs = outputs_of(function(*leaves))
-        directions[:] = directions or [x.to(y.dtype) for x, y in zip(_noise(outputs), outputs, strict=True)]
+        if not directions:  # seed 0 repeats the first input, along which each row of a norm's gradient cancels
+            directions.extend(x.to(y.dtype) for x, y in zip(_noise(outputs, seed=int(by_row)), outputs, strict=True))
         # Copies, since a user's backward may work in place on them.
         cast = [direction[tokens].to(y.dtype, copy=True) for direction, y in zip(directions, outputs, strict=True)]
         return list(torch.autograd.grad(outputs, leaves, [laid_out(x, input) for x in cast]))
@@ -143,8 +144,8 @@ def compare(
     return [_rule(*three, exact, backward) for three in zip(results, plains, found, strict=True)]
 
 
-def _noise(like: Sequence[Tensor]) -> list[Tensor]:
-    generator = torch.Generator(like[0].device).manual_seed(1)  # not the inputs' own seed
+def _noise(like: Sequence[Tensor], seed: int = 2) -> list[Tensor]:
+    generator = torch.Generator(like[0].device).manual_seed(seed)
     return [torch.randn(x.shape, generator=generator, device=x.device) for x in like]
 
 

@@ -189,9 +189,10 @@ def check(problem: Problem, backward: bool = False) -> Check:
 
 def _nudge(problem: Problem) -> float:
     """Hard inputs magnify the roundings that a right kernel makes: in float32, of long sums, and of operands."""
-    if problem.input not in VALUES or not problem.flops:
+    if problem.input == USUAL or not problem.flops:
         return 2**-22 * (problem.input != USUAL)
-    return max(2**-8 if problem.without_8_bits else 2**-19, torch.finfo(problem.inputs[0].dtype).eps / 2)
+    operands = max(2**-8 * bool(problem.without_8_bits), torch.finfo(problem.inputs[0].dtype).eps / 2)
+    return max(2**-19, operands * (problem.input in VALUES))
 
 
 def _loss(problem: Problem) -> float | None:

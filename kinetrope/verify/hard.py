@@ -20,7 +20,7 @@ def _row_numbers(x: Tensor) -> Tensor:
 
 
 def _large(x: Tensor) -> Tensor:
-    """A few massive channels, as transformers have. In float16 their squares overflow, and otherwise they would."""
+    """A few massive channels, as transformers have. Their squares overflow float16, and in a wider dtype so do they."""
     x[..., 1::64] *= 2**9 if x.dtype is torch.float16 else 2**17
     return x
 

@@ -145,4 +145,4 @@ def test_the_commands_take_a_file_of_cases(cli):
     assert timed.status == 0 and timed.out.splitlines()[-1].startswith("In each forward the ops take")
     assert "recorded/1" in cli("inspect", "adaln", "--cases", SAMPLE).out
     assert plan_sweeps([case.real for case in load_cases(SAMPLE)], TARGETS["sm_90"])
-    assert "its own sizes" in cli("tune", "--cases", SAMPLE, "--shapes", "flux").err
+    assert "its own sizes" in cli("tune", "--cases", SAMPLE, "--set", "tokens=1").err

@@ -140,6 +140,7 @@ def noting_routes():
 
 def judge(result, plain, oracle, *, exact=False):
     """By the one rule, with the whole tensor as one row."""
+    assert plain.shape == oracle.shape
     return _rule(result, plain, _distances(result, plain, oracle, None), exact, backward=False)
 
 

@@ -114,6 +114,5 @@ def print_rows(machine: "Machine", rows: Sequence["Row"], summary: bool = False,
         say(f"{f'{row.function}, ' * theirs}{row.id}, {row.dtype}, {_place(row)}, {row.why}")
     if hard:
         say(f"{hard} of the checks were on hard inputs, which --inputs names and lists.")
-    say(
-        f"{len(failed)} of {len(rows)} checks FAILED." if failed else f"All {len(rows)} checks are within their limits."
-    )
+    total = len(rows)
+    say(f"{len(failed)} of {total} checks FAILED." if failed else f"All {total} checks are within their limits.")
