@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import kinetrope
+from kinetrope.verify.hard import LAYOUTS, USUAL, VALUES
 
 FILES = {
     "kernels/negate/__init__.py": "",
@@ -88,7 +89,8 @@ def test_a_new_family_is_in_every_command(tmp_path):
     ran = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stderr
     verified, timed, inspected, info = map(json.loads, ran.stdout.split("\f")[:4])
-    assert [(row["passed"], row["kernels"]) for row in verified["checks"]] == [(True, ["negate_kernel"])]
+    expected = [(name, True, ["negate_kernel"]) for name in (USUAL, *VALUES, *LAYOUTS)]
+    assert [(row["input"], row["passed"], row["kernels"]) for row in verified["checks"]] == expected
     assert {"kinetrope", "eager", "liger"} <= timed["cases"][0]["timings"].keys()
     assert inspected["cases"][0]["launches"][0]["programs"] == 4096
     assert "negate" in [each["op"] for each in info["ops"]]

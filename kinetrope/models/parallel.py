@@ -4,6 +4,9 @@ A model has `_kv_heads`, and in `_splits` the layers that it cuts for each split
 Splitting sends nothing between ranks, so a rank that refuses leaves no other waiting.
 """
 
+import atexit
+import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +21,9 @@ from kinetrope.models.checkpoint import Share, load_into
 
 Model = TypeVar("Model", bound=nn.Module)
 Fetch = Callable[[str, Share | None], Tensor]
+
+if "WORLD_SIZE" in os.environ:  # gloo aborts a rank if its threads still hold tensors as Python shuts down
+    atexit.register(time.sleep, 0.2)
 
 
 class Split(NamedTuple):

@@ -1,6 +1,7 @@
 """What each process of `test_parallel.py` runs. With a mesh of None, the same functions give the one-process result."""
 
 import sys
+import time
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
@@ -175,6 +176,7 @@ def main(run):
     torch.save({name: run(name, Path(folder), mesh) for name in names}, f"{results}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.2)  # as the package does under torchrun
 
 
 if __name__ == "__main__":

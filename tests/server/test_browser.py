@@ -88,7 +88,10 @@ def picture(page):
 
 
 def world(app, place=0):
-    return app._lobby.game._worlds[place]
+    """There is none for a moment while a new one takes its place."""
+    found = []
+    eventually(lambda: found.append(app._lobby.game._worlds.get(place)) or found[-1])
+    return found[-1]
 
 
 def last_control(game, wanted):

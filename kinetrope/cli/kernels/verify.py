@@ -67,9 +67,7 @@ def verify(
         raise typer.Exit(1)
     checked = {row.function for row in rows if not row.absent}
     if row := next((row for row in rows if row.function and row.function not in checked), None):
-        raise ValueError(
-            f"{row.function} was absent from every case, so nothing was checked: in {row.id} it {row.absent}"
-        )
+        raise ValueError(f"{row.function} is absent everywhere, so nothing was checked: in {row.id} it {row.absent}")
 
 
 def _place(row: "Row") -> str:
