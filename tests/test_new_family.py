@@ -27,12 +27,12 @@ import triton.language as tl
 from kinetrope.runtime.launch import allocator, filling, prepare
 
 @triton.jit
-def negate_kernel(x, out, WIDTH: tl.constexpr):
+def negate_kernel(x, out, stride, WIDTH: tl.constexpr):
     place = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    tl.store(out + place, -tl.load(x + place).to(tl.float32))
+    tl.store(out + place, -tl.load(x + tl.program_id(0) * stride + tl.arange(0, WIDTH)).to(tl.float32))
 
 def plan_negate(call):
-    launch = prepare(negate_kernel, call.x.device, len(call.x), warps=1, WIDTH=call.x.shape[1])
+    launch = prepare(negate_kernel, call.x.device, len(call.x), warps=1, stride=call.x.stride(0), WIDTH=call.x.shape[1])
     return filling(launch, call, allocator(call.x))
 """,
     "ops/negate/__init__.py": "from kinetrope.ops.negate.op import negate\n__all__ = ['negate']",
