@@ -106,6 +106,7 @@ class OpWorkload(Workload):
         if not fill.rounds:
             return Problem(inputs, op, formula, 0)
         outputs, is_8bit = _dry_run(op, inputs)
+        is_8bit |= "quant" in plain  # a forced route may serve it in 8 bits where `auto` does not
         counted = {name: x.values if isinstance(x, Quantized) else x for name, x in plain.items()}
         # Hard values saturate a softmax, whose gradients are then rounding errors.
         has_gradients = fill.input not in (VALUES if info.flops(counted) else NOT_FINITE)

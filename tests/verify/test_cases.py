@@ -59,6 +59,12 @@ def test_twins(case, dtype):
     assert not found.kernels
 
 
+def test_a_call_that_asks_for_8_bits_gets_no_backward_even_where_auto_takes_16():
+    (case,) = (case for case in CASES if case.id == "attention:wan/int8")
+    with targeting(TARGETS["sm_100"]):
+        assert not case.small.build(Filler(CPU, torch.bfloat16, input="causal")).backward_kernel
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120", "gfx942"])
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.model in ("navit", "dreamzero")], ids=lambda case: case.id
