@@ -310,7 +310,7 @@ def test_sm_86_is_compiled_as_itself():
 
 @pytest.mark.gpu
 def test_the_example_passes_and_is_timed_on_a_gpu(cli):
-    assert cli("verify", "adaln", "--with", "mine.py:rms_norm").status == 0
+    assert cli("verify", "adaln", "--shapes", "qwen3", "--dtype", "bf16", "--with", "mine.py:rms_norm").status == 0
     ran = cli("bench", "adaln", "--shapes", "llada2", "--with", "mine.py:rms_norm", "--json")
     assert "mine.py:rms_norm" in json.loads(ran.out)["cases"][0]["timings"]
 
