@@ -237,12 +237,14 @@ def _quantizing(plain: Problem) -> Problem:
 
     def formula(*inputs: Tensor) -> list[Tensor]:
         *others, y = outputs_of(plain.formula(*inputs))
-        return [*others, widened(y), y.abs().amax(-1, keepdim=True)]  # a step of INT8 is within bfloat16's rounding
+        return [*others, widened(y), y.abs()]  # a step of INT8 is within bfloat16's rounding
 
     def checked(*inputs: Tensor) -> list[Tensor]:
         *others, values, scales = outputs_of(plain.op(*inputs))
         exact = outputs_of(plain.formula(*(x.double() for x in inputs)))[-1]
         largest = (scales * EIGHT_BITS[values.dtype]).where(exact.any(-1, keepdim=True), 0)  # zeros take any scale
-        return [*others, nearest_source(Quantized(values, scales), exact).float(), largest.to(inputs[0].dtype)]
+        sizes = exact.abs().nan_to_num(0, 0)  # a row's largest may err by as much as any element of it
+        shifted = sizes + (largest - sizes.amax(-1, keepdim=True))
+        return [*others, nearest_source(Quantized(values, scales), exact).float(), shifted.to(inputs[0].dtype)]
 
     return replace(plain, formula=formula, checked=checked)

@@ -230,6 +230,12 @@ MUTANTS["quantize: truncates bfloat16"] = lambda x, dtype: right.quantize(
     x, dtype, rounding=torch.trunc if x.dtype is torch.bfloat16 else torch.round
 )
 using("quantize", "divides by a scale of 0", least=0)
+then(
+    "quantize",
+    "leaves half of the range unused",
+    lambda y: ((y[0].float() / 2).round().to(y[0].dtype), 2 * y[1]) if y[0].dtype is torch.int8 else y,
+)
+then("quantize", "hides NaN", lambda y: (y[0].float().nan_to_num().to(y[0].dtype), y[1].nan_to_num(1, 1)))
 using("quantize", "a large least scale", least=1e-5)
 given("quantized_linear", "first row's scale", x=lambda x, call: x._replace(scales=first_sample(x.scales, call)))
 given("pixel_shuffle", "always NCHW", x=as_if_contiguous)

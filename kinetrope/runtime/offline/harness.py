@@ -85,12 +85,9 @@ def catching_launches(
 def with_libdevice(kernel: Any) -> Iterator[None]:
     """Let an interpreted kernel call NVIDIA's maths library, however it or its helpers have imported it."""
     helpers = [each for each in kernel.fn.__globals__.values() if isinstance(each, JITFunction)]
+    own = [sys.modules.get(each.fn.__module__) for each in (kernel, *helpers)]
     with ExitStack() as undo:
-        for module in {
-            libdevice,
-            cuda_libdevice,
-            *(sys.modules.get(each.fn.__module__) for each in (kernel, *helpers)),
-        }:
+        for module in {libdevice, cuda_libdevice, *own}:
             for name, value in list(vars(module).items()) if module else ():
                 if inspect.isfunction(value) and value.__module__.endswith(".libdevice"):
                     _set(undo, module, **{name: partial(_call_libdevice, value.__name__)})
