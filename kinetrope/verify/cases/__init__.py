@@ -58,9 +58,10 @@ def deal_inputs(jobs: Sequence[Job], names: Sequence[str] = ()) -> list[Job]:
     and our kernels get each hard input once for each op, in the time that the interpreter can spare."""
     known = list(dict.fromkeys(name for case, _ in jobs for name in inputs_of(case)))
     names, dealt = [_known("input", name, ["all", *known], known) for name in names], []
+    turns = {op: [place for place, (case, _) in enumerate(jobs) if case.op == op] for op in INFOS}
     for number, (case, dtype) in enumerate(jobs):
-        turns, (usual, *hard) = [place for place, job in enumerate(jobs) if job[0].op == case.op], inputs_of(case)
-        share = usual, *hard[turns.index(number) :: len(turns)]
+        usual, *hard = inputs_of(case)
+        share = usual, *hard[turns[case.op].index(number) :: len(turns[case.op])]
         dealt.append((replace(case, inputs=inputs_of(case, names or ["all"]) if names or case.user else share), dtype))
     return dealt
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kinetrope._checks import check_int
 from kinetrope.ops.attention import formula
-from kinetrope.verify.builder import INFOS, Arguments, Int8Scores, New, OpInfo, OpWorkload, quant_if_rounding
+from kinetrope.verify.builder import INFOS, Arguments, Int8Scores, New, OpInfo, OpWorkload, normal, quant_if_rounding
 from kinetrope.verify.hard import UNREAD
 from kinetrope.verify.problem import Filler
 
@@ -30,7 +30,7 @@ def _key_mask(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
 
 def _keys(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
     """With a bias, an offset in a query moves all its scores one way."""
-    return fill.normal(*like.shape, mean=0.5 * (fill.input == "offset"), dtype=like.dtype)
+    return normal(mean=0.5 * (fill.input == "offset"))(like, call, fill)
 
 
 def _dense_flops(call: Arguments) -> int:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from kinetrope.ops.confidence import formula
-from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload
+from kinetrope.verify.builder import INFOS, Arguments, New, OpInfo, OpWorkload, normal
 from kinetrope.verify.problem import Filler
 
 
 def _logits(like: Tensor, call: Arguments, fill: Filler) -> Tensor:
-    logits = fill.normal(*like.shape, std=3, dtype=like.dtype)
+    logits = normal(std=3)(like, call, fill)
     if fill.input == "masked":  # whole tiles of tokens that a sampler forbids
         logits[..., : like.shape[-1] // 2] = -torch.inf
     return logits
